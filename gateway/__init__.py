@@ -1,0 +1,1 @@
+"""The HTTP front door: proxy, protocols, routing and upstreams."""

@@ -1,0 +1,1 @@
+"""One pure codec for each HTTP protocol."""

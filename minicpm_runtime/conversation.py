@@ -1,0 +1,97 @@
+"""The neutral request that every protocol decodes to and every target answers."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+JsonObject = dict[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Text(Struct, tag=True):
+    text: str
+
+
+class Reasoning(Struct, tag=True):
+    text: str
+    signature: str | None = None
+
+
+class Media(Struct, tag=True):
+    kind: Literal["image", "document", "video"]
+    url: str  # a data: URL when the bytes came with the request
+    detail: str | None = None
+    filename: str | None = None
+
+
+class ToolCall(Struct, tag=True):
+    id: str
+    name: str
+    arguments: str  # JSON text, or the raw input of a freeform tool
+    namespace: str | None = None
+    freeform: bool = False
+
+
+class ToolResult(Struct, tag=True):
+    call_id: str
+    parts: list[Text | Media]
+    is_error: bool = False
+
+
+Part = Text | Reasoning | Media | ToolCall | ToolResult
+
+
+class Message(Struct):
+    role: Role
+    parts: list[Part]
+
+
+class Tool(Struct):
+    name: str
+    description: str = ""
+    parameters: JsonObject | None = None
+    namespace: str | None = None
+    freeform: bool = False
+    strict: bool | None = None
+
+
+class NamedTool(Struct):
+    name: str
+
+
+class OutputFormat(Struct):
+    """JSON output: any object, or one that fits the schema."""
+
+    schema: JsonObject | None = None
+    name: str = "output"
+    strict: bool | None = None
+
+
+class Sampling(Struct, frozen=True):
+    """None leaves a setting to the model's defaults."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: dict[int, float] | None = None
+
+
+class Request(Struct):
+    model: str
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    output_format: OutputFormat | None = None
+    max_tokens: int | None = None
+    stop: list[str] = []
+    sampling: Sampling = Sampling()
+    top_logprobs: int | None = None  # 0 reports the chosen token alone
+    thinking: bool | None = None  # None leaves it to the model
+    thinking_budget: int | None = None
+    ignore_eos: bool = False

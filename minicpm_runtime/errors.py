@@ -1,0 +1,60 @@
+"""Failures that a user can act on. Each message says what happened and what to do."""
+
+from typing import ClassVar
+
+
+class MiniCPMError(Exception):
+    """Shown as one line, with no traceback."""
+
+    code: ClassVar[str] = "internal_error"
+    status: ClassVar[int] = 500
+
+
+class InvalidRequestError(MiniCPMError):
+    code = "invalid_request"
+    status = 400
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextOverflowError(MiniCPMError):
+    code = "context_length_exceeded"
+    status = 400
+
+    def __init__(self, required: int, capacity: int) -> None:
+        super().__init__(f"prompt is too long: {required} tokens > {capacity} maximum")
+        self.required = required
+        self.capacity = capacity
+
+
+class OverloadedError(MiniCPMError):
+    code = "overloaded"
+    status = 429
+
+
+class UnavailableError(MiniCPMError):
+    code = "unavailable"
+    status = 503
+
+
+class ConfigError(MiniCPMError):
+    code = "invalid_config"
+
+
+class ModelFileError(MiniCPMError):
+    """A model file is missing, corrupt, unapproved or unsupported."""
+
+    code = "model_file"
+
+
+class DeviceError(MiniCPMError):
+    """No usable adapter, too little memory on it, or a wrong result from it."""
+
+    code = "device_error"
+    status = 503
+
+
+class DeviceLostError(DeviceError):
+    code = "device_lost"

@@ -1,0 +1,1 @@
+"""Command line, supervisor and model store."""

@@ -1,0 +1,1 @@
+"""The model's arithmetic on a WebGPU device."""

@@ -1,0 +1,58 @@
+"""One generation, as the engine sees it: tokens in, tokens out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.errors import MiniCPMError
+
+MAX_TOP_LOGPROBS = 20
+
+Ending = Literal["stopped", "max_tokens", "context", "cancelled"]
+TokenMask = NDArray[np.uint32]  # bit t % 32 of word t // 32 allows token t
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """From the model's own distribution, before penalties, masks and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True, slots=True)
+class Steer:
+    """A listener's say in what comes next. The engine drops whatever it had computed ahead."""
+
+    stop: bool = False
+    forced: Sequence[int] = ()  # appended without sampling or being reported back; they count toward max_tokens
+    allowed: TokenMask | None = None  # holds for the next sampled token only
+    sampling: Sampling | None = None  # holds from now on
+
+
+class Listener(Protocol):
+    """Called inside Engine.step or Engine.cancel. Exactly one of on_end and on_error comes last."""
+
+    def on_start(self, cached_tokens: int) -> None: ...
+
+    def on_prefill(self, done: int, total: int) -> None: ...
+
+    def on_token(self, token: int, logprobs: Logprobs | None) -> Steer | None: ...
+
+    def on_end(self, ending: Ending) -> None: ...
+
+    def on_error(self, error: MiniCPMError) -> None: ...
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Job:
+    prompt: Sequence[int]
+    listener: Listener
+    sampling: Sampling = Sampling()  # unset means greedy, unfiltered and unpenalised; penalties count the reply alone
+    max_tokens: int | None = None
+    top_logprobs: int | None = None
+    allowed: TokenMask | None = None  # for the first token
