@@ -1,0 +1,1 @@
+"""The engine and the agent loop, in the caller's process."""
