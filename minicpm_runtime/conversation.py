@@ -14,11 +14,11 @@ class Text(Struct, tag=True):
 
 class Reasoning(Struct, tag=True):
     text: str
-    signature: str | None = None
+    signature: str | None = None  # an upstream's seal, as "issuer:value"; only its issuer gets it back
 
 
 class Media(Struct, tag=True):
-    kind: Literal["image", "document", "video"]
+    kind: Literal["image", "document", "video", "audio"]
     url: str  # a data: URL when the bytes came with the request
     detail: str | None = None
     filename: str | None = None
@@ -53,10 +53,12 @@ class Tool(Struct):
     namespace: str | None = None
     freeform: bool = False
     strict: bool | None = None
+    grammar: JsonObject | None = None  # a freeform tool's "syntax" and "definition"
 
 
 class NamedTool(Struct):
     name: str
+    namespace: str | None = None
 
 
 class OutputFormat(Struct):
@@ -95,3 +97,5 @@ class Request(Struct):
     thinking: bool | None = None  # None leaves it to the model
     thinking_budget: int | None = None
     ignore_eos: bool = False
+    effort: str | None = None  # how hard to think, in the caller's word: "low", "high", ...
+    stream: bool = False  # whether anyone reads the reply before it is whole

@@ -24,6 +24,12 @@ class ReasoningDelta(Struct, tag=True):
     text: str
 
 
+class ReasoningSignature(Struct, tag=True):
+    """An upstream's seal, which ends the reasoning before it."""
+
+    signature: str
+
+
 class TextDelta(Struct, tag=True):
     text: str
     logprobs: list[TokenLogprob] | None = None
@@ -47,6 +53,7 @@ class Usage(Struct):
     cached_tokens: int = 0
     completion_tokens: int = 0  # reasoning tokens included
     reasoning_tokens: int = 0
+    cache_creation_tokens: int = 0  # among the prompt tokens
 
 
 class Timings(Struct):
@@ -68,10 +75,26 @@ class Failed(Struct, tag=True):
     code: str
     message: str
     field: str | None = None
+    retry_after: float | None = None  # seconds
 
     @classmethod
     def from_error(cls, error: MiniCPMError) -> "Failed":
         return cls(error.status, error.code, str(error), getattr(error, "field", None))
 
 
-Event = Prefill | ReasoningDelta | TextDelta | ToolCallStart | ToolCallDelta | Finished | Failed
+class UpstreamReply(Struct, tag=True):
+    """Opens the first batch of an HTTP upstream."""
+
+    headers: dict[str, str]  # those that the caller may see
+    dropped: list[str]  # what the translation to this upstream could not carry
+    verbatim: bool  # whether the caller's body was sent as it came, so that each batch holds a Verbatim
+
+
+class Verbatim(Struct, tag=True):
+    """The bytes that the other events of its batch were read from, for a caller who speaks the same protocol."""
+
+    data: bytes
+
+
+Delta = ReasoningDelta | ReasoningSignature | TextDelta | ToolCallStart | ToolCallDelta
+Event = Prefill | UpstreamReply | Verbatim | Delta | Finished | Failed
