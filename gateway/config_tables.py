@@ -1,0 +1,107 @@
+"""The config's `[runtime]`, `[llm_clients]` and `[targets]` tables, and what all tables share."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NewType
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct
+
+RUNTIME_CLIENT = "runtime"
+
+# The reader checks these against the file's own tables.
+TargetName = NewType("TargetName", str)
+ClientName = NewType("ClientName", str)
+Name = NewType("Name", str)  # not empty, no surrounding whitespace
+Prose = NewType("Prose", str)  # not blank
+
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Format = Literal["openai_chat", "openai_responses", "anthropic_messages"]
+Mistakes = Iterator[tuple[str, str]]  # a key of the table, and what to do about it
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
+
+
+class Table(Struct, frozen=True, kw_only=True):
+    def mistakes(self) -> Mistakes:
+        """Faults that the types of single keys do not show."""
+        yield from ()
+
+
+class RuntimeSettings(Table, frozen=True, kw_only=True):
+    adapter: Name | None = None
+    gpu_memory_mb: Positive | None = None
+    max_context: Positive | None = None
+    vision_idle_seconds: Annotated[float, Meta(gt=0)] = 300
+    allowed_hosts: list[Name] = []
+
+
+class ClientSettings(Table, frozen=True, kw_only=True):
+    format: Format
+    base_url: Name
+    api_key_env: Name | None = None
+    forward_auth: bool = False
+    extra_headers: dict[str, str] = {}
+    max_retries: Annotated[int, Meta(ge=0, le=10)] = 2
+    timeout_ms: Positive | None = None
+    use_legacy_max_tokens: bool = False
+    trusted: bool = False
+
+    @property
+    def api_key(self) -> str | None:
+        return os.environ.get(self.api_key_env, "").strip() if self.api_key_env else None
+
+    @property
+    def anthropic(self) -> bool:
+        return self.format == "anthropic_messages"
+
+    def mistakes(self) -> Mistakes:
+        # No message repeats a value here: people paste keys into all of these.
+        if not _is_http_url(self.base_url):
+            yield "base_url", 'must be a whole http(s) URL, such as "https://api.example.com/v1"'
+        if self.api_key_env and self.forward_auth:
+            yield "forward_auth", "sends the caller's credential, so remove either it or api_key_env"
+        elif self.api_key_env and not self.api_key:
+            if _VARIABLE_NAME.fullmatch(self.api_key_env):
+                yield "api_key_env", f"the variable {self.api_key_env} is unset or blank; export it first"
+            else:
+                yield "api_key_env", "names no variable that is set; give the variable's bare name, not the key"
+        elif self.api_key and not self.api_key.isprintable():
+            yield "api_key_env", "the variable holds a line break or control character; export the key alone"
+        for name, value in self.extra_headers.items():
+            if not _HEADER_NAME.fullmatch(name) or not value.isprintable():
+                yield "extra_headers", "a name or value has characters that an HTTP header cannot carry; remove them"
+            elif name.lower() in self._own_headers():
+                yield f"extra_headers.{name}", "is set from api_key_env or forward_auth; remove it"
+
+    def _own_headers(self) -> set[str]:
+        if self.anthropic:
+            own, forwarded = {"x-api-key", "anthropic-version"}, {"authorization", "anthropic-beta"}
+        else:
+            own, forwarded = {"authorization"}, {"chatgpt-account-id", "x-openai-fedramp"}
+        return own | forwarded if self.forward_auth else own
+
+
+class TargetSettings(Table, frozen=True, kw_only=True):
+    id: Name
+    llm_client: ClientName
+    extra_body: dict[str, Any] = {}
+    system_prompt: str | None = None
+    reasoning_effort: Prose | None = None
+    context_window: Positive | None = None
+
+    @property
+    def local(self) -> bool:
+        return self.llm_client == RUNTIME_CLIENT
+
+
+def _is_http_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and " " not in url.netloc
+    except ValueError:
+        return False
