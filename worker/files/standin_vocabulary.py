@@ -1,0 +1,97 @@
+"""A synthetic byte-level BPE of any size, with MiniCPM5's added tokens."""
+
+import itertools
+import json
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+
+FULL_SIZE = 130_560
+_UNUSED_AT_FULL_SIZE = 478
+_FIRST_TOKENS = [
+    *("<s>", "</s>", "<tool_call>", "</tool_call>"),
+    *("<|im_sep|>", "<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<think>", "</think>"),
+    *("<tool_response>", "</tool_response>", "<tools>", "</tools>", "<arguments>", "</arguments>"),
+    *("<parameters>", "</parameters>", "<function", "</function>", "<param", "</param>"),
+]
+_LAST_TOKENS = [
+    *("<|im_start|>", "<|im_end|>", "<unk>", "<|thought_begin|>", "<|thought_end|>", "<|tool_call|>"),
+    *("<|execute_start|>", "<|execute_end|>", "/think", "/no_think"),
+]
+_PUBLISHED_IDS = {"user": 8448, "system": 17261, "ĊĊ": 130063, "assistant": 130071}
+_TRAINING_SPLIT = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_TRAINING_CHARACTERS_PER_TOKEN = 12
+
+Merge = tuple[str, str]
+
+
+@cache
+def vocabulary_metadata(size: int) -> dict[str, Any]:
+    """The `tokenizer.ggml` keys. At the full size, added tokens and bytes have their published ids."""
+    unused = [f"<unused_token_{index}>" for index in range(_UNUSED_AT_FULL_SIZE if size == FULL_SIZE else 0)]
+    added = {*_FIRST_TOKENS, *_LAST_TOKENS, *unused}
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    room = size - len(added) - len(alphabet)
+    if room < 1:
+        raise ValueError(f"A stand-in needs a vocabulary of more than {size - room} tokens")
+    merges: dict[str, Merge] = {}
+    for left, right in _merges(size, alphabet):
+        if left + right not in added and all(len(part) == 1 or part in merges for part in (left, right)):
+            merges.setdefault(left + right, (left, right))
+        if len(merges) == room:
+            break
+    tokens = [*_FIRST_TOKENS, *alphabet, *merges, *_LAST_TOKENS, *unused]
+    if size == FULL_SIZE:
+        for token, published in _PUBLISHED_IDS.items():
+            tokens[tokens.index(token)], tokens[published] = tokens[published], token
+    types = dict.fromkeys(added, TokenType.CONTROL)
+    types |= dict.fromkeys(["<think>", "</think>", *unused], TokenType.USER_DEFINED)
+    keys = {
+        "model": "gpt2",
+        "pre": "llama-bpe",  # as in the published 1B: llama.cpp build 9222 cannot load the 2B's `minicpm5`
+        "tokens": tokens,
+        "token_type": [int(types.get(token, TokenType.NORMAL)) for token in tokens],
+        "merges": [" ".join(merge) for merge in merges.values()],
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "unknown_token_id": tokens.index("<unk>"),
+        "padding_token_id": 1,
+        **dict.fromkeys(["add_bos_token", "add_sep_token", "add_eos_token", "add_space_prefix"], False),
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def _merges(size: int, alphabet: list[str]) -> Iterator[Merge]:
+    """Merges learned from real text, and then as many made-up words as it takes."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_TRAINING_SPLIT), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, max_token_length=24, show_progress=False)
+    tokenizer.train_from_iterator(_training_text(size * _TRAINING_CHARACTERS_PER_TOKEN), trainer)
+    learned: list[Merge] = [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]]
+    yield from learned
+    words = [left + right for left, right in learned]
+    stems = [word for word in words if word.startswith("Ġ") and word[1:].isascii() and word[1:].isalpha()]
+    endings = [word for word in ["s", *words] if word.isascii() and word.isalpha() and word.islower()]
+    split = tokenizer.model.tokenize
+    for ending, stem in itertools.product(endings, stems):
+        # Only a word that the learned merges leave in two pieces can be reached by one more.
+        if len(pieces := split(stem + ending)) == 2:
+            yield pieces[0].value, pieces[1].value
+
+
+def _training_text(characters: int) -> Iterator[str]:
+    """English and code that every machine has: the start of each module of Python's own library."""
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    yield "system\nuser\nassistant\n\n" * 200
+    for module in modules:
+        yield module.read_text("ascii", "ignore")[: characters // len(modules) + 500]
