@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.gateway.config_tables import TargetName
 from minicpm_runtime.gateway.routing.history import media_in
-from minicpm_runtime.gateway.routing.strategy import Decision, Route, Strategy, Turn
+from minicpm_runtime.gateway.routing.strategy import Decision, Route, Strategy
 
 
 class ByContentRoute(Route, frozen=True, kw_only=True):
     algorithm: ClassVar[str] = "by_content"
+    follows_stored_response: ClassVar[bool] = False
 
     text_target: TargetName
     vision_target: TargetName | None = None
@@ -19,15 +21,18 @@ class ByContentRoute(Route, frozen=True, kw_only=True):
     def answer_targets(self) -> Sequence[str]:
         return (self.text_target, self.vision_target) if self.vision_target else (self.text_target,)
 
-    def strategy(self) -> Strategy:
-        return self._decide
+    def counting_targets(self, request: Request) -> Sequence[str]:
+        return self._decide(request).targets
 
-    def _decide(self, turn: Turn) -> Decision:
-        media = next(media_in(turn.request), None)
+    def strategy(self) -> Strategy:
+        return lambda turn: self._decide(turn.request)
+
+    def _decide(self, request: Request) -> Decision:
+        media = next(media_in(request), None)
         if media is None:
-            return Decision((self.text_target,), "text only", turn.request)
+            return Decision((self.text_target,), "text only", request)
         if self.vision_target is None:
             raise InvalidRequestError(
                 f"vision is unavailable: this {media.kind} needs a vision model; start with --vision-model", "messages"
             )
-        return Decision((self.vision_target,), f"{media.kind} in the conversation", turn.request)
+        return Decision((self.vision_target,), f"{media.kind} in the conversation", request)

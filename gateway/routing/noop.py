@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from minicpm_runtime.events import Finished, TextDelta, Usage
 from minicpm_runtime.gateway.routing.strategy import Decision, Reply, Route, Strategy
 
 
@@ -10,4 +9,4 @@ class NoopRoute(Route, frozen=True, kw_only=True):
     algorithm: ClassVar[str] = "noop"
 
     def strategy(self) -> Strategy:
-        return lambda turn: Decision((), "noop", turn.request, Reply("", [TextDelta("OK"), Finished("stop", Usage())]))
+        return lambda turn: Decision((), "noop", turn.request, Reply.of_text("", "OK"))

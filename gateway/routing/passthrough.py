@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from minicpm_runtime.gateway.config_tables import TargetName
-from minicpm_runtime.gateway.routing.strategy import Decision, Route, Strategy
+from minicpm_runtime.gateway.routing.strategy import Decision, DelegatingRoute, Strategy
 
 
-class PassthroughRoute(Route, frozen=True, kw_only=True):
+class PassthroughRoute(DelegatingRoute, frozen=True, kw_only=True):
     algorithm: ClassVar[str] = "passthrough"
 
     target: TargetName

@@ -3,14 +3,15 @@
 A strategy touches no socket and no clock. Whoever drives it makes the calls and tells it the time.
 """
 
-from collections.abc import Callable, Generator, Sequence
-from typing import ClassVar, Protocol, TypeVar
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import ClassVar, NewType, TypeVar
 
 from msgspec import Struct
 
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.events import Event, Failed, Finished, TextDelta, Usage
-from minicpm_runtime.gateway.config_tables import Name, Positive, Table
+from minicpm_runtime.gateway.config_tables import Name, Positive, Table, TargetSettings
+from minicpm_runtime.gateway.metrics import Metrics
 from minicpm_runtime.gateway.routing.session import Session
 
 T = TypeVar("T")
@@ -26,7 +27,15 @@ class Call(Struct):
 
 class Reply(Struct):
     target: str
-    events: list[Event]
+    batches: list[list[Event]]
+
+    @classmethod
+    def of_text(cls, target: str, text: str) -> "Reply":
+        return cls(target, [[TextDelta(text), Finished("stop", Usage())]])
+
+    @property
+    def events(self) -> list[Event]:
+        return [event for batch in self.batches for event in batch]
 
     @property
     def text(self) -> str:
@@ -34,12 +43,12 @@ class Reply(Struct):
 
     @property
     def failure(self) -> Failed | None:
-        last = self.events[-1]
+        last = self.batches[-1][-1]
         return last if isinstance(last, Failed) else None
 
     @property
     def usage(self) -> Usage:
-        last = self.events[-1]
+        last = self.batches[-1][-1]
         return last.usage if isinstance(last, Finished) else Usage()
 
 
@@ -50,19 +59,12 @@ class Decision(Struct):
     reply: Reply | None = None  # where deciding has already produced the answer
 
 
-class Recorder(Protocol):
-    def count(self, name: str, *labels: str, amount: int = 1) -> None: ...
-
-    def observe(self, name: str, value: float, *labels: str) -> None: ...
-
-    def model_of(self, target: str) -> str: ...
-
-
 class Turn(Struct):
     request: Request
     session: Session
     now: float  # seconds on any steady clock
-    recorder: Recorder
+    targets: Mapping[str, TargetSettings]
+    metrics: Metrics
 
 
 Steps = Generator[Call, Reply, T]
@@ -73,6 +75,7 @@ class Route(Table, frozen=True, kw_only=True):
     """A `[routes.N]` table. Each type adds its own keys."""
 
     algorithm: ClassVar[str]
+    follows_stored_response: ClassVar[bool] = True  # whether its continuation goes to the model that wrote it
 
     id: Name
     context_window: Positive | None = None
@@ -89,10 +92,45 @@ class Route(Table, frozen=True, kw_only=True):
         return ()
 
     @property
+    def delegate(self) -> "Route | None":
+        """The route that takes sub-agents' work."""
+        return None
+
+    @property
+    def reachable_targets(self) -> list[str]:
+        """All that may answer, for sub-agents too."""
+        return preferring(self.answer_targets, self.delegate.answer_targets if self.delegate else ())
+
+    @property
     def takes_turns(self) -> bool:
         """Whether a session's state spans a model call, so that its requests must be routed one by one."""
         return False
 
+    def counting_targets(self, request: Request) -> Sequence[str]:
+        return self.answer_targets
+
     def strategy(self) -> Strategy:
         """A new strategy, with empty memory."""
         raise NotImplementedError
+
+
+Subagents = NewType("Subagents", Route)
+
+
+class DelegatingRoute(Route, frozen=True, kw_only=True):
+    subagents: Subagents | None = None
+
+    @property
+    def delegate(self) -> Route | None:
+        return self.subagents
+
+
+def preferring(chosen: Sequence[str], others: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([*chosen, *others]))
+
+
+def another_may_answer(failure: Failed) -> bool:
+    """Whether the fault lies with the target. A passed deadline is the operator's limit on the whole wait."""
+    if failure.code in ("context_length_exceeded", "content_policy_violation"):
+        return True
+    return failure.code != "upstream_timeout" and (failure.status in (403, 408, 429) or failure.status >= 500)

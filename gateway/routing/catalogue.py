@@ -1,0 +1,63 @@
+"""Routes and targets as /v1/models and /v1/decision describe them."""
+
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.gateway.config import DEFAULT_ROUTE, Config
+from minicpm_runtime.gateway.routing.strategy import Route
+from minicpm_runtime.gateway.target import Target
+
+
+def describe_models(config: Config, targets: Mapping[str, Target]) -> JsonObject:
+    names = sorted(config.routes)
+    first, last = (names[0], names[-1]) if names else (None, None)
+    return {
+        "object": "list",
+        "data": [_describe_route(config.routes[name], config, targets) for name in names],
+        "models": [],  # Codex fails on a reply without it
+        "first_id": first,
+        "last_id": last,
+        "has_more": False,
+        "default_model": DEFAULT_ROUTE if DEFAULT_ROUTE in names else first,
+        "model_pool": names,
+    }
+
+
+def describe_target(config: Config, name: str) -> JsonObject:
+    target = config.targets[name]
+    client: JsonObject = {"format": "runtime", "base_url": None}
+    if not target.local:
+        settings = config.clients[target.llm_client]
+        url = urlsplit(settings.base_url)  # a key can hide in the user part or the query
+        client = {
+            "format": settings.format,
+            "base_url": url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl(),
+        }
+    return {"target": name.strip(), "model": target.id, "llm_client": client, "extra_body": target.extra_body}
+
+
+def _describe_route(route: Route, config: Config, targets: Mapping[str, Target]) -> JsonObject:
+    known = []
+    for name in route.answer_targets:
+        known += filter(None, (config.targets[name].context_window, targets[name].context_window))
+    window = route.context_window or min(known, default=None)
+    return {
+        "id": route.id,
+        "object": "model",
+        "type": "model",
+        "created": 0,
+        "created_at": "1970-01-01T00:00:00Z",
+        "owned_by": "minicpm-runtime",
+        "display_name": route.id,
+        "context_length": window,
+        "max_model_len": window,
+        "capabilities": {
+            "streaming": True,
+            "tool_calling": route.tool_calling,
+            "reasoning": route.reasoning,
+            "vision": route.vision,
+            "context_window": window,
+            "supported_inbound_formats": ["openai-chat-completions", "openai-responses", "anthropic-messages"],
+        },
+    }

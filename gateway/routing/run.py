@@ -1,0 +1,146 @@
+"""One request's model calls: dead targets skipped, fallback until something is visible, and each call recorded."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from time import perf_counter
+
+from msgspec import Struct
+
+from minicpm_runtime.conversation import Request
+from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.events import Delta, Event, Failed, Finished, Prefill
+from minicpm_runtime.gateway.config_tables import TargetSettings
+from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.routing.history import with_system_prompt
+from minicpm_runtime.gateway.routing.session import Session
+from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, another_may_answer
+from minicpm_runtime.gateway.routing_log import RoutingLog
+from minicpm_runtime.gateway.stats import CLASSIFIER
+from minicpm_runtime.gateway.target import Target
+
+_NO_ENDING = Failed(502, "upstream_error", "the model's reply stopped without an ending")
+
+
+class Fleet(Struct):
+    """What all requests share."""
+
+    targets: Mapping[str, Target]
+    settings: Mapping[str, TargetSettings]
+    metrics: Metrics
+    log: RoutingLog | None
+
+
+class Run:
+    def __init__(self, fleet: Fleet, route: Route, session: Session) -> None:
+        self.fleet = fleet
+        self.route = route
+        self.session = session
+        self.started = perf_counter()
+        self.target = ""  # the one called last
+        self.detours = ""  # the targets passed over on the way to it
+        self._consulted: list[tuple[Reply, float]] = []
+
+    def elapsed_ms(self) -> float:
+        return (perf_counter() - self.started) * 1000
+
+    def living(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if self.fleet.targets[name].healthy]
+
+    async def batches(
+        self, names: Sequence[str], request: Request, consulting: Call | None = None
+    ) -> AsyncGenerator[list[Event], None]:
+        """The events of exactly one of these targets."""
+        candidates = self._candidates(names) if len(names) > 1 else names
+        for name in candidates:
+            self.target, last = name, name == candidates[-1]
+            settings, started = self.fleet.settings[name], perf_counter()
+            prompt = None if consulting and consulting.judge else settings.system_prompt
+            # While nobody reads along, even a late failure leaves room for the next target.
+            whole = not last and (consulting is not None or not request.stream)
+            held: list[list[Event]] = []
+            visible = False
+            ending: list[Event] = [_NO_ENDING]
+            events = self.fleet.targets[name].generate(with_system_prompt(request, prompt))
+            try:
+                async for batch in events:
+                    if batch and type(batch[0]) is Prefill:
+                        batch = [event for event in batch if type(event) is not Prefill]
+                    if not batch:
+                        continue
+                    if isinstance(batch[-1], (Finished, Failed)):
+                        ending = batch
+                        break
+                    if whole:
+                        held.append(batch)
+                    else:
+                        visible = True
+                        yield batch
+            except MiniCPMError as error:
+                ending = [Failed.from_error(error)]
+            finally:
+                await events.aclose()
+            end = ending[-1]
+            self._record_call(settings.id, end, (perf_counter() - started) * 1000, consulting)
+            if type(end) is Failed and not last and another_may_answer(end):
+                shown = visible or (not whole and any(isinstance(event, Delta) for event in ending))
+                if not shown:
+                    self._pass_over(name, end)
+                    continue
+            for batch in held:
+                yield batch
+            yield ending
+            return
+
+    async def consult(self, call: Call) -> Reply:
+        if call.judge and not self.living(call.targets):
+            return Reply(call.targets[0], [[Failed(503, "unavailable", "the judge is down")]])
+        started, detours = perf_counter(), self.detours
+        batches = [batch async for batch in self.batches(call.targets, call.request, call)]
+        if call.judge:
+            self.detours = detours
+        reply = Reply(self.target, batches)
+        self._consulted.append((reply, (perf_counter() - started) * 1000))
+        return reply
+
+    def record_consultations(self, answer: Reply | None) -> None:
+        """Only the decision tells a draft that became the answer from one that was thrown away."""
+        for reply, duration_ms in self._consulted:
+            model, end = self.fleet.settings[reply.target].id, reply.batches[-1][-1]
+            if type(end) is Finished:
+                self._record_usage(model, end, duration_ms, "" if reply is answer else CLASSIFIER)
+
+    def _candidates(self, names: Sequence[str]) -> Sequence[str]:
+        living = self.living(names) or names
+        for name in names[: names.index(living[0])]:
+            self._pass_over(name, None)
+        return living
+
+    def _pass_over(self, name: str, failure: Failed | None) -> None:
+        overflowed = failure is not None and failure.code == "context_length_exceeded"
+        self.fleet.metrics.count("routing_fallbacks_total", "context_window" if overflowed else "unavailable")
+        why = "is down" if failure is None else "overflowed" if overflowed else f"failed with {failure.status}"
+        self.detours += f"; {self.fleet.settings[name].id} {why}"
+
+    def _record_call(self, model: str, end: Event, duration_ms: float, consulting: Call | None) -> None:
+        metrics, algorithm = self.fleet.metrics, self.route.algorithm
+        outcome = "ok" if type(end) is Finished else "error"
+        metrics.counters["llm_calls_total", algorithm, model, outcome] += 1
+        metrics.observe(duration_ms, "llm_call_duration_ms", algorithm, model, outcome)
+        if type(end) is not Finished:
+            metrics.count(f"{CLASSIFIER if consulting and consulting.judge else ''}errors_total", model)
+        elif consulting is None:
+            self._record_usage(model, end, duration_ms, "")
+
+    def _record_usage(self, model: str, end: Finished, duration_ms: float, prefix: str) -> None:
+        metrics, counters, usage = self.fleet.metrics, self.fleet.metrics.counters, end.usage
+        counters[prefix + "requests_total", model] += 1
+        counters[prefix + "prompt_tokens_total", model] += usage.prompt_tokens
+        counters[prefix + "completion_tokens_total", model] += usage.completion_tokens
+        counters[prefix + "cached_tokens_total", model] += usage.cached_tokens
+        counters[prefix + "cache_creation_tokens_total", model] += usage.cache_creation_tokens
+        counters[prefix + "reasoning_tokens_total", model] += usage.reasoning_tokens
+        counters[prefix + "cache_hits_total", model] += usage.cached_tokens > 0
+        metrics.observe(duration_ms, prefix + "model_call_latency_ms", model)
+        if end.timings:
+            metrics.observe(end.timings.queue_ms, prefix + "queue_wait_ms", model)
+        if self.fleet.log:
+            self.fleet.log.write(self.route, self.session, model, "classifier" if prefix else "", usage)
