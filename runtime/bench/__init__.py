@@ -1,0 +1,1 @@
+"""`minicpm-runtime bench`: speed as a client sees it, over HTTP."""
