@@ -97,5 +97,6 @@ class Request(Struct):
     thinking: bool | None = None  # None leaves it to the model
     thinking_budget: int | None = None
     ignore_eos: bool = False
+    loop_guard: bool = True  # end a reply that repeats itself
     effort: str | None = None  # how hard to think, in the caller's word: "low", "high", ...
     stream: bool = False  # whether anyone reads the reply before it is whole

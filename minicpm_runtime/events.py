@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from minicpm_runtime.errors import MiniCPMError
 
-FinishReason = Literal["stop", "stop_string", "tool_calls", "max_tokens", "context", "refusal", "cancelled"]
+FinishReason = Literal["stop", "stop_string", "tool_calls", "max_tokens", "context", "repetition", "refusal", "cancelled"]
 
 
 class Prefill(Struct, tag=True):
