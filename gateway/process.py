@@ -1,0 +1,75 @@
+"""The gateway process: the HTTP server, told by the supervisor where the workers are."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import structlog
+from aiohttp import web
+
+from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.gateway.app import Gateway
+from minicpm_runtime.gateway.config import Config, parse_config
+from minicpm_runtime.gateway.workers import SupervisedWorkers
+from minicpm_runtime.runtime.specs import GatewaySpec
+from minicpm_runtime.runtime.tether import Tether
+from minicpm_runtime.wire import PULSE_SECONDS, Drain, Order, Pulse, Ready, Reload, WorkerNews
+
+if sys.platform == "win32":
+    from asyncio import SelectorEventLoop as new_event_loop  # the default loop there cannot watch ZeroMQ's sockets
+else:
+    from uvloop import new_event_loop
+
+log = structlog.get_logger()
+
+
+async def serve(tether: Tether, spec: GatewaySpec) -> None:
+    loop = asyncio.get_running_loop()
+    listening = spec.listening
+    workers = SupervisedWorkers(spec.worker_models)
+    routing_log = Path(spec.routing_log) if spec.routing_log else None
+    draining = asyncio.Event()
+
+    def configure(text: str, text_model: str | None) -> Config:
+        return parse_config(text, spec.config_source).serving(text_model)
+
+    def obey(order: Order) -> None:
+        match order:
+            case WorkerNews():
+                workers.update(order)
+            case Drain():
+                draining.set()
+            case Reload(config_text, text_model):
+                try:
+                    gateway.reload(configure(config_text, text_model))
+                    log.info("config reloaded")
+                except MiniCPMError as error:
+                    log.error("config not reloaded; the old one stays", cause=str(error))
+
+    def pulse() -> None:
+        tether.report(Pulse())
+        loop.call_later(PULSE_SECONDS, pulse)
+
+    config = configure(spec.config_text, spec.text_model)
+    gateway = Gateway(config, workers, spec.key, host=listening.host, routing_log=routing_log)
+    tether.follow(lambda order: loop.call_soon_threadsafe(obey, order))
+    runner = gateway.runner(listening.shutdown_seconds)
+    await runner.setup()
+    site = web.TCPSite(runner, listening.host, listening.port, backlog=listening.backlog, ssl_context=listening.tls())
+    try:
+        await site.start()
+    except OSError as error:
+        raise listening.refusal(error) from None
+    tether.report(Ready())
+    pulse()
+    await draining.wait()
+    await runner.cleanup()
+    await gateway.close()
+
+
+def main(tether: Tether, spec: GatewaySpec) -> None:
+    new_event_loop().run_until_complete(serve(tether, spec))
+
+
+if __name__ == "__main__":
+    Tether().run("gateway", GatewaySpec, main)

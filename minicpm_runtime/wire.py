@@ -1,0 +1,99 @@
+"""Every message between the supervisor, the gateway and the workers."""
+
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.events import Event
+
+# Gateway to worker, as JSON over ZeroMQ: a schema may hold integers that MessagePack cannot.
+
+
+class Submit(Struct, tag=True, array_like=True):
+    key: int
+    request: Raw  # decoded apart, so that a bad request fails alone
+
+
+class Cancel(Struct, tag=True, array_like=True):
+    key: int
+
+
+Command = Submit | Cancel
+
+# Worker to gateway, as MessagePack over ZeroMQ.
+
+
+class TokenCount(Struct, tag=True):
+    tokens: int
+
+
+Reply = Event | TokenCount
+Replies = list[tuple[int, Reply]]  # all that one step produced, by key
+
+
+class Address(Struct, frozen=True):
+    generate: str
+    count: str  # served by a thread of its own, so that a count never waits for the GPU
+    curve_key: bytes | None  # over TCP; only a caller that holds it can finish the handshake
+
+
+# Child to supervisor, as JSON lines on the child's stdout. Any of them is a sign of life.
+
+
+class Loading(Struct, tag=True):
+    percent: int
+
+
+class Ready(Struct, tag=True):
+    address: Address | None = None
+    adapter: JsonObject | None = None
+    context_window: int | None = None
+    memory: JsonObject | None = None
+
+
+class Pulse(Struct, tag=True):
+    memory: JsonObject | None = None
+
+
+class Fatal(Struct, tag=True):
+    cause: str
+
+
+Report = Loading | Ready | Pulse | Fatal
+PULSE_SECONDS = 1.0
+
+# Supervisor to gateway, as JSON lines on the gateway's stdin.
+
+State = Literal["loading", "ready", "restarting", "crash_loop", "stopped"]
+
+
+class ProcessStatus(Struct, frozen=True):
+    role: Literal["gateway", "text"]
+    model: str | None = None
+    state: State = "loading"
+    pid: int | None = None
+    loaded_percent: int = 0
+    adapter: JsonObject | None = None
+    memory: JsonObject | None = None
+    context_window: int | None = None
+    restarts: int = 0
+    last_error: str | None = None
+
+
+class WorkerNews(Struct, tag=True):
+    model: str
+    status: ProcessStatus
+    address: Address | None
+
+
+class Drain(Struct, tag=True):
+    """Stop listening, let the requests in flight end, and exit."""
+
+
+class Reload(Struct, tag=True):
+    config_text: str
+    text_model: str | None
+
+
+Order = WorkerNews | Drain | Reload

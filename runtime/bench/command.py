@@ -1,0 +1,57 @@
+"""The flags of `bench`."""
+
+from typing import Annotated
+
+from typer import Exit, Option
+
+from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.runtime.daemon_commands import AdapterFlag, JsonFlag, MemoryFlag
+
+DEFAULT_SCENARIOS = "decode,prefill:4096,depth:8192,depth:32768,streams:8,streams:16,cached:20000"
+
+
+def bench(
+    model: Annotated[str | None, Option(help="The model to measure; the daemon's default if left out.")] = None,
+    scenarios: Annotated[str, Option("--scenarios", "-s", help="Any of these, in any size.")] = DEFAULT_SCENARIOS,
+    tokens: Annotated[int, Option(min=2, help="The length of each decoded reply.")] = 128,
+    runs: Annotated[int, Option(min=1, help="Timed runs of each scenario, after one to warm up.")] = 5,
+    peer: Annotated[bool, Option("--peer", help="Also run the llama-server on PATH, on the same file.")] = False,
+    url: Annotated[str | None, Option(help="Measure a daemon that is already running, with your key.")] = None,
+    adapter: AdapterFlag = None,
+    gpu_memory_mb: MemoryFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure speed over HTTP, alone or beside llama.cpp."""
+    import asyncio
+    import shutil
+    import signal
+
+    import msgspec
+
+    from minicpm_runtime.manifests import DAEMON_DEFAULT
+    from minicpm_runtime.runtime.bench.run import Bench
+    from minicpm_runtime.runtime.bench.scenarios import parse_scenario
+    from minicpm_runtime.runtime.bench.servers import Server
+    from minicpm_runtime.runtime.home import api_key
+    from minicpm_runtime.runtime.logs import configure_logs
+    from minicpm_runtime.runtime.plan import Wishes, make_plan, obtain_models
+    from minicpm_runtime.runtime.store import Store
+
+    configure_logs("bench")
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    model = model or DAEMON_DEFAULT
+    names = dict.fromkeys(name.strip() for name in scenarios.split(","))
+    measuring = Bench(model, [parse_scenario(name, runs) for name in names], tokens, runs)
+    llama = shutil.which("llama-server") if peer else None
+    if peer and not llama:
+        raise MiniCPMError("--peer needs llama.cpp's llama-server on PATH")
+    if url:
+        asyncio.run(measuring.run_at(Server(url, api_key())))
+    else:
+        plan = make_plan(Wishes(model=model, adapter=adapter, gpu_memory_mb=gpu_memory_mb))
+        obtain_models(plan)
+        asyncio.run(measuring.run_own(plan))
+    if llama:
+        asyncio.run(measuring.run_llama(llama, Store().verify(model).path))
+    print(msgspec.json.encode(measuring.report).decode() if as_json else measuring.table())
+    raise Exit(0 if measuring.complete else 1)

@@ -1,0 +1,95 @@
+"""The servers under test. Each runs on a free loopback port, with a key of its own, and ends with its block."""
+
+import asyncio
+import os
+import re
+import secrets
+import subprocess
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import aiohttp
+from tokenizers.decoders import ByteLevel
+
+from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.runtime.listening import Listening
+from minicpm_runtime.runtime.plan import Plan
+from minicpm_runtime.runtime.supervisor import Supervisor
+from minicpm_runtime.worker.files.gguf_file import GgufFile
+
+LLAMA_START_SECONDS = 300
+LLAMA_FLAGS = (
+    *("--n-gpu-layers", "99", "--flash-attn", "on", "--fit", "off", "--no-webui"),
+    # A cache for each slot, and no copies of old prompts to host memory: its quickest settings for this work.
+    *("--no-kv-unified", "--cache-ram", "0"),
+    "--skip-chat-parsing",
+)
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    key: str
+    adapter: str | None = None
+    extra_fields: JsonObject = field(default_factory=dict)
+
+
+@asynccontextmanager
+async def own_daemon(plan: Plan) -> AsyncIterator[Server]:
+    """The same processes as `start` runs, without its lock, so that a running daemon is no obstacle."""
+    spec = plan.gateway_spec(Listening(port=0).checked(), secrets.token_urlsafe())
+    async with Supervisor(spec, plan.options) as supervisor:
+        adapter = next(iter(supervisor.workers.values())).status.adapter or {}
+        yield Server(spec.listening.url, spec.key, f"{adapter['name']}, {adapter['backend']}")
+
+
+@asynccontextmanager
+async def llama_server(
+    session: aiohttp.ClientSession, program: str, model: Path, slots: int, slot_tokens: int
+) -> AsyncIterator[Server]:
+    listening, key = Listening(port=0).checked(), secrets.token_urlsafe()
+    flags = {"--model": model, "--port": listening.port, "--parallel": slots, "--ctx-size": slots * slot_tokens}
+    command = [program, "--host", listening.host, *LLAMA_FLAGS, *(str(word) for flag in flags.items() for word in flag)]
+    with tempfile.TemporaryFile() as log:
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | {"LLAMA_API_KEY": key}
+        )
+        try:
+            if not await becomes_healthy(session, listening.url, process):
+                log.seek(0)
+                last_lines = b" | ".join(log.read().splitlines()[-4:]).decode(errors="replace")
+                raise MiniCPMError(f"llama-server did not start: {last_lines}")
+            yield Server(listening.url, key, extra_fields={"logit_bias": ban_part_characters(model)})
+        finally:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
+
+@cache
+def ban_part_characters(model: Path) -> list[tuple[int, bool]]:
+    """llama-server answers 500 once a reply is not valid UTF-8, and with random weights it soon is not."""
+    decoder, tokens = ByteLevel(), GgufFile.open(model).metadata["tokenizer.ggml.tokens"]
+    return [(index, False) for index, token in enumerate(tokens) if "\ufffd" in decoder.decode([token])]
+
+
+async def becomes_healthy(session: aiohttp.ClientSession, url: str, process: asyncio.subprocess.Process) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(LLAMA_START_SECONDS):
+            while process.returncode is None:
+                with suppress(aiohttp.ClientError):
+                    async with session.get(f"{url}/health") as reply:
+                        if reply.status == 200:
+                            return True
+                await asyncio.sleep(0.05)
+    return False
+
+
+def llama_adapter(program: str) -> str:
+    listing = subprocess.run([program, "--list-devices"], capture_output=True, text=True, errors="replace").stdout
+    return ", ".join(re.findall(r"^\s+(\w+\d: .+?) \(\d+ MiB", listing, re.MULTILINE)) or "the CPU"

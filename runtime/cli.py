@@ -1,0 +1,42 @@
+"""The `minicpm-runtime` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.runtime import daemon_commands, model_commands
+from minicpm_runtime.runtime.bench.command import bench
+from minicpm_runtime.runtime.chat import chat
+
+# Typer's own tracebacks can print local variables, and so keys.
+app = typer.Typer(
+    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+for command in (*daemon_commands.COMMANDS, *model_commands.COMMANDS, chat, bench):
+    app.command()(command)
+
+
+def show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"minicpm-runtime {version('minicpm-runtime')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", "-V", callback=show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A private local model for agents: MiniCPM on any GPU through WebGPU."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="minicpm-runtime")
+    except (MiniCPMError, OSError) as error:
+        sys.exit(f"error: {error}")

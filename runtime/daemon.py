@@ -1,0 +1,136 @@
+"""The daemon in the foreground: start-up checks, the greeting, signals and the record for `status`."""
+
+import asyncio
+import json
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import structlog
+
+from minicpm_runtime.errors import ConfigError, MiniCPMError
+from minicpm_runtime.runtime.home import api_key, home
+from minicpm_runtime.runtime.instance import Record, claim
+from minicpm_runtime.runtime.listening import Listening
+from minicpm_runtime.runtime.plan import Plan, Wishes, make_plan, obtain_models
+from minicpm_runtime.runtime.specs import GatewaySpec
+from minicpm_runtime.runtime.store import Store
+from minicpm_runtime.runtime.supervisor import Supervisor
+
+log = structlog.get_logger()
+
+
+def dry_run(wishes: Wishes, listening: Listening) -> None:
+    plan = make_plan(wishes)
+    listening.tls()
+    store = Store()
+    for name in plan.config.local_models:
+        if store.is_stored(name):
+            store.verify(name)
+        print(f"{name}: {'verified' if store.is_stored(name) else 'not stored yet; `start` downloads it'}")
+    print(f"server OK: {', '.join(sorted(plan.config.routes))}")
+
+
+def run(wishes: Wishes, listening: Listening, routing_log: Path | None, hang_seconds: float) -> None:
+    """Every quick check comes before the download, which may take an hour."""
+    plan = make_plan(wishes)
+    listening.tls()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with claim():
+        listening = listening.checked()
+        spec = plan.gateway_spec(listening, api_key(), routing_log)
+        record = Record(os.getpid(), listening.url)
+        record.save()
+        obtain_models(plan)
+        asyncio.run(Daemon(wishes, plan, spec, record).serve(hang_seconds))
+
+
+class Daemon:
+    def __init__(self, wishes: Wishes, plan: Plan, spec: GatewaySpec, record: Record) -> None:
+        self._wishes = wishes
+        self._plan = plan
+        self._spec = spec
+        self._record = record
+        self._terminated = asyncio.Event()
+
+    async def serve(self, hang_seconds: float) -> None:
+        """Ctrl-C cancels this task, and so stops at once. SIGTERM drains first."""
+        task = asyncio.current_task()
+        assert task
+        on_signal(signal.SIGTERM, task.cancel)
+        for model in self._spec.worker_models:
+            log.info("loading", model=model)
+        supervisor = Supervisor(self._spec, self._plan.options, hang_seconds, self._save)
+        try:
+            async with supervisor:
+                on_signal(signal.SIGTERM, self._terminated.set)
+                if sys.platform != "win32":
+                    on_terminal = os.isatty(2)
+                    # A terminal that closes sends SIGHUP too, and then there is nobody left to serve for.
+                    on_signal(
+                        signal.SIGHUP,
+                        lambda: task.cancel() if on_terminal and not os.isatty(2) else self._reload(supervisor),
+                    )
+                self._record.state = "serving"
+                self._save(supervisor)
+                print(greeting(self._plan, self._record, self._spec.listening), flush=True)
+                await self._terminated.wait()
+                on_signal(signal.SIGTERM, task.cancel)
+                self._record.state = "stopping"
+                self._save(supervisor)
+                log.info("stopping once the requests in flight have ended")
+                await supervisor.drain(self._spec.listening.shutdown_seconds)
+        except asyncio.CancelledError:
+            pass
+        log.info("stopped")
+
+    def _reload(self, supervisor: Supervisor) -> None:
+        try:
+            plan = make_plan(self._wishes)
+            if plan.options != self._plan.options or not set(plan.config.local_models) <= set(supervisor.workers):
+                raise ConfigError("other local models, or new settings for their adapter, need a restart")
+        except MiniCPMError as error:
+            log.error("config not reloaded; the old one stays", cause=str(error))
+        else:
+            supervisor.reload(plan.config_text, plan.text_model)
+
+    def _save(self, supervisor: Supervisor) -> None:
+        self._record.gateway = supervisor.gateway.status
+        self._record.workers = [worker.status for worker in supervisor.workers.values()]
+        self._record.save()
+
+
+def on_signal(number: signal.Signals, action: Callable[[], object]) -> None:
+    loop = asyncio.get_running_loop()
+    signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(action))
+
+
+def greeting(plan: Plan, record: Record, listening: Listening) -> str:
+    lines = [f"Serving at {record.url}/v1"]
+    for worker in record.workers:
+        assert worker.adapter
+        adapter = f"{worker.adapter['name']}, {worker.adapter['backend']}"
+        lines.append(f"  {worker.model} on {adapter}, with a window of {worker.context_window:,} tokens")
+    body = {
+        "model": plan.text_model or next(iter(plan.config.routes)),
+        "messages": [{"role": "user", "content": "Say hello."}],
+        "max_tokens": 256,
+    }
+    trust = f" --cacert {shlex.quote(str(Path(listening.tls_cert).resolve()))}" if listening.tls_cert else ""
+    request = (
+        f"  curl{trust} {shlex.quote(record.url + '/v1/chat/completions')}",
+        f'-H "Authorization: Bearer {key_expression()}"',
+        "-H 'Content-Type: application/json'",
+        f"-d {shlex.quote(json.dumps(body))}",
+    )
+    return "\n".join([*lines, "", "Try it from another terminal:", "", " \\\n    ".join(request), ""])
+
+
+def key_expression() -> str:
+    """Shell text that gives the key, in any terminal, without the key itself appearing in a log."""
+    if os.environ.get("MINICPM_RUNTIME_API_KEY"):
+        return "$MINICPM_RUNTIME_API_KEY"
+    return f"$(cat {shlex.quote(str(home() / 'key'))})"

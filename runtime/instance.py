@@ -1,0 +1,80 @@
+"""The one daemon of a home folder: its lock, and the record that other commands read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import msgspec
+import structlog
+from filelock import FileLock, Timeout
+
+from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.runtime.home import home
+from minicpm_runtime.wire import ProcessStatus
+
+LOCK_NAME, RECORD_NAME = "daemon.lock", "daemon.json"
+
+
+class Record(msgspec.Struct):
+    pid: int
+    url: str
+    state: Literal["starting", "serving", "stopping"] = "starting"
+    gateway: ProcessStatus | None = None
+    workers: list[ProcessStatus] = []
+
+    def describe(self) -> str:
+        lines = [f"{self.state} at {self.url} (pid {self.pid})"]
+        for process in filter(None, (self.gateway, *self.workers)):
+            facts = [process.state.replace("_", " ")]
+            if process.state == "loading" and process.model:
+                facts[0] += f" {process.loaded_percent}%"
+            if process.pid:
+                facts.append(f"pid {process.pid}")
+            if process.adapter:
+                facts.append(process.adapter["name"] + (" (software)" if process.adapter["software"] else ""))
+            if process.memory:
+                held, budget = (process.memory[name] // 2**20 for name in ("held_bytes", "budget_bytes"))
+                facts.append(f"{held:,} of {budget:,} MiB, window {process.context_window:,}")
+            lines.append(f"  {process.model or process.role}: {', '.join(facts)}")
+            if process.last_error:
+                lines.append(f"    restarts: {process.restarts}; last failure: {process.last_error}")
+        return "\n".join(lines)
+
+    def save(self) -> None:
+        draft = home() / f"{RECORD_NAME}.new"
+        try:
+            draft.write_bytes(msgspec.json.encode(self))
+            draft.replace(home() / RECORD_NAME)
+        except OSError as error:  # a full disk is no reason to stop serving
+            structlog.get_logger().warning("`status` will be out of date", cause=str(error))
+
+
+@contextmanager
+def claim() -> Iterator[None]:
+    """The system frees the lock when its holder dies, so a killed daemon never blocks the next."""
+    lock = FileLock(home() / LOCK_NAME)
+    try:
+        lock.acquire(timeout=0.5)
+    except Timeout:
+        record = running_daemon()
+        where = f" at {record.url} (pid {record.pid})" if record else ""
+        raise MiniCPMError(f"a daemon is already running{where}; end it with `minicpm-runtime stop`") from None
+    try:
+        (home() / RECORD_NAME).unlink(missing_ok=True)
+        yield
+    finally:
+        (home() / RECORD_NAME).unlink(missing_ok=True)
+        lock.release()
+
+
+def running_daemon() -> Record | None:
+    try:
+        # The wait outlasts another command's look at the lock.
+        with FileLock(home() / LOCK_NAME).acquire(timeout=0.05, poll_interval=0.01):
+            return None
+    except Timeout:
+        pass
+    try:
+        return msgspec.json.decode((home() / RECORD_NAME).read_bytes(), type=Record)
+    except FileNotFoundError:
+        return None

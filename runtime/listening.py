@@ -1,0 +1,58 @@
+"""Where and how the gateway listens."""
+
+import errno
+import socket
+import ssl
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from minicpm_runtime.errors import ConfigError
+
+WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Listening(Struct, frozen=True):
+    host: str = "127.0.0.1"
+    port: int = 4000
+    backlog: int = 65535
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    shutdown_seconds: float = 30.0
+
+    @property
+    def url(self) -> str:
+        host = WILDCARDS.get(self.host, self.host)
+        return f"{'https' if self.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+    def tls(self) -> ssl.SSLContext | None:
+        if not (self.tls_cert or self.tls_key):
+            return None
+        if not (self.tls_cert and self.tls_key):
+            raise ConfigError("--tls-cert and --tls-key go together")
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            context.load_cert_chain(self.tls_cert, self.tls_key, password="")
+        except OSError as error:
+            raise ConfigError(
+                f"{self.tls_cert} and {self.tls_key} are not a PEM certificate and its unencrypted key: {error}"
+            ) from None
+        return context
+
+    def checked(self) -> "Listening":
+        """Proves that the port can be had, and turns port 0 into a free one."""
+        if not self.host:
+            raise ConfigError("--host is empty; give an address, such as 127.0.0.1")
+        try:
+            family, *_, address = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)[0]
+            with socket.create_server(address, family=family) as server:
+                return replace(self, port=server.getsockname()[1])
+        except (OSError, UnicodeError) as error:
+            raise self.refusal(error) from None
+
+    def refusal(self, error: Exception) -> ConfigError:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            return ConfigError(
+                f"port {self.port} on {self.host} is in use; end what holds it or pick another with --port"
+            )
+        return ConfigError(f"cannot listen on {self.host} port {self.port}: {error}; check --host and --port")

@@ -1,0 +1,40 @@
+"""One log format for every process: readable on a terminal, JSON lines otherwise."""
+
+import logging
+import os
+import sys
+
+import structlog
+from structlog.typing import Processor
+
+from minicpm_runtime.errors import ConfigError
+
+LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+
+
+def configure_logs(process: str) -> None:
+    level = os.environ.get("MINICPM_RUNTIME_LOG") or "info"
+    if level.lower() not in LEVELS:
+        raise ConfigError(f"MINICPM_RUNTIME_LOG is {level!r}; use one of {', '.join(LEVELS)}")
+    terminal = sys.stderr.isatty()
+    # Tracebacks are plain text: the richer kinds print local variables, and so keys and prompts.
+    renderer: Processor = (
+        structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback, repr_native_str=True)
+        if terminal
+        else structlog.processors.JSONRenderer()
+    )
+    stamps: list[Processor] = [
+        lambda _logger, _method, entry: {"process": process, **entry},
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper("%H:%M:%S" if terminal else "iso", utc=not terminal),
+        structlog.processors.format_exc_info,
+    ]
+    structlog.configure(
+        processors=[*stamps, renderer],
+        wrapper_class=structlog.make_filtering_bound_logger(LEVELS[level.lower()]),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    libraries = logging.StreamHandler()
+    libraries.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=stamps))
+    logging.basicConfig(handlers=[libraries], level=logging.WARNING, force=True)

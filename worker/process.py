@@ -1,0 +1,170 @@
+"""The worker process: one model on one device, behind two ZeroMQ sockets."""
+
+import shutil
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import structlog
+import zmq
+
+from minicpm_runtime.conversation import Request
+from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.events import Failed, Finished
+from minicpm_runtime.runtime.specs import WorkerSpec
+from minicpm_runtime.runtime.tether import Tether
+from minicpm_runtime.wire import (
+    PULSE_SECONDS,
+    Address,
+    Cancel,
+    Command,
+    Loading,
+    Pulse,
+    Ready,
+    Replies,
+    Reply,
+    Submit,
+    TokenCount,
+)
+from minicpm_runtime.worker.model import LocalModel
+
+# Plain integers: arithmetic on pyzmq's enums costs more than the calls that they are passed to.
+EVENTS, POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+LAST_FRAME, FIRST_FRAME = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+RETRY_MS = 20
+
+decode_command = msgspec.json.Decoder(Command).decode
+decode_request = msgspec.json.Decoder(Request).decode
+encode_replies = msgspec.msgpack.Encoder().encode
+log = structlog.get_logger()
+
+
+class Generator:
+    """Steps the model for one gateway at a time, and sends each step's events as one message."""
+
+    def __init__(self, model: LocalModel, socket: zmq.Socket[bytes]) -> None:
+        self._model = model
+        self._socket = socket
+        self._gateway = b""
+        self._open: set[int] = set()
+        self._unsent: Replies = []
+
+    def turn(self) -> None:
+        if self._unsent:
+            self._socket.poll(RETRY_MS)
+        elif not self._model.busy:
+            self._socket.poll(int(PULSE_SECONDS * 1000))
+        for gateway, command in self._commands():
+            self._obey(gateway, command)
+        # While the gateway is not reading, generation pauses: nothing is lost and nothing piles up.
+        if self._model.busy and not self._unsent:
+            self._unsent = [(key, event) for key, event in self._model.step() if key in self._open]
+        if self._unsent:
+            self._send()
+
+    def _commands(self) -> Iterator[tuple[bytes, Command]]:
+        while self._socket.get(EVENTS) & POLLIN:  # type: ignore[operator]
+            yield self._socket.recv(), decode_command(self._socket.recv())
+
+    def _obey(self, gateway: bytes, command: Command) -> None:
+        if gateway != self._gateway:
+            self._abandon()
+            self._gateway = gateway
+        if isinstance(command, Cancel):
+            self._open.discard(command.key)
+            self._model.cancel(command.key)
+            return
+        try:
+            self._model.submit(command.key, decode_request(command.request))
+            self._open.add(command.key)
+        except Exception as error:
+            self._unsent.append((command.key, failure(error)))
+
+    def _send(self) -> None:
+        try:
+            self._socket.send(self._gateway, FIRST_FRAME)
+        except zmq.Again:
+            return
+        except zmq.ZMQError:
+            self._abandon()
+            return
+        self._socket.send(encode_replies(self._unsent), LAST_FRAME)
+        for key, event in self._unsent:
+            if isinstance(event, (Finished, Failed)):
+                self._open.discard(key)
+        self._unsent = []
+
+    def _abandon(self) -> None:
+        """The gateway that asked for this work is gone."""
+        for key in self._open:
+            self._model.cancel(key)
+        self._open.clear()
+        self._unsent = []
+
+
+def answer_counts(model: LocalModel, socket: zmq.Socket[bytes]) -> None:
+    while True:
+        gateway, command = socket.recv(), decode_command(socket.recv())
+        if not isinstance(command, Submit):
+            continue
+        reply: Reply
+        try:
+            reply = TokenCount(model.count_tokens(decode_request(command.request)))
+        except Exception as error:
+            reply = failure(error)
+        socket.send_multipart([gateway, msgspec.msgpack.encode([(command.key, reply)])])
+
+
+def failure(error: Exception) -> Failed:
+    """One request's fault ends that request alone."""
+    if isinstance(error, msgspec.ValidationError):
+        error = InvalidRequestError(str(error))
+    if not isinstance(error, MiniCPMError):
+        # The error's own text is left out, since it may quote the prompt.
+        log.error("request failed", error=type(error).__name__, where="".join(traceback.format_tb(error.__traceback__)))
+        error = MiniCPMError(f"the worker met an unexpected {type(error).__name__}; its log has the details")
+    return Failed.from_error(error)
+
+
+def bind(folder: Path) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes], Address]:
+    """Sockets in the owner-only folder or, where the system or the folder's long path rules that out, on loopback."""
+    paths = folder / "generate", folder / "count"
+    use_ipc = zmq.has("ipc") and len(bytes(paths[0])) < zmq.IPC_PATH_MAX_LEN
+    public_key, secret_key = (None, None) if use_ipc else zmq.curve_keypair()
+    generate, count = sockets = [zmq.Context.instance().socket(zmq.ROUTER) for _ in paths]
+    generate.router_mandatory = True  # report a slow or absent gateway instead of dropping its events
+    for socket, path in zip(sockets, paths, strict=True):
+        if secret_key:
+            socket.curve_secretkey = secret_key
+            socket.curve_server = True
+        socket.bind(f"ipc://{path}" if use_ipc else "tcp://127.0.0.1:*")
+    return generate, count, Address(*(s.get_string(zmq.LAST_ENDPOINT) for s in (generate, count)), public_key)
+
+
+def serve(tether: Tether, spec: WorkerSpec) -> None:
+    tether.on_exit = lambda: shutil.rmtree(spec.socket_folder, ignore_errors=True)
+    tether.follow()
+    model = LocalModel.load(
+        Path(spec.path), spec.profile, spec.options, lambda loaded, total: tether.report(Loading(100 * loaded // total))
+    )
+    engine = model.engine
+    generate, count, address = bind(Path(spec.socket_folder))
+    threading.Thread(target=answer_counts, args=(model, count), name="counts", daemon=True).start()
+    tether.report(
+        Ready(address, msgspec.to_builtins(engine.adapter), engine.context_window, msgspec.to_builtins(engine.memory()))
+    )
+    generator = Generator(model, generate)
+    next_pulse = 0.0
+    while True:
+        generator.turn()
+        # The pulse comes from the thread that owns the device, so that a stuck driver shows as silence.
+        if (now := time.monotonic()) >= next_pulse:
+            tether.report(Pulse(msgspec.to_builtins(engine.memory())))
+            next_pulse = now + PULSE_SECONDS / 2
+
+
+if __name__ == "__main__":
+    Tether().run("worker", WorkerSpec, serve)
