@@ -1,0 +1,37 @@
+"""Tool calls as callers get them: parsed, and marked with whatever is wrong with them."""
+
+from collections.abc import Sequence
+
+import msgspec
+from jsonschema.validators import Draft202012Validator, validator_for
+from referencing import Registry
+
+from minicpm_runtime.conversation import JsonObject
+
+MAX_ERRORS = 8
+MAX_ERROR_LENGTH = 300  # a message quotes the wrong value, which can be a whole file
+
+
+def parsed_call(call_id: str, name: str, arguments: str, definitions: Sequence[JsonObject]) -> JsonObject:
+    function: JsonObject = {"name": name, "arguments": {}}
+    try:
+        function["arguments"] = msgspec.json.decode(arguments or "{}", type=dict)
+        errors = call_errors(function, definitions)
+    except msgspec.DecodeError as error:
+        errors = [f"the arguments did not parse: {error}"]
+    return {"id": call_id, "type": "function", "function": function} | ({"errors": errors} if errors else {})
+
+
+def call_errors(function: JsonObject, definitions: Sequence[JsonObject]) -> list[str]:
+    """Worded for the model, which gets them as the call's result."""
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in definitions}
+    if function["name"] not in schemas:
+        return [f"unknown tool {function['name']!r}; the tools are: {', '.join(schemas) or 'none'}"]
+    schema = schemas[function["name"]]
+    # An empty registry, so that a $ref is never fetched.
+    validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+    errors = []
+    for error in validator.iter_errors(function["arguments"]):
+        where = f"argument {'.'.join(map(str, error.path))}: " if error.path else ""
+        errors.append((where + error.message)[:MAX_ERROR_LENGTH])
+    return errors[:MAX_ERRORS]

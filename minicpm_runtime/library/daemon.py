@@ -1,0 +1,147 @@
+"""A route of the daemon, used as a model. Programs then share one copy of the weights and one cache."""
+
+import asyncio
+import os
+import weakref
+from concurrent.futures import Future
+from contextlib import aclosing
+from types import TracebackType
+from typing import Self
+
+import aiohttp
+from msgspec.structs import replace
+
+from minicpm_runtime.conversation import JsonObject, Request
+from minicpm_runtime.errors import InvalidRequestError, UnavailableError
+from minicpm_runtime.events import Finished, Usage
+from minicpm_runtime.gateway.config_tables import ClientSettings, Format, TargetSettings
+from minicpm_runtime.gateway.upstream import Upstream, UpstreamClient
+from minicpm_runtime.library.background import BackgroundLoop, StoppedError, unless_cancelled
+from minicpm_runtime.library.errors import UnknownRouteError
+from minicpm_runtime.library.feed import Feed
+from minicpm_runtime.library.session import Session
+from minicpm_runtime.library.stream import refuse_fork
+from minicpm_runtime.runtime import home
+from minicpm_runtime.runtime.instance import running_daemon
+
+CONNECT_SECONDS = 10
+
+_LOOP = BackgroundLoop("daemon")
+
+
+class DaemonModel:
+    """With no arguments, the local text model of this user's running daemon. `url` needs its own `api_key`."""
+
+    def __init__(self, route: str | None = None, /, *, url: str | None = None, api_key: str | None = None) -> None:
+        local_models: list[str] = []
+        if url is None:
+            if (daemon := running_daemon()) is None:
+                raise UnavailableError("no daemon is running; start one with `minicpm-runtime start`")
+            url, api_key = daemon.url, api_key or home.api_key()
+            local_models = [worker.model for worker in daemon.workers if worker.role == "text" and worker.model]
+        elif api_key is None:  # this user's key must not go to an address that only the caller vouches for
+            raise InvalidRequestError("give api_key with url; `minicpm-runtime key` prints the daemon's", "api_key")
+        self.url = url.rstrip("/").removesuffix("/v1")
+        routes = _LOOP.run(_list_routes(self.url, api_key))
+        self.route = route or _obvious_route(list(routes), local_models)
+        if self.route not in routes:
+            raise UnknownRouteError(f"the daemon has no route {self.route!r}; it has: {', '.join(routes)}", "route")
+        self.context_length: int | None = routes[self.route].get("context_length")
+        self._connection = _Connection(self.url, api_key, self.route)
+
+    def create_session(self) -> Session:
+        return Session(self._connection)
+
+    def dispose(self) -> None:
+        """Cancel every turn and close the connections. The daemon keeps running."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.dispose()
+
+
+async def _list_routes(url: str, api_key: str) -> dict[str, JsonObject]:
+    headers, timeout = {"authorization": f"Bearer {api_key}"}, aiohttp.ClientTimeout(CONNECT_SECONDS)
+    try:
+        async with aiohttp.request(
+            "GET", f"{url}/v1/models", headers=headers, timeout=timeout, allow_redirects=False
+        ) as response:
+            if response.status == 401:
+                raise InvalidRequestError(f"the daemon at {url} refused the key", "api_key")
+            response.raise_for_status()
+            return {route["id"]: route for route in (await response.json())["data"]}
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise UnavailableError(f"no daemon answered at {url}: {str(error) or 'timed out'}") from None
+
+
+def _obvious_route(routes: list[str], local_models: list[str]) -> str:
+    """Routes differ in what they let leave the machine, so there is no guessing among them."""
+    candidates = [name for name in local_models if name in routes] or routes
+    if len(candidates) != 1:
+        raise InvalidRequestError(f"name one of the daemon's routes: {', '.join(routes)}", "route")
+    return candidates[0]
+
+
+class _Connection:
+    def __init__(self, url: str, api_key: str, route: str) -> None:
+        def upstream(format: Format, base_url: str) -> Upstream:
+            settings = ClientSettings(format=format, base_url=base_url, trusted=True, max_retries=0)
+            return Upstream(UpstreamClient(settings, api_key=api_key), TargetSettings(id=route, llm_client="daemon"))
+
+        self._pid = os.getpid()
+        self._chat = upstream("openai_chat", f"{url}/v1")
+        self._counter = upstream("anthropic_messages", url)  # Chat has no way to count
+        self._turns: dict[Feed, Future[None]] = {}
+        self.close = weakref.finalize(self, _close, self._pid, self._turns, [self._chat, self._counter])
+
+    def start(self, request: Request, feed: Feed) -> None:
+        self._require_open()
+        self._turns[feed] = turn = _LOOP.submit(self._run_turn(request, feed))
+        turn.add_done_callback(lambda _: self._turns.pop(feed))
+
+    def count_tokens(self, request: Request) -> int:
+        self._require_open()
+        return _LOOP.run(self._counter.count_tokens(request))
+
+    def _require_open(self) -> None:
+        refuse_fork(self._pid)
+        if not self.close.alive:
+            raise UnavailableError("this model has been disposed")
+
+    async def _run_turn(self, request: Request, feed: Feed) -> None:
+        try:
+            await unless_cancelled(self._relay(request, feed), feed.signal)
+        except StoppedError:
+            feed.put(Finished("cancelled", Usage()))
+        except Exception as error:
+            feed.put(error)
+
+    async def _relay(self, request: Request, feed: Feed) -> None:
+        async with aclosing(self._chat.generate(request)) as batches:
+            async for batch in batches:
+                for event in batch:
+                    feed.put(_with_true_limit(event, request) if isinstance(event, Finished) else event)
+
+
+def _with_true_limit(end: Finished, request: Request) -> Finished:
+    """Chat reports both limits as "length"."""
+    if end.reason == "max_tokens" and (request.max_tokens is None or end.usage.completion_tokens < request.max_tokens):
+        return replace(end, reason="context")
+    return end
+
+
+def _close(pid: int, turns: dict[Feed, Future[None]], upstreams: list[Upstream]) -> None:
+    async def close() -> None:
+        for feed, turn in list(turns.items()):
+            feed.signal.set()
+            await asyncio.wrap_future(turn)
+        for upstream in upstreams:
+            await upstream.client.close()
+
+    if os.getpid() == pid:
+        closing = _LOOP.submit(close())
+        if not _LOOP.is_current:
+            closing.result()

@@ -1,0 +1,155 @@
+"""The one thread in a process that touches the GPU. It steps every loaded model."""
+
+import atexit
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TypeVar
+
+from minicpm_runtime.conversation import Request
+from minicpm_runtime.errors import DeviceLostError, UnavailableError
+from minicpm_runtime.events import Finished, Usage
+from minicpm_runtime.library.feed import Feed
+from minicpm_runtime.library.stream import refuse_fork
+from minicpm_runtime.library.waiting import Promise
+from minicpm_runtime.worker.model import LocalModel
+
+T = TypeVar("T")
+
+MAX_OPEN_TURNS = 32  # the engine refuses work past its own queue, so any more wait their turn here
+EXIT_SECONDS = 10
+
+
+class DeviceThread:
+    _instance: "DeviceThread | None" = None
+    _creating = threading.Lock()
+
+    @classmethod
+    def get(cls) -> "DeviceThread":
+        with cls._creating:
+            cls._instance = cls._instance or cls()
+        refuse_fork(cls._instance.pid)
+        return cls._instance
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.residents: list[Resident] = []
+        self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        threading.Thread(target=self._serve, name="minicpm-device", daemon=True).start()
+        atexit.register(self._exit)
+
+    def post(self, task: Callable[[], None]) -> None:
+        """Takes no lock, so it is safe in a finalizer."""
+        self._tasks.put(task)
+
+    def call(self, function: Callable[[], T]) -> Promise[T]:
+        refuse_fork(self.pid)
+        promise: Promise[T] = Promise()
+
+        def task() -> None:
+            try:
+                promise.set_result(function())
+            except BaseException as error:
+                promise.set_exception(error)
+
+        self.post(task)
+        return promise
+
+    def _serve(self) -> None:
+        while True:
+            while not (self._tasks.empty() and any(resident.busy for resident in self.residents)):
+                self._tasks.get()()
+            for resident in self.residents:
+                resident.step()
+
+    def _exit(self) -> None:
+        """The interpreter must not be torn down while this thread is inside the driver."""
+        if os.getpid() == self.pid:
+            self.call(lambda: [resident.close() for resident in list(self.residents)]).exception(EXIT_SECONDS)
+
+
+class Resident:
+    """A loaded model and its turns. Only `start` is for other threads."""
+
+    def __init__(self, thread: DeviceThread, model: LocalModel) -> None:
+        model.deliver_invalid_calls = True
+        self.thread = thread
+        self.model = model
+        self.lost: Promise[DeviceLostError] = Promise()
+        self._waiting: deque[tuple[Request, Feed]] = deque()
+        self._open: dict[int, Feed] = {}
+        self._cancelled: set[int] = set()
+        self._next_key = 0
+        self._refusal: Exception | None = None
+        thread.residents.append(self)
+
+    def start(self, request: Request, feed: Feed) -> None:
+        refuse_fork(self.thread.pid)
+        self.thread.post(lambda: feed.put(self._refusal) if self._refusal else self._waiting.append((request, feed)))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open or self._waiting)
+
+    def step(self) -> None:
+        try:
+            self._cancel_signalled()
+            self._admit()
+            if self._open:
+                self._deliver()
+        except Exception as error:  # the engine's state is unknown from here on
+            self._refuse_all(error)
+            if isinstance(error, DeviceLostError) and not self.lost.done():
+                self._announce(error)
+
+    def close(self) -> None:
+        if self not in self.thread.residents:
+            return
+        self.thread.residents.remove(self)
+        for _, feed in self._waiting:
+            feed.signal.set()
+        for feed in self._open.values():
+            feed.signal.set()
+        self.step()
+        self._refuse_all(UnavailableError("this model has been disposed"))
+        self.model.close()
+
+    def _cancel_signalled(self) -> None:
+        for key, feed in self._open.items():
+            if key not in self._cancelled and feed.signal.is_set():
+                self._cancelled.add(key)
+                self.model.cancel(key)
+        for request, feed in [waiting for waiting in self._waiting if waiting[1].signal.is_set()]:
+            self._waiting.remove((request, feed))
+            feed.put(Finished("cancelled", Usage()))
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._open) < MAX_OPEN_TURNS:
+            request, feed = self._waiting.popleft()
+            self._next_key += 1
+            try:
+                self.model.submit(self._next_key, request)
+                self._open[self._next_key] = feed
+            except Exception as error:
+                feed.put(error)
+
+    def _deliver(self) -> None:
+        for key, event in self.model.step():
+            feed = self._open[key]
+            feed.put(event)
+            if feed.closed:
+                del self._open[key]
+                self._cancelled.discard(key)
+
+    def _refuse_all(self, error: Exception) -> None:
+        self._refusal = error
+        for feed in [*self._open.values(), *(feed for _, feed in self._waiting)]:
+            feed.put(error)
+        self._open.clear()
+        self._waiting.clear()
+
+    def _announce(self, error: DeviceLostError) -> None:
+        # The natural callback disposes and reloads the model, which waits for this thread.
+        threading.Thread(target=self.lost.set_result, args=(error,), name="minicpm-lost", daemon=True).start()

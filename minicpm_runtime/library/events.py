@@ -1,0 +1,90 @@
+"""What turns and runs report. Messages and the calls in them are plain dicts."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.events import Timings, TokenLogprob, Usage
+
+Limit = Literal["max_new_tokens", "context"]
+
+
+@dataclass(frozen=True)
+class TurnResult:
+    finish_reason: Literal["stop", "length", "tool_calls", "cancelled"]
+    message: JsonObject
+    usage: Usage
+    timings: Timings
+    limit: Limit | None = None
+    stop_string: str | None = None
+    logprobs: list[TokenLogprob] | None = None
+
+
+@dataclass(frozen=True)
+class RunResult:
+    finish_reason: Literal["stop", "length", "cancelled", "max_rounds"]
+    content: str
+    messages: list[JsonObject]
+    usage: Usage
+    rounds: int
+    limit: Limit | None = None
+
+
+@dataclass
+class _Event:
+    round: int = field(default=0, kw_only=True)  # counts a run's replies
+
+
+@dataclass
+class PrefillEvent(_Event):
+    done: int
+    total: int
+    type: Literal["prefill"] = "prefill"
+
+
+@dataclass
+class ReasoningEvent(_Event):
+    text: str
+    type: Literal["reasoning"] = "reasoning"
+
+
+@dataclass
+class TextEvent(_Event):
+    text: str
+    type: Literal["text"] = "text"
+
+
+@dataclass
+class ToolCallEvent(_Event):
+    call: JsonObject
+    type: Literal["tool_call"] = "tool_call"
+
+
+@dataclass
+class TurnStartEvent(_Event):
+    type: Literal["turn_start"] = "turn_start"
+
+
+@dataclass
+class TurnEndEvent(_Event):
+    result: TurnResult
+    type: Literal["turn_end"] = "turn_end"
+
+
+@dataclass
+class ToolStartEvent(_Event):
+    call: JsonObject
+    type: Literal["tool_start"] = "tool_start"
+
+
+@dataclass
+class ToolEndEvent(_Event):
+    call: JsonObject
+    message: JsonObject
+    is_error: bool
+    details: Any
+    type: Literal["tool_end"] = "tool_end"
+
+
+TurnEvent = PrefillEvent | ReasoningEvent | TextEvent | ToolCallEvent
+RunEvent = TurnEvent | TurnStartEvent | TurnEndEvent | ToolStartEvent | ToolEndEvent

@@ -1,0 +1,164 @@
+"""From a model's name or address to weights on the GPU."""
+
+import queue
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal, TypedDict
+
+from minicpm_runtime.errors import DeviceError, InvalidRequestError, ModelFileError
+from minicpm_runtime.library.device_thread import DeviceThread, Resident
+from minicpm_runtime.library.errors import LoadCancelledError
+from minicpm_runtime.library.options import refuse_unknown
+from minicpm_runtime.library.signals import POLL_SECONDS, Signal, SignalLike
+from minicpm_runtime.manifests import LIBRARY_DEFAULT
+from minicpm_runtime.runtime.sources import Source, locate
+from minicpm_runtime.worker.engine import check_fit
+from minicpm_runtime.worker.gpu.adapters import choose_adapter
+from minicpm_runtime.worker.model import LocalModel
+from minicpm_runtime.worker.options import EngineOptions
+
+Status = Literal["init", "config", "support", "tokenizer", "weights", "ready"]
+
+# Where each stage of "weights" leaves the whole fraction. A stage that is not needed gives its share to the next.
+_STAGE_ENDS = {"download": 0.8, "convert": 0.9, "verify": 0.92, "upload": 1.0}
+
+
+@dataclass(frozen=True)
+class LoadProgress:
+    status: Status
+    fraction: float | None = None  # of all the work on the weights; it never goes back
+    loaded: int | None = None  # bytes, within the stage
+    total: int | None = None
+    message: str | None = None  # the stage: download, convert, verify or upload
+
+
+@dataclass(frozen=True)
+class Availability:
+    ok: bool
+    reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class LoadOptions(TypedDict, total=False):
+    file: str | None
+    revision: str | None
+    access_token: str | None
+    sha256: str | None
+    cache: bool
+    max_length: int | None
+    gpu_memory_mb: int | None
+    adapter: str | None
+    on_progress: Callable[[LoadProgress], object] | None
+    signal: SignalLike | None
+
+
+def check_availability(name: str | Path | None, options: LoadOptions) -> Availability:
+    try:
+        thread = DeviceThread.get()
+        thread.call(lambda: choose_adapter(options.get("adapter"))).result()
+        source = _locate(name, options)
+        if header := source.header():
+            thread.call(lambda: check_fit(header, _engine_options(source, options))).result()
+    except (DeviceError, ModelFileError, InvalidRequestError) as refusal:
+        return Availability(False, str(refusal))
+    except Exception:  # the check itself failed, so the load gets to report the real error
+        pass
+    return Availability(True)
+
+
+def load(name: str | Path | None, options: LoadOptions) -> Resident:
+    refuse_unknown(options, LoadOptions)
+    progress = _Progress(options.get("on_progress"), Signal(options.get("signal")))
+    progress.report(LoadProgress("init"))
+    thread = DeviceThread.get()
+    source = _locate(name, options)
+    engine_options = _engine_options(source, options)
+    progress.report(LoadProgress("config"))
+    header = source.header()
+    progress.report(LoadProgress("support"))
+    if header:
+        thread.call(lambda: check_fit(header, engine_options)).result()
+    progress.report(LoadProgress("tokenizer"))
+    with ExitStack() as cleanup:
+        folder = None if options.get("cache", True) else Path(cleanup.enter_context(TemporaryDirectory()))
+        path = source.fetch(progress.weights, folder)
+        return _upload(thread, path, source, engine_options, progress)
+
+
+def _locate(name: str | Path | None, options: LoadOptions) -> Source:
+    return locate(
+        name or LIBRARY_DEFAULT,
+        file=options.get("file"),
+        revision=options.get("revision"),
+        token=options.get("access_token"),
+        sha256=options.get("sha256"),
+    )
+
+
+def _engine_options(source: Source, options: LoadOptions) -> EngineOptions:
+    for name in ("max_length", "gpu_memory_mb"):
+        value = options.get(name)
+        if value is not None and (not isinstance(value, int) or value < 1):
+            raise InvalidRequestError(f"{name} must be a whole number of at least 1, not {value!r}", name)
+    return EngineOptions(
+        adapter=options.get("adapter"),
+        gpu_memory_mb=options.get("gpu_memory_mb"),
+        max_context=options.get("max_length"),
+        checked_shaders=not source.trusted,
+    )
+
+
+class _Progress:
+    """Calls back in the caller's thread. Each report is a chance to cancel."""
+
+    def __init__(self, callback: Callable[[LoadProgress], object] | None, signal: Signal) -> None:
+        self._callback = callback
+        self.signal = signal
+        self._stage = ""
+        self._stage_start = self._fraction = 0.0
+
+    def stop_if_cancelled(self) -> None:
+        if self.signal.is_set():
+            raise LoadCancelledError("the load was cancelled")
+
+    def report(self, progress: LoadProgress) -> None:
+        self.stop_if_cancelled()
+        if self._callback:
+            self._callback(progress)
+
+    def weights(self, stage: str, loaded: int, total: int) -> None:
+        if stage != self._stage:
+            self._stage, self._stage_start = stage, self._fraction
+        share = (_STAGE_ENDS[stage] - self._stage_start) * loaded / total if total else 0.0
+        self._fraction = min(max(self._fraction, self._stage_start + share), 1.0)
+        self.report(LoadProgress("weights", self._fraction, loaded, total, stage))
+
+
+def _upload(thread: DeviceThread, path: Path, source: Source, options: EngineOptions, progress: _Progress) -> Resident:
+    uploaded: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
+
+    def on_progress(loaded: int, total: int) -> None:
+        progress.stop_if_cancelled()
+        uploaded.put((loaded, total))
+
+    loading = thread.call(lambda: Resident(thread, LocalModel.load(path, source.profile, options, on_progress)))
+    try:
+        while not (loading.done() and uploaded.empty()):
+            try:
+                step = uploaded.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                continue
+            progress.weights("upload", *step)
+        resident = loading.result()
+        progress.report(LoadProgress("ready", 1.0))
+        return resident
+    except BaseException:
+        progress.signal.set()
+        if loading.exception() is None:
+            thread.call(loading.result().close).result()
+        raise

@@ -1,0 +1,73 @@
+"""Logic is written once, as a generator of its waits. `block` runs it in a thread, and `await_` in a task."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Generator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from minicpm_runtime.library.signals import POLL_SECONDS
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Wait(Generic[T]):
+    """One wait in both of its forms: `value = yield from Wait(...)`."""
+
+    blocking: Callable[[], T]
+    awaiting: Callable[[], Awaitable[T]]
+
+    def __iter__(self) -> "Waiting[T]":
+        value: T = yield self
+        return value
+
+
+Waiting = Generator[Wait[Any], Any, T]
+
+PAUSE = Wait(lambda: time.sleep(POLL_SECONDS), lambda: asyncio.sleep(POLL_SECONDS))
+
+
+class Promise(Future[T]):
+    """A future that threads and tasks can both wait for, and that no waiter can cancel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return asyncio.wrap_future(self).__await__()
+
+    def wait(self) -> Waiting[T]:
+        return self.result() if self.done() else (yield from Wait(self.result, lambda: self))
+
+
+def block(steps: Waiting[T]) -> T:
+    resume: Callable[[Any], Wait[Any]] = steps.send
+    outcome: Any = None
+    while True:
+        try:
+            wait = resume(outcome)
+        except StopIteration as stop:
+            value: T = stop.value
+            return value
+        try:
+            resume, outcome = steps.send, wait.blocking()
+        except BaseException as error:
+            resume, outcome = steps.throw, error
+
+
+async def await_(steps: Waiting[T]) -> T:
+    resume: Callable[[Any], Wait[Any]] = steps.send
+    outcome: Any = None
+    while True:
+        try:
+            wait = resume(outcome)
+        except StopIteration as stop:
+            value: T = stop.value
+            return value
+        try:
+            resume, outcome = steps.send, await wait.awaiting()
+        except BaseException as error:
+            resume, outcome = steps.throw, error
