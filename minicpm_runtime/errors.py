@@ -1,13 +1,21 @@
 """Failures that a user can act on. Each message says what happened and what to do."""
 
-from typing import ClassVar
-
 
 class MiniCPMError(Exception):
     """Shown as one line, with no traceback."""
 
-    code: ClassVar[str] = "internal_error"
-    status: ClassVar[int] = 500
+    code = "internal_error"
+    status = 500
+
+
+class RequestFailedError(MiniCPMError):
+    """A failure known only by its status and code, such as one that an upstream or a worker reported."""
+
+    def __init__(self, status: int, code: str, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.field = field
 
 
 class InvalidRequestError(MiniCPMError):

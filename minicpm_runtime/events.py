@@ -4,9 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.errors import MiniCPMError, RequestFailedError
 
-FinishReason = Literal["stop", "stop_string", "tool_calls", "max_tokens", "context", "repetition", "refusal", "cancelled"]
+FinishReason = Literal[
+    "stop", "stop_string", "tool_calls", "max_tokens", "context", "repetition", "refusal", "cancelled"
+]
 
 
 class Prefill(Struct, tag=True):
@@ -80,6 +82,9 @@ class Failed(Struct, tag=True):
     @classmethod
     def from_error(cls, error: MiniCPMError) -> "Failed":
         return cls(error.status, error.code, str(error), getattr(error, "field", None))
+
+    def to_error(self) -> RequestFailedError:
+        return RequestFailedError(self.status, self.code, self.message, self.field)
 
 
 class UpstreamReply(Struct, tag=True):

@@ -1,0 +1,101 @@
+"""The HTTP server. It is aiohttp's low-level one, which spends less on each request than an Application."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from aiohttp import web
+
+from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.events import Failed
+from minicpm_runtime.gateway.caller import current_caller
+from minicpm_runtime.gateway.config import Config
+from minicpm_runtime.gateway.delivery import error_response, unexpected
+from minicpm_runtime.gateway.endpoints import Endpoints, Shared
+from minicpm_runtime.gateway.metrics import CLIENT_LEFT, Metrics
+from minicpm_runtime.gateway.protocols.chat import CHAT
+from minicpm_runtime.gateway.protocols.messages import MESSAGES
+from minicpm_runtime.gateway.proxy import MAX_HEADER_BYTES, MAX_IN_FLIGHT, FrontDoor
+from minicpm_runtime.gateway.stored_responses import StoredResponses
+from minicpm_runtime.gateway.target import Workers
+
+MODEL_PATHS = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
+FULL = Failed(429, "overloaded", f"{MAX_IN_FLIGHT} requests are in flight already; retry shortly", retry_after=1)
+LINGER_SECONDS = 2  # how long a refused body is still read, so that its sender gets to see the refusal
+
+
+class Gateway:
+    def __init__(
+        self, config: Config, workers: Workers, key: str, *, host: str = "127.0.0.1", routing_log: Path | None = None
+    ) -> None:
+        self._host = host
+        self._shared = Shared(workers, key, Metrics(), StoredResponses(), routing_log)
+        self._door = FrontDoor(key, host, config.runtime.allowed_hosts)
+        self._endpoints = Endpoints(config, self._shared)
+        self._retired: list[Endpoints] = []
+        self._in_flight = 0
+
+    def runner(self, shutdown_timeout: float = 30) -> web.BaseRunner:
+        # aiohttp logs the bytes of a request that it cannot parse, which may be a key.
+        silent = logging.Logger("aiohttp", logging.CRITICAL)
+        server = web.Server(
+            self._handle,
+            handler_cancellation=True,
+            access_log=None,
+            logger=silent,
+            max_field_size=MAX_HEADER_BYTES,
+            lingering_time=LINGER_SECONDS,
+        )
+        return web.ServerRunner(server, shutdown_timeout=shutdown_timeout)
+
+    def reload(self, config: Config) -> None:
+        """Requests in flight finish under the config that they began with."""
+        endpoints = Endpoints(config, self._shared)
+        self._door = FrontDoor(self._shared.key, self._host, config.runtime.allowed_hosts)
+        self._retired.append(self._endpoints)
+        self._endpoints = endpoints
+
+    async def close(self) -> None:
+        self._retired.append(self._endpoints)
+        await self._close_retired()
+
+    async def _close_retired(self) -> None:
+        retired, self._retired = self._retired, []
+        for endpoints in retired:
+            await endpoints.close()
+
+    async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        path, status = http.path, CLIENT_LEFT
+        if self._retired and not self._in_flight:
+            await self._close_retired()
+        self._in_flight += 1
+        try:
+            response = await self._respond(http, path)
+            if isinstance(response, Failed):
+                speaks_messages = path.startswith("/v1/messages") or "anthropic-version" in http.headers
+                response = error_response(MESSAGES if speaks_messages else CHAT, response)
+            status = response.status
+            return response
+        finally:
+            self._in_flight -= 1
+            current_caller.set(None)
+            if path in MODEL_PATHS:
+                self._shared.metrics.client_response(status)
+
+    async def _respond(self, http: web.BaseRequest, path: str) -> web.StreamResponse | Failed:
+        try:
+            self._door.check_origin(http)
+            if path != "/health":
+                self._door.check_key(http)
+            if self._in_flight > MAX_IN_FLIGHT and http.method == "POST":
+                return FULL
+            return await self._endpoints.handler(http.method, path)(http)
+        except MiniCPMError as error:
+            return Failed.from_error(error)
+        except ConnectionError:
+            raise asyncio.CancelledError from None  # the caller left, and a write noticed before aiohttp did
+        except Exception as error:
+            failure = unexpected(error)
+            if http.writer.output_size and http.transport:
+                http.transport.abort()  # part of a reply has gone out, and it must not look whole
+            return failure

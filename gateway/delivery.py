@@ -1,0 +1,164 @@
+"""Sends a route's answer to its caller, whole or as a stream that is never silent for long."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from urllib.parse import quote
+
+import msgspec
+import structlog
+from aiohttp import web
+
+from minicpm_runtime.events import Event, Failed, Finished, UpstreamReply, Verbatim
+from minicpm_runtime.gateway.protocols.codec import Codec, Writer
+from minicpm_runtime.gateway.protocols.reply import CUT_SHORT, collect
+from minicpm_runtime.gateway.routing.router import Answer
+
+HEARTBEAT_SECONDS = 4.0  # a beat follows each interval with no write, so silence stays under twice this
+MAX_REPORT_CHARS = 2000
+JSON = {"Content-Type": "application/json"}
+EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+log = structlog.get_logger()
+
+
+def json_response(value: object) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), headers=JSON)
+
+
+def error_response(codec: Codec, failure: Failed, headers: dict[str, str] | None = None) -> web.Response:
+    headers = JSON | (headers or {})
+    if failure.retry_after is not None:
+        headers["Retry-After"] = str(math.ceil(failure.retry_after))
+    return web.Response(status=failure.status, body=msgspec.json.encode(codec.encode_error(failure)), headers=headers)
+
+
+def unexpected(error: Exception) -> Failed:
+    """The log gets the kind and the place of the error but not its text, which may quote a prompt."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    place = trace and f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
+    log.error("request failed unexpectedly", kind=type(error).__name__, place=place)
+    return Failed(500, "internal_error", "The gateway failed unexpectedly; its log says where")
+
+
+class Delivery:
+    def __init__(
+        self,
+        http: web.BaseRequest,
+        codec: Codec,
+        writer: Writer,
+        answer: Answer,
+        on_finished: Callable[[], None] | None = None,
+    ) -> None:
+        """`on_finished` runs before the caller can see the end of the reply."""
+        self._http = http
+        self._codec = codec
+        self._writer = writer
+        self._answer = answer
+        self._on_finished = on_finished
+        self._head: UpstreamReply | None = None
+        self._decided = False
+        self._verbatim = False
+        self._stream: web.StreamResponse | None = None
+        self._wrote_lately = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._beat: asyncio.Task[None] | None = None
+
+    async def run(self) -> web.StreamResponse:
+        try:
+            return await (self._streamed() if self._writer.decoded.request.stream else self._whole())
+        finally:
+            if self._timer:
+                self._timer.cancel()
+            await self._answer.events.aclose()
+
+    async def _next_batch(self) -> list[Event]:
+        try:
+            batch = await anext(self._answer.events, None) or [CUT_SHORT]
+        except Exception as error:
+            return [unexpected(error)]
+        if self._decided:
+            return batch
+        self._decided = True
+        self._writer.model = self._answer.model
+        if isinstance(batch[0], UpstreamReply):
+            self._head, self._verbatim = batch[0], batch[0].verbatim
+        field = self._writer.decoded.upstream_state
+        if field and not self._verbatim and not isinstance(batch[0], Failed):
+            why = "refers to history that only a Responses upstream holds, and this model is not one"
+            return [Failed(400, "invalid_request", f"{field}: {why}; send the history itself", field)]
+        return batch
+
+    def _headers(self) -> dict[str, str]:
+        headers = {
+            "x-model-router-selected-model": self._answer.model,
+            "x-model-router-rationale": self._answer.rationale,
+        }
+        dropped = [] if self._verbatim or not self._decided else self._writer.decoded.dropped
+        if self._head:
+            headers |= self._head.headers
+            dropped = dropped + self._head.dropped
+        if dropped:
+            names = ", ".join([quote(name[:100], safe="") for name in dict.fromkeys(dropped)])
+            headers["x-minicpm-dropped"] = names[:MAX_REPORT_CHARS]
+        return headers
+
+    async def _whole(self) -> web.Response:
+        events = await self._next_batch()
+        while not isinstance(events[-1], Finished | Failed):
+            events += await self._next_batch()
+        if isinstance(events[-1], Failed):
+            return error_response(self._codec, events[-1], self._headers())
+        body = self._writer.relay_whole(_relayed(events)) if self._verbatim else self._writer.whole(collect(events))
+        if self._on_finished:
+            self._on_finished()
+        return web.Response(body=body, headers=JSON | self._headers())
+
+    async def _streamed(self) -> web.StreamResponse:
+        self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._tick)
+        while True:
+            batch = await self._next_batch()
+            if self._beat:
+                await self._beat
+            end = batch[-1]
+            if self._stream is None and len(batch) == 1 and isinstance(end, Failed):
+                return error_response(self._codec, end, self._headers())
+            relay = self._verbatim and not isinstance(end, Failed)
+            data = self._writer.relay(_relayed(batch)) if relay else self._writer.write(batch)
+            if isinstance(end, Finished | Failed):
+                break
+            if data:
+                await self._write(data)
+        self._timer.cancel()
+        if self._on_finished and isinstance(end, Finished):
+            self._on_finished()
+        if self._stream is None:
+            return web.Response(body=data, headers=EVENT_STREAM | self._headers())
+        await self._stream.write_eof(data)
+        return self._stream
+
+    async def _write(self, data: bytes) -> None:
+        self._wrote_lately = True
+        if self._stream is None:
+            self._stream = web.StreamResponse(headers=EVENT_STREAM | self._headers())
+            await self._stream.prepare(self._http)
+        await self._stream.write(data)
+
+    def _tick(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(HEARTBEAT_SECONDS, self._tick)
+        if not self._wrote_lately and self._beat is None:
+            self._beat = loop.create_task(self._heartbeat())
+        self._wrote_lately = False
+
+    async def _heartbeat(self) -> None:
+        with suppress(ConnectionError):  # the request's own task is cancelled when its caller leaves
+            await self._write(self._writer.heartbeat())
+        self._wrote_lately, self._beat = False, None
+
+
+def _relayed(events: list[Event]) -> bytes:
+    return b"".join([event.data for event in events if isinstance(event, Verbatim)])

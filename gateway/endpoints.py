@@ -1,0 +1,202 @@
+"""What each path does, under one config."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from aiohttp import web
+from msgspec import Raw, Struct
+
+from minicpm_runtime.conversation import Request
+from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
+from minicpm_runtime.events import Finished
+from minicpm_runtime.gateway import fallback_proxy
+from minicpm_runtime.gateway.caller import Caller, current_caller
+from minicpm_runtime.gateway.config import Config
+from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response
+from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.protocols.chat import CHAT
+from minicpm_runtime.gateway.protocols.codec import Codec, Decoded
+from minicpm_runtime.gateway.protocols.messages import MESSAGES
+from minicpm_runtime.gateway.protocols.parsing import parse
+from minicpm_runtime.gateway.protocols.registry import CODECS
+from minicpm_runtime.gateway.protocols.reply import collect
+from minicpm_runtime.gateway.protocols.responses import RESPONSES
+from minicpm_runtime.gateway.protocols.responses.writer import ResponsesWriter
+from minicpm_runtime.gateway.proxy import read_body
+from minicpm_runtime.gateway.routing.router import Router
+from minicpm_runtime.gateway.stored_responses import StoredResponses
+from minicpm_runtime.gateway.target import Workers
+from minicpm_runtime.gateway.targets import build_targets
+from minicpm_runtime.gateway.upstream import Upstream, UpstreamClient
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+PROMETHEUS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+
+
+class DecisionBody(Struct):
+    input_format: Literal["openai_chat", "openai_responses", "anthropic_messages"]
+    request: Raw
+
+
+DECISION = msgspec.json.Decoder(DecisionBody)
+
+
+class Shared(Struct):
+    """What outlives a reload of the config."""
+
+    workers: Workers
+    key: str
+    metrics: Metrics
+    stored: StoredResponses
+    routing_log: Path | None
+
+
+class Endpoints:
+    def __init__(self, config: Config, shared: Shared) -> None:
+        self._shared = shared
+        self._targets, self._clients = build_targets(config, shared.workers.targets, shared.metrics)
+        self._router = Router(config, self._targets, shared.metrics, shared.routing_log)
+        self._fallback = config.fallback_client and UpstreamClient(config.fallback_client, shared.metrics)
+        self._paths: dict[str, dict[str, Handler]] = {
+            "/v1/chat/completions": {"POST": partial(self._complete, CHAT)},
+            "/v1/messages": {"POST": partial(self._complete, MESSAGES)},
+            "/v1/responses": {"POST": self._respond},
+            "/v1/messages/count_tokens": {"POST": partial(self._count_tokens, MESSAGES)},
+            "/v1/responses/input_tokens": {"POST": partial(self._count_tokens, RESPONSES)},
+            "/v1/responses/compact": {"POST": self._compact},
+            "/v1/decision": {"POST": self._decision},
+            "/v1/models": {"GET": self._models},
+            "/v1/status": {"GET": self._status},
+            "/v1/stats": {"GET": self._stats},
+            "/v1/stats/reset": {"POST": self._reset_stats},
+            "/v1/routing/session-stats": {"GET": self._session_stats},
+            "/metrics": {"GET": self._metrics},
+            "/health": {"GET": self._health},
+        }
+        self._prefixes: dict[str, dict[str, Handler]] = {
+            "/v1/models/": {"GET": self._model},
+            "/v1/responses/": {"GET": self._stored_response, "DELETE": self._delete_response},
+        }
+
+    def handler(self, method: str, path: str) -> Handler:
+        methods = self._paths.get(path) or self._paths.get(path.rstrip("/"))
+        methods = methods or next((found for start, found in self._prefixes.items() if path.startswith(start)), {})
+        if handler := methods.get("GET" if method == "HEAD" else method):
+            return handler
+        if self._fallback and path.startswith("/") and path not in self._paths:
+            return partial(fallback_proxy.forward, client=self._fallback, gateway_key=self._shared.key)
+        if methods:
+            raise RequestFailedError(405, "method_not_allowed", f"This path takes {' or '.join(methods)}")
+        advice = "An OpenAI client's base URL ends in /v1, and an Anthropic client's does not"
+        raise RequestFailedError(404, "not_found", f"There is no endpoint {path[:200]!r}. {advice}")
+
+    async def close(self) -> None:
+        self._router.close()
+        for client in (*self._clients, self._fallback):
+            if client:
+                await client.close()
+
+    def _admit(self, http: web.BaseRequest, codec: Codec, body: bytes) -> Decoded:
+        decoded = codec.decode_request(body)
+        current_caller.set(Caller(codec, decoded, http.headers, self._shared.key))
+        return decoded
+
+    def _whole_request(self, http: web.BaseRequest, codec: Codec, body: bytes) -> Decoded:
+        return self._admit(http, codec, self._shared.stored.resume(body).body if codec is RESPONSES else body)
+
+    async def _complete(self, codec: Codec, http: web.BaseRequest) -> web.StreamResponse:
+        decoded = self._admit(http, codec, await read_body(http))
+        answer = self._router.answer(decoded.request, http.headers)
+        return await Delivery(http, codec, codec.writer(decoded), answer).run()
+
+    async def _respond(self, http: web.BaseRequest) -> web.StreamResponse:
+        stored = self._shared.stored
+        turn = stored.resume(await read_body(http))
+        decoded = self._admit(http, RESPONSES, turn.body)
+        answer = self._router.answer(decoded.request, http.headers, turn.pinned_target(decoded.request.model))
+        writer = ResponsesWriter(decoded)
+        writer.previous_id = turn.previous_id
+        return await Delivery(http, RESPONSES, writer, answer, lambda: stored.keep(turn, writer, answer.target)).run()
+
+    async def _count_tokens(self, codec: Codec, http: web.BaseRequest) -> web.Response:
+        request = self._whole_request(http, codec, await read_body(http)).request
+        count = {"input_tokens": await self._router.count_tokens(request, http.headers)}
+        return json_response({"object": "response.input_tokens", **count} if codec is RESPONSES else count)
+
+    async def _compact(self, http: web.BaseRequest) -> web.Response:
+        request = self._whole_request(http, RESPONSES, await read_body(http)).request
+        return web.Response(body=await self._compacting_target(request).compact(request), headers=JSON)
+
+    def _compacting_target(self, request: Request) -> Upstream:
+        for name in self._router.answer_targets(request.model):
+            target = self._targets[name]
+            if isinstance(target, Upstream) and target.client.codec is RESPONSES:
+                return target
+        raise InvalidRequestError(f"model {request.model!r} has no Responses upstream to compact with", "model")
+
+    async def _decision(self, http: web.BaseRequest) -> web.Response:
+        body = parse(DECISION, await read_body(http))
+        codec = CODECS[body.input_format]
+        decoded = self._whole_request(http, codec, bytes(body.request))
+        explanation, events = await self._router.explain(decoded.request, http.headers)
+        if events and isinstance(events[-1], Finished):
+            writer = codec.writer(decoded)
+            writer.model = explanation["selected"]["model"] if explanation["selected"] else decoded.request.model
+            explanation["response"] = Raw(writer.whole(collect(events)))
+        return json_response(explanation)
+
+    async def _stored_response(self, http: web.BaseRequest) -> web.Response:
+        return web.Response(
+            body=self._shared.stored.get(http.path.removeprefix("/v1/responses/")).response, headers=JSON
+        )
+
+    async def _delete_response(self, http: web.BaseRequest) -> web.Response:
+        response_id = http.path.removeprefix("/v1/responses/")
+        self._shared.stored.get(response_id)
+        self._shared.stored.remove(response_id)
+        return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+
+    async def _models(self, http: web.BaseRequest) -> web.Response:
+        return json_response(self._router.models())
+
+    async def _model(self, http: web.BaseRequest) -> web.Response:
+        wanted = http.path.removeprefix("/v1/models/")
+        for model in self._router.models()["data"]:
+            if model["id"] == wanted:
+                return json_response(model)
+        raise RequestFailedError(404, "model_not_found", f"There is no model {wanted[:200]!r}; see /v1/models", "model")
+
+    async def _health(self, http: web.BaseRequest) -> web.Response:
+        if self._shared.workers.ready:
+            return json_response({"status": "ok"})
+        return web.Response(status=503, body=b'{"status":"unavailable"}', headers=JSON)
+
+    async def _status(self, http: web.BaseRequest) -> web.Response:
+        workers, settings = self._shared.workers, self._router.config.targets
+        targets = [
+            {"name": name, "model": settings[name].id, "local": settings[name].local, "healthy": target.healthy}
+            for name, target in self._targets.items()
+        ]
+        return json_response({"ready": workers.ready, "workers": await workers.status(), "targets": targets})
+
+    async def _stats(self, http: web.BaseRequest) -> web.Response:
+        return json_response(self._shared.metrics.stats())
+
+    async def _reset_stats(self, http: web.BaseRequest) -> web.Response:
+        self._shared.metrics.reset()
+        return json_response({"status": "reset"})
+
+    async def _session_stats(self, http: web.BaseRequest) -> web.Response:
+        if not (session_id := http.query.get("session_id")):
+            raise InvalidRequestError("session_id: this query parameter is required", "session_id")
+        if (stats := await self._router.session_stats(session_id)) is None:
+            raise RequestFailedError(
+                404, "not_found", "The routing log has no such session, or --routing-log-file is off"
+            )
+        return json_response(stats)
+
+    async def _metrics(self, http: web.BaseRequest) -> web.Response:
+        return web.Response(body=self._shared.metrics.prometheus(), headers=PROMETHEUS)

@@ -1,0 +1,12 @@
+"""OpenAI Chat Completions."""
+
+from minicpm_runtime.gateway.protocols.chat.decode import decode_request
+from minicpm_runtime.gateway.protocols.chat.encode import encode_request, replay_request
+from minicpm_runtime.gateway.protocols.chat.reader import ChatReader
+from minicpm_runtime.gateway.protocols.chat.writer import ChatWriter
+from minicpm_runtime.gateway.protocols.codec import Codec
+from minicpm_runtime.gateway.protocols.failures import openai_error
+
+__all__ = ["CHAT", "decode_request"]
+
+CHAT = Codec("openai_chat", decode_request, encode_request, replay_request, openai_error, ChatWriter, ChatReader, {})

@@ -1,0 +1,358 @@
+"""A Chat request to the neutral conversation."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from minicpm_runtime.conversation import (
+    JsonObject,
+    Media,
+    Message,
+    NamedTool,
+    OutputFormat,
+    Part,
+    Reasoning,
+    Request,
+    Sampling,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from minicpm_runtime.gateway.protocols.codec import Decoded
+from minicpm_runtime.gateway.protocols.content import arrange, data_url, openai_media, thinks_at
+from minicpm_runtime.gateway.protocols.parsing import (
+    FIELDS,
+    Alternatives,
+    Count,
+    CountOrUnlimited,
+    Integer,
+    NonNegative,
+    Probability,
+    limit_nesting,
+    parse,
+    require,
+    unread_fields,
+)
+
+
+class Address(Struct):
+    url: str
+    detail: str | None = None
+
+
+class File(Struct):
+    file_data: str | None = None
+    file_id: str | None = None
+    filename: str | None = None
+
+    def __post_init__(self) -> None:
+        require(self, () if self.file_id else ("file_data",))
+
+
+class Audio(Struct):
+    data: str
+    format: str
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Address | str | None = None
+    video_url: Address | str | None = None
+    input_audio: Audio | None = None
+    file: File | None = None
+
+    def __post_init__(self) -> None:
+        if self.type in self.__struct_fields__:
+            require(self, (self.type,))
+
+
+class Invocation(Struct):
+    name: str
+    arguments: str | JsonObject = ""
+    input: str = ""
+
+
+class Call(Struct):
+    id: str
+    function: Invocation | None = None
+    custom: Invocation | None = None
+
+    def __post_init__(self) -> None:
+        require(self, () if self.custom else ("function",))
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.role != "assistant":
+            require(self, ("tool_call_id",) if self.role == "tool" else ("content",))
+
+
+class InputFormat(Struct):
+    grammar: JsonObject | None = None
+
+
+class Definition(Struct):
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+    format: InputFormat | None = None
+
+
+class ChatTool(Struct):
+    type: str = "function"
+    function: Definition | None = None
+    custom: Definition | None = None
+
+    def __post_init__(self) -> None:
+        if self.type in ("function", "custom"):
+            require(self, (self.type,))
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[ChatTool]
+
+
+class ToolChoice(ChatTool):
+    allowed_tools: AllowedTools | None = None
+
+
+class JsonSchema(Struct):
+    name: str = "output"
+    schema: JsonObject | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    schema: JsonObject | None = None  # llama.cpp's spelling
+
+    def __post_init__(self) -> None:
+        require(self, ("json_schema",) if self.type == "json_schema" and self.schema is None else ())
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class TemplateArguments(Struct):
+    enable_thinking: bool | None = None
+    thinking_budget: CountOrUnlimited | None = None
+
+
+class Thinking(Struct):
+    """Anthropic's `thinking` and OpenRouter's `reasoning`, both of which clients also send to Chat servers."""
+
+    type: str | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    budget_tokens: Count | None = None
+    max_tokens: Count | None = None
+
+
+class Body(Struct):
+    model: str
+    messages: list[ChatMessage]
+    tools: list[ChatTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+    max_tokens: CountOrUnlimited | None = None
+    max_completion_tokens: CountOrUnlimited | None = None
+    stop: str | list[str] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Count | None = None
+    temperature: NonNegative | None = None
+    top_k: CountOrUnlimited | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    repeat_penalty: Annotated[float, Meta(gt=0)] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: Integer | None = None
+    logit_bias: dict[Count, float] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    ignore_eos: bool | None = None
+    loop_guard: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning: Thinking | None = None
+    thinking: Thinking | bool | None = None
+    enable_thinking: bool | None = None
+    thinking_budget: CountOrUnlimited | None = None
+    thinking_budget_tokens: CountOrUnlimited | None = None
+    chat_template_kwargs: TemplateArguments | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_tokens == 0 or self.max_completion_tokens == 0:
+            raise ValueError("`max_tokens` and `max_completion_tokens` must be at least 1")
+
+
+BODY = msgspec.json.Decoder(Body)
+KNOWN = frozenset(Body.__struct_fields__)
+UNSET_THINKING = Thinking()
+UNSET_TEMPLATE = TemplateArguments()
+
+
+def decode_request(data: bytes) -> Decoded:
+    body, fields = parse(BODY, data), parse(FIELDS, data)
+    dropped = unread_fields(fields, KNOWN)
+    if body.n and body.n > 1:
+        dropped.append("n")
+    request = Request(
+        body.model,
+        arrange([_message(message, dropped) for message in body.messages], "messages"),
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+        output_format=body.response_format and _output_format(body.response_format),
+        max_tokens=_limit(body.max_completion_tokens or body.max_tokens),
+        stop=[body.stop] if isinstance(body.stop, str) else body.stop or [],
+        sampling=_sampling(body),
+        top_logprobs=body.top_logprobs or 0 if body.logprobs else None,
+        ignore_eos=bool(body.ignore_eos),
+        loop_guard=body.loop_guard is not False,
+        stream=bool(body.stream),
+    )
+    _set_tools(request, body, dropped)
+    _set_thinking(request, body)
+    return Decoded(
+        request, fields, dropped, stream_usage=bool(body.stream_options and body.stream_options.include_usage)
+    )
+
+
+def _limit(value: int | None) -> int | None:
+    return None if value == -1 else value
+
+
+def _sampling(body: Body) -> Sampling:
+    return Sampling(
+        temperature=body.temperature,
+        top_k=body.top_k and max(body.top_k, 0),
+        top_p=body.top_p,
+        min_p=body.min_p,
+        repetition_penalty=body.repetition_penalty or body.repeat_penalty,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        seed=body.seed,
+        logit_bias=body.logit_bias or None,
+    )
+
+
+def _set_thinking(request: Request, body: Body) -> None:
+    given = body.thinking if body.thinking is not None else body.reasoning or UNSET_THINKING
+    thinking = Thinking(enabled=given) if isinstance(given, bool) else given
+    template = body.chat_template_kwargs or UNSET_TEMPLATE
+    request.effort = body.reasoning_effort or thinking.effort
+    by_type = None if thinking.type is None else thinking.type != "disabled"
+    for switch in (
+        template.enable_thinking,
+        body.enable_thinking,
+        thinking.enabled,
+        by_type,
+        thinks_at(request.effort),
+    ):
+        if switch is not None:
+            request.thinking = switch
+            break
+    ours = (body.thinking_budget, body.thinking_budget_tokens, template.thinking_budget)
+    for budget in (*ours, thinking.budget_tokens, thinking.max_tokens):
+        if budget is not None:
+            request.thinking_budget = _limit(budget)
+            break
+
+
+def _set_tools(request: Request, body: Body, dropped: list[str]) -> None:
+    for tool in body.tools or ():
+        if definition := tool.function or tool.custom:
+            grammar = definition.format and definition.format.grammar
+            description, freeform = definition.description or "", tool.function is None
+            request.tools.append(
+                Tool(definition.name, description, definition.parameters, None, freeform, definition.strict, grammar)
+            )
+        else:
+            dropped.append(f"tools.{tool.type}")
+    if request.tools:
+        limit_nesting([tool.parameters or tool.grammar for tool in request.tools], "tools")
+    choice = body.tool_choice
+    if not isinstance(choice, ToolChoice):
+        request.tool_choice = choice or "auto"
+    elif choice.allowed_tools:
+        allowed = {named.name for tool in choice.allowed_tools.tools if (named := tool.function or tool.custom)}
+        request.tools = [tool for tool in request.tools if tool.name in allowed]
+        request.tool_choice = choice.allowed_tools.mode
+    elif named := choice.function or choice.custom:
+        request.tool_choice = NamedTool(named.name)
+    else:
+        dropped.append("tool_choice")
+
+
+def _output_format(given: ResponseFormat) -> OutputFormat | None:
+    if given.type == "text":
+        return None
+    spec = given.json_schema or JsonSchema(schema=given.schema)
+    limit_nesting([spec.schema], "response_format")
+    return OutputFormat(spec.schema, spec.name, spec.strict)
+
+
+def _message(message: ChatMessage, dropped: list[str]) -> Message:
+    content = _content(message.content or message.refusal, dropped)
+    if message.role == "tool":
+        return Message("tool", [ToolResult(message.tool_call_id or "", content)])
+    if message.name:
+        dropped.append("messages.name")
+    parts: list[Part] = [*content]
+    if message.role == "assistant":
+        reasoning = message.reasoning_content or message.reasoning
+        if reasoning and isinstance(reasoning, str):
+            parts.insert(0, Reasoning(reasoning))
+        parts += [_call(call) for call in message.tool_calls or ()]
+    return Message("system" if message.role == "developer" else message.role, parts)
+
+
+def _call(call: Call) -> ToolCall:
+    if call.custom:
+        return ToolCall(call.id, call.custom.name, call.custom.input, freeform=True)
+    assert call.function
+    arguments = call.function.arguments
+    if not isinstance(arguments, str):
+        limit_nesting([arguments], "messages")
+        arguments = msgspec.json.encode(arguments).decode()
+    return ToolCall(call.id, call.function.name, arguments)
+
+
+def _content(content: str | list[ContentPart] | None, dropped: list[str]) -> list[Text | Media]:
+    if not content:
+        return []
+    if isinstance(content, str):
+        return [Text(content)]
+    parts: list[Text | Media] = []
+    for part in content:
+        if part.type in ("text", "refusal"):
+            parts.append(Text(part.text or part.refusal or ""))
+        elif address := part.image_url or part.video_url:
+            address = Address(address) if isinstance(address, str) else address
+            parts.append(Media("image" if part.image_url else "video", address.url, address.detail))
+        elif part.input_audio:
+            parts.append(Media("audio", data_url(f"audio/{part.input_audio.format}", part.input_audio.data)))
+        elif file := part.file:
+            url = file.file_data and data_url("application/pdf", file.file_data)
+            parts.append(openai_media("document", url, file.file_id, None, file.filename))
+        else:
+            dropped.append(f"content.{part.type}")
+    return parts

@@ -1,0 +1,66 @@
+"""What a protocol is: pure functions and state machines between its bytes and the neutral conversation and events."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import msgspec
+from msgspec import Struct
+
+from minicpm_runtime.conversation import JsonObject, Request
+from minicpm_runtime.events import Event, Failed
+from minicpm_runtime.gateway.protocols.parsing import FIELDS, Fields
+from minicpm_runtime.gateway.protocols.reader import Reader
+from minicpm_runtime.gateway.protocols.reply import Reply
+
+
+class Decoded(Struct):
+    """A caller's request, in neutral form and as it came."""
+
+    request: Request
+    fields: Fields
+    dropped: list[str]  # what the neutral form has no place for
+    upstream_state: str | None = None  # a field that refers to history which only an upstream holds
+    stream_usage: bool = True
+
+
+class Writer(ABC):
+    """Events to one caller's bytes. `relay` takes the place of `write` when the upstream speaks the same protocol."""
+
+    def __init__(self, decoded: Decoded) -> None:
+        self.decoded = decoded
+        self.model = "pending"
+
+    @abstractmethod
+    def whole(self, reply: Reply) -> bytes: ...
+
+    @abstractmethod
+    def write(self, events: list[Event]) -> bytes: ...
+
+    @abstractmethod
+    def heartbeat(self) -> bytes: ...
+
+    @abstractmethod
+    def relay(self, frames: bytes) -> bytes: ...
+
+    def relay_whole(self, body: bytes) -> bytes:
+        return msgspec.json.encode({**FIELDS.decode(body), "model": self.model})
+
+
+@dataclass(frozen=True)
+class Codec:
+    """The encoders append to their `list[str]` whatever they had to leave out."""
+
+    format: str
+    decode_request: Callable[[bytes], Decoded]
+    encode_request: Callable[[Request, bool, list[str]], JsonObject]  # the flag allows local servers' own fields
+    replay_request: Callable[[Decoded, list[str]], JsonObject]
+    encode_error: Callable[[Failed], JsonObject]
+    writer: Callable[[Decoded], Writer]
+    reader: Callable[[Request], Reader]
+    required_fields: Mapping[str, object]  # with the value to send when nobody gave one
+
+
+def random_id() -> str:
+    return os.urandom(12).hex()

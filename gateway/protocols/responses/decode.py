@@ -1,0 +1,240 @@
+"""A Responses request to the neutral conversation."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from minicpm_runtime.conversation import (
+    JsonObject,
+    Media,
+    Message,
+    NamedTool,
+    OutputFormat,
+    Part,
+    Request,
+    Sampling,
+    Text,
+    Tool,
+    ToolResult,
+)
+from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.gateway.protocols.codec import Decoded
+from minicpm_runtime.gateway.protocols.content import arrange, data_url, openai_media, thinks_at
+from minicpm_runtime.gateway.protocols.parsing import (
+    FIELDS,
+    Alternatives,
+    Count,
+    Integer,
+    NonNegative,
+    Positive,
+    Probability,
+    limit_nesting,
+    parse,
+    require,
+    unread_fields,
+)
+from minicpm_runtime.gateway.protocols.responses.items import Content, Item, WireTool
+
+LOGPROBS = "message.output_text.logprobs"
+HONOURED_INCLUDES = (LOGPROBS, "reasoning.encrypted_content")
+
+
+class ToolChoice(Struct):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: "list[ToolChoice] | None" = None
+
+    def __post_init__(self) -> None:
+        require(self, ("name",) if self.type in ("function", "custom") else ())
+
+
+class Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str = "output"
+    schema: JsonObject | None = None
+    strict: bool | None = None
+
+    def __post_init__(self) -> None:
+        require(self, ("schema",) if self.type == "json_schema" else ())
+
+
+class TextSettings(Struct):
+    format: Format | None = None
+    verbosity: str | None = None
+
+
+class ReasoningSettings(Struct):
+    effort: str | None = None
+
+
+class Body(Struct):
+    model: str
+    input: str | list[Item] = ""
+    instructions: str | None = None
+    tools: list[WireTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    text: TextSettings | None = None
+    reasoning: ReasoningSettings | None = None
+    max_output_tokens: Positive | None = None
+    temperature: NonNegative | None = None
+    top_p: Probability | None = None
+    top_k: Count | None = None
+    min_p: Probability | None = None
+    seed: Integer | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    top_logprobs: Alternatives | None = None
+    include: list[str] | None = None
+    stream: bool | None = None
+    store: bool | None = None
+    metadata: JsonObject | None = None
+    background: bool | None = None
+    previous_response_id: str | None = None
+    conversation: str | JsonObject | None = None
+    prompt: Any = None
+
+
+BODY = msgspec.json.Decoder(Body)
+KNOWN = frozenset(Body.__struct_fields__)
+
+
+def decode_request(data: bytes) -> Decoded:
+    """Stored history must already be written into `input`."""
+    body, fields = parse(BODY, data), parse(FIELDS, data)
+    if body.background:
+        raise InvalidRequestError("background: responses cannot run in the background; stream instead", "background")
+    dropped = unread_fields(fields, KNOWN)
+    dropped += [f"include.{name}" for name in body.include or () if name not in HONOURED_INCLUDES]
+    items = [Item(role="user", content=body.input)] if isinstance(body.input, str) and body.input else body.input or []
+    assert isinstance(items, list)
+    messages = [Message("system", [Text(body.instructions)])] if body.instructions else []
+    tools = list(body.tools or ())
+    for item in items:
+        _add_item(messages, tools, item, dropped)
+    state = "conversation" if body.conversation else "prompt" if body.prompt else None
+    if any(item.type == "compaction" for item in items):
+        state = "input"
+    effort = body.reasoning and body.reasoning.effort
+    request = Request(
+        body.model,
+        arrange(messages, "input") if messages or not state else [],
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+        output_format=body.text and _output_format(body.text, dropped),
+        max_tokens=body.max_output_tokens,
+        sampling=_sampling(body),
+        top_logprobs=body.top_logprobs or (0 if LOGPROBS in (body.include or ()) else None),
+        thinking=thinks_at(effort),
+        effort=effort,
+        stream=bool(body.stream),
+    )
+    _set_tools(request, tools, body.tool_choice, dropped)
+    return Decoded(request, fields, dropped, upstream_state=state)
+
+
+def _sampling(body: Body) -> Sampling:
+    return Sampling(
+        temperature=body.temperature,
+        top_k=body.top_k,
+        top_p=body.top_p,
+        min_p=body.min_p,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        seed=body.seed,
+    )
+
+
+def _output_format(text: TextSettings, dropped: list[str]) -> OutputFormat | None:
+    if text.verbosity:
+        dropped.append("text.verbosity")
+    if text.format is None or text.format.type == "text":
+        return None
+    limit_nesting([text.format.schema], "text.format")
+    return OutputFormat(text.format.schema, text.format.name, text.format.strict)
+
+
+def _set_tools(
+    request: Request,
+    tools: list[WireTool],
+    choice: Literal["auto", "none", "required"] | ToolChoice | None,
+    dropped: list[str],
+) -> None:
+    by_name: dict[tuple[str | None, str], Tool] = {}  # a tool may be declared again by a later item
+    for entry in tools:
+        namespace, members = (entry.name, entry.tools or []) if entry.type == "namespace" else (None, [entry])
+        for tool in members:
+            if tool.name is None or tool.type not in ("function", "custom"):
+                dropped.append(f"tools.{tool.type}")
+                continue
+            grammar = msgspec.structs.asdict(tool.format) if tool.format and tool.format.definition else None
+            by_name[namespace, tool.name] = Tool(
+                tool.name,
+                tool.description or "",
+                tool.parameters,
+                namespace,
+                tool.type == "custom",
+                tool.strict,
+                grammar,
+            )
+    request.tools = list(by_name.values())
+    limit_nesting([tool.parameters for tool in request.tools], "tools")
+    if not isinstance(choice, ToolChoice):
+        request.tool_choice = choice or "auto"
+    elif choice.type == "allowed_tools":
+        allowed = {tool.name for tool in choice.tools or ()} - {None}
+        request.tools = [tool for tool in request.tools if tool.name in allowed or tool.namespace in allowed]
+        request.tool_choice = choice.mode
+    elif choice.type in ("function", "custom"):
+        request.tool_choice = NamedTool(choice.name or "", choice.namespace)
+    else:
+        dropped.append("tool_choice")
+
+
+def _add_item(messages: list[Message], tools: list[WireTool], item: Item, dropped: list[str]) -> None:
+    kind = item.type
+    if kind == "message" and item.role and item.role != "assistant":
+        messages.append(Message("user" if item.role == "user" else "system", [*_content(item.content, dropped)]))
+    elif kind == "message":
+        _assistant_parts(messages).extend(_content(item.content, dropped))
+    elif kind in ("function_call", "custom_tool_call"):
+        _assistant_parts(messages).append(item.call())
+    elif kind == "reasoning":
+        _assistant_parts(messages).append(item.reasoning())
+    elif kind in ("function_call_output", "custom_tool_call_output") and not isinstance(item.output, dict):
+        messages.append(Message("tool", [ToolResult(item.call_id or "", _content(item.output, dropped))]))
+    elif kind in ("additional_tools", "tool_search_output"):
+        tools += item.tools or ()
+    elif kind == "item_reference":
+        raise InvalidRequestError(f"input: no stored item has the id {item.id!r}; send the item itself", "input")
+    else:
+        dropped.append(f"input.{kind}")
+
+
+def _assistant_parts(messages: list[Message]) -> list[Part]:
+    """One turn of the model is several items in a row."""
+    if not messages or messages[-1].role != "assistant":
+        messages.append(Message("assistant", []))
+    return messages[-1].parts
+
+
+def _content(content: str | list[Content] | None, dropped: list[str]) -> list[Text | Media]:
+    if isinstance(content, str):
+        return [Text(content)] if content else []
+    parts: list[Text | Media] = []
+    for part in content or ():
+        if part.type in ("input_text", "output_text", "text", "refusal"):
+            parts.append(Text(part.text or part.refusal or ""))
+        elif part.type == "input_image":
+            detail = None if part.detail == "auto" else part.detail
+            parts.append(openai_media("image", part.image_url, part.file_id, detail, None))
+        elif part.type == "input_file":
+            url = data_url("application/pdf", part.file_data) if part.file_data else part.file_url
+            parts.append(openai_media("document", url, part.file_id, None, part.filename))
+        elif part.video_url:
+            parts.append(Media("video", part.video_url))
+        else:
+            dropped.append(f"content.{part.type}")
+    return parts

@@ -1,0 +1,56 @@
+"""Server-sent events, handled a whole read at a time."""
+
+import re
+
+import msgspec
+
+from minicpm_runtime.conversation import JsonObject
+
+MODEL_FIELD = re.compile(rb'"model": ?"[^"\\]*"')
+
+
+class FrameBuffer:
+    """Cuts a byte stream after its last whole frame, with every line ending made a line feed."""
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+        self._after_return = False
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def feed(self, data: bytes) -> bytes:
+        after_return, self._after_return = self._after_return, data.endswith(b"\r")
+        if after_return:
+            data = data.removeprefix(b"\n")
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if not self._held and data.endswith(b"\n\n"):
+            return data
+        searched = max(len(self._held) - 1, 0)
+        self._held += data
+        end = self._held.rfind(b"\n\n", searched)
+        if end < 0:
+            return b""
+        frames = bytes(self._held[: end + 2])
+        del self._held[: end + 2]
+        return frames
+
+
+def payloads(frames: bytes) -> bytes:
+    """The frames' JSON values one after another, so that one `decode_lines` call reads them all."""
+    return b"\n".join([line[5:] for line in frames.split(b"\n") if line[:5] == b"data:"])
+
+
+def data_frame(value: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(value)
+
+
+def event_frame(event: JsonObject) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+
+
+def with_model(frames: bytes, model: str) -> bytes:
+    """Quotes inside JSON strings are escaped, so the pattern cannot match the model's own text."""
+    found = MODEL_FIELD.search(frames)
+    return frames.replace(found[0], b'"model":' + msgspec.json.encode(model)) if found else frames

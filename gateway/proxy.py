@@ -1,0 +1,92 @@
+"""The front door: who may come in, and how much they may bring."""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Iterable
+
+from aiohttp import web
+
+from minicpm_runtime.errors import ConfigError, InvalidRequestError, RequestFailedError
+
+MAX_BODY_BYTES = 32 << 20
+MAX_IN_FLIGHT = 1024
+MAX_HEADER_BYTES = 32 << 10
+ENCODINGS = ("identity", "gzip", "deflate", "zstd")
+KEY_HEADERS = ("authorization", "x-api-key", "x-minicpm-key")
+HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")
+BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host == "localhost"
+
+
+def _host_name(header: str) -> str:
+    found = HOST.fullmatch(header.lower())
+    return (found[1] or found[2]).removesuffix(".") if found else header.lower()
+
+
+def too_large() -> RequestFailedError:
+    return RequestFailedError(413, "request_too_large", f"The request is over {MAX_BODY_BYTES >> 20} MiB, uncompressed")
+
+
+class FrontDoor:
+    def __init__(self, key: str, bound_host: str, allowed_hosts: Iterable[str]) -> None:
+        if not key.strip():
+            raise ConfigError("The gateway does not run without a key: unset MINICPM_RUNTIME_API_KEY to generate one")
+        self._key = key.encode()
+        self._names = {_host_name(name) for name in ("localhost", "127.0.0.1", bound_host, *allowed_hosts)}
+        self._on_network = not is_loopback(bound_host)
+
+    def check_origin(self, request: web.BaseRequest) -> None:
+        """A web page can reach a loopback port, by its address or by pointing its own name there."""
+        host = request.headers.get("host", "")
+        if not self._is_own(_host_name(host)):
+            advice = "to allow another name, add it to allowed_hosts under [runtime]"
+            raise RequestFailedError(403, "host_not_allowed", f"The Host header does not name this machine; {advice}")
+        origin = request.headers.get("origin")
+        if origin is not None and origin.lower() != f"{request.scheme}://{host.lower()}":
+            raise RequestFailedError(403, "origin_not_allowed", "Web pages of other origins may not call this gateway")
+
+    def _is_own(self, name: str) -> bool:
+        return name in self._names or is_loopback(name) or (self._on_network and _address(name) is not None)
+
+    def check_key(self, request: web.BaseRequest) -> None:
+        for name in KEY_HEADERS:
+            if value := request.headers.get(name):
+                offered = value[7:] if value[:7].lower() == "bearer " else value
+                if hmac.compare_digest(offered.strip().encode(errors="surrogateescape"), self._key):
+                    return
+        advice = "send the one that `minicpm-runtime key` prints as a bearer token, x-api-key or x-minicpm-key"
+        raise RequestFailedError(401, "invalid_api_key", f"The key is missing or wrong: {advice}")
+
+
+async def read_body(request: web.BaseRequest) -> bytes:
+    """aiohttp decompresses only as fast as this reads, so the limit bounds memory too."""
+    headers = request.headers
+    if headers.get("content-encoding", "identity").lower() not in ENCODINGS:
+        raise RequestFailedError(415, "unsupported_encoding", f"Content-Encoding must be one of {', '.join(ENCODINGS)}")
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise too_large()
+    if "expect" in headers:
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        request.writer.output_size = 0
+    pieces, size = [], 0
+    try:
+        while not request.content.at_eof():
+            pieces.append(await request.content.readany())
+            size += len(pieces[-1])
+            if size > MAX_BODY_BYTES:
+                raise too_large()
+    except web.RequestPayloadError:
+        raise InvalidRequestError("The body is cut off, or is not compressed as Content-Encoding says") from None
+    return b"".join(pieces).removeprefix(BYTE_ORDER_MARK)

@@ -1,0 +1,231 @@
+"""A model behind an HTTP upstream, as a target."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from minicpm_runtime.conversation import JsonObject, Request
+from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.events import Event, Failed, UpstreamReply, Verbatim
+from minicpm_runtime.gateway.caller import Caller, current_caller
+from minicpm_runtime.gateway.config_tables import TargetSettings
+from minicpm_runtime.gateway.protocols.chat import CHAT
+from minicpm_runtime.gateway.protocols.messages import MESSAGES
+from minicpm_runtime.gateway.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, Reader
+from minicpm_runtime.gateway.protocols.responses import RESPONSES
+from minicpm_runtime.gateway.reliability import Breaker, is_transient, retry_wait
+from minicpm_runtime.gateway.upstream_client import TIMED_OUT, UpstreamClient, read_body, read_refusal
+
+__all__ = ["Upstream", "UpstreamClient"]
+
+LINGER_SECONDS = 0.1
+COUNTED_FIELDS = {
+    MESSAGES.format: ("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config"),
+    RESPONSES.format: ("model", "input", "instructions", "conversation", "tools", "tool_choice", "text", "reasoning"),
+}
+
+T = TypeVar("T")
+
+
+class Outgoing(Struct):
+    body: JsonObject
+    headers: Mapping[str, str]
+    dropped: list[str]
+    replayed: bool
+    deadline: float | None
+
+
+class Opened(Struct):
+    """A reply that has got as far as its first output."""
+
+    response: aiohttp.ClientResponse
+    reader: Reader
+    verbatim: bool
+    first: list[Event]
+
+
+class TokenCount(Struct):
+    input_tokens: int
+
+
+class Upstream:
+    def __init__(self, client: UpstreamClient, settings: TargetSettings) -> None:
+        self.client = client
+        self.settings = settings
+        self.counts_tokens = client.codec.format in COUNTED_FIELDS
+        self._breaker = Breaker()
+
+    @property
+    def context_window(self) -> int | None:
+        return self.settings.context_window
+
+    @property
+    def healthy(self) -> bool:
+        return self._breaker.is_closed(time.monotonic())
+
+    async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+        """Nothing is yielded before the first output, and a Failed is always a batch of its own."""
+        try:
+            outgoing = self._outgoing(request, current_caller.get())
+        except MiniCPMError as error:
+            yield [Failed.from_error(error)]
+            return
+        self._complete_body(outgoing.body)
+        opened = await self._call(outgoing, "", lambda response: self._open(response, request, outgoing))
+        if isinstance(opened, Failed):
+            yield [opened]
+            return
+        reader, batch = opened.reader, opened.first
+        try:
+            while reader.end is None:
+                yield batch
+                batch = await self._next_batch(opened.response, reader, opened.verbatim)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            batch, reader.end = [], self.client.transport_failure(error)
+        finally:
+            opened.response.release()  # closes the connection if the reply is unfinished, which stops the work
+        if not isinstance(reader.end, Failed):
+            yield [*batch, reader.end]
+            return
+        self._breaker.failed(time.monotonic())
+        if batch:
+            yield batch
+        yield [self.client.presentable(reader.end, outgoing.headers)]
+
+    async def count_tokens(self, request: Request) -> int:
+        if not self.counts_tokens:
+            raise InvalidRequestError("An OpenAI Chat upstream cannot count tokens", "model")
+        outgoing = self._outgoing(request, current_caller.get())
+        counted = COUNTED_FIELDS[self.client.codec.format]
+        outgoing.body = {name: value for name, value in outgoing.body.items() if name in counted}
+        body = await self._ask(outgoing, "count_tokens" if self.client.codec is MESSAGES else "input_tokens")
+        try:
+            return msgspec.json.decode(body, type=TokenCount).input_tokens
+        except ValueError:
+            raise Failed(502, "upstream_error", "The upstream gave no token count").to_error() from None
+
+    async def compact(self, request: Request) -> bytes:
+        """For a Responses upstream. What it returns is sealed, so it is passed on as it is."""
+        return await self._ask(self._outgoing(request, current_caller.get()), "compact")
+
+    async def _ask(self, outgoing: Outgoing, endpoint: str) -> bytes:
+        body = await self._call(outgoing, endpoint, read_body)
+        if isinstance(body, Failed):
+            raise body.to_error()
+        return self.client.without_keys(body)
+
+    def _outgoing(self, request: Request, caller: Caller | None) -> Outgoing:
+        """The caller's own body goes only for the very request decoded from it, so no edit can be bypassed."""
+        codec, dropped = self.client.codec, list[str]()
+        if replayed := caller is not None and caller.codec is codec and caller.decoded.request is request:
+            assert caller
+            body = codec.replay_request(caller.decoded, dropped)
+        else:
+            body = codec.encode_request(request, self.client.settings.trusted, dropped)
+        body["model"] = self.settings.id
+        return Outgoing(body, self.client.headers_for(caller), dropped, replayed, self.client.deadline())
+
+    def _complete_body(self, body: JsonObject) -> None:
+        codec, effort = self.client.codec, self.settings.reasoning_effort
+        if codec is CHAT and self.client.settings.use_legacy_max_tokens and "max_completion_tokens" in body:
+            body["max_tokens"] = body.pop("max_completion_tokens")
+        for name, value in (*self.settings.extra_body.items(), *codec.required_fields.items()):
+            body.setdefault(name, value)
+        if effort and codec is CHAT:
+            body["reasoning_effort"] = effort
+        elif effort:
+            given = msgspec.json.decode(msgspec.json.encode(body.get("reasoning")))
+            body["reasoning"] = {**(given or {}), "effort": effort}
+
+    async def _call(
+        self, outgoing: Outgoing, endpoint: str, read: Callable[[aiohttp.ClientResponse], Awaitable[T | Failed]]
+    ) -> T | Failed:
+        client, breaker = self.client, self._breaker
+        retries = client.settings.max_retries if self.healthy else 0
+        breaker.begin(time.monotonic())
+        body = msgspec.json.encode(outgoing.body)
+        for attempt in range(retries + 1):
+            result = await self._attempt(outgoing, endpoint, body, read)
+            if not isinstance(result, Failed):
+                breaker.succeeded()
+                if attempt:
+                    client.metrics.retry_recovered()
+                return result
+            if attempt == retries or result is TIMED_OUT or not is_transient(result.status):
+                break
+            wait = retry_wait(attempt, result.retry_after)
+            if outgoing.deadline is not None and time.monotonic() + wait >= outgoing.deadline:
+                break
+            await asyncio.sleep(wait)
+        if is_transient(result.status):
+            breaker.failed(time.monotonic())
+        else:
+            breaker.succeeded()
+        return client.presentable(result, outgoing.headers)
+
+    async def _attempt(
+        self,
+        outgoing: Outgoing,
+        endpoint: str,
+        body: bytes,
+        read: Callable[[aiohttp.ClientResponse], Awaitable[T | Failed]],
+    ) -> T | Failed:
+        url = self.client.url
+        if endpoint:
+            url = url.with_path(f"{url.raw_path}/{endpoint}", encoded=True, keep_query=True)
+        response = result = None
+        try:
+            response = await self.client.send("POST", url, outgoing.headers, body, outgoing.deadline)
+            result = await (read(response) if response.status < 300 else read_refusal(response))
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return self.client.transport_failure(error)
+        except MiniCPMError as error:
+            return Failed.from_error(error)
+        finally:
+            if response is not None and not isinstance(result, Opened):
+                response.release()
+        return result
+
+    async def _open(self, response: aiohttp.ClientResponse, request: Request, outgoing: Outgoing) -> Opened | Failed:
+        reader = self.client.codec.reader(request)
+        content_type = response.headers.get("content-type", "")
+        streamed = "event-stream" in content_type or (request.stream and "/json" not in content_type)
+        verbatim = outgoing.replayed and streamed == request.stream
+        if streamed:
+            batch = await self._next_batch(response, reader, verbatim, opening=True)
+        else:
+            batch = reader.whole(self.client.without_keys(await read_body(response)))
+            if verbatim:
+                batch.append(Verbatim(reader.verbatim()))
+        if isinstance(reader.end, Failed) and (not streamed or all(isinstance(event, Verbatim) for event in batch)):
+            return reader.end
+        head = UpstreamReply(self.client.returned_headers(response), outgoing.dropped, verbatim)
+        return Opened(response, reader, verbatim, [head, *batch])
+
+    async def _next_batch(
+        self, response: aiohttp.ClientResponse, reader: Reader, verbatim: bool, opening: bool = False
+    ) -> list[Event]:
+        """A stream's opening frames are held until output follows, so that another target can still take over."""
+        held = bytearray()
+        while True:
+            batch = reader.feed(self.client.without_keys(await response.content.readany()))
+            if verbatim:
+                held += reader.verbatim()
+            if len(held) > MAX_REPLY_BYTES:
+                reader.end = TOO_LARGE
+            if batch or reader.end or (held and (reader.saw_foreign_output or not opening)):
+                break
+        if held:
+            batch.append(Verbatim(bytes(held)))
+        if reader.end and not response.content.is_eof():
+            # The last frame often arrives just ahead of the body's end, without which the connection is not reused.
+            with suppress(aiohttp.ClientError, TimeoutError):
+                async with asyncio.timeout(LINGER_SECONDS):
+                    await response.content.wait_eof()
+        return batch

@@ -1,0 +1,188 @@
+"""One upstream server: its address, credentials and pooled connections. `send` is the only way out of the process."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.events import Failed
+from minicpm_runtime.gateway.caller import Caller
+from minicpm_runtime.gateway.config_tables import ClientSettings
+from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.protocols.failures import read_error_body
+from minicpm_runtime.gateway.protocols.messages import MESSAGES
+from minicpm_runtime.gateway.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE
+from minicpm_runtime.gateway.protocols.registry import CODECS
+from minicpm_runtime.gateway.proxy import is_loopback
+from minicpm_runtime.gateway.reliability import read_retry_after
+
+CONNECT_SECONDS = 10
+ENDPOINTS = {"openai_chat": "/chat/completions", "openai_responses": "/responses", "anthropic_messages": "/v1/messages"}
+OPENAI_SUFFIX = re.compile(r"(/chat/completions|/responses)?/*$")
+ANTHROPIC_SUFFIX = re.compile(r"(/v1(/messages)?)?/*$")
+
+ALWAYS_FORWARDED = ("x-request-id",)
+# With forward_auth: the credential, and what providers check beside it.
+OPENAI_AUTH = ("authorization", "api-key", "chatgpt-account-id", "x-openai-fedramp", "openai-organization")
+OPENAI_CLIENT = ("openai-project", "openai-beta", "originator", "session-id", "user-agent")
+ANTHROPIC_AUTH = ("authorization", "x-api-key", "anthropic-beta", "x-app", "user-agent")
+CREDENTIALS = ("authorization", "x-api-key", "api-key")
+SECRET_HEADER = re.compile("auth|key|token|secret", re.IGNORECASE)
+RETURNED = frozenset(("x-request-id", "request-id", "traceparent", "tracestate", "baggage", "openai-processing-ms"))
+RETURNED_FAMILIES = ("x-ratelimit-", "anthropic-ratelimit-", "x-upstream-")
+
+MASK = "[redacted]"
+# Local servers take any word for a key ("none", "ollama"), and a model may well write that word.
+SHORTEST_KEY_IN_ERRORS = 6
+SHORTEST_KEY_IN_REPLIES = 16
+
+NO_DEADLINE = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
+TIMED_OUT = Failed(504, "upstream_timeout", "The upstream did not finish within its timeout_ms")
+
+
+class UpstreamClient:
+    def __init__(self, settings: ClientSettings, metrics: Metrics | None = None, api_key: str | None = None) -> None:
+        self.settings = settings
+        self.metrics = metrics or Metrics()
+        self.codec = CODECS[settings.format]
+        base = URL(settings.base_url)
+        root = (ANTHROPIC_SUFFIX if settings.anthropic else OPENAI_SUFFIX).sub("", base.raw_path, count=1)
+        self.url = base.with_path(root + ENDPOINTS[settings.format], encoded=True, keep_query=True)
+        key = api_key or settings.api_key
+        self._headers = CIMultiDict({"content-type": "application/json", "user-agent": "minicpm-runtime"})
+        if settings.anthropic:
+            self._headers["anthropic-version"] = "2023-06-01"
+        if key:
+            self._headers.update({"x-api-key": key} if settings.anthropic else {"authorization": f"Bearer {key}"})
+        self._headers.update(settings.extra_headers)
+        named = [*settings.extra_headers.items(), *base.query.items()]
+        secrets = [key, base.password, *(value for name, value in named if SECRET_HEADER.search(name))]
+        self._secrets = [secret.removeprefix("Bearer ") for secret in secrets if secret]
+        self._long_secrets = [secret.encode() for secret in self._secrets if len(secret) >= SHORTEST_KEY_IN_REPLIES]
+        self._proxy = None if settings.trusted else _proxy_for(base)
+        self._session: aiohttp.ClientSession | None = None
+
+    async def send(
+        self, method: str, url: URL, headers: Mapping[str, str], body: bytes, deadline: float | None
+    ) -> aiohttp.ClientResponse:
+        """The deadline, on the monotonic clock, covers reading the response too. Redirects are never followed."""
+        if self._session is None:
+            connector = aiohttp.TCPConnector(limit=0)  # the front door limits requests in flight
+            self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        timeout = NO_DEADLINE
+        if deadline is not None:
+            left = max(deadline - time.monotonic(), 0.001)
+            timeout = aiohttp.ClientTimeout(total=left, sock_connect=CONNECT_SECONDS, ceil_threshold=math.inf)
+        try:
+            response = await self._session.request(
+                method,
+                url,
+                headers=headers,
+                data=body or None,
+                timeout=timeout,
+                allow_redirects=False,
+                proxy=self._proxy,
+            )
+        except (aiohttp.ClientError, TimeoutError):
+            self.metrics.upstream_attempt(None)
+            raise
+        self.metrics.upstream_attempt(response.status)
+        return response
+
+    async def close(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            await session.close()
+
+    def deadline(self) -> float | None:
+        return None if self.settings.timeout_ms is None else time.monotonic() + self.settings.timeout_ms / 1000
+
+    def headers_for(self, caller: Caller | None) -> Mapping[str, str]:
+        if caller is None:
+            return self._headers
+        forwarded = caller.forwardable(ALWAYS_FORWARDED)
+        if self.settings.forward_auth:
+            forwarded |= self._credential_of(caller)
+        if not forwarded:
+            return self._headers
+        headers = self._headers.copy()
+        headers.update(forwarded)
+        headers.update(self.settings.extra_headers)
+        return headers
+
+    def _credential_of(self, caller: Caller) -> dict[str, str]:
+        anthropic = self.settings.anthropic
+        if anthropic != (caller.codec is MESSAGES):
+            family = "/v1/messages" if anthropic else "an OpenAI endpoint"
+            raise InvalidRequestError(f"This model forwards your own credential, so call it through {family}", "model")
+        forwarded = caller.forwardable(ANTHROPIC_AUTH if anthropic else OPENAI_AUTH + OPENAI_CLIENT)
+        betas = [beta.strip() for beta in forwarded.pop("anthropic-beta", "").split(",")]
+        if oauth := ",".join(beta for beta in betas if beta.startswith("oauth-")):
+            forwarded["anthropic-beta"] = oauth
+        return forwarded
+
+    def returned_headers(self, response: aiohttp.ClientResponse) -> dict[str, str]:
+        return {
+            name: self._masked(value, self._secrets)
+            for given, value in response.headers.items()
+            if ((name := given.lower()) in RETURNED or name.startswith(RETURNED_FAMILIES)) and value.isprintable()
+        }
+
+    def without_keys(self, data: bytes) -> bytes:
+        for secret in self._long_secrets:
+            data = data.replace(secret, MASK.encode())
+        return data
+
+    def presentable(self, failure: Failed, sent_headers: Mapping[str, str]) -> Failed:
+        """Providers quote the key that they refuse."""
+        forwarded = [sent_headers[name].removeprefix("Bearer ") for name in CREDENTIALS if name in sent_headers]
+        secrets = self._secrets + forwarded
+        message, code = self._masked(failure.message, secrets), self._masked(failure.code, secrets)
+        field = failure.field and self._masked(failure.field, secrets)
+        return Failed(failure.status, code, message, field, failure.retry_after)
+
+    @staticmethod
+    def _masked(text: str, secrets: list[str]) -> str:
+        for secret in secrets:
+            if len(secret) >= SHORTEST_KEY_IN_ERRORS:
+                text = text.replace(secret, MASK)
+        return text
+
+    def transport_failure(self, error: Exception) -> Failed:
+        """Only the kind of error is named: aiohttp's own text holds the URL, and with it any key in the query."""
+        if not isinstance(error, aiohttp.ClientError):
+            return TIMED_OUT
+        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+        where = self.url.host_port_subcomponent
+        return Failed(502, "upstream_error", f"The connection to the upstream {where} failed: {type(cause).__name__}")
+
+
+async def read_body(response: aiohttp.ClientResponse) -> bytes:
+    pieces, size = [], 0
+    while not response.content.at_eof():
+        pieces.append(await response.content.readany())
+        size += len(pieces[-1])
+        if size > MAX_REPLY_BYTES:
+            raise TOO_LARGE.to_error()
+    return b"".join(pieces)
+
+
+async def read_refusal(response: aiohttp.ClientResponse) -> Failed:
+    if response.status < 400:
+        return Failed(502, "upstream_error", "The upstream redirects, which is never followed: correct its base_url")
+    failure = read_error_body(response.status, await read_body(response))
+    failure.retry_after = read_retry_after(response.headers.get("retry-after"), time.time())
+    return failure
+
+
+def _proxy_for(url: URL) -> str | None:
+    """Looked up once: aiohttp's `trust_env` does it in a thread on every request, and reads ~/.netrc too."""
+    host = url.host or ""
+    proxy = None if is_loopback(host) or proxy_bypass(host) else getproxies().get(url.scheme)
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")
