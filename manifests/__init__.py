@@ -1,1 +1,39 @@
-"""The approved models."""
+"""The models that the project vouches for, as listed in models.toml."""
+
+from importlib import resources
+from typing import Literal
+
+import msgspec
+
+from minicpm_runtime.profile import Profile
+
+DAEMON_DEFAULT = "minicpm5-1b@f16"
+LIBRARY_DEFAULT = "minicpm5-2b@q4_k_m"
+QUICK_TRY = "smollm2-135m"
+
+Role = Literal["text", "vision"]
+
+
+class Pin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    size: int
+    sha256: str
+
+
+class Entry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    repo: str
+    revision: str
+    files: tuple[Pin, ...]  # a GGUF file, then its projector if it has one; or a safetensors checkpoint
+    profile: Profile
+    role: Role = "text"
+
+    @property
+    def size(self) -> int:
+        return sum(pin.size for pin in self.files)
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return not self.files[0].name.endswith(".gguf")
+
+
+MODELS = msgspec.toml.decode(resources.files(__name__).joinpath("models.toml").read_bytes(), type=dict[str, Entry])

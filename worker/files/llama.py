@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from minicpm_runtime.errors import ModelFileError
@@ -11,6 +12,7 @@ MATRIX_TYPES = ("F32", "F16", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 NORM_TYPES = ("F32",)
 HEAD_SIZES = (32, 64, 128, 256)
 WIDTH_MULTIPLE = 32
+STOP_IDS_KEY = "minicpm_runtime.stop_token_ids"  # written on conversion, since GGUF has keys for only three
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,31 +92,33 @@ class LlamaConfig:
 def _check_features(file: GgufFile) -> None:
     metadata = file.metadata
     if (architecture := metadata.get("general.architecture")) != "llama":
-        raise _unsupported(file, f"the architecture {architecture!r:.80}")
+        raise unsupported(file.path, f"the architecture {architecture!r:.80}")
     if metadata.get("split.count", 1) not in (0, 1):
         raise ModelFileError(f"{file.path} is one part of a split model. Join the parts: llama-gguf-split --merge.")
     if metadata.get("llama.expert_count"):
-        raise _unsupported(file, "a mixture of experts")
+        raise unsupported(file.path, "a mixture of experts")
     scaling = metadata.get("llama.rope.scaling.type", "linear")
     factor = metadata.get("llama.rope.scaling.factor", metadata.get("llama.rope.scale_linear", 1))
     if scaling != "none" and (scaling != "linear" or factor not in (0, 1)):
-        raise _unsupported(file, f"RoPE scaling ({scaling!r:.80})")
+        raise unsupported(file.path, f"RoPE scaling ({scaling!r:.80})")
     if "rope_freqs.weight" in file.tensors:
-        raise _unsupported(file, "RoPE scaling (rope_freqs.weight)")
+        raise unsupported(file.path, "RoPE scaling (rope_freqs.weight)")
     if bias := next((name for name in file.tensors if name.endswith(".bias")), None):
-        raise _unsupported(file, f"biases ({bias!r:.80})")
+        raise unsupported(file.path, f"biases ({bias!r:.80})")
 
 
 def _check_sizes(file: GgufFile, config: LlamaConfig) -> None:
     if config.head_size not in HEAD_SIZES:
-        raise _unsupported(file, f"a head size of {config.head_size} (supported: {', '.join(map(str, HEAD_SIZES))})")
+        raise unsupported(
+            file.path, f"a head size of {config.head_size} (supported: {', '.join(map(str, HEAD_SIZES))})"
+        )
     if _count(file, "attention.value_length", config.head_size) != config.head_size:
-        raise _unsupported(file, "different head sizes for keys and values")
+        raise unsupported(file.path, "different head sizes for keys and values")
     if (rotated := _count(file, "rope.dimension_count", config.head_size)) != config.head_size:
-        raise _unsupported(file, f"partial rotation ({rotated} of {config.head_size} dimensions)")
+        raise unsupported(file.path, f"partial rotation ({rotated} of {config.head_size} dimensions)")
     for width in config.hidden, config.ffn:
         if width % WIDTH_MULTIPLE:
-            raise _unsupported(file, f"a width of {width} (not a multiple of {WIDTH_MULTIPLE})")
+            raise unsupported(file.path, f"a width of {width} (not a multiple of {WIDTH_MULTIPLE})")
     if config.heads % config.kv_heads:
         raise _broken(file, f"{config.heads} query heads cannot share {config.kv_heads} key heads")
     if config.layers > len(file.tensors):
@@ -127,7 +131,7 @@ def _check_sizes(file: GgufFile, config: LlamaConfig) -> None:
 def _check_tensors(file: GgufFile, config: LlamaConfig) -> None:
     shapes = config.tensor_shapes()
     if unknown := file.tensors.keys() - shapes.keys():
-        raise _unsupported(file, f"the tensor {min(unknown)!r:.80}")
+        raise unsupported(file.path, f"the tensor {min(unknown)!r:.80}")
     for name, shape in shapes.items():
         tensor = file.tensors.get(name)
         if tensor is None:
@@ -155,9 +159,9 @@ def _number(file: GgufFile, key: str, default: float | None = None) -> float:
     return float(value)
 
 
-def _unsupported(file: GgufFile, feature: str) -> ModelFileError:
+def unsupported(path: Path, feature: str) -> ModelFileError:
     return ModelFileError(
-        f"{file.path} uses {feature}, which is not supported. Use a plain Llama model, such as MiniCPM5 or SmolLM2."
+        f"{path} uses {feature}, which is not supported. Use a plain Llama model, such as MiniCPM5 or SmolLM2."
     )
 
 

@@ -25,7 +25,7 @@ _LAST_TOKENS = [
 ]
 _PUBLISHED_IDS = {"user": 8448, "system": 17261, "ĊĊ": 130063, "assistant": 130071}
 _TRAINING_SPLIT = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_TRAINING_CHARACTERS_PER_TOKEN = 12
+_TRAINING_CHARACTERS_PER_TOKEN = 32
 
 Merge = tuple[str, str]
 
@@ -90,8 +90,11 @@ def _merges(size: int, alphabet: list[str]) -> Iterator[Merge]:
 
 
 def _training_text(characters: int) -> Iterator[str]:
-    """English and code that every machine has: the start of each module of Python's own library."""
-    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+    """English and code that every machine has: Python's help topics, and the start of each module of its library."""
+    library = Path(sysconfig.get_path("stdlib"))
+    modules = sorted(library.glob("[a-z]*.py"))
+    for manual in library.glob("pydoc_data/topics.py"):
+        yield from manual.read_text("ascii", "ignore")[: characters // 4].splitlines()
     yield "system\nuser\nassistant\n\n" * 200
     for module in modules:
         yield module.read_text("ascii", "ignore")[: characters // len(modules) + 500]

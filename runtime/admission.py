@@ -1,0 +1,44 @@
+"""What a file from outside the manifest must pass before it is stored or approved."""
+
+import msgspec
+
+from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.errors import ModelFileError
+from minicpm_runtime.profile import Profile
+from minicpm_runtime.worker.chat.chat_format import ChatFormat
+from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.worker.files.llama import STOP_IDS_KEY, LlamaConfig
+
+_SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+
+
+def admit_text(file: GgufFile) -> Profile:
+    """Checks tensors, tokenizer and chat template, from the header alone."""
+    LlamaConfig.from_gguf(file)
+    try:
+        ChatFormat(file.metadata)
+    except ModelFileError as error:
+        raise ModelFileError(f"{file.path}: {error}") from error
+    return declared_profile(file)
+
+
+def admit_vision(file: GgufFile, projector: GgufFile) -> Profile:
+    for each, wanted, part in (file, "qwen35", "language model"), (projector, "clip", "projector"):
+        if (architecture := each.metadata.get("general.architecture")) != wanted:
+            raise ModelFileError(
+                f"{each.path} has the architecture {architecture!r:.80}, so it is not the {part} of MiniCPM-V 4.6. "
+                "Use --mmproj with that model only."
+            )
+    return declared_profile(file)
+
+
+def declared_profile(file: GgufFile) -> Profile:
+    """The sampling settings and stop ids that the file itself recommends."""
+    sampling = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
+    # Zero and below mean "off", and rounding undoes the noise of float32.
+    used = {name: round(value, 6) for name, value in sampling.items() if isinstance(value, int | float) and value > 0}
+    try:
+        stop_ids = msgspec.convert(file.metadata.get(STOP_IDS_KEY, ()), tuple[int, ...])
+        return Profile(stop_ids, msgspec.convert(used, Sampling))
+    except msgspec.ValidationError as error:
+        raise ModelFileError(f"{file.path} has invalid generation settings: {error}. Convert it again.") from error

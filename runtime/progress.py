@@ -1,0 +1,47 @@
+"""Progress of long work on model files."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+# Called with a stage ("wait", "download", "verify" or "convert"), the bytes done and the total. Raise to cancel.
+Progress = Callable[[str, int, int], None]
+
+_LABELS = {
+    "wait": "Waiting for another command",
+    "download": "Downloading",
+    "verify": "Verifying",
+    "convert": "Converting",
+}
+
+
+def no_progress(stage: str, done: int, total: int) -> None:
+    pass
+
+
+@contextmanager
+def terminal_progress() -> Iterator[Progress]:
+    """A bar on stderr; or, where that is no terminal, one line for each stage."""
+    from rich import console
+    from rich import progress as rich
+
+    stderr = console.Console(stderr=True)
+    columns = rich.BarColumn(), rich.DownloadColumn(), rich.TransferSpeedColumn(), rich.TimeRemainingColumn()
+    bar = rich.Progress("{task.description}", *columns, console=stderr, transient=True, redirect_stdout=False)
+    task = bar.add_task("")
+    seen: list[str] = []
+
+    def show(stage: str, done: int, total: int) -> None:
+        if stage not in seen[-1:]:
+            bar.reset(task, description=_LABELS[stage], completed=done)
+            if stderr.is_terminal:
+                bar.start()
+            elif stage not in seen:
+                stderr.print(f"{_LABELS[stage]}...")
+            seen.append(stage)
+        bar.update(task, completed=done, total=total or None)
+
+    try:
+        yield show
+    finally:
+        if bar.live.is_started:
+            bar.stop()

@@ -1,0 +1,51 @@
+import shutil
+from pathlib import Path
+
+import platformdirs
+import pytest
+
+from minicpm_runtime.manifests import MODELS
+from minicpm_runtime.runtime.store import Store
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """No test touches the state of whoever runs it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MINICPM_RUNTIME_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.delenv("MINICPM_RUNTIME_API_KEY", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def model_cache():
+    """A home that keeps downloaded models between runs."""
+    return platformdirs.user_cache_path("minicpm-runtime-tests", ensure_exists=True)
+
+
+@pytest.fixture(scope="session")
+def smollm2_135m(model_cache):
+    """The path of the converted GGUF file."""
+    return Store(model_cache).pull("smollm2-135m").path
+
+
+@pytest.fixture(scope="session")
+def smollm2_1_7b(model_cache):
+    """A download of 3.4 GB: for slow tests only."""
+    return Store(model_cache).pull("smollm2-1.7b").path
+
+
+@pytest.fixture(scope="session")
+def smollm2_135m_checkpoint():
+    """The folder of the published checkpoint, for transformers."""
+    from huggingface_hub import hf_hub_download
+
+    entry = MODELS["smollm2-135m"]
+    paths = [hf_hub_download(entry.repo, pin.name, revision=entry.revision) for pin in entry.files]
+    return Path(paths[0]).parent
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Finds one of llama.cpp's programs on PATH, and skips the test without it."""
+    return lambda program: shutil.which(program) or pytest.skip(f"{program} is not on PATH")
