@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import MISSING, Field
+from dataclasses import fields as dataclass_fields
 from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
@@ -36,11 +38,11 @@ class Reader:
 
     def table(self, raw: dict[str, Any], kind: type[T], key: str, advice: Mapping[str, str] | None = None) -> T:
         """The table, or INVALID. `advice` explains keys that are known to be wrong here."""
-        fields = {field.name: field for field in msgspec.structs.fields(kind)}
+        fields = keys_of(kind)
         absent = [name for name in fields if name not in raw]
         misspelt = set()
         for name in raw:
-            if name in fields:
+            if name in fields or kind.ignores_unknown_keys:
                 continue
             if advice and name in advice:
                 self.note(join(key, name), advice[name])
@@ -50,7 +52,7 @@ class Reader:
             else:
                 self.note(join(key, name), f"unknown key; remove it, or use one of: {', '.join(fields)}")
         values = {name: self.value(raw[name], fields[name].type, join(key, name)) for name in raw if name in fields}
-        missing = [name for name in absent if fields[name].required]
+        missing = [name for name in absent if fields[name].default is fields[name].default_factory is MISSING]
         for name in missing:
             if name not in misspelt:
                 self.note(join(key, name), f"is required; add it{self._choices(fields[name].type)}")
@@ -70,7 +72,7 @@ class Reader:
                 return self.note(key, "expected a list; write it in [square brackets]")
             items = [self.value(item, arguments[0], f"{key}[{index}]") for index, item in enumerate(raw)]
             return INVALID if INVALID in items else items
-        if origin is dict or (isinstance(kind, type) and issubclass(kind, Table)):
+        if origin is dict or kind in self.readers or (isinstance(kind, type) and issubclass(kind, Table)):
             if not isinstance(raw, dict):
                 return self.note(key, f"expected a table; write it as [{key}], in single brackets")
             if origin is dict:
@@ -102,6 +104,10 @@ class Reader:
     def _choices(self, kind: Any) -> str:
         options = get_args(kind) if get_origin(kind) is Literal else self._known_names.get(kind)
         return f", as one of: {', '.join(map(_quoted, options))}" if options else ""
+
+
+def keys_of(kind: Any) -> dict[str, Field[Any]]:
+    return {field.name: field for field in dataclass_fields(kind)}
 
 
 def is_name(text: str) -> bool:

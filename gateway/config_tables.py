@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NewType
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, NewType, dataclass_transform
 from urllib.parse import urlsplit
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 RUNTIME_CLIENT = "runtime"
 
@@ -26,26 +27,34 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
 
 
-class Table(Struct, frozen=True, kw_only=True):
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
+class Table:
+    """Each subclass is a frozen dataclass, whose fields are the table's keys."""
+
+    ignores_unknown_keys: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, kw_only=True)
+
     def mistakes(self) -> Mistakes:
         """Faults that the types of single keys do not show."""
         yield from ()
 
 
-class RuntimeSettings(Table, frozen=True, kw_only=True):
+class RuntimeSettings(Table):
     adapter: Name | None = None
     gpu_memory_mb: Positive | None = None
     max_context: Positive | None = None
     vision_idle_seconds: Annotated[float, Meta(gt=0)] = 300
-    allowed_hosts: list[Name] = []
+    allowed_hosts: list[Name] = field(default_factory=list)
 
 
-class ClientSettings(Table, frozen=True, kw_only=True):
+class ClientSettings(Table):
     format: Format
     base_url: Name
     api_key_env: Name | None = None
     forward_auth: bool = False
-    extra_headers: dict[str, str] = {}
+    extra_headers: dict[str, str] = field(default_factory=dict)
     max_retries: Annotated[int, Meta(ge=0, le=10)] = 2
     timeout_ms: Positive | None = None
     use_legacy_max_tokens: bool = False
@@ -86,10 +95,10 @@ class ClientSettings(Table, frozen=True, kw_only=True):
         return own | forwarded if self.forward_auth else own
 
 
-class TargetSettings(Table, frozen=True, kw_only=True):
+class TargetSettings(Table):
     id: Name
     llm_client: ClientName
-    extra_body: dict[str, Any] = {}
+    extra_body: dict[str, Any] = field(default_factory=dict)
     system_prompt: str | None = None
     reasoning_effort: Prose | None = None
     context_window: Positive | None = None

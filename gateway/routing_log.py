@@ -34,7 +34,7 @@ class RoutingLog:
             "origin": session.header("x-switchyard-origin"),
             "task": session.header("x-switchyard-intake-task"),
             "trial_id": session.header("x-switchyard-trial-id"),
-            "session_id": session.id,
+            "session_id": session.id or session.header("proxy_x_session_id"),
             "model": model,
             "tier": tier,
             **{field: getattr(usage, field) for field in _TOKEN_FIELDS},

@@ -10,7 +10,7 @@ from minicpm_runtime.gateway.routing.history import media_in
 from minicpm_runtime.gateway.routing.strategy import Decision, Route, Strategy
 
 
-class ByContentRoute(Route, frozen=True, kw_only=True):
+class ByContentRoute(Route):
     algorithm: ClassVar[str] = "by_content"
     follows_stored_response: ClassVar[bool] = False
 

@@ -1,10 +1,13 @@
 """Questions about a conversation, and edits that leave the caller's request as it was."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from minicpm_runtime.conversation import Media, Message, Request, Text, ToolResult
+
+P = TypeVar("P")
 
 
 def media_in(request: Request) -> Iterator[Media]:
@@ -22,3 +25,32 @@ def with_messages(request: Request, messages: list[Message]) -> Request:
 
 def with_system_prompt(request: Request, prompt: str | None) -> Request:
     return with_messages(request, [Message("system", [Text(prompt)]), *request.messages]) if prompt else request
+
+
+def with_note(request: Request, note: str | None) -> Request:
+    """The note ends the last message if that is the user's, and is a new user message otherwise."""
+    if not note:
+        return request
+    messages = request.messages
+    if messages and messages[-1].role == "user":
+        return with_messages(request, [*messages[:-1], Message("user", [*messages[-1].parts, Text(note)])])
+    return with_messages(request, [*messages, Message("user", [Text(note)])])
+
+
+def text_of(message: Message | ToolResult) -> str:
+    return "\n".join(part.text for part in message.parts if type(part) is Text)
+
+
+def user_messages(request: Request) -> list[Message]:
+    """What the user said, without tool results."""
+    said = ([part for part in m.parts if isinstance(part, Text | Media)] for m in request.messages if m.role == "user")
+    return [Message("user", list(parts)) for parts in said if parts]
+
+
+def user_spoke_last(request: Request) -> bool:
+    last = next((message for message in reversed(request.messages) if message.role != "system"), None)
+    return last is not None and last.role == "user" and any(type(part) is not ToolResult for part in last.parts)
+
+
+def newest_first(request: Request, kind: type[P]) -> Iterator[P]:
+    return (part for message in reversed(request.messages) for part in reversed(message.parts) if type(part) is kind)

@@ -5,7 +5,7 @@ from typing import ClassVar
 from minicpm_runtime.gateway.routing.strategy import Decision, Reply, Route, Strategy
 
 
-class NoopRoute(Route, frozen=True, kw_only=True):
+class NoopRoute(Route):
     algorithm: ClassVar[str] = "noop"
 
     def strategy(self) -> Strategy:

@@ -7,7 +7,7 @@ from minicpm_runtime.gateway.config_tables import TargetName
 from minicpm_runtime.gateway.routing.strategy import Decision, DelegatingRoute, Strategy
 
 
-class PassthroughRoute(DelegatingRoute, frozen=True, kw_only=True):
+class PassthroughRoute(DelegatingRoute):
     algorithm: ClassVar[str] = "passthrough"
 
     target: TargetName

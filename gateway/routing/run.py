@@ -91,8 +91,8 @@ class Run:
             return
 
     async def consult(self, call: Call) -> Reply:
-        if call.judge and not self.living(call.targets):
-            return Reply(call.targets[0], [[Failed(503, "unavailable", "the judge is down")]])
+        if call.dispensable and not self.living(call.targets):
+            return Reply(call.targets[0], [[Failed(503, "unavailable", "the target is down")]])
         started, detours = perf_counter(), self.detours
         batches = [batch async for batch in self.batches(call.targets, call.request, call)]
         if call.judge:

@@ -8,10 +8,11 @@ from typing import ClassVar, NewType, TypeVar
 
 from msgspec import Struct
 
-from minicpm_runtime.conversation import Request
+from minicpm_runtime.conversation import Message, Request
 from minicpm_runtime.events import Event, Failed, Finished, TextDelta, Usage
 from minicpm_runtime.gateway.config_tables import Name, Positive, Table, TargetSettings
 from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.protocols.reply import collect
 from minicpm_runtime.gateway.routing.session import Session
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class Call(Struct):
     targets: Sequence[str]  # in the order to try them
     request: Request
     judge: bool = True
+    dispensable: bool = True  # the strategy can go on without it, so a target that is down is not tried
 
 
 class Reply(Struct):
@@ -45,6 +47,14 @@ class Reply(Struct):
     def failure(self) -> Failed | None:
         last = self.batches[-1][-1]
         return last if isinstance(last, Failed) else None
+
+    @property
+    def failure_kind(self) -> str:
+        return "timeout" if self.failure and self.failure.code == "upstream_timeout" else "upstream_error"
+
+    @property
+    def message(self) -> Message:
+        return Message("assistant", list(collect(self.events).parts))
 
     @property
     def usage(self) -> Usage:
@@ -71,7 +81,7 @@ Steps = Generator[Call, Reply, T]
 Strategy = Callable[[Turn], Decision | Steps[Decision]]
 
 
-class Route(Table, frozen=True, kw_only=True):
+class Route(Table):
     """A `[routes.N]` table. Each type adds its own keys."""
 
     algorithm: ClassVar[str]
@@ -90,6 +100,11 @@ class Route(Table, frozen=True, kw_only=True):
     @property
     def judge_targets(self) -> Sequence[str]:
         return ()
+
+    @property
+    def drafting_target(self) -> str | None:
+        """The one whose answers a judge reads."""
+        return None
 
     @property
     def delegate(self) -> "Route | None":
@@ -117,7 +132,7 @@ class Route(Table, frozen=True, kw_only=True):
 Subagents = NewType("Subagents", Route)
 
 
-class DelegatingRoute(Route, frozen=True, kw_only=True):
+class DelegatingRoute(Route):
     subagents: Subagents | None = None
 
     @property

@@ -1,0 +1,72 @@
+"""A conversation as text for a judge: a line a message, quoted so that no text can pose as another line."""
+
+import json
+from collections.abc import Sequence
+
+from minicpm_runtime.conversation import Media, Message, Part, Text, ToolCall, ToolResult
+
+CUT = " [...] "
+Entry = tuple[str, str]  # a role and its text
+
+
+def entry(message: Message, limit: int | None = None) -> Entry:
+    text = _flatten(message.parts)
+    return message.role, text if limit is None else _shorten(text, limit)
+
+
+def render(opening: list[Entry], rest: list[Entry], limit: int, opening_limit: int) -> str:
+    """All of it if it fits. Otherwise the start of the opening, and the newest of the rest."""
+    whole = "\n".join(_line(*entry) for entry in (*opening, *rest))
+    if len(whole) <= limit:
+        return whole
+    head = _leading(opening, opening_limit)
+    tail = _leading([*opening[len(head) :], *rest][::-1], limit - len(CUT) - sum(len(line) + 1 for line in head))
+    return "\n".join([*head, CUT.strip(), *reversed(tail)])
+
+
+def _leading(entries: list[Entry], room: int) -> list[str]:
+    """As many lines as fit. The one that does not is shortened, and ends them."""
+    lines = []
+    for role, text in entries:
+        line, chars = _line(role, text), min(len(text), room)
+        whole = len(line) < room
+        while len(line) >= room and chars > len(CUT):  # quoting can lengthen a text several times over
+            line = _line(role, _shorten(text, chars))
+            chars = chars * room // len(line) - 1
+        if len(line) < room:
+            lines.append(line)
+        if not whole:
+            break
+        room -= len(line) + 1
+    return lines
+
+
+def _line(role: str, text: str) -> str:
+    quoted = json.dumps(text, ensure_ascii=False)
+    for line_break in "\x85\u2028\u2029":  # JSON lets these through
+        quoted = quoted.replace(line_break, f"\\u{ord(line_break):04x}")
+    return f"{role}: {quoted}"
+
+
+def _shorten(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    room = limit - len(CUT)
+    return text[: room - room // 3] + CUT + text[len(text) - room // 3 :]
+
+
+def _flatten(parts: Sequence[Part]) -> str:
+    return "\n".join(filter(None, map(_describe, parts)))
+
+
+def _describe(part: Part) -> str:
+    match part:
+        case Text():
+            return part.text
+        case Media():
+            return f"({part.kind})"
+        case ToolCall():
+            return f"(calls {part.name} with {part.arguments})"
+        case ToolResult():
+            return ("(failed) " if part.is_error else "") + _flatten(part.parts)
+    return ""
