@@ -67,15 +67,16 @@ class _TopLevel(Table):
 
 
 def load_config(path: Path | str | None) -> Config:
-    if path is None:
-        return Config()
+    return Config() if path is None else parse_config(read_config(path), str(path))
+
+
+def read_config(path: Path | str) -> str:
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        return Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ConfigError(f"{path}: cannot read the config: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: the config is not UTF-8 text; save it as UTF-8") from None
-    return parse_config(text, str(path))
 
 
 def parse_config(text: str, source: str = "config") -> Config:

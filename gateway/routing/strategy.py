@@ -4,7 +4,7 @@ A strategy touches no socket and no clock. Whoever drives it makes the calls and
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import ClassVar, NewType, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 from msgspec import Struct
 
@@ -129,7 +129,7 @@ class Route(Table):
         raise NotImplementedError
 
 
-Subagents = NewType("Subagents", Route)
+Subagents = Annotated[Route, "a subagents table"]
 
 
 class DelegatingRoute(Route):
