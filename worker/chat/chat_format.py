@@ -1,0 +1,130 @@
+"""How one model file talks: its prompt for a request, its stop tokens, its thinking tags and its tool calls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from minicpm_runtime.conversation import JsonObject, Message, Request
+from minicpm_runtime.errors import InvalidRequestError, ModelFileError
+from minicpm_runtime.profile import Profile
+from minicpm_runtime.worker.chat.call_format import CallFormat
+from minicpm_runtime.worker.chat.constraint import Grammars
+from minicpm_runtime.worker.chat.json_calls import JsonCalls
+from minicpm_runtime.worker.chat.markup_calls import MarkupCalls
+from minicpm_runtime.worker.chat.messages import template_messages
+from minicpm_runtime.worker.chat.template import ChatTemplate
+from minicpm_runtime.worker.chat.tokenizer import Tokenizer
+from minicpm_runtime.worker.chat.toolbox import Toolbox
+from minicpm_runtime.worker.chat.turn_cache import Prompt, TurnCache
+
+MAX_PROMPT_CHARACTERS = 4 << 20  # 32 for each token of the longest window
+
+# A model that opens another turn has finished its own.
+_TURN_TOKENS = ("<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
+_QUESTION: JsonObject = {"role": "user", "content": "question"}
+_ANSWER: JsonObject = {"role": "assistant", "content": "probe answer"}
+_TOOL: JsonObject = {"name": "probe", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+_CALL: JsonObject = {"id": "probe0001", "type": "function", "function": {"name": "probe", "arguments": {"key": "text"}}}
+
+
+class PromptTooLargeError(InvalidRequestError):
+    def __init__(self, characters: int) -> None:
+        super().__init__(f"prompt is too long: {characters} characters > {MAX_PROMPT_CHARACTERS} maximum", "messages")
+        self.estimated_tokens = characters // 4
+
+
+@dataclass(frozen=True, slots=True)
+class ThinkTags:
+    open: int
+    close: int
+    before_close: list[int]
+    after_close: list[int]
+
+
+class ChatFormat:
+    """Raises ModelFileError for a tokenizer or template that is unsupported, broken or hostile."""
+
+    def __init__(self, metadata: Mapping[str, Any], profile: Profile | None = None) -> None:
+        self.profile = profile or Profile()
+        self.tokenizer = Tokenizer(metadata)
+        self.template = ChatTemplate(metadata.get("tokenizer.chat_template"), self.tokenizer)
+        controls = self.tokenizer.controls
+        end_of_turn = self._probe_end_of_turn()
+        usual = {controls[text] for text in _TURN_TOKENS if text in controls}
+        self.stop_ids = frozenset({end_of_turn, *usual, *self.tokenizer.declared_stops, *self.profile.stop_ids})
+        self.think = self._probe_thinking()
+        self.calls = self._probe_calls()
+        self.call_opener = controls.get(self.calls.opener)  # None where it is spelled as text
+        # The 1B sometimes wraps its markup in these.
+        self.call_wrapper = controls.get(JsonCalls.opener) if isinstance(self.calls, MarkupCalls) else None
+        self.grammars = Grammars(self.tokenizer, self.stop_ids, self.calls.tags)
+        self._turns = TurnCache(self.template, end_of_turn)
+
+    def prompt(self, request: Request) -> Prompt:
+        toolbox = Toolbox(request)
+        messages = template_messages(request.messages)
+        begun = messages.pop()["content"] if continues_reply(request) else ""
+        # A tag that is spelled as text cannot be banned, so there tool_choice none hides the tools.
+        tools = toolbox.definitions() if toolbox.callable or self.call_opener is not None else []
+        thinking = wants_thinking(request)
+        switch = {} if thinking is None else {"enable_thinking": thinking}
+        marked = self._render(messages, tools, add_generation_prompt=True, **switch) + begun
+        if len(marked) > MAX_PROMPT_CHARACTERS:
+            raise PromptTooLargeError(len(marked))
+        if self.tokenizer.bos is not None and self.tokenizer.needs_bos:
+            bos = self.template.mark_of(self.tokenizer.bos)
+            marked = marked if marked.startswith(bos) else bos + marked
+        return self._turns.encode(marked)
+
+    def remember(self, prompt: Prompt, reply: Message, written: list[int]) -> None:
+        """When the reply comes back as history, it will be the tokens that the model wrote."""
+        marked = self._render([_QUESTION, *template_messages([reply])], [], add_generation_prompt=False)
+        self._turns.remember_reply(prompt, written, marked)
+
+    def _render(self, messages: list[JsonObject], tools: list[JsonObject], **variables: Any) -> str:
+        messages, tools = self.calls.present(messages, tools)
+        return self.template.render(messages, tools=tools or None, **variables)
+
+    def _probe_end_of_turn(self) -> int:
+        self.template.probe([{"role": "system", "content": "rules"}, _QUESTION], add_generation_prompt=True)
+        marked = self.template.probe([_QUESTION, _ANSWER], add_generation_prompt=False)
+        if _QUESTION["content"] not in marked or _ANSWER["content"] not in marked:
+            raise ModelFileError("The chat template is refused: it does not show the conversation to the model.")
+        controls = set(self.tokenizer.controls.values())
+        after = self.template.encode(marked.rpartition(_ANSWER["content"])[2])
+        end = next((token for token in after if token in controls), self.tokenizer.eos)
+        if end is None:
+            raise ModelFileError("Neither the file nor its chat template names a token that ends a reply.")
+        return end
+
+    def _probe_thinking(self) -> ThinkTags | None:
+        for thinking in (True, False):
+            self.template.probe([_QUESTION], add_generation_prompt=True, enable_thinking=thinking)
+        controls, encode = self.tokenizer.controls, self.tokenizer.encode
+        if "<think>" not in controls or "</think>" not in controls:
+            return None
+        return ThinkTags(controls["<think>"], controls["</think>"], encode("\n"), encode("\n\n"))
+
+    def _probe_calls(self) -> CallFormat:
+        result = {"role": "tool", "tool_call_id": _CALL["id"], "content": "result"}
+        marked = self.template.probe(
+            [_QUESTION, _ANSWER | {"tool_calls": [_CALL]}, result],
+            tools=[{"type": "function", "function": _TOOL}],
+            add_generation_prompt=True,
+        )
+        if '<function name="probe"><param name="key">text</param></function>' in self.template.unmark(marked):
+            return MarkupCalls()
+        return JsonCalls(self.template.mark)
+
+
+def continues_reply(request: Request) -> bool:
+    """A last message of assistant text is the start of the reply, unless a grammar must have all of it."""
+    *earlier, last = request.messages
+    if last.role != "assistant" or not earlier or request.output_format or request.tool_choice not in ("auto", "none"):
+        return False
+    converted = template_messages([last])[-1]
+    return bool(converted["content"]) and "tool_calls" not in converted
+
+
+def wants_thinking(request: Request) -> bool | None:
+    return False if request.thinking_budget == 0 or continues_reply(request) else request.thinking

@@ -1,0 +1,101 @@
+"""llguidance matchers: which tokens may come next, and which must."""
+
+import re
+import threading
+from collections.abc import Collection
+from functools import lru_cache
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.worker.chat.lark import LIMITS
+from minicpm_runtime.worker.chat.tokenizer import Tokenizer
+from minicpm_runtime.worker.job import TokenMask
+
+
+class Constraint:
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, stop_ids: Collection[int]) -> None:
+        self._matcher = matcher
+        self._tokenizer = tokenizer
+        self._stop_ids = stop_ids
+
+    @property
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
+
+    @property
+    def has_ended(self) -> bool:
+        self._raise_if_broken()
+        return self._matcher.is_stopped()
+
+    def accept(self, token: int) -> bool:
+        return self._matcher.try_consume_tokens([token]) == 1
+
+    def accept_text(self, text: str) -> bool:
+        tokens = self._tokenizer.greedy_tokenize(text)
+        return self._matcher.validate_tokens(tokens) == len(tokens) and self._matcher.consume_tokens(tokens)
+
+    def take_forced(self, limit: int) -> list[int]:
+        forced = self._matcher.compute_ff_tokens()[:limit]
+        if forced:
+            self._matcher.consume_tokens(forced)
+        return forced
+
+    def mask(self, *also: int) -> TokenMask:
+        words = (self._tokenizer.vocab_size + 31) // 32
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words].copy()
+        self._raise_if_broken()
+        for token in (*also, *(self._stop_ids if self.may_end else ())):
+            mask[token // 32] |= np.uint32(1 << token % 32)
+        return mask
+
+    def _raise_if_broken(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().partition("\n")[0][:200]
+            raise InvalidRequestError(f"The schema is too complex to enforce: {reason}")
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary, and keeps the latest: an agent sends the same tools on every turn."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int], tags: Collection[str]) -> None:
+        self._vocabulary = tokenizer
+        self._stop_ids = stop_ids
+        self._tags = tags
+        self._tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self._compiled = lru_cache(maxsize=16)(self._compile)
+
+    def start(self, grammar: str) -> Constraint:
+        return Constraint(self._compiled(grammar).deep_copy(), self.tokenizer(), self._stop_ids)
+
+    def tokenizer(self) -> LLTokenizer:
+        with self._lock:
+            if self._tokenizer is None:
+                view = _GrammarVocabulary(self._vocabulary, min(self._stop_ids), self._tags)
+                self._tokenizer = LLTokenizer(TokenizerWrapper(view))
+            return self._tokenizer
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self.tokenizer(), grammar, log_level=0, limits=LIMITS)
+
+
+class _GrammarVocabulary:
+    """To a grammar, call tags are ordinary text, as they are to the parser. It allows no other control token."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, eos: int, tags: Collection[str]) -> None:
+        self._tokenizer = tokenizer
+        self._tags = {tag: tokenizer.controls[tag] for tag in tags if tag in tokenizer.controls}
+        self._tag_pattern = re.compile(f"({'|'.join(map(re.escape, self._tags)) or '(?!)'})")
+        self.eos_token_id = eos
+        self.tokens = [tokenizer.piece(token) for token in range(tokenizer.size)]
+        self.special_token_ids = sorted({eos, *tokenizer.controls.values()} - set(self._tags.values()))
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens = []
+        for part in filter(None, self._tag_pattern.split(text.decode())):
+            tokens += [self._tags[part]] if part in self._tags else self._tokenizer.encode(part)
+        return tokens

@@ -1,0 +1,77 @@
+"""Tool calls as JSON between tags, taught in the system prompt, for templates that know no tools."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from itertools import groupby
+from typing import ClassVar
+
+from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.worker.chat.lark import json_rule, literal
+from minicpm_runtime.worker.chat.schemas import arguments_schema, scan_json
+from minicpm_runtime.worker.chat.toolbox import Call
+
+_INSTRUCTIONS = """You can call these functions:
+<tools>
+{tools}
+</tools>
+
+To call a function, reply with its name and arguments in this form, and nothing else:
+<tool_call>{"name": "function_name", "arguments": {"argument_name": "value"}}</tool_call>
+The result comes back in <tool_response> tags. Use it to answer the user."""
+_HEAD = re.compile(r'\{"name": ("(?:[^"\\]|\\.)*"), "arguments": ')
+
+
+class JsonCalls:
+    opener: ClassVar[str] = "<tool_call>"
+    closer: ClassVar[str] = "</tool_call>"
+    tags: ClassVar[tuple[str, ...]] = (opener, closer)
+
+    def __init__(self, mark: Callable[[str], str]) -> None:
+        self._instructions = mark(_INSTRUCTIONS)
+        self._call = mark("<tool_call>{}</tool_call>")
+        self._result = mark("<tool_response>\n{}\n</tool_response>")
+
+    def present(self, messages: list[JsonObject], tools: list[JsonObject]) -> tuple[list[JsonObject], list[JsonObject]]:
+        plain: list[JsonObject] = []
+        for role, run in groupby(messages, key=lambda message: message["role"]):
+            if role == "tool":
+                results = (self._result.format(message["content"]) for message in run)
+                plain.append({"role": "user", "content": "\n".join(results)})
+            else:
+                plain += map(self._with_calls_as_text, run)
+        if tools:
+            listing = "\n".join(_dumps(tool["function"]) for tool in tools)
+            system = plain.pop(0)["content"] + "\n\n" if plain[0]["role"] == "system" else ""
+            plain.insert(0, {"role": "system", "content": system + self._instructions.replace("{tools}", listing)})
+        return plain, []
+
+    def _with_calls_as_text(self, message: JsonObject) -> JsonObject:
+        message = dict(message)
+        calls = [self._call.format(_dumps(call["function"])) for call in message.pop("tool_calls", ())]
+        return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+    def grammar(self, schemas: Mapping[str, JsonObject], several: bool) -> str:
+        heads = {name: literal(f'{{"name": {_dumps(name)}, "arguments": ') for name in schemas}
+        calls = [f'{heads[name]} {json_rule(arguments_schema(schema))} "}}"' for name, schema in schemas.items()]
+        # SmolLM2 was trained to put its calls in a list.
+        listed = '"[" call (", " call)* "]"' if several else '"[" call "]"'
+        return "\n".join(
+            [
+                'calls: block ("\\n"? block)* "\\n"?' if several else "calls: block",
+                f'block: "{self.opener}" "\\n"? (call | {listed}) "\\n"? "{self.closer}"',
+                f"call: {' | '.join(calls)}",
+            ]
+        )
+
+    def parse(self, text: str, schemas: Mapping[str, JsonObject]) -> list[Call]:
+        calls = []
+        end = 0
+        while head := _HEAD.search(text, end):
+            _, end = scan_json(text, head.end())
+            calls.append(Call(json.loads(head[1]), text[head.end() : end]))
+        return calls
+
+
+def _dumps(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

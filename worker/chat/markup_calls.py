@@ -1,0 +1,203 @@
+"""MiniCPM5's calls: <function name="N"><param name="K">V</param></function>.
+
+A string stands bare or in CDATA, and nothing in it is escaped. Only the schema tells the string 007 from a number.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.worker.chat.lark import ANYTHING, fault_in, json_rule, literal, search_terminal
+from minicpm_runtime.worker.chat.schemas import arguments_schema, resolve, scan_json, standalone, violation
+from minicpm_runtime.worker.chat.toolbox import Call
+
+_CDATA, _CDATA_END, _END = "<![CDATA[", "]]></param>", "</param>"
+_FUNCTION = re.compile(r'<function name="([^"]*)">')
+_PARAM = re.compile(r'<param name="(.*?)">', re.DOTALL)
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
+_TYPES = ["string", "number", "boolean", "null", "array", "object"]
+_UNORDERED_PARAMETERS = 64  # llguidance tracks those already written in one 64-bit word
+_MAX_BRANCHES = 256
+_TERMINALS = [
+    rf"BARE: {ANYTHING} & ~/(?s:.*)<\/param>(?s:.*)/ & ~/<!\[CDATA\[(?s:.*)/",
+    rf"WRAPPED: {ANYTHING} & ~/(?s:.*)\]\]><\/param>(?s:.*)/",
+]
+
+
+class MarkupCalls:
+    opener: ClassVar[str] = "<function"
+    closer: ClassVar[str] = "</function>"
+    tags: ClassVar[tuple[str, ...]] = (opener, closer, "<param", _END)
+
+    def present(self, messages: list[JsonObject], tools: list[JsonObject]) -> tuple[list[JsonObject], list[JsonObject]]:
+        return messages, tools
+
+    def grammar(self, schemas: Mapping[str, JsonObject], several: bool) -> str:
+        rules = ['calls: call ("\\n"? call)* "\\n"?' if several else "calls: call", *_TERMINALS]
+        calls = []
+        terminals: dict[str, str] = {}
+        for index, (name, schema) in enumerate(schemas.items()):
+            calls.append(literal(f'<function name="{name}">') + f' tool{index} "{self.closer}"')
+            rules += _tool_rules(f"tool{index}", schema, terminals)
+        rules += [f"{name}: {body}" for body, name in terminals.items()]
+        return "\n".join([*rules, f"call: {' | '.join(calls)}"])
+
+    def parse(self, text: str, schemas: Mapping[str, JsonObject]) -> list[Call]:
+        calls = []
+        position = 0
+        while function := _FUNCTION.search(text, position):
+            root = schemas[function[1]]
+            declared, _, others = _parameters(root)
+            values = {}
+            position = function.end()
+            while param := _PARAM.match(text, position):
+                values[param[1]], position = _read_value(text, param.end(), declared.get(param[1], others), root)
+            members = (f"{json.dumps(name, ensure_ascii=False)}: {value}" for name, value in values.items())
+            calls.append(Call(function[1], f"{{{', '.join(members)}}}"))
+        return calls
+
+
+def _parameters(root: JsonObject) -> tuple[JsonObject, list[str], Any]:
+    """The schema of each named parameter, the required names, and the schema of any other parameter."""
+    shapes = [shape for shape in _branches(root, root) if shape["type"] == "object"] or [{}]
+    required = [name for name in shapes[0].get("required", ()) if all(name in s.get("required", ()) for s in shapes)]
+    others = arguments_schema(shapes[0]).get("additionalProperties", True)
+    choices: dict[str, list[Any]] = {}
+    for shape in shapes:
+        for name, schema in shape.get("properties", {}).items():
+            choices.setdefault(name, []).append(schema)
+    declared = {name: {"anyOf": schemas} for name, schemas in choices.items()}
+    return declared | {name: others for name in required if name not in declared}, required, others
+
+
+def _branches(schema: Any, root: JsonObject, depth: int = 0) -> list[JsonObject]:
+    """A schema as alternatives of one type each. Where `allOf` repeats a keyword, one of them stands."""
+    if schema is False or depth > 16:
+        return []
+    rest = dict(schema) if isinstance(schema, dict) else {}
+    if "$ref" in rest:
+        options = [resolve(root, rest.pop("$ref"))]
+    elif rest.get("allOf"):
+        options, rest["allOf"] = rest["allOf"][:1], rest["allOf"][1:]
+    elif "anyOf" in rest or "oneOf" in rest:
+        options = rest.pop("anyOf" if "anyOf" in rest else "oneOf")
+    else:
+        rest.pop("allOf", None)
+        return [rest | {"type": kind} for kind in _types(rest)]
+    branches: list[JsonObject] = []
+    for option in options:
+        if option is not False and len(branches) < _MAX_BRANCHES:
+            branches += _branches(_merged(rest, option if isinstance(option, dict) else {}), root, depth + 1)
+    return branches
+
+
+def _merged(outer: JsonObject, inner: JsonObject) -> JsonObject:
+    merged = outer | inner
+    for keyword in outer.keys() & inner.keys() & {"properties", "required", "allOf"}:
+        first, second = outer[keyword], inner[keyword]
+        merged[keyword] = first | second if keyword == "properties" else first + second
+    return merged
+
+
+def _types(schema: JsonObject) -> list[str]:
+    kinds = schema.get("type", _TYPES)
+    kinds = [kinds] if isinstance(kinds, str) else kinds
+    if (values := _listed_values(schema)) is None:
+        return list(kinds)
+    return [kind for kind in kinds if any(violation({"type": kind}, value) is None for value in values)]
+
+
+def _listed_values(schema: JsonObject) -> list[Any] | None:
+    return [schema["const"]] if "const" in schema else schema.get("enum")
+
+
+def _tool_rules(rule: str, root: JsonObject, terminals: dict[str, str]) -> Iterator[str]:
+    """Parameters come in any order, each at most once."""
+    declared, required, others = _parameters(root)
+    values = {name: _value_rule(schema, root, terminals) for name, schema in declared.items() if '">' not in name}
+    names = sorted(filter(values.get, values), key=lambda name: name not in required)
+    openers = [literal(f'<param name="{name}">') for name in names]
+    steps, ordered = [], []
+    for bit, (name, opener) in enumerate(zip(names, openers, strict=True)):
+        yield f"{rule}_{bit}: {opener} ({values[name]})"
+        if bit < _UNORDERED_PARAMETERS:
+            steps.append(f"{rule}_{bit} {rule}_rest::set_bit({bit}) %if bit_clear({bit})")
+        else:
+            ordered.append(f"{rule}_{bit}" + ("" if name in required else "?"))
+    if other_value := _value_rule(others, root, terminals):
+        yield " & ~".join([rf'{rule.upper()}_OTHER: /<param name="[A-Za-z_][A-Za-z0-9_.\-]{{0,63}}">/', *openers])
+        ordered.append(f"({rule.upper()}_OTHER ({other_value}))*")
+    if steps:
+        needed = sum(name in required for name in names[:_UNORDERED_PARAMETERS])
+        yield f"{rule}_rest::_: " + "\n  | ".join([f'"" %if is_ones([0:{needed}])' if needed else '""', *steps])
+        ordered.insert(0, f"{rule}_rest::0x0")
+    yield f"{rule}: {' '.join(ordered) or literal('')}"
+
+
+def _value_rule(schema: Any, root: JsonObject, terminals: dict[str, str]) -> str:
+    """A value with its closing tag. Empty if no value fits. `terminals` gains a name for each kind of string."""
+    branches = _branches(schema, root)
+    options = []
+    if strings := [form for branch in branches if branch["type"] == "string" for form in _string_forms(branch)]:
+        options.append(terminals.setdefault(" | ".join(strings), f"STRING{len(terminals)}"))
+    if typed := [branch for branch in branches if branch["type"] != "string"]:
+        whole = standalone({"anyOf": typed}, root)
+        if not fault_in(f"start: {json_rule(whole)}"):
+            # The template prints Python's constants, so the model has learned those.
+            constants = [literal(text) for text, value in _PYTHON_CONSTANTS.items() if not violation(whole, value)]
+            value = f"({' | '.join([json_rule(whole), *constants])})"
+            options += [f'{value} "{_END}"', f'"{_CDATA}" {value} "{_CDATA_END}"']
+    return " | ".join(options)
+
+
+def _string_forms(schema: JsonObject) -> Iterator[str]:
+    if (values := _listed_values(schema)) is not None:
+        for value in values:
+            if isinstance(value, str) and _CDATA_END not in value and not violation(schema, value):
+                yield literal(_CDATA + value + _CDATA_END)
+                if _END not in value and not value.startswith(_CDATA):
+                    yield literal(value + _END)
+        return
+    limits = []
+    if "minLength" in schema or "maxLength" in schema:
+        limits.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+    if "pattern" in schema and (terminal := search_terminal(schema["pattern"])):
+        limits.append(terminal)
+    yield f'({" & ".join(["BARE", *limits])}) "{_END}"'
+    yield f'"{_CDATA}" ({" & ".join(["WRAPPED", *limits])}) "{_CDATA_END}"'
+
+
+def _read_value(text: str, start: int, schema: Any, root: JsonObject) -> tuple[str, int]:
+    """A parameter's value as JSON text, and the position after its closing tag."""
+    closer = _END
+    if text.startswith(_CDATA, start):
+        start, closer = start + len(_CDATA), _CDATA_END
+    end = text.index(closer, start)
+    branches = _branches(schema, root)
+    typed = [branch for branch in branches if branch["type"] != "string"]
+    if typed and (found := _read_literal(text, start, end, closer)):
+        value, source, after = found
+        if len(typed) == len(branches) or not violation(standalone({"anyOf": typed}, root), value):
+            return source, after + len(closer)
+    return json.dumps(text[start:end], ensure_ascii=False), end + len(closer)
+
+
+def _read_literal(text: str, start: int, first_closer: int, closer: str) -> tuple[Any, str, int] | None:
+    """JSON, whose strings may hold the closing tag, or else a Python literal: its value, JSON text and end."""
+    try:
+        value, end = scan_json(text, start)
+        if text.startswith(closer, end):
+            return value, text[start:end], end
+    except (ValueError, RecursionError):
+        pass
+    source = text[start:first_closer]
+    if source not in _PYTHON_CONSTANTS and not source.startswith(("[", "{")):
+        return None
+    try:
+        as_json = json.dumps(ast.literal_eval(source), ensure_ascii=False, allow_nan=False)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+    return json.loads(as_json), as_json, first_closer

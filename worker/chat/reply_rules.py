@@ -1,0 +1,99 @@
+"""What a request demands of its reply: the tools it may or must call, and the JSON it must be."""
+
+import json
+from functools import cached_property, lru_cache
+
+import structlog
+
+from minicpm_runtime.conversation import JsonObject, OutputFormat, Request, ToolCall
+from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.worker.chat.call_format import CallFormat
+from minicpm_runtime.worker.chat.constraint import Constraint, Grammars
+from minicpm_runtime.worker.chat.lark import json_rule
+from minicpm_runtime.worker.chat.schemas import enforceable, is_malformed, scan_json, violation
+from minicpm_runtime.worker.chat.toolbox import Toolbox, parameters_of
+
+
+class InvalidOutputError(MiniCPMError):
+    """The model broke a keyword that no grammar can enforce."""
+
+    code = "invalid_output"
+    status = 502
+
+
+class ReplyRules:
+    def __init__(self, request: Request, format: CallFormat, grammars: Grammars, check_calls: bool) -> None:
+        self.toolbox = Toolbox(request)
+        self.format = format
+        self._grammars = grammars
+        self._check_calls = check_calls
+        self._output = None if self.toolbox.call_required else request.output_format
+        self.binds_whole_answer = self.toolbox.call_required or self._output is not None
+        if request.ignore_eos and self.binds_whole_answer:
+            raise InvalidRequestError("ignore_eos cannot go with a required call or an output format.", "ignore_eos")
+        for index, (name, tool) in enumerate(self.toolbox.tools.items()):
+            if tool.strict and (dropped := enforceable(parameters_of(tool)).dropped):
+                message = f"The strict tool {name!r} has a schema that cannot be enforced: {'; '.join(dropped)}."
+                raise InvalidRequestError(message, f"tools[{index}].parameters")
+        if self._output is not None:
+            _check_output_format(self._output)
+
+    def start(self) -> Constraint:
+        """The constraint on the whole answer, or else on what follows the opener of its first call."""
+        starts, rules = [], []
+        if self._output is not None:
+            starts.append(json_rule(enforceable(_output_schema(self._output)).schema))
+        if self.toolbox.callable:
+            starts.append("calls")
+            rules.append(_calls_grammar(self.format, json.dumps(self._schemas), self.toolbox.several_calls))
+        if any(tag in json.dumps([self._schemas, self._output and self._output.schema]) for tag in self.format.tags):
+            rules.append('%llguidance {"no_forcing": true}')  # forced text from a schema must not become a tag
+        return self._grammars.start("\n".join([f"start: {' | '.join(starts)}", *rules]))
+
+    def read_calls(self, text: str) -> list[ToolCall]:
+        calls = self.format.parse(text, self._schemas)
+        for call in calls if self._check_calls else ():
+            if broken := violation(parameters_of(self.toolbox.tools[call.name]), scan_json(call.arguments)[0]):
+                raise InvalidOutputError(f"The model's call to {call.name!r} breaks {broken}. Try again.")
+        return [self.toolbox.to_tool_call(call) for call in calls]
+
+    def check_output(self, text: str) -> None:
+        if self._output is None or not enforceable(schema := _output_schema(self._output)).dropped:
+            return
+        if broken := violation(schema, scan_json(text)[0]):
+            raise InvalidOutputError(f"The model's JSON breaks {broken}. Try again.")
+
+    @cached_property
+    def _schemas(self) -> dict[str, JsonObject]:
+        schemas = {}
+        for name, tool in self.toolbox.callable.items():
+            found = enforceable(parameters_of(tool))
+            schemas[name] = found.schema
+            if found.dropped:
+                _announce(f"tool {name}", "; ".join(found.dropped))
+        return schemas
+
+
+def _output_schema(output: OutputFormat) -> JsonObject:
+    return {"type": "object"} if output.schema is None else output.schema
+
+
+def _check_output_format(output: OutputFormat) -> None:
+    schema = _output_schema(output)
+    found = enforceable(schema)
+    if not found.dropped:
+        return
+    dropped = "; ".join(found.dropped)
+    if output.strict or not found.schema or is_malformed(schema):
+        raise InvalidRequestError(f"The output schema cannot be enforced: {dropped}.", "response_format")
+    _announce("the output schema", dropped)
+
+
+@lru_cache(maxsize=16)
+def _calls_grammar(format: CallFormat, schemas: str, several: bool) -> str:
+    return format.grammar(json.loads(schemas), several)
+
+
+@lru_cache(maxsize=1024)  # once, not on every turn
+def _announce(subject: str, keywords: str) -> None:
+    structlog.get_logger().warning("keywords are checked after generation, not enforced", of=subject, keywords=keywords)

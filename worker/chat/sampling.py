@@ -1,0 +1,60 @@
+"""A request's settings, checked, over the model's defaults."""
+
+import math
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from minicpm_runtime.conversation import Request, Sampling
+from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.profile import Profile
+from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_BIAS = 100.0
+
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (-1, math.inf),  # clients turn it off with 0 or -1
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+_REQUEST_RANGES = {"max_tokens": (1, math.inf), "thinking_budget": (0, math.inf), "top_logprobs": (0, MAX_TOP_LOGPROBS)}
+
+
+@dataclass(frozen=True, slots=True)
+class PhaseSampling:
+    reasoning: Sampling
+    answer: Sampling
+
+
+def check_settings(request: Request, vocabulary_size: int) -> None:
+    for settings, ranges in ((request.sampling, _SAMPLING_RANGES), (request, _REQUEST_RANGES)):
+        for field, (low, high) in ranges.items():
+            value = getattr(settings, field)
+            if value is not None and not low <= value <= high:
+                allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+                raise InvalidRequestError(f"{field} must be {allowed}, not {value}.", field)
+    for token, bias in (request.sampling.logit_bias or {}).items():
+        if not (0 <= token < vocabulary_size and -MAX_BIAS <= bias <= MAX_BIAS):
+            message = f"logit_bias takes token ids below {vocabulary_size} and biases between -100 and 100."
+            raise InvalidRequestError(message, "logit_bias")
+    if len(request.stop) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in request.stop):
+        message = f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters."
+        raise InvalidRequestError(message, "stop")
+
+
+def resolve_sampling(asked: Sampling, profile: Profile, thinking: bool | None, banned: list[int]) -> PhaseSampling:
+    defaults = (profile.sampling_without_thinking if thinking is False else None) or profile.sampling
+    answer = structs.replace(defaults, **{k: v for k, v in structs.asdict(asked).items() if v is not None})
+    if answer.top_k is not None and answer.top_k < 1:
+        answer = structs.replace(answer, top_k=None)
+    if banned:
+        answer = structs.replace(answer, logit_bias=(answer.logit_bias or {}) | dict.fromkeys(banned, -MAX_BIAS))
+    if asked.repetition_penalty is not None or profile.reasoning_repetition_penalty is None:
+        return PhaseSampling(answer, answer)
+    return PhaseSampling(structs.replace(answer, repetition_penalty=profile.reasoning_repetition_penalty), answer)

@@ -1,0 +1,234 @@
+"""Jinja's sandbox, with a meter: it keeps a template from Python's internals, but not from loops or huge strings."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from functools import wraps
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes, pass_context
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+MAX_SOURCE_CHARACTERS = 100_000
+_ITEM_COST = 16
+_MAX_INDENT = 16
+
+_FILTERS = {
+    *("abs", "capitalize", "count", "d", "default", "dictsort", "first", "float", "indent", "int", "items", "join"),
+    *("last", "length", "list", "lower", "map", "max", "min", "reject", "rejectattr", "replace", "reverse", "safe"),
+    *("select", "selectattr", "sort", "string", "title", "trim", "unique", "upper"),
+}
+_STRING_METHODS = {
+    *("capitalize", "count", "endswith", "find", "index", "join", "lower", "lstrip", "partition", "removeprefix"),
+    *("removesuffix", "replace", "rfind", "rpartition", "rsplit", "rstrip", "split", "splitlines", "startswith"),
+    *("strip", "title", "upper"),
+}
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class TemplateRefusalError(TemplateError):
+    """The template's own raise_exception: it does not take this conversation."""
+
+
+class SandboxedTemplate:
+    """Raises SecurityError for what is forbidden or too costly. `rewrite` is applied to each string in the source."""
+
+    def __init__(self, source: str, rewrite: Callable[[str], str]) -> None:
+        if len(source) > MAX_SOURCE_CHARACTERS:
+            raise SecurityError(f"it is longer than {MAX_SOURCE_CHARACTERS} characters")
+        self._environment = _MeteredEnvironment()
+        tree = _Instrumenter(rewrite).visit(self._environment.parse(source))
+        self._template = self._environment.from_string(tree.set_environment(self._environment))
+        self._lock = threading.Lock()
+
+    def render(self, variables: dict[str, Any], characters: int, seconds: float) -> str:
+        with self._lock:
+            self._environment.allow(characters, seconds)
+            return self._template.render(variables)
+
+
+class _Instrumenter(NodeTransformer):
+    """Refuses what cannot be metered, and sends each value that can grow through the meter."""
+
+    def __init__(self, rewrite: Callable[[str], str]) -> None:
+        self._rewrite = rewrite
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        super().generic_visit(node)
+        match node:
+            case nodes.Extends() | nodes.Include() | nodes.Import() | nodes.FromImport() | nodes.Block():
+                raise SecurityError("it refers to other templates")
+            case nodes.Getattr(attr=name) if name.startswith("__"):
+                raise SecurityError(f"it reads the attribute {name}")
+            case nodes.Name(name="varargs" | "kwargs") | nodes.For(recursive=True) | nodes.Pow():
+                raise SecurityError("it uses variadic macros, recursive loops or powers")
+            case nodes.Const(value=str(text)):
+                node.value = self._rewrite(text)
+            case nodes.TemplateData():
+                return nodes.Const(self._rewrite(node.data), lineno=node.lineno)
+            case nodes.For():
+                node.iter = _through("_each", node.iter)
+            case nodes.Output() | nodes.Concat():
+                node.nodes = [_through("_spend", child) for child in node.nodes]
+            case nodes.Add() | nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
+                return _through("_spend", node)
+            case nodes.Getitem(arg=nodes.Slice()):
+                return _through("_copy", node)
+        return node
+
+
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:  # namespaces that hold each other would print exponentially
+        return "namespace"
+
+
+class _MeteredEnvironment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset("*%")
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=["jinja2.ext.loopcontrols"])
+        filters = {name: self.filters[name] for name in _FILTERS} | {"tojson": _to_json, "safe": str}
+        self.filters = {name: self._metered(name, function) for name, function in filters.items()}
+        # Taking the context keeps Jinja from running these at compile time, where they would count only once.
+        self.filters["_spend"] = pass_context(lambda _, value: self._spend(value))
+        self.filters["_copy"] = pass_context(lambda _, value: self._copy(value))
+        self.filters["_each"] = pass_context(lambda _, values: self._each(values))
+        del self.tests["divisibleby"], self.tests["odd"], self.tests["even"]  # % on a string is a format
+        self.tests |= {"odd": lambda number: int(number) % 2 == 1, "even": lambda number: int(number) % 2 == 0}
+        self.globals = {
+            "range": self.globals["range"],
+            "namespace": _Namespace,
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda form: datetime.now().strftime(form[:40]),
+        }
+        self.allow(MAX_SOURCE_CHARACTERS, 1.0)
+
+    def allow(self, characters: int, seconds: float) -> None:
+        self._characters = characters
+        self._deadline = time.thread_time() + seconds
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Messages and loop counters make up most look-ups, and the general path takes five times as long.
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is LoopContext and attribute in ("first", "last", "index0"):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if isinstance(obj, str | int | float):
+            return attr in _STRING_METHODS
+        if isinstance(obj, dict):
+            return attr in ("get", "items", "keys", "values")
+        return super().is_safe_attribute(obj, attr, value)
+
+    def wrap_str_format(self, value: Any) -> None:
+        """Leaves str.format to is_safe_attribute, which refuses it."""
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
+        raise SecurityError(f"it reads the attribute {attribute}")
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int | float) and isinstance(right, int | float):
+            if max(abs(left), abs(right)) > 1 << 64:
+                raise SecurityError("it computes huge numbers")
+        elif operator == "%":
+            raise SecurityError("it formats strings with %")
+        else:
+            count, repeated = (left, right) if isinstance(left, int) else (right, left)
+            self._charge(max(count, 0) * self._weigh(repeated))
+        return self.binop_table[operator](left, right)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        self._check_clock()
+        receiver = getattr(function, "__self__", None)
+        if not isinstance(receiver, str):
+            return self._copy(super().call(context, function, *args, **kwargs))
+        if function.__name__ == "join":
+            args = (list(args[0]),)
+            self._charge_growth(args[0], receiver)
+        elif function.__name__ == "replace":
+            self._charge(receiver.count(args[0]) * len(args[1]))
+        return self._spend(function(*args))
+
+    def _metered(self, name: str, function: Any) -> Callable[..., Any]:
+        first = int(hasattr(function, "jinja_pass_arg"))  # such a filter's value comes after its context
+
+        @wraps(function)
+        def metered(*args: Any, **kwargs: Any) -> Any:
+            if name in ("join", "replace", "indent"):
+                value, *options = args[first:]
+                value = list(value) if name == "join" else str(value)
+                self._charge_growth(value, *options, *kwargs.values())
+                args = (*args[:first], value, *options)
+            result = function(*args, **kwargs)
+            return self._spend(list(self._each(result)) if isinstance(result, Iterator) else result)
+
+        return metered
+
+    def _charge_growth(self, value: str | list[Any], *options: Any) -> None:
+        """Pays beforehand for an operation that may insert one of its options at each place in the value."""
+        widths = [option if isinstance(option, int) else len(str(option)) for option in options]
+        self._charge(self._weigh(value) + (len(value) + 1) * max([0, *widths]))
+
+    def _each(self, values: Iterable[Any]) -> Iterator[Any]:
+        for value in values:
+            self._check_clock()
+            self._charge(_ITEM_COST)
+            yield value
+
+    def _spend(self, value: Any) -> Any:
+        self._charge(len(value) if type(value) is str else self._weigh(value))
+        return value
+
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, str | list | tuple):
+            self._charge(len(value))
+        return value
+
+    def _weigh(self, value: Any) -> int:
+        """About the length that a value prints at. A list that holds one string many times counts it each time."""
+        if isinstance(value, str):
+            return len(value)
+        if isinstance(value, dict):
+            value = [*value, *value.values()]
+        if not isinstance(value, list | tuple):
+            return _ITEM_COST
+        self._charge(_ITEM_COST * len(value))
+        return _ITEM_COST + sum(map(self._weigh, value))
+
+    def _charge(self, characters: int) -> None:
+        self._characters -= characters
+        if self._characters < 0:
+            raise SecurityError("it loops too long or builds too much text")
+
+    def _check_clock(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise SecurityError("it runs too long")
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateRefusalError(str(message)[:500])
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """As transformers defines it. Jinja's own escapes HTML and sorts keys."""
+    if (indent or 0) > _MAX_INDENT or len("".join(separators or ())) > _MAX_INDENT:
+        raise SecurityError("it builds too much text")
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)

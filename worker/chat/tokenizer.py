@@ -1,0 +1,127 @@
+"""The byte-level BPE of a GGUF file. Text never yields a control token: only a template can ask for one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import tokenizers
+from tokenizers import Regex, pre_tokenizers
+
+from minicpm_runtime.errors import ModelFileError
+
+_CONTROL, _USER_DEFINED = 3, 4
+_ADDED_TYPES = {2, _CONTROL, _USER_DEFINED, 5}  # with unknown and unused
+
+
+def _words(digits: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3_LABELS = ("llama-bpe", "llama3", "llama-v3")
+SPLITS = {
+    "minicpm5": (r"\p{N}{1,3}", _words(r"\p{N}+")),
+    "qwen2": (_words(r"\p{N}"),),
+    **dict.fromkeys([*_LLAMA3_LABELS, "smaug-bpe", "dbrx"], (_words(r"\p{N}{1,3}"),)),
+    **dict.fromkeys(["smollm", "starcoder", "refact"], (r"\p{N}", _GPT2)),
+    **dict.fromkeys(["gpt-2", "olmo", "mpt"], (_GPT2,)),
+}
+
+# Byte-level vocabularies spell each unprintable byte as a character from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_TO_BYTE = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+class _Keys(msgspec.Struct, rename=lambda name: f"tokenizer.ggml.{name}"):
+    model: str
+    tokens: list[str]
+    token_type: list[int]
+    merges: list[str] = []
+    pre: str = "default"
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
+    add_bos_token: bool | None = None
+
+
+class Tokenizer:
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        keys = _read_keys(metadata)
+        self._tokens = keys.tokens
+        self.size = len(keys.tokens)
+        added = {keys.tokens[token]: token for token, kind in enumerate(keys.token_type) if kind in _ADDED_TYPES}
+        self._added = frozenset(added.values())
+        self.controls = {text: token for text, token in added.items() if text.strip()}
+        is_minicpm5 = self.size == 130_560 and self.controls.get("<function") == 18
+        label = "minicpm5" if is_minicpm5 else keys.pre  # the published 1B files say llama-bpe
+
+        self.bos = keys.bos_token_id
+        self.eos = keys.eos_token_id
+        self.declared_stops = {keys.eos_token_id, keys.eot_token_id, keys.eom_token_id} - {None}
+        wants_bos = label in _LLAMA3_LABELS if keys.add_bos_token is None else keys.add_bos_token
+        self.needs_bos = self.bos is not None and (wants_bos or label == "minicpm5")
+        self._bpe = _build_bpe(keys, label, self.controls)
+        self._bpe.add_tokens([text for text in added if text.isspace()])
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        whole = [text if text.isascii() else _without_lone_surrogates(text) for text in texts]
+        return [encoding.ids for encoding in self._bpe.encode_batch_fast(whole, add_special_tokens=False)]
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character. A control token gives its own text."""
+        if token in self._added:
+            return self._tokens[token].encode()
+        return self._tokens[token].translate(_TO_BYTE).encode("latin-1", "replace")
+
+    def decode(self, tokens: list[int]) -> str:
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+
+def _without_lone_surrogates(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _read_keys(metadata: Mapping[str, Any]) -> _Keys:
+    model = metadata.get("tokenizer.ggml.model")
+    if model != "gpt2":
+        raise ModelFileError(f"The file's tokenizer is {model!r}. Only byte-level BPE ('gpt2') is supported.")
+    try:
+        keys = msgspec.convert(metadata, _Keys)
+    except msgspec.ValidationError as error:
+        raise ModelFileError(f"The file's tokenizer is malformed: {error}. Convert the model again.") from error
+    size = len(keys.tokens)
+    named = (keys.bos_token_id, keys.eos_token_id, keys.eot_token_id, keys.eom_token_id)
+    if len(keys.token_type) != size or any(token is not None and not 0 <= token < size for token in named):
+        raise ModelFileError("The file's token types or ids do not fit its vocabulary. Convert the model again.")
+    return keys
+
+
+def _build_bpe(keys: _Keys, label: str, controls: Mapping[str, int]) -> tokenizers.Tokenizer:
+    if label not in SPLITS:
+        raise ModelFileError(
+            f"The file's pre-tokenizer {label!r} is not supported. These are: {', '.join(sorted(SPLITS))}."
+        )
+    # Without the control tokens in it, no merge can reach one.
+    vocabulary = dict(zip(keys.tokens, range(len(keys.tokens)), strict=True))
+    for text in controls:
+        del vocabulary[text]
+    merges = [
+        (left, right)
+        for left, _, right in (merge.partition(" ") for merge in keys.merges)
+        if left in vocabulary and right in vocabulary and left + right in vocabulary
+    ]
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=label in _LLAMA3_LABELS))
+    bpe.pre_tokenizer = pre_tokenizer(label)
+    return bpe
+
+
+def pre_tokenizer(label: str) -> pre_tokenizers.PreTokenizer:
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[label]]
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])

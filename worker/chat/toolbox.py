@@ -1,0 +1,90 @@
+"""A request's tools as the model sees them: plain functions with flat names."""
+
+import json
+import re
+import secrets
+from dataclasses import dataclass
+
+from minicpm_runtime.conversation import JsonObject, NamedTool, Request, Tool, ToolCall
+from minicpm_runtime.errors import InvalidRequestError
+
+FREEFORM_PARAMETER = "input"
+_NAME = re.compile(r'[^"<>\x00-\x1f]{1,256}')
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    name: str
+    arguments: str  # a JSON object
+
+
+class Toolbox:
+    def __init__(self, request: Request) -> None:
+        self.tools: dict[str, Tool] = {}
+        for index, tool in enumerate(request.tools):
+            name = flat_name(tool)
+            if not _NAME.fullmatch(name):
+                message = f'The tool name {name[:80]!r} must have 1 to 256 characters, without ", < or >.'
+                raise InvalidRequestError(message, f"tools[{index}].name")
+            if name in self.tools:
+                raise InvalidRequestError(f"Two tools are named {name!r}.", f"tools[{index}].name")
+            self.tools[name] = tool
+
+        choice = request.tool_choice
+        self.call_required = choice not in ("auto", "none")
+        self.several_calls = request.parallel_tool_calls and not isinstance(choice, NamedTool)
+        self.callable = {} if choice == "none" else self.tools
+        if isinstance(choice, NamedTool):
+            self.callable = self._named(choice)
+        elif self.call_required and not self.tools:
+            raise InvalidRequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
+
+    def _named(self, choice: NamedTool) -> dict[str, Tool]:
+        wanted = flat_name(choice)
+        if wanted in self.tools:
+            return {wanted: self.tools[wanted]}
+        namesakes = {name: tool for name, tool in self.tools.items() if tool.name == wanted}
+        if not namesakes:
+            raise InvalidRequestError(f"tool_choice names {wanted!r}, which is not among the tools.", "tool_choice")
+        return namesakes
+
+    def definitions(self) -> list[JsonObject]:
+        """In the form that transformers gives to chat templates."""
+        return [{"type": "function", "function": _definition(name, tool)} for name, tool in self.tools.items()]
+
+    def to_tool_call(self, call: Call) -> ToolCall:
+        tool = self.tools[call.name]
+        arguments = json.loads(call.arguments)[FREEFORM_PARAMETER] if tool.freeform else call.arguments
+        return ToolCall(f"call_{secrets.token_hex(12)}", tool.name, arguments, tool.namespace, tool.freeform)
+
+
+def flat_name(tool: Tool | ToolCall | NamedTool) -> str:
+    return f"{tool.namespace}__{tool.name}" if tool.namespace else tool.name
+
+
+def parameters_of(tool: Tool) -> JsonObject:
+    if not tool.freeform:
+        return tool.parameters or {"type": "object", "properties": {}}
+    text: JsonObject = {"type": "string"}
+    match tool.grammar:
+        case {"syntax": "regex", "definition": definition}:
+            text["pattern"] = f"^(?:{definition})$"
+        case {"definition": definition}:
+            text["description"] = f"Must follow this grammar:\n{definition}"
+    return {"type": "object", "properties": {FREEFORM_PARAMETER: text}, "required": [FREEFORM_PARAMETER]}
+
+
+def arguments_of(call: ToolCall) -> JsonObject:
+    """A past call's arguments. Broken ones are shown as they were, so that the model can try again."""
+    if call.freeform:
+        return {FREEFORM_PARAMETER: call.arguments}
+    try:
+        arguments = json.loads(call.arguments or "{}")
+    except (ValueError, RecursionError):
+        arguments = None
+    return arguments if isinstance(arguments, dict) else {"arguments": call.arguments}
+
+
+def _definition(name: str, tool: Tool) -> JsonObject:
+    described = {"description": tool.description} if tool.description else {}
+    return {"name": name, **described, "parameters": parameters_of(tool)}
