@@ -48,8 +48,8 @@ def check_request(protocol, body):
     exhaust(adapter(REQUEST_TYPES[protocol]).validate_python(body))
 
 
-def greeting(protocol, model="local", text="hi", **fields):
-    said = {"input": text} if protocol == RESPONSES else {"messages": [{"role": "user", "content": text}]}
+def greeting(protocol, model="local", words="hi", **fields):
+    said = {"input": words} if protocol == RESPONSES else {"messages": [{"role": "user", "content": words}]}
     return {"model": model, **said, **({"max_tokens": 100} if protocol == MESSAGES else {}), **fields}
 
 
@@ -138,6 +138,9 @@ class Callers:
         headers = {name: value for name, value in headers.items() if value is not None}
         async with self.session.request(method, self.url + path, headers=headers, **body) as response:
             return HttpReply(response.status, response.headers, await response.text())
+
+    def stream(self, protocol, body):
+        return self.session.post(self.url + ENDPOINTS[protocol], json=body, headers={"x-api-key": self.key})
 
     async def post(self, protocol, body, headers=None):
         """A successful reply is held to the SDK's own types."""

@@ -20,6 +20,7 @@ from minicpm_runtime.conversation import (
     ToolCall,
     ToolResult,
 )
+from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.gateway.protocols.codec import Decoded
 from minicpm_runtime.gateway.protocols.content import arrange, data_url, openai_media, thinks_at
 from minicpm_runtime.gateway.protocols.parsing import (
@@ -29,6 +30,7 @@ from minicpm_runtime.gateway.protocols.parsing import (
     CountOrUnlimited,
     Integer,
     NonNegative,
+    Positive,
     Probability,
     limit_nesting,
     parse,
@@ -173,7 +175,7 @@ class Body(Struct):
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
     max_tokens: CountOrUnlimited | None = None
-    max_completion_tokens: CountOrUnlimited | None = None
+    max_completion_tokens: Positive | None = None
     stop: str | list[str] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -200,10 +202,6 @@ class Body(Struct):
     thinking_budget_tokens: CountOrUnlimited | None = None
     chat_template_kwargs: TemplateArguments | None = None
 
-    def __post_init__(self) -> None:
-        if self.max_tokens == 0 or self.max_completion_tokens == 0:
-            raise ValueError("`max_tokens` and `max_completion_tokens` must be at least 1")
-
 
 BODY = msgspec.json.Decoder(Body)
 KNOWN = frozenset(Body.__struct_fields__)
@@ -213,6 +211,8 @@ UNSET_TEMPLATE = TemplateArguments()
 
 def decode_request(data: bytes) -> Decoded:
     body, fields = parse(BODY, data), parse(FIELDS, data)
+    if body.max_tokens == 0:
+        raise InvalidRequestError("max_tokens: Expected `int` >= 1, or -1 for no limit", "max_tokens")
     dropped = unread_fields(fields, KNOWN)
     if body.n and body.n > 1:
         dropped.append("n")

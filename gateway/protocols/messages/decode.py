@@ -1,9 +1,9 @@
 """A Messages request to the neutral conversation."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from minicpm_runtime.conversation import (
     JsonObject,
@@ -125,7 +125,7 @@ class OutputConfig(Struct):
 
 class Body(Struct):
     model: str
-    messages: list[Turn]
+    messages: Annotated[list[Turn], Meta(min_length=1)]
     system: str | list[Block] | None = None
     max_tokens: Positive | None = None
     tools: list[WireTool] | None = None

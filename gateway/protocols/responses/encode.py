@@ -42,6 +42,8 @@ def _as_issued(item: JsonObject, dropped: list[str]) -> JsonObject | None:
     sealed = item.get("encrypted_content") or ""
     if OUR_ID_MARK not in (item.get("id") or "") and not sealed.startswith(signatures.OUR_MARK):
         return item
+    if item.get("role") == "assistant" and isinstance(item.get("content"), list):
+        return {"role": "assistant", "content": "".join([part.get("text") or "" for part in item["content"]])}
     if item.get("type") != "reasoning":
         return {name: value for name, value in item.items() if name != "id"}
     text = "\n\n".join([part.get("text") or "" for part in item.get("summary") or ()])

@@ -65,6 +65,7 @@ class ResponsesWriter(Writer):
         self._item_id = ""
         self._pieces: list[str] = []
         self._scores: list[TokenLogprob] = []
+        self._indexes: dict[bytes, int] = {}
 
     def _identity(self) -> JsonObject:
         return {"id": self.id, "model": self.model, "previous_response_id": self.previous_id}
@@ -191,6 +192,7 @@ class ResponsesWriter(Writer):
             kind = frame["type"] = TEXT.decode(fields["type"])
             if kind == "response.created" and self._sequence:
                 continue
+            self._locate(kind, frame)
             if kind == "response.output_item.done":
                 self.output.append(fields["item"].copy())
             elif "response" in fields:
@@ -200,6 +202,15 @@ class ResponsesWriter(Writer):
             if kind.isprintable():
                 self._number(frame)
         return self._take()
+
+    def _locate(self, kind: str, frame: JsonObject) -> None:
+        """llama.cpp leaves out the indexes, without which OpenAI's SDK cannot follow a stream."""
+        if "output_index" in frame or not ("item" in frame or "item_id" in frame):
+            return
+        item_id = frame["item_id"] if "item_id" in frame else FIELDS.decode(frame["item"]).get("id", NULL)
+        frame["output_index"] = self._indexes.setdefault(bytes(item_id), len(self._indexes))
+        if kind.startswith(("response.content_part", "response.output_text", "response.reasoning_text")):
+            frame.setdefault("content_index", 0)
 
     def relay_whole(self, body: bytes) -> bytes:
         self.final = self._as_ours(body)

@@ -1,0 +1,105 @@
+import json
+
+import openai
+import pytest
+
+from minicpm_runtime.conversation import Message, Text
+from minicpm_runtime.errors import RequestFailedError
+from minicpm_runtime.events import Finished, Usage
+from minicpm_runtime.gateway.protocols.reply import Reply
+from minicpm_runtime.gateway.protocols.responses import RESPONSES as CODEC
+from minicpm_runtime.gateway.stored_responses import StoredResponses
+from support.gateway import CHAT, RESPONSES, greeting, running_gateway, upstream_config
+from support.upstreams import FORMATS, refusal
+
+
+@pytest.mark.parametrize("served", FORMATS)
+@pytest.mark.parametrize("stream", [False, True])
+async def test_each_turn_carries_all_the_history(gateway, upstream, served, stream):
+    upstream.script, previous = [["First reply"], ["Second reply"], ["Third reply"]], None
+    for words in ("My word is plum", "And pear", "Which words?"):
+        body = greeting(
+            RESPONSES, served, words, previous_response_id=previous, stream=stream, instructions=words[::-1]
+        )
+        reply = await gateway.post(RESPONSES, body)
+        response = reply.frames[-1]["response"] if stream else reply.json
+        assert response["previous_response_id"] == previous
+        previous = response["id"]
+    sent = json.dumps(upstream.last)
+    story = ["My word is plum", "First reply", "And pear", "Second reply", "Which words?"]
+    assert sorted(story, key=sent.index) == story
+    assert "previous_response_id" not in sent and "mulp" not in sent
+    assert (await gateway.openai().responses.retrieve(previous)).output_text == "Third reply"
+
+
+async def test_an_item_reference_brings_back_its_item(gateway, local):
+    first = await gateway.openai().responses.create(model="local", input="hi")
+    await gateway.post(RESPONSES, greeting(RESPONSES, words=[{"type": "item_reference", "id": first.output[0].id}]))
+    assert local.requests[1].messages == [Message("assistant", [Text("ok")])]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"previous_response_id": "resp_unknown"}, "previous_response_id"),
+        ({"input": [{"type": "item_reference", "id": "msg_unknown"}]}, "input"),
+        ({"input": [{"id": "msg_unknown"}]}, "input"),
+        ({"input": [{"type": "compaction", "encrypted_content": "x"}, {"role": "user", "content": "hi"}]}, "input"),
+        ({"conversation": "conv_1"}, "conversation"),
+        ({"background": True}, "background"),
+    ],
+)
+@pytest.mark.parametrize("served", ["local", CHAT])
+async def test_history_that_we_lack_is_refused(gateway, served, fields, param):
+    reply = await gateway.post(RESPONSES, greeting(RESPONSES, served) | fields)
+    assert (reply.status, reply.json["error"]["param"]) == (400, param)
+
+
+async def test_a_responses_upstream_keeps_its_own_conversations_and_compacts(gateway, upstream):
+    assert (await gateway.post(RESPONSES, greeting(RESPONSES, RESPONSES, conversation="conv_1"))).status == 200
+    assert upstream.last["conversation"] == "conv_1"
+    upstream.script = [refusal(200, {"object": "response.compaction", "output": []})]
+    reply = await gateway.send("POST", "/v1/responses/compact", json=greeting(RESPONSES, RESPONSES))
+    assert (reply.json["object"], upstream.received[-1].path) == ("response.compaction", "/v1/responses/compact")
+    assert (await gateway.send("POST", "/v1/responses/compact", json=greeting(RESPONSES, CHAT))).status == 400
+
+
+async def test_unstored_and_deleted_responses_are_gone(gateway):
+    responses = gateway.openai().responses
+    unstored = await responses.create(model="local", input="hi", store=False)
+    deleted = await responses.create(model="local", input="hi")
+    await responses.delete(deleted.id)
+    for response in (unstored, deleted):
+        with pytest.raises(openai.BadRequestError):
+            await responses.create(model="local", input="Which word?", previous_response_id=response.id)
+        with pytest.raises(openai.NotFoundError):
+            await responses.retrieve(response.id)
+
+
+async def test_a_conversation_stays_with_the_model_that_answered(upstream):
+    route = f'[routes.any]\nid = "any"\ntype = "random"\ntargets = {json.dumps(FORMATS)}\nseed = 1'
+    async with running_gateway(upstream_config(upstream.url) + route) as gateway:
+        previous = None
+        for _ in range(8):
+            previous = (await gateway.post(RESPONSES, greeting(RESPONSES, "any", previous_response_id=previous))).json[
+                "id"
+            ]
+    assert len({request.path for request in upstream.received}) == 1
+
+
+def test_the_least_recently_used_response_makes_room():
+    store = StoredResponses(max_bytes=40_000)
+
+    def add():
+        turn = store.resume(json.dumps({"model": "m", "input": "x" * 10_000}).encode())
+        writer = CODEC.writer(CODEC.decode_request(turn.body))
+        writer.whole(Reply([Text("ok")], Finished("stop", Usage())))
+        store.keep(turn, writer, None)
+        return writer.id
+
+    first, second, _ = add(), add(), add()
+    store.get(first)
+    add()
+    assert store.get(first)
+    with pytest.raises(RequestFailedError):
+        store.get(second)
