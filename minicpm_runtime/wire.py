@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.events import Event
+from minicpm_runtime.worker.options import AdapterInfo, MemoryStats
 
 # Gateway to worker, as JSON over ZeroMQ: a schema may hold integers that MessagePack cannot.
 
@@ -47,13 +47,13 @@ class Loading(Struct, tag=True):
 
 class Ready(Struct, tag=True):
     address: Address | None = None
-    adapter: JsonObject | None = None
+    adapter: AdapterInfo | None = None
     context_window: int | None = None
-    memory: JsonObject | None = None
+    memory: MemoryStats | None = None
 
 
 class Pulse(Struct, tag=True):
-    memory: JsonObject | None = None
+    memory: MemoryStats | None = None
 
 
 class Fatal(Struct, tag=True):
@@ -74,8 +74,8 @@ class ProcessStatus(Struct, frozen=True):
     state: State = "loading"
     pid: int | None = None
     loaded_percent: int = 0
-    adapter: JsonObject | None = None
-    memory: JsonObject | None = None
+    adapter: AdapterInfo | None = None
+    memory: MemoryStats | None = None
     context_window: int | None = None
     restarts: int = 0
     last_error: str | None = None

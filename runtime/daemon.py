@@ -12,7 +12,7 @@ from pathlib import Path
 import structlog
 
 from minicpm_runtime.errors import ConfigError, MiniCPMError
-from minicpm_runtime.runtime.home import api_key, home
+from minicpm_runtime.runtime.home import KEY_VARIABLE, api_key, home
 from minicpm_runtime.runtime.instance import Record, claim
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.plan import Plan, Wishes, make_plan, obtain_models
@@ -112,7 +112,7 @@ def greeting(plan: Plan, record: Record, listening: Listening) -> str:
     lines = [f"Serving at {record.url}/v1"]
     for worker in record.workers:
         assert worker.adapter
-        adapter = f"{worker.adapter['name']}, {worker.adapter['backend']}"
+        adapter = f"{worker.adapter.name}, {worker.adapter.backend}"
         lines.append(f"  {worker.model} on {adapter}, with a window of {worker.context_window:,} tokens")
     body = {
         "model": plan.text_model or next(iter(plan.config.routes)),
@@ -131,6 +131,6 @@ def greeting(plan: Plan, record: Record, listening: Listening) -> str:
 
 def key_expression() -> str:
     """Shell text that gives the key, in any terminal, without the key itself appearing in a log."""
-    if os.environ.get("MINICPM_RUNTIME_API_KEY"):
-        return "$MINICPM_RUNTIME_API_KEY"
+    if os.environ.get(KEY_VARIABLE, "").strip():
+        return f"${KEY_VARIABLE}"
     return f"$(cat {shlex.quote(str(home() / 'key'))})"

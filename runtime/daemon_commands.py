@@ -8,7 +8,7 @@ from typer import Exit, Option
 from minicpm_runtime.errors import MiniCPMError
 
 ConfigFlag = Annotated[Path | None, Option(help="A TOML file of clients, targets and routes.")]
-AdapterFlag = Annotated[str | None, Option(help="Part of the name of the GPU to use.")]
+AdapterFlag = Annotated[str | None, Option(help="The GPU to use: its index, or part of its name.")]
 MemoryFlag = Annotated[int | None, Option(min=1, help="The GPU memory that a worker may use.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 

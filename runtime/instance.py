@@ -31,9 +31,9 @@ class Record(msgspec.Struct):
             if process.pid:
                 facts.append(f"pid {process.pid}")
             if process.adapter:
-                facts.append(process.adapter["name"] + (" (software)" if process.adapter["software"] else ""))
+                facts.append(process.adapter.name + (" (software)" if process.adapter.software else ""))
             if process.memory:
-                held, budget = (process.memory[name] // 2**20 for name in ("held_bytes", "budget_bytes"))
+                held, budget = process.memory.held_bytes // 2**20, process.memory.budget_bytes // 2**20
                 facts.append(f"{held:,} of {budget:,} MiB, window {process.context_window:,}")
             lines.append(f"  {process.model or process.role}: {', '.join(facts)}")
             if process.last_error:

@@ -8,8 +8,8 @@ import structlog
 from msgspec import Struct
 
 from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.gateway.config import Config, parse_config, read_config
-from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS
+from minicpm_runtime.gateway.config import Config, load_config, parse_config
+from minicpm_runtime.manifests import DAEMON_DEFAULT
 from minicpm_runtime.runtime.child import spawn
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.progress import terminal_progress
@@ -51,6 +51,11 @@ class Plan(Struct, frozen=True):
         )
 
 
+def read_config(path: Path) -> str:
+    load_config(path)
+    return path.read_text("utf-8-sig")
+
+
 def make_plan(wishes: Wishes) -> Plan:
     backend = os.environ.get("MINICPM_RUNTIME_BACKEND") or "webgpu"
     if backend != "webgpu":
@@ -69,15 +74,9 @@ def make_plan(wishes: Wishes) -> Plan:
 
 
 def _check_models(names: list[str], vision_model: str | None) -> None:
-    if vision := vision_model or next((name for name in names if name in MODELS and MODELS[name].role != "text"), None):
+    roles = {name: Store().role(name) for name in names}  # refuses a name that the store does not know
+    if vision := vision_model or next((name for name, role in roles.items() if role == "vision"), None):
         raise ConfigError(f"{vision}: this version runs no vision model; take it out of the flags and the config")
-    known = Store().names()
-    for name in names:
-        if name not in known:
-            raise ConfigError(
-                f"no model is called {name!r}; use one of {', '.join(known)}, "
-                "or add a file of your own with `minicpm-runtime approve PATH --name NAME`"
-            )
 
 
 def obtain_models(plan: Plan) -> None:
@@ -95,4 +94,4 @@ async def probe(model: str, options: EngineOptions) -> str:
     async with spawn("adapter check", "minicpm_runtime.worker.probe", ProbeSpec(model, options)) as child:
         report = await child.next_report(PROBE_SECONDS)
     assert isinstance(report, Ready) and report.adapter
-    return str(report.adapter["name"])
+    return report.adapter.name

@@ -98,9 +98,9 @@ class Supervised:
             memory=ready.memory,
             context_window=ready.context_window,
         )
-        if ready.adapter and ready.adapter["software"]:
+        if ready.adapter and ready.adapter.software:
             log.warning(
-                f"{ready.adapter['name']} is a software adapter: the model runs on the CPU, and slowly. "
+                f"{ready.adapter.name} is a software adapter: the model runs on the CPU, and slowly. "
                 "If this machine has a GPU, install its driver."
             )
         if self.started.done():

@@ -2,8 +2,6 @@
 
 from contextlib import suppress
 
-import msgspec
-
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.runtime.download import NetworkError
 from minicpm_runtime.runtime.sources import locate
@@ -22,7 +20,7 @@ def probe(tether: Tether, spec: ProbeSpec) -> None:
         header = locate(spec.model).header()
     if header:
         check_fit(header, spec.options)
-    tether.report(Ready(adapter=msgspec.to_builtins(adapter)))
+    tether.report(Ready(adapter=adapter))
 
 
 if __name__ == "__main__":

@@ -153,16 +153,14 @@ def serve(tether: Tether, spec: WorkerSpec) -> None:
     engine = model.engine
     generate, count, address = bind(Path(spec.socket_folder))
     threading.Thread(target=answer_counts, args=(model, count), name="counts", daemon=True).start()
-    tether.report(
-        Ready(address, msgspec.to_builtins(engine.adapter), engine.context_window, msgspec.to_builtins(engine.memory()))
-    )
+    tether.report(Ready(address, engine.adapter, engine.context_window, engine.memory()))
     generator = Generator(model, generate)
     next_pulse = 0.0
     while True:
         generator.turn()
         # The pulse comes from the thread that owns the device, so that a stuck driver shows as silence.
         if (now := time.monotonic()) >= next_pulse:
-            tether.report(Pulse(msgspec.to_builtins(engine.memory())))
+            tether.report(Pulse(engine.memory()))
             next_pulse = now + PULSE_SECONDS / 2
 
 

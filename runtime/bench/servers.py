@@ -44,8 +44,9 @@ async def own_daemon(plan: Plan) -> AsyncIterator[Server]:
     """The same processes as `start` runs, without its lock, so that a running daemon is no obstacle."""
     spec = plan.gateway_spec(Listening(port=0).checked(), secrets.token_urlsafe())
     async with Supervisor(spec, plan.options) as supervisor:
-        adapter = next(iter(supervisor.workers.values())).status.adapter or {}
-        yield Server(spec.listening.url, spec.key, f"{adapter['name']}, {adapter['backend']}")
+        adapter = next(iter(supervisor.workers.values())).status.adapter
+        assert adapter
+        yield Server(spec.listening.url, spec.key, f"{adapter.name}, {adapter.backend}")
 
 
 @asynccontextmanager

@@ -1,0 +1,71 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.runtime.daemon_commands import seconds
+from support.daemon import Installation
+
+
+def refusal(result):
+    """The one line that a failed command ends with."""
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert result.stderr.count("error: ") == 1
+    assert result.stderr.splitlines()[-1].startswith("error: ")
+    return result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--model", "tinny"], "Did you mean tiny?"),
+        (["--vision-model", "minicpm-v-4.6"], "runs no vision model"),
+        (["--model", "minicpm-v-4.6"], "runs no vision model"),
+        (["--config", "absent.toml"], "absent.toml: cannot read"),
+        (["--model", "tiny", "--tls-cert", "a.pem"], "--tls-key"),
+        (["--model", "tiny", "--adapter", "no such card"], "no such card"),
+        (["--model", "tiny", "--gpu-memory-mb", "1"], "memory"),
+    ],
+)
+def test_a_bad_start_gets_one_clear_line(installation, flags, advice):
+    assert advice in refusal(installation.run("start", "--port", 0, *flags))
+
+
+def test_a_busy_port_is_refused_before_any_download(installation):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        assert f"port {port} on 127.0.0.1 is in use" in refusal(
+            installation.run("start", "-p", port, HF_HUB_OFFLINE="1")
+        )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="hides the Vulkan drivers")
+def test_a_missing_adapter_is_refused_before_any_download(installation):
+    hidden = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"], "absent.json")
+    assert "mesa-vulkan-drivers" in refusal(installation.run("start", "-p", 0, HF_HUB_OFFLINE="1", **hidden))
+
+
+def test_a_changed_file_fails_the_dry_run_and_the_start(tmp_path):
+    installation = Installation(tmp_path).with_model()
+    assert installation.run("start", "--model", "tiny", "--dry-run").stdout.endswith("server OK: minicpm, tiny\n")
+    installation.model_path.write_bytes(installation.model_path.read_bytes()[:-100])
+    for flag in ("--dry-run", "--port=0"):
+        assert str(installation.model_path) in refusal(installation.run("start", "--model", "tiny", flag))
+
+
+def test_help_and_version_import_nothing_heavy(installation):
+    assert installation.run("-V").stdout.startswith("minicpm-runtime 0.")
+    code = "import sys, minicpm_runtime.runtime.cli; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"aiohttp", "huggingface_hub", "numpy", "wgpu", "zmq"} & set(modules)
+
+
+def test_durations():
+    readings = {"30": 30, "30s": 30, "500ms": 0.5, "1m 30s": 90, "1m30s": 90, " 1.5 h ": 5400}
+    assert {text: seconds("--flag", text) for text in readings} == readings
+    for text in ("", "soon", "-1", "1 2", "3d", "nan"):
+        with pytest.raises(MiniCPMError, match="--flag"):
+            seconds("--flag", text)

@@ -1,0 +1,78 @@
+import signal
+import socket
+import tempfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import openai
+import psutil
+import pytest
+
+from support.daemon import is_gone, wait_for
+
+
+@pytest.fixture
+def scratch():
+    """A temporary folder for the daemon, with a path short enough for a socket's."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def test_ctrl_c_ends_a_stream_with_an_error_and_leaves_nothing(installation, scratch):
+    with installation.start(TMPDIR=str(scratch)) as daemon:
+        stream, children = daemon.stream_under_way(), daemon.children()
+        daemon.press_ctrl_c()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert daemon.process.wait(30) == 0
+    assert all(map(is_gone, children))
+    assert list(scratch.iterdir()) == []
+    assert "Traceback" not in daemon.log
+    assert installation.run("status").returncode == 1
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_stopping_while_the_model_loads_leaves_nothing(installation, scratch, ending):
+    with installation.start(wait=False, TMPDIR=str(scratch)) as daemon:
+        children = wait_for(lambda: len(found := daemon.children()) == 2 and found)
+        daemon.process.send_signal(ending)
+        assert daemon.process.wait(30) == 0
+    assert all(map(is_gone, children))
+    assert list(scratch.iterdir()) == []
+    assert "Traceback" not in daemon.log
+
+
+def test_stop_lets_a_stream_finish(installation):
+    with installation.start("--shutdown-timeout", "2m") as daemon:
+        stream, children = daemon.stream_under_way(300), daemon.children()
+        worker = psutil.Process(daemon.worker()["pid"])
+        worker.suspend()
+        daemon.process.terminate()
+        wait_for(lambda: daemon.record()["state"] == "stopping")
+        wait_for(lambda: refuses_connections(daemon.url))
+        worker.resume()
+        assert list(stream)[-1].usage.completion_tokens == 300
+        assert daemon.process.wait(30) == 0
+    assert all(map(is_gone, children))
+
+
+def test_a_killed_supervisor_leaves_no_orphan_socket_or_lock(installation, scratch):
+    with installation.start(TMPDIR=str(scratch)) as daemon:
+        stream, children, port = daemon.stream_under_way(), daemon.children(), urlsplit(daemon.url).port
+        assert list(scratch.iterdir())
+        daemon.process.kill()
+        wait_for(lambda: all(map(is_gone, children)))
+        stream.close()
+    assert list(scratch.iterdir()) == []
+    assert installation.run("status").returncode == 1
+    with installation.start(port=port) as daemon:
+        assert daemon.ask().usage.completion_tokens == 4
+        children = daemon.children()
+        assert "Stopped" in installation.run("stop").stdout
+        assert all(map(is_gone, children))
+        assert daemon.process.wait(30) == 0
+
+
+def refuses_connections(url):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", urlsplit(url).port)) != 0
