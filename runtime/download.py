@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
-from huggingface_hub import HfApi, constants, get_session, hf_hub_url
+from huggingface_hub import HfApi, constants, get_session
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]
 
@@ -148,7 +148,7 @@ def repo_files(repo: str, revision: str | None, token: str | None) -> dict[str, 
 
 
 def _hub_url(repo: str, name: str, revision: str | None) -> str:
-    return hf_hub_url(repo, name, revision=revision, endpoint=constants.ENDPOINT)
+    return f"{constants.ENDPOINT}/{repo}/resolve/{quote(revision or 'main', safe='')}/{quote(name)}"
 
 
 def _host(url: str) -> str:

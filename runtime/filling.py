@@ -14,11 +14,15 @@ from minicpm_runtime.worker.files.checkpoint_config import CheckpointConfig
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 
 
+def origin_of(files: Sequence[RemoteFile]) -> str:
+    return tag(*(file.sha256 or (file.version, file.size) for file in files))
+
+
 def fill_by_download(
     slot: Slot, files: Sequence[RemoteFile], profile: Profile | None, progress: Progress
 ) -> StoredModel:
     """`profile` is the manifest's. Without one, the files are checked as a person's own are."""
-    origin = tag(*(file.sha256 or (file.version, file.size) for file in files))
+    origin = origin_of(files)
     with slot.changing(progress):
         if model := slot.current(origin, progress):
             return model

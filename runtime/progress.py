@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# Called with a stage ("wait", "download", "verify" or "convert"), the bytes done and the total. Raise to cancel.
+# Called with a stage (a key of _LABELS), the bytes done and the total. Raise to cancel.
 Progress = Callable[[str, int, int], None]
 
 _LABELS = {
@@ -11,6 +11,7 @@ _LABELS = {
     "download": "Downloading",
     "verify": "Verifying",
     "convert": "Converting",
+    "upload": "Loading onto the GPU",
 }
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import filelock
 import msgspec
@@ -35,7 +36,7 @@ class _Versioned(msgspec.Struct, frozen=True):
 
 
 class Record(_Versioned, frozen=True):
-    files: tuple[RecordedFile, ...]  # the model, then its projector if it has one
+    files: Annotated[tuple[RecordedFile, ...], msgspec.Meta(min_length=1)]  # the model, then any projector
     profile: Profile
     origin: str  # stands for the content that the files came from
 
@@ -78,7 +79,7 @@ class Slot:
             return msgspec.json.decode(data, type=Record)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (OSError, ValueError) as error:
+        except (OSError, UnicodeError, msgspec.DecodeError) as error:
             raise ChangedError(f"The record {path} is damaged ({error}).") from error
 
     def paths(self, record: Record) -> list[Path]:
@@ -110,6 +111,8 @@ class Slot:
 
     def commit(self, files: Sequence[RecordedFile], profile: Profile, origin: str) -> StoredModel:
         """The one step that makes files loadable. What they replace is deleted only afterwards."""
+        with suppress(ChangedError):
+            self.record()  # refuses to overwrite a newer release's
         record = Record(RECORD_VERSION, tuple(files), profile, origin)
         write_atomically(self.folder / "record.json", msgspec.json.format(msgspec.json.encode(record)))
         paths = self.paths(record)

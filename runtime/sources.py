@@ -15,7 +15,7 @@ from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.profile import Profile
 from minicpm_runtime.runtime.admission import declared_profile
 from minicpm_runtime.runtime.download import NetworkError, RemoteFile, hub_location, pinned_files, repo_files
-from minicpm_runtime.runtime.filling import fill_by_download, fill_from_checkpoint
+from minicpm_runtime.runtime.filling import fill_by_download, fill_from_checkpoint, origin_of
 from minicpm_runtime.runtime.progress import Progress, no_progress
 from minicpm_runtime.runtime.slot import Slot
 from minicpm_runtime.runtime.store import Store, StoredModel, local_model
@@ -173,11 +173,11 @@ class _Remote(Source):
             raise
 
     def header(self) -> GgufFile | None:
-        slot = self._slot(Store())
+        slot, files = self._slot(Store()), self._files
         with suppress(ModelFileError):
-            if record := slot.record():
+            if (record := slot.record()) and (files is None or record.origin == origin_of(files)):
                 return GgufFile.open(slot.paths(record)[0])
-        return self._files[0].header() if self._files and len(self._files) == 1 else None
+        return files[0].header() if files and len(files) == 1 else None
 
     def _fetch(self, store: Store, progress: Progress) -> StoredModel:
         if self._files is None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.runtime.home import write_atomically
@@ -71,7 +72,7 @@ def _settle(path: Path, fingerprint: _Fingerprint) -> bool:
     if os.name != "posix" or fingerprint.ctime_ns % _CLOCK_TICK_NS == 0:
         return False
     age_ns = time.time_ns() - fingerprint.ctime_ns
-    if age_ns < 0:
+    if age_ns < 0 or in_memory(path):
         return False
     # A second change within the tick of the last one would get the same stamp, so let that tick pass.
     time.sleep(max(0, 3 * _CLOCK_TICK_NS - age_ns) / 1e9)
@@ -79,3 +80,10 @@ def _settle(path: Path, fingerprint: _Fingerprint) -> bool:
     with suppress(OSError), path.open("rb") as stream:
         os.fsync(stream.fileno())
     return True
+
+
+def in_memory(path: Path) -> bool:
+    """Such a file system stamps no write through a memory map."""
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost is not None and innermost.fstype in ("tmpfs", "ramfs")

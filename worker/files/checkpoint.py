@@ -79,7 +79,7 @@ class Checkpoint:
         def chunks(name: str, weight: _Weight) -> Iterator[NDArray[Any]]:
             nonlocal done
             rotated = name.endswith(("attn_q.weight", "attn_k.weight"))
-            for rows in _read_rows(weight, self._config.head_size):
+            for rows in _read_rows(weight, self._config.head_size if rotated else 1):
                 converted = _encode(rows, weight)
                 yield _interleave_halves(converted, self._config.head_size) if rotated else converted
                 done += rows.nbytes
@@ -138,9 +138,9 @@ def _shard_tensors(shard: Path) -> Iterator[TensorInfo]:
         yield TensorInfo(name, entry["dtype"], tuple(entry["shape"]), start + first, end - first)
 
 
-def _read_rows(weight: _Weight, head_size: int) -> Iterator[NDArray[Any]]:
+def _read_rows(weight: _Weight, multiple: int) -> Iterator[NDArray[Any]]:
     source = weight.source
-    step = head_size * max(1, _CHUNK_WEIGHTS // (head_size * source.shape[-1]))  # whole heads
+    step = multiple * max(1, _CHUNK_WEIGHTS // (multiple * source.shape[-1]))
     with weight.shard.open("rb") as stream:
         stream.seek(source.offset)
         for first in range(0, source.rows, step):

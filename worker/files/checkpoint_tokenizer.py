@@ -6,20 +6,13 @@ from typing import Any
 
 import msgspec
 from gguf import TokenType
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from minicpm_runtime.errors import ModelFileError
+from minicpm_runtime.worker.chat.tokenizer import SPLITS, pre_tokenizer
 from minicpm_runtime.worker.files.checkpoint_config import CheckpointConfig, GenerationConfig, read_settings, read_text
 from minicpm_runtime.worker.files.llama import STOP_IDS_KEY, unsupported
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-SPLIT_PATTERNS = {
-    "minicpm5": [r"\p{N}{1,3}", _WORDS % r"\p{N}+"],
-    "llama-bpe": [_WORDS % r"\p{N}{1,3}"],
-    "smollm": [r"\p{N}", _GPT2],
-    "gpt-2": [_GPT2],
-}
 # Every split in common use cuts this text in its own way.
 _PROBE = "We'LL see   12345678 fooBar_baz(x);\r\n\n\t$y  \n /a/b\n/c 3.14 你好，世界 かなカナ e\u0301té ½٣ 🙂! it's  "
 
@@ -142,12 +135,10 @@ def _split_label(folder: Path, tokenizer: Tokenizer) -> str:
     if tokenizer.normalizer and tokenizer.normalizer.normalize_str(_PROBE) != _PROBE:
         raise unsupported(folder, f"a tokenizer that rewrites its text ({type(tokenizer.normalizer).__name__})")
     pieces = tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE) if tokenizer.pre_tokenizer else None
-    for label, patterns in SPLIT_PATTERNS.items():
-        steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-        bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        if pre_tokenizers.Sequence([*steps, bytewise]).pre_tokenize_str(_PROBE) == pieces:
+    for label in SPLITS:
+        if pre_tokenizer(label).pre_tokenize_str(_PROBE) == pieces:
             return label
-    raise unsupported(folder, f"a pre-tokenizer other than {', '.join(SPLIT_PATTERNS)}")
+    raise unsupported(folder, f"a pre-tokenizer other than {', '.join(SPLITS)}")
 
 
 def _merges(folder: Path, tokenizer: Tokenizer) -> list[str]:

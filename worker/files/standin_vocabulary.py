@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+from minicpm_runtime.worker.chat.tokenizer import pre_tokenizer
 
 FULL_SIZE = 130_560
 _UNUSED_AT_FULL_SIZE = 478
@@ -24,7 +26,6 @@ _LAST_TOKENS = [
     *("<|execute_start|>", "<|execute_end|>", "/think", "/no_think"),
 ]
 _PUBLISHED_IDS = {"user": 8448, "system": 17261, "ĊĊ": 130063, "assistant": 130071}
-_TRAINING_SPLIT = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _TRAINING_CHARACTERS_PER_TOKEN = 32
 
 Merge = tuple[str, str]
@@ -69,12 +70,7 @@ def vocabulary_metadata(size: int) -> dict[str, Any]:
 def _merges(size: int, alphabet: list[str]) -> Iterator[Merge]:
     """Merges learned from real text, and then as many made-up words as it takes."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_TRAINING_SPLIT), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    tokenizer.pre_tokenizer = pre_tokenizer("minicpm5")
     trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, max_token_length=24, show_progress=False)
     tokenizer.train_from_iterator(_training_text(size * _TRAINING_CHARACTERS_PER_TOKEN), trainer)
     learned: list[Merge] = [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]]
