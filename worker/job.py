@@ -29,6 +29,7 @@ class Steer:
     """A listener's say in what comes next. The engine drops whatever it had computed ahead."""
 
     stop: bool = False
+    retract: bool = False  # takes back the token just reported
     forced: Sequence[int] = ()  # appended without sampling or being reported back; they count toward max_tokens
     allowed: TokenMask | None = None  # holds for the next sampled token only
     sampling: Sampling | None = None  # holds from now on

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -70,11 +71,10 @@ def pick(adapters: Sequence[Description], wanted: str | None) -> int:
 
 @cache
 def _enumerate() -> tuple[int, list[wgpu.GPUAdapter]]:
-    try:
-        # Leaving OpenGL out spares its start-up time and its complaints about a missing display.
+    # OpenGL and Mesa's layer for sorting devices both look for a display, and complain where there is none.
+    os.environ.setdefault("NODEVICE_SELECT", "1")
+    with suppress(RuntimeError):  # raised where the host program has set wgpu up already
         set_instance_extras(backends=["Primary"], flags=["DiscardHalLabels"])
-    except RuntimeError:
-        pass  # the host program has set wgpu up already
     adapters = wgpu.gpu.enumerate_adapters_sync()
     return os.getpid(), [adapter for adapter in adapters if adapter.info["backend_type"] in BACKENDS]
 

@@ -1,0 +1,122 @@
+// Turns GGUF rows into the stripes of format.wgsl. A thread takes one octet of one quad.
+
+#include "format.wgsl"
+
+struct Upload {
+    first_quad: u32,
+    rows: array<u32>,
+}
+
+var<storage, read> upload: Upload;
+var<storage, read_write> stripes: array<vec4u>;
+
+const FORMAT = {{ format }};
+
+// Blocks of 34 and 210 bytes start on any even address.
+fn halfword(address: u32) -> u32 {
+    return (upload.rows[address / 4u] >> (address % 4u * 8u)) & 0xFFFFu;
+}
+
+fn four_bytes(address: u32) -> u32 {
+    return halfword(address) | (halfword(address + 2u) << 16u);
+}
+
+fn byte(address: u32) -> u32 {
+    return (upload.rows[address / 4u] >> (address % 4u * 8u)) & 0xFFu;
+}
+
+// Each type gives `codes`, four columns as a byte each, and `scales`, the scale word that starts at a column.
+// `row` is the row's address.
+#if type == "Q8_0"
+fn codes(row: u32, column: u32) -> u32 {
+    return four_bytes(row + column / 32u * 34u + 2u + column % 32u) ^ 0x80808080u;
+}
+
+fn scales(row: u32, column: u32) -> u32 {
+    let next = min(column + 32u, WIDTH - 32u);
+    return halfword(row + column / 32u * 34u) | (halfword(row + next / 32u * 34u) << 16u);
+}
+#elif type == "Q6_K"
+fn codes(row: u32, column: u32) -> u32 {
+    let block = row + column / 256u * 210u;
+    let half = column % 256u / 128u;
+    let low = four_bytes(block + half * 64u + column % 64u) >> (column % 128u / 64u * 4u);
+    let high = four_bytes(block + 128u + half * 32u + column % 32u) >> (column % 128u / 32u * 2u);
+    return (low & 0x0F0F0F0Fu) | ((high & 0x03030303u) << 4u);
+}
+
+fn scales(row: u32, column: u32) -> u32 {
+    let block = row + column / 256u * 210u;
+    let factors = unpack4xI8(halfword(block + 192u + column % 256u / 16u)).xy;
+    return pack2x16float(vec2f(factors) * unpack2x16float(halfword(block + 208u)).x);
+}
+#elif type in ("Q4_K", "Q5_K")
+const BLOCK_BYTES = 144u + 32u * FORMAT.high_bits;
+
+fn codes(row: u32, column: u32) -> u32 {
+    let block = row + column / 256u * BLOCK_BYTES;
+    let part = column % 256u / 32u;
+    let low = four_bytes(block + BLOCK_BYTES - 128u + part / 2u * 32u + column % 32u) >> (part % 2u * 4u);
+    let high = four_bytes(block + 16u + column % 32u) >> part;
+    return (low & 0x0F0F0F0Fu) | ((high & (FORMAT.high_bits * 0x01010101u)) << 4u);
+}
+
+fn scales(row: u32, column: u32) -> u32 {
+    let block = row + column / 256u * BLOCK_BYTES;
+    let part = column % 256u / 32u;
+    let front = vec2u(byte(block + 4u + part % 4u), byte(block + 8u + part % 4u));
+    let back = byte(block + 12u + part % 4u);
+    // Of the eight six-bit pairs, the last four keep their top bits above the first four.
+    let late = vec2u(back & 15u, back >> 4u) | ((front >> vec2u(6u)) << vec2u(4u));
+    let factors = select(front & vec2u(63u), late, part >= 4u);
+    return pack2x16float(vec2f(factors) * unpack2x16float(four_bytes(block)) * vec2f(1.0, -1.0));
+}
+#endif
+
+fn plane_bits(row: u32, octet: u32, plane: u32) -> u32 {
+#if type in ("F32", "F16")
+    return upload.rows[row / 4u + octet * FORMAT.planes + plane];
+#elif type == "Q8_0"
+    return codes(row, octet * 8u + plane * 4u);
+#else
+    return (codes(row, octet * 8u) & 0x0F0F0F0Fu) | ((codes(row, octet * 8u + 4u) & 0x0F0F0F0Fu) << 4u);
+#endif
+}
+
+#if type in ("Q5_K", "Q6_K")
+fn high_bits(row: u32, octet: u32) -> u32 {
+    var bits = 0u;
+    for (var half = 0u; half < 2u * octets_per_high_word(FORMAT); half++) {
+        let high = (codes(row, octet * 8u + half * 4u) >> 4u) & 0x03030303u;
+        bits |= high << high_shift(FORMAT, half / 2u, half % 2u);
+    }
+    return bits;
+}
+#endif
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3u) {
+    let octet = id.x;
+    if octet >= OCTETS { return; }
+    let rows = (id.y * 4u + vec4u(0u, 1u, 2u, 3u)) * ROW_BYTES;
+    let stripe = (upload.first_quad + id.y) * STRIPE;
+    for (var plane = 0u; plane < FORMAT.planes; plane++) {
+        stripes[stripe + plane * OCTETS + octet] = vec4u(
+            plane_bits(rows.x, octet, plane), plane_bits(rows.y, octet, plane),
+            plane_bits(rows.z, octet, plane), plane_bits(rows.w, octet, plane),
+        );
+    }
+#if type in ("Q5_K", "Q6_K")
+    if octet % octets_per_high_word(FORMAT) == 0u {
+        stripes[stripe + high_word(FORMAT, octet)] =
+            vec4u(high_bits(rows.x, octet), high_bits(rows.y, octet), high_bits(rows.z, octet), high_bits(rows.w, octet));
+    }
+#endif
+#if type not in ("F32", "F16")
+    if octet % octets_per_scale_word(FORMAT) == 0u {
+        let column = octet * 8u;
+        stripes[stripe + scale_word(FORMAT, octet)] =
+            vec4u(scales(rows.x, column), scales(rows.y, column), scales(rows.z, column), scales(rows.w, column));
+    }
+#endif
+}

@@ -1,0 +1,173 @@
+"""A model on a GPU, serving many jobs at once. One thread owns it."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self
+
+import wgpu
+
+from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
+from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.worker.gpu.adapters import AdapterChoice, choose_adapter
+from minicpm_runtime.worker.gpu.budget import Budget, make_budget
+from minicpm_runtime.worker.gpu.device import Limits, shared_device
+from minicpm_runtime.worker.gpu.memory import Memory
+from minicpm_runtime.worker.gpu.runner import Runner
+from minicpm_runtime.worker.gpu.self_test import self_test
+from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
+from minicpm_runtime.worker.gpu.workspace import Workspace
+from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Job
+from minicpm_runtime.worker.options import EngineOptions, MemoryStats
+from minicpm_runtime.worker.pace import CHUNK_SECONDS, Pace
+from minicpm_runtime.worker.page_cache import PageCache
+from minicpm_runtime.worker.scheduler import Scheduler
+from minicpm_runtime.worker.step import Choice, Span, Step
+
+
+@dataclass(frozen=True)
+class Hardware:
+    adapter: AdapterChoice
+    limits: Limits
+    tuning: Tuning
+
+    @classmethod
+    def detect(cls, options: EngineOptions) -> Self:
+        adapter = choose_adapter(options.adapter)
+        return cls(adapter, Limits.of(adapter), SoftwareTuning() if adapter.info.software else Tuning())
+
+    def budget(self, file: GgufFile, options: EngineOptions) -> Budget:
+        return make_budget(file, options, self.adapter.info, self.limits, self.tuning)
+
+
+def check_fit(file: GgufFile, options: EngineOptions) -> int:
+    """The context window that fits, from the header alone. Raises if the model does not."""
+    return Hardware.detect(options).budget(file, options).config.context
+
+
+class Engine:
+    def __init__(self, runner: Runner, hardware: Hardware, budget: Budget) -> None:
+        self.adapter = hardware.adapter.info
+        self.context_window = budget.config.context
+        self.runner = runner
+        self._budget = budget
+        self._scheduler = Scheduler(PageCache(budget.cache_pages, runner.grow_cache), self.context_window)
+        self._pace = Pace(budget.config, runner.workspace.max_tokens, 1e10 if self.adapter.software else 1e12)
+        self._process = os.getpid()
+        self._failure: DeviceError | None = None
+
+    @classmethod
+    def load(
+        cls,
+        file: GgufFile,
+        options: EngineOptions,
+        on_progress: Callable[[int, int], None] | None = None,
+        hardware: Hardware | None = None,
+    ) -> Self:
+        """An exception from `on_progress` cancels the load."""
+        hardware = hardware or Hardware.detect(options)
+        budget = hardware.budget(file, options)
+        device = shared_device(hardware.adapter.handle, hardware.limits, options.checked_shaders)
+        self_test(device, hardware.tuning, hardware.adapter.info.name)
+        loaded = 0
+
+        def on_bytes(count: int) -> None:
+            nonlocal loaded
+            loaded += count
+            if on_progress:
+                on_progress(loaded, budget.weight_bytes)
+
+        with ExitStack() as on_failure:
+            memory = Memory(device)
+            on_failure.callback(memory.close)
+            engine = cls(Runner(Workspace(memory, budget.config, hardware.tuning), file, on_bytes), hardware, budget)
+            if not engine.adapter.software:  # which compiles on first use whatever is done here
+                for step in _typical_steps(engine.runner.workspace.max_tokens):
+                    engine.runner.prepare(step)
+                    on_bytes(0)
+            on_failure.pop_all()
+        return engine
+
+    @property
+    def busy(self) -> bool:
+        return self._failure is None and self._scheduler.busy
+
+    def memory(self) -> MemoryStats:
+        memory = self.runner.workspace.memory
+        return MemoryStats(memory.held_bytes, memory.peak_bytes, self._budget.total_bytes)
+
+    def submit(self, job: Job) -> None:
+        """Kernels may run without bounds checks, so everything that becomes an index is checked here."""
+        self._check_usable()
+        vocab = self._budget.config.vocab
+        if len(job.prompt) >= self.context_window:
+            raise ContextOverflowError(len(job.prompt), self.context_window - 1)
+        if not job.prompt or min(job.prompt) < 0 or max(job.prompt) >= vocab:
+            raise InvalidRequestError(f"A prompt needs at least one token, each below {vocab}.", "messages")
+        if not all(0 <= token < vocab for token in job.sampling.logit_bias or ()):
+            raise InvalidRequestError(f"logit_bias takes token ids from 0 to {vocab - 1}.", "logit_bias")
+        if not 0 <= (job.top_logprobs or 0) <= MAX_TOP_LOGPROBS:
+            raise InvalidRequestError(f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}.", "top_logprobs")
+        if job.max_tokens is not None and job.max_tokens < 1:
+            raise InvalidRequestError("max_tokens must be at least 1.", "max_tokens")
+        self._scheduler.submit(job)
+
+    def cancel(self, job: Job) -> None:
+        self._scheduler.cancel(job)
+
+    def step(self) -> None:
+        """Launches one more step if it can, and otherwise waits for the oldest. Listeners are called from here."""
+        self._check_usable()
+        try:
+            if not self._launch() and self._scheduler.steps_in_flight:
+                self._collect()
+            while self.runner.has_outcomes:
+                self._collect()
+        except (wgpu.GPUError, DeviceError) as error:
+            shared_device.cache_clear()
+            self._failure = DeviceLostError(f"The GPU device was lost. Load the model again. ({_first_line(error)})")
+            self._scheduler.fail_all(self._failure)
+            raise self._failure from error
+
+    def close(self) -> None:
+        if self._process == os.getpid():
+            self._failure = self._failure or DeviceError("The model has been unloaded.")
+            self._scheduler.fail_all(self._failure)
+            self.runner.workspace.memory.close()
+
+    def _launch(self) -> bool:
+        # One long step ahead keeps the GPU busy; more would only delay newcomers and cancellations.
+        backlog = self._scheduler.steps_in_flight > 1 and self._pace.queued_seconds > CHUNK_SECONDS / 10
+        step = self._scheduler.plan(self._pace.chunk_tokens) if self.runner.has_room and not backlog else None
+        if step:
+            self.runner.launch(step)
+            self._pace.launched(step, time.perf_counter())
+        return step is not None
+
+    def _collect(self) -> None:
+        outcomes = self.runner.collect()
+        self._pace.done(time.perf_counter())
+        self._scheduler.deliver(outcomes)
+
+    def _check_usable(self) -> None:
+        if self._process != os.getpid():
+            raise DeviceError("A model cannot be used after a fork. Load it in a process started with 'spawn'.")
+        if self._failure:
+            raise self._failure
+
+
+def _first_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
+
+
+def _typical_steps(max_tokens: int) -> Iterator[Step]:
+    choice = Choice(Sampling(), 0)
+    for sequences in (1, 2, 4, 8, 16):
+        for position in (0, 1000, 30_000):
+            yield Step([Span(0, position, [0], [], 0, choice)] * sequences)
+    for tokens in (32, 64, 128, 256, 512, 1024, 2048):
+        if tokens <= max_tokens:
+            yield Step([Span(0, 0, [0] * tokens, [], 0, choice)])

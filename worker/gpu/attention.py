@@ -1,0 +1,60 @@
+"""Attention for one layer, and how a step's context is split for it."""
+
+from typing import NamedTuple
+
+import wgpu
+
+from minicpm_runtime.worker.gpu.device import BoundKernel
+from minicpm_runtime.worker.gpu.native import Command
+from minicpm_runtime.worker.gpu.tuning import AttentionShape
+from minicpm_runtime.worker.gpu.workspace import Workspace
+from minicpm_runtime.worker.step import Step
+
+MAX_SPLIT_KEYS = 4096  # Mesa's software driver silently ends a thread's loops after 65,535 passes in all
+MERGE_WAYS = 16
+MERGE_DIMENSIONS = 32  # for one workgroup
+
+
+class Tiling(NamedTuple):
+    shape: AttentionShape
+    tile_tokens: int
+    tiles: int
+    tile_workgroups: int
+    splits: int
+
+
+def tile(workspace: Workspace, step: Step) -> tuple[Tiling, int]:
+    """The step's tiling, and the keys in each split."""
+    config = workspace.config
+    tokens = step.tokens
+    context = max(span.end for span in step.spans)
+    group = config.heads // config.kv_heads
+    way = workspace.tuning.attention(tokens, len(step.spans), context, group)
+    shape = way.shape.fitted(config.head_size, workspace.limits)
+    tile_workgroups = config.kv_heads * -(-way.tile_tokens * group // (shape.bands * shape.rows))
+    tiles = [-(-len(span.tokens) // way.tile_tokens) for span in step.spans]
+
+    all_keys = tile_workgroups * sum(count * span.end for count, span in zip(tiles, step.spans, strict=True))
+    most_splits = max(1, workspace.buffers["split_weights"].size // (8 * config.heads * tokens))
+    round_keys = shape.slices * shape.keys
+    split_keys = max(min(-(-all_keys // way.workgroups), MAX_SPLIT_KEYS), -(-context // most_splits))
+    split_keys = -(-min(split_keys, context) // round_keys) * round_keys
+    return Tiling(shape, way.tile_tokens, sum(tiles), tile_workgroups, -(-context // split_keys)), split_keys
+
+
+class Attention:
+    def __init__(self, workspace: Workspace, cache: wgpu.GPUBuffer) -> None:
+        self._workspace = workspace
+        self._cache = cache
+        self._kernels: dict[AttentionShape, BoundKernel] = {}
+        self._merge = workspace.bind("merge", WAYS=MERGE_WAYS)
+
+    def commands(self, tokens: int, tiling: Tiling) -> list[Command]:
+        shape = tiling.shape
+        if shape not in self._kernels:
+            self._kernels[shape] = self._workspace.bind("attention", {"cache": self._cache}, **shape.constants())
+        commands = [self._kernels[shape].over(tiling.tile_workgroups, tiling.tiles, tiling.splits)]
+        if tiling.splits > 1:
+            config = self._workspace.config
+            commands.append(self._merge.over(config.head_size // MERGE_DIMENSIONS, config.heads, tokens))
+        return commands

@@ -1,0 +1,118 @@
+"""A WebGPU device and the kernels compiled for it. No optional feature is requested: the kernels need none."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import wgpu
+
+from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.worker.gpu import native
+from minicpm_runtime.worker.gpu.adapters import AdapterChoice
+from minicpm_runtime.worker.gpu.source import render
+
+MAX_WORKGROUPS = 65_535  # on one axis
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The limits that kernels adapt to. The defaults are WebGPU's."""
+
+    buffer_bytes: int = 128 << 20
+    workgroup_bytes: int = 16 << 10
+    workgroup_threads: int = 256
+
+    @classmethod
+    def of(cls, adapter: AdapterChoice) -> Self:
+        offered = adapter.handle.limits
+        return cls(
+            min(offered["max-storage-buffer-binding-size"], offered["max-buffer-size"], 1 << 31) // 256 * 256,
+            offered["max-compute-workgroup-storage-size"],
+            min(offered["max-compute-invocations-per-workgroup"], offered["max-compute-workgroup-size-x"]),
+        )
+
+    def required(self) -> dict[str, int | None]:
+        # wgpu-py fills in what is left out from the adapter, so the defaults that the kernels keep to are named too.
+        return {
+            "max-buffer-size": self.buffer_bytes,
+            "max-storage-buffer-binding-size": self.buffer_bytes,
+            "max-compute-workgroup-storage-size": self.workgroup_bytes,
+            "max-compute-invocations-per-workgroup": self.workgroup_threads,
+            "max-compute-workgroup-size-x": self.workgroup_threads,
+            "max-compute-workgroups-per-dimension": MAX_WORKGROUPS,
+            "max-storage-buffers-per-shader-stage": 8,
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class BoundKernel:
+    pipeline: wgpu.GPUComputePipeline
+    bind_group: wgpu.GPUBindGroup
+
+    def over(self, x: int, y: int = 1, z: int = 1) -> native.Command:
+        """The command holds bare handles: it is good for as long as this object lives."""
+        return native.handle(self.pipeline), native.handle(self.bind_group), x, y, z
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    device: wgpu.GPUDevice
+    pipeline: wgpu.GPUComputePipeline
+    layout: wgpu.GPUBindGroupLayout
+    bindings: tuple[str, ...]
+
+    def bind(self, buffers: Mapping[str, wgpu.GPUBuffer]) -> BoundKernel:
+        """Takes from `buffers` those that the kernel names."""
+        entries = [wgpu.BindGroupEntry(binding=i, resource=buffers[name]) for i, name in enumerate(self.bindings)]
+        return BoundKernel(self.pipeline, self.device.create_bind_group(layout=self.layout, entries=entries))
+
+
+class Device:
+    def __init__(self, adapter: wgpu.GPUAdapter, limits: Limits, checked: bool) -> None:
+        try:
+            self.wgpu = adapter.request_device_sync(required_limits=limits.required())
+        except RuntimeError as error:
+            raise DeviceError(
+                f"{adapter.summary} gave no device: {error}. Update its driver or name another."
+            ) from error
+        self.limits = limits
+        self._checked = checked
+        self._kernels: dict[object, Kernel] = {}
+
+    def kernel(self, name: str, **parameters: object) -> Kernel:
+        key = (name, *parameters.items())
+        if key not in self._kernels:
+            self._kernels[key] = self._compile(name, parameters)
+        return self._kernels[key]
+
+    def run(self, commands: Iterable[native.Command]) -> None:
+        native.submit(self.wgpu, native.encode(self.wgpu, commands))
+
+    def wait(self) -> None:
+        native.wait(self.wgpu)
+
+    def _compile(self, name: str, parameters: dict[str, object]) -> Kernel:
+        source = render(name, parameters)
+        if self._checked:
+            module = self.wgpu.create_shader_module(code=source.code)
+        else:
+            module = native.unchecked_shader(self.wgpu, source.code)
+        entries = [
+            wgpu.BindGroupLayoutEntry(
+                binding=index,
+                visibility=wgpu.ShaderStage.COMPUTE,
+                buffer={"type": "storage" if written else "read-only-storage"},
+            )
+            for index, written in enumerate(source.bindings.values())
+        ]
+        layout = self.wgpu.create_bind_group_layout(entries=entries)
+        pipeline = self.wgpu.create_compute_pipeline(
+            layout=self.wgpu.create_pipeline_layout(bind_group_layouts=[layout]),
+            compute={"module": module, "entry_point": "main"},
+        )
+        return Kernel(self.wgpu, pipeline, layout, tuple(source.bindings))
+
+
+# Devices are kept, because drivers leak a little with each one. `cache_clear` forgets them after a loss.
+shared_device = cache(Device)

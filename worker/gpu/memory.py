@@ -1,0 +1,65 @@
+"""The GPU buffers of one model, counted and freed together."""
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.worker.gpu.device import Device
+
+STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+
+
+class OutOfMemoryError(DeviceError):
+    pass
+
+
+class Memory:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.held_bytes = self.peak_bytes = 0
+        self._buffers: set[wgpu.GPUBuffer] = set()
+
+    def allocate(self, size: int, usage: int = STORAGE) -> wgpu.GPUBuffer:
+        try:
+            buffer = self.device.wgpu.create_buffer(size=size, usage=usage)
+        except wgpu.GPUError as error:
+            raise OutOfMemoryError(
+                f"The GPU refused {size >> 20:,} MB more after {self.held_bytes >> 20:,} MB. "
+                "Close other programs that use it, or choose a smaller model or quantisation."
+            ) from error
+        self._buffers.add(buffer)
+        self.held_bytes += size
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
+        return buffer
+
+    def upload(self, data: NDArray[np.generic]) -> wgpu.GPUBuffer:
+        buffer = self.allocate(data.nbytes)
+        self.write(buffer, 0, np.ascontiguousarray(data))
+        return buffer
+
+    def write(self, buffer: wgpu.GPUBuffer, offset: int, data: NDArray[np.generic] | bytes | bytearray) -> None:
+        """Takes effect after the work already submitted, and before the next."""
+        self.device.wgpu.queue.write_buffer(buffer, offset, memoryview(data).cast("B"))  # type: ignore[arg-type]
+
+    def read(self, buffer: wgpu.GPUBuffer) -> memoryview:
+        return memoryview(self.device.wgpu.queue.read_buffer(buffer))
+
+    def enlarge(self, buffer: wgpu.GPUBuffer, size: int) -> wgpu.GPUBuffer:
+        larger = self.allocate(size)
+        encoder = self.device.wgpu.create_command_encoder()
+        encoder.copy_buffer_to_buffer(buffer, 0, larger, 0, buffer.size)
+        self.device.wgpu.queue.submit([encoder.finish()])
+        self.free(buffer)
+        return larger
+
+    def free(self, buffer: wgpu.GPUBuffer) -> None:
+        self._buffers.remove(buffer)
+        self.held_bytes -= buffer.size
+        buffer.destroy()
+        self.device.wait()  # the memory goes back only once the work that uses it is seen to be done
+
+    def close(self) -> None:
+        for buffer in list(self._buffers):
+            self.free(buffer)

@@ -1,0 +1,99 @@
+"""The calls that go straight to wgpu-native: its Python API is too slow for them, or does not offer them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import wgpu
+from wgpu.backends.wgpu_native._api import GPUShaderModule, libf, to_c_string_view
+from wgpu.backends.wgpu_native._ffi import ffi, lib
+
+from minicpm_runtime.errors import DeviceLostError
+
+Handle = Any
+Command = tuple[Handle, Handle, int, int, int]  # pipeline, bind group and workgroup counts
+
+
+def handle(resource: wgpu.GPUObjectBase) -> Handle:
+    return resource._internal
+
+
+def unchecked_shader(device: wgpu.GPUDevice, code: str) -> wgpu.GPUShaderModule:
+    """A module without bounds checks or loop limits. The host must have checked every index that it will use."""
+    text = to_c_string_view(code)
+    source = ffi.new("WGPUShaderSourceWGSL *", {"chain": {"sType": lib.WGPUSType_ShaderSourceWGSL}, "code": text})
+    descriptor = ffi.new("WGPUShaderModuleDescriptor *", {"nextInChain": ffi.cast("WGPUChainedStruct *", source)})
+    return GPUShaderModule("", libf.wgpuDeviceCreateShaderModuleTrusted(handle(device), descriptor, 0), device)
+
+
+def encode(
+    device: wgpu.GPUDevice, commands: Iterable[Command], copy: tuple[Handle, Handle, int] | None = None
+) -> Handle:
+    """A command buffer of one compute pass, then one copy from source to destination."""
+    set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+    set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
+    dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+    null = ffi.NULL
+    encoder = libf.wgpuDeviceCreateCommandEncoder(handle(device), null)
+    compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
+    for pipeline, bind_group, x, y, z in commands:
+        set_pipeline(compute, pipeline)
+        set_bind_group(compute, 0, bind_group, 0, null)
+        dispatch(compute, x, y, z)
+    lib.wgpuComputePassEncoderEnd(compute)
+    lib.wgpuComputePassEncoderRelease(compute)
+    if copy:
+        lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, copy[0], 0, copy[1], 0, copy[2])
+    try:
+        return libf.wgpuCommandEncoderFinish(encoder, null)
+    finally:
+        lib.wgpuCommandEncoderRelease(encoder)
+
+
+def submit(device: wgpu.GPUDevice, command_buffer: Handle) -> int:
+    index: int = libf.wgpuQueueSubmitForIndex(handle(device.queue), 1, [command_buffer])
+    lib.wgpuCommandBufferRelease(command_buffer)
+    return index
+
+
+def wait(device: wgpu.GPUDevice, submission: int | None = None) -> None:
+    """Blocks until that submission is done, or all of them."""
+    lib.wgpuDevicePoll(handle(device), True, ffi.NULL if submission is None else [submission])
+
+
+class Readback:
+    """A buffer that brings one submission's results to the host, without waiting for later submissions."""
+
+    def __init__(self, device: wgpu.GPUDevice, buffer: wgpu.GPUBuffer) -> None:
+        self._device = device
+        self._buffer = buffer
+        self._submission = self._size = 0
+        self._status: list[int] = []
+        statuses = self._status
+        self._callback = ffi.callback("WGPUBufferMapCallback", lambda status, *_: statuses.append(status))
+        self._callback_info = ffi.new(
+            "WGPUBufferMapCallbackInfo *",
+            {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._callback},
+        )
+
+    def launch(self, commands: Iterable[Command], source: wgpu.GPUBuffer, size: int) -> None:
+        target = handle(self._buffer)
+        self._submission = submit(self._device, encode(self._device, commands, (handle(source), target, size)))
+        self._size = size
+        self._status.clear()
+        libf.wgpuBufferMapAsync(target, lib.WGPUMapMode_Read, 0, size, self._callback_info[0])
+
+    @property
+    def ready(self) -> bool:
+        if not self._status:
+            lib.wgpuDevicePoll(handle(self._device), False, ffi.NULL)
+        return bool(self._status)
+
+    def read(self) -> bytes:
+        while not self._status:
+            wait(self._device, self._submission)
+        if self._status[0] != lib.WGPUMapAsyncStatus_Success:
+            raise DeviceLostError("The GPU device was lost while it was working. Load the model again.")
+        target = handle(self._buffer)
+        data: bytes = ffi.buffer(lib.wgpuBufferGetConstMappedRange(target, 0, self._size), self._size)[:]
+        lib.wgpuBufferUnmap(target)
+        return data

@@ -1,0 +1,90 @@
+"""Sends steps to the GPU, several ahead, and collects their outcomes in order."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.worker.gpu.attention import tile
+from minicpm_runtime.worker.gpu.llama import Extent, Llama
+from minicpm_runtime.worker.gpu.memory import READBACK, OutOfMemoryError
+from minicpm_runtime.worker.gpu.native import Command, Readback
+from minicpm_runtime.worker.gpu.sampler import Sampler
+from minicpm_runtime.worker.gpu.step_buffer import OUTCOME, pack_step, unpack_outcomes
+from minicpm_runtime.worker.gpu.workspace import Workspace
+from minicpm_runtime.worker.step import Choice, Outcome, Span, Step
+
+PLANS_KEPT = 128
+
+
+class Runner:
+    def __init__(self, workspace: Workspace, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
+        self.workspace = workspace
+        self.model = Llama(workspace, file, on_bytes)
+        self.sampler = Sampler(workspace)
+        self._plan = lru_cache(PLANS_KEPT)(self._make_plan)
+        self._serial = 0
+        memory = workspace.memory
+        self._idle = [
+            Readback(memory.device.wgpu, memory.allocate(workspace.buffers["outcomes"].size, READBACK))
+            for _ in range(workspace.tuning.steps_in_flight)
+        ]
+        self._in_flight: deque[tuple[Readback, int, list[Choice]]] = deque()
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._idle)
+
+    @property
+    def has_outcomes(self) -> bool:
+        return bool(self._in_flight) and self._in_flight[0][0].ready
+
+    def grow_cache(self, pages: int) -> bool:
+        self._plan.cache_clear()
+        try:
+            for layer in self.model.layers:
+                layer.grow_cache(pages)
+        except OutOfMemoryError:
+            return False
+        return True
+
+    def prepare(self, step: Step) -> None:
+        """Compiles what a step of this shape needs."""
+        choices = sum(span.choice is not None for span in step.spans)
+        self._plan(Extent(step.tokens, choices, tile(self.workspace, step)[0]), False)
+
+    def launch(self, step: Step) -> None:
+        choices = [span.choice for span in step.spans if span.choice]
+        tiling, split_keys = tile(self.workspace, step)
+        logprobs = any(choice.top_logprobs is not None for choice in choices)
+        plan = self._plan(Extent(step.tokens, len(choices), tiling), logprobs)
+        self._serial = self._serial % 0xFFFFFFFF + 1  # never 0, which is what work left undone reads as
+
+        buffers = self.workspace.buffers
+        for span in step.spans:
+            self._send_pages(span)
+            if span.choice:
+                self.sampler.prepare(span.slot, span.choice)
+        batch = pack_step(step, self._serial, tiling.tile_tokens, tiling.splits, split_keys)
+        self.workspace.memory.write(buffers["batch"], 0, batch)
+        readback = self._idle.pop()
+        readback.launch(plan, buffers["outcomes"], OUTCOME.size * max(len(choices), 1))
+        self._in_flight.append((readback, self._serial, choices))
+
+    def collect(self) -> list[Outcome]:
+        """Waits for the oldest step, and gives an outcome for each of its choices."""
+        readback, serial, choices = self._in_flight.popleft()
+        self._idle.append(readback)
+        return unpack_outcomes(readback.read(), serial, choices)
+
+    def _make_plan(self, extent: Extent, logprobs: bool) -> list[Command]:
+        commands = self.model.commands(extent)
+        return commands + self.sampler.commands(extent.choices, logprobs) if extent.choices else commands
+
+    def _send_pages(self, span: Span) -> None:
+        if span.known_pages < len(span.pages):
+            offset = 4 * (span.slot * self.workspace.table_pages + span.known_pages)
+            pages = np.array(span.pages[span.known_pages :], np.uint32)
+            self.workspace.memory.write(self.workspace.buffers["page_table"], offset, pages)

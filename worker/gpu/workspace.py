@@ -1,0 +1,80 @@
+"""What every operation of one model shares: its sizes, as kernel constants, and the buffers between operations."""
+
+import wgpu
+
+from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
+from minicpm_runtime.worker.gpu.memory import Memory
+from minicpm_runtime.worker.gpu.step_buffer import OUTCOME, step_bytes
+from minicpm_runtime.worker.gpu.tuning import Tuning
+from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS
+from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, pages_for
+
+Buffers = dict[str, wgpu.GPUBuffer]
+TOKEN_ALIGNMENT = 128  # kernels read whole tiles of tokens
+
+
+def vocabulary_bins(vocab: int) -> int:
+    return -(-vocab // 32)
+
+
+def max_step_tokens(config: LlamaConfig, tuning: Tuning, limits: Limits) -> int:
+    fitting = limits.buffer_bytes // (4 * _widest(config)) // TOKEN_ALIGNMENT * TOKEN_ALIGNMENT
+    return max(TOKEN_ALIGNMENT, min(tuning.max_tokens, fitting))
+
+
+def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[str, int]:
+    tokens = max_step_tokens(config, tuning, limits)
+    attention_width = config.heads * config.head_size
+    split_rows = min(tuning.max_split_rows, limits.buffer_bytes // (4 * attention_width))
+    bins = vocabulary_bins(config.vocab)
+    return {
+        "batch": step_bytes(tokens),
+        "page_table": 4 * SLOTS * pages_for(config.context),
+        "rotations": 4 * tokens * config.head_size,
+        "residual": 4 * tokens * config.hidden,
+        "queries": 4 * tokens * attention_width,
+        "attended": 4 * tokens * attention_width,
+        "gated": 4 * tokens * config.ffn,
+        "staged": tokens * max(4 * config.hidden, _widest(config)),
+        "staged_scales": tokens * _widest(config) // 4,
+        "split_sums": 4 * split_rows * attention_width,
+        "split_weights": 8 * split_rows * config.heads,
+        "logits": 128 * SLOTS * bins,
+        "scores": 128 * SLOTS * bins,
+        "adjustments": 128 * SLOTS * bins,
+        "bins": 16 * SLOTS * bins,
+        "masks": 4 * SLOTS * bins,
+        "last_chosen": 4 * SLOTS,
+        "outcomes": OUTCOME.size * SLOTS,
+    }
+
+
+def _widest(config: LlamaConfig) -> int:
+    return max(config.hidden, config.ffn, config.heads * config.head_size)
+
+
+class Workspace:
+    def __init__(self, memory: Memory, config: LlamaConfig, tuning: Tuning) -> None:
+        self.memory = memory
+        self.config = config
+        self.tuning = tuning
+        self.limits = memory.device.limits
+        self.max_tokens = max_step_tokens(config, tuning, self.limits)
+        self.table_pages = pages_for(config.context)
+        self.buffers = {name: memory.allocate(size) for name, size in buffer_sizes(config, tuning, self.limits).items()}
+        self._constants = {
+            "SLOTS": SLOTS,
+            "PAGE_TOKENS": PAGE_TOKENS,
+            "TOP_LOGPROBS": MAX_TOP_LOGPROBS,
+            "TABLE_PAGES": self.table_pages,
+            "HEADS": config.heads,
+            "KV_HEADS": config.kv_heads,
+            "HEAD_SIZE": config.head_size,
+            "VOCAB": config.vocab,
+            "EPSILON": config.norm_epsilon,
+        }
+
+    def bind(self, kernel: str, buffers: Buffers | None = None, **parameters: object) -> BoundKernel:
+        """A kernel on the shared buffers, and on `buffers` where it names those."""
+        return self.memory.device.kernel(kernel, **self._constants, **parameters).bind(self.buffers | (buffers or {}))

@@ -1,0 +1,91 @@
+"""Which pages of the KV cache hold what, and for whom. Bookkeeping only: nothing here touches the GPU."""
+
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+
+FIRST_PAGES = 256
+# Up to here the cache grows rather than forget. Past it, only running sequences make it grow.
+MEMORY_PAGES = 16_384
+
+
+def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full page by every token up to its end."""
+    return blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
+
+
+class PageCache:
+    """A page is free, held by one or more sequences, or idle: held by none, and kept in case its prefix returns."""
+
+    def __init__(self, limit: int, grow: Callable[[int], bool]) -> None:
+        self.limit = limit
+        self.capacity = 0
+        self._grow_storage = grow
+        self._free: list[int] = []
+        self._holders: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._pages: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+        self._grow()
+
+    @property
+    def available(self) -> int:
+        return self.limit - len(self._holders)
+
+    def counts(self) -> tuple[int, int, int]:
+        """Free, idle and held pages, which add up to the capacity."""
+        return len(self._free), len(self._idle), len(self._holders)
+
+    def take(self) -> int | None:
+        if not self._free and (self.capacity < MEMORY_PAGES or not self._idle):
+            self._grow()
+        if self._free:
+            page = self._free.pop()
+        elif self._idle:
+            page, _ = self._idle.popitem(last=False)
+            del self._pages[self._keys.pop(page)]
+        else:
+            return None
+        self._holders[page] = 1
+        return page
+
+    def share(self, key: bytes) -> int | None:
+        page = self._pages.get(key)
+        if page is not None:
+            self._idle.pop(page, None)
+            self._holders[page] += 1
+        return page
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offers a full page to others. It must never be written again."""
+        if key not in self._pages:
+            self._pages[key] = page
+            self._keys[page] = key
+
+    def release(self, pages: Sequence[int]) -> None:
+        # A sequence's end goes first, since a page is of no use without those before it.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            del self._holders[page]
+            if page in self._keys:
+                self._idle[page] = None
+            else:
+                self._free.append(page)
+
+    def forget(self) -> None:
+        """Stops all reuse of what has been computed so far."""
+        self._free += self._idle
+        self._idle.clear()
+        self._pages.clear()
+        self._keys.clear()
+
+    def _grow(self) -> None:
+        capacity = min(max(2 * self.capacity, FIRST_PAGES), self.limit)
+        if capacity > self.capacity and self._grow_storage(capacity):
+            self._free += reversed(range(self.capacity, capacity))
+            self.capacity = capacity
+        else:
+            self.limit = self.capacity

@@ -1,0 +1,174 @@
+"""Decides what each step computes, and tells the listeners what came of it. Touches no GPU, socket or clock."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from minicpm_runtime.errors import DeviceError, MiniCPMError, OverloadedError
+from minicpm_runtime.worker.job import Ending, Job
+from minicpm_runtime.worker.page_cache import PageCache
+from minicpm_runtime.worker.sequence import Sequence
+from minicpm_runtime.worker.step import SLOTS, Outcome, Step, pages_for
+
+MAX_WAITING = 512
+SHORT_SPAN = 4  # so few tokens ride along with the decoding sequences
+DECODE_STEPS_PER_CHUNK = 4
+
+
+class Launched(NamedTuple):
+    sequence: Sequence
+    epoch: int
+    end: int
+    chooses: bool
+
+
+class Scheduler:
+    def __init__(self, cache: PageCache, window: int) -> None:
+        self._cache = cache
+        self._window = window
+        self._sequences: dict[Job, Sequence] = {}
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # oldest first
+        self._slots = list(reversed(range(SLOTS)))
+        self._in_flight: deque[list[Launched]] = deque()
+        self._decode_steps_owed = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences or self._in_flight)
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    def submit(self, job: Job) -> None:
+        if len(self._waiting) >= MAX_WAITING:
+            raise OverloadedError(f"{MAX_WAITING} requests are already waiting for the model. Try again shortly.")
+        self._sequences[job] = Sequence(job, self._window)
+        self._waiting.append(self._sequences[job])
+
+    def cancel(self, job: Job) -> None:
+        if sequence := self._sequences.get(job):
+            self._end(sequence, "cancelled")
+
+    def fail_all(self, error: MiniCPMError) -> None:
+        for sequence in list(self._sequences.values()):
+            self._fail(sequence, error)
+        self._cache.forget()
+
+    def plan(self, chunk_tokens: Callable[[int], int]) -> Step | None:
+        """The next step: a token for each decoding sequence, or else a chunk of prompt.
+
+        `chunk_tokens` says how many tokens a chunk may have at a given position.
+        """
+        self._admit()
+        decoding = [sequence for sequence in self._running if 0 < sequence.unread <= SHORT_SPAN]
+        reading = [sequence for sequence in self._running if sequence.unread > SHORT_SPAN]
+        step, launched = Step(), list[Launched]()
+        if decoding and (self._decode_steps_owed or not reading):
+            self._decode_steps_owed = max(0, self._decode_steps_owed - 1)
+            for sequence in decoding:
+                self._add(step, launched, sequence, SHORT_SPAN)
+        elif reading:
+            # The shortest goes first, so that a small request never waits for a long prompt.
+            for sequence in sorted(reading, key=lambda sequence: sequence.unread):
+                sequence.reuse_prefix(self._cache)
+                if (room := chunk_tokens(sequence.computed) - step.tokens) > 0:
+                    self._add(step, launched, sequence, room)
+            unfinished = any(sequence.unread > SHORT_SPAN for sequence in self._running)
+            self._decode_steps_owed = DECODE_STEPS_PER_CHUNK if unfinished else 1
+        if not launched:
+            return None
+        self._in_flight.append(launched)
+        return step
+
+    def deliver(self, outcomes: Iterable[Outcome]) -> None:
+        """Takes the outcomes of the oldest step in flight."""
+        remaining = iter(outcomes)
+        for sequence, epoch, end, chooses in self._in_flight.popleft():
+            outcome = next(remaining, None) if chooses else None
+            if sequence.epoch != epoch:
+                continue
+            if end <= len(sequence.job.prompt):
+                sequence.job.listener.on_prefill(end, len(sequence.job.prompt))
+            if outcome and sequence.epoch == epoch:
+                self._accept(sequence, outcome)
+
+    def _accept(self, sequence: Sequence, outcome: Outcome) -> None:
+        if outcome.fault:
+            self._fail(sequence, DeviceError(outcome.fault))
+            return
+        sequence.append(outcome.token)
+        steer = sequence.job.listener.on_token(outcome.token, outcome.logprobs)
+        if sequence.job not in self._sequences:
+            return  # the listener cancelled it
+        if steer and steer.stop:
+            self._end(sequence, "stopped")
+            return
+        if steer:
+            sequence.steer(steer)
+        if len(sequence.tokens) >= sequence.limit:
+            self._end(sequence, sequence.ending_at_limit)
+
+    def _admit(self) -> None:
+        while self._waiting and self._slots:
+            sequence = self._waiting[0]
+            sequence.reuse_prefix(self._cache)
+            wanted = sum(max(0, pages_for(len(each.tokens)) - len(each.pages)) for each in (*self._running, sequence))
+            if wanted <= self._cache.available:
+                sequence.slot = self._slots.pop()
+                self._running.append(self._waiting.popleft())
+            elif self._running:
+                sequence.release(self._cache)
+                return
+            else:
+                self._fail(sequence, _out_of_cache())
+
+    def _add(self, step: Step, launched: list[Launched], sequence: Sequence, most: int) -> None:
+        count = min(sequence.unread, most)
+        if sequence not in self._running or not self._reserve(sequence, pages_for(sequence.computed + count), launched):
+            return
+        if not sequence.started:
+            sequence.started = True
+            sequence.job.listener.on_start(sequence.computed)
+        span = sequence.advance(count)
+        sequence.publish(self._cache)
+        step.spans.append(span)
+        launched.append(Launched(sequence, sequence.epoch, span.end, span.choice is not None))
+
+    def _reserve(self, sequence: Sequence, pages: int, launched: list[Launched]) -> bool:
+        """When the cache is full, younger sequences go back to the queue to make room."""
+        while len(sequence.pages) < pages:
+            if (page := self._cache.take()) is not None:
+                sequence.pages.append(page)
+                continue
+            youngest = self._running[-1]
+            if len(self._running) == 1:
+                self._fail(sequence, _out_of_cache())
+            if youngest is sequence or any(each.sequence is youngest for each in launched):
+                return False
+            self._leave(youngest)
+            self._waiting.appendleft(youngest)
+        return True
+
+    def _leave(self, sequence: Sequence) -> None:
+        sequence.release(self._cache)
+        if sequence in self._running:
+            self._running.remove(sequence)
+            self._slots.append(sequence.slot)
+        else:
+            self._waiting.remove(sequence)
+
+    def _end(self, sequence: Sequence, ending: Ending) -> None:
+        self._leave(self._sequences.pop(sequence.job))
+        sequence.job.listener.on_end(ending)
+
+    def _fail(self, sequence: Sequence, error: MiniCPMError) -> None:
+        self._leave(self._sequences.pop(sequence.job))
+        sequence.job.listener.on_error(error)
+
+
+def _out_of_cache() -> DeviceError:
+    return DeviceError(
+        "The GPU has no memory left for a conversation this long. Close other programs that use it, or shorten it."
+    )

@@ -1,0 +1,96 @@
+"""One job's progress through the model."""
+
+import secrets
+
+from minicpm_runtime.worker.job import Ending, Job, Steer
+from minicpm_runtime.worker.page_cache import PageCache, page_key
+from minicpm_runtime.worker.step import LAST_CHOSEN, PAGE_TOKENS, Choice, Span
+
+
+class Sequence:
+    """`computed` counts the positions sent to the GPU. It passes `len(tokens)` when steps run ahead."""
+
+    def __init__(self, job: Job, window: int) -> None:
+        self.job = job
+        self.tokens = list(job.prompt)
+        self.pages: list[int] = []
+        self.computed = 0
+        self.slot = -1
+        self.started = False
+        self.epoch = 0  # outcomes launched in an earlier one are dropped
+        wanted = window + 1 if job.max_tokens is None else len(self.tokens) + job.max_tokens
+        self.limit = min(wanted, window)
+        self.ending_at_limit: Ending = "max_tokens" if wanted <= window else "context"
+        self._sampling = job.sampling
+        self._seed = secrets.randbits(64) if job.sampling.seed is None else job.sampling.seed
+        self._allowed = job.allowed
+        self._keys: list[bytes] = []
+        self._published = 0
+        self._known_pages = 0
+        self._counts_known = False
+
+    @property
+    def unread(self) -> int:
+        """How many tokens could go to the GPU now."""
+        if self.computed < len(self.tokens):
+            return len(self.tokens) - self.computed
+        # After a masked token the listener will most likely steer again, so running ahead would be wasted.
+        return int(self._allowed is None and self.computed + 1 < self.limit)
+
+    def reuse_prefix(self, cache: PageCache) -> None:
+        """Skips pages that are cached. The last token is always computed, for its logits."""
+        while self.computed == len(self.pages) * PAGE_TOKENS < len(self.tokens) - PAGE_TOKENS:
+            page = cache.share(self._key(len(self.pages)))
+            if page is None:
+                return
+            self.pages.append(page)
+            self.computed += PAGE_TOKENS
+            self._published = len(self.pages)
+
+    def advance(self, count: int) -> Span:
+        tokens = self.tokens[self.computed : self.computed + count] or [LAST_CHOSEN]
+        span = Span(self.slot, self.computed, tokens, self.pages, self._known_pages)
+        self.computed += count
+        self._known_pages = len(self.pages)
+        if self.computed >= len(self.tokens):
+            reply = None if self._counts_known else self.tokens[len(self.job.prompt) :]
+            span.choice = Choice(self._sampling, self._seed, self._allowed, self.job.top_logprobs, reply)
+            self._counts_known = True
+        return span
+
+    def publish(self, cache: PageCache) -> None:
+        """The GPU works in order, so a page can be shared as soon as the step that fills it is planned."""
+        while (self._published + 1) * PAGE_TOKENS <= min(self.computed, len(self.tokens)):
+            cache.publish(self.pages[self._published], self._key(self._published))
+            self._published += 1
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self._allowed = None
+
+    def steer(self, steer: Steer) -> None:
+        """Follows the listener's answer to the token just appended."""
+        if steer.retract:
+            self.tokens.pop()
+        if steer.forced or steer.sampling or self.computed >= len(self.tokens):
+            self._counts_known = False
+        self.epoch += 1
+        self.computed = len(self.tokens) - 1
+        self.tokens += steer.forced
+        self._allowed = steer.allowed
+        self._sampling = steer.sampling or self._sampling
+
+    def release(self, cache: PageCache) -> None:
+        """Gives up the pages, and whatever is in flight. The sequence can start again from its tokens."""
+        self.publish(cache)
+        cache.release(self.pages)
+        self.pages = []
+        self.epoch += 1
+        self.computed = self._published = self._known_pages = 0
+        self._counts_known = False
+
+    def _key(self, index: int) -> bytes:
+        while len(self._keys) <= index:
+            start = len(self._keys) * PAGE_TOKENS
+            self._keys.append(page_key(self._keys[-1] if start else b"", self.tokens[start : start + PAGE_TOKENS]))
+        return self._keys[index]

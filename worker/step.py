@@ -1,0 +1,58 @@
+"""One pass through the model, as the scheduler asks for it and the GPU answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.worker.job import Logprobs, TokenMask
+
+PAGE_TOKENS = 16
+SLOTS = 32  # sequences that run at once
+LAST_CHOSEN = 0xFFFFFFFF  # stands for the token that the slot's previous step chose, still on the GPU
+
+
+@dataclass(slots=True)
+class Choice:
+    """How to choose the token after a span."""
+
+    sampling: Sampling
+    seed: int
+    allowed: TokenMask | None = None
+    top_logprobs: int | None = None
+    reply: Sequence[int] | None = None  # given when the GPU's count of the reply's tokens must be set afresh
+
+
+@dataclass(slots=True)
+class Span:
+    """The next tokens of one sequence."""
+
+    slot: int
+    position: int
+    tokens: Sequence[int]
+    pages: Sequence[int]  # the whole sequence's
+    known_pages: int  # how many of them the GPU has been told of
+    choice: Choice | None = None
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
+
+
+@dataclass(slots=True)
+class Step:
+    spans: list[Span] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    token: int
+    logprobs: Logprobs | None = None
+    fault: str | None = None
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
