@@ -22,7 +22,11 @@ class RoutingLog:
         self._path = path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+            if os.fstat(self._file).st_size:
+                os.lseek(self._file, -1, os.SEEK_END)
+                if os.read(self._file, 1) != b"\n":  # a crash cut the last line short
+                    os.write(self._file, b"\n")
         except OSError as error:
             raise ConfigError(f"{path}: cannot write the routing log: {error.strerror}") from None
 
@@ -69,5 +73,5 @@ class RoutingLog:
 def _parsed(line: bytes) -> JsonObject:
     try:
         return dict(json.loads(line))
-    except ValueError:  # cut short by a crash
+    except ValueError:
         return {}

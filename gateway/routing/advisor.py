@@ -98,8 +98,9 @@ class AdvisorRoute(Route):
             turn.metrics.count("advisor_gate_reviews_total", found[1].lower() if found else "unparseable", trigger)
         if found is None:
             ledger.reviews -= 1
-            ledger.failures += 1
-            if review.failure and not self.fail_open:
+            if self.fail_open or not review.failure:
+                ledger.failures += 1
+            else:
                 message = (
                     f"the advisor failed with status {review.failure.status}, and this route has fail_open = false"
                 )

@@ -38,7 +38,7 @@ def describe_target(config: Config, name: str) -> JsonObject:
 
 
 def _describe_route(route: Route, config: Config, targets: Mapping[str, Target]) -> JsonObject:
-    known = []
+    known: list[int] = []
     for name in route.answer_targets:
         known += filter(None, (config.targets[name].context_window, targets[name].context_window))
     window = route.context_window or min(known, default=None)

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from minicpm_runtime.gateway.config_tables import Mistakes
 from minicpm_runtime.gateway.routing.affinity import Affinity
+from minicpm_runtime.gateway.routing.history import user_spoke_last
 from minicpm_runtime.gateway.routing.stage import Stage, StageClassifier, StageKeys
 from minicpm_runtime.gateway.routing.strategy import Decision, DelegatingRoute, Steps, Strategy, Turn
 
@@ -42,6 +43,8 @@ class CompositeRoute(DelegatingRoute):
         stage, affinity = Stage(self.stage), Affinity[bool | None](self.classifier)
 
         def classify(turn: Turn, kept: bool | None) -> Steps[tuple[bool | None, str]]:
+            if self.classifier.classify_trigger == "user_turn" and not user_spoke_last(turn.request):
+                return None, "no verdict yet"
             capable, why = yield from self.classifier.needs_strong(turn, self.classifier.target)
             return kept if capable is None else capable, why
 

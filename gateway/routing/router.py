@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Hashable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
+from typing import cast
 from weakref import WeakValueDictionary
 
 from minicpm_runtime.conversation import JsonObject, Request
@@ -148,7 +149,7 @@ async def _consult(run: Run, steps: Steps[Decision]) -> Decision:
         while True:
             call = steps.send(await run.consult(call))
     except StopIteration as done:
-        decision = done.value
+        decision = cast(Decision, done.value)
         return decision
     finally:
         steps.close()

@@ -1,0 +1,71 @@
+"""Routing with no daemon: decide and make the calls yourself, or have them made for you."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import msgspec
+
+from minicpm_runtime.conversation import JsonObject, Request
+from minicpm_runtime.events import Event
+from minicpm_runtime.gateway.config import Config, load_config, parse_config
+from minicpm_runtime.gateway.config_tables import Format, TargetSettings
+from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.protocols.registry import CODECS
+from minicpm_runtime.gateway.protocols.reply import CUT_SHORT, collect
+from minicpm_runtime.gateway.routing.decider import Decider, Plan
+from minicpm_runtime.gateway.routing.router import Answer, Router
+from minicpm_runtime.gateway.target import Target
+
+__all__ = [
+    "Answer",
+    "Decider",
+    "Plan",
+    "Router",
+    "collect",
+    "load_config",
+    "open_router",
+    "parse_config",
+    "read_reply",
+    "read_request",
+    "write_request",
+]
+
+
+@asynccontextmanager
+async def open_router(
+    config: Config, local_targets: Mapping[str, Target] | None = None, routing_log: Path | None = None
+) -> AsyncIterator[Router]:
+    """A router that calls the config's clients. `local_targets` stand for the client `runtime`, by model name."""
+    from minicpm_runtime.gateway.targets import build_targets  # deciding alone needs no HTTP client
+
+    metrics = Metrics()
+    targets, clients = build_targets(config, local_targets or {}, metrics)
+    router = Router(config, targets, metrics, routing_log)
+    try:
+        yield router
+    finally:
+        router.close()
+        for client in clients:
+            await client.close()
+
+
+def read_request(body: JsonObject, format: Format = "openai_chat") -> Request:
+    return CODECS[format].decode_request(msgspec.json.encode(body)).request
+
+
+def write_request(target: TargetSettings, request: Request, format: Format = "openai_chat") -> JsonObject:
+    codec = CODECS[format]
+    body = {
+        **codec.required_fields,
+        **target.extra_body,
+        **codec.encode_request(request, False, []),
+        "model": target.id,
+    }
+    return msgspec.json.decode(msgspec.json.encode(body), type=JsonObject)
+
+
+def read_reply(body: JsonObject, request: Request, format: Format = "openai_chat") -> list[Event]:
+    """The events of a whole reply, as `Decider.decide` wants them from its `call`."""
+    reader = CODECS[format].reader(request)
+    return [*reader.whole(msgspec.json.encode(body)), reader.end or CUT_SHORT]
