@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 import msgspec
-from jsonschema.validators import Draft202012Validator, validator_for
-from referencing import Registry
 
 from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.worker.chat.schemas import schema_errors
 
 MAX_ERRORS = 8
 MAX_ERROR_LENGTH = 300  # a message quotes the wrong value, which can be a whole file
@@ -27,11 +26,8 @@ def call_errors(function: JsonObject, definitions: Sequence[JsonObject]) -> list
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in definitions}
     if function["name"] not in schemas:
         return [f"unknown tool {function['name']!r}; the tools are: {', '.join(schemas) or 'none'}"]
-    schema = schemas[function["name"]]
-    # An empty registry, so that a $ref is never fetched.
-    validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
     errors = []
-    for error in validator.iter_errors(function["arguments"]):
+    for error in schema_errors(schemas[function["name"]], function["arguments"]):
         where = f"argument {'.'.join(map(str, error.path))}: " if error.path else ""
         errors.append((where + error.message)[:MAX_ERROR_LENGTH])
     return errors[:MAX_ERRORS]

@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -18,7 +19,8 @@ from minicpm_runtime.worker.model import LocalModel
 
 T = TypeVar("T")
 
-MAX_OPEN_TURNS = 32  # the engine refuses work past its own queue, so any more wait their turn here
+MAX_OPEN_TURNS = 128  # the engine refuses work past its own queue, so any more wait their turn here
+SWEEP_SECONDS = 0.1
 EXIT_SECONDS = 10
 
 
@@ -82,6 +84,7 @@ class Resident:
         self._open: dict[int, Feed] = {}
         self._cancelled: set[int] = set()
         self._next_key = 0
+        self._next_sweep = 0.0
         self._refusal: Exception | None = None
         thread.residents.append(self)
 
@@ -108,9 +111,7 @@ class Resident:
         if self not in self.thread.residents:
             return
         self.thread.residents.remove(self)
-        for _, feed in self._waiting:
-            feed.signal.set()
-        for feed in self._open.values():
+        for feed in self._feeds():
             feed.signal.set()
         self.step()
         self._refuse_all(UnavailableError("this model has been disposed"))
@@ -121,13 +122,15 @@ class Resident:
             if key not in self._cancelled and feed.signal.is_set():
                 self._cancelled.add(key)
                 self.model.cancel(key)
-        for request, feed in [waiting for waiting in self._waiting if waiting[1].signal.is_set()]:
-            self._waiting.remove((request, feed))
-            feed.put(Finished("cancelled", Usage()))
+        if self._waiting and time.monotonic() >= self._next_sweep:  # the line can be thousands long
+            self._waiting = deque(waiting for waiting in self._waiting if not _leaves(waiting[1]))
+            self._next_sweep = time.monotonic() + SWEEP_SECONDS
 
     def _admit(self) -> None:
         while self._waiting and len(self._open) < MAX_OPEN_TURNS:
             request, feed = self._waiting.popleft()
+            if _leaves(feed):
+                continue
             self._next_key += 1
             try:
                 self.model.submit(self._next_key, request)
@@ -145,11 +148,21 @@ class Resident:
 
     def _refuse_all(self, error: Exception) -> None:
         self._refusal = error
-        for feed in [*self._open.values(), *(feed for _, feed in self._waiting)]:
+        for feed in self._feeds():
             feed.put(error)
         self._open.clear()
         self._waiting.clear()
 
+    def _feeds(self) -> list[Feed]:
+        return [*self._open.values(), *(feed for _, feed in self._waiting)]
+
     def _announce(self, error: DeviceLostError) -> None:
         # The natural callback disposes and reloads the model, which waits for this thread.
         threading.Thread(target=self.lost.set_result, args=(error,), name="minicpm-lost", daemon=True).start()
+
+
+def _leaves(feed: Feed) -> bool:
+    """Ends a turn that was cancelled before it began."""
+    if feed.signal.is_set():
+        feed.put(Finished("cancelled", Usage()))
+    return feed.closed

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.events import Timings, TokenLogprob, Usage
 
-Limit = Literal["max_new_tokens", "context"]
+Limit = Literal["max_new_tokens", "context", "repetition"]
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,14 @@ from minicpm_runtime.library.options import refuse_unknown
 from minicpm_runtime.library.signals import POLL_SECONDS, Signal, SignalLike
 from minicpm_runtime.manifests import LIBRARY_DEFAULT
 from minicpm_runtime.runtime.sources import Source, locate
-from minicpm_runtime.worker.engine import check_fit
-from minicpm_runtime.worker.gpu.adapters import choose_adapter
+from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.options import EngineOptions
 
 Status = Literal["init", "config", "support", "tokenizer", "weights", "ready"]
 
 # Where each stage of "weights" leaves the whole fraction. A stage that is not needed gives its share to the next.
-_STAGE_ENDS = {"download": 0.8, "convert": 0.9, "verify": 0.92, "upload": 1.0}
+_STAGE_ENDS = {"wait": 0.0, "download": 0.8, "convert": 0.9, "verify": 0.92, "upload": 1.0}
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class LoadProgress:
     fraction: float | None = None  # of all the work on the weights; it never goes back
     loaded: int | None = None  # bytes, within the stage
     total: int | None = None
-    message: str | None = None  # the stage: download, convert, verify or upload
+    message: str | None = None  # the stage: wait, download, convert, verify or upload
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,10 @@ class LoadOptions(TypedDict, total=False):
 
 def check_availability(name: str | Path | None, options: LoadOptions) -> Availability:
     try:
-        thread = DeviceThread.get()
-        thread.call(lambda: choose_adapter(options.get("adapter"))).result()
         source = _locate(name, options)
-        if header := source.header():
-            thread.call(lambda: check_fit(header, _engine_options(source, options))).result()
+        engine_options = _engine_options(source, options)
+        _check_support(None, engine_options)  # a machine with no GPU is told so even offline
+        _check_support(source.header(), engine_options)
     except (DeviceError, ModelFileError, InvalidRequestError) as refusal:
         return Availability(False, str(refusal))
     except Exception:  # the check itself failed, so the load gets to report the real error
@@ -75,19 +73,24 @@ def load(name: str | Path | None, options: LoadOptions) -> Resident:
     refuse_unknown(options, LoadOptions)
     progress = _Progress(options.get("on_progress"), Signal(options.get("signal")))
     progress.report(LoadProgress("init"))
-    thread = DeviceThread.get()
     source = _locate(name, options)
     engine_options = _engine_options(source, options)
     progress.report(LoadProgress("config"))
     header = source.header()
     progress.report(LoadProgress("support"))
-    if header:
-        thread.call(lambda: check_fit(header, engine_options)).result()
+    _check_support(header, engine_options)
     progress.report(LoadProgress("tokenizer"))
     with ExitStack() as cleanup:
         folder = None if options.get("cache", True) else Path(cleanup.enter_context(TemporaryDirectory()))
         path = source.fetch(progress.weights, folder)
-        return _upload(thread, path, source, engine_options, progress)
+        return _upload(path, source, engine_options, progress)
+
+
+def _check_support(header: GgufFile | None, options: EngineOptions) -> None:
+    from minicpm_runtime.worker.engine import check_fit  # the GPU driver is loaded only when it is needed
+    from minicpm_runtime.worker.gpu.adapters import choose_adapter
+
+    DeviceThread.get().call(lambda: check_fit(header, options) if header else choose_adapter(options.adapter)).result()
 
 
 def _locate(name: str | Path | None, options: LoadOptions) -> Source:
@@ -139,7 +142,8 @@ class _Progress:
         self.report(LoadProgress("weights", self._fraction, loaded, total, stage))
 
 
-def _upload(thread: DeviceThread, path: Path, source: Source, options: EngineOptions, progress: _Progress) -> Resident:
+def _upload(path: Path, source: Source, options: EngineOptions, progress: _Progress) -> Resident:
+    thread = DeviceThread.get()
     uploaded: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
 
     def on_progress(loaded: int, total: int) -> None:

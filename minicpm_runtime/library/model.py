@@ -6,6 +6,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self, Unpack
 
+from msgspec.structs import replace
+
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import DeviceLostError
 from minicpm_runtime.library import loading
@@ -14,8 +16,7 @@ from minicpm_runtime.library.feed import Feed
 from minicpm_runtime.library.loading import Availability, LoadOptions
 from minicpm_runtime.library.session import Session
 from minicpm_runtime.library.waiting import Promise
-from minicpm_runtime.worker.engine import MemoryStats
-from minicpm_runtime.worker.gpu.adapters import AdapterInfo
+from minicpm_runtime.worker.options import AdapterInfo, MemoryStats
 
 
 class MiniCPM5ForCausalLM:
@@ -78,6 +79,8 @@ class _Lease:
         weakref.finalize(self, resident.thread.post, resident.close).atexit = False
 
     def start(self, request: Request, feed: Feed) -> None:
+        if request.sampling.temperature is None and not self._resident.model.chat.profile.sampling.temperature:
+            request.sampling = replace(request.sampling, temperature=1.0)  # asked to sample, with no settings to go by
         self._resident.start(request, feed)
 
     def count_tokens(self, request: Request) -> int:

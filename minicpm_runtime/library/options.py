@@ -38,6 +38,7 @@ class ReplyOptions(TypedDict, total=False):
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
     top_logprobs: int | None
+    loop_guard: bool | None
     ignore_eos: bool | None
 
 

@@ -24,7 +24,11 @@ from minicpm_runtime.library.options import TurnOptions, build_request, refuse_u
 from minicpm_runtime.library.signals import Signal
 from minicpm_runtime.library.stream import Steps, Stream
 
-_LIMITS: dict[events.FinishReason, Limit] = {"max_tokens": "max_new_tokens", "context": "context"}
+_LIMITS: dict[events.FinishReason, Limit] = {
+    "max_tokens": "max_new_tokens",
+    "context": "context",
+    "repetition": "repetition",
+}
 
 
 class Backend(Protocol):

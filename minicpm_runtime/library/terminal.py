@@ -39,7 +39,12 @@ HELP = {
     "Alt-Enter": "Start a new line",
     "Ctrl-C": "Stop the reply",
 }
-ENDINGS = {"cancelled": "stopped", "max_new_tokens": "cut off at --max-tokens", "context": "the window is full"}
+ENDINGS = {
+    "cancelled": "stopped",
+    "max_new_tokens": "cut off at --max-tokens",
+    "context": "the window is full",
+    "repetition": "cut off, as it kept repeating itself",
+}
 
 
 def open_model(name: str | None) -> "tuple[minicpm_runtime.DaemonModel | minicpm_runtime.MiniCPM5ForCausalLM, str]":
