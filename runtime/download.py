@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -115,6 +115,14 @@ class RemoteFile:
 
 def on_hub(url: str) -> bool:
     return url.startswith(f"{constants.ENDPOINT}/")
+
+
+def file_name_in(url: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.hostname and parts.port != 0:  # reading the port checks its range
+            return unquote(parts.path.rpartition("/")[2]) or parts.hostname
+    raise ModelFileError("The model's URL has no valid host and port. Check it.")
 
 
 def hub_location(url: str) -> tuple[str, str, str] | None:

@@ -29,7 +29,7 @@ def fill_by_download(
         files = [file if file.size is not None else file.probed() for file in files]
         if any(file.name == "config.json" for file in files):
             folder = slot.folder / f"{origin}.checkpoint"
-            in_order = sorted(files, key=lambda file: (file.name != "config.json", file.size))
+            in_order = sorted(files, key=lambda file: (file.name != "config.json", file.size or 0))
             _download(slot, {folder / file.name: file for file in in_order}, progress)
             return _convert(slot, folder, profile, origin, progress)
         profile = profile or admit_text(files[0].header())

@@ -174,7 +174,7 @@ class Slot:
     def _borrowed(self) -> dict[Path, str]:
         """Our files that are approved under other names too."""
         ours = {path.resolve(): path for path in self._our_entries()}
-        borrowed = {}
+        borrowed: dict[Path, str] = {}
         for other in (Slot(folder, self.digests) for folder in self.folder.parent.iterdir() if folder != self.folder):
             with suppress(ModelFileError):
                 paths = other.paths(record) if (record := other.record()) else []

@@ -8,13 +8,19 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.profile import Profile
 from minicpm_runtime.runtime.admission import declared_profile
-from minicpm_runtime.runtime.download import NetworkError, RemoteFile, hub_location, pinned_files, repo_files
+from minicpm_runtime.runtime.download import (
+    NetworkError,
+    RemoteFile,
+    file_name_in,
+    hub_location,
+    pinned_files,
+    repo_files,
+)
 from minicpm_runtime.runtime.filling import fill_by_download, fill_from_checkpoint, origin_of
 from minicpm_runtime.runtime.progress import Progress, no_progress
 from minicpm_runtime.runtime.slot import Slot
@@ -67,7 +73,7 @@ def locate(
         return _Named(text, file, revision, token, sha256)
     if text.lower().startswith(("http://", "https://")):
         if not (location := hub_location(text)):
-            name = unquote(urlsplit(text).path.rpartition("/")[2]) or "the model"
+            name = file_name_in(text)
             remote = RemoteFile(name, text, sha256=sha256, token=token)
             return _Remote(name, (text,), lambda: [remote.probed()], sha256)
         text, revision, file = location
@@ -91,6 +97,8 @@ def _in_repo(repo: str, file: str | None, revision: str | None, token: str | Non
 
     def resolve() -> list[RemoteFile]:
         chosen = _choose(repo, repo_files(repo, revision, token), file)
+        if sha256 and chosen[0].sha256 not in (None, sha256):
+            raise ModelFileError(f"{chosen[0].name} in {repo} has the SHA-256 {chosen[0].sha256}, not {sha256}.")
         return [replace(chosen[0], sha256=sha256)] if sha256 and len(chosen) == 1 else chosen
 
     return _Remote(f"{repo}/{file}" if file else repo, (repo, file, revision), resolve, sha256)
@@ -98,7 +106,7 @@ def _in_repo(repo: str, file: str | None, revision: str | None, token: str | Non
 
 def _choose(repo: str, files: dict[str, RemoteFile], wanted: str | None) -> list[RemoteFile]:
     models = [name for name in files if name.lower().endswith(".gguf") and "mmproj" not in name.lower()]
-    if wanted is None and {"config.json"} <= files.keys() and any(name.endswith(".safetensors") for name in files):
+    if wanted is None and "config.json" in files and any(name.endswith(".safetensors") for name in files):
         return [file for name, file in files.items() if is_checkpoint_file(name)]
     matches = [name for name in models if (name == wanted if wanted else DEFAULT_QUANTISATION in name.upper())]
     if len(chosen := matches or ([] if wanted else models)) == 1:

@@ -202,9 +202,11 @@ class Store:
 
 def local_model(path: Path) -> Path:
     """The .gguf file, or the folder of the checkpoint, that a person means by `path`."""
-    path = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 (links are kept: hub caches are made of them)
+    path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's forms of these two can raise)
     if not os.path.exists(path):  # noqa: PTH110
         raise ModelFileError(f"There is no file or folder at {path}. Check the path.")
+    # A link to a file is kept: a hub cache's checkpoints are folders of them.
+    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     if not (path.is_file() or path.is_dir()):
         raise ModelFileError(f"{path} is not a regular file. Give a .gguf file or the folder of a checkpoint.")
     if path.is_file() and path.name.endswith((".safetensors", ".safetensors.index.json", "config.json")):

@@ -90,7 +90,7 @@ def test_damage_to_a_header_raises_nothing_but_our_error(tmp_path):
 def test_a_prefix_gives_the_header_or_asks_for_more(own_file):
     data, whole = own_file.read_bytes(), GgufFile.open(own_file)
     assert GgufFile.from_prefix(data[:40_000], len(data), "m").tensors == whole.tensors
-    for length in 0, 10, 5000:
+    for length in 0, 10, *range(5000, 5020):
         with pytest.raises(IncompleteHeaderError):
             GgufFile.from_prefix(data[:length], len(data), "m")
 

@@ -214,6 +214,13 @@ def test_no_quantisation_is_picked_from_several_but_the_default(store, hub):
     assert hub.requests[-1][0].endswith("m-q4_k_m.gguf")
 
 
+@pytest.mark.parametrize("source", ["", "a b", "x/y/z", "missing.gguf", "~nobody9/x", "http://", "http://[x"])
+def test_a_source_that_names_nothing_is_refused_without_a_request(store, hub, source):
+    with pytest.raises(ModelFileError):
+        locate(source)
+    assert hub.requests == []
+
+
 def command(*arguments):
     program = Path(sys.executable).with_name("minicpm-runtime")
     return subprocess.run([program, *arguments], capture_output=True, text=True)

@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -105,14 +104,14 @@ def test_llama_cpp_scores_a_stand_in_as_the_reference_does(tmp_path, llama_cpp, 
     import torch
 
     path = tiny_model(tmp_path / "m.gguf", types, head_size=128)
-    (tmp_path / "text").write_text(text := Path(__file__).read_text()[:2000])
-    command = [llama_cpp("llama-perplexity"), "-m", path, "-f", tmp_path / "text", "-c", "128", "--chunks", "1"]
-    report = subprocess.run([*command, "-t", "1", "-dev", "none"], capture_output=True, text=True, check=True)
-    tokens = torch.tensor([Tokenizer(GgufFile.open(path).metadata).encode(text)[:128]])
-    logits = reference_model(path)(tokens).logits
-    loss = torch.nn.functional.cross_entropy(logits[0, 64:-1], tokens[0, 65:])  # it scores the second half
-    perplexity = float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
-    assert perplexity == pytest.approx(loss.exp().item(), rel=1e-3 if types == "F32" else 2e-2)
+    prompt = "<s><|im_start|>user\nWhich of these modules defines the function that parses a date?"
+    command = [llama_cpp("llama-debug"), "-m", path, "-p", prompt, "-t", "1", "-dev", "none", "--save-logits"]
+    subprocess.run([*command, "--logits-output-dir", tmp_path], capture_output=True, check=True)
+    tokens = torch.tensor(np.fromfile(tmp_path / "llamacpp-m-tokens.bin", np.int32))
+    expected = reference_model(path)(tokens[None]).logits[0, -1].numpy()
+    # Logits have a spread of 1. llama.cpp rounds its cache to f16, and its activations to 8 bits for K-quants.
+    logits = np.fromfile(tmp_path / "llamacpp-m.bin", np.float32)
+    np.testing.assert_allclose(logits, expected, atol=0.01 if types == "F32" else 0.15)
 
 
 def test_the_script_runs_from_a_bare_checkout(tmp_path):

@@ -127,7 +127,7 @@ def _shards(folder: Path) -> list[Path]:
 def _shard_tensors(shard: Path) -> Iterator[TensorInfo]:
     # The library checks every size and offset, but cannot hand BF16 to numpy, so the rows are read directly.
     try:
-        with safe_open(shard, "numpy"), shard.open("rb") as stream:  # type: ignore[no-untyped-call,unused-ignore]
+        with safe_open(shard, "numpy"), shard.open("rb") as stream:
             table = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
             start = stream.tell()
     except SafetensorError as error:

@@ -50,7 +50,8 @@ class CheckpointConfig(msgspec.Struct):
             raise ModelFileError(f"{folder} is a LoRA adapter. Merge it into its base model, and use the result.")
         identity = read_settings(path, _Identity)
         if identity.model_type != "llama" or identity.architectures not in (None, ["LlamaForCausalLM"]):
-            raise unsupported(folder, f"the architecture {(identity.architectures or [identity.model_type])[0]!r:.80}")
+            name = " or ".join(identity.architectures or []) or identity.model_type
+            raise unsupported(folder, f"the architecture {name!r:.80}")
         config = read_settings(path, cls)
         rope = config.rope_scaling or config.rope_parameters or {}
         scaling = rope.get("rope_type", rope.get("type", "default"))

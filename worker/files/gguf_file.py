@@ -173,27 +173,41 @@ class _HeaderReader:
 
     def _values(self, kind: int, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         if kind not in _SCALAR_FORMATS:
             raise self._corrupt(f"a value has the unsupported type {kind}")
         return list(self._unpack(f"{count}{_SCALAR_FORMATS[kind]}"))
 
     def _string(self) -> str:
-        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+        return self._strings(1)[0]
+
+    def _strings(self, count: int) -> list[str]:
+        """The hot loop: a vocabulary is a quarter of a million strings."""
+        read, position, limit, strings = self._stream.read, self._position, self._limit, []
+        for _ in range(count):
+            length = int.from_bytes(prefix := read(8), "little")
+            position += 8 + length
+            if position > limit or len(prefix) < 8 or len(data := read(length)) < length:
+                raise self._overrun(position)
+            strings.append(data.decode("utf-8", "replace"))
+        self._position = position
+        return strings
 
     def _unpack(self, fields: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{fields}", self._take(struct.calcsize(f"<{fields}")))
 
     def _take(self, count: int) -> bytes:
         self._position += count
-        if self._position > self._limit:
-            if self._position > self._file_size:
-                raise self._cut_off("its header", self._position)
-            raise self._corrupt(f"its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB")
-        data = self._stream.read(count)
-        if len(data) < count:
-            raise IncompleteHeaderError(f"The header of {self._name} is longer than the part that was read.")
+        if self._position > self._limit or len(data := self._stream.read(count)) < count:
+            raise self._overrun(self._position)
         return data
+
+    def _overrun(self, end: int) -> ModelFileError:
+        if end > self._file_size:
+            return self._cut_off("its header", end)
+        if end > MAX_HEADER_BYTES:
+            return self._corrupt(f"its header passes the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        return IncompleteHeaderError(f"The header of {self._name} is longer than the part that was read.")
 
     def _cut_off(self, part: str, end: int) -> ModelFileError:
         return ModelFileError(
