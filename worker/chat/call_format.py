@@ -8,8 +8,7 @@ from minicpm_runtime.worker.chat.toolbox import Call
 
 
 class CallFormat(Protocol):
-    opener: ClassVar[str]
-    closer: ClassVar[str]
+    openers: ClassVar[tuple[str, ...]]  # the usual one first
     tags: ClassVar[tuple[str, ...]]  # markup that is a control token wherever the vocabulary has one
 
     def present(self, messages: list[JsonObject], tools: list[JsonObject]) -> tuple[list[JsonObject], list[JsonObject]]:

@@ -54,9 +54,7 @@ class ChatFormat:
         self.stop_ids = frozenset({end_of_turn, *usual, *self.tokenizer.declared_stops, *self.profile.stop_ids})
         self.think = self._probe_thinking()
         self.calls = self._probe_calls()
-        self.call_opener = controls.get(self.calls.opener)  # None where it is spelled as text
-        # The 1B sometimes wraps its markup in these.
-        self.call_wrapper = controls.get(JsonCalls.opener) if isinstance(self.calls, MarkupCalls) else None
+        self.opener_ids = [controls[tag] for tag in self.calls.openers if tag in controls]  # none if spelled as text
         self.grammars = Grammars(self.tokenizer, self.stop_ids, self.calls.tags)
         self._turns = TurnCache(self.template, end_of_turn)
 
@@ -65,7 +63,7 @@ class ChatFormat:
         messages = template_messages(request.messages)
         begun = messages.pop()["content"] if continues_reply(request) else ""
         # A tag that is spelled as text cannot be banned, so there tool_choice none hides the tools.
-        tools = toolbox.definitions() if toolbox.callable or self.call_opener is not None else []
+        tools = toolbox.definitions() if toolbox.callable or self.opener_ids else []
         thinking = wants_thinking(request)
         switch = {} if thinking is None else {"enable_thinking": thinking}
         marked = self._render(messages, tools, add_generation_prompt=True, **switch) + begun

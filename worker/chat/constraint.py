@@ -15,10 +15,9 @@ from minicpm_runtime.worker.job import TokenMask
 
 
 class Constraint:
-    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, stop_ids: Collection[int]) -> None:
+    def __init__(self, matcher: LLMatcher, grammars: "Grammars") -> None:
         self._matcher = matcher
-        self._tokenizer = tokenizer
-        self._stop_ids = stop_ids
+        self._grammars = grammars
 
     @property
     def may_end(self) -> bool:
@@ -33,7 +32,8 @@ class Constraint:
         return self._matcher.try_consume_tokens([token]) == 1
 
     def accept_text(self, text: str) -> bool:
-        tokens = self._tokenizer.greedy_tokenize(text)
+        self._raise_if_broken()
+        tokens = self._grammars.tokenizer().greedy_tokenize(text)
         return self._matcher.validate_tokens(tokens) == len(tokens) and self._matcher.consume_tokens(tokens)
 
     def take_forced(self, limit: int) -> list[int]:
@@ -43,17 +43,18 @@ class Constraint:
         return forced
 
     def mask(self, *also: int) -> TokenMask:
-        words = (self._tokenizer.vocab_size + 31) // 32
+        words = (self._grammars.tokenizer().vocab_size + 31) // 32
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words].copy()
         self._raise_if_broken()
-        for token in (*also, *(self._stop_ids if self.may_end else ())):
+        for token in (*also, *(self._grammars.stop_ids if self.may_end else ())):
             mask[token // 32] |= np.uint32(1 << token % 32)
         return mask
 
     def _raise_if_broken(self) -> None:
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0][:200]
-            raise InvalidRequestError(f"The schema is too complex to enforce: {reason}")
+        if self._matcher.is_stopped() and (self._matcher.is_error() or not self.may_end):
+            self._grammars.forget()
+            reason = self._matcher.get_error().partition("\n")[0][:200] or "no value fits it"
+            raise InvalidRequestError(f"The schema cannot be enforced: {reason}")
 
 
 class Grammars:
@@ -61,19 +62,23 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int], tags: Collection[str]) -> None:
         self._vocabulary = tokenizer
-        self._stop_ids = stop_ids
+        self.stop_ids = stop_ids
         self._tags = tags
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
         self._compiled = lru_cache(maxsize=16)(self._compile)
 
     def start(self, grammar: str) -> Constraint:
-        return Constraint(self._compiled(grammar).deep_copy(), self.tokenizer(), self._stop_ids)
+        return Constraint(self._compiled(grammar).deep_copy(), self)
+
+    def forget(self) -> None:
+        """Copies of a matcher share its lexer, so one that runs out of room would break those after it."""
+        self._compiled.cache_clear()
 
     def tokenizer(self) -> LLTokenizer:
         with self._lock:
             if self._tokenizer is None:
-                view = _GrammarVocabulary(self._vocabulary, min(self._stop_ids), self._tags)
+                view = _GrammarVocabulary(self._vocabulary, min(self.stop_ids), self._tags)
                 self._tokenizer = LLTokenizer(TokenizerWrapper(view))
             return self._tokenizer
 

@@ -36,19 +36,19 @@ class Generation:
         self._rules = ReplyRules(request, chat.calls, chat.grammars, check_calls)
         self._prompt = chat.prompt(request)
         self._usage = Usage(prompt_tokens=len(self._prompt.tokens))
-        if len(self._prompt.tokens) >= window:
-            raise ContextOverflowError(len(self._prompt.tokens), window - (len(self._prompt.tokens) == window))
+        if len(self._prompt.tokens) > window:
+            raise ContextOverflowError(len(self._prompt.tokens), window)
         self._room = min(request.max_tokens or window, window - len(self._prompt.tokens))
 
         toolbox = self._rules.toolbox
-        openers = [token for token in (chat.call_opener, chat.call_wrapper) if token is not None]
+        openers = chat.opener_ids
         may_call = bool(toolbox.callable) and not request.ignore_eos
         self._openers = openers if may_call else []
         self._stop_ids = frozenset() if request.ignore_eos else chat.stop_ids
         banned = openers if toolbox.tools and not toolbox.callable else []
         self._sampling = resolve_sampling(request.sampling, chat.profile, wants_thinking(request), banned)
         self._think = None if request.ignore_eos else chat.think
-        text_opener = chat.calls.opener if may_call and not openers and not self._rules.binds_whole_answer else None
+        text_opener = chat.calls.openers[0] if may_call and not openers and not self._rules.binds_whole_answer else None
         trim_start = self._think is not None and not continues_reply(request)
         self._reply = Reply(emit, self._rules, request.stop, text_opener, trim_start)
 
@@ -146,9 +146,8 @@ class Generation:
             self._written.append(token)
             return self._stop("stop")
         if token in self._openers:
-            piece = self._write(token)
-            self._reply.add_text(piece[: -len(self._chat.tokenizer.piece(token))], self._opens_call)
-            self._opens_call(self._chat.calls.opener if token == self._chat.call_opener else "")
+            self._decoder.reset()
+            self._opens_call(self._write(token))
         else:
             if logprobs:
                 self._reply.logprobs.append(self._describe(token, logprobs))

@@ -23,9 +23,8 @@ _HEAD = re.compile(r'\{"name": ("(?:[^"\\]|\\.)*"), "arguments": ')
 
 
 class JsonCalls:
-    opener: ClassVar[str] = "<tool_call>"
-    closer: ClassVar[str] = "</tool_call>"
-    tags: ClassVar[tuple[str, ...]] = (opener, closer)
+    openers: ClassVar[tuple[str, ...]] = ("<tool_call>",)
+    tags: ClassVar[tuple[str, ...]] = (*openers, "</tool_call>")
 
     def __init__(self, mark: Callable[[str], str]) -> None:
         self._instructions = mark(_INSTRUCTIONS)
@@ -59,7 +58,7 @@ class JsonCalls:
         return "\n".join(
             [
                 'calls: block ("\\n"? block)* "\\n"?' if several else "calls: block",
-                f'block: "{self.opener}" "\\n"? (call | {listed}) "\\n"? "{self.closer}"',
+                f'block: "<tool_call>" "\\n"? (call | {listed}) "\\n"? "</tool_call>"',
                 f"call: {' | '.join(calls)}",
             ]
         )

@@ -2,13 +2,16 @@
 
 import json
 import re
+from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from minicpm_runtime.conversation import JsonObject
 
 ANYTHING = "/(?s:.*)/"
-LIMITS = LLParserLimits(initial_lexer_fuel=10_000_000, step_lexer_fuel=2_000_000, verbose_errors=False)
+LIMITS = LLParserLimits(
+    initial_lexer_fuel=10_000_000, step_lexer_fuel=2_000_000, precompute_large_lexemes=False, verbose_errors=False
+)
 
 # Free whitespace would let a model pad for ever, and leaves no token to skip ahead over.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -23,6 +26,7 @@ def json_rule(schema: JsonObject) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE})
 
 
+@lru_cache(maxsize=1024)
 def fault_in(grammar: str) -> str:
     """Why llguidance cannot compile a grammar, or nothing."""
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)

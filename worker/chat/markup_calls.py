@@ -5,6 +5,7 @@ A string stands bare or in CDATA, and nothing in it is escaped. Only the schema 
 
 import ast
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -21,26 +22,30 @@ _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _UNORDERED_PARAMETERS = 64  # llguidance tracks those already written in one 64-bit word
 _MAX_BRANCHES = 256
-_TERMINALS = [
+# Each counted character costs the lexer states, and far more for a minimum or beside a pattern.
+# Lengths past these are checked once the call is complete.
+_MAX_COUNT, _COSTLY_COUNT = 4096, 128
+_SEVERAL_CALLS = r'calls: block ("\n"? "</tool_call>"? "\n"? block)* "\n"? "</tool_call>"?'
+_COMMON_RULES = [
+    r'block: ("<tool_call>" "\n"?)? call',  # the 1B sometimes wraps its calls
     rf"BARE: {ANYTHING} & ~/(?s:.*)<\/param>(?s:.*)/ & ~/<!\[CDATA\[(?s:.*)/",
     rf"WRAPPED: {ANYTHING} & ~/(?s:.*)\]\]><\/param>(?s:.*)/",
 ]
 
 
 class MarkupCalls:
-    opener: ClassVar[str] = "<function"
-    closer: ClassVar[str] = "</function>"
-    tags: ClassVar[tuple[str, ...]] = (opener, closer, "<param", _END)
+    openers: ClassVar[tuple[str, ...]] = ("<function", "<tool_call>")
+    tags: ClassVar[tuple[str, ...]] = (*openers, "</function>", "<param", _END, "</tool_call>")
 
     def present(self, messages: list[JsonObject], tools: list[JsonObject]) -> tuple[list[JsonObject], list[JsonObject]]:
         return messages, tools
 
     def grammar(self, schemas: Mapping[str, JsonObject], several: bool) -> str:
-        rules = ['calls: call ("\\n"? call)* "\\n"?' if several else "calls: call", *_TERMINALS]
+        rules = [_SEVERAL_CALLS if several else "calls: block", *_COMMON_RULES]
         calls = []
         terminals: dict[str, str] = {}
         for index, (name, schema) in enumerate(schemas.items()):
-            calls.append(literal(f'<function name="{name}">') + f' tool{index} "{self.closer}"')
+            calls.append(literal(f'<function name="{name}">') + f' tool{index} "</function>"')
             rules += _tool_rules(f"tool{index}", schema, terminals)
         rules += [f"{name}: {body}" for body, name in terminals.items()]
         return "\n".join([*rules, f"call: {' | '.join(calls)}"])
@@ -161,9 +166,14 @@ def _string_forms(schema: JsonObject) -> Iterator[str]:
                 if _END not in value and not value.startswith(_CDATA):
                     yield literal(value + _END)
         return
+    if schema.keys() & {"minLength", "maxLength", "pattern"} and fault_in(f"start: {json_rule(schema)}"):
+        return  # no string fits
     limits = []
-    if "minLength" in schema or "maxLength" in schema:
-        limits.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+    shortest = min(int(schema.get("minLength", 0)), _COSTLY_COUNT)
+    longest = schema.get("maxLength", math.inf)
+    longest = int(longest) if longest <= (_COSTLY_COUNT if "pattern" in schema else _MAX_COUNT) else ""
+    if shortest or longest != "":
+        limits.append(f"/(?s:.{{{shortest},{longest}}})/")
     if "pattern" in schema and (terminal := search_terminal(schema["pattern"])):
         limits.append(terminal)
     yield f'({" & ".join(["BARE", *limits])}) "{_END}"'

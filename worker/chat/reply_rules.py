@@ -3,9 +3,7 @@
 import json
 from functools import cached_property, lru_cache
 
-import structlog
-
-from minicpm_runtime.conversation import JsonObject, OutputFormat, Request, ToolCall
+from minicpm_runtime.conversation import JsonObject, OutputFormat, Request, Tool, ToolCall
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.worker.chat.call_format import CallFormat
 from minicpm_runtime.worker.chat.constraint import Constraint, Grammars
@@ -32,7 +30,7 @@ class ReplyRules:
         if request.ignore_eos and self.binds_whole_answer:
             raise InvalidRequestError("ignore_eos cannot go with a required call or an output format.", "ignore_eos")
         for index, (name, tool) in enumerate(self.toolbox.tools.items()):
-            if tool.strict and (dropped := enforceable(parameters_of(tool)).dropped):
+            if tool.strict and (dropped := enforceable(_object_schema(tool)).dropped):
                 message = f"The strict tool {name!r} has a schema that cannot be enforced: {'; '.join(dropped)}."
                 raise InvalidRequestError(message, f"tools[{index}].parameters")
         if self._output is not None:
@@ -65,13 +63,11 @@ class ReplyRules:
 
     @cached_property
     def _schemas(self) -> dict[str, JsonObject]:
-        schemas = {}
-        for name, tool in self.toolbox.callable.items():
-            found = enforceable(parameters_of(tool))
-            schemas[name] = found.schema
-            if found.dropped:
-                _announce(f"tool {name}", "; ".join(found.dropped))
-        return schemas
+        return {name: enforceable(_object_schema(tool)).schema for name, tool in self.toolbox.callable.items()}
+
+
+def _object_schema(tool: Tool) -> JsonObject:
+    return parameters_of(tool) | {"type": "object"}
 
 
 def _output_schema(output: OutputFormat) -> JsonObject:
@@ -81,19 +77,11 @@ def _output_schema(output: OutputFormat) -> JsonObject:
 def _check_output_format(output: OutputFormat) -> None:
     schema = _output_schema(output)
     found = enforceable(schema)
-    if not found.dropped:
-        return
-    dropped = "; ".join(found.dropped)
-    if output.strict or not found.schema or is_malformed(schema):
-        raise InvalidRequestError(f"The output schema cannot be enforced: {dropped}.", "response_format")
-    _announce("the output schema", dropped)
+    if found.dropped and (output.strict or not found.schema or is_malformed(schema)):
+        message = f"The output schema cannot be enforced: {'; '.join(found.dropped)}."
+        raise InvalidRequestError(message, "response_format")
 
 
 @lru_cache(maxsize=16)
 def _calls_grammar(format: CallFormat, schemas: str, several: bool) -> str:
     return format.grammar(json.loads(schemas), several)
-
-
-@lru_cache(maxsize=1024)  # once, not on every turn
-def _announce(subject: str, keywords: str) -> None:
-    structlog.get_logger().warning("keywords are checked after generation, not enforced", of=subject, keywords=keywords)

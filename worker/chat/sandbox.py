@@ -17,6 +17,7 @@ from jinja2.visitor import NodeTransformer
 MAX_SOURCE_CHARACTERS = 100_000
 _ITEM_COST = 16
 _MAX_INDENT = 16
+_TOO_MUCH = "it loops too long or builds too much text"
 
 _FILTERS = {
     *("abs", "capitalize", "count", "d", "default", "dictsort", "first", "float", "indent", "int", "items", "join"),
@@ -29,6 +30,7 @@ _STRING_METHODS = {
     *("strip", "title", "upper"),
 }
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_SAFE_ATTRIBUTES = {str: _STRING_METHODS, LoopContext: {"first", "last", "index0"}}
 
 
 class TemplateRefusalError(TemplateError):
@@ -83,6 +85,8 @@ class _Instrumenter(NodeTransformer):
 
 
 def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    if isinstance(node, nodes.Filter) and node.name == name:
+        return node
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
@@ -99,11 +103,10 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
         filters = {name: self.filters[name] for name in _FILTERS} | {"tojson": _to_json, "safe": str}
         self.filters = {name: self._metered(name, function) for name, function in filters.items()}
         # Taking the context keeps Jinja from running these at compile time, where they would count only once.
-        self.filters["_spend"] = pass_context(lambda _, value: self._spend(value))
+        self.filters["_spend"] = self._spend
         self.filters["_copy"] = pass_context(lambda _, value: self._copy(value))
         self.filters["_each"] = pass_context(lambda _, values: self._each(values))
-        del self.tests["divisibleby"], self.tests["odd"], self.tests["even"]  # % on a string is a format
-        self.tests |= {"odd": lambda number: int(number) % 2 == 1, "even": lambda number: int(number) % 2 == 0}
+        del self.tests["divisibleby"], self.tests["odd"], self.tests["even"]  # their % formats a string
         self.globals = {
             "range": self.globals["range"],
             "namespace": _Namespace,
@@ -114,14 +117,15 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
 
     def allow(self, characters: int, seconds: float) -> None:
         self._characters = characters
+        self._ticks = 0
         self._deadline = time.thread_time() + seconds
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Messages and loop counters make up most look-ups, and the general path takes five times as long.
+        # Messages, strings and loop counters make up most look-ups, and the general path is far slower.
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is LoopContext and attribute in ("first", "last", "index0"):
+        if attribute in _SAFE_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
@@ -159,7 +163,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
             self._charge_growth(args[0], receiver)
         elif function.__name__ == "replace":
             self._charge(receiver.count(args[0]) * len(args[1]))
-        return self._spend(function(*args))
+        return self._spend(None, function(*args))
 
     def _metered(self, name: str, function: Any) -> Callable[..., Any]:
         first = int(hasattr(function, "jinja_pass_arg"))  # such a filter's value comes after its context
@@ -172,7 +176,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
                 self._charge_growth(value, *options, *kwargs.values())
                 args = (*args[:first], value, *options)
             result = function(*args, **kwargs)
-            return self._spend(list(self._each(result)) if isinstance(result, Iterator) else result)
+            return self._spend(None, list(self._each(result)) if isinstance(result, Iterator) else result)
 
         return metered
 
@@ -187,8 +191,11 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
             self._charge(_ITEM_COST)
             yield value
 
-    def _spend(self, value: Any) -> Any:
-        self._charge(len(value) if type(value) is str else self._weigh(value))
+    @pass_context
+    def _spend(self, context: Context | None, value: Any) -> Any:
+        self._characters -= len(value) if type(value) is str else self._weigh(value)
+        if self._characters < 0:
+            raise SecurityError(_TOO_MUCH)
         return value
 
     def _copy(self, value: Any) -> Any:
@@ -210,10 +217,11 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
     def _charge(self, characters: int) -> None:
         self._characters -= characters
         if self._characters < 0:
-            raise SecurityError("it loops too long or builds too much text")
+            raise SecurityError(_TOO_MUCH)
 
     def _check_clock(self) -> None:
-        if time.thread_time() > self._deadline:
+        self._ticks += 1
+        if self._ticks % 16 == 0 and time.thread_time() > self._deadline:
             raise SecurityError("it runs too long")
 
 
@@ -230,5 +238,5 @@ def _to_json(
 ) -> str:
     """As transformers defines it. Jinja's own escapes HTML and sorts keys."""
     if (indent or 0) > _MAX_INDENT or len("".join(separators or ())) > _MAX_INDENT:
-        raise SecurityError("it builds too much text")
+        raise SecurityError(_TOO_MUCH)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
