@@ -1,5 +1,6 @@
 """The config file: Switchyard's TOML, plus `[runtime]` and the built-in client `runtime`."""
 
+import re
 import tomllib
 from collections.abc import Iterator
 from itertools import combinations
@@ -84,7 +85,7 @@ def parse_config(text: str, source: str = "config") -> Config:
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{source}: not valid TOML: {error}") from None
+        raise ConfigError(f"{source}: not valid TOML: {error}{_syntax_advice(text, error)}") from None
 
     def section(name: str) -> dict[str, Any]:
         return document[name] if isinstance(document.get(name), dict) else {}
@@ -112,6 +113,17 @@ def parse_config(text: str, source: str = "config") -> Config:
         routes={route.id: route for route in routes.values()},
         fallback_client=clients[top.fallback_client] if top.fallback_client else None,
     )
+
+
+def _syntax_advice(text: str, error: Exception) -> str:
+    """Text pasted from a page or a word processor holds characters that look right and are not."""
+    place = re.search(r"line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found and found in "“”‘’":
+        return "; use straight quotes"
+    if not found.isascii():
+        return f"; the character there is U+{ord(found):04X}, so retype it, or quote the text around it"
+    return "; text with backslashes goes in 'single quotes'" if "\\" in str(error) else ""
 
 
 def _check_between_tables(

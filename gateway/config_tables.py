@@ -24,7 +24,7 @@ Format = Literal["openai_chat", "openai_responses", "anthropic_messages"]
 Mistakes = Iterator[tuple[str, str]]  # a key of the table, and what to do about it
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")
+_VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9]{0,15}(_[A-Z0-9]{1,15})*")  # surely a name, and not a key
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))

@@ -98,6 +98,7 @@ class AdvisorRoute(Route):
             turn.metrics.count("advisor_gate_reviews_total", found[1].lower() if found else "unparseable", trigger)
         if found is None:
             ledger.reviews -= 1
+            ledger.stall_reviewed &= trigger != "stall"
             if self.fail_open or not review.failure:
                 ledger.failures += 1
             else:

@@ -6,6 +6,7 @@ from typing import ClassVar
 from minicpm_runtime.gateway.config_tables import Mistakes
 from minicpm_runtime.gateway.routing.affinity import Affinity
 from minicpm_runtime.gateway.routing.history import user_spoke_last
+from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
 from minicpm_runtime.gateway.routing.stage import Stage, StageClassifier, StageKeys
 from minicpm_runtime.gateway.routing.strategy import Decision, DelegatingRoute, Steps, Strategy, Turn
 
@@ -41,6 +42,7 @@ class CompositeRoute(DelegatingRoute):
 
     def strategy(self) -> Strategy:
         stage, affinity = Stage(self.stage), Affinity[bool | None](self.classifier)
+        session_tiers = Memory[bool](IDLE_SECONDS)  # for a sub-agent with no verdict of its own
 
         def classify(turn: Turn, kept: bool | None) -> Steps[tuple[bool | None, str]]:
             if self.classifier.classify_trigger == "user_turn" and not user_spoke_last(turn.request):
@@ -50,6 +52,10 @@ class CompositeRoute(DelegatingRoute):
 
         def decide(turn: Turn) -> Steps[Decision]:
             capable, why = yield from affinity.choose(turn, lambda kept: classify(turn, kept))
+            if capable is None:
+                capable = session_tiers.recall(turn.session.id, turn.now)
+            else:
+                session_tiers.keep(turn.session.id, capable, turn.now)
             return stage.by_signals(turn) or stage.decision(turn, bool(capable), "fall_open", why)
 
         return decide

@@ -83,7 +83,7 @@ class EscalationRoute(JudgeKeys, Route):
         return lambda turn: self._decide(turn, streaks)
 
     def _decide(self, turn: Turn, streaks: Memory[int]) -> Steps[Decision]:
-        key, request, needed = turn.session.key, turn.request, self.escalation.confirmations
+        key, request, needed = turn.session.id, turn.request, self.escalation.confirmations
         strong_first = preferring([self.strong_target], [self.weak_target])
         streak = streaks.recall(key, turn.now) or 0
         if turn.session.final:
@@ -104,7 +104,10 @@ class EscalationRoute(JudgeKeys, Route):
             return Decision(strong_first, f"strong: {verdict.value}", request)
         if verdict is NoVerdict.UNUSABLE:
             return Decision(self.answer_targets, f"weak: {verdict.value}", request, draft)
-        streak = streak + 1 if verdict.escalate else 0
+        if key:  # the session's sub-agents may have moved it meanwhile
+            streak = streaks.recall(key, turn.now) or 0
+        if streak < needed:
+            streak = streak + 1 if verdict.escalate else 0
         streaks.keep(key, streak, turn.now)
         if streak >= needed:
             return Decision(strong_first, f"strong: {streak} of {needed} votes to escalate", request)

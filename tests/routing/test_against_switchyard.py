@@ -10,6 +10,7 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.config_mistakes import MISTAKES
 from support.gateway import CHAT, Callers
 from support.routing import (
     ADVISOR,
@@ -122,3 +123,15 @@ async def test_every_metric_and_stat_of_theirs_is_ours_too(serve, models, tmp_pa
         stats[1]["total_requests"],
         stats[1]["total_tokens"],
     ]
+
+
+# They load these three, and can then serve no request through the table at fault.
+LOADED_ANYWAY = ("targets: is empty", "cannot carry", "x-api-key: remove")
+REFUSED = [pytest.param(text, id=expected) for text, expected in MISTAKES if not expected.endswith(LOADED_ANYWAY)]
+
+
+@pytest.mark.parametrize("text", REFUSED)
+def test_what_we_refuse_they_refuse(tmp_path, text):
+    (tmp_path / "reference.toml").write_text(text)
+    with pytest.raises(switchyard.ServerConfigError):
+        switchyard.Server(tmp_path / "reference.toml").close()
