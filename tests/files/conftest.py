@@ -1,5 +1,7 @@
 import json
+import subprocess
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, get_session
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -76,3 +78,16 @@ def make_checkpoint(tmp_path):
         return folder, model
 
     return make
+
+
+@pytest.fixture
+def llama_logits(llama_cpp, tmp_path):
+    """Gives llama.cpp's tokens for a prompt, and its logits after them."""
+
+    def run(path, prompt, *options):
+        command = [llama_cpp("llama-debug"), "-m", path, "-p", prompt, "-t", "1", "-dev", "none", *options]
+        subprocess.run([*command, "--save-logits", "--logits-output-dir", tmp_path], capture_output=True, check=True)
+        stem = tmp_path / f"llamacpp-{path.stem}"
+        return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)
+
+    return run

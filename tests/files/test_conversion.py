@@ -48,7 +48,17 @@ def test_a_fine_tune_keeps_its_weights_tokens_and_settings(store, make_checkpoin
     assert model.profile.sampling.temperature == 0.9
 
 
-def test_llama_cpp_tokenises_smollm2_as_transformers_does(smollm2_135m, smollm2_135m_checkpoint, llama_cpp):
+def test_llama_cpp_runs_a_fine_tune_as_transformers_does(store, make_checkpoint, llama_logits):
+    folder, original = make_checkpoint()
+    prompt = "Return the 12345th line of this file"
+    # Build 9222 does not know the minicpm5 label. The two splits agree on this prompt.
+    label = "tokenizer.ggml.pre=str:llama-bpe"
+    tokens, logits = llama_logits(store.approve(folder, "tuned").path, prompt, "--override-kv", label)
+    assert tokens == transformers.AutoTokenizer.from_pretrained(folder).encode(prompt)
+    np.testing.assert_allclose(logits, original.float()(torch.tensor([tokens])).logits[0, -1].numpy(), atol=0.01)
+
+
+def test_llama_cpp_tokenises_smollm2_as_its_tokenizer_json_does(smollm2_135m, smollm2_135m_checkpoint, llama_cpp):
     text = f"<|im_start|>user\n{TEXT}<|im_end|>"
     command = [llama_cpp("llama-tokenize"), "-m", smollm2_135m, "--stdin", "--ids", "--no-escape", "--log-disable"]
     ids = json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)

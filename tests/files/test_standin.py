@@ -100,17 +100,14 @@ def test_the_massive_residual_is_at_position_0_alone(tmp_path):
 
 
 @pytest.mark.parametrize("types", ["F32", "Q4_K_M"])
-def test_llama_cpp_scores_a_stand_in_as_the_reference_does(tmp_path, llama_cpp, types):
+def test_llama_cpp_scores_a_stand_in_as_the_reference_does(tmp_path, llama_logits, types):
     import torch
 
     path = tiny_model(tmp_path / "m.gguf", types, head_size=128)
     prompt = "<s><|im_start|>user\nWhich of these modules defines the function that parses a date?"
-    command = [llama_cpp("llama-debug"), "-m", path, "-p", prompt, "-t", "1", "-dev", "none", "--save-logits"]
-    subprocess.run([*command, "--logits-output-dir", tmp_path], capture_output=True, check=True)
-    tokens = torch.tensor(np.fromfile(tmp_path / "llamacpp-m-tokens.bin", np.int32))
-    expected = reference_model(path)(tokens[None]).logits[0, -1].numpy()
+    tokens, logits = llama_logits(path, prompt)
+    expected = reference_model(path)(torch.tensor([tokens])).logits[0, -1].numpy()
     # Logits have a spread of 1. llama.cpp rounds its cache to f16, and its activations to 8 bits for K-quants.
-    logits = np.fromfile(tmp_path / "llamacpp-m.bin", np.float32)
     np.testing.assert_allclose(logits, expected, atol=0.01 if types == "F32" else 0.15)
 
 

@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from msgspec.structs import replace
 
 from minicpm_runtime.errors import ConfigError, ModelFileError
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS
+from minicpm_runtime.runtime import verification
 from minicpm_runtime.runtime.home import api_key, home
 from minicpm_runtime.runtime.store import Store
-from minicpm_runtime.runtime.verification import in_memory
 from support.standins import tiny_model
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="POSIX file semantics")
@@ -60,7 +61,7 @@ def test_an_approved_file_stays_in_place_and_survives_removal(store, own_file):
 
 @posix_only
 def test_a_verification_is_remembered(store, own_file):
-    if in_memory(own_file):
+    if verification.in_memory(own_file):
         pytest.skip("nothing on tmpfs is remembered")
     stages = []
     store.approve(own_file, "mine", progress=lambda stage, *_: stages.append(stage))
@@ -80,7 +81,15 @@ def test_a_change_is_noticed_with_the_mtime_put_back_however_soon_it_comes(store
         store.verify("mine")
 
 
-def test_a_change_in_the_tick_of_the_last_one_is_noticed(store, tmp_path):
+def test_a_change_in_the_tick_of_the_last_one_is_noticed(store, tmp_path, monkeypatch):
+    exact = verification._Fingerprint.of
+
+    def stamped_by_the_tick(path):  # recent Linux stamps finely enough to hide the race
+        fingerprint = exact(path)
+        tick = fingerprint.ctime_ns // 10_000_000 * 10_000_000 + 1
+        return replace(fingerprint, mtime_ns=tick, ctime_ns=tick)
+
+    monkeypatch.setattr(verification._Fingerprint, "of", stamped_by_the_tick)
     path = tmp_path / "file"
     for number in range(10):
         path.write_bytes(b"0")
