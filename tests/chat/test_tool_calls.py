@@ -208,6 +208,14 @@ def test_freeform_and_namespaced_tools_round_trip(kind):
     assert script in model.chat.tokenizer.decode(model.engine.jobs[1].prompt)
 
 
+@pytest.mark.parametrize("grammar", [("lark", 'start: "add " /[0-9]+/'), ("regex", "add [0-9]+")])
+def test_a_freeform_tools_grammar_holds(grammar):
+    tools = [Tool("run", freeform=True, grammar=dict(zip(("syntax", "definition"), grammar, strict=True)))]
+    model = playing(markup("run", input="add 12"), markup("run", input="add x"))
+    assert ask(model, tools=tools).tool_calls[0].arguments == "add 12"
+    assert "add x" not in [call.arguments for call in ask(model, tools=tools, max_tokens=60).tool_calls]
+
+
 def test_the_json_format_takes_a_list():
     listed = '<tool_call>[{"name": "clock", "arguments": {}}, {"name": "read", "arguments": {"path": "a"}}]</tool_call>'
     model = playing(listed, chat=JSON_CHATS["text tags"])

@@ -171,7 +171,7 @@ def _string_forms(schema: JsonObject) -> Iterator[str]:
     limits = []
     shortest = min(int(schema.get("minLength", 0)), _COSTLY_COUNT)
     longest = schema.get("maxLength", math.inf)
-    longest = int(longest) if longest <= (_COSTLY_COUNT if "pattern" in schema else _MAX_COUNT) else ""
+    longest = int(longest) if longest <= (_COSTLY_COUNT if "pattern" in schema or shortest > 4 else _MAX_COUNT) else ""
     if shortest or longest != "":
         limits.append(f"/(?s:.{{{shortest},{longest}}})/")
     if "pattern" in schema and (terminal := search_terminal(schema["pattern"])):

@@ -7,9 +7,9 @@ from minicpm_runtime.conversation import JsonObject, OutputFormat, Request, Tool
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.worker.chat.call_format import CallFormat
 from minicpm_runtime.worker.chat.constraint import Constraint, Grammars
-from minicpm_runtime.worker.chat.lark import json_rule
+from minicpm_runtime.worker.chat.lark import fault_in, json_rule
 from minicpm_runtime.worker.chat.schemas import enforceable, is_malformed, scan_json, violation
-from minicpm_runtime.worker.chat.toolbox import Toolbox, parameters_of
+from minicpm_runtime.worker.chat.toolbox import FREEFORM_PARAMETER, Toolbox, parameters_of
 
 
 class InvalidOutputError(MiniCPMError):
@@ -51,7 +51,7 @@ class ReplyRules:
     def read_calls(self, text: str) -> list[ToolCall]:
         calls = self.format.parse(text, self._schemas)
         for call in calls if self._check_calls else ():
-            if broken := violation(parameters_of(self.toolbox.tools[call.name]), scan_json(call.arguments)[0]):
+            if broken := self._broken_rule(self.toolbox.tools[call.name], scan_json(call.arguments)[0]):
                 raise InvalidOutputError(f"The model's call to {call.name!r} breaks {broken}. Try again.")
         return [self.toolbox.to_tool_call(call) for call in calls]
 
@@ -60,6 +60,14 @@ class ReplyRules:
             return
         if broken := violation(schema, scan_json(text)[0]):
             raise InvalidOutputError(f"The model's JSON breaks {broken}. Try again.")
+
+    def _broken_rule(self, tool: Tool, arguments: JsonObject) -> str | None:
+        match tool.grammar:
+            case {"syntax": "lark", "definition": str(grammar)} if tool.freeform and not fault_in(grammar):
+                constraint = self._grammars.start(grammar)
+                if not (constraint.accept_text(arguments[FREEFORM_PARAMETER]) and constraint.may_end):
+                    return "the tool's grammar"
+        return violation(parameters_of(tool), arguments)
 
     @cached_property
     def _schemas(self) -> dict[str, JsonObject]:

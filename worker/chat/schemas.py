@@ -18,6 +18,7 @@ from minicpm_runtime.worker.chat.lark import fault_in, json_rule
 
 _HOLDS_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 _HOLDS_SCHEMAS = {"anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalProperties"}
+_STRING_LIMITS = ("type", "pattern", "format", "minLength", "maxLength")
 _ANNOTATIONS = {"description", "title", "default", "examples", "$schema", "$id", "$comment", "x-guidance"}
 
 
@@ -45,6 +46,9 @@ def _enforceable(text: str) -> Enforceable:
             del node[keyword]
             if keyword != "format":  # which JSON Schema makes a hint
                 dropped.append(f"'{keyword}' at {place}")
+        if "pattern" in node and _fault({keyword: node[keyword] for keyword in _STRING_LIMITS if keyword in node}):
+            del node["pattern"]  # too hard to meet together with a length or a format
+            dropped.append(f"'pattern' at {place}")
     if _fault(schema):
         for node, place in _walk(schema, "#"):
             if "oneOf" in node and "anyOf" not in node:
