@@ -16,7 +16,9 @@ class Caller(Struct):
 
     def forwardable(self, names: tuple[str, ...]) -> dict[str, str]:
         values = ((name, self.headers.get(name)) for name in names)
-        return {name: value for name, value in values if value and self.gateway_key not in value}
+        return {
+            name: value for name, value in values if value and value.isprintable() and self.gateway_key not in value
+        }
 
 
 current_caller: ContextVar[Caller | None] = ContextVar("current_caller", default=None)

@@ -17,9 +17,14 @@ NEVER_RETURNED = HOP_BY_HOP | FRAMING | {"set-cookie", "access-control-allow-ori
 async def forward(http: web.BaseRequest, client: UpstreamClient, gateway_key: str) -> web.StreamResponse:
     sent = [(name, value) for name, value in http.headers.items() if name.lower() not in NEVER_SENT]
     headers = CIMultiDict((name, value) for name, value in sent if gateway_key not in value)
-    path, query = http.rel_url.raw_path, http.rel_url.raw_query_string
-    url = URL.build(scheme=client.url.scheme, authority=client.url.origin().raw_authority, encoded=True)
-    url = URL(f"{url}{path}?{query}" if query else f"{url}{path}", encoded=True)
+    origin, asked = client.url.origin(), http.rel_url
+    url = URL.build(
+        scheme=origin.scheme,
+        authority=origin.raw_authority,
+        path=asked.raw_path,
+        query_string=asked.raw_query_string,
+        encoded=True,
+    )
     try:
         upstream = await client.send(http.method, url, headers, await read_body(http), client.deadline())
     except (aiohttp.ClientError, TimeoutError) as error:

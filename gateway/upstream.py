@@ -150,7 +150,8 @@ class Upstream:
         retries = client.settings.max_retries if self.healthy else 0
         breaker.begin(time.monotonic())
         body = msgspec.json.encode(outgoing.body)
-        for attempt in range(retries + 1):
+        attempt = 0
+        while True:
             result = await self._attempt(outgoing, endpoint, body, read)
             if not isinstance(result, Failed):
                 breaker.succeeded()
@@ -163,6 +164,7 @@ class Upstream:
             if outgoing.deadline is not None and time.monotonic() + wait >= outgoing.deadline:
                 break
             await asyncio.sleep(wait)
+            attempt += 1
         if is_transient(result.status):
             breaker.failed(time.monotonic())
         else:

@@ -4,7 +4,7 @@ import json
 import random
 from dataclasses import dataclass
 
-WORDS = ["the", "of", "file", "read", "test", "line", "error", "value", "return", "import", "class", "path", "list", "when", "build", "check", "run"]
+WORDS = ("the", "of", "file", "read", "test", "line", "error", "value", "return", "import", "class", "path", "check")
 BURST_CHUNKS = 200
 LAST_WORD = "finis"
 

@@ -6,6 +6,7 @@ import msgspec
 
 from minicpm_runtime.conversation import JsonObject
 
+DATA_INITIAL = ord("d")  # no other field of a frame begins with it
 MODEL_FIELD = re.compile(rb'"model": ?"[^"\\]*"')
 
 
@@ -39,7 +40,7 @@ class FrameBuffer:
 
 def payloads(frames: bytes) -> bytes:
     """The frames' JSON values one after another, so that one `decode_lines` call reads them all."""
-    return b"\n".join([line[5:] for line in frames.split(b"\n") if line[:5] == b"data:"])
+    return b"\n".join([line[5:] for line in frames.split(b"\n") if line and line[0] == DATA_INITIAL])
 
 
 def data_frame(value: object) -> bytes:
@@ -53,4 +54,5 @@ def event_frame(event: JsonObject) -> bytes:
 def with_model(frames: bytes, model: str) -> bytes:
     """Quotes inside JSON strings are escaped, so the pattern cannot match the model's own text."""
     found = MODEL_FIELD.search(frames)
-    return frames.replace(found[0], b'"model":' + msgspec.json.encode(model)) if found else frames
+    ours = b'"model":' + msgspec.json.encode(model)
+    return frames.replace(found[0], ours) if found and found[0] != ours else frames

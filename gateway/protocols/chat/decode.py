@@ -220,7 +220,7 @@ def decode_request(data: bytes) -> Decoded:
         body.model,
         arrange([_message(message, dropped) for message in body.messages], "messages"),
         parallel_tool_calls=body.parallel_tool_calls is not False,
-        output_format=body.response_format and _output_format(body.response_format),
+        output_format=_output_format(body.response_format) if body.response_format else None,
         max_tokens=_limit(body.max_completion_tokens or body.max_tokens),
         stop=[body.stop] if isinstance(body.stop, str) else body.stop or [],
         sampling=_sampling(body),
@@ -280,7 +280,7 @@ def _set_thinking(request: Request, body: Body) -> None:
 def _set_tools(request: Request, body: Body, dropped: list[str]) -> None:
     for tool in body.tools or ():
         if definition := tool.function or tool.custom:
-            grammar = definition.format and definition.format.grammar
+            grammar = definition.format.grammar if definition.format else None
             description, freeform = definition.description or "", tool.function is None
             request.tools.append(
                 Tool(definition.name, description, definition.parameters, None, freeform, definition.strict, grammar)

@@ -105,10 +105,21 @@ class ChatReader(Reader):
             self._complete()
 
     def _read_payloads(self, payloads: bytes) -> None:
+        texts: list[str] = []  # nearly every chunk is text alone, and a run of them is read without a call
         for chunk in CHUNK.decode_lines(payloads):
+            if (choices := chunk.choices) and len(choices) == 1 and not (chunk.usage or chunk.error or self._open):
+                choice = choices[0]
+                if (delta := choice.delta) and not (choice.index or choice.logprobs or choice.finish_reason):
+                    more = delta.tool_calls or delta.reasoning_content or delta.reasoning or delta.refusal
+                    if type(text := delta.content) is str and not more:
+                        texts.append(text)
+                        continue
+            self._add(TextDelta, "".join(texts))
+            texts.clear()
             self._read_chunk(chunk)
             if self.end:
                 return
+        self._add(TextDelta, "".join(texts))
 
     def _read_end(self, announced: bool) -> None:
         if announced or self._reason:

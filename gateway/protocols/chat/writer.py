@@ -94,9 +94,11 @@ class ChatWriter(Writer):
 
     def relay(self, frames: bytes) -> bytes:
         # We always ask for usage, but a caller who did not would trip on a chunk with no choices.
-        while not self.decoded.stream_usage and (found := NO_CHOICES.search(frames)):
+        start = 0
+        while not self.decoded.stream_usage and (found := NO_CHOICES.search(frames, start)):
             before = frames.rfind(b"\n\n", 0, found.start())
-            frames = frames[: before + 2 if before >= 0 else 0] + frames[frames.index(b"\n\n", found.end()) + 2 :]
+            start = before + 2 if before >= 0 else 0
+            frames = frames[:start] + frames[frames.index(b"\n\n", found.end()) + 2 :]
         return sse.with_model(frames, self.model)
 
 

@@ -162,7 +162,7 @@ def decode_request(data: bytes) -> Decoded:
         sampling=Sampling(temperature=body.temperature, top_k=body.top_k, top_p=body.top_p),
         # Callers who do not ask for thinking expect their text in the first block.
         thinking=body.thinking.type != "disabled" if body.thinking else bool(thinks_at(config.effort)),
-        thinking_budget=body.thinking and body.thinking.budget_tokens,
+        thinking_budget=body.thinking.budget_tokens if body.thinking else None,
         effort=config.effort,
         stream=bool(body.stream),
     )

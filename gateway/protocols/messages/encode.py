@@ -119,7 +119,9 @@ def _thinking(request: Request, dropped: list[str]) -> JsonObject | None:
 def _sampling(request: Request, thinking: bool, dropped: list[str]) -> JsonObject:
     """Anthropic has three settings, a temperature of at most 1, and none of them while thinking."""
     given = present(**asdict(request.sampling))
-    kept = {} if thinking else {name: given[name] for name in ("temperature", "top_k", "top_p") if name in given}
+    kept: JsonObject = (
+        {} if thinking else {name: given[name] for name in ("temperature", "top_k", "top_p") if name in given}
+    )
     if "temperature" in kept:
         kept["temperature"] = min(kept["temperature"], 1.0)
     dropped += [name for name in given if kept.get(name) != given[name]]

@@ -118,12 +118,12 @@ def decode_request(data: bytes) -> Decoded:
     state = "conversation" if body.conversation else "prompt" if body.prompt else None
     if any(item.type == "compaction" for item in items):
         state = "input"
-    effort = body.reasoning and body.reasoning.effort
+    effort = body.reasoning.effort if body.reasoning else None
     request = Request(
         body.model,
         arrange(messages, "input") if messages or not state else [],
         parallel_tool_calls=body.parallel_tool_calls is not False,
-        output_format=body.text and _output_format(body.text, dropped),
+        output_format=_output_format(body.text, dropped) if body.text else None,
         max_tokens=body.max_output_tokens,
         sampling=_sampling(body),
         top_logprobs=body.top_logprobs or (0 if LOGPROBS in (body.include or ()) else None),

@@ -54,7 +54,7 @@ def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> 
     messages = request.messages
     has_instructions = bool(messages) and messages[0].role == "system" and _is_text(messages[0].parts)
     sampling = present(**asdict(request.sampling))
-    include = ["reasoning.encrypted_content"] if request.thinking else []
+    include = ["reasoning.encrypted_content"] if request.effort and request.thinking else []
     effort = request.effort and {"effort": request.effort}
     body = present(
         model=request.model,
