@@ -1,17 +1,22 @@
 """The ways to fill a slot: by download, or from a person's own file or checkpoint."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.profile import Profile
 from minicpm_runtime.runtime.admission import admit_text, admit_vision
-from minicpm_runtime.runtime.download import RemoteFile
 from minicpm_runtime.runtime.progress import Progress
 from minicpm_runtime.runtime.slot import Slot, StoredModel, tag
 from minicpm_runtime.worker.files.checkpoint import Checkpoint, is_checkpoint_file
 from minicpm_runtime.worker.files.checkpoint_config import CheckpointConfig
 from minicpm_runtime.worker.files.gguf_file import GgufFile
+
+if TYPE_CHECKING:  # `approve` has no use for an HTTP client
+    from minicpm_runtime.runtime.download import RemoteFile
 
 
 def origin_of(files: Sequence[RemoteFile]) -> str:
