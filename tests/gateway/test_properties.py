@@ -204,3 +204,10 @@ def test_a_wrong_value_anywhere_is_refused_or_served_and_never_a_crash(protocol,
             except InvalidRequestError as refusal:
                 assert refusal.field
         holder[key] = right
+
+
+@pytest.mark.parametrize(("reason", "stop_string"), [("context", None), ("repetition", None), ("stop_string", "END")])
+def test_chat_carries_the_exact_ending(reason, stop_string):
+    writer = CODECS[CHAT].writer(CODECS[CHAT].decode_request(json.dumps(greeting(CHAT)).encode()))
+    end = Finished(reason, Usage(), stop_string)
+    assert read(CHAT, [writer.write([end])])[0].end == end

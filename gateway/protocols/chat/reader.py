@@ -13,6 +13,7 @@ from minicpm_runtime.gateway.protocols.reader import Reader
 from minicpm_runtime.gateway.protocols.tools import is_json_object
 
 REASONS: dict[str, FinishReason] = {"length": "max_tokens", "content_filter": "refusal"}
+EXACT_REASONS: dict[str | None, FinishReason] = {"context": "context", "repetition": "repetition"}
 
 
 class Invocation(Struct):
@@ -50,6 +51,8 @@ class Choice(Struct, gc=False):
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
     message: Delta | None = None
+    native_finish_reason: str | None = None
+    stop_reason: str | int | None = None  # the stop string or token
 
 
 class TokenDetails(Struct):
@@ -90,6 +93,7 @@ class ChatReader(Reader):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._reason: FinishReason | None = None
+        self._stop_string: str | None = None
         self._usage = Usage()
         self._timings: Timings | None = None
         self._calls: dict[int | None, Call] = {}
@@ -139,7 +143,9 @@ class ChatReader(Reader):
             if choice.finish_reason == "error":
                 self.end = read_error(None)
             elif choice.finish_reason:
-                self._reason = self._reason or REASONS.get(choice.finish_reason, "stop")
+                self._stop_string = choice.stop_reason if isinstance(choice.stop_reason, str) else None
+                exact = "stop_string" if self._stop_string else EXACT_REASONS.get(choice.native_finish_reason)
+                self._reason = self._reason or exact or REASONS.get(choice.finish_reason, "stop")
         if chunk.usage:
             self._usage, self._timings = _usage(chunk.usage), chunk.runtime_timings
 
@@ -199,7 +205,7 @@ class ChatReader(Reader):
 
     def _complete(self) -> None:
         self._release(until_call=False)
-        self._finish(self._reason or "stop", self._usage).timings = self._timings
+        self._finish(self._reason or "stop", self._usage, self._stop_string).timings = self._timings
 
 
 def _usage(usage: ChatUsage) -> Usage:

@@ -49,8 +49,7 @@ class ChatWriter(Writer):
         if calls := reply.calls:
             message["content"] = message["content"] or None
             message["tool_calls"] = [_call(call.id, call.name, call.arguments, call.freeform) for call in calls]
-        reason = REASONS.get(reply.finished.reason, "stop")
-        choice = {"index": 0, "message": message, "logprobs": _logprobs(reply.logprobs), "finish_reason": reason}
+        choice = {"index": 0, "message": message, "logprobs": _logprobs(reply.logprobs), **_ending(reply.finished)}
         return msgspec.json.encode(
             self._new_envelope("chat.completion") | {"choices": [choice]} | _usage(reply.finished)
         )
@@ -70,7 +69,7 @@ class ChatWriter(Writer):
                 kind, field = ("custom", "input") if self._freeform else ("function", "arguments")
                 frames.append(self._call_chunk({kind: {field: event.arguments}}))
             elif isinstance(event, Finished):
-                frames.append(self._chunk({}, reason=REASONS.get(event.reason, "stop")))
+                frames.append(self._chunk({}, end=event))
                 if self.decoded.stream_usage:
                     frames.append(sse.data_frame({**(self._envelope or {}), "choices": [], **_usage(event)}))
                 frames.append(b"data: [DONE]\n\n")
@@ -81,13 +80,13 @@ class ChatWriter(Writer):
     def _call_chunk(self, call: JsonObject) -> bytes:
         return self._chunk({"tool_calls": [{"index": self._call_index, **call}]})
 
-    def _chunk(self, delta: JsonObject, scores: JsonObject | None = None, reason: str | None = None) -> bytes:
+    def _chunk(self, delta: JsonObject, scores: JsonObject | None = None, end: Finished | None = None) -> bytes:
         opening = b""
         if self._envelope is None:
             self._envelope = self._new_envelope("chat.completion.chunk")
             opening = self._chunk({"role": "assistant", "content": ""})
-        choice = {"index": 0, "delta": delta, "logprobs": scores, "finish_reason": reason}
-        return opening + sse.data_frame({**self._envelope, "choices": [choice]})
+        choice = {"index": 0, "delta": delta, "logprobs": scores, "finish_reason": None}
+        return opening + sse.data_frame({**self._envelope, "choices": [choice | _ending(end) if end else choice]})
 
     def heartbeat(self) -> bytes:
         return b": keep-alive\n\n"
@@ -100,6 +99,12 @@ class ChatWriter(Writer):
             start = before + 2 if before >= 0 else 0
             frames = frames[:start] + frames[frames.index(b"\n\n", found.end()) + 2 :]
         return sse.with_model(frames, self.model)
+
+
+def _ending(end: Finished) -> JsonObject:
+    """The exact reason goes beside Chat's own under OpenRouter's name, and the stop string under vLLM's."""
+    ending = {"finish_reason": REASONS.get(end.reason, "stop"), "native_finish_reason": end.reason}
+    return ending | {"stop_reason": end.stop_string} if end.stop_string else ending
 
 
 def _call(call_id: str, name: str, arguments: str, freeform: bool) -> JsonObject:
