@@ -40,6 +40,11 @@ class DeviceThread:
         self.residents: list[Resident] = []
         self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         threading.Thread(target=self._serve, name="minicpm-device", daemon=True).start()
+
+    def adopt(self, resident: "Resident") -> None:
+        self.residents.append(resident)
+        # Handlers run last to first, and ours must come before those that wgpu has just registered.
+        atexit.unregister(self._exit)
         atexit.register(self._exit)
 
     def post(self, task: Callable[[], None]) -> None:
@@ -86,7 +91,7 @@ class Resident:
         self._next_key = 0
         self._next_sweep = 0.0
         self._refusal: Exception | None = None
-        thread.residents.append(self)
+        thread.adopt(self)
 
     def start(self, request: Request, feed: Feed) -> None:
         refuse_fork(self.thread.pid)

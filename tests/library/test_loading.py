@@ -168,7 +168,8 @@ def test_the_cache_spares_a_second_download_unless_it_is_off(hub, path, home):
     assert hub.sent < size / 2
 
 
-def test_availability_reads_the_header_alone(hub):
+def test_availability_reads_the_header_alone(hub, tmp_path):
+    hub.files[FILE] = tiny_model(tmp_path / "large.gguf", types="F32", layers=6).read_bytes()
     hub.drop_at_percent = 50
     assert (check("any/repo").ok, check("any/repo").reason) == (True, None)
     too_small = check("any/repo", gpu_memory_mb=1)
@@ -179,7 +180,7 @@ def test_availability_reads_the_header_alone(hub):
 
 def test_an_unsupported_file_is_refused_before_its_weights_download(hub, tmp_path):
     metadata = {"general.architecture": "mamba"}
-    hub.files[FILE] = tiny_model(tmp_path / "other.gguf", metadata=metadata).read_bytes()
+    hub.files[FILE] = tiny_model(tmp_path / "other.gguf", types="F32", layers=6, metadata=metadata).read_bytes()
     hub.drop_at_percent = 50
     assert "mamba" in check("any/repo").reason
     with pytest.raises(ModelFileError, match="mamba"):
