@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import combinations
 from pathlib import Path
 from typing import Any, Literal
@@ -80,8 +80,8 @@ def read_config(path: Path | str) -> str:
         raise ConfigError(f"{path}: the config is not UTF-8 text; save it as UTF-8") from None
 
 
-def parse_config(text: str, source: str = "config") -> Config:
-    """Raises ConfigError with a line for each mistake."""
+def parse_config(text: str, source: str = "config", local_models: Collection[str] | None = None) -> Config:
+    """Raises ConfigError with a line for each mistake. `local_models`, if given, are all that `runtime` can load."""
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -102,6 +102,9 @@ def parse_config(text: str, source: str = "config") -> Config:
     clients, targets = tables("llm_clients", ClientSettings), tables("targets", TargetSettings)
     routes = tables("routes", Route)
     _check_between_tables(reader, clients, targets, routes)
+    for name, target in targets.items():
+        if target.local and local_models is not None:
+            reader.choice(target.id, local_models, f"{join('targets', name)}.id")
     if document.get("fallback_client") == RUNTIME_CLIENT:
         reader.note("fallback_client", "must name an HTTP client from [llm_clients]")
     if reader.mistakes:

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from minicpm_runtime.conversation import Message, Request, Sampling, Text, ToolCall, ToolResult
 from minicpm_runtime.events import Failed
-from minicpm_runtime.gateway.config_tables import Count, Mistakes, Positive, Prose, TargetName
+from minicpm_runtime.gateway.config_tables import Count, Mistakes, Positive, TargetName
 from minicpm_runtime.gateway.routing.history import newest_first, with_messages
 from minicpm_runtime.gateway.routing.prompts import REDO_FEEDBACK, REVIEWER
 from minicpm_runtime.gateway.routing.session import Memory
@@ -37,10 +37,10 @@ class AdvisorRoute(Route):
     gate_stall_turns: Count = 0
     gate_min_tool_results: Count = 0
     advisor_max_tokens: Positive = 2048
-    advisor_temperature: Annotated[float, Meta(ge=0)] | None = None
+    advisor_temperature: float | None = None
     transcript_max_chars: Annotated[int, Meta(ge=256)] = 200_000
     fail_open: bool = True
-    reviewer_system_prompt: Prose | None = None
+    reviewer_system_prompt: str | None = None
     redo_feedback_prefix: str = REDO_FEEDBACK
 
     def mistakes(self) -> Mistakes:

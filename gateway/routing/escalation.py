@@ -61,6 +61,7 @@ class EscalationRoute(JudgeKeys, Route):
     weak_target: TargetName
     escalation: Escalation
     classify_trigger: Literal["every_request"] = "every_request"
+    message_hash_fallback: Literal[False] = False
 
     @property
     def answer_targets(self) -> Sequence[str]:

@@ -64,6 +64,11 @@ def test_only_local_targets_need_workers_and_the_files_routes_win():
     }
 
 
+def test_a_local_target_must_name_a_known_model():
+    with pytest.raises(ConfigError, match=r'my.toml: targets.t.id: .* did you mean "minicpm5-1b@f16"'):
+        parse_config('[targets.t]\nid = "minicpm5-1b"\nllm_client = "runtime"', "my.toml", ["minicpm5-1b@f16"])
+
+
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     text = config_text(CAPABILITY + 'prompt = """Zwei\nZeilen, schön"""')
     (tmp_path / "c.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
