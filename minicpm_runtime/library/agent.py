@@ -32,7 +32,7 @@ class Agent:
         check_run_options(options)
         if not isinstance(model, ModelLike) and not hasattr(model, "generate"):
             raise TypeError(f"model must be a loaded model or a session, not {type(model).__name__}")
-        self._tools = tools_by_name(options.pop("tools", None) or ())
+        self._tools = tools_by_name(options.pop("tools", ()) or ())
         self._options = options
         self._messages = list(messages)
         system = {"role": "system", "content": instructions}
@@ -98,8 +98,8 @@ class Agent:
         if self._run:
             self._run.cancel()
         session, self._own_session = self._own_session, None
-        if hasattr(session, "dispose"):
-            session.dispose()
+        if dispose := getattr(session, "dispose", None):
+            dispose()
 
     def __enter__(self) -> Self:
         return self

@@ -9,12 +9,11 @@ from types import TracebackType
 from typing import Self
 
 import aiohttp
-from msgspec.structs import replace
 
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import InvalidRequestError, UnavailableError
 from minicpm_runtime.events import Finished, Usage
-from minicpm_runtime.gateway.config_tables import ClientSettings, Format, TargetSettings
+from minicpm_runtime.gateway.config_tables import ClientName, ClientSettings, Format, Name, TargetSettings
 from minicpm_runtime.gateway.upstream import Upstream, UpstreamClient
 from minicpm_runtime.library.background import BackgroundLoop, StoppedError, unless_cancelled
 from minicpm_runtime.library.errors import UnknownRouteError
@@ -88,8 +87,9 @@ def _obvious_route(routes: list[str], local_models: list[str]) -> str:
 class _Connection:
     def __init__(self, url: str, api_key: str, route: str) -> None:
         def upstream(format: Format, base_url: str) -> Upstream:
-            settings = ClientSettings(format=format, base_url=base_url, trusted=True, max_retries=0)
-            return Upstream(UpstreamClient(settings, api_key=api_key), TargetSettings(id=route, llm_client="daemon"))
+            settings = ClientSettings(format=format, base_url=Name(base_url), trusted=True, max_retries=0)
+            target = TargetSettings(id=Name(route), llm_client=ClientName("daemon"))
+            return Upstream(UpstreamClient(settings, api_key=api_key), target)
 
         self._pid = os.getpid()
         self._chat = upstream("openai_chat", f"{url}/v1")
@@ -123,14 +123,7 @@ class _Connection:
         async with aclosing(self._chat.generate(request)) as batches:
             async for batch in batches:
                 for event in batch:
-                    feed.put(_with_true_limit(event, request) if isinstance(event, Finished) else event)
-
-
-def _with_true_limit(end: Finished, request: Request) -> Finished:
-    """Chat reports both limits as "length"."""
-    if end.reason == "max_tokens" and (request.max_tokens is None or end.usage.completion_tokens < request.max_tokens):
-        return replace(end, reason="context")
-    return end
+                    feed.put(event)
 
 
 def _close(pid: int, turns: dict[Feed, Future[None]], upstreams: list[Upstream]) -> None:

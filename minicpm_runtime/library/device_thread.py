@@ -74,7 +74,11 @@ class DeviceThread:
     def _exit(self) -> None:
         """The interpreter must not be torn down while this thread is inside the driver."""
         if os.getpid() == self.pid:
-            self.call(lambda: [resident.close() for resident in list(self.residents)]).exception(EXIT_SECONDS)
+            self.call(self._close_all).exception(EXIT_SECONDS)
+
+    def _close_all(self) -> None:
+        while self.residents:
+            self.residents[0].close()
 
 
 class Resident:

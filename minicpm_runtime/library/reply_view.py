@@ -1,7 +1,9 @@
 """A reply drawn in the terminal as it is written."""
 
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
@@ -28,7 +30,7 @@ def show_reply(console: Console, turn: Turn) -> TurnResult:
     """Ctrl-C stops the reply and keeps what there is of it."""
     view = _View()
     try:
-        with Live(view, console=console, transient=True, refresh_per_second=12):
+        with _without_echo(), Live(view, console=console, transient=True, refresh_per_second=12):
             for event in turn:
                 if event.type == "prefill":
                     view.waiting.update(text=Text(f"reading {event.done:,} of {event.total:,} tokens", "dim"))
@@ -42,6 +44,23 @@ def show_reply(console: Console, turn: Turn) -> TurnResult:
     for part in _parts(result.message["reasoning_content"], result.message["content"]):
         console.print(part)
     return result
+
+
+@contextmanager
+def _without_echo() -> Iterator[None]:
+    """An echoed key, "^C" included, would move the cursor from under the live view."""
+    if sys.platform == "win32" or not sys.stdin.isatty():
+        yield
+        return
+    import termios
+
+    before, quiet = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
+    quiet[3] &= ~termios.ECHO
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 class _View:

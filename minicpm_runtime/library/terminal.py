@@ -59,7 +59,9 @@ def open_model(name: str | None) -> "tuple[minicpm_runtime.DaemonModel | minicpm
             name, on_progress=lambda step: step.total and draw(step.message or "", step.loaded or 0, step.total)
         )
     adapter = local.device_info()
-    return local, f"{name} on {adapter.name}" + (" (software rendering, so it is slow)" if adapter.software else "")
+    return local, f"{Path(name).name} on {adapter.name}" + (
+        " (software rendering, so it is slow)" if adapter.software else ""
+    )
 
 
 def answer_once(model: str | None, history: list[JsonObject], prompt: str, options: TurnOptions) -> None:
