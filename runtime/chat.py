@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from minicpm_runtime.errors import InvalidRequestError
+
 
 def chat(
     prompt: Annotated[str | None, Argument(help="Answer this and exit. Piped input is added to it.")] = None,
@@ -28,5 +30,8 @@ def chat(
         opened, description = open_model(model)
         Chat(opened.create_session(), history, options, opened.context_length).run(description)
     else:
-        piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+        try:
+            piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeDecodeError:
+            raise InvalidRequestError("the piped input is not UTF-8 text; convert it first") from None
         answer_once(model, history, "\n\n".join(filter(str.strip, (piped, prompt or ""))), options)

@@ -79,6 +79,8 @@ class Agent:
         """Send text or a whole message. The options, tools and signal add to the agent's own."""
         self._require_idle()
         message = {"role": "user", "content": input} if isinstance(input, str) else input
+        if not isinstance(message, dict):
+            raise TypeError(f"a run takes text or one message as a dict, not {type(input).__name__}")
         merged = self._options | options
         merged["tools"] = (self._tools | tools_by_name(options.get("tools") or ())).values()
         merged["signal"] = Signal(self._options.get("signal"), options.get("signal"))

@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -67,7 +68,10 @@ class DeviceThread:
     def _serve(self) -> None:
         while True:
             while not (self._tasks.empty() and any(resident.busy for resident in self.residents)):
-                self._tasks.get()()
+                try:
+                    self._tasks.get()()
+                except Exception:  # nobody is waiting for this task, and other models still need the thread
+                    traceback.print_exc()
             for resident in self.residents:
                 resident.step()
 
@@ -112,9 +116,9 @@ class Resident:
             if self._open:
                 self._deliver()
         except Exception as error:  # the engine's state is unknown from here on
-            self._refuse_all(error)
             if isinstance(error, DeviceLostError) and not self.lost.done():
                 self._announce(error)
+            self._refuse_all(error)
 
     def close(self) -> None:
         if self not in self.thread.residents:
@@ -168,6 +172,7 @@ class Resident:
     def _announce(self, error: DeviceLostError) -> None:
         # The natural callback disposes and reloads the model, which waits for this thread.
         threading.Thread(target=self.lost.set_result, args=(error,), name="minicpm-lost", daemon=True).start()
+        self.lost.result()
 
 
 def _leaves(feed: Feed) -> bool:

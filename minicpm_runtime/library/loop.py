@@ -76,7 +76,8 @@ class Run(Stream[RunEvent, RunResult]):
         """What the run has added so far. It is still there after a failure."""
         self._session = session
         self._conversation = conversation
-        self._unsent = [*_answers_owed(conversation), *opening]
+        answers = [message for message in opening if message.get("role") == "tool"]
+        self._unsent = [*answers, *_answers_owed([*conversation, *answers]), *opening[len(answers) :]]
         self._tools = tools_by_name(turn_options.pop("tools", None) or ())
         self._max_rounds: int = turn_options.pop("max_rounds", DEFAULT_MAX_ROUNDS)
         self._definitions = [tool.definition for tool in self._tools.values()]

@@ -19,6 +19,8 @@ class Signal(threading.Event):
     def __init__(self, *followed: SignalLike | None) -> None:
         super().__init__()
         self._followed = [signal for signal in followed if signal is not None]
+        if not all(hasattr(signal, "is_set") for signal in self._followed):
+            raise TypeError("signal must be a threading.Event or an asyncio.Event")
 
     def follow(self, signal: SignalLike) -> None:
         self._followed.append(signal)

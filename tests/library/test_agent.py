@@ -313,6 +313,19 @@ def test_calls_left_open_by_a_save_are_answered_not_rerun():
     assert (ran, done) == ([], "noted") and "may have partly completed" in maybe and "not run" in never
 
 
+def test_the_caller_can_answer_an_open_call():
+    open_call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "add", "arguments": {}}}]}
+    agent = Agent(PlayedModel(says("Thanks")), messages=[{"role": "user", "content": "Go"}, open_call])
+    agent.run({"role": "tool", "tool_call_id": "1", "content": "3"}).result()
+    assert answers(agent.messages) == ["3"]
+
+
+@pytest.mark.parametrize(("given", "options"), [([SYSTEM], {}), ("Go", {"signal": True})])
+def test_a_run_refuses_wrong_types_at_once(given, options):
+    with pytest.raises(TypeError, match=r"one message|threading\.Event"):
+        Agent(PlayedModel()).run(given, **options)
+
+
 def test_the_conversation_can_be_edited_and_reset():
     model = PlayedModel(says("A"), says("B"), says("C"))
     agent = Agent(model, "Be brief.")

@@ -66,6 +66,12 @@ def test_the_daemon_and_a_loaded_model_give_the_same_reply(installation):
     assert here.message["content"]
 
 
+def test_chat_names_input_that_is_not_utf_8(installation):
+    command = [installation.command, "chat"]
+    ended = subprocess.run(command, input="Hi".encode("utf-16"), env=installation.env, capture_output=True)
+    assert ended.returncode == 1 and b"not UTF-8" in ended.stderr
+
+
 def test_chat_answers_piped_input_through_the_daemon_or_alone(installation):
     def chat(*arguments):
         command = [installation.command, "chat", "Sum up.", "--temperature=0", "--max-tokens=6", "--no-think"]

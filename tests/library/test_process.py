@@ -66,7 +66,7 @@ def test_a_forked_child_gets_a_clear_error_and_the_parent_exits_in_mid_turn(path
                 except DeviceError as error:
                     print("spawn" in str(error), flush=True)
             model.dispose()
-            os._exit(0)
+            sys.exit()
         os.wait()
         print(model.create_session().generate(hello, max_new_tokens=2, ignore_eos=True).result().finish_reason)
     """
@@ -102,7 +102,7 @@ async def test_a_lost_device_fails_the_turn_and_a_reload_works(path):
     await resident.thread.call(resident.model.engine.runner.workspace.memory.device.wgpu.destroy)
     with pytest.raises(DeviceLostError):
         await turn
-    assert isinstance(await model.lost, DeviceLostError)
+    assert model.lost.done() and isinstance(await model.lost, DeviceLostError)
     with pytest.raises(DeviceLostError):
         await model.create_session().generate(hello)
     model.dispose()
