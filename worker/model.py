@@ -58,7 +58,7 @@ class LocalModel:
         except PromptTooLargeError as error:
             emit(Failed.from_error(ContextOverflowError(error.estimated_tokens, window)))
         except RecursionError:
-            emit(Failed.from_error(InvalidRequestError("A schema is nested too deeply.", "tools")))
+            emit(Failed.from_error(_too_deep()))
         except MiniCPMError as error:
             emit(Failed.from_error(error))
 
@@ -75,7 +75,14 @@ class LocalModel:
 
     def count_tokens(self, request: Request) -> int:
         """Safe from any thread."""
-        return len(self.chat.prompt(request).tokens)
+        try:
+            return len(self.chat.prompt(request).tokens)
+        except RecursionError as error:
+            raise _too_deep() from error
 
     def close(self) -> None:
         self.engine.close()
+
+
+def _too_deep() -> InvalidRequestError:
+    return InvalidRequestError("A schema or a call's arguments are nested too deeply.", "tools")

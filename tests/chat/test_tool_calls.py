@@ -281,6 +281,7 @@ def test_a_strict_schema_that_cannot_be_enforced_is_refused(keyword, value):
         {"properties": {"a": {"enum": []}}, "required": ["a"]},
         {"properties": {"a": {"type": "string", "minLength": 3, "maxLength": 2}}},
         {"properties": {"a": {"$ref": "#/properties/a"}}},
+        {"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}] * 9 + [INTEGER]}}},
         {"type": "string"},
     ],
 )
@@ -288,6 +289,14 @@ def test_a_strict_schema_that_cannot_be_enforced_is_refused(keyword, value):
 def test_a_broken_schema_does_not_sink_the_other_tools(parameters, kind):
     model = playing((markup if kind == "markup" else tagged)("clock"), chat=JSON_CHATS.get(kind, MARKUP_CHAT))
     assert ask(model, tools=[Tool("odd", "", parameters), CLOCK]).calls == [("clock", {})]
+
+
+def test_a_schema_nested_too_deeply_is_refused():
+    schema = STRING
+    for _ in range(2000):
+        schema = {"type": "array", "items": schema}
+    assert "nested too deeply" in ask(playing(), tools=[tool("f", a=schema)]).end.message
+    assert "nested too deeply" in ask(playing(), output_format=OutputFormat(schema)).end.message
 
 
 @pytest.mark.parametrize("tools", [[READ, READ], [tool('a"b')], [tool("")]])

@@ -1,13 +1,13 @@
 """What differs between the ways in which models write tool calls."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import ClassVar, Protocol
 
 from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.worker.chat.toolbox import Call
 
 
-class CallFormat(Protocol):
+class CallFormat(Hashable, Protocol):
     openers: ClassVar[tuple[str, ...]]  # the usual one first
     tags: ClassVar[tuple[str, ...]]  # markup that is a control token wherever the vocabulary has one
 

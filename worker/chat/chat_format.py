@@ -1,11 +1,12 @@
 """How one model file talks: its prompt for a request, its stop tokens, its thinking tags and its tool calls."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from minicpm_runtime.conversation import JsonObject, Message, Request
-from minicpm_runtime.errors import InvalidRequestError, ModelFileError
+from minicpm_runtime.errors import InvalidRequestError, MiniCPMError, ModelFileError
 from minicpm_runtime.profile import Profile
 from minicpm_runtime.worker.chat.call_format import CallFormat
 from minicpm_runtime.worker.chat.constraint import Grammars
@@ -61,14 +62,14 @@ class ChatFormat:
     def prompt(self, request: Request) -> Prompt:
         toolbox = Toolbox(request)
         messages = template_messages(request.messages)
+        _check_size(sum(len(message["content"]) for message in messages))
         begun = messages.pop()["content"] if continues_reply(request) else ""
         # A tag that is spelled as text cannot be banned, so there tool_choice none hides the tools.
         tools = toolbox.definitions() if toolbox.callable or self.opener_ids else []
         thinking = wants_thinking(request)
         switch = {} if thinking is None else {"enable_thinking": thinking}
         marked = self._render(messages, tools, add_generation_prompt=True, **switch) + begun
-        if len(marked) > MAX_PROMPT_CHARACTERS:
-            raise PromptTooLargeError(len(marked))
+        _check_size(len(marked))
         if self.tokenizer.bos is not None and self.tokenizer.needs_bos:
             bos = self.template.mark_of(self.tokenizer.bos)
             marked = marked if marked.startswith(bos) else bos + marked
@@ -76,8 +77,9 @@ class ChatFormat:
 
     def remember(self, prompt: Prompt, reply: Message, written: list[int]) -> None:
         """When the reply comes back as history, it will be the tokens that the model wrote."""
-        marked = self._render([_QUESTION, *template_messages([reply])], [], add_generation_prompt=False)
-        self._turns.remember_reply(prompt, written, marked)
+        with suppress(MiniCPMError, RecursionError):  # a reply that cannot be rendered cannot come back either
+            marked = self._render([_QUESTION, *template_messages([reply])], [], add_generation_prompt=False)
+            self._turns.remember_reply(prompt, written, marked)
 
     def _render(self, messages: list[JsonObject], tools: list[JsonObject], **variables: Any) -> str:
         messages, tools = self.calls.present(messages, tools)
@@ -113,6 +115,11 @@ class ChatFormat:
         if '<function name="probe"><param name="key">text</param></function>' in self.template.unmark(marked):
             return MarkupCalls()
         return JsonCalls(self.template.mark)
+
+
+def _check_size(characters: int) -> None:
+    if characters > MAX_PROMPT_CHARACTERS:
+        raise PromptTooLargeError(characters)
 
 
 def continues_reply(request: Request) -> bool:

@@ -89,6 +89,8 @@ class Generation:
             return self._phase(token, logprobs)
         except MiniCPMError as error:
             return self._stop(error)
+        except Exception as error:  # one strange schema or reply must not end the other requests in the batch
+            return self._stop(InvalidOutputError(f"The reply could not be followed ({type(error).__name__})."))
 
     def on_end(self, ending: Ending) -> None:
         outcome = self._outcome or ("stop" if ending == "stopped" else ending)

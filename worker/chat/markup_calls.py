@@ -7,6 +7,7 @@ import ast
 import json
 import math
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -21,7 +22,7 @@ _PARAM = re.compile(r'<param name="(.*?)">', re.DOTALL)
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _UNORDERED_PARAMETERS = 64  # llguidance tracks those already written in one 64-bit word
-_MAX_BRANCHES = 256
+_MAX_SUBSCHEMAS = 1024
 # Each counted character costs the lexer states, and far more for a minimum or beside a pattern.
 # Lengths past these are checked once the call is complete.
 _MAX_COUNT, _COSTLY_COUNT = 4096, 128
@@ -78,24 +79,25 @@ def _parameters(root: JsonObject) -> tuple[JsonObject, list[str], Any]:
     return declared | {name: others for name in required if name not in declared}, required, others
 
 
-def _branches(schema: Any, root: JsonObject, depth: int = 0) -> list[JsonObject]:
+def _branches(schema: Any, root: JsonObject) -> list[JsonObject]:
     """A schema as alternatives of one type each. Where `allOf` repeats a keyword, one of them stands."""
-    if schema is False or depth > 16:
-        return []
-    rest = dict(schema) if isinstance(schema, dict) else {}
-    if "$ref" in rest:
-        options = [resolve(root, rest.pop("$ref"))]
-    elif rest.get("allOf"):
-        options, rest["allOf"] = rest["allOf"][:1], rest["allOf"][1:]
-    elif "anyOf" in rest or "oneOf" in rest:
-        options = rest.pop("anyOf" if "anyOf" in rest else "oneOf")
-    else:
-        rest.pop("allOf", None)
-        return [rest | {"type": kind} for kind in _types(rest)]
     branches: list[JsonObject] = []
-    for option in options:
-        if option is not False and len(branches) < _MAX_BRANCHES:
-            branches += _branches(_merged(rest, option if isinstance(option, dict) else {}), root, depth + 1)
+    pending: deque[tuple[JsonObject, Any]] = deque([({}, schema)])
+    for _ in range(_MAX_SUBSCHEMAS):  # references may form a cycle
+        if not pending:
+            break
+        outer, inner = pending.popleft()
+        if inner is False:
+            continue
+        rest = _merged(outer, inner if isinstance(inner, dict) else {})
+        if "$ref" in rest:
+            pending.append((rest, resolve(root, rest.pop("$ref"))))
+        elif members := rest.pop("allOf", None):
+            pending.append((rest | {"allOf": members[1:]}, members[0]))
+        elif options := rest.pop("anyOf", None) or rest.pop("oneOf", None):
+            pending += [(rest, option) for option in options]
+        else:
+            branches += [rest | {"type": kind} for kind in _types(rest)]
     return branches
 
 

@@ -61,7 +61,7 @@ class Reply:
 
     def begin_calls(self) -> None:
         self._show(self._text_trimmer.feed(self._scanner.flush()))
-        self._text_trimmer.held = ""
+        self._text_trimmer.flush()
         self.logprobs = []
 
     def add_call_text(self, piece: str, is_complete: bool) -> None:
@@ -76,7 +76,7 @@ class Reply:
             self._emit(ToolCallDelta(call.arguments))
 
     def close(self) -> None:
-        self._show(self._text_trimmer.feed(self._scanner.flush()) + self._text_trimmer.held)
+        self._show(self._text_trimmer.feed(self._scanner.flush()) + self._text_trimmer.flush())
 
     def _show(self, text: str) -> None:
         if not text:

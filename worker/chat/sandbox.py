@@ -9,8 +9,9 @@ from functools import wraps
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes, pass_context
+from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context, LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -153,7 +154,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
             self._charge(max(count, 0) * self._weigh(repeated))
         return self.binop_table[operator](left, right)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._check_clock()
         receiver = getattr(function, "__self__", None)
         if not isinstance(receiver, str):

@@ -37,7 +37,7 @@ class NewlineTrimmer:
     def __init__(self, leading: bool, trailing: bool) -> None:
         self._leading = leading
         self._trailing = trailing
-        self.held = ""
+        self._held = ""
 
     def feed(self, piece: str) -> str:
         if self._leading:
@@ -45,7 +45,11 @@ class NewlineTrimmer:
             self._leading = not piece
         if not self._trailing:
             return piece
-        text = self.held + piece
+        text = self._held + piece
         kept = text.rstrip("\n")
-        self.held = text[len(kept) :]
+        self._held = text[len(kept) :]
         return kept
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

@@ -45,7 +45,7 @@ class ChatTemplate:
         return self._marks.sub(lambda match: self._tokenizer.decode([int(match[1])]), marked)
 
     def render(self, messages: list[JsonObject], **variables: Any) -> str:
-        with self._blame():
+        with self._blame(except_for=RecursionError):  # the probes did not recurse, so the request's nesting did it
             return self._template.render({**self._constants, "messages": messages, **variables}, *_CONVERSATION_LIMITS)
 
     def probe(self, messages: list[JsonObject], **variables: Any) -> str:
@@ -77,13 +77,13 @@ class ChatTemplate:
         return self._secret + text if text == _CALL_SEPARATOR else self.mark(text)
 
     @contextmanager
-    def _blame(self) -> Iterator[None]:
+    def _blame(self, except_for: type[Exception] | tuple[()] = ()) -> Iterator[None]:
         try:
             yield
         except TemplateRefusalError as error:
             reason = self.unmark(str(error)).replace(self._secret, "")
             raise InvalidRequestError(f"The model's chat template says: {reason}", "messages") from error
-        except ModelFileError:
+        except except_for:
             raise
         except Exception as error:  # a template can provoke any exception
             reason = self.unmark(str(error)).replace(self._secret, "")[:300]

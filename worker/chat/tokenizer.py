@@ -61,7 +61,7 @@ class Tokenizer:
 
         self.bos = keys.bos_token_id
         self.eos = keys.eos_token_id
-        self.declared_stops = {keys.eos_token_id, keys.eot_token_id, keys.eom_token_id} - {None}
+        self.declared_stops = {token for token in (self.eos, keys.eot_token_id, keys.eom_token_id) if token is not None}
         wants_bos = label in _LLAMA3_LABELS if keys.add_bos_token is None else keys.add_bos_token
         self.needs_bos = self.bos is not None and (wants_bos or label == "minicpm5")
         self._bpe = _build_bpe(keys, label, self.controls)
