@@ -36,7 +36,7 @@ class RoutingLog:
             "route_id": route.id,
             "algorithm": route.algorithm,
             "origin": session.header("x-switchyard-origin"),
-            "task": session.header("x-switchyard-intake-task"),
+            "task": session.header("x-switchyard-intake-task") or session.task,
             "trial_id": session.header("x-switchyard-trial-id"),
             "session_id": session.id or session.header("proxy_x_session_id"),
             "model": model,

@@ -90,15 +90,19 @@ class AdvisorRoute(Route):
 
         ledger.reviews += 1
         ledger.stall_reviewed |= trigger == "stall"
-        review = yield Call(self.judge_targets, self._review_request(request, draft))
-        found = None if review.failure else _VERDICT.match(review.text.strip())
+        found = None
+        try:
+            review = yield Call(self.judge_targets, self._review_request(request, draft))
+            found = None if review.failure else _VERDICT.match(review.text.strip())
+        finally:
+            if found is None:  # also when the caller leaves meanwhile
+                ledger.reviews -= 1
+                ledger.stall_reviewed &= trigger != "stall"
         if review.failure:
             turn.metrics.count("advisor_gate_consult_failures_total", review.failure_kind)
         else:
             turn.metrics.count("advisor_gate_reviews_total", found[1].lower() if found else "unparseable", trigger)
         if found is None:
-            ledger.reviews -= 1
-            ledger.stall_reviewed &= trigger != "stall"
             if self.fail_open or not review.failure:
                 ledger.failures += 1
             else:

@@ -34,7 +34,7 @@ def describe_target(config: Config, name: str) -> JsonObject:
             "format": settings.format,
             "base_url": url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl(),
         }
-    return {"target": name.strip(), "model": target.id, "llm_client": client, "extra_body": target.extra_body}
+    return {"target": name, "model": target.id, "llm_client": client, "extra_body": target.extra_body}
 
 
 def _describe_route(route: Route, config: Config, targets: Mapping[str, Target]) -> JsonObject:

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Event, Failed, Finished
+from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config import Config
 from minicpm_runtime.gateway.metrics import Metrics
 from minicpm_runtime.gateway.routing.catalogue import describe_models, describe_target
@@ -65,7 +66,7 @@ class Router:
         return explanation, decision.reply.events if decision.reply else None
 
     async def count_tokens(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS) -> int:
-        """By the first target that can count, local ones first. No judge runs."""
+        """By the first target that can count, local ones and then the caller's protocol first. No judge runs."""
         route = self._decider.route(request.model)
         for name in sorted(route.counting_targets(request), key=self._counting_order):
             target = self._fleet.targets[name]
@@ -137,9 +138,16 @@ class Router:
     def _model(self, route: Route, target: str) -> str:
         return self.config.targets[target].id if target else route.id
 
-    def _counting_order(self, name: str) -> tuple[bool, bool]:
-        target = self.config.targets[name]
-        return not target.local, not any(family in target.id.lower() for family in ("opus", "sonnet", "haiku"))
+    def _counting_order(self, name: str) -> tuple[bool, ...]:
+        target, caller = self.config.targets[name], current_caller.get()
+        native = target.local or (
+            caller is not None and self.config.clients[target.llm_client].format == caller.codec.format
+        )
+        return (
+            not target.local,
+            not native,
+            *(family not in target.id.lower() for family in ("opus", "sonnet", "haiku")),
+        )
 
 
 async def _consult(run: Run, steps: Steps[Decision]) -> Decision:

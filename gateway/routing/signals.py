@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from minicpm_runtime.conversation import Request, Text, ToolCall, ToolResult
 from minicpm_runtime.gateway.routing.history import newest_first, text_of
-from minicpm_runtime.gateway.routing.tool_kinds import Kind, kind_of, pattern
+from minicpm_runtime.gateway.routing.tool_kinds import Kind, kind_of, lowered, pattern
 
 CRITICAL, HARD, SOFT = 1.0, 0.7, 0.3
 _DEEP_RUN_MESSAGES = 8
@@ -26,11 +26,12 @@ _SEVERITIES = {
     ),
     SOFT: r"returned non-zero|exit(?:ed with)? (?:code|status)[:= ]*0*[1-9]",
 }
+_ANY_FAILURE = "|".join(_SEVERITIES.values())
 _DIAGNOSIS = "error|exception|fail|panic|refused|timed out|timeout|deadline|not found|no such|not exist|no module"
 _INCIDENTAL = r"\S*[/\\]\S*|\d+"
 _PASSING = r" passed|tests pass|test result: ok|✓ "
 _FAILING = r"error:|fatal:|assertion ?failed|✗ |\b0*[1-9]\d* +(?:failed|failures?|errors?)\b"
-_COMPACTED = "session is being continued"
+_COMPACTED = b"session is being continued"
 _DIAGNOSIS_BYTES = 400
 
 
@@ -41,7 +42,11 @@ class Signals(Struct):
     production: float
     repeated_failure: bool
     compacted: bool
-    tests_passed: bool
+    since_failure: list[bytes]  # the clean results that end the window
+
+    @property
+    def tests_passed(self) -> bool:
+        return any(pattern(_PASSING).search(text) and not pattern(_FAILING).search(text) for text in self.since_failure)
 
     @property
     def score(self) -> float:
@@ -52,7 +57,7 @@ class Signals(Struct):
 def read_signals(request: Request, window: int, kinds: dict[str, Kind]) -> Signals:
     outputs = ((text_of(result), result.is_error) for result in newest_first(request, ToolResult))
     recent = list(islice(((text, flagged) for text, flagged in outputs if text or flagged), window))
-    texts = [text.encode(errors="replace").lower() for text, _ in recent]
+    texts = [lowered(text) for text, _ in recent]
     severities = [max(_severity(text), HARD * flagged) for text, (_, flagged) in zip(texts, recent, strict=True)]
     failures = [text for text, severity in zip(texts, severities, strict=True) if severity >= HARD]
     since_failure = texts[: next((index for index, severity in enumerate(severities) if severity), None)]
@@ -67,13 +72,15 @@ def read_signals(request: Request, window: int, kinds: dict[str, Kind]) -> Signa
         exploring=idle and reads > 0,
         production=writes / (writes + reads) if writes else 0.0,
         repeated_failure=len(failures) > 1 and len(set(map(_fingerprint, failures))) < len(failures),
-        compacted=any(_COMPACTED in part.text.lower() for part in newest_first(request, Text)),
-        tests_passed=any(pattern(_PASSING).search(t) and not pattern(_FAILING).search(t) for t in since_failure),
+        compacted=any(_COMPACTED in lowered(part.text) for part in newest_first(request, Text)),
+        since_failure=since_failure,
     )
 
 
 def _severity(text: bytes) -> float:
-    return next((severity for severity, source in _SEVERITIES.items() if pattern(source).search(text)), 0.0)
+    if not pattern(_ANY_FAILURE).search(text):  # one pass settles the usual case
+        return 0.0
+    return next(severity for severity, source in _SEVERITIES.items() if pattern(source).search(text))
 
 
 def _fingerprint(text: bytes) -> bytes:

@@ -62,8 +62,8 @@ class Stage:
         signals = read_signals(turn.request, max(keys.recent_turn_window, 1), self._kinds)
         _record(turn, signals)
         key = (session.id, session.agent) if session.id else None
-        hold = 0 if signals.tests_passed else self._holds.recall(key, turn.now) or 0
-        if hold:
+        hold = self._holds.recall(key, turn.now)
+        if hold and not signals.tests_passed:
             decision, hold = self.decision(turn, True, "capable_hold", "after a recent escalation"), hold - 1
         elif emergency := _emergency(signals):
             decision, hold = self.decision(turn, True, "override", emergency), keys.capable_hold_turns
@@ -72,7 +72,7 @@ class Stage:
             decision = self.decision(turn, capable, "dimensions", f"score {signals.score:.2f}")
             hold = keys.capable_hold_turns if capable else 0
         else:
-            decision = None
+            decision, hold = None, 0
         if hold and not session.final:
             self._holds.keep(key, hold, turn.now)
         else:

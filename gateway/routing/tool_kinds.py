@@ -1,5 +1,6 @@
 """What a tool call does: change something, look at something, or plan."""
 
+import re
 from dataclasses import field
 from functools import cache
 from typing import Any, Literal
@@ -26,10 +27,10 @@ _START = r"(?:^|[;&|(\n])\s*(?:(?:\w+=\S*|sudo|xargs|npx|uv run|python3? -m)\s+)
 _ARGUMENTS = r"(?:\s[^;&|\n]*)?\s"
 _GIT = r"git\s+(?:-c\s+\S+\s+|--no-pager\s+)*"
 _END = r"(?:[\s;&|)]|$)"
-_QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*\""""
-_HARMLESS = rf"\d?>&\d|[\d&]?>>?\s*/dev/null|[-=]>|(?:black|ruff format|cargo fmt){_ARGUMENTS}--(?:check|diff)"
+_NOT_A_WRITE = re.compile(rb"""'[^']*+'?|"(?:[^"\\]|\\.)*+"?|>&\d|>>?\s?/dev/null|[-=]>""")  # never backtracks
+_FORMATS = rf"{_START}(?:black|ruff format|cargo fmt){_END}"
 _WRITES = (
-    rf">|<<|{_START}(?:tee|cp|mv|rm|mkdir|touch|install|patch|apply_patch|black|ruff format|cargo fmt"
+    rf">|<<|{_START}(?:tee|cp|mv|rm|mkdir|touch|install|patch|apply_patch"
     rf"|{_GIT}(?:apply|am|restore)|(?:sed|perl){_ARGUMENTS}(?:-[a-z]?i|--in-place)\S*|g?awk{_ARGUMENTS}-i\s+inplace"
     rf"|(?:prettier|gofmt|ruff){_ARGUMENTS}(?:-w|--write|--fix)){_END}"
 )
@@ -38,7 +39,7 @@ _READS = (
     rf"{_START}(?:cat|ls|grep|rg|find|head|tail|wc|pwd|tree|stat|file|du|df|which|diff|nl|less|more|jq|ps|env|sed"
     rf"|readlink|realpath|{_GIT}(?:status|diff|log|show|branch|blame|ls-files|grep|rev-parse|remote)){_END}"
 )
-_INNER_SHELL = r"""(?s)^\s*(?:\S*/)?(?:ba|z)?sh\s+-l?c\s+['"]?"""
+_INNER_SHELL = re.compile(rb"""\A[\w/]{0,20}sh -l?c ['"]?""")
 
 
 class ToolSemantics(Table):
@@ -70,16 +71,22 @@ def kind_of(call: ToolCall, kinds: dict[str, Kind] = _BUILT_IN) -> Kind | None:
     name = call.name.lower()
     if name not in _SHELLS:
         return kinds.get(name) or kinds.get(f"{call.namespace}__{name}".lower())
-    command = pattern(_INNER_SHELL).sub(b"", _command(call).lower().encode(errors="replace"))
-    bare = pattern(f"{_QUOTED}|{_HARMLESS}").sub(b" ", command)
+    command = _INNER_SHELL.sub(b"", lowered(_command(call)), count=1)
+    bare = _NOT_A_WRITE.sub(b" ", command)
     if pattern(_WRITES).search(bare) or pattern(_SCRIPT_WRITES).search(command):
+        return "mutate"
+    if pattern(_FORMATS).search(bare) and b"--check" not in bare and b"--diff" not in bare:
         return "mutate"
     return "observe" if pattern(_READS).search(bare) else None
 
 
+def lowered(text: str) -> bytes:
+    return text.encode(errors="replace").lower()
+
+
 @cache
 def pattern(source: str) -> Any:
-    """For UTF-8 bytes. RE2 takes linear time whatever a tool printed; each pattern is compiled on first use."""
+    """For `lowered` text. RE2 takes linear time whatever a tool printed; each pattern is compiled on first use."""
     return re2.compile(source.encode())
 
 

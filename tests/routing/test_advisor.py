@@ -89,6 +89,18 @@ async def test_failed_reviews_are_refunded_until_the_third(serve, models):
     assert models.called.count("judge") == 3
 
 
+async def test_a_review_that_the_caller_left_is_refunded(serve, models):
+    site = await serve(ADVISOR)
+    models.say(judge=(answer(["APPROVE"], delay=30), "APPROVE"))
+    asking = asyncio.create_task(site.ask())
+    while "judge" not in models.called:
+        await asyncio.sleep(0.005)
+    asking.cancel()
+    await models.abandoned.wait()
+    await site.ask()
+    assert site.why == "the advisor approved"
+
+
 async def test_fail_open_false_withholds_an_unreviewed_turn(serve, models):
     site = await serve(ADVISOR + "fail_open = false")
     models.say(judge=500)

@@ -80,12 +80,13 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     [
         (None, "cannot read the config"),
         ("a = 1".encode("utf-16"), "save it as UTF-8"),
-        (b"[runtime]\nadapter = vulkan", "line 2"),
+        (b"[runtime]\nadapter = vulkan", "line 2, column 11); text goes in quotes"),
+        (b"```toml\n[runtime]\n```", "Markdown fence"),
         ("[runtime]\nadapter = “vulkan”".encode(), "straight quotes"),
         ("[runtime]\nadapter =\u00a0'vulkan'".encode(), "U+00A0"),
         (b"a = " + b"[" * 5000, "not valid TOML"),
     ],
-    ids=["missing", "utf-16", "bare word", "curly quotes", "no-break space", "deep"],
+    ids=["missing", "utf-16", "bare word", "fence", "curly quotes", "no-break space", "deep"],
 )
 def test_an_unreadable_file_names_the_cause(tmp_path, content, words):
     if content:

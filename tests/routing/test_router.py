@@ -4,12 +4,22 @@ import asyncio
 import json
 
 import pytest
+from aiohttp import web
 
 from minicpm_runtime.events import Failed, Finished, Prefill, TextDelta, Usage
 from minicpm_runtime.gateway.config import Config, parse_config
 from minicpm_runtime.gateway.routing.library import Router, read_request
 from minicpm_runtime.gateway.routing.session import MAX_SESSIONS, Memory, Session
-from support.gateway import CHAT, FORMATS, MESSAGES, RESPONSES, ScriptedTarget, greeting, running_gateway
+from support.gateway import (
+    CHAT,
+    FORMATS,
+    MESSAGES,
+    RESPONSES,
+    ScriptedTarget,
+    greeting,
+    running_gateway,
+    upstream_config,
+)
 from support.routing import CAPABILITY, CLASSIFIER, IMAGE, STAGE, composite, config_text, rating, system, user, vote
 from support.upstreams import answer, broken_off, refusal
 
@@ -228,6 +238,19 @@ async def test_tokens_are_counted_locally_with_no_judge(models):
     async with running_gateway(config, ScriptedTarget()) as callers:
         reply = await callers.send("POST", "/v1/messages/count_tokens", json=greeting(MESSAGES, "r"))
     assert reply.json == {"input_tokens": 42} and not models.received
+
+
+async def test_tokens_are_counted_in_the_callers_own_protocol(models):
+    async def counted(request, body):
+        return web.json_response({"input_tokens": 7})
+
+    models.script = [counted]
+    route = f'[routes.r]\nid = "r"\ntype = "random"\ntargets = {list(FORMATS)}'
+    async with running_gateway(upstream_config(models.url) + route) as callers:
+        for protocol, path in [(MESSAGES, "/v1/messages/count_tokens"), (RESPONSES, "/v1/responses/input_tokens")]:
+            assert (await callers.send("POST", path, json=greeting(protocol, "r"))).json["input_tokens"] == 7
+            assert models.received[-1].path == path
+        assert (await callers.send("POST", path, json=greeting(protocol, CHAT))).status == 400
 
 
 async def test_a_decision_runs_the_judge_but_not_the_answer(serve, models):
