@@ -49,12 +49,12 @@ class Reader(ABC):
     def feed(self, data: bytes) -> list[Event]:
         """Empty `data` is the end of the stream, which also completes a last frame that lacks its blank line."""
         self._last_read = self._frames.feed(data or b"\n\n")
-        frames, done, _ = self._last_read.partition(b"[DONE]\n")
-        events = self._read(self._read_payloads, sse.payloads(frames))
+        payloads, done = sse.payloads(self._last_read)
+        events = self._read(self._read_payloads, payloads)
         if len(self._frames) > MAX_REPLY_BYTES:
             self.end = TOO_LARGE
         if self.end is None and (done or not data):
-            self._read_end(announced=bool(done))
+            self._read_end(announced=done)
             events += self._take()
         return events
 

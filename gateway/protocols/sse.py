@@ -38,9 +38,13 @@ class FrameBuffer:
         return frames
 
 
-def payloads(frames: bytes) -> bytes:
-    """The frames' JSON values one after another, so that one `decode_lines` call reads them all."""
-    return b"\n".join([line[5:] for line in frames.split(b"\n") if line and line[0] == DATA_INITIAL])
+def payloads(frames: bytes) -> tuple[bytes, bool]:
+    """The frames' JSON values one after another, for one `decode_lines` call to read, and whether [DONE] ends them."""
+    values = [line[5:] for line in frames.split(b"\n") if line and line[0] == DATA_INITIAL]
+    for done in (b" [DONE]", b"[DONE]"):
+        if done in values:
+            return b" ".join(values[: values.index(done)]), True
+    return b" ".join(values), False
 
 
 def data_frame(value: object) -> bytes:

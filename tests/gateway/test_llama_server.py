@@ -63,7 +63,9 @@ async def answer_text(gateway, caller, body, stream):
 
 
 @pytest.mark.parametrize("caller", FORMATS)
-@pytest.mark.parametrize("served", FORMATS)
+@pytest.mark.parametrize(
+    "served", [CHAT, *(pytest.param(name, marks=pytest.mark.slow) for name in (RESPONSES, MESSAGES))]
+)
 async def test_every_pair_gets_the_models_answer(gateway, caller, served):
     body = greeting(caller, served, QUESTION) | {LIMIT[caller]: 60}
     whole, streamed = [await answer_text(gateway, caller, body, stream) for stream in (False, True)]

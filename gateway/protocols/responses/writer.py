@@ -187,7 +187,7 @@ class ResponsesWriter(Writer):
 
     def relay(self, frames: bytes) -> bytes:
         """Frames are numbered afresh, since our heartbeats fall among them."""
-        for fields in FIELDS.decode_lines(sse.payloads(frames.partition(b"[DONE]\n")[0]).replace(b"\n", b" ")):
+        for fields in FIELDS.decode_lines(sse.payloads(frames)[0]):
             frame: JsonObject = fields
             kind = frame["type"] = TEXT.decode(fields["type"])
             if kind == "response.created" and self._sequence:
