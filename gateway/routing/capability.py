@@ -68,7 +68,7 @@ class CapabilityKeys(ClassifierKeys):
         return strong, f"{verdict.primary_rule}, p_solve {verdict.p_solve:g} {comparison} {threshold:g}"
 
 
-class CapabilityRoute(CapabilityKeys, Route):
+class WeakOrStrongRoute(Route):
     algorithm: ClassVar[str] = "llm_task_classifier"
 
     classifier_target: TargetName
@@ -83,6 +83,8 @@ class CapabilityRoute(CapabilityKeys, Route):
     def judge_targets(self) -> Sequence[str]:
         return (self.classifier_target,)
 
+
+class CapabilityRoute(CapabilityKeys, WeakOrStrongRoute):
     @property
     def takes_turns(self) -> bool:
         return self.sticky

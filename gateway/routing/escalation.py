@@ -1,19 +1,18 @@
 """`llm_classifier` in escalation mode: weak answers until a judge has seen it struggle often enough."""
 
-from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from minicpm_runtime.conversation import Message, Text
-from minicpm_runtime.gateway.config_tables import Positive, Table, TargetName
+from minicpm_runtime.gateway.config_tables import Positive, Table
+from minicpm_runtime.gateway.routing.capability import WeakOrStrongRoute
 from minicpm_runtime.gateway.routing.judge import Judge, JudgeKeys, NoVerdict
 from minicpm_runtime.gateway.routing.prompts import ESCALATION
 from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
 from minicpm_runtime.gateway.routing.strategy import (
     Call,
     Decision,
-    Route,
     Steps,
     Strategy,
     Turn,
@@ -53,23 +52,10 @@ class Escalation(Table):
         return render(framing, window, _TOTAL_CHARS, opening_limit=_TOTAL_CHARS * 3 // 4)
 
 
-class EscalationRoute(JudgeKeys, Route):
-    algorithm: ClassVar[str] = "llm_task_classifier"
-
-    classifier_target: TargetName
-    strong_target: TargetName
-    weak_target: TargetName
+class EscalationRoute(JudgeKeys, WeakOrStrongRoute):
     escalation: Escalation
     classify_trigger: Literal["every_request"] = "every_request"
     message_hash_fallback: Literal[False] = False
-
-    @property
-    def answer_targets(self) -> Sequence[str]:
-        return preferring([self.weak_target], [self.strong_target])
-
-    @property
-    def judge_targets(self) -> Sequence[str]:
-        return (self.classifier_target,)
 
     @property
     def drafting_target(self) -> str:
