@@ -1,6 +1,5 @@
 """A Chat request to the neutral conversation."""
 
-
 import msgspec
 
 from minicpm_runtime.conversation import (
