@@ -1,11 +1,13 @@
 // A matrix times many tokens, tiled through workgroup memory, with the `ending` in the same dispatch.
 //
-// The width goes by in blocks of eight 32-bit values: 8 floats, or 32 int8 for quantised weights. A thread keeps the
+// The width goes by in blocks of eight 32-bit values: 8 floats, or 32 staged int8. A thread keeps the
 // sums of QUADS quads for TOKENS tokens. While one stage of DEPTH blocks is multiplied, the next is on its way.
 
-#include "step.wgsl"
+#include "rows.wgsl"
 #include "weights.wgsl"
-#include ending
+#include "arithmetic_" ~ arithmetic ~ ".wgsl"
+#include "into_" ~ ending ~ ".wgsl"
+#set integer = arithmetic == "staged"
 
 var<storage, read> staged: array<vec4u>;
 
@@ -30,58 +32,27 @@ fn weight_at(block: u32, value: u32, quad: u32) -> vec4u {
 }
 
 #if integer
-var<storage, read> staged_scales: array<vec2f>;
 var<workgroup> weight_scales: array<vec4u, DEPTH * TILE_QUADS>;
 var<workgroup> input_scales: array<vec2f, DEPTH * TILE_TOKENS>;
 
-fn signed_codes(stored: Packed, octet: u32, half: u32) -> vec4u {
-    let unsigned = codes(FORMAT, stored, octet, half);
-    if FORMAT.zero == 0u { return unsigned; }
-    return (unsigned + (128u - FORMAT.zero) * 0x01010101u) ^ vec4u(0x80808080u);
-}
-
 fn store_weights(stored: Packed, first_octet: u32, octet: u32, quad: u32) {
-    weight_tile[octet * OCTET_STRIDE + quad] = signed_codes(stored, first_octet + octet, 0u);
-    weight_tile[octet * OCTET_STRIDE + TILE_QUADS + quad] = signed_codes(stored, first_octet + octet, 1u);
-    if octet % 4u == 0u {
-        let earlier_blocks = (first_octet + octet) % octets_per_scale_word(FORMAT) / 4u;
-        weight_scales[octet / 4u * TILE_QUADS + quad] = stored.scales >> vec4u(16u * earlier_blocks);
-    }
+    weight_tile[octet * OCTET_STRIDE + quad] = signed_codes(FORMAT, stored, first_octet + octet, 0u);
+    weight_tile[octet * OCTET_STRIDE + TILE_QUADS + quad] = signed_codes(FORMAT, stored, first_octet + octet, 1u);
+    if octet % 4u == 0u { weight_scales[octet / 4u * TILE_QUADS + quad] = block_scales(FORMAT, stored, first_octet + octet); }
 }
-
-fn dot_rows(rows: vec4u, x: u32, sum: vec4i) -> vec4i {
-    return vec4i(dot4I8Packed(rows.x, x), dot4I8Packed(rows.y, x), dot4I8Packed(rows.z, x), dot4I8Packed(rows.w, x)) + sum;
-}
-
-fn dot_half(rows: array<vec4u, 4>, x: vec4u, sum: vec4i) -> vec4i {
-    return dot_rows(rows[3], x.w, dot_rows(rows[2], x.z, dot_rows(rows[1], x.y, dot_rows(rows[0], x.x, sum))));
-}
-
-struct Weights { low: array<vec4u, 4>, high: array<vec4u, 4>, scales: Pair }
-struct Input { low: vec4u, high: vec4u, scale: vec2f }
 
 fn block_weights(block: u32, quad: u32) -> Weights {
-    return Weights(
-        array(weight_at(block, 0u, quad), weight_at(block, 1u, quad), weight_at(block, 2u, quad), weight_at(block, 3u, quad)),
-        array(weight_at(block, 4u, quad), weight_at(block, 5u, quad), weight_at(block, 6u, quad), weight_at(block, 7u, quad)),
-        unpack_pair(weight_scales[block * TILE_QUADS + quad]),
-    );
+    var w: Weights;
+    #for value in range(8)
+    w.codes[{{ value }}] = weight_at(block, {{ value }}u, quad);
+    #endfor
+    w.scales = unpack_pair(weight_scales[block * TILE_QUADS + quad]);
+    return w;
 }
 
 fn block_input(block: u32, token: u32) -> Input {
     let low = 2u * block * HALF_STRIDE + token;
     return Input(input_tile[low], input_tile[low + HALF_STRIDE], input_scales[block * TILE_TOKENS + token]);
-}
-
-fn add_block(w: Weights, x: Input, sum: vec4f) -> vec4f {
-    let low = dot_half(w.low, x.low, vec4i());
-    if FORMAT.scale_octets == 2u {
-        let both = vec4f(low) * w.scales.first + vec4f(dot_half(w.high, x.high, vec4i())) * w.scales.second;
-        return fma(both, x.scale.xxxx, sum);
-    }
-    let scaled = fma(vec4f(dot_half(w.high, x.high, low)) * w.scales.first, x.scale.xxxx, sum);
-    if FORMAT.zero > 0u { return scaled; }
-    return fma(w.scales.second, x.scale.yyyy, scaled);
 }
 #else
 fn store_weights(stored: Packed, first_octet: u32, octet: u32, quad: u32) {
@@ -92,8 +63,6 @@ fn store_weights(stored: Packed, first_octet: u32, octet: u32, quad: u32) {
     #endfor
 }
 
-struct Input { low: vec4f, high: vec4f }
-
 fn half_weights(block: u32, first: u32, quad: u32) -> mat4x4f {
     return mat4x4f(
         bitcast<vec4f>(weight_at(block, first, quad)), bitcast<vec4f>(weight_at(block, first + 1u, quad)),
@@ -101,17 +70,13 @@ fn half_weights(block: u32, first: u32, quad: u32) -> mat4x4f {
     );
 }
 
-fn block_weights(block: u32, quad: u32) -> Octet {
+fn block_weights(block: u32, quad: u32) -> Weights {
     return Octet(half_weights(block, 0u, quad), half_weights(block, 4u, quad));
 }
 
 fn block_input(block: u32, token: u32) -> Input {
     let low = 2u * block * HALF_STRIDE + token;
     return Input(bitcast<vec4f>(input_tile[low]), bitcast<vec4f>(input_tile[low + HALF_STRIDE]));
-}
-
-fn add_block(w: Octet, x: Input, sum: vec4f) -> vec4f {
-    return multiply_add(w.high, x.high, multiply_add(w.low, x.low, sum));
 }
 #endif
 
@@ -180,7 +145,7 @@ fn store_stage(stage: Stage, first_block: u32, thread: u32) {
 }
 
 fn finish_within_bounds(token: u32, quad: u32, product: vec4f) {
-    if token < batch.tokens && quad < END_QUAD { finish(token, quad, product, gather(token, quad)); }
+    if token < token_count() && quad < END_QUAD { finish(token, quad, product); }
 }
 
 @compute @workgroup_size(THREADS)
@@ -203,7 +168,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 #for t in range(TOKENS)
             let x{{ t }} = block_input(block, own_token + {{ t }}u * TOKEN_THREADS);
     #for q in range(QUADS)
-            sums[{{ t }}][{{ q }}] = add_block(w{{ q }}, x{{ t }}, sums[{{ t }}][{{ q }}]);
+            sums[{{ t }}][{{ q }}] = multiply_add(FORMAT, w{{ q }}, x{{ t }}, sums[{{ t }}][{{ q }}]);
     #endfor
 #endfor
         }

@@ -9,18 +9,11 @@ var<storage, read_write> cache: array<vec2u>;
 const HEAD_QUADS = HEAD_SIZE / 4u;
 const QUERY_SCALE = 1.4426950408889634 / sqrt(f32(HEAD_SIZE));  // with log2(e), so that attention can use exp2
 
-struct Context {
-    rotation: vec4f,
-    token: Token,
-}
-
-fn gather(token: u32, quad: u32) -> Context {
-    return Context(rotations[token * HEAD_QUADS + quad % HEAD_QUADS], batch.entries[token].token);
-}
-
-fn finish(token: u32, quad: u32, product: vec4f, context: Context) {
+fn finish(token: u32, quad: u32, product: vec4f) {
+    let place = batch.entries[token].token;
+    let rotation = rotations[token * HEAD_QUADS + quad % HEAD_QUADS];
     // GGUF orders the rows so that neighbours rotate together.
-    let rotated = product * context.rotation.xxzz + product.yxwz * context.rotation.yyww * vec4f(-1.0, 1.0, -1.0, 1.0);
+    let rotated = product * rotation.xxzz + product.yxwz * rotation.yyww * vec4f(-1.0, 1.0, -1.0, 1.0);
     let head = quad / HEAD_QUADS;
     if head < HEADS {
         queries[token * HEADS * HEAD_QUADS + quad] = rotated * QUERY_SCALE;
@@ -30,8 +23,8 @@ fn finish(token: u32, quad: u32, product: vec4f, context: Context) {
     let kv_head = (head - HEADS) % KV_HEADS;
     let octet = quad % HEAD_QUADS / 2u;
     let address = select(
-        value_address(context.token.page, kv_head, context.token.position, octet),
-        key_address(context.token.page, kv_head, context.token.position, octet),
+        value_address(place.page, kv_head, place.position, octet),
+        key_address(place.page, kv_head, place.position, octet),
         is_key,
     );
     let kept = select(product, rotated, is_key);

@@ -2,12 +2,6 @@
 
 var<storage, read_write> logits: array<vec4f>;
 
-alias Context = u32;
-
-fn gather(token: u32, quad: u32) -> Context {
-    return 0u;
-}
-
-fn finish(token: u32, quad: u32, product: vec4f, unused: Context) {
+fn finish(token: u32, quad: u32, product: vec4f) {
     logits[token * ALL_QUADS + quad] = product;
 }

@@ -3,70 +3,97 @@
 // A workgroup is TEAMS teams of LANES threads. A team takes QUADS quads for TOKENS tokens, and its lanes share out the
 // width. The norm's factor is common to a whole row, so it is found beside the product and applied to the sum.
 
-#include "step.wgsl"
+#include "rows.wgsl"
 #include "weights.wgsl"
-#include ending
-
-var<storage, read> input: array<vec4f>;
-#if normed
-var<storage, read> norm: array<vec4f>;
-#endif
+#include "arithmetic_" ~ arithmetic ~ ".wgsl"
+#include "into_" ~ ending ~ ".wgsl"
 
 const THREADS = TEAMS * LANES;
 const PRODUCTS = TOKENS * QUADS;
 // After a thread's products come its sums of squares, four tokens to a vector.
-const SUMS = PRODUCTS + {{ (TOKENS + 3) // 4 if normed else 0 }}u;
+#set sum_count = TOKENS * QUADS + ((TOKENS + 3) // 4 if normed else 0)
+const SUMS = {{ sum_count }}u;
 alias Sums = array<vec4f, SUMS>;
 
-#if ending == "into_logits.wgsl"
-// Logits are wanted only for the tokens that a choice follows.
-fn token_count() -> u32 { return batch.choice_count; }
-fn input_row(token: u32) -> u32 { return batch.choices[token].token; }
+// A lane goes along the width by parts: a block of staged inputs, or else an octet.
+#if arithmetic == "staged"
+var<storage, read> staged: array<vec4u>;
+
+const PARTS = WIDTH / 32u;
+alias StoredPart = array<Packed, 4>;
+
+fn fetch_part(piece: Piece, quad: u32, block: u32) -> StoredPart {
+    let octet = block * 4u;
+    return array(fetch(piece, quad, octet), fetch(piece, quad, octet + 1u), fetch(piece, quad, octet + 2u), fetch(piece, quad, octet + 3u));
+}
+
+fn to_weights(format: Format, stored: StoredPart, block: u32) -> Weights {
+    var w: Weights;
+    #for i in range(8)
+    w.codes[{{ i }}] = signed_codes(format, stored[{{ i // 2 }}], block * 4u + {{ i // 2 }}u, {{ i % 2 }}u);
+    #endfor
+    w.scales = unpack_pair(block_scales(format, stored[0], block * 4u));
+    return w;
+}
+
+fn read_input(token: u32, block: u32, squares: ptr<function, f32>) -> Input {
+    let index = token * PARTS + block;
+    return Input(staged[index * 2u], staged[index * 2u + 1u], staged_scales[index]);
+}
 #else
-fn token_count() -> u32 { return batch.tokens; }
-fn input_row(token: u32) -> u32 { return token; }
+var<storage, read> input: array<vec4f>;
+    #if normed
+var<storage, read> norm: array<vec4f>;
+    #endif
+
+const PARTS = OCTETS;
+
+fn fetch_part(piece: Piece, quad: u32, octet: u32) -> Packed {
+    return fetch(piece, quad, octet);
+}
+
+fn read_input(token: u32, octet: u32, squares: ptr<function, f32>) -> Input {
+    let index = input_row(token) * OCTETS + octet;
+    let low = input[index * 2u];
+    let high = input[index * 2u + 1u];
+    #if normed
+    *squares += dot(low, low) + dot(high, high);
+    return to_input(low * norm[octet * 2u], high * norm[octet * 2u + 1u]);
+    #else
+    return to_input(low, high);
+    #endif
+}
 #endif
 
 fn accumulate(piece: Piece, first_quad: u32, first_token: u32, lane: u32) -> Sums {
     var sums: Sums;
 #for t in range(TOKENS)
-    let row{{ t }} = input_row(first_token + {{ t }}u) * OCTETS;
+    var squares{{ t }} = 0.0;
 #endfor
-    for (var start = 0u; start < OCTETS; start += UNROLL * LANES) {
+    for (var start = 0u; start < PARTS; start += UNROLL * LANES) {
 #for u in range(UNROLL)
-        let octet{{ u }} = start + {{ u }}u * LANES + lane;
+        let part{{ u }} = start + {{ u }}u * LANES + lane;
     #for q in range(QUADS)
-        let stored{{ u }}_{{ q }} = fetch(piece, first_quad + {{ q }}u, octet{{ u }});
+        let stored{{ u }}_{{ q }} = fetch_part(piece, first_quad + {{ q }}u, part{{ u }});
     #endfor
 #endfor
 #for u in range(UNROLL)
         {
-            let octet = octet{{ u }};
     #for q in range(QUADS)
-            let w{{ q }} = decode(piece.format, stored{{ u }}_{{ q }}, octet);
+            let w{{ q }} = to_weights(piece.format, stored{{ u }}_{{ q }}, part{{ u }});
     #endfor
-    #if normed
-            let norm_low = norm[octet * 2u];
-            let norm_high = norm[octet * 2u + 1u];
-    #endif
     #for t in range(TOKENS)
-            {
-                var low = input[(row{{ t }} + octet) * 2u];
-                var high = input[(row{{ t }} + octet) * 2u + 1u];
-        #if normed
-                sums[PRODUCTS + {{ t // 4 }}][{{ t % 4 }}] += dot(low, low) + dot(high, high);
-                low *= norm_low;
-                high *= norm_high;
-        #endif
+            let x{{ t }} = read_input(first_token + {{ t }}u, part{{ u }}, &squares{{ t }});
         #for q in range(QUADS)
-            #set sum = "sums[%d]" % (t * QUADS + q)
-                {{ sum }} = multiply_add(w{{ q }}.high, high, multiply_add(w{{ q }}.low, low, {{ sum }}));
+            sums[{{ t * QUADS + q }}] = multiply_add(piece.format, w{{ q }}, x{{ t }}, sums[{{ t * QUADS + q }}]);
         #endfor
-            }
     #endfor
         }
 #endfor
     }
+#for t in range(TOKENS) if normed
+    sums[PRODUCTS + {{ t // 4 }}][{{ t % 4 }}] = squares{{ t }};
+#endfor
     return sums;
 }
 
@@ -77,33 +104,40 @@ fn accumulate_in_piece(first_quad: u32, first_token: u32, lane: u32) -> Sums {
     return accumulate(PIECE0, first_quad, first_token, lane);
 }
 
-fn norm_factor(squares: f32) -> f32 {
-    return inverseSqrt(squares / f32(WIDTH) + EPSILON);
-}
-
 #if LANES > 1
 const STRIDE = THREADS + TEAMS;  // padded against bank conflicts
 var<workgroup> partial: array<vec4f, SUMS * STRIDE>;
 
 // Adds the lanes' sums until FAN are left for each team.
-fn fold(thread: u32) {
+fn share(sums: Sums, thread: u32) {
+    #for i in range(sum_count)
+    partial[{{ i }}u * STRIDE + thread] = sums[{{ i }}];
+    #endfor
+    workgroupBarrier();
+    if FAN == LANES { return; }
     for (var task = thread; task < SUMS * FAN * TEAMS; task += THREADS) {
         let first = task / (FAN * TEAMS) * STRIDE + task % (FAN * TEAMS);
         var sum = partial[first];
-#for i in range(1, LANES // FAN)
+    #for i in range(1, LANES // FAN)
         sum += partial[first + {{ i }}u * FAN * TEAMS];
-#endfor
+    #endfor
         partial[first] = sum;
     }
+    workgroupBarrier();
 }
 
 fn total(index: u32, team: u32) -> vec4f {
     var sum = partial[index * STRIDE + team];
-#for i in range(1, FAN)
+    #for i in range(1, FAN)
     sum += partial[index * STRIDE + team + {{ i }}u * TEAMS];
-#endfor
+    #endfor
     return sum;
 }
+#else
+var<private> own: Sums;
+
+fn share(sums: Sums, thread: u32) { own = sums; }
+fn total(index: u32, team: u32) -> vec4f { return own[index]; }
 #endif
 
 @compute @workgroup_size(THREADS)
@@ -112,41 +146,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let lane = thread / TEAMS;
     let first_quad = PIECE0.first_quad + (group.y * TEAMS + team) * QUADS;
     let first_token = group.x * TOKENS;
-#if LANES == 1
-    var sums = accumulate_in_piece(first_quad, first_token, 0u);
-    for (var index = 0u; index < PRODUCTS; index++) {
+    let tokens = token_count();
+    share(accumulate_in_piece(first_quad, first_token, lane), thread);
+
+    for (var index = lane; index < PRODUCTS; index += LANES) {
         let t = index / QUADS;
         let quad = first_quad + index % QUADS;
-        if first_token + t >= token_count() || quad >= END_QUAD { continue; }
-        var product = sums[index];
-    #if normed
-        product *= norm_factor(sums[PRODUCTS + t / 4u][t % 4u]);
-    #endif
-        finish(first_token + t, quad, product, gather(first_token + t, quad));
-    }
-#else
-    // Each of a team's first lanes finishes one product. What it needs for that loads while the weights do.
-    let t = lane / QUADS;
-    let quad = first_quad + lane % QUADS;
-    let finishes = lane < PRODUCTS && quad < END_QUAD;
-    let tokens = token_count();
-    var context: Context;
-    if finishes { context = gather(first_token + t, quad); }
-
-    let sums = accumulate_in_piece(first_quad, first_token, lane);
-    #for i in range(TOKENS * QUADS + ((TOKENS + 3) // 4 if normed else 0))
-    partial[{{ i }}u * STRIDE + thread] = sums[{{ i }}];
-    #endfor
-    workgroupBarrier();
-    #if FAN < LANES
-    fold(thread);
-    workgroupBarrier();
-    #endif
-    if !finishes || first_token + t >= tokens { return; }
-    var product = total(lane, team);
-    #if normed
-    product *= norm_factor(total(PRODUCTS + t / 4u, team)[t % 4u]);
-    #endif
-    finish(first_token + t, quad, product, context);
+        if first_token + t >= tokens || quad >= END_QUAD { continue; }
+        var product = total(index, team);
+#if normed
+        product *= inverseSqrt(total(PRODUCTS + t / 4u, team)[t % 4u] / f32(WIDTH) + EPSILON);
 #endif
+        finish(first_token + t, quad, product);
+    }
 }

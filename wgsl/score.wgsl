@@ -1,6 +1,5 @@
 // Turns logits into scores (penalties, bias, mask, temperature) and summarises them. A thread takes one bin.
 
-#include "finite.wgsl"
 #include "sampling.wgsl"
 
 var<storage, read> logits: array<vec4f>;
@@ -8,6 +7,11 @@ var<storage, read> adjustments: array<vec4u>;  // for each token: its bias as f1
 var<storage, read> masks: array<u32>;
 var<storage, read_write> scores: array<vec4f>;
 var<storage, read_write> bins: array<Bin>;
+
+// Tested by bits, because a compiler may assume that floats are never NaN.
+fn is_finite(value: vec4f) -> vec4<bool> {
+    return (bitcast<vec4u>(value) & vec4u(0x7F800000u)) != vec4u(0x7F800000u);
+}
 
 fn adjusted(choice: Choice, logit: vec4f, quad: u32) -> vec4f {
     let word = adjustments[choice.slot * ALL_QUADS + quad];

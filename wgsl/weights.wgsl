@@ -64,26 +64,19 @@ fn codes(format: Format, stored: Packed, octet: u32, half: u32) -> vec4u {
     return low | (((stored.high >> vec4u(high_shift(format, octet, half))) & vec4u(high_mask)) << vec4u(4u));
 }
 
-fn dequantize(codes: vec4u, scale: vec4f, offset: vec4f) -> mat4x4f {
-#if dequant == 0
+// The scale and offset of an octet's codes.
+fn scaling(format: Format, stored: Packed, octet: u32) -> Pair {
+    if format.zero == 0u { return unpack_pair(stored.scales); }
+    let scale = unpack_pair(stored.scales >> vec4u(octet / format.scale_octets % 2u * 16u)).first;
+    return Pair(scale, -f32(format.zero) * scale);
+}
+
+fn dequantize(codes: vec4u, scaling: Pair) -> mat4x4f {
     return mat4x4f(
-        fma(vec4f(codes & vec4u(0xFFu)), scale, offset),
-        fma(vec4f((codes >> vec4u(8u)) & vec4u(0xFFu)), scale, offset),
-        fma(vec4f((codes >> vec4u(16u)) & vec4u(0xFFu)), scale, offset),
-        fma(vec4f(codes >> vec4u(24u)), scale, offset),
+#for byte in range(4)
+        fma(vec4f((codes >> vec4u({{ 8 * byte }}u)) & vec4u(0xFFu)), scaling.first, scaling.second),
+#endfor
     );
-#else
-    // A byte set into the mantissa of 32768 reads as 32768 plus its value, which is cheaper than a conversion.
-    let base = vec4u(0x47000000u);
-    let byte = vec4u(0xFF00u);
-    let shifted = offset - 32768.0 * scale;
-    return mat4x4f(
-        fma(bitcast<vec4f>(base | ((codes << vec4u(8u)) & byte)), scale, shifted),
-        fma(bitcast<vec4f>(base | (codes & byte)), scale, shifted),
-        fma(bitcast<vec4f>(base | ((codes >> vec4u(8u)) & byte)), scale, shifted),
-        fma(bitcast<vec4f>(base | ((codes >> vec4u(16u)) & byte)), scale, shifted),
-    );
-#endif
 }
 
 // Four rows by eight columns.
@@ -107,17 +100,6 @@ fn decode(format: Format, stored: Packed, octet: u32) -> Octet {
         let d = unpack_pair(p[3]);
         return Octet(mat4x4f(a.first, a.second, b.first, b.second), mat4x4f(c.first, c.second, d.first, d.second));
     }
-    var scaling = unpack_pair(stored.scales);
-    if format.zero > 0u {
-        let scale = unpack_pair(stored.scales >> vec4u(octet / format.scale_octets % 2u * 16u)).first;
-        scaling = Pair(scale, -f32(format.zero) * scale);
-    }
-    return Octet(
-        dequantize(codes(format, stored, octet, 0u), scaling.first, scaling.second),
-        dequantize(codes(format, stored, octet, 1u), scaling.first, scaling.second),
-    );
-}
-
-fn multiply_add(weights: mat4x4f, x: vec4f, sum: vec4f) -> vec4f {
-    return fma(weights[3], x.wwww, fma(weights[2], x.zzzz, fma(weights[1], x.yyyy, fma(weights[0], x.xxxx, sum))));
+    let both = scaling(format, stored, octet);
+    return Octet(dequantize(codes(format, stored, octet, 0u), both), dequantize(codes(format, stored, octet, 1u), both));
 }

@@ -18,7 +18,7 @@ from minicpm_runtime.worker.gpu.device import Limits, shared_device
 from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.self_test import self_test
-from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
+from minicpm_runtime.worker.gpu.tuning import Tuning, tuning_for
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Job
 from minicpm_runtime.worker.options import EngineOptions, MemoryStats
@@ -37,7 +37,7 @@ class Hardware:
     @classmethod
     def detect(cls, options: EngineOptions) -> Self:
         adapter = choose_adapter(options.adapter)
-        return cls(adapter, Limits.of(adapter), SoftwareTuning() if adapter.info.software else Tuning())
+        return cls(adapter, Limits.of(adapter), tuning_for(adapter.info))
 
     def budget(self, file: GgufFile, options: EngineOptions) -> Budget:
         return make_budget(file, options, self.adapter.info, self.limits, self.tuning)

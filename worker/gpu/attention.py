@@ -6,7 +6,7 @@ import wgpu
 
 from minicpm_runtime.worker.gpu.device import BoundKernel
 from minicpm_runtime.worker.gpu.native import Command
-from minicpm_runtime.worker.gpu.tuning import AttentionShape
+from minicpm_runtime.worker.gpu.shapes import AttentionShape
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.step import Step
 
@@ -52,7 +52,7 @@ class Attention:
     def commands(self, tokens: int, tiling: Tiling) -> list[Command]:
         shape = tiling.shape
         if shape not in self._kernels:
-            self._kernels[shape] = self._workspace.bind("attention", {"cache": self._cache}, **shape.constants())
+            self._kernels[shape] = self._workspace.bind("attention", {"cache": self._cache}, **shape.parameters())
         commands = [self._kernels[shape].over(tiling.tile_workgroups, tiling.tiles, tiling.splits)]
         if tiling.splits > 1:
             config = self._workspace.config

@@ -133,13 +133,14 @@ class Matrix:
     def quads(self) -> int:
         return self.pieces[-1].end_quad
 
+    @property
+    def quantised(self) -> bool:
+        return all(piece.format.quantised for piece in self.pieces)
+
 
 def piece_parameters(pieces: Sequence[Piece]) -> dict[str, object]:
     """What wgsl/weights.wgsl needs to read these pieces."""
-    return {"WIDTH": pieces[0].width, "pieces": tuple(map(str, pieces)), "dequant": DEQUANT}
-
-
-DEQUANT = 1
+    return {"WIDTH": pieces[0].width, "pieces": tuple(map(str, pieces))}
 
 
 def piece_buffers(pieces: Sequence[Piece]) -> dict[str, wgpu.GPUBuffer]:

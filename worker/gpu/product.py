@@ -1,18 +1,23 @@
 """A matrix times the step's tokens, with the norm before it and its ending after it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import wgpu
 
 from minicpm_runtime.worker.gpu.device import BoundKernel
 from minicpm_runtime.worker.gpu.matrix import Matrix, Piece, piece_buffers, piece_parameters
 from minicpm_runtime.worker.gpu.native import Command
-from minicpm_runtime.worker.gpu.tuning import GemmShape, MatvecShape, Shape
+from minicpm_runtime.worker.gpu.shapes import GemmShape, MatvecShape, Shape, largest_divisor
 from minicpm_runtime.worker.gpu.workspace import Buffers, Workspace
 
-STAGE_THREADS = 64
+STAGE_THREADS = 256
 
-Pass = tuple[BoundKernel, int, int]  # the tokens that a workgroup takes, and the workgroups along the rows
+
+class Pass(NamedTuple):
+    kernel: BoundKernel
+    workgroup_tokens: int
+    row_workgroups: int
 
 
 class Product:
@@ -27,73 +32,64 @@ class Product:
         norm: wgpu.GPUBuffer | None = None,
         buffers: Buffers | None = None,
     ) -> None:
-        self._workspace = workspace
         self.matrix = matrix
+        self._workspace = workspace
         self._ending = ending
         self._normed = norm is not None
         self._buffers = {"input": workspace.buffers[source]} | ({"norm": norm} if norm else {}) | (buffers or {})
         self._passes: dict[Shape, list[Pass]] = {}
 
     def commands(self, tokens: int, shape: GemmShape | MatvecShape | None = None) -> list[Command]:
-        shape = shape or self._shape(tokens)
+        shape = shape or self._workspace.tuning.product(tokens, self.matrix.quads, self.matrix.quantised)
         if shape not in self._passes:
-            self._passes[shape] = self._gemm(shape) if isinstance(shape, GemmShape) else self._matvec(shape)
+            fitted = shape.fitted(self.matrix.width, self._workspace.limits)
+            self._passes[shape] = self._gemm(fitted) if isinstance(fitted, GemmShape) else self._matvec(fitted)
         return [kernel.over(-(-tokens // tile), rows) for kernel, tile, rows in self._passes[shape]]
 
-    def _shape(self, tokens: int) -> GemmShape | MatvecShape:
-        tuning, matrix = self._workspace.tuning, self.matrix
-        # Only the mat-vec can pick out the tokens whose logits are wanted.
-        gemm = self._ending != "logits" and tuning.gemm(tokens, matrix.quads, matrix.pieces[0].format.quantised)
-        return gemm or tuning.matvec(tokens, matrix.quads, matrix.width)
-
     def _matvec(self, shape: MatvecShape) -> list[Pass]:
-        shape = shape.fitted(self.matrix.width, self._workspace.limits)
-        pairs = [self.matrix.pieces[start : start + 2] for start in range(0, len(self.matrix.pieces), 2)]
-        return [
-            (
-                self._bind("matvec", pair, shape, normed=self._normed),
-                shape.tokens,
-                -(-sum(piece.quads for piece in pair) // (shape.teams * shape.quads)),
-            )
-            for pair in pairs
-        ]
-
-    def _gemm(self, shape: GemmShape) -> list[Pass]:
-        passes: list[Pass] = []
-        staged_as = None
-        for piece in self.matrix.pieces:
-            integer = piece.format.quantised
-            ready = not integer and not self._normed
-            if not ready and staged_as != integer:
-                staged_as = integer
-                stage = self._workspace.bind(
-                    "stage",
-                    self._buffers,
-                    WIDTH=piece.width,
-                    THREADS=STAGE_THREADS,
-                    normed=self._normed,
-                    integer=integer,
-                )
-                passes.append((stage, 1, 1))
-            fitted = shape.fitted(piece.width // (32 if integer else 8), self._workspace.limits)
-            gemm = self._bind(
-                "gemm", [piece], fitted, {"staged": self._buffers["input"]} if ready else {}, integer=integer
-            )
+        staged = shape.arithmetic == "staged"
+        passes = [self._stage(integer=True)] if staged else []
+        for start in range(0, len(self.matrix.pieces), 2):
+            pair = self.matrix.pieces[start : start + 2]
+            kernel = self._bind("matvec", pair, shape, self._buffers, normed=self._normed and not staged)
             passes.append(
-                (gemm, shape.tokens * shape.token_threads, -(-piece.quads // (shape.quads * shape.row_threads)))
+                Pass(kernel, shape.tokens, -(-sum(piece.quads for piece in pair) // (shape.teams * shape.quads)))
             )
         return passes
 
+    def _gemm(self, shape: GemmShape) -> list[Pass]:
+        integer = shape.arithmetic == "staged"
+        passes = [self._stage(integer)] if integer or self._normed else []
+        buffers = self._buffers if passes else self._buffers | {"staged": self._buffers["input"]}
+        for piece in self.matrix.pieces:
+            kernel = self._bind("gemm", [piece], shape, buffers)
+            passes.append(
+                Pass(kernel, shape.tokens * shape.token_threads, -(-piece.quads // (shape.quads * shape.row_threads)))
+            )
+        return passes
+
+    def _stage(self, integer: bool) -> Pass:
+        kernel = self._workspace.bind(
+            "stage",
+            self._buffers,
+            WIDTH=self.matrix.width,
+            THREADS=largest_divisor(self.matrix.width // 32, STAGE_THREADS),
+            ending=self._ending,
+            normed=self._normed,
+            integer=integer,
+        )
+        return Pass(kernel, 1, 1)
+
     def _bind(
-        self, kernel: str, pieces: Sequence[Piece], shape: Shape, buffers: Buffers | None = None, **parameters: object
+        self, kernel: str, pieces: Sequence[Piece], shape: Shape, buffers: Buffers, **more: object
     ) -> BoundKernel:
         return self._workspace.bind(
             kernel,
-            self._buffers | piece_buffers(pieces) | (buffers or {}),
+            buffers | piece_buffers(pieces),
             **piece_parameters(pieces),
-            **shape.constants(),
-            **parameters,
-            ending=f"into_{self._ending}.wgsl",
+            **shape.parameters(),
+            **more,
+            ending=self._ending,
             ALL_QUADS=self.matrix.quads,
             END_QUAD=pieces[-1].end_quad,
         )

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.gpu.attention import tile
+from minicpm_runtime.worker.gpu.attention import Tiling, tile
 from minicpm_runtime.worker.gpu.llama import Extent, Llama
 from minicpm_runtime.worker.gpu.memory import READBACK, OutOfMemoryError
 from minicpm_runtime.worker.gpu.native import Command, Readback
@@ -55,22 +55,24 @@ class Runner:
         choices = sum(span.choice is not None for span in step.spans)
         self._plan(Extent(step.tokens, choices, tile(self.workspace, step)[0]), False)
 
-    def launch(self, step: Step) -> None:
-        choices = [span.choice for span in step.spans if span.choice]
+    def describe(self, step: Step) -> Tiling:
+        """Puts the step where the kernels will read it."""
         tiling, split_keys = tile(self.workspace, step)
-        logprobs = any(choice.top_logprobs is not None for choice in choices)
-        plan = self._plan(Extent(step.tokens, len(choices), tiling), logprobs)
         self._serial = self._serial % 0xFFFFFFFF + 1  # never 0, which is what work left undone reads as
-
-        buffers = self.workspace.buffers
         for span in step.spans:
             self._send_pages(span)
             if span.choice:
                 self.sampler.prepare(span.slot, span.choice)
         batch = pack_step(step, self._serial, tiling.tile_tokens, tiling.splits, split_keys)
-        self.workspace.memory.write(buffers["batch"], 0, batch)
+        self.workspace.memory.write(self.workspace.buffers["batch"], 0, batch)
+        return tiling
+
+    def launch(self, step: Step) -> None:
+        choices = [span.choice for span in step.spans if span.choice]
+        logprobs = any(choice.top_logprobs is not None for choice in choices)
+        plan = self._plan(Extent(step.tokens, len(choices), self.describe(step)), logprobs)
         readback = self._idle.pop()
-        readback.launch(plan, buffers["outcomes"], OUTCOME.size * max(len(choices), 1))
+        readback.launch(plan, self.workspace.buffers["outcomes"], OUTCOME.size * max(len(choices), 1))
         self._in_flight.append((readback, self._serial, choices))
 
     def collect(self) -> list[Outcome]:

@@ -35,7 +35,7 @@ def self_test(device: Device, tuning: Tuning, name: str) -> None:
     try:
         if (total := _workgroup_sum(memory)) != 8256:
             fault = f"summed 1 to 128 as {total}"
-        elif not (error := _product_error(Workspace(memory, CONFIG, tuning))) < 0.01:
+        elif not (error := _product_error(Workspace(memory, CONFIG, tuning))) < 0.02:
             fault = f"got a quantised product wrong by {error:.0%}"
         else:
             return

@@ -1,0 +1,74 @@
+"""How a kernel shares out its work among threads. Each kernel's source explains its fields."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Literal, Self
+
+from minicpm_runtime.worker.gpu.device import Limits
+
+Arithmetic = Literal["float", "rounded", "staged"]  # names a wgsl/arithmetic_*.wgsl file
+
+
+@dataclass(frozen=True)
+class Shape:
+    def parameters(self) -> dict[str, object]:
+        return {name.upper() if isinstance(value, int) else name: value for name, value in asdict(self).items()}
+
+
+@dataclass(frozen=True)
+class MatvecShape(Shape):
+    arithmetic: Arithmetic
+    tokens: int
+    quads: int
+    teams: int
+    lanes: int
+    unroll: int
+
+    def fitted(self, width: int, limits: Limits) -> Self:
+        parts = width // (32 if self.arithmetic == "staged" else 8)
+        sums = self.tokens * self.quads + (self.tokens + 3) // 4
+        threads = min(limits.workgroup_threads, limits.workgroup_bytes // (16 * sums) - self.teams)
+        lanes = largest_divisor(parts, min(self.lanes, threads // self.teams))
+        return replace(self, lanes=lanes, unroll=largest_divisor(parts // lanes, self.unroll))
+
+    def parameters(self) -> dict[str, object]:
+        # Many lanes are summed in two rounds of about equal length.
+        fan = min(self.lanes // (self.tokens * self.quads), math.isqrt(self.lanes))
+        return super().parameters() | {"FAN": self.lanes if self.lanes <= 16 else largest_divisor(self.lanes, fan)}
+
+
+@dataclass(frozen=True)
+class GemmShape(Shape):
+    arithmetic: Arithmetic
+    tokens: int
+    quads: int
+    row_threads: int
+    token_threads: int
+    depth: int
+
+    def fitted(self, width: int, limits: Limits) -> Self:
+        blocks = width // (32 if self.arithmetic == "staged" else 8)
+        block_bytes = 144 * self.quads * self.row_threads + 40 * self.tokens * self.token_threads + 96
+        return replace(self, depth=largest_divisor(blocks, min(self.depth, limits.workgroup_bytes // block_bytes)))
+
+
+@dataclass(frozen=True)
+class AttentionShape(Shape):
+    rows: int
+    bands: int
+    slices: int
+    keys: int
+    unroll: int
+
+    def fitted(self, head_size: int, limits: Limits) -> Self:
+        lanes = head_size // 8
+        keys = max(16, lanes, min(self.keys, 8 * lanes))
+        team_bytes = 4 * (self.rows * (keys + lanes) + head_size + 40)
+        teams = min(limits.workgroup_threads // lanes, limits.workgroup_bytes // team_bytes)
+        bands = largest_divisor(self.bands, teams)
+        slices = largest_divisor(self.slices, teams // bands)
+        return replace(self, bands=bands, slices=slices, keys=keys, unroll=min(self.unroll, lanes))
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    return next(divisor for divisor in range(max(at_most, 1), 0, -1) if number % divisor == 0)
