@@ -17,6 +17,7 @@ from minicpm_runtime.gateway.routing.router import Answer
 
 HEARTBEAT_SECONDS = 4.0  # a beat follows each interval with no write, so silence stays under twice this
 MAX_REPORT_CHARS = 2000
+DROPPED = "x-minicpm-dropped"
 JSON = {"Content-Type": "application/json"}
 EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -97,14 +98,16 @@ class Delivery:
             "x-model-router-selected-model": self._answer.model,
             "x-model-router-rationale": self._answer.rationale,
         }
-        dropped = [] if self._verbatim or not self._decided else self._writer.decoded.dropped
         if self._head:
             headers |= self._head.headers
-            dropped = dropped + self._head.dropped
-        if dropped:
-            names = ", ".join([quote(name[:100], safe="") for name in dict.fromkeys(dropped)])
-            headers["x-minicpm-dropped"] = names[:MAX_REPORT_CHARS]
+        if self._decided and (dropped := self._dropped()):
+            headers[DROPPED] = dropped
         return headers
+
+    def _dropped(self) -> str:
+        names = [] if self._verbatim else self._writer.decoded.dropped
+        names = names + self._head.dropped if self._head else names
+        return ", ".join([quote(name[:100], safe="") for name in dict.fromkeys(names)])[:MAX_REPORT_CHARS]
 
     async def _whole(self) -> web.Response:
         events = await self._next_batch()
@@ -120,9 +123,11 @@ class Delivery:
     async def _streamed(self) -> web.StreamResponse:
         self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._tick)
         while True:
-            batch = await self._next_batch()
+            first, batch = not self._decided, await self._next_batch()
             if self._beat:
                 await self._beat
+            if first and self._stream is not None and (dropped := self._dropped()):
+                await self._write(f": {DROPPED}: {dropped}\n\n".encode())  # too late for the header
             end = batch[-1]
             if self._stream is None and len(batch) == 1 and isinstance(end, Failed):
                 return error_response(self._codec, end, self._headers())

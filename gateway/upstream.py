@@ -91,6 +91,7 @@ class Upstream:
         finally:
             opened.response.release()  # closes the connection if the reply is unfinished, which stops the work
         if not isinstance(reader.end, Failed):
+            self._breaker.succeeded()
             yield [*batch, reader.end]
             return
         self._breaker.failed(time.monotonic())
@@ -154,7 +155,8 @@ class Upstream:
         while True:
             result = await self._attempt(outgoing, endpoint, body, read)
             if not isinstance(result, Failed):
-                breaker.succeeded()
+                if not isinstance(result, Opened):  # which may yet break off
+                    breaker.succeeded()
                 if attempt:
                     client.metrics.retry_recovered()
                 return result

@@ -299,7 +299,7 @@ async def test_a_slow_turn_is_never_silent(gateway, local, upstream, monkeypatch
 
     local.script.insert(0, heard.wait)
     upstream.script = [reply_later]
-    async with gateway.stream(caller, greeting(caller, served, stream=True)) as response:
+    async with gateway.stream(caller, greeting(caller, served, stream=True, future_hint=1)) as response:
         assert response.headers["x-model-router-selected-model"] == "pending"
         text = b""
         while text.count(beat) < 3:
@@ -307,6 +307,7 @@ async def test_a_slow_turn_is_never_silent(gateway, local, upstream, monkeypatch
         heard.set()
         text = (text + await response.read()).decode()
     assert re.findall(r'"model": ?"(.*?)"', text)[-1] == ("local" if served == "local" else f"{served}-model")
+    assert ("\n: x-minicpm-dropped: future_hint\n" in text) == (caller != served)
     assert any(ending in text for ending in SUCCESS_ENDINGS)
     if caller == RESPONSES:
         assert text.count("event: response.created") == len(set(re.findall(r'"(resp_\w+)"', text))) == 1

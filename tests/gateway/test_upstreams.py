@@ -105,6 +105,22 @@ async def test_a_dead_target_is_rested_and_then_recovers(upstream, monkeypatch):
             assert (await gateway.post(CHAT, greeting(CHAT, "pair"))).json["model"] == "first"
 
 
+async def test_streams_that_keep_breaking_off_count_against_health(gateway, upstream):
+    upstream.script = [broken_off("The fix is", "eof")]
+    for _ in range(reliability.FAILURES_TO_OPEN):
+        await gateway.post(CHAT, greeting(CHAT, CHAT, stream=True))
+    targets = (await gateway.send("GET", "/v1/status")).json["targets"]
+    assert [target["name"] for target in targets if not target["healthy"]] == [CHAT]
+
+
+@upstreams
+@both_ways
+async def test_an_upstream_that_answers_in_the_other_form_is_understood(gateway, upstream, served, stream):
+    upstream.script = [lambda request, body: answer(["Fine"])(request, {"stream": not stream})]
+    reply = await gateway.post(served, greeting(served, served, stream=stream))
+    assert (reply.status, "Fine" in reply.text, "event-stream" in reply.headers["content-type"]) == (200, True, stream)
+
+
 def test_one_request_probes_after_each_rest_and_rests_grow():
     breaker = Breaker()
     for _ in range(reliability.FAILURES_TO_OPEN):
