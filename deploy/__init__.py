@@ -1,0 +1,1 @@
+"""Service definitions, which `minicpm-runtime service` fills in."""
