@@ -1,4 +1,4 @@
-"""Which kernel shapes to use for which work. `benchmarks/kernels.py --sweep` measures the alternatives."""
+"""Which kernel shapes to use for which work. `benchmarks/operations.py --sweep` measures the alternatives."""
 
 from dataclasses import dataclass
 

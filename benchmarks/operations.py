@@ -1,6 +1,6 @@
 """Times each operation of a model on the GPU, and whole steps on the host. With --sweep, tries other shapes too.
 
-    python benchmarks/kernels.py MODEL.gguf [--tokens 1 8 1024] [--context 128 8192] [--sweep products attention]
+    python benchmarks/operations.py MODEL.gguf [--tokens 1 8 1024] [--context 128 8192] [--sweep products attention]
 
 An operation is timed as a chain through all the layers, so that its weights come from memory and not from a cache.
 """
