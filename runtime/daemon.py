@@ -7,12 +7,16 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import structlog
 
 from minicpm_runtime.errors import ConfigError, MiniCPMError
-from minicpm_runtime.runtime.home import KEY_VARIABLE, api_key, home
+from minicpm_runtime.runtime import systemd
+from minicpm_runtime.runtime.connect import key_expression
+from minicpm_runtime.runtime.home import api_key
 from minicpm_runtime.runtime.instance import Record, claim
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.plan import Plan, Wishes, make_plan, obtain_models
@@ -42,7 +46,7 @@ def run(wishes: Wishes, listening: Listening, routing_log: Path | None, hang_sec
     with claim():
         listening = listening.checked()
         spec = plan.gateway_spec(listening, api_key(), routing_log)
-        record = Record(os.getpid(), listening.url)
+        record = Record(os.getpid(), listening.url, listening.tls_cert)
         record.save()
         obtain_models(plan)
         asyncio.run(Daemon(wishes, plan, spec, record).serve(hang_seconds))
@@ -57,34 +61,36 @@ class Daemon:
         self._terminated = asyncio.Event()
 
     async def serve(self, hang_seconds: float) -> None:
-        """Ctrl-C cancels this task, and so stops at once. SIGTERM drains first."""
-        task = asyncio.current_task()
-        assert task
-        on_signal(signal.SIGTERM, task.cancel)
+        """Ctrl-C cancels this task, and so stops at once. So does SIGTERM, except while there are requests to drain."""
+        stop_at_once = cast("asyncio.Task[None]", asyncio.current_task()).cancel
+        on_terminal = os.isatty(2)
         for model in self._spec.worker_models:
             log.info("loading", model=model)
         supervisor = Supervisor(self._spec, self._plan.options, hang_seconds, self._save)
-        try:
+
+        def hang_up() -> None:
+            if on_terminal and not os.isatty(2):  # the terminal was closed
+                stop_at_once()
+            else:
+                self._reload(supervisor)
+
+        on_signal(signal.SIGTERM, stop_at_once)
+        if sys.platform != "win32":
+            on_signal(signal.SIGHUP, hang_up)
+        with suppress(asyncio.CancelledError):
             async with supervisor:
                 on_signal(signal.SIGTERM, self._terminated.set)
-                if sys.platform != "win32":
-                    on_terminal = os.isatty(2)
-                    # A terminal that closes sends SIGHUP too, and then there is nobody left to serve for.
-                    on_signal(
-                        signal.SIGHUP,
-                        lambda: task.cancel() if on_terminal and not os.isatty(2) else self._reload(supervisor),
-                    )
                 self._record.state = "serving"
-                self._save(supervisor)
-                print(greeting(self._plan, self._record, self._spec.listening), flush=True)
+                self._record.save()
+                print(greeting(self._plan, self._record), flush=True)
+                systemd.announce_ready()
                 await self._terminated.wait()
-                on_signal(signal.SIGTERM, task.cancel)
+                on_signal(signal.SIGTERM, stop_at_once)
                 self._record.state = "stopping"
-                self._save(supervisor)
+                self._record.save()
+                systemd.notify("STOPPING=1")
                 log.info("stopping once the requests in flight have ended")
                 await supervisor.drain(self._spec.listening.shutdown_seconds)
-        except asyncio.CancelledError:
-            pass
         log.info("stopped")
 
     def _reload(self, supervisor: Supervisor) -> None:
@@ -108,7 +114,7 @@ def on_signal(number: signal.Signals, action: Callable[[], object]) -> None:
     signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(action))
 
 
-def greeting(plan: Plan, record: Record, listening: Listening) -> str:
+def greeting(plan: Plan, record: Record) -> str:
     lines = [f"Serving at {record.url}/v1"]
     for worker in record.workers:
         assert worker.adapter
@@ -119,7 +125,7 @@ def greeting(plan: Plan, record: Record, listening: Listening) -> str:
         "messages": [{"role": "user", "content": "Say hello."}],
         "max_tokens": 256,
     }
-    trust = f" --cacert {shlex.quote(str(Path(listening.tls_cert).resolve()))}" if listening.tls_cert else ""
+    trust = f" --cacert {shlex.quote(record.tls_cert)}" if record.tls_cert else ""
     request = (
         f"  curl{trust} {shlex.quote(record.url + '/v1/chat/completions')}",
         f'-H "Authorization: Bearer {key_expression()}"',
@@ -127,10 +133,3 @@ def greeting(plan: Plan, record: Record, listening: Listening) -> str:
         f"-d {shlex.quote(json.dumps(body))}",
     )
     return "\n".join([*lines, "", "Try it from another terminal:", "", " \\\n    ".join(request), ""])
-
-
-def key_expression() -> str:
-    """Shell text that gives the key, in any terminal, without the key itself appearing in a log."""
-    if os.environ.get(KEY_VARIABLE, "").strip():
-        return f"${KEY_VARIABLE}"
-    return f"$(cat {shlex.quote(str(home() / 'key'))})"

@@ -8,6 +8,9 @@ from typer import Exit, Option
 from minicpm_runtime.errors import MiniCPMError
 
 ConfigFlag = Annotated[Path | None, Option(help="A TOML file of clients, targets and routes.")]
+ModelFlag = Annotated[str | None, Option(help="A text model to serve; `models` lists them.")]
+HostFlag = Annotated[str, Option(help="The address to listen on.")]
+PortFlag = Annotated[int, Option("--port", "-p", min=0, max=65535, help="0 picks a free one.")]
 AdapterFlag = Annotated[str | None, Option(help="The GPU to use: its index, or part of its name.")]
 MemoryFlag = Annotated[int | None, Option(min=1, help="The GPU memory that a worker may use.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -15,10 +18,10 @@ JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 
 def start(
     config: ConfigFlag = None,
-    model: Annotated[str | None, Option(help="A text model to serve; `models` lists them.")] = None,
+    model: ModelFlag = None,
     vision_model: Annotated[str | None, Option(help="Refused: this version runs no vision model.")] = None,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option("--port", "-p", min=0, max=65535, help="0 picks a free one.")] = 4000,
+    host: HostFlag = "127.0.0.1",
+    port: PortFlag = 4000,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the config and the stored models, then exit.")] = False,
     adapter: AdapterFlag = None,
     gpu_memory_mb: MemoryFlag = None,
@@ -29,16 +32,20 @@ def start(
     backlog: Annotated[int, Option(min=1, max=2**31 - 1, help="Connections that may wait to be accepted.")] = 65535,
     shutdown_timeout: Annotated[str, Option(help="How long SIGTERM waits for requests in flight.")] = "30s",
     hang_timeout: Annotated[str, Option(help="How long a silent worker or gateway is left before a restart.")] = "30s",
+    environment_file: Annotated[Path | None, Option(hidden=True)] = None,  # written by `service install`
 ) -> None:
     """Serve models and routes over HTTP, in the foreground."""
     from minicpm_runtime.runtime import daemon
     from minicpm_runtime.runtime.listening import Listening
     from minicpm_runtime.runtime.logs import configure_logs
     from minicpm_runtime.runtime.plan import Wishes
+    from minicpm_runtime.runtime.service import restore_environment
 
+    if environment_file:
+        restore_environment(environment_file)
     configure_logs("supervisor")
     wishes = Wishes(config, model, vision_model, adapter, gpu_memory_mb, max_context)
-    cert, key = (str(path) if path else None for path in (tls_cert, tls_key))
+    cert, key = (str(path.absolute()) if path else None for path in (tls_cert, tls_key))
     listening = Listening(host, port, backlog, cert, key, seconds("--shutdown-timeout", shutdown_timeout))
     hang_seconds = seconds("--hang-timeout", hang_timeout, least=2)
     if dry_run:

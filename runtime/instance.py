@@ -18,6 +18,7 @@ LOCK_NAME, RECORD_NAME = "daemon.lock", "daemon.json"
 class Record(msgspec.Struct):
     pid: int
     url: str
+    tls_cert: str | None = None
     state: Literal["starting", "serving", "stopping"] = "starting"
     gateway: ProcessStatus | None = None
     workers: list[ProcessStatus] = []

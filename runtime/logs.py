@@ -19,7 +19,7 @@ def configure_logs(process: str) -> None:
     terminal = sys.stderr.isatty()
     # Tracebacks are plain text: the richer kinds print local variables, and so keys and prompts.
     renderer: Processor = (
-        structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback, repr_native_str=True)
+        structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
         if terminal
         else structlog.processors.JSONRenderer()
     )
@@ -30,11 +30,12 @@ def configure_logs(process: str) -> None:
         structlog.processors.format_exc_info,
     ]
     structlog.configure(
-        processors=[*stamps, renderer],
+        processors=[*stamps, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
         wrapper_class=structlog.make_filtering_bound_logger(LEVELS[level.lower()]),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: logging.getLogger("minicpm_runtime"),
         cache_logger_on_first_use=True,
     )
-    libraries = logging.StreamHandler()
-    libraries.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=stamps))
-    logging.basicConfig(handlers=[libraries], level=logging.WARNING, force=True)
+    handler = logging.StreamHandler()  # which carries on when the disk is full or the reader has gone
+    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=stamps))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)  # for libraries
+    logging.getLogger("minicpm_runtime").setLevel(logging.DEBUG)

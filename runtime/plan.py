@@ -8,17 +8,17 @@ import structlog
 from msgspec import Struct
 
 from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.gateway.config import Config, load_config, parse_config
+from minicpm_runtime.gateway.config import Config, parse_config, read_config
 from minicpm_runtime.manifests import DAEMON_DEFAULT
 from minicpm_runtime.runtime.child import spawn
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.progress import terminal_progress
 from minicpm_runtime.runtime.specs import GatewaySpec, ProbeSpec
 from minicpm_runtime.runtime.store import Store
-from minicpm_runtime.wire import Ready
-from minicpm_runtime.worker.options import EngineOptions
+from minicpm_runtime.wire import Ready, Report
+from minicpm_runtime.worker.options import AdapterInfo, EngineOptions
 
-PROBE_SECONDS = 120
+PROBE_SECONDS = 300
 
 
 class Wishes(Struct, frozen=True):
@@ -51,11 +51,6 @@ class Plan(Struct, frozen=True):
         )
 
 
-def read_config(path: Path) -> str:
-    load_config(path)
-    return path.read_text("utf-8-sig")
-
-
 def make_plan(wishes: Wishes) -> Plan:
     backend = os.environ.get("MINICPM_RUNTIME_BACKEND") or "webgpu"
     if backend != "webgpu":
@@ -83,15 +78,19 @@ def obtain_models(plan: Plan) -> None:
     store = Store()
     for name in plan.config.local_models:
         if not store.is_stored(name):
-            adapter = asyncio.run(probe(name, plan.options))
-            structlog.get_logger().info("downloading", model=name, adapter=adapter)
+            adapter, _ = probe(ProbeSpec(plan.options, name))
+            structlog.get_logger().info("downloading", model=name, adapter=adapter.name)
         with terminal_progress() as progress:
             store.ensure(name, progress)
 
 
-async def probe(model: str, options: EngineOptions) -> str:
-    """The adapter's name, once the model is known to fit on it."""
-    async with spawn("adapter check", "minicpm_runtime.worker.probe", ProbeSpec(model, options)) as child:
-        report = await child.next_report(PROBE_SECONDS)
+def probe(spec: ProbeSpec) -> tuple[AdapterInfo, int | None]:
+    """The adapter, and the model's window on it where the model's header can be had."""
+
+    async def ask() -> Report:
+        async with spawn("adapter check", "minicpm_runtime.worker.probe", spec) as child:
+            return await child.next_report(PROBE_SECONDS)
+
+    report = asyncio.run(ask())
     assert isinstance(report, Ready) and report.adapter
-    return report.adapter.name
+    return report.adapter, report.context_window

@@ -14,11 +14,19 @@ class WorkerSpec(Struct, frozen=True):
     socket_folder: str
 
 
-class ProbeSpec(Struct, frozen=True):
-    """Find the adapter and see whether a model that is not stored yet would fit on it."""
+class KnownAnswer(Struct, frozen=True):
+    models: list[str]
+    prompt: str
+    prompt_ids: list[int] | None = None
+    greedy_ids: list[int] | None = None
 
-    model: str
+
+class ProbeSpec(Struct, frozen=True):
+    """Test the adapter, and see whether a model, stored or not, fits on it."""
+
     options: EngineOptions
+    model: str | None = None
+    known_answers: list[KnownAnswer] = []  # to ask of a stored model
 
 
 class GatewaySpec(Struct, frozen=True):

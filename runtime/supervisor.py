@@ -22,7 +22,8 @@ HANG_SECONDS = 30.0
 LOADING_HANG_SECONDS = 300.0  # a driver may compile shaders for minutes
 STABLE_SECONDS = 10.0  # a process that served this long has its earlier failures forgiven
 CRASH_LOOP_FAILURES = 3
-RESTART_DELAYS = (0.1, 0.5, 1, 2, 4, 8, 15, 30)
+FIRST_DELAY, LONGEST_DELAY = 0.125, 30.0
+LONGEST_DELAY_AFTER_SERVING = 2.0  # one bad request must not keep a model that loads well away for long
 LAST_WORDS_SECONDS = 1.0  # for the gateway to tell its callers that their requests have ended
 
 log = structlog.get_logger()
@@ -46,6 +47,7 @@ class Supervised:
         self._hang_seconds = hang_seconds
         self._on_change = on_change
         self._failures = 0
+        self._delay = 0.0
         self._ready_since = 0.0
         self._restart = True
         self.task = asyncio.create_task(self._run())
@@ -67,7 +69,7 @@ class Supervised:
             except (MiniCPMError, OSError) as error:
                 self._fail(str(error))
             if self._restart:
-                await asyncio.sleep(RESTART_DELAYS[min(self._failures, len(RESTART_DELAYS)) - 1])
+                await asyncio.sleep(self._delay)
 
     async def _watch(self, child: Child) -> None:
         """Reports a failure before the child is reaped, so that its requests hear at once."""
@@ -114,8 +116,11 @@ class Supervised:
             self.started.set_exception(MiniCPMError(cause))
         if not self._restart:
             return
-        was_stable = self.status.state == "ready" and time.monotonic() - self._ready_since >= STABLE_SECONDS
-        self._failures = 1 if was_stable else self._failures + 1
+        served = self.status.state == "ready"
+        if served and time.monotonic() - self._ready_since >= STABLE_SECONDS:
+            self._failures, self._delay = 0, 0.0
+        self._failures += 1
+        self._delay = min(2 * self._delay or FIRST_DELAY, LONGEST_DELAY_AFTER_SERVING if served else LONGEST_DELAY)
         looping = self._failures >= CRASH_LOOP_FAILURES
         self.address = None
         self._update(state="crash_loop" if looping else "restarting", pid=None, memory=None, last_error=cause)

@@ -1,6 +1,9 @@
 import json
+import os
+import shlex
 import stat
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,7 +11,7 @@ import openai
 import psutil
 import pytest
 
-from support.daemon import Installation, wait_for
+from support.daemon import HELLO, Installation, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -98,3 +101,31 @@ def test_real_weights_answer_through_the_official_client(tmp_path, smollm2_135m)
             model="smol", messages=question, temperature=0, max_tokens=10, stream=True
         )
         assert "Paris" in "".join(choice.delta.content or "" for chunk in stream for choice in chunk.choices)
+
+
+@pytest.mark.parametrize(
+    ("sdk", "call"),
+    [("openai", "OpenAI().chat.completions"), ("anthropic", "Anthropic().messages")],
+    ids=["openai", "anthropic"],
+)
+def test_connect_gives_an_sdk_all_that_it_needs(daemon, installation, sdk, call):
+    code = f"import {sdk}; print({sdk}.{call}.create(model='minicpm', max_tokens=2, messages={HELLO}).model)"
+    script = installation.run("connect", sdk).stdout + shlex.join([sys.executable, "-c", code])
+    assert subprocess.check_output(["env", "-i", "sh", "-c", script], text=True) == "tiny\n"
+
+
+@pytest.mark.parametrize(
+    ("client", "program"), [("claude-code", "claude"), ("codex", "codex"), ("opencode", "opencode")]
+)
+def test_connect_tells_an_agent_the_address_key_and_real_window(daemon, installation, tmp_path, client, program):
+    (tmp_path / program).write_text('#!/bin/sh\nenv\necho "$@"\n')
+    (tmp_path / program).chmod(0o755)
+    command = installation.run("connect", client).stdout
+    given = subprocess.check_output(command, shell=True, env={"PATH": f"{tmp_path}:{os.defpath}"}, text=True)
+    assert daemon.key not in command
+    assert all(fact in given for fact in (daemon.url, daemon.key, "4096", "minicpm"))
+
+
+def test_the_shell_completes_commands(installation):
+    words = {"_MINICPM_RUNTIME_COMPLETE": "complete_bash", "COMP_WORDS": "minicpm-runtime st", "COMP_CWORD": "1"}
+    assert installation.run(**words).stdout.split() == ["start", "status", "stop"]

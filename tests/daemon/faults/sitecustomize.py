@@ -1,17 +1,21 @@
-"""On the path of a daemon under test: SIGUSR1 makes its worker's next step find the device lost."""
+"""On the path of a daemon under test: SIGUSR1 destroys its worker's device."""
 
+import gc
 import signal
 import sys
 
 
 def lose_device(*_):
-    from minicpm_runtime.errors import DeviceLostError
     from minicpm_runtime.worker.engine import Engine
 
-    def step(self):
-        raise DeviceLostError("the GPU device was lost")
+    [engine] = [thing for thing in gc.get_objects() if type(thing) is Engine]
+    step = engine.step
 
-    Engine.step = step
+    def step_on_a_lost_device():
+        engine.runner.workspace.memory.device.wgpu.destroy()
+        step()
+
+    engine.step = step_on_a_lost_device
 
 
 if "minicpm_runtime.worker.process" in sys.orig_argv:

@@ -1,0 +1,130 @@
+"""What `doctor` checks. A fault's detail is the error's own message, which says what to do."""
+
+import asyncio
+import time
+import tomllib
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import resources
+from typing import Literal, NamedTuple
+
+import aiohttp
+import msgspec
+
+from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.gateway.config_tables import ClientSettings
+from minicpm_runtime.gateway.upstream_client import ENDPOINTS, UpstreamClient
+from minicpm_runtime.runtime.home import api_key, home
+from minicpm_runtime.runtime.instance import running_daemon
+from minicpm_runtime.runtime.listening import Listening
+from minicpm_runtime.runtime.plan import Wishes, make_plan, probe
+from minicpm_runtime.runtime.specs import KnownAnswer, ProbeSpec
+from minicpm_runtime.runtime.store import Store
+from minicpm_runtime.worker.options import EngineOptions
+
+UPSTREAM_SECONDS = 10
+
+Verdict = Literal["ok", "note", "FAIL"]
+Outcome = tuple[Verdict, str]
+
+
+class Finding(NamedTuple):
+    subject: str
+    verdict: Verdict
+    detail: str
+
+
+def examine(wishes: Wishes, listening: Listening) -> Iterator[Finding]:
+    yield (state := run("state", check_state))
+    if state.verdict == "FAIL":
+        return
+    yield run("port", partial(check_port, listening))
+    options, wanted, clients = EngineOptions(adapter=wishes.adapter), None, {}
+    try:
+        plan = make_plan(wishes)
+        options, wanted, clients = plan.options, plan.config.local_models, plan.config.clients
+        yield Finding("config", "ok", f"routes {', '.join(sorted(plan.config.routes))}")
+    except MiniCPMError as error:
+        yield Finding("config", "FAIL", str(error))
+    adapter = None
+    if wanted != []:  # a pure gateway needs no GPU
+        yield (adapter := run("adapter", partial(check_adapter, options)))
+    store = Store()
+    for name in store.names():
+        if store.is_stored(name):
+            runs = adapter is not None and adapter.verdict != "FAIL"
+            yield run(f"model {name}", partial(check_model, name, options if runs else None))
+        elif name in (wanted or ()):
+            yield Finding(f"model {name}", "note", f"not stored; `start` or `minicpm-runtime pull {name}` gets it")
+    for name, client in clients.items():
+        yield run(f"upstream {name}", partial(check_upstream, client))
+
+
+def run(subject: str, check: Callable[[], Outcome]) -> Finding:
+    try:
+        return Finding(subject, *check())
+    except (MiniCPMError, OSError) as error:
+        return Finding(subject, "FAIL", str(error))
+
+
+def check_state() -> Outcome:
+    api_key()
+    return "ok", f"kept in {home()}"
+
+
+def check_port(listening: Listening) -> Outcome:
+    record = running_daemon()
+    if record is None:
+        return "ok", f"{listening.checked().port} is free"
+    looping = any(process and process.state == "crash_loop" for process in (record.gateway, *record.workers))
+    return "FAIL" if looping else "ok", f"the daemon is {record.describe()}"
+
+
+def check_adapter(options: EngineOptions) -> Outcome:
+    adapter, _ = probe(ProbeSpec(options))
+    detail = f"{adapter.name} ({adapter.backend}) passed the kernel self-test"
+    if adapter.software:
+        return "note", f"{detail}, but it is software, and slow. If this machine has a GPU, install its driver."
+    return "ok", detail
+
+
+def check_model(name: str, options: EngineOptions | None) -> Outcome:
+    store = Store()
+    store.verify(name)
+    if options is None or store.role(name) != "text":
+        return "ok", "verified"
+    answers = [answer for answer in known_answers() if name in answer.models]
+    _, window = probe(ProbeSpec(options, name, answers))
+    return "ok", f"verified; fits with a window of {window:,} tokens" + ("; gave its known answers" if answers else "")
+
+
+def known_answers() -> list[KnownAnswer]:
+    text = resources.files("minicpm_runtime.runtime").joinpath("known_answers.toml").read_text("utf-8")
+    return msgspec.convert(tomllib.loads(text)["answers"], list[KnownAnswer])
+
+
+def check_upstream(settings: ClientSettings) -> Outcome:
+    status = asyncio.run(ask_for_models(UpstreamClient(settings)))
+    if status in (401, 403) and not settings.forward_auth:
+        fix = f"check the key in {settings.api_key_env}" if settings.api_key_env else "give the client an api_key_env"
+        return "FAIL", f"answered {status}; {fix}"
+    if status == 200 or status in (401, 403):
+        return "ok", "answers"
+    return "note", f"answered {status} when asked for its models; if requests fail too, check base_url"
+
+
+async def ask_for_models(client: UpstreamClient) -> int:
+    """Costs no tokens, and sends nothing of the user's but the key."""
+    root = client.url.raw_path.removesuffix(ENDPOINTS[client.settings.format])
+    path = root + ("/v1/models" if client.settings.anthropic else "/models")
+    url = client.url.with_path(path, encoded=True, keep_query=True)
+    try:
+        async with await client.send(
+            "GET", url, client.headers_for(None), b"", time.monotonic() + UPSTREAM_SECONDS
+        ) as reply:
+            return reply.status
+    except (aiohttp.ClientError, TimeoutError) as error:
+        cause = client.transport_failure(error).message if isinstance(error, aiohttp.ClientError) else "No answer came"
+        raise MiniCPMError(f"{cause}. Check base_url, and that the server is up.") from None
+    finally:
+        await client.close()
