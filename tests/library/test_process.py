@@ -97,11 +97,10 @@ def test_memory_is_flat_over_many_loads(path):
 async def test_a_lost_device_fails_the_turn_and_a_reload_works(path):
     hello = [{"role": "user", "content": "Hello"}]
     model = MiniCPM5ForCausalLM.from_pretrained(path)
-    turn = model.create_session().generate(hello, ignore_eos=True, max_new_tokens=4000)
     resident = model._resident
     await resident.thread.call(resident.model.engine.runner.workspace.memory.device.wgpu.destroy)
     with pytest.raises(DeviceLostError):
-        await turn
+        await model.create_session().generate(hello)
     assert model.lost.done() and isinstance(await model.lost, DeviceLostError)
     with pytest.raises(DeviceLostError):
         await model.create_session().generate(hello)

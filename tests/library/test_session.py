@@ -11,6 +11,7 @@ from minicpm_runtime import (
     Agent,
     BusyError,
     ContextOverflowError,
+    DeviceLostError,
     InvalidRequestError,
     UnavailableError,
     run_agent,
@@ -281,6 +282,20 @@ def test_a_prompt_that_cannot_fit_fails_before_anything_runs(scripted, style):
 def test_bad_input_is_named(scripted, history, options, complaint):
     with pytest.raises(InvalidRequestError, match=complaint):
         scripted([]).create_session().generate(history, **options).result()
+
+
+def test_losing_the_device_fails_every_running_turn_and_a_callback_may_dispose(scripted, style):
+    def lose_device():
+        raise DeviceLostError("gone")
+
+    model, disposed = scripted(lambda prompt: COUNTING, step_seconds=0.002), threading.Event()
+    model.lost.add_done_callback(lambda _: model.dispose() or disposed.set())
+    first, second = (model.create_session().generate(HELLO, **ENDLESS) for _ in range(2))
+    with pytest.raises(DeviceLostError):
+        style.read(first, lambda event: setattr(model.engine, "step", lose_device))
+    with pytest.raises(DeviceLostError):
+        style.result(second)
+    assert disposed.wait(30)
 
 
 def test_a_disposed_model_refuses_turns(scripted):
