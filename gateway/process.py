@@ -13,7 +13,7 @@ from minicpm_runtime.gateway.config import Config, parse_config
 from minicpm_runtime.gateway.workers import SupervisedWorkers
 from minicpm_runtime.runtime.specs import GatewaySpec
 from minicpm_runtime.runtime.tether import Tether
-from minicpm_runtime.wire import PULSE_SECONDS, Drain, Order, Pulse, Ready, Reload, WorkerNews
+from minicpm_runtime.wire import LAST_WORDS_SECONDS, PULSE_SECONDS, Drain, Order, Pulse, Ready, Reload, WorkerNews
 
 if sys.platform == "win32":
     from asyncio import SelectorEventLoop as new_event_loop  # the default loop there cannot watch ZeroMQ's sockets
@@ -53,7 +53,7 @@ async def serve(tether: Tether, spec: GatewaySpec) -> None:
     config = configure(spec.config_text, spec.text_model)
     gateway = Gateway(config, workers, spec.key, host=listening.host, routing_log=routing_log)
     tether.follow(lambda order: loop.call_soon_threadsafe(obey, order))
-    runner = gateway.runner(listening.shutdown_seconds)
+    runner = gateway.runner(listening.shutdown_seconds + LAST_WORDS_SECONDS)
     await runner.setup()
     site = web.TCPSite(runner, listening.host, listening.port, backlog=listening.backlog, ssl_context=listening.tls())
     try:

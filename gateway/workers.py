@@ -46,10 +46,12 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._inboxes: dict[int, Inbox] = {}
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket.sndhwm = 0  # a request in flight sends two messages at most, and a cancel must never be dropped
+        self._socket.set(zmq.SNDHWM, 0)  # a request sends two messages at most, and neither may be dropped
         if curve_key:
-            self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
-            self._socket.curve_serverkey = curve_key
+            public_key, secret_key = zmq.curve_keypair()
+            self._socket.set(zmq.CURVE_PUBLICKEY, public_key)
+            self._socket.set(zmq.CURVE_SECRETKEY, secret_key)
+            self._socket.set(zmq.CURVE_SERVERKEY, curve_key)
         self._socket.connect(endpoint)
         self._loop.add_reader(self._socket.fileno(), self._receive)
 

@@ -97,3 +97,4 @@ class Reload(Struct, tag=True):
 
 
 Order = WorkerNews | Drain | Reload
+LAST_WORDS_SECONDS = 1.0  # after the workers stop, for the gateway to tell its callers so

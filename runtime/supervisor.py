@@ -15,7 +15,17 @@ from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.runtime.child import Child, spawn
 from minicpm_runtime.runtime.specs import GatewaySpec, WorkerSpec
 from minicpm_runtime.runtime.store import Store
-from minicpm_runtime.wire import Address, Drain, Loading, ProcessStatus, Pulse, Ready, Reload, WorkerNews
+from minicpm_runtime.wire import (
+    LAST_WORDS_SECONDS,
+    Address,
+    Drain,
+    Loading,
+    ProcessStatus,
+    Pulse,
+    Ready,
+    Reload,
+    WorkerNews,
+)
 from minicpm_runtime.worker.options import EngineOptions
 
 HANG_SECONDS = 30.0
@@ -24,7 +34,6 @@ STABLE_SECONDS = 10.0  # a process that served this long has its earlier failure
 CRASH_LOOP_FAILURES = 3
 FIRST_DELAY, LONGEST_DELAY = 0.125, 30.0
 LONGEST_DELAY_AFTER_SERVING = 2.0  # one bad request must not keep a model that loads well away for long
-LAST_WORDS_SECONDS = 1.0  # for the gateway to tell its callers that their requests have ended
 
 log = structlog.get_logger()
 
@@ -66,7 +75,7 @@ class Supervised:
             try:
                 async with self._launch() as child:
                     await self._watch(child)
-            except (MiniCPMError, OSError) as error:
+            except Exception as error:  # whatever went wrong, this loop must go on
                 self._fail(str(error))
             if self._restart:
                 await asyncio.sleep(self._delay)

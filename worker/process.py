@@ -131,17 +131,21 @@ def failure(error: Exception) -> Failed:
 
 def bind(folder: Path) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes], Address]:
     """Sockets in the owner-only folder or, where the system or the folder's long path rules that out, on loopback."""
-    paths = folder / "generate", folder / "count"
-    use_ipc = zmq.has("ipc") and len(bytes(paths[0])) < zmq.IPC_PATH_MAX_LEN
+    use_ipc = zmq.has("ipc") and len(bytes(folder / "generate")) < zmq.IPC_PATH_MAX_LEN
     public_key, secret_key = (None, None) if use_ipc else zmq.curve_keypair()
-    generate, count = sockets = [zmq.Context.instance().socket(zmq.ROUTER) for _ in paths]
-    generate.router_mandatory = True  # report a slow or absent gateway instead of dropping its events
-    for socket, path in zip(sockets, paths, strict=True):
+
+    def listen(name: str) -> zmq.Socket[bytes]:
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         if secret_key:
-            socket.curve_secretkey = secret_key
-            socket.curve_server = True
-        socket.bind(f"ipc://{path}" if use_ipc else "tcp://127.0.0.1:*")
-    return generate, count, Address(*(s.get_string(zmq.LAST_ENDPOINT) for s in (generate, count)), public_key)
+            socket.set(zmq.CURVE_SECRETKEY, secret_key)
+            socket.set(zmq.CURVE_SERVER, 1)
+        socket.bind(f"ipc://{folder / name}" if use_ipc else "tcp://127.0.0.1:*")
+        return socket
+
+    generate, count = listen("generate"), listen("count")
+    generate.set(zmq.ROUTER_MANDATORY, 1)  # report a slow or absent gateway instead of dropping its events
+    address = Address(generate.get_string(zmq.LAST_ENDPOINT), count.get_string(zmq.LAST_ENDPOINT), public_key)
+    return generate, count, address
 
 
 def serve(tether: Tether, spec: WorkerSpec) -> None:

@@ -5,8 +5,10 @@ import sys
 import pytest
 
 from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS
 from minicpm_runtime.runtime.daemon_commands import seconds
 from support.daemon import Installation
+from support.hub import running_hub
 
 
 def refusal(result):
@@ -27,7 +29,6 @@ def refusal(result):
         (["--config", "absent.toml"], "absent.toml: cannot read"),
         (["--model", "tiny", "--tls-cert", "a.pem"], "--tls-key"),
         (["--model", "tiny", "--adapter", "no such card"], "no such card"),
-        (["--model", "tiny", "--gpu-memory-mb", "1"], "memory"),
     ],
 )
 def test_a_bad_start_gets_one_clear_line(installation, flags, advice):
@@ -46,6 +47,22 @@ def test_a_busy_port_is_refused_before_any_download(installation):
 def test_a_missing_adapter_is_refused_before_any_download(installation):
     hidden = dict.fromkeys(["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"], "absent.json")
     assert "mesa-vulkan-drivers" in refusal(installation.run("start", "-p", 0, HF_HUB_OFFLINE="1", **hidden))
+
+
+def test_a_model_that_will_not_fit_is_refused_from_its_header(installation):
+    pin = MODELS[DAEMON_DEFAULT].files[0]
+    with running_hub(files={pin.name: installation.model_path.read_bytes()}) as hub:
+        result = installation.run("start", "-p", 0, "--gpu-memory-mb", 1, HF_ENDPOINT=hub.url)
+    assert "MB of GPU memory" in refusal(result)
+    assert "downloading" not in result.stderr
+
+
+def test_a_refused_download_gives_the_command_that_works(installation):
+    with running_hub(status=403) as hub:
+        result = installation.run("start", "-p", 0, HF_ENDPOINT=hub.url)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert "scripts/start --model smollm2-135m" in result.stderr
 
 
 def test_a_changed_file_fails_the_dry_run_and_the_start(tmp_path):

@@ -56,6 +56,29 @@ def test_stop_lets_a_stream_finish(installation):
     assert all(map(is_gone, children))
 
 
+@pytest.mark.slow
+def test_a_stream_that_outlasts_the_drain_gets_an_error(installation):
+    with installation.start("--shutdown-timeout", "200ms") as daemon:
+        stream = daemon.stream_under_way()
+        daemon.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert daemon.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_stopping_while_the_hub_is_silent_leaves_nothing(installation, ending):
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        hub.settimeout(60)
+        endpoint = f"http://127.0.0.1:{hub.getsockname()[1]}"
+        with installation.start(model=None, wait=False, HF_ENDPOINT=endpoint) as daemon, hub.accept()[0]:
+            children = daemon.children()
+            daemon.process.send_signal(ending)
+            assert daemon.process.wait(30) == 130
+    assert all(map(is_gone, children))
+    assert "Traceback" not in daemon.log
+
+
 def test_a_killed_supervisor_leaves_no_orphan_socket_or_lock(installation, scratch):
     with installation.start(TMPDIR=str(scratch)) as daemon:
         stream, children, port = daemon.stream_under_way(), daemon.children(), urlsplit(daemon.url).port

@@ -1,21 +1,18 @@
-"""On the path of a daemon under test: SIGUSR1 destroys its worker's device."""
+"""On the path of a daemon under test: after SIGUSR1, its worker's driver reports an error."""
 
-import gc
 import signal
 import sys
 
 
 def lose_device(*_):
-    from minicpm_runtime.worker.engine import Engine
+    import wgpu
 
-    [engine] = [thing for thing in gc.get_objects() if type(thing) is Engine]
-    step = engine.step
+    from minicpm_runtime.worker.gpu.runner import Runner
 
-    def step_on_a_lost_device():
-        engine.runner.workspace.memory.device.wgpu.destroy()
-        step()
+    def collect(self):
+        raise wgpu.GPUInternalError("simulated")
 
-    engine.step = step_on_a_lost_device
+    Runner.collect = collect
 
 
 if "minicpm_runtime.worker.process" in sys.orig_argv:
