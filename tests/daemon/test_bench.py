@@ -23,6 +23,7 @@ def test_every_scenario_runs_at_its_exact_size_on_each_server(installation):
         assert results["cached:400"]["cached_tokens"] == pytest.approx(500, abs=24)
 
 
+@pytest.mark.slow
 def test_a_scenario_that_fails_is_named_and_the_rest_still_run(installation):
     bench = installation.run("bench", "--model", "tiny", "-s", "prefill:9000,decode", "--tokens", 4, "--runs", 1)
     assert bench.returncode == 1

@@ -44,6 +44,7 @@ async def test_every_fault_is_found_in_one_run(tmp_path):
     assert "CANARY-K" not in result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_a_wrong_known_answer_is_a_fault(installation, monkeypatch):
     monkeypatch.setenv("MINICPM_RUNTIME_HOME", str(installation.home))
     with pytest.raises(MiniCPMError, match="was continued with"):

@@ -13,7 +13,11 @@ FAULTS = str(Path(__file__).with_name("faults"))
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [(signal.SIGABRT, "signal 6"), (signal.SIGUSR1, "device was lost"), (signal.SIGSTOP, "hung for 3 s")],
+    [
+        (signal.SIGABRT, "signal 6"),
+        (signal.SIGUSR1, "device was lost"),
+        pytest.param(signal.SIGSTOP, "hung for 3 s", marks=pytest.mark.slow),
+    ],
     ids=["abort", "device loss", "hang"],
 )
 def test_a_failed_worker_costs_one_error_and_is_replaced(installation, fault, cause):

@@ -10,6 +10,10 @@ import pytest
 
 from support.daemon import is_gone, wait_for
 
+either_signal = pytest.mark.parametrize(
+    "ending", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)], ids=["Ctrl-C", "SIGTERM"]
+)
+
 
 @pytest.fixture
 def scratch():
@@ -31,7 +35,7 @@ def test_ctrl_c_ends_a_stream_with_an_error_and_leaves_nothing(installation, scr
     assert installation.run("status").returncode == 1
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+@either_signal
 def test_stopping_while_the_model_loads_leaves_nothing(installation, scratch, ending):
     with installation.start(wait=False, TMPDIR=str(scratch)) as daemon:
         children = wait_for(lambda: len(found := daemon.children()) == 2 and found)
@@ -42,7 +46,7 @@ def test_stopping_while_the_model_loads_leaves_nothing(installation, scratch, en
     assert "Traceback" not in daemon.log
 
 
-def test_stop_lets_a_stream_finish(installation):
+def test_sigterm_lets_a_stream_finish(installation):
     with installation.start("--shutdown-timeout", "2m") as daemon:
         stream, children = daemon.stream_under_way(300), daemon.children()
         worker = psutil.Process(daemon.worker()["pid"])
@@ -66,7 +70,7 @@ def test_a_stream_that_outlasts_the_drain_gets_an_error(installation):
         assert daemon.process.wait(30) == 0
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+@either_signal
 def test_stopping_while_the_hub_is_silent_leaves_nothing(installation, ending):
     with socket.create_server(("127.0.0.1", 0)) as hub:
         hub.settimeout(60)
