@@ -24,6 +24,8 @@ HOSTILE = {
     "nested loops": ("{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}", "too long"),
     "repeat": ("{{ 'a' * 9999999999 }}", "too much"),
     "repeated list": ("{{ ['a' * 99999] * 99999 }}", "too much"),
+    "repeated view": ("{{ [{1: 'a' * 99999}.values()] * 9999 }}", "too much"),
+    "slow strip": ("{{ ('a' * 200000).strip('b' * 200000 + 'a') }}", "too much"),
     "power": ("{{ 9 ** 99999999 }}", "powers"),
     "squaring": (DOUBLE.format(9, "{% set ns.a = ns.a * ns.a %}"), "huge numbers"),
     "adding": (DOUBLE.format("'a'", "{% set ns.a = ns.a + ns.a %}"), "too much"),

@@ -29,7 +29,7 @@ def markup(name, /, **values):
 
 
 def tagged(name, /, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}</tool_call>"
+    return f"<tool_call>[{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}]</tool_call>"
 
 
 def playing(*replies, chat=MARKUP_CHAT):
@@ -216,9 +216,11 @@ def test_a_freeform_tools_grammar_holds(grammar):
     assert "add x" not in [call.arguments for call in ask(model, tools=tools, max_tokens=60).tool_calls]
 
 
-def test_the_json_format_takes_a_list():
+def test_the_json_format_takes_a_bare_call_or_several_in_one_list():
+    bare = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
     listed = '<tool_call>[{"name": "clock", "arguments": {}}, {"name": "read", "arguments": {"path": "a"}}]</tool_call>'
-    model = playing(listed, chat=JSON_CHATS["text tags"])
+    model = playing(bare, listed, chat=JSON_CHATS["text tags"])
+    assert ask(model, tools=[READ, CLOCK]).calls == [("clock", {})]
     assert ask(model, tools=[READ, CLOCK]).calls == [("clock", {}), ("read", {"path": "a"})]
 
 

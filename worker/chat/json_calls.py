@@ -11,14 +11,16 @@ from minicpm_runtime.worker.chat.lark import json_rule, literal
 from minicpm_runtime.worker.chat.schemas import arguments_schema, scan_json
 from minicpm_runtime.worker.chat.toolbox import Call
 
+# Worded for SmolLM2, which was trained to put its calls in a list. It copies any tag that wraps a result, calls
+# for every question unless it has something to say instead, and repeats its call unless it is asked for an answer.
 _INSTRUCTIONS = """You can call these functions:
-<tools>
-{tools}
-</tools>
+<tools>{tools}</tools>
 
-To call a function, reply with its name and arguments in this form, and nothing else:
-<tool_call>{"name": "function_name", "arguments": {"argument_name": "value"}}</tool_call>
-The result comes back in <tool_response> tags. Use it to answer the user."""
+To call one, reply with only this:
+<tool_call>[{"name": "function_name", "arguments": {"argument_name": "value"}}]</tool_call>
+If the question is not about what these functions do, do not call any. \
+Say "No function is needed." and answer it from your own knowledge."""
+_AFTER_RESULTS = "Tell me what this result says, in plain words."
 _HEAD = re.compile(r'\{"name": ("(?:[^"\\]|\\.)*"), "arguments": ')
 
 
@@ -28,15 +30,14 @@ class JsonCalls:
 
     def __init__(self, mark: Callable[[str], str]) -> None:
         self._instructions = mark(_INSTRUCTIONS)
-        self._call = mark("<tool_call>{}</tool_call>")
-        self._result = mark("<tool_response>\n{}\n</tool_response>")
+        self._call = mark("<tool_call>[{}]</tool_call>")
 
     def present(self, messages: list[JsonObject], tools: list[JsonObject]) -> tuple[list[JsonObject], list[JsonObject]]:
         plain: list[JsonObject] = []
         for role, run in groupby(messages, key=lambda message: message["role"]):
             if role == "tool":
-                results = (self._result.format(message["content"]) for message in run)
-                plain.append({"role": "user", "content": "\n".join(results)})
+                results = (f"Result: {message['content']}" for message in run)
+                plain.append({"role": "user", "content": "\n\n".join([*results, _AFTER_RESULTS])})
             else:
                 plain += map(self._with_calls_as_text, run)
         if tools:
@@ -53,7 +54,6 @@ class JsonCalls:
     def grammar(self, schemas: Mapping[str, JsonObject], several: bool) -> str:
         heads = {name: literal(f'{{"name": {_dumps(name)}, "arguments": ') for name in schemas}
         calls = [f'{heads[name]} {json_rule(arguments_schema(schema))} "}}"' for name, schema in schemas.items()]
-        # SmolLM2 was trained to put its calls in a list.
         listed = '"[" call (", " call)* "]"' if several else '"[" call "]"'
         return "\n".join(
             [

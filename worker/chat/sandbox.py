@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, ValuesView
 from datetime import datetime
 from functools import wraps
 from typing import Any, NoReturn
@@ -164,6 +164,8 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
             self._charge_growth(args[0], receiver)
         elif function.__name__ == "replace":
             self._charge(receiver.count(args[0]) * len(args[1]))
+        elif function.__name__.endswith("strip"):
+            self._charge_growth(receiver, *args)
         return self._spend(None, function(*args))
 
     def _metered(self, name: str, function: Any) -> Callable[..., Any]:
@@ -171,7 +173,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
 
         @wraps(function)
         def metered(*args: Any, **kwargs: Any) -> Any:
-            if name in ("join", "replace", "indent"):
+            if name in ("join", "replace", "indent", "trim"):
                 value, *options = args[first:]
                 value = list(value) if name == "join" else str(value)
                 self._charge_growth(value, *options, *kwargs.values())
@@ -182,7 +184,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
         return metered
 
     def _charge_growth(self, value: str | list[Any], *options: Any) -> None:
-        """Pays beforehand for an operation that may insert one of its options at each place in the value."""
+        """Pays beforehand for an operation that may apply one of its options at each place in the value."""
         widths = [option if isinstance(option, int) else len(str(option)) for option in options]
         self._charge(self._weigh(value) + (len(value) + 1) * max([0, *widths]))
 
@@ -210,7 +212,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
             return len(value)
         if isinstance(value, dict):
             value = [*value, *value.values()]
-        if not isinstance(value, list | tuple):
+        if not isinstance(value, list | tuple | KeysView | ValuesView | ItemsView):
             return _ITEM_COST
         self._charge(_ITEM_COST * len(value))
         return _ITEM_COST + sum(map(self._weigh, value))
