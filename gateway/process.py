@@ -1,6 +1,7 @@
 """The gateway process: the HTTP server, told by the supervisor where the workers are."""
 
 import asyncio
+import gc
 import sys
 from pathlib import Path
 
@@ -60,6 +61,9 @@ async def serve(tether: Tether, spec: GatewaySpec) -> None:
         await site.start()
     except OSError as error:
         raise listening.refusal(error) from None
+    # A request makes thousands of short-lived objects and no cycles, so frequent collections only cost time.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
     tether.report(Ready())
     pulse()
     await draining.wait()

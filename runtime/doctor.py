@@ -13,6 +13,7 @@ import msgspec
 
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.gateway.config_tables import ClientSettings
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
 from minicpm_runtime.gateway.upstream_client import ENDPOINTS, UpstreamClient
 from minicpm_runtime.runtime.home import api_key, home
 from minicpm_runtime.runtime.instance import running_daemon
@@ -120,7 +121,7 @@ async def ask_for_models(client: UpstreamClient) -> int:
     url = client.url.with_path(path, encoded=True, keep_query=True)
     try:
         async with await client.send(
-            "GET", url, client.headers_for(None), b"", time.monotonic() + UPSTREAM_SECONDS
+            "GET", url, client.headers_for(None), b"", time.monotonic() + UPSTREAM_SECONDS, Verdict(LOOSEST, client)
         ) as reply:
             return reply.status
     except (aiohttp.ClientError, TimeoutError) as error:

@@ -56,7 +56,7 @@ def make_plan(wishes: Wishes) -> Plan:
     if backend != "webgpu":
         raise ConfigError(f"MINICPM_RUNTIME_BACKEND is {backend!r}, but this version has only webgpu; unset it")
     text, source = (read_config(wishes.config), str(wishes.config)) if wishes.config else ("", "config")
-    config = parse_config(text, source)
+    config = parse_config(text, source, Store().names())
     text_model = wishes.model or (None if config.routes else DAEMON_DEFAULT)
     config = config.serving(text_model)
     _check_models(config.local_models, wishes.vision_model)

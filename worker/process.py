@@ -1,5 +1,6 @@
 """The worker process: one model on one device, behind two ZeroMQ sockets."""
 
+import gc
 import shutil
 import threading
 import time
@@ -158,6 +159,7 @@ def serve(tether: Tether, spec: WorkerSpec) -> None:
     generate, count, address = bind(Path(spec.socket_folder))
     threading.Thread(target=answer_counts, args=(model, count), name="counts", daemon=True).start()
     tether.report(Ready(address, engine.adapter, engine.context_window, engine.memory()))
+    gc.freeze()  # or a full collection would walk the whole vocabulary between two tokens
     generator = Generator(model, generate)
     next_pulse = 0.0
     while True:
