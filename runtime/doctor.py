@@ -25,19 +25,19 @@ from minicpm_runtime.worker.options import EngineOptions
 
 UPSTREAM_SECONDS = 10
 
-Verdict = Literal["ok", "note", "FAIL"]
-Outcome = tuple[Verdict, str]
+Grade = Literal["ok", "note", "FAIL"]
+Outcome = tuple[Grade, str]
 
 
 class Finding(NamedTuple):
     subject: str
-    verdict: Verdict
+    grade: Grade
     detail: str
 
 
 def examine(wishes: Wishes, listening: Listening) -> Iterator[Finding]:
     yield (state := run("state", check_state))
-    if state.verdict == "FAIL":
+    if state.grade == "FAIL":
         return
     yield run("port", partial(check_port, listening))
     options, wanted, clients = EngineOptions(adapter=wishes.adapter), None, {}
@@ -53,7 +53,7 @@ def examine(wishes: Wishes, listening: Listening) -> Iterator[Finding]:
     store = Store()
     for name in store.names():
         if store.is_stored(name):
-            runs = adapter is not None and adapter.verdict != "FAIL"
+            runs = adapter is not None and adapter.grade != "FAIL"
             yield run(f"model {name}", partial(check_model, name, options if runs else None))
         elif name in (wanted or ()):
             yield Finding(f"model {name}", "note", f"not stored; `start` or `minicpm-runtime pull {name}` gets it")

@@ -37,8 +37,8 @@ def doctor(
 
     healthy = True
     for finding in examine(Wishes(config, model, adapter=adapter), Listening(host, port)):
-        print(f"{finding.verdict:<4}  {finding.subject}: {finding.detail}".replace("\n", "\n      "), flush=True)
-        healthy &= finding.verdict != "FAIL"
+        print(f"{finding.grade:<4}  {finding.subject}: {finding.detail}".replace("\n", "\n      "), flush=True)
+        healthy &= finding.grade != "FAIL"
     raise Exit(0 if healthy else 1)
 
 
