@@ -26,10 +26,17 @@ LINGER_SECONDS = 2  # how long a refused body is still read, so that its sender 
 
 class Gateway:
     def __init__(
-        self, config: Config, workers: Workers, key: str, *, host: str = "127.0.0.1", routing_log: Path | None = None
+        self,
+        config: Config,
+        workers: Workers,
+        key: str,
+        *,
+        host: str = "127.0.0.1",
+        routing_log: Path | None = None,
+        audit_log: Path | None = None,
     ) -> None:
         self._host = host
-        self._shared = Shared(workers, key, Metrics(), StoredResponses(), routing_log)
+        self._shared = Shared(workers, key, Metrics(), StoredResponses(), routing_log, audit_log)
         self._door = FrontDoor(key, host, config.runtime.allowed_hosts)
         self._endpoints = Endpoints(config, self._shared)
         self._retired: list[Endpoints] = []

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.gateway.config_checks import check_between_tables
+from minicpm_runtime.gateway.config_checks import check_between_tables, is_trusted
 from minicpm_runtime.gateway.config_reader import INVALID, is_name, join
 from minicpm_runtime.gateway.config_routes import RouteReader
 from minicpm_runtime.gateway.config_tables import (
@@ -23,6 +23,7 @@ from minicpm_runtime.gateway.config_tables import (
     TargetName,
     TargetSettings,
 )
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy
 from minicpm_runtime.gateway.routing.by_content import ByContentRoute
 from minicpm_runtime.gateway.routing.passthrough import PassthroughRoute
 from minicpm_runtime.gateway.routing.strategy import Route
@@ -40,6 +41,13 @@ class Config(Struct, frozen=True, kw_only=True):
     @property
     def local_models(self) -> list[str]:
         return list(dict.fromkeys(target.id for target in self.targets.values() if target.local))
+
+    @property
+    def policies(self) -> set[Policy]:
+        return {route.data_policy for route in self.routes.values() if route.data_policy}
+
+    def trusts(self, target: str) -> bool:
+        return is_trusted(self.targets[target], self.clients)
 
     def serving(self, text_model: str | None, vision_model: str | None = None) -> "Config":
         """Adds a route for each of these local models, and one that picks between them. The file's routes win."""
@@ -108,6 +116,9 @@ def parse_config(text: str, source: str = "config", local_models: Collection[str
             reader.choice(target.id, local_models, f"{join('targets', name)}.id")
     if document.get("fallback_client") == RUNTIME_CLIENT:
         reader.note("fallback_client", "must name an HTTP client from [llm_clients]")
+    if "fallback_client" in document and any(route.data_policy not in (None, LOOSEST) for route in routes.values()):
+        advice = "passes on whatever is sent to an unknown path, past any local_only or cloud_redacted route"
+        reader.note("fallback_client", f"{advice}; remove it")
     if reader.mistakes:
         raise ConfigError("\n".join(f"{source}: {mistake}" for mistake in reader.mistakes))
     return Config(

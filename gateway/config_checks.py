@@ -28,6 +28,16 @@ def check_between_tables(
             reader.note(f"{key}.id", f"is also the id of {first}; give each route its own")
         for advice in dict.fromkeys(_route_mistakes(route, clients, targets)):
             reader.note(key, advice)
+        for role in ("text_target", "vision_target") if route.data_policy else ():
+            local = targets.get(getattr(route, role))
+            if local and local.llm_client in clients and not is_trusted(local, clients):
+                advice = f"is outside the trust boundary; if {join('llm_clients', local.llm_client)} is your own server"
+                reader.note(f"{key}.{role}", f"{advice}, and passes nothing on, give it trusted = true")
+
+
+def is_trusted(target: TargetSettings, clients: dict[str, ClientSettings]) -> bool:
+    """An address proves nothing: tunnels and cloud proxies listen on loopback too."""
+    return target.local or clients[target.llm_client].trusted
 
 
 def _route_mistakes(

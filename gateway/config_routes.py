@@ -9,6 +9,7 @@ from minicpm_runtime.gateway.routing.capability import CapabilityRoute
 from minicpm_runtime.gateway.routing.composite import CompositeRoute
 from minicpm_runtime.gateway.routing.custom import CustomRoute, SubagentClassifier
 from minicpm_runtime.gateway.routing.escalation import EscalationRoute
+from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
 from minicpm_runtime.gateway.routing.noop import NoopRoute
 from minicpm_runtime.gateway.routing.passthrough import PassthroughRoute
 from minicpm_runtime.gateway.routing.plan_execute import PlanExecuteRoute
@@ -25,6 +26,7 @@ _TYPES: dict[str, type[Route]] = {
     "composite": CompositeRoute,
     "plan_execute": PlanExecuteRoute,
     "advisor": AdvisorRoute,
+    "capability_router": LocalFirstRoute,
 }
 _CLASSIFIER = "llm_classifier"
 _MODES: dict[str, type[Route]] = {"capability": CapabilityRoute, "escalation": EscalationRoute, "custom": CustomRoute}

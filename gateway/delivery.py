@@ -97,6 +97,7 @@ class Delivery:
         headers = {
             "x-model-router-selected-model": self._answer.model,
             "x-model-router-rationale": self._answer.rationale,
+            **self._answer.headers,
         }
         if self._head:
             headers |= self._head.headers
@@ -126,8 +127,9 @@ class Delivery:
             first, batch = not self._decided, await self._next_batch()
             if self._beat:
                 await self._beat
-            if first and self._stream is not None and (dropped := self._dropped()):
-                await self._write(f": {DROPPED}: {dropped}\n\n".encode())  # too late for the header
+            if first and self._stream is not None:  # too late for headers
+                late = self._headers().items() - self._stream.headers.items()
+                await self._write("".join(f": {name}: {value}\n\n" for name, value in sorted(late)).encode())
             end = batch[-1]
             if self._stream is None and len(batch) == 1 and isinstance(end, Failed):
                 return error_response(self._codec, end, self._headers())

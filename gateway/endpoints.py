@@ -3,20 +3,21 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 from aiohttp import web
 from msgspec import Raw, Struct
 
-from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.events import Finished
-from minicpm_runtime.gateway import fallback_proxy
+from minicpm_runtime.gateway import compaction, fallback_proxy
 from minicpm_runtime.gateway.caller import Caller, current_caller
 from minicpm_runtime.gateway.config import Config
 from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response
 from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.policy.gate import build_redactor
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
 from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.protocols.codec import Codec, Decoded
 from minicpm_runtime.gateway.protocols.messages import MESSAGES
@@ -27,10 +28,13 @@ from minicpm_runtime.gateway.protocols.responses import RESPONSES
 from minicpm_runtime.gateway.protocols.responses.writer import ResponsesWriter
 from minicpm_runtime.gateway.proxy import read_body
 from minicpm_runtime.gateway.routing.router import Router
-from minicpm_runtime.gateway.stored_responses import StoredResponses
+from minicpm_runtime.gateway.stored_responses import StoredResponses, Turn
 from minicpm_runtime.gateway.target import Workers
 from minicpm_runtime.gateway.targets import build_targets
-from minicpm_runtime.gateway.upstream import Upstream, UpstreamClient
+from minicpm_runtime.gateway.upstream import UpstreamClient
+
+if TYPE_CHECKING:
+    from minicpm_runtime.gateway.redaction.redactor import Redactor
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 PROMETHEUS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
@@ -52,13 +56,18 @@ class Shared(Struct):
     metrics: Metrics
     stored: StoredResponses
     routing_log: Path | None
+    audit_log: Path | None
+    redactor: "Redactor | None" = None
 
 
 class Endpoints:
     def __init__(self, config: Config, shared: Shared) -> None:
         self._shared = shared
         self._targets, self._clients = build_targets(config, shared.workers.targets, shared.metrics)
-        self._router = Router(config, self._targets, shared.metrics, shared.routing_log)
+        shared.redactor = build_redactor(config, shared.key, shared.redactor)
+        self._router = Router(
+            config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, shared.redactor
+        )
         self._fallback = config.fallback_client and UpstreamClient(config.fallback_client, shared.metrics)
         self._paths: dict[str, dict[str, Handler]] = {
             "/v1/chat/completions": {"POST": partial(self._complete, CHAT)},
@@ -104,8 +113,22 @@ class Endpoints:
         current_caller.set(Caller(codec, decoded, http.headers, self._shared.key))
         return decoded
 
+    def _resume(self, http: web.BaseRequest, body: bytes) -> tuple[Turn, Decoded]:
+        """Policy comes before any stored history is used."""
+        turn = self._shared.stored.resume(body)
+        decoded = self._admit(http, RESPONSES, turn.body)
+        route, field = self._router.route(decoded.request.model), decoded.upstream_state
+        check_continuation(turn.policy, self._policy(decoded), route.id)
+        if field and route.data_policy:
+            why = "refers to history that an upstream holds, which a route with a data policy cannot see"
+            raise InvalidRequestError(f"{field}: {why}; send the history itself", field)
+        return turn, decoded
+
     def _whole_request(self, http: web.BaseRequest, codec: Codec, body: bytes) -> Decoded:
-        return self._admit(http, codec, self._shared.stored.resume(body).body if codec is RESPONSES else body)
+        return self._resume(http, body)[1] if codec is RESPONSES else self._admit(http, codec, body)
+
+    def _policy(self, decoded: Decoded) -> Policy:
+        return self._router.route(decoded.request.model).data_policy or LOOSEST
 
     async def _complete(self, codec: Codec, http: web.BaseRequest) -> web.StreamResponse:
         decoded = self._admit(http, codec, await read_body(http))
@@ -113,13 +136,14 @@ class Endpoints:
         return await Delivery(http, codec, codec.writer(decoded), answer).run()
 
     async def _respond(self, http: web.BaseRequest) -> web.StreamResponse:
-        stored = self._shared.stored
-        turn = stored.resume(await read_body(http))
-        decoded = self._admit(http, RESPONSES, turn.body)
+        def keep() -> None:
+            self._shared.stored.keep(turn, writer, answer.target, self._policy(decoded))
+
+        turn, decoded = self._resume(http, await read_body(http))
         answer = self._router.answer(decoded.request, http.headers, turn.pinned_target(decoded.request.model))
         writer = ResponsesWriter(decoded)
         writer.previous_id = turn.previous_id
-        return await Delivery(http, RESPONSES, writer, answer, lambda: stored.keep(turn, writer, answer.target)).run()
+        return await Delivery(http, RESPONSES, writer, answer, keep).run()
 
     async def _count_tokens(self, codec: Codec, http: web.BaseRequest) -> web.Response:
         request = self._whole_request(http, codec, await read_body(http)).request
@@ -127,15 +151,11 @@ class Endpoints:
         return json_response({"object": "response.input_tokens", **count} if codec is RESPONSES else count)
 
     async def _compact(self, http: web.BaseRequest) -> web.Response:
-        request = self._whole_request(http, RESPONSES, await read_body(http)).request
-        return web.Response(body=await self._compacting_target(request).compact(request), headers=JSON)
-
-    def _compacting_target(self, request: Request) -> Upstream:
-        for name in self._router.answer_targets(request.model):
-            target = self._targets[name]
-            if isinstance(target, Upstream) and target.client.codec is RESPONSES:
-                return target
-        raise InvalidRequestError(f"model {request.model!r} has no Responses upstream to compact with", "model")
+        _, decoded = self._resume(http, await read_body(http))
+        result = await self._router.compact(decoded.request, http.headers)
+        if isinstance(result, bytes):
+            return web.Response(body=result, headers=JSON)
+        return json_response(compaction.response(decoded, result, self._policy(decoded)))
 
     async def _decision(self, http: web.BaseRequest) -> web.Response:
         body = parse(DECISION, await read_body(http))

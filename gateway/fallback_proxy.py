@@ -5,6 +5,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
 from minicpm_runtime.gateway.proxy import read_body
 from minicpm_runtime.gateway.upstream_client import UpstreamClient
 
@@ -25,8 +26,9 @@ async def forward(http: web.BaseRequest, client: UpstreamClient, gateway_key: st
         query_string=asked.raw_query_string,
         encoded=True,
     )
+    verdict = Verdict(LOOSEST, client)  # a config with any stricter route has no fallback_client
     try:
-        upstream = await client.send(http.method, url, headers, await read_body(http), client.deadline())
+        upstream = await client.send(http.method, url, headers, await read_body(http), client.deadline(), verdict)
     except (aiohttp.ClientError, TimeoutError) as error:
         raise client.transport_failure(error).to_error() from None
     async with upstream:

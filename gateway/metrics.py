@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.gateway.seen_prefixes import SeenPrefixes
 from minicpm_runtime.gateway.stats import summarise
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ _COUNTERS = {
     "upstream_attempts_total": ("outcome code", "HTTP attempts on upstreams"),
     "router_retry_recovered_total": ("", "Calls that succeeded on a retry"),
     "stage_router_routing_decisions_total": ("decision_source target_name", "Stage decisions by deciding rule"),
+    "capability_router_decisions_total": ("tier reason", "Local answers, takeovers and refusals, by reason"),
     "advisor_gate_reviews_total": ("verdict trigger", "Advisor reviews"),
     "advisor_gate_consult_failures_total": ("reason", "Advisor calls that failed"),
     "advisor_gate_discarded_turns_total": ("", "Executor turns discarded"),
@@ -91,6 +93,7 @@ class Metrics:
         self.counters: defaultdict[Series, int] = defaultdict(int)
         self.histograms: dict[Series, Histogram] = {}
         self.in_flight: defaultdict[str, int] = defaultdict(int)  # by algorithm
+        self.prefixes = SeenPrefixes.if_asked_for()
         # Resetting the stats must not make Prometheus counters fall.
         self._earlier_counters: Counter[Series] = Counter({("router_retry_recovered_total",): 0})
         self._earlier_histograms: dict[Series, Histogram] = {}
@@ -106,6 +109,10 @@ class Metrics:
         histogram.buckets[bisect_left(histogram.bounds, value)] += 1
         histogram.total += value
         histogram.recent.append(value)
+
+    def observe_context(self, prefix: str, model: str, tokens: int) -> None:
+        series = prefix + "max_context_tokens", model
+        self.counters[series] = max(self.counters[series], tokens)
 
     def upstream_attempt(self, status: int | None) -> None:
         """None is an attempt that got no HTTP response."""
@@ -124,6 +131,7 @@ class Metrics:
         self._earlier_counters, self._earlier_histograms = self._since_start()
         self.counters.clear()
         self.histograms.clear()
+        self.prefixes = SeenPrefixes.if_asked_for()
 
     def prometheus(self) -> bytes:
         from prometheus_client import generate_latest  # loaded by the first scrape, not at start-up

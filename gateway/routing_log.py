@@ -2,14 +2,12 @@
 
 import json
 import logging
-import os
 from collections import Counter, defaultdict
-from datetime import UTC, datetime
 from pathlib import Path
 
 from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.events import Usage
+from minicpm_runtime.gateway.json_lines import JsonLines
 from minicpm_runtime.gateway.routing.session import Session
 from minicpm_runtime.gateway.routing.strategy import Route
 from minicpm_runtime.gateway.stats import TOKEN_KINDS
@@ -19,20 +17,10 @@ _TOKEN_FIELDS = [f"{kind}_tokens" for kind in TOKEN_KINDS]
 
 class RoutingLog:
     def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-            if os.fstat(self._file).st_size:
-                os.lseek(self._file, -1, os.SEEK_END)
-                if os.read(self._file, 1) != b"\n":  # a crash cut the last line short
-                    os.write(self._file, b"\n")
-        except OSError as error:
-            raise ConfigError(f"{path}: cannot write the routing log: {error.strerror}") from None
+        self._lines = JsonLines(path, "routing log")
 
     def write(self, route: Route, session: Session, model: str, tier: str, usage: Usage) -> None:
         record = {
-            "ts": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
             "route_id": route.id,
             "algorithm": route.algorithm,
             "origin": session.header("x-switchyard-origin"),
@@ -45,7 +33,7 @@ class RoutingLog:
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         try:
-            os.write(self._file, json.dumps(record).encode() + b"\n")
+            self._lines.append(record)
         except OSError as error:  # a full disk must not cost the caller an answer
             logging.getLogger(__name__).warning("cannot write the routing log: %s", error.strerror)
 
@@ -54,7 +42,7 @@ class RoutingLog:
         models: defaultdict[str, Counter[str]] = defaultdict(Counter)
         quoted = json.dumps(session_id).encode()
         try:
-            with self._path.open("rb") as lines:
+            with self._lines.path.open("rb") as lines:
                 for record in (_parsed(line) for line in lines if quoted in line):
                     if record.get("session_id") == session_id:
                         models[record["model"]].update({field: record[field] for field in _TOKEN_FIELDS}, calls=1)
@@ -65,9 +53,7 @@ class RoutingLog:
         return {"session_id": session_id, **totals, "models": by_model} if models else None
 
     def close(self) -> None:
-        if self._file >= 0:
-            os.close(self._file)
-            self._file = -1
+        self._lines.close()
 
 
 def _parsed(line: bytes) -> JsonObject:

@@ -18,7 +18,11 @@ def summarise(metrics: "Metrics") -> JsonObject:
         "routing_overhead": _latency(sum(overheads[1:], overheads[0]) if overheads else None),
         "routing_fallbacks": {"context_window": 0, "unavailable": 0} | _by_labels(metrics, "routing_fallbacks_total"),
         "classifier": _calls(metrics, CLASSIFIER),
-        "algorithm_stats": {"stage_router": _stage_router(metrics), "advisor_gate": _advisor(metrics)},
+        "algorithm_stats": {
+            "stage_router": _stage_router(metrics),
+            "advisor_gate": _advisor(metrics),
+            "capability_router": _totalled(_by_labels(metrics, "capability_router_decisions_total"), "by_reason"),
+        },
     }
 
 
@@ -30,6 +34,9 @@ def _calls(metrics: "Metrics", prefix: str) -> JsonObject:
     requests = sum(calls.values()) + sum(errors.values())
 
     def of_model(model: str) -> JsonObject:
+        def counted(name: str) -> int:
+            return metrics.counters.get((prefix + name, model), 0)
+
         answered, used = calls.get(model, 0), {kind: tokens[kind].get(model, 0) for kind in TOKEN_KINDS}
         total = used["prompt"] + used["completion"]
         latencies = ("model_call_latency", "total_latency", "time_to_first_token", "queue_wait")
@@ -42,8 +49,10 @@ def _calls(metrics: "Metrics", prefix: str) -> JsonObject:
             "token_pct": _ratio(100 * total, totals["total"]),
             "avg_prompt_tokens": _ratio(used["prompt"], answered),
             "avg_completion_tokens": _ratio(used["completion"], answered),
-            "cache_hits": metrics.counters.get((f"{prefix}cache_hits_total", model), 0),
+            "max_observed_context_tokens": counted("max_context_tokens"),
+            "cache_hits": counted("cache_hits_total"),
             "cache_hit_rate": _ratio(used["cached"], used["prompt"]),
+            "theoretical_cache_hit_rate": _ratio(counted("cacheable_tokens_total"), used["prompt"]),
             **{name: _latency(metrics.histograms.get((f"{prefix}{name}_ms", model))) for name in latencies},
         }
 

@@ -7,6 +7,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from minicpm_runtime.errors import RequestFailedError
+from minicpm_runtime.gateway import compaction
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, strictest
 from minicpm_runtime.gateway.protocols.parsing import FIELDS, NULL, parse
 from minicpm_runtime.gateway.protocols.responses.writer import ResponsesWriter
 from minicpm_runtime.gateway.proxy import MAX_BODY_BYTES, too_large
@@ -23,6 +25,7 @@ class Stored(Struct):
     output: dict[str, bytes]  # by item id
     response: bytes
     size: int
+    policy: Policy
 
 
 class Turn(Struct):
@@ -34,6 +37,7 @@ class Turn(Struct):
     previous_id: str | None
     conversation: str | None
     previous: Stored | None
+    policy: Policy  # the strictest that any of its history has passed through
 
     def pinned_target(self, route: str) -> str | None:
         return self.previous.target if self.previous and self.previous.route == route else None
@@ -70,7 +74,7 @@ class StoredResponses:
         self._max_bytes = max_bytes
         self._bytes = 0
         self._entries: OrderedDict[str, Stored] = OrderedDict()  # least recently used first
-        self._items: dict[str, bytes] = {}
+        self._owners: dict[str, Stored] = {}  # by the id of an output item
 
     def resume(self, body: bytes) -> Turn:
         head = parse(HEAD, body)
@@ -79,18 +83,17 @@ class StoredResponses:
         previous = (
             self.get(previous_id, "previous_response_id") if previous_id else self._entries.get(conversation or "")
         )
-        has_references = isinstance(head.input, list) and b'"item_reference"' in body
+        policy = previous.policy if previous else LOOSEST
+        has_references = isinstance(head.input, list) and (b'"item_reference"' in body or compaction.MARK in body)
         if not (store or previous_id or has_references):
-            return Turn(body, [], store, previous_id, conversation, previous)
+            return Turn(body, [], store, previous_id, conversation, previous, policy)
         if isinstance(head.input, str):
             items = [msgspec.json.encode({"role": "user", "content": head.input})] if head.input else []
         else:
             items = [bytes(item) for item in head.input]
         if has_references:
-            found = zip(parse(REFERENCES, body).input, items, strict=True)
-            items = [
-                self._items.get(ref.id or "", item) if ref.type == "item_reference" else item for ref, item in found
-            ]
+            found = [self._resolve(*pair) for pair in zip(parse(REFERENCES, body).input, items, strict=True)]
+            items, policy = [item for item, _ in found], strictest(policy, *(origin for _, origin in found))
         if previous_id or has_references:
             items = (previous.history if previous else []) + items
             if sum(map(len, items)) > MAX_BODY_BYTES:
@@ -98,19 +101,27 @@ class StoredResponses:
             fields = FIELDS.decode(body) | {"input": Raw(b"[%b]" % b",".join(items))}
             fields.pop("previous_response_id", NULL)
             body = msgspec.json.encode(fields)
-        return Turn(body, items, store, previous_id, conversation, previous)
+        return Turn(body, items, store, previous_id, conversation, previous, policy)
 
-    def keep(self, turn: Turn, writer: ResponsesWriter, target: str | None) -> None:
+    def _resolve(self, head: Identified, item: bytes) -> tuple[bytes, Policy]:
+        if head.type == "item_reference" and head.id and (owner := self._owners.get(head.id)):
+            return owner.output[head.id], owner.policy
+        return (head.type == "compaction" and compaction.expand(item)) or (item, LOOSEST)
+
+    def keep(self, turn: Turn, writer: ResponsesWriter, target: str | None, policy: Policy) -> None:
+        """`policy` is that of the route which answered, and so at least as strict as the turn's."""
         route = writer.decoded.request.model
         if turn.conversation:  # the upstream holds this history, so all there is to remember is which upstream
-            self._add(turn.conversation, Stored(route, target, [], {}, b"", ENTRY_BYTES + len(turn.conversation)))
+            self._add(
+                turn.conversation, Stored(route, target, [], {}, b"", ENTRY_BYTES + len(turn.conversation), policy)
+            )
         if not turn.store or writer.final is None:
             return
         items = [msgspec.json.encode(item) for item in writer.output or OUTPUT.decode(writer.final).output or ()]
         by_id = {item_id: item for item in items if (item_id := IDENTIFIED.decode(item).id)}
         history = turn.items + items
         size = ENTRY_BYTES + len(writer.final) + sum(map(len, history)) + ITEM_BYTES * len(history)
-        self._add(writer.id, Stored(route, target, history, by_id, writer.final, size))
+        self._add(writer.id, Stored(route, target, history, by_id, writer.final, size, policy))
 
     def get(self, response_id: str, field: str | None = None) -> Stored:
         entry = self._entries.get(response_id)
@@ -125,12 +136,12 @@ class StoredResponses:
         if entry := self._entries.pop(key, None):
             self._bytes -= entry.size
             for item_id in entry.output:
-                self._items.pop(item_id, None)
+                self._owners.pop(item_id, None)
 
     def _add(self, key: str, entry: Stored) -> None:
         self.remove(key)
         self._entries[key] = entry
-        self._items |= entry.output
+        self._owners |= dict.fromkeys(entry.output, entry)
         self._bytes += entry.size
         while self._bytes > self._max_bytes:
             self.remove(next(iter(self._entries)))

@@ -13,8 +13,9 @@ from msgspec import Struct
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Event, Failed, UpstreamReply, Verbatim
-from minicpm_runtime.gateway.caller import Caller, current_caller
+from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config_tables import TargetSettings
+from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
 from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.protocols.messages import MESSAGES
 from minicpm_runtime.gateway.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, Reader
@@ -39,6 +40,7 @@ class Outgoing(Struct):
     dropped: list[str]
     replayed: bool
     deadline: float | None
+    verdict: Verdict | None
 
 
 class Opened(Struct):
@@ -69,10 +71,10 @@ class Upstream:
     def healthy(self) -> bool:
         return self._breaker.is_closed(time.monotonic())
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+    async def generate(self, request: Request, verdict: Verdict | None = None) -> AsyncGenerator[list[Event], None]:
         """Nothing is yielded before the first output, and a Failed is always a batch of its own."""
         try:
-            outgoing = self._outgoing(request, current_caller.get())
+            outgoing = self._outgoing(request, verdict)
         except MiniCPMError as error:
             yield [Failed.from_error(error)]
             return
@@ -99,10 +101,17 @@ class Upstream:
             yield batch
         yield [self.client.presentable(reader.end, outgoing.headers)]
 
-    async def count_tokens(self, request: Request) -> int:
+    def preview(self, request: Request, verdict: Verdict) -> msgspec.Raw:
+        outgoing = self._outgoing(request, verdict)
+        self._complete_body(outgoing.body)
+        body = msgspec.json.encode(outgoing.body)
+        self.client.check(verdict, outgoing.headers, body)
+        return msgspec.Raw(body)
+
+    async def count_tokens(self, request: Request, verdict: Verdict | None = None) -> int:
         if not self.counts_tokens:
             raise InvalidRequestError("An OpenAI Chat upstream cannot count tokens", "model")
-        outgoing = self._outgoing(request, current_caller.get())
+        outgoing = self._outgoing(request, verdict)
         counted = COUNTED_FIELDS[self.client.codec.format]
         outgoing.body = {name: value for name, value in outgoing.body.items() if name in counted}
         body = await self._ask(outgoing, "count_tokens" if self.client.codec is MESSAGES else "input_tokens")
@@ -111,9 +120,9 @@ class Upstream:
         except ValueError:
             raise Failed(502, "upstream_error", "The upstream gave no token count").to_error() from None
 
-    async def compact(self, request: Request) -> bytes:
+    async def compact(self, request: Request, verdict: Verdict | None = None) -> bytes:
         """For a Responses upstream. What it returns is sealed, so it is passed on as it is."""
-        return await self._ask(self._outgoing(request, current_caller.get()), "compact")
+        return await self._ask(self._outgoing(request, verdict), "compact")
 
     async def _ask(self, outgoing: Outgoing, endpoint: str) -> bytes:
         body = await self._call(outgoing, endpoint, read_body)
@@ -121,16 +130,19 @@ class Upstream:
             raise body.to_error()
         return self.client.without_keys(body)
 
-    def _outgoing(self, request: Request, caller: Caller | None) -> Outgoing:
+    def _outgoing(self, request: Request, verdict: Verdict | None) -> Outgoing:
         """The caller's own body goes only for the very request decoded from it, so no edit can be bypassed."""
-        codec, dropped = self.client.codec, list[str]()
+        if verdict and verdict.request is not request:
+            raise PolicyError("The policy cleared another request than this one.")
+        codec, caller, dropped = self.client.codec, current_caller.get(), list[str]()
         if replayed := caller is not None and caller.codec is codec and caller.decoded.request is request:
             assert caller
             body = codec.replay_request(caller.decoded, dropped)
         else:
             body = codec.encode_request(request, self.client.settings.trusted, dropped)
         body["model"] = self.settings.id
-        return Outgoing(body, self.client.headers_for(caller), dropped, replayed, self.client.deadline())
+        headers = self.client.headers_for(caller, verdict is not None and verdict.redacted)
+        return Outgoing(body, headers, dropped, replayed, self.client.deadline(), verdict)
 
     def _complete_body(self, body: JsonObject) -> None:
         codec, effort = self.client.codec, self.settings.reasoning_effort
@@ -185,7 +197,7 @@ class Upstream:
             url = url.with_path(f"{url.raw_path}/{endpoint}", encoded=True, keep_query=True)
         response = result = None
         try:
-            response = await self.client.send("POST", url, outgoing.headers, body, outgoing.deadline)
+            response = await self.client.send("POST", url, outgoing.headers, body, outgoing.deadline, outgoing.verdict)
             result = await (read(response) if response.status < 300 else read_refusal(response))
         except (aiohttp.ClientError, TimeoutError) as error:
             return self.client.transport_failure(error)

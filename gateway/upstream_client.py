@@ -15,6 +15,7 @@ from minicpm_runtime.events import Failed
 from minicpm_runtime.gateway.caller import Caller
 from minicpm_runtime.gateway.config_tables import ClientSettings
 from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
 from minicpm_runtime.gateway.protocols.failures import read_error_body
 from minicpm_runtime.gateway.protocols.messages import MESSAGES
 from minicpm_runtime.gateway.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE
@@ -33,6 +34,7 @@ OPENAI_AUTH = ("authorization", "api-key", "chatgpt-account-id", "x-openai-fedra
 OPENAI_CLIENT = ("openai-project", "openai-beta", "originator", "session-id", "user-agent")
 ANTHROPIC_AUTH = ("authorization", "x-api-key", "anthropic-beta", "x-app", "user-agent")
 CREDENTIALS = ("authorization", "x-api-key", "api-key")
+FORWARDED_WHEN_REDACTED = (*OPENAI_AUTH, "openai-project", "x-api-key", "anthropic-beta")
 SECRET_HEADER = re.compile("auth|key|token|secret", re.IGNORECASE)
 RETURNED = frozenset(("x-request-id", "request-id", "traceparent", "tracestate", "baggage", "openai-processing-ms"))
 RETURNED_FAMILIES = ("x-ratelimit-", "anthropic-ratelimit-", "x-upstream-")
@@ -69,9 +71,16 @@ class UpstreamClient:
         self._session: aiohttp.ClientSession | None = None
 
     async def send(
-        self, method: str, url: URL, headers: Mapping[str, str], body: bytes, deadline: float | None
+        self,
+        method: str,
+        url: URL,
+        headers: Mapping[str, str],
+        body: bytes,
+        deadline: float | None,
+        verdict: Verdict | None,
     ) -> aiohttp.ClientResponse:
         """The deadline, on the monotonic clock, covers reading the response too. Redirects are never followed."""
+        self.check(verdict, headers, body)
         if self._session is None:
             connector = aiohttp.TCPConnector(limit=0)  # the front door limits requests in flight
             self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
@@ -95,6 +104,16 @@ class UpstreamClient:
         self.metrics.upstream_attempt(response.status)
         return response
 
+    def check(self, verdict: Verdict | None, headers: Mapping[str, str], body: bytes) -> None:
+        """Only a client inside the trust boundary sends without a verdict."""
+        if verdict is None and self.settings.trusted:
+            return
+        if verdict is None or verdict.client is not self:
+            raise PolicyError("No policy has cleared this request to leave the machine.")
+        if verdict.inspect:
+            callers = {name: value for name, value in headers.items() if value != self._headers.get(name)}
+            verdict.inspect(body, {name: value for name, value in callers.items() if name not in CREDENTIALS})
+
     async def close(self) -> None:
         session, self._session = self._session, None
         if session:
@@ -103,12 +122,15 @@ class UpstreamClient:
     def deadline(self) -> float | None:
         return None if self.settings.timeout_ms is None else time.monotonic() + self.settings.timeout_ms / 1000
 
-    def headers_for(self, caller: Caller | None) -> Mapping[str, str]:
+    def headers_for(self, caller: Caller | None, redacted: bool = False) -> Mapping[str, str]:
+        """With a redacted request, nothing of the caller's goes but a credential that `forward_auth` asks for."""
         if caller is None:
             return self._headers
         forwarded = caller.forwardable(ALWAYS_FORWARDED)
         if self.settings.forward_auth:
             forwarded |= self._credential_of(caller)
+        if redacted:
+            forwarded = {name: value for name, value in forwarded.items() if name in FORWARDED_WHEN_REDACTED}
         if not forwarded:
             return self._headers
         headers = self._headers.copy()

@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.gateway.config import DEFAULT_ROUTE, Config
+from minicpm_runtime.gateway.config_tables import TargetSettings
 from minicpm_runtime.gateway.routing.strategy import Route
 from minicpm_runtime.gateway.target import Target
 
@@ -24,6 +25,10 @@ def describe_models(config: Config, targets: Mapping[str, Target]) -> JsonObject
     }
 
 
+def window_of(settings: TargetSettings, target: Target) -> int | None:
+    return min(filter(None, (settings.context_window, target.context_window)), default=None)
+
+
 def describe_target(config: Config, name: str) -> JsonObject:
     target = config.targets[name]
     client: JsonObject = {"format": "runtime", "base_url": None}
@@ -38,10 +43,8 @@ def describe_target(config: Config, name: str) -> JsonObject:
 
 
 def _describe_route(route: Route, config: Config, targets: Mapping[str, Target]) -> JsonObject:
-    known: list[int] = []
-    for name in route.answer_targets:
-        known += filter(None, (config.targets[name].context_window, targets[name].context_window))
-    window = route.context_window or min(known, default=None)
+    windows = {name: window_of(config.targets[name], targets[name]) for name in route.answer_targets}
+    window = route.context_window or route.window({name: size for name, size in windows.items() if size})
     return {
         "id": route.id,
         "object": "model",

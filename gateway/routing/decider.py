@@ -13,7 +13,7 @@ from minicpm_runtime.gateway.config_tables import TargetSettings
 from minicpm_runtime.gateway.metrics import Metrics
 from minicpm_runtime.gateway.routing.history import media_in, with_system_prompt
 from minicpm_runtime.gateway.routing.session import Session
-from minicpm_runtime.gateway.routing.strategy import Call, Decision, Reply, Route, Steps, Strategy, Turn
+from minicpm_runtime.gateway.routing.strategy import Call, Decision, Reply, Route, Steps, Strategy, Surroundings, Turn
 
 HostCall = Callable[[TargetSettings, Request], str | list[Event]]
 
@@ -62,17 +62,23 @@ class Decider:
             raise UnsupportedCapabilityError(f"model {route.id!r} does not support vision", "messages")
         return route
 
-    def begin(self, route: Route, request: Request, session: Session) -> tuple[Decision | Steps[Decision], bool]:
+    def begin(
+        self, route: Route, request: Request, session: Session, live: Surroundings
+    ) -> tuple[Decision | Steps[Decision], bool]:
         """A decision or the steps to one, and whether those must wait for the session's earlier requests."""
         strategy = self._strategies[route.id]
         if route.id in self._delegated and session.delegated:
             route, strategy = self._delegated[route.id]
-        return strategy(Turn(request, session, self._clock(), self._config.targets, self._metrics)), route.takes_turns
+        turn = Turn(request, session, self._clock(), self._config.targets, self._metrics, live)
+        return strategy(turn), route.takes_turns
 
     def decide(self, request: Request, call: HostCall | None = None, headers: Mapping[str, str] | None = None) -> Plan:
         """`call` gets a judge's or a draft's whole reply from a target, and raises if it cannot."""
         session = Session({name.lower(): value for name, value in (headers or {}).items()})
-        outcome, _ = self.begin(self.admit(request), request, session)
+        route = self.admit(request)
+        if route.data_policy:
+            raise TypeError(f"the route {route.id!r} has a data policy, which only `open_router` can enforce")
+        outcome, _ = self.begin(route, request, session, Surroundings())
         if isinstance(outcome, Decision):
             return self._plan(outcome)
         try:

@@ -65,10 +65,14 @@ class Judge(msgspec.Struct, frozen=True):
             turn.metrics.count("classifier_fail_open_total", judge_model, reply.failure_kind)
             return NoVerdict.FAILED
         try:
-            return read(_OPENING_FENCE.sub("", reply.text.strip()).removesuffix("```"))
+            return read(without_fence(reply.text))
         except (ValueError, msgspec.DecodeError, RecursionError):
             turn.metrics.count("classifier_fail_open_total", judge_model, "parse_error")
             return NoVerdict.UNUSABLE
+
+
+def without_fence(text: str) -> str:
+    return _OPENING_FENCE.sub("", text.strip()).removesuffix("```")
 
 
 def task_view(request: Request, window: int | None) -> list[Message]:

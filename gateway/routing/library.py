@@ -34,14 +34,17 @@ __all__ = [
 
 @asynccontextmanager
 async def open_router(
-    config: Config, local_targets: Mapping[str, Target] | None = None, routing_log: Path | None = None
+    config: Config,
+    local_targets: Mapping[str, Target] | None = None,
+    routing_log: Path | None = None,
+    audit_log: Path | None = None,
 ) -> AsyncIterator[Router]:
     """A router that calls the config's clients. `local_targets` stand for the client `runtime`, by model name."""
     from minicpm_runtime.gateway.targets import build_targets  # deciding alone needs no HTTP client
 
     metrics = Metrics()
     targets, clients = build_targets(config, local_targets or {}, metrics)
-    router = Router(config, targets, metrics, routing_log)
+    router = Router(config, targets, metrics, routing_log, audit_log)
     try:
         yield router
     finally:

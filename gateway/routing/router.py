@@ -1,10 +1,12 @@
 """Answers a request by its route: drives the strategy, makes its calls, and says who answered and why."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Hashable, Mapping
-from contextlib import nullcontext
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Hashable, Mapping
+from contextlib import aclosing, nullcontext
 from pathlib import Path
-from typing import cast
+from time import monotonic
+from typing import TYPE_CHECKING, cast
 from weakref import WeakValueDictionary
 
 from minicpm_runtime.conversation import JsonObject, Request
@@ -13,14 +15,22 @@ from minicpm_runtime.events import Event, Failed, Finished
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config import Config
 from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.policy.audit import AuditLog
+from minicpm_runtime.gateway.policy.gate import Gate, build_redactor
 from minicpm_runtime.gateway.routing.catalogue import describe_models, describe_target
 from minicpm_runtime.gateway.routing.decider import Decider
+from minicpm_runtime.gateway.routing.history import with_system_prompt
+from minicpm_runtime.gateway.routing.local_first.compression import Compressed, compact
 from minicpm_runtime.gateway.routing.run import Fleet, Run
 from minicpm_runtime.gateway.routing.session import Session
-from minicpm_runtime.gateway.routing.strategy import Decision, Reply, Route, Steps
+from minicpm_runtime.gateway.routing.strategy import Decision, Reply, Route, Steps, T, Turn
 from minicpm_runtime.gateway.routing_log import RoutingLog
 from minicpm_runtime.gateway.target import Target
 
+if TYPE_CHECKING:
+    from minicpm_runtime.gateway.redaction.redactor import Redactor
+
+AUDIT_ID = "x-minicpm-audit-id"
 PENDING = "pending"
 _NO_HEADERS: Mapping[str, str] = {}
 
@@ -32,6 +42,7 @@ class Answer:
     model = PENDING
     rationale = PENDING
     target: str | None = None
+    headers: Mapping[str, str] = _NO_HEADERS
 
 
 class Router:
@@ -41,17 +52,24 @@ class Router:
         targets: Mapping[str, Target],
         metrics: Metrics | None = None,
         routing_log: Path | None = None,
+        audit_log: Path | None = None,
+        redactor: "Redactor | None" = None,
     ) -> None:
         self.config = config
         self.metrics = metrics or Metrics()
         self._decider = Decider(config, self.metrics)
-        self._fleet = Fleet(targets, config.targets, self.metrics, RoutingLog(routing_log) if routing_log else None)
+        audit = AuditLog(audit_log) if audit_log and config.policies else None
+        self._gate = Gate(config, targets, audit, redactor or build_redactor(config))
+        log = RoutingLog(routing_log) if routing_log else None
+        self._fleet = Fleet(targets, config.targets, self.metrics, log, self._gate, Counter())
         self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     def answer(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS, pinned: str | None = None) -> Answer:
         """`headers` are case-insensitive or lower-case. `pinned` is the target of the response being continued."""
         answer = Answer()
         run = Run(self._fleet, self._decider.admit(request), Session(headers))
+        if run.route.data_policy and self._gate.audit:
+            answer.headers = {AUDIT_ID: run.id}
         answer.events = self._answer(answer, run, request, pinned)
         return answer
 
@@ -59,58 +77,100 @@ class Router:
         self, request: Request, headers: Mapping[str, str] = _NO_HEADERS
     ) -> tuple[JsonObject, list[Event] | None]:
         """The decision alone, and the answer if deciding produced one. Judges do run."""
-        decision = await self._decide(Run(self._fleet, self._decider.admit(request), Session(headers)), request, None)
-        targets = [describe_target(self.config, name) for name in decision.targets]
+        run = Run(self._fleet, self._decider.admit(request), Session(headers), rehearsal=True)
+        decision = await self._decide(run, request, None)
+        names = [*decision.targets, *filter(None, [decision.reserve])]
+        targets = [describe_target(self.config, name) for name in names]
         selected = targets[0] if targets else None
-        explanation = {"selected": selected, "fallbacks": targets[1:], "rationale": decision.rationale}
+        explanation: JsonObject = {"selected": selected, "fallbacks": targets[1:], "rationale": decision.rationale}
+        if run.route.data_policy:
+            explanation |= self._explain_policy(run, decision, request, names)
         return explanation, decision.reply.events if decision.reply else None
 
     async def count_tokens(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS) -> int:
         """By the first target that can count, local ones and then the caller's protocol first. No judge runs."""
-        route = self._decider.route(request.model)
-        for name in sorted(route.counting_targets(request), key=self._counting_order):
-            target = self._fleet.targets[name]
-            if getattr(target, "counts_tokens", True):
-                return await target.count_tokens(request)
-        raise InvalidRequestError(f"model {route.id!r} has no target that counts tokens", "model")
+        run = Run(self._fleet, self._decider.route(request.model), Session(headers))
+        for name in sorted(run.route.counting_targets(request), key=self._counting_order):
+            if getattr(self._fleet.targets[name], "counts_tokens", True):
+                return await self._gate.count_tokens(run, name, request)
+        raise InvalidRequestError(f"model {run.route.id!r} has no target that counts tokens", "model")
+
+    async def compact(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS) -> bytes | Compressed | None:
+        """A Responses upstream's own reply, or else a local model's work. Under a policy it is always the latter."""
+        run = Run(self._fleet, self._decider.route(request.model), Session(headers))
+        route, settings = run.route, self.config.targets
+        local = route.local_targets or [name for name in route.reachable_targets if settings[name].local]
+        for name in () if route.data_policy else route.reachable_targets:
+            if not settings[name].local and self.config.clients[settings[name].llm_client].format == "openai_responses":
+                return await self._gate.compact(run, name, request)
+        if not local:
+            raise InvalidRequestError(f"model {route.id!r} has no local or Responses model to compact with", "model")
+        return await _consult(
+            run, compact(Turn(request, run.session, monotonic(), settings, self.metrics, run), route, local[0])
+        )
+
+    def route(self, model: str) -> Route:
+        return self._decider.route(model)
 
     def models(self) -> JsonObject:
         return describe_models(self.config, self._fleet.targets)
-
-    def answer_targets(self, model: str) -> list[str]:
-        return self._decider.route(model).reachable_targets
 
     async def session_stats(self, session_id: str) -> JsonObject | None:
         log = self._fleet.log
         return await asyncio.to_thread(log.session_stats, session_id) if log else None
 
     def close(self) -> None:
-        if self._fleet.log:
-            self._fleet.log.close()
+        for log in (self._fleet.log, self._gate.audit):
+            if log:
+                log.close()
 
     async def _answer(
         self, answer: Answer, run: Run, request: Request, pinned: str | None
     ) -> AsyncGenerator[list[Event], None]:
-        try:
-            decision = await self._decide(run, request, pinned)
-        except MiniCPMError as error:
-            answer.model, answer.rationale = "none", f"refused: {error.code}"
-            yield [Failed.from_error(error)]
-            return
-        batches = _replay(run, decision.reply) if decision.reply else run.batches(decision.targets, decision.request)
-        try:
-            async for batch in batches:
-                last = type(batch[-1])
-                if answer.target is None:
-                    answer.target, answer.model = run.target, self._model(run.route, run.target)
-                    answer.rationale = decision.rationale + run.detours
-                    if last is not Failed:
-                        self.metrics.observe(run.elapsed_ms(), "time_to_first_token_ms", answer.model)
-                if last is Finished:
+        steps: Steps[Decision] | None = None
+        while True:
+            try:
+                decision = await (_consult(run, steps) if steps else self._decide(run, request, pinned))
+            except MiniCPMError as error:
+                decision = Decision.refusal(Failed.from_error(error), f"refused: {error.code}", request)
+            if run.route.data_policy:
+                self._gate.record_decision(run, self._model(run.route, decision), decision.rationale)
+            async with aclosing(_batches(run, decision)) as batches:
+                batch = await anext(batches)
+                end = batch[-1]
+                if type(end) is Failed and decision.otherwise and (steps := decision.otherwise(end)):
+                    continue
+                self._settle(answer, run, decision, end)
+                while type(end) is not Finished and type(end) is not Failed:
+                    yield batch
+                    batch = await anext(batches)
+                    end = batch[-1]
+                    if type(end) is Failed and decision.on_broken:
+                        decision.on_broken()
+                if type(end) is Finished:
                     self.metrics.observe(run.elapsed_ms(), "total_latency_ms", answer.model)
                 yield batch
-        finally:
-            await batches.aclose()
+                return
+
+    def _settle(self, answer: Answer, run: Run, decision: Decision, latest: Event) -> None:
+        answer.target = run.target
+        answer.model = self.config.targets[run.target].id if run.target else self._model(run.route, decision)
+        answer.rationale = decision.rationale + run.detours
+        if decision.headers:
+            answer.headers = {**answer.headers, **decision.headers}
+        if type(latest) is not Failed:
+            self.metrics.observe(run.elapsed_ms(), "time_to_first_token_ms", answer.model)
+
+    def _explain_policy(self, run: Run, decision: Decision, request: Request, names: list[str]) -> JsonObject:
+        failure, sent = decision.reply and decision.reply.failure, None
+        for name in (name for name in names if self._gate.crosses(run.route, name)):
+            try:
+                prompt = self.config.targets[name].system_prompt
+                sent = self._gate.preview(run.route, name, with_system_prompt(request, prompt))
+            except MiniCPMError as error:
+                failure = Failed.from_error(error)
+        refusal = failure and {"status": failure.status, "code": failure.code, "message": failure.message}
+        return {"policy": run.route.data_policy, "cloud_request": sent, "refusal": refusal}
 
     async def _decide(self, run: Run, request: Request, pinned: str | None) -> Decision:
         metrics, route, algorithm, outcome = self.metrics, run.route, run.route.algorithm, "error"
@@ -119,7 +179,7 @@ class Router:
             return Decision((pinned,), "continues a stored response", request)
         metrics.in_flight[algorithm] += 1
         try:
-            decision, takes_turns = self._decider.begin(route, request, run.session)
+            decision, takes_turns = self._decider.begin(route, request, run.session, run)
             if not isinstance(decision, Decision):
                 key = run.session.key if takes_turns else None
                 async with self._turns.setdefault((route.id, key), asyncio.Lock()) if key else nullcontext():
@@ -131,12 +191,13 @@ class Router:
             metrics.counters["runs_total", algorithm, outcome] += 1
             metrics.observe(elapsed_ms, "run_duration_ms", algorithm, outcome)
         metrics.observe(elapsed_ms, "routing_overhead_ms", algorithm)
-        chosen = self._model(route, decision.targets[0] if decision.targets else "")
-        metrics.counters["decisions_total", algorithm, chosen] += 1
+        metrics.counters["decisions_total", algorithm, self._model(route, decision)] += 1
         return decision
 
-    def _model(self, route: Route, target: str) -> str:
-        return self.config.targets[target].id if target else route.id
+    def _model(self, route: Route, decision: Decision) -> str:
+        if decision.targets:
+            return self.config.targets[decision.targets[0]].id
+        return "none" if decision.reply and decision.reply.failure else route.id
 
     def _counting_order(self, name: str) -> tuple[bool, ...]:
         target, caller = self.config.targets[name], current_caller.get()
@@ -150,18 +211,34 @@ class Router:
         )
 
 
-async def _consult(run: Run, steps: Steps[Decision]) -> Decision:
-    decision: Decision | None = None
+async def _consult(run: Run, steps: Steps[T]) -> T:
+    result: T | None = None
     try:
         call = next(steps)
         while True:
             call = steps.send(await run.consult(call))
     except StopIteration as done:
-        decision = cast(Decision, done.value)
-        return decision
+        result = cast(T, done.value)
+        return result
     finally:
         steps.close()
-        run.record_consultations(decision.reply if decision else None)
+        run.record_consultations(result.reply if isinstance(result, Decision) else None)
+
+
+def _batches(run: Run, decision: Decision) -> AsyncGenerator[list[Event], None]:
+    if decision.reply:
+        return _replay(run, decision.reply)
+    batches = run.batches(decision.targets, decision.request)
+    return _screened(batches, decision.screen) if decision.screen else batches
+
+
+async def _screened(
+    batches: AsyncGenerator[list[Event], None], screen: Callable[[list[Event]], list[Event]]
+) -> AsyncGenerator[list[Event], None]:
+    async with aclosing(batches):
+        async for batch in batches:
+            if shown := screen(batch):
+                yield shown
 
 
 async def _replay(run: Run, reply: Reply) -> AsyncGenerator[list[Event], None]:

@@ -1,22 +1,33 @@
 """One request's model calls: dead targets skipped, fallback until something is visible, and each call recorded."""
 
+import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from functools import cached_property
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.events import Delta, Event, Failed, Finished, Prefill
+from minicpm_runtime.events import Delta, Event, Failed, Finished, Prefill, Usage
 from minicpm_runtime.gateway.config_tables import TargetSettings
 from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.policy.gate import Gate, Purpose
+from minicpm_runtime.gateway.protocols.codec import random_id
+from minicpm_runtime.gateway.routing.catalogue import window_of
 from minicpm_runtime.gateway.routing.history import with_system_prompt
 from minicpm_runtime.gateway.routing.session import Session
-from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, another_may_answer
+from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, Surroundings, TargetState, another_may_answer
 from minicpm_runtime.gateway.routing_log import RoutingLog
 from minicpm_runtime.gateway.stats import CLASSIFIER
 from minicpm_runtime.gateway.target import Target
 
+if TYPE_CHECKING:
+    from minicpm_runtime.gateway.redaction.redactor import Redacted
+
+_LATE = Failed(504, "upstream_timeout", "the model did not answer in time")
 _NO_ENDING = Failed(502, "upstream_error", "the model's reply stopped without an ending")
 
 
@@ -27,10 +38,13 @@ class Fleet(Struct):
     settings: Mapping[str, TargetSettings]
     metrics: Metrics
     log: RoutingLog | None
+    gate: Gate
+    answering: Counter[str]  # by target
 
 
-class Run:
-    def __init__(self, fleet: Fleet, route: Route, session: Session) -> None:
+class Run(Surroundings):
+    def __init__(self, fleet: Fleet, route: Route, session: Session, rehearsal: bool = False) -> None:
+        self.rehearsal = rehearsal
         self.fleet = fleet
         self.route = route
         self.session = session
@@ -38,6 +52,18 @@ class Run:
         self.target = ""  # the one called last
         self.detours = ""  # the targets passed over on the way to it
         self._consulted: list[tuple[Reply, float]] = []
+
+    @cached_property
+    def id(self) -> str:
+        return random_id()
+
+    def state(self, target: str) -> TargetState:
+        fleet = self.fleet
+        window = window_of(fleet.settings[target], fleet.targets[target])
+        return TargetState(fleet.targets[target].healthy, window, fleet.answering[target])
+
+    def redact(self, request: Request) -> "Redacted | None":
+        return self.fleet.gate.redact(self.route, request)
 
     def elapsed_ms(self) -> float:
         return (perf_counter() - self.started) * 1000
@@ -59,8 +85,11 @@ class Run:
             held: list[list[Event]] = []
             visible = False
             ending: list[Event] = [_NO_ENDING]
-            events = self.fleet.targets[name].generate(with_system_prompt(request, prompt))
+            events = None
+            self.fleet.answering[name] += 1
             try:
+                purpose: Purpose = "control" if consulting else "answer"
+                events = self.fleet.gate.generate(self, name, with_system_prompt(request, prompt), purpose)
                 async for batch in events:
                     if batch and type(batch[0]) is Prefill:
                         batch = [event for event in batch if type(event) is not Prefill]
@@ -77,9 +106,13 @@ class Run:
             except MiniCPMError as error:
                 ending = [Failed.from_error(error)]
             finally:
-                await events.aclose()
+                self.fleet.answering[name] -= 1
+                if events:
+                    await events.aclose()
             end = ending[-1]
-            self._record_call(settings.id, end, (perf_counter() - started) * 1000, consulting)
+            if events and self.route.data_policy:
+                self.fleet.gate.record_result(self, name, end)
+            self._record_call(settings.id, request, end, (perf_counter() - started) * 1000, consulting)
             if type(end) is Failed and not last and another_may_answer(end):
                 shown = visible or (not whole and any(isinstance(event, Delta) for event in ending))
                 if not shown:
@@ -93,8 +126,14 @@ class Run:
     async def consult(self, call: Call) -> Reply:
         if call.dispensable and not self.living(call.targets):
             return Reply(call.targets[0], [[Failed(503, "unavailable", "the target is down")]])
+        if call.counts:
+            return Reply(call.targets[0], [[await self._count(call.targets[0], call.request)]])
         started, detours = perf_counter(), self.detours
-        batches = [batch async for batch in self.batches(call.targets, call.request, call)]
+        try:
+            async with asyncio.timeout(call.timeout):
+                batches = [batch async for batch in self.batches(call.targets, call.request, call)]
+        except TimeoutError:
+            batches = [[_LATE]]
         if call.judge:
             self.detours = detours
         reply = Reply(self.target, batches)
@@ -107,6 +146,14 @@ class Run:
             model, end = self.fleet.settings[reply.target].id, reply.batches[-1][-1]
             if type(end) is Finished:
                 self._record_usage(model, end, duration_ms, "" if reply is answer else CLASSIFIER)
+        self._consulted.clear()
+
+    async def _count(self, name: str, request: Request) -> Finished | Failed:
+        try:
+            request = with_system_prompt(request, self.fleet.settings[name].system_prompt)
+            return Finished("stop", Usage(await self.fleet.gate.count_tokens(self, name, request)))
+        except MiniCPMError as error:
+            return Failed.from_error(error)
 
     def _candidates(self, names: Sequence[str]) -> Sequence[str]:
         living = self.living(names) or names
@@ -120,15 +167,21 @@ class Run:
         why = "is down" if failure is None else "overflowed" if overflowed else f"failed with {failure.status}"
         self.detours += f"; {self.fleet.settings[name].id} {why}"
 
-    def _record_call(self, model: str, end: Event, duration_ms: float, consulting: Call | None) -> None:
+    def _record_call(
+        self, model: str, request: Request, end: Event, duration_ms: float, consulting: Call | None
+    ) -> None:
         metrics, algorithm = self.fleet.metrics, self.route.algorithm
         outcome = "ok" if type(end) is Finished else "error"
         metrics.counters["llm_calls_total", algorithm, model, outcome] += 1
         metrics.observe(duration_ms, "llm_call_duration_ms", algorithm, model, outcome)
         if type(end) is not Finished:
             metrics.count(f"{CLASSIFIER if consulting and consulting.judge else ''}errors_total", model)
-        elif consulting is None:
+            return
+        if consulting is None:
             self._record_usage(model, end, duration_ms, "")
+        if metrics.prefixes and not (consulting and consulting.judge):
+            cacheable = round(end.usage.prompt_tokens * metrics.prefixes.share_seen(model, request))
+            metrics.count("cacheable_tokens_total", model, amount=cacheable)
 
     def _record_usage(self, model: str, end: Finished, duration_ms: float, prefix: str) -> None:
         metrics, counters, usage = self.fleet.metrics, self.fleet.metrics.counters, end.usage
@@ -139,6 +192,7 @@ class Run:
         counters[prefix + "cache_creation_tokens_total", model] += usage.cache_creation_tokens
         counters[prefix + "reasoning_tokens_total", model] += usage.reasoning_tokens
         counters[prefix + "cache_hits_total", model] += usage.cached_tokens > 0
+        metrics.observe_context(prefix, model, usage.prompt_tokens + usage.completion_tokens)
         metrics.observe(duration_ms, prefix + "model_call_latency_ms", model)
         if end.timings:
             metrics.observe(end.timings.queue_ms, prefix + "queue_wait_ms", model)

@@ -99,7 +99,8 @@ class Session:
 class Memory(Generic[V]):
     """A value for each of the most recent sessions. Only a key's hash is kept, so long ids cost no more."""
 
-    def __init__(self, idle_seconds: float = float("inf")) -> None:
+    def __init__(self, idle_seconds: float = float("inf"), capacity: int = MAX_SESSIONS) -> None:
+        self._capacity = capacity
         self._idle_seconds = idle_seconds
         self._entries: OrderedDict[int, tuple[V, float]] = OrderedDict()
 
@@ -116,7 +117,7 @@ class Memory(Generic[V]):
     def keep(self, key: Hashable | None, value: V, now: float) -> None:
         if key is not None:
             self._entries[hash(key)] = value, now
-            if len(self._entries) > MAX_SESSIONS:
+            if len(self._entries) > self._capacity:
                 self._entries.popitem(last=False)
 
     def forget(self, key: Hashable | None) -> None:

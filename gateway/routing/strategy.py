@@ -4,7 +4,7 @@ A strategy touches no socket and no clock. Whoever drives it makes the calls and
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Annotated, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Annotated, ClassVar, TypeVar
 
 from msgspec import Struct
 
@@ -12,8 +12,12 @@ from minicpm_runtime.conversation import Message, Request
 from minicpm_runtime.events import Event, Failed, Finished, TextDelta, Usage
 from minicpm_runtime.gateway.config_tables import Name, Positive, Table, TargetSettings
 from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.policy.verdict import Policy
 from minicpm_runtime.gateway.protocols.reply import collect
 from minicpm_runtime.gateway.routing.session import Session
+
+if TYPE_CHECKING:
+    from minicpm_runtime.gateway.redaction.redactor import Redacted
 
 T = TypeVar("T")
 
@@ -25,6 +29,8 @@ class Call(Struct):
     request: Request
     judge: bool = True
     dispensable: bool = True  # the strategy can go on without it, so a target that is down is not tried
+    counts: bool = False  # only the prompt's tokens are wanted, and come as the reply's usage
+    timeout: float | None = None  # seconds
 
 
 class Reply(Struct):
@@ -67,6 +73,35 @@ class Decision(Struct):
     rationale: str  # our own words only: it goes into a header
     request: Request  # as it should be sent
     reply: Reply | None = None  # where deciding has already produced the answer
+    headers: dict[str, str] | None = None  # for the caller
+    screen: Callable[[list[Event]], list[Event]] | None = None  # of each batch, what the caller may see by now
+    # After a failure that the caller has seen nothing of: the steps to another decision, or None to let it stand.
+    otherwise: "Callable[[Failed], Steps[Decision] | None] | None" = None
+    reserve: str | None = None  # the target that `otherwise` may turn to
+    on_broken: Callable[[], None] | None = None  # after a failure that follows visible output
+
+    @classmethod
+    def refusal(cls, failure: Failed, rationale: str, request: Request) -> "Decision":
+        return cls((), rationale, request, Reply("", [[failure]]))
+
+
+class TargetState(Struct):
+    healthy: bool = True
+    window: int | None = None
+    requests: int = 0  # under way
+
+
+class Surroundings:
+    """What only the one who makes the calls can tell a strategy."""
+
+    rehearsal = False  # nobody will act on the decision
+
+    def state(self, target: str) -> TargetState:
+        return TargetState()
+
+    def redact(self, request: Request) -> "Redacted | None":
+        """None unless the route's policy redacts."""
+        return None
 
 
 class Turn(Struct):
@@ -75,6 +110,7 @@ class Turn(Struct):
     now: float  # seconds on any steady clock
     targets: Mapping[str, TargetSettings]
     metrics: Metrics
+    live: Surroundings
 
 
 Steps = Generator[Call, Reply, T]
@@ -95,6 +131,15 @@ class Route(Table):
 
     @property
     def answer_targets(self) -> Sequence[str]:
+        return ()
+
+    @property
+    def data_policy(self) -> Policy | None:
+        return None
+
+    @property
+    def local_targets(self) -> Sequence[str]:
+        """Under a data policy, those that may see a request as it came."""
         return ()
 
     @property
@@ -123,6 +168,10 @@ class Route(Table):
 
     def counting_targets(self, request: Request) -> Sequence[str]:
         return self.answer_targets
+
+    def window(self, of_targets: Mapping[str, int]) -> int | None:
+        """What to advertise, given those windows of the answering targets that are known."""
+        return min(of_targets.values(), default=None)
 
     def strategy(self) -> Strategy:
         """A new strategy, with empty memory."""

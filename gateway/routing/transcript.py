@@ -11,16 +11,16 @@ Entry = tuple[str, str]  # a role and its text
 
 def entry(message: Message, limit: int | None = None) -> Entry:
     text = _flatten(message.parts)
-    return message.role, text if limit is None else _shorten(text, limit)
+    return message.role, text if limit is None else shorten(text, limit)
 
 
 def render(opening: list[Entry], rest: list[Entry], limit: int, opening_limit: int) -> str:
     """All of it if it fits. Otherwise the start of the opening, and the newest of the rest."""
-    whole = "\n".join(_line(*entry) for entry in (*opening, *rest))
+    whole = "\n".join(line(*entry) for entry in (*opening, *rest))
     if len(whole) <= limit:
         return whole
     head = _leading(opening, opening_limit)
-    tail = _leading([*opening[len(head) :], *rest][::-1], limit - len(CUT) - sum(len(line) + 1 for line in head))
+    tail = _leading([*opening[len(head) :], *rest][::-1], limit - len(CUT) - sum(len(each) + 1 for each in head))
     return "\n".join([*head, CUT.strip(), *reversed(tail)])
 
 
@@ -28,27 +28,27 @@ def _leading(entries: list[Entry], room: int) -> list[str]:
     """As many lines as fit. The one that does not is shortened, and ends them."""
     lines = []
     for role, text in entries:
-        line, chars = _line(role, text), min(len(text), room)
-        whole = len(line) < room
-        while len(line) >= room and chars > len(CUT):  # quoting can lengthen a text several times over
-            line = _line(role, _shorten(text, chars))
-            chars = chars * room // len(line) - 1
-        if len(line) < room:
-            lines.append(line)
+        quoted, chars = line(role, text), min(len(text), room)
+        whole = len(quoted) < room
+        while len(quoted) >= room and chars > len(CUT):  # quoting can lengthen a text several times over
+            quoted = line(role, shorten(text, chars))
+            chars = chars * room // len(quoted) - 1
+        if len(quoted) < room:
+            lines.append(quoted)
         if not whole:
             break
-        room -= len(line) + 1
+        room -= len(quoted) + 1
     return lines
 
 
-def _line(role: str, text: str) -> str:
+def line(role: str, text: str) -> str:
     quoted = json.dumps(text, ensure_ascii=False)
     for line_break in "\x85\u2028\u2029":  # JSON lets these through
         quoted = quoted.replace(line_break, f"\\u{ord(line_break):04x}")
     return f"{role}: {quoted}"
 
 
-def _shorten(text: str, limit: int) -> str:
+def shorten(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     room = limit - len(CUT)

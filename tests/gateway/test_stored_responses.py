@@ -94,7 +94,7 @@ def test_the_least_recently_used_response_makes_room():
         turn = store.resume(json.dumps({"model": "m", "input": "x" * 10_000}).encode())
         writer = CODEC.writer(CODEC.decode_request(turn.body))
         writer.whole(Reply([Text("ok")], Finished("stop", Usage())))
-        store.keep(turn, writer, None)
+        store.keep(turn, writer, None, "cloud_allowed")
         return writer.id
 
     first, second, _ = add(), add(), add()

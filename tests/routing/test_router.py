@@ -25,6 +25,7 @@ from support.upstreams import answer, broken_off, refusal
 
 PASSTHROUGH = 'type = "passthrough"\ntarget = "weak"\n'
 RANDOM = 'type = "random"\ntargets = ["weak", "strong", "third"]\n'
+TRUSTED = "trusted = true"
 DONE = Finished("stop", Usage())
 DIED = Failed(503, "device_lost", "gone")
 
@@ -119,7 +120,9 @@ async def test_fallback_comes_before_the_first_output_and_never_after(serve, mod
 )
 async def test_only_output_that_someone_reads_commits_a_local_target(script, stream, expected):
     targets = {"weak": ScriptedTarget(script), "strong": ScriptedTarget([[TextDelta("strong"), DONE]])}
-    reply = Router(parse_config(config_text(STAGE)), targets).answer(read_request(greeting(CHAT, "r", stream=stream)))
+    reply = Router(parse_config(config_text(STAGE, client=TRUSTED)), targets).answer(
+        read_request(greeting(CHAT, "r", stream=stream))
+    )
     assert (reply.model, reply.rationale) == ("pending", "pending")
     assert [event async for batch in reply.events for event in batch] == expected
 
@@ -168,7 +171,7 @@ async def test_a_stored_response_continues_on_its_model_with_no_routing_or_fallb
 
 async def test_a_stored_response_cannot_reach_a_target_outside_the_route():
     targets = {name: ScriptedTarget([[DONE]]) for name in ("weak", "strong")}
-    reply = Router(parse_config(config_text(PASSTHROUGH)), targets).answer(
+    reply = Router(parse_config(config_text(PASSTHROUGH, client=TRUSTED)), targets).answer(
         read_request(greeting(CHAT, "r")), {}, "strong"
     )
     await anext(reply.events)

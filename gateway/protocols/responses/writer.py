@@ -90,7 +90,7 @@ class ResponsesWriter(Writer):
         elif end:
             response["status"] = "completed"
         if isinstance(end, Finished):
-            response["usage"] = _usage(end.usage)
+            response["usage"] = wire_usage(end.usage)
         return response
 
     def whole(self, reply: Reply) -> bytes:
@@ -254,7 +254,7 @@ def _error_code(failure: Failed) -> str:
     return {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(failure.status, "server_error")
 
 
-def _usage(usage: Usage) -> JsonObject:
+def wire_usage(usage: Usage) -> JsonObject:
     return {
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {

@@ -1,0 +1,69 @@
+"""A local model's answer to /v1/responses/compact. Its summary travels with the caller, and carries its policy."""
+
+import base64
+import time
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from minicpm_runtime.conversation import JsonObject, Message, Text
+from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.events import Usage
+from minicpm_runtime.gateway.policy.verdict import Policy
+from minicpm_runtime.gateway.protocols.codec import Decoded, random_id
+from minicpm_runtime.gateway.protocols.parsing import NULL
+from minicpm_runtime.gateway.protocols.responses import RESPONSES
+from minicpm_runtime.gateway.protocols.responses.writer import wire_usage
+from minicpm_runtime.gateway.routing.history import with_messages
+from minicpm_runtime.gateway.routing.local_first.compression import Compressed
+from minicpm_runtime.gateway.routing.local_first.prompts import SUMMARY_HEADING
+
+MARK = b"minicpm-summary:"
+
+
+class Summary(Struct):
+    """Clients save these in their sessions."""
+
+    version: Literal[1]
+    policy: Policy
+    text: str
+
+
+def response(decoded: Decoded, compressed: Compressed | None, policy: Policy) -> JsonObject:
+    request = decoded.request
+    messages = compressed.instructions if compressed else request.messages
+    if decoded.fields.get("instructions", NULL) not in (NULL, msgspec.Raw(b'""')) and messages[0].role == "system":
+        messages = [Message("system", messages[0].parts[1:]), *messages[1:]]  # the caller sends those on every turn
+
+    def items(messages: list[Message]) -> list[JsonObject]:
+        no_instructions = Message("system", [Text("")])
+        kept = with_messages(request, [no_instructions, *(message for message in messages if message.parts)])
+        return [_as_output(item) for item in RESPONSES.encode_request(kept, False, [])["input"]]
+
+    output = items(messages)
+    if compressed:
+        content = MARK + base64.b64encode(msgspec.json.encode(Summary(1, policy, compressed.summary)))
+        output.append({"type": "compaction", "id": f"cmp_{random_id()}", "encrypted_content": content.decode()})
+        output += items(compressed.recent)
+    usage = wire_usage((compressed and compressed.usage) or Usage())
+    head = {"id": f"resp_{random_id()}", "object": "response.compaction", "created_at": int(time.time())}
+    return head | {"output": output, "usage": usage}
+
+
+def expand(item: bytes) -> tuple[bytes, Policy] | None:
+    """One of our compaction items as a message. None for an upstream's."""
+    content = str(msgspec.json.decode(item).get("encrypted_content")).encode()
+    if not content.startswith(MARK):
+        return None
+    try:
+        summary = msgspec.json.decode(base64.b64decode(content.removeprefix(MARK)), type=Summary)
+    except ValueError:
+        raise InvalidRequestError("input: a compaction item is damaged, or from a later release", "input") from None
+    return msgspec.json.encode({"role": "user", "content": SUMMARY_HEADING + summary.text}), summary.policy
+
+
+def _as_output(item: JsonObject) -> JsonObject:
+    if isinstance(item.get("content"), str):
+        return item | {"content": [{"type": "output_text", "text": item["content"], "annotations": []}]}
+    return item

@@ -1,0 +1,134 @@
+"""Every routed call passes here. It alone turns a route's policy into a verdict."""
+
+from collections.abc import AsyncGenerator, Mapping
+from typing import TYPE_CHECKING, Literal, Protocol, cast
+
+from minicpm_runtime.conversation import JsonObject, Request
+from minicpm_runtime.events import Event, Failed, Finished, Usage
+from minicpm_runtime.gateway.config import Config
+from minicpm_runtime.gateway.policy.audit import AuditLog
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict
+from minicpm_runtime.gateway.routing.strategy import Route
+from minicpm_runtime.gateway.target import Target
+
+if TYPE_CHECKING:
+    from minicpm_runtime.gateway.redaction.redactor import Redacted, Redactor
+    from minicpm_runtime.gateway.upstream import Upstream
+
+Purpose = Literal["answer", "control", "count", "compact"]
+
+
+class Errand(Protocol):
+    """The request on whose behalf a call is made."""
+
+    route: Route
+    rehearsal: bool
+
+    @property
+    def id(self) -> str: ...
+
+
+def build_redactor(config: Config, own_key: str | None = None, earlier: "Redactor | None" = None) -> "Redactor | None":
+    """What `earlier` has found stays masked across a reload of the config."""
+    if "cloud_redacted" not in config.policies:
+        return earlier
+    from minicpm_runtime.gateway.redaction.redactor import Redactor  # its detectors are slow to load
+
+    keys = [key for key in (own_key, *(client.api_key for client in config.clients.values())) if key]
+    return Redactor(config.redaction, memory=earlier and earlier.memory, known=keys)
+
+
+class Gate:
+    def __init__(
+        self,
+        config: Config,
+        targets: Mapping[str, Target],
+        audit: AuditLog | None = None,
+        redactor: "Redactor | None" = None,
+    ) -> None:
+        self.audit = audit
+        self._config = config
+        self._targets = targets
+        self._redactor = redactor
+        self._trusted = {name for name in config.targets if config.trusts(name)}
+
+    def generate(
+        self, errand: Errand, name: str, request: Request, purpose: Purpose
+    ) -> AsyncGenerator[list[Event], None]:
+        if not self.crosses(errand.route, name):
+            return self._targets[name].generate(request)
+        verdict, redacted = self._clear(errand, name, request, purpose)
+        if redacted is None:
+            return self._upstream(name).generate(request, verdict)
+        return redacted.restore(self._upstream(name).generate(redacted.request, verdict))
+
+    async def count_tokens(self, errand: Errand, name: str, request: Request) -> int:
+        if not self.crosses(errand.route, name):
+            return await self._targets[name].count_tokens(request)
+        verdict, redacted = self._clear(errand, name, request, "count")
+        return await self._upstream(name).count_tokens(redacted.request if redacted else request, verdict)
+
+    async def compact(self, errand: Errand, name: str, request: Request) -> bytes:
+        verdict = self._clear(errand, name, request, "compact")[0] if self.crosses(errand.route, name) else None
+        return await self._upstream(name).compact(request, verdict)
+
+    def preview(self, route: Route, name: str, request: Request) -> JsonObject:
+        """The body that `generate` would send, without sending it."""
+        verdict, redacted = self._verdict(route, name, request)
+        body = self._upstream(name).preview(redacted.request if redacted else request, verdict)
+        return {"target": name, "body": body, "redactions": dict(redacted.counts) if redacted else {}}
+
+    def redact(self, route: Route, request: Request) -> "Redacted | None":
+        return self._redactor.redact(request) if self._redactor and route.data_policy == "cloud_redacted" else None
+
+    def crosses(self, route: Route, name: str) -> bool:
+        """A policy's strong target counts as the cloud even on a trusted client."""
+        return name not in self._trusted or (route.data_policy is not None and name not in route.local_targets)
+
+    def record_decision(self, errand: Errand, model: str, rationale: str) -> None:
+        if self.audit:
+            route = errand.route
+            self.audit.note(
+                "decision", id=errand.id, route=route.id, policy=route.data_policy, model=model, rationale=rationale
+            )
+
+    def record_result(self, errand: Errand, name: str, end: Event) -> None:
+        if self.audit and self.crosses(errand.route, name):
+            usage = end.usage if isinstance(end, Finished) else Usage()
+            self.audit.note(
+                "cloud_result",
+                id=errand.id,
+                model=self._config.targets[name].id,
+                status=end.status if isinstance(end, Failed) else 200,
+                prompt_tokens=usage.prompt_tokens,
+                completion_tokens=usage.completion_tokens,
+            )
+
+    def _verdict(self, route: Route, name: str, request: Request) -> tuple[Verdict, "Redacted | None"]:
+        policy, client = route.data_policy or LOOSEST, self._upstream(name).client
+        if redacted := self.redact(route, request):
+            return Verdict(policy, client, redacted.request, redacted.check), redacted
+        return Verdict(policy, client, request), None
+
+    def _clear(
+        self, errand: Errand, name: str, request: Request, purpose: Purpose
+    ) -> tuple[Verdict, "Redacted | None"]:
+        route = errand.route
+        if errand.rehearsal and route.data_policy:
+            raise PolicyError("/v1/decision sends nothing to the cloud.")
+        verdict, redacted = self._verdict(route, name, request)
+        if self.audit and route.data_policy:
+            self.audit.require(
+                "cloud_call",
+                id=errand.id,
+                route=route.id,
+                policy=route.data_policy,
+                target=name,
+                model=self._config.targets[name].id,
+                purpose=purpose,
+                redactions=dict(redacted.counts) if redacted else {},
+            )
+        return verdict, redacted
+
+    def _upstream(self, name: str) -> "Upstream":
+        return cast("Upstream", self._targets[name])

@@ -1,0 +1,87 @@
+"""Lets plain text stream, and holds tool calls and structured output until they are whole and valid."""
+
+from typing import Any
+
+import msgspec
+
+from minicpm_runtime.conversation import JsonObject, NamedTool, Request, ToolCall
+from minicpm_runtime.events import Event, Failed, Finished, ReasoningDelta, TextDelta, ToolCallStart
+from minicpm_runtime.gateway.protocols.reply import Reply, collect
+from minicpm_runtime.worker.chat.schemas import violation
+
+INVALID_OUTPUT = "invalid_output"
+
+
+class Screen:
+    def __init__(self, request: Request, *, local: bool, replaceable: bool) -> None:
+        """A `replaceable` reply can still give way to another model's, so nothing shows before its first words."""
+        self._request = request
+        self._local = local
+        self._replaceable = replaceable
+        self._must_call = bool(request.tools) and request.tool_choice not in ("auto", "none")
+        self._controlled = self._must_call or request.output_format is not None
+        self._held: list[Event] = []
+        self._to_the_end = not request.stream
+        self._showing = False
+
+    def feed(self, batch: list[Event]) -> list[Event]:
+        """What the caller may now see. A failure comes alone: whatever was held goes with it."""
+        end = batch[-1]
+        if type(end) is Failed:
+            return [end]
+        self._held += batch
+        if type(end) is Finished:
+            fault = self._fault(collect(self._held))
+            return [Failed(502, INVALID_OUTPUT, f"The model's reply was withheld: {fault}.")] if fault else self._held
+        if any(type(event) is ToolCallStart or (self._controlled and type(event) is TextDelta) for event in batch):
+            self._to_the_end = True
+        if self._to_the_end or not (self._showing or any(map(self._is_worth_showing, batch))):
+            return []
+        shown, self._held, self._showing = self._held, [], True
+        return shown
+
+    def _is_worth_showing(self, event: Event) -> bool:
+        if type(event) is TextDelta:
+            return bool(event.text.strip())
+        return type(event) is ReasoningDelta and not self._replaceable
+
+    def _fault(self, reply: Reply) -> str | None:
+        """In our own words, with none of the reply's."""
+        reason, calls, output = reply.finished.reason, reply.calls, self._request.output_format
+        if reason == "repetition":
+            return "it kept repeating itself"
+        if reason in ("max_tokens", "context") and (calls or self._controlled):
+            return "it reached its token limit before it was complete"
+        if calls:
+            if len(calls) > 1 and not self._request.parallel_tool_calls:
+                return "it makes several calls where one was allowed"
+            return next(filter(None, map(self._call_fault, calls)), None)
+        if reason == "refusal":
+            return None
+        if self._must_call:
+            return "it lacks the required tool call"
+        if output:
+            return _json_fault(reply.text, {"type": "object"} if output.schema is None else output.schema, "its output")
+        if self._replaceable and not self._showing and not reply.text.strip() and reason != "stop_string":
+            return "it is empty"
+        return None
+
+    def _call_fault(self, call: ToolCall) -> str | None:
+        choice, called = self._request.tool_choice, (call.namespace, call.name)
+        tool = next((tool for tool in self._request.tools if (tool.namespace, tool.name) == called), None)
+        if tool is None:  # the cloud may know tools that have no neutral form, such as a provider's own shell
+            return "it calls a tool that was not offered" if self._local else None
+        if choice == "none" or (isinstance(choice, NamedTool) and choice.name != call.name):
+            return "it makes a call that tool_choice forbids"
+        if tool.freeform:
+            return None
+        return _json_fault(call.arguments, (tool.parameters or {}) | {"type": "object"}, f"its call to {tool.name!r}")
+
+
+def _json_fault(text: str, schema: JsonObject, what: str) -> str | None:
+    try:
+        value: Any = msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        return f"{what} is not JSON"
+    broken = violation(schema, value)
+    return broken and f"{what} breaks {broken}"

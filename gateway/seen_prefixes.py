@@ -1,0 +1,30 @@
+"""What a cache that never missed would have saved: the part of each prompt that its model had been sent before."""
+
+import os
+
+import msgspec
+
+from minicpm_runtime.conversation import Request
+from minicpm_runtime.gateway.routing.session import Memory
+
+VARIABLE = "SWITCHYARD_THEORETICAL_CACHE"
+MAX_PREFIXES = 200_000
+
+
+class SeenPrefixes:
+    def __init__(self) -> None:
+        self._seen = Memory[bool](capacity=MAX_PREFIXES)
+
+    @classmethod
+    def if_asked_for(cls) -> "SeenPrefixes | None":
+        """It reads every prompt whole, which other requests need not pay for."""
+        return cls() if os.environ.get(VARIABLE, "").strip().lower() in ("1", "true", "yes", "on") else None
+
+    def share_seen(self, model: str, request: Request) -> float:
+        key, seen, total = hash(model), 0, 0
+        for piece in map(msgspec.json.encode, (request.tools, *request.messages)):
+            key, total = hash((key, piece)), total + len(piece)
+            if self._seen.recall(key, 0):
+                seen = total
+            self._seen.keep(key, True, 0)
+        return seen / total
