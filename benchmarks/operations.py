@@ -24,7 +24,7 @@ from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.step import SLOTS, Choice, Span, Step, pages_for
 
 PRODUCTS = ("qkv", "out", "gate_up", "down")
-SAMPLED = Sampling(temperature=1.0, top_p=0.95)
+SAMPLED = Sampling(temperature=1.0, top_k=40, top_p=0.95)
 
 
 def matvec_shapes(tokens, quantised):
@@ -88,7 +88,7 @@ class Profiler:
     def seconds(self, commands):
         """From one submission's end to a later one's, which leaves out the host's part."""
         commands = commands * max(1, self.chain // len(commands))
-        buffers = [native.encode(self.device, commands) for _ in range(5)]
+        buffers = [native.finish(native.record(self.device, commands)) for _ in range(5)]
         first, *_, last = [native.submit(self.device, each) for each in buffers]
         native.wait(self.device, first)
         start = time.perf_counter()
@@ -136,7 +136,7 @@ class Profiler:
         host = in_flight = 0
         start = time.perf_counter()
         for _ in range(count):
-            if not self.runner.has_room:
+            if not self.runner.flight.has_room:
                 self.runner.collect()
                 in_flight -= 1
             host -= time.perf_counter()

@@ -12,12 +12,14 @@ struct Weights {
 struct Input {
     low: vec4u,
     high: vec4u,
-    scale_and_sum: vec2f,
+    scales: vec2f,  // as stage.wgsl gives them
 }
 
-// The scales of the block that starts at `octet`, moved to the front of their word.
-fn block_scales(format: Format, stored: Packed, octet: u32) -> vec4u {
-    return stored.scales >> vec4u(octet % octets_per_scale_word(format) / 4u * 16u);
+// The scale and offset of the block that starts at `octet`, or the scales of its halves where those differ.
+fn block_scales(format: Format, stored: Packed, octet: u32) -> Pair {
+    let first = scaling(format, stored, octet);
+    if format.factor_octets == 2u { return Pair(first.first, scaling(format, stored, octet + 2u).first); }
+    return first;
 }
 
 fn dot_half(a: vec4u, b: vec4u, c: vec4u, d: vec4u, x: vec4u, sum: vec4i) -> vec4i {
@@ -27,9 +29,10 @@ fn dot_half(a: vec4u, b: vec4u, c: vec4u, d: vec4u, x: vec4u, sum: vec4i) -> vec
 fn multiply_add(format: Format, w: Weights, x: Input, sum: vec4f) -> vec4f {
     let c = w.codes;
     let low = dot_half(c[0], c[1], c[2], c[3], x.low, vec4i());
-    if format.scale_octets == 2u {
-        let high = dot_half(c[4], c[5], c[6], c[7], x.high, vec4i());
-        return fma(vec4f(low) * w.scales.first + vec4f(high) * w.scales.second, x.scale_and_sum.xxxx, sum);
+    if HALVES == 0u && format.factor_octets != 2u {
+        return add_scaled(format, dot_half(c[4], c[5], c[6], c[7], x.high, low), w.scales, x.scales, sum);
     }
-    return add_scaled(format, dot_half(c[4], c[5], c[6], c[7], x.high, low), w.scales, x.scale_and_sum, sum);
+    let high = dot_half(c[4], c[5], c[6], c[7], x.high, vec4i());
+    if HALVES == 1u { return fma(vec4f(low) * x.scales.x + vec4f(high) * x.scales.y, w.scales.first, sum); }
+    return fma(vec4f(low) * w.scales.first + vec4f(high) * w.scales.second, x.scales.xxxx, sum);
 }

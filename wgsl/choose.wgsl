@@ -57,8 +57,9 @@ fn draw_above(row: u32, bar: f32, thread: u32) -> u32 {
 fn top_k_bar(row: u32, k: f32, peak: f32, thread: u32) -> f32 {
     var low = peak - NEGLIGIBLE;
     var high = peak;
-    for (var halvings = 0u; halvings < 28u; halvings++) {
-        let middle = 0.5 * (low + high);
+    for (var halvings = 0u; halvings < 32u; halvings++) {
+        // A low bar makes a slow survey, so the search feels its way down from the peak.
+        let middle = max(0.5 * (low + high), high - max(0.5, 0.5 * (peak - high)));
         let count = survey(row, middle, peak, thread).x;
         if count < k { high = middle; } else { low = middle; }
         if count == k { break; }

@@ -32,7 +32,7 @@ fn weight_at(block: u32, value: u32, quad: u32) -> vec4u {
 }
 
 #if integer
-var<workgroup> weight_scales: array<vec4u, DEPTH * TILE_QUADS>;
+var<workgroup> weight_scales: array<Pair, DEPTH * TILE_QUADS>;
 var<workgroup> input_scales: array<vec2f, DEPTH * TILE_TOKENS>;
 
 fn store_weights(stored: Packed, first_octet: u32, octet: u32, quad: u32) {
@@ -46,7 +46,7 @@ fn block_weights(block: u32, quad: u32) -> Weights {
     #for value in range(8)
     w.codes[{{ value }}] = weight_at(block, {{ value }}u, quad);
     #endfor
-    w.scales = unpack_pair(weight_scales[block * TILE_QUADS + quad]);
+    w.scales = weight_scales[block * TILE_QUADS + quad];
     return w;
 }
 

@@ -32,7 +32,7 @@ fn to_weights(format: Format, stored: StoredPart, block: u32) -> Weights {
     #for i in range(8)
     w.codes[{{ i }}] = signed_codes(format, stored[{{ i // 2 }}], block * 4u + {{ i // 2 }}u, {{ i % 2 }}u);
     #endfor
-    w.scales = unpack_pair(block_scales(format, stored[0], block * 4u));
+    w.scales = block_scales(format, stored[0], block * 4u);
     return w;
 }
 

@@ -25,7 +25,7 @@ fn byte(address: u32) -> u32 {
     return (upload.rows[address / 4u] >> (address % 4u * 8u)) & 0xFFu;
 }
 
-// Each type gives `codes`, four columns as a byte each, and `scales`, the scale word that starts at a column.
+// Each type gives `codes`, four columns as a byte each, and the `factors` and `scales` that start at a column.
 // `row` is the row's address.
 #if type == "Q8_0"
 fn codes(row: u32, column: u32) -> u32 {
@@ -45,10 +45,12 @@ fn codes(row: u32, column: u32) -> u32 {
     return (low & 0x0F0F0F0Fu) | ((high & 0x03030303u) << 4u);
 }
 
+fn factors(row: u32, column: u32) -> u32 {
+    return four_bytes(row + column / 256u * 210u + 192u + column % 256u / 16u);
+}
+
 fn scales(row: u32, column: u32) -> u32 {
-    let block = row + column / 256u * 210u;
-    let factors = unpack4xI8(halfword(block + 192u + column % 256u / 16u)).xy;
-    return pack2x16float(vec2f(factors) * unpack2x16float(halfword(block + 208u)).x);
+    return halfword(row + column / 256u * 210u + 208u);
 }
 #elif type in ("Q4_K", "Q5_K")
 const BLOCK_BYTES = 144u + 32u * FORMAT.high_bits;
@@ -61,15 +63,23 @@ fn codes(row: u32, column: u32) -> u32 {
     return (low & 0x0F0F0F0Fu) | ((high & (FORMAT.high_bits * 0x01010101u)) << 4u);
 }
 
-fn scales(row: u32, column: u32) -> u32 {
-    let block = row + column / 256u * BLOCK_BYTES;
-    let part = column % 256u / 32u;
+// Of a block's eight pairs of six-bit factors, the last four keep their top bits above the first four.
+fn factor_pair(block: u32, part: u32) -> u32 {
     let front = vec2u(byte(block + 4u + part % 4u), byte(block + 8u + part % 4u));
     let back = byte(block + 12u + part % 4u);
-    // Of the eight six-bit pairs, the last four keep their top bits above the first four.
     let late = vec2u(back & 15u, back >> 4u) | ((front >> vec2u(6u)) << vec2u(4u));
-    let factors = select(front & vec2u(63u), late, part >= 4u);
-    return pack2x16float(vec2f(factors) * unpack2x16float(four_bytes(block)) * vec2f(1.0, -1.0));
+    let pair = select(front & vec2u(63u), late, part >= 4u);
+    return pair.x | (pair.y << 8u);
+}
+
+fn factors(row: u32, column: u32) -> u32 {
+    let block = row + column / 256u * BLOCK_BYTES;
+    let part = column % 256u / 32u;
+    return factor_pair(block, part) | (factor_pair(block, part + 1u) << 16u);
+}
+
+fn scales(row: u32, column: u32) -> u32 {
+    return four_bytes(row + column / 256u * BLOCK_BYTES);
 }
 #endif
 
@@ -112,9 +122,15 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
             vec4u(high_bits(rows.x, octet), high_bits(rows.y, octet), high_bits(rows.z, octet), high_bits(rows.w, octet));
     }
 #endif
+    let column = octet * 8u;
+#if type.endswith("_K")
+    if octet % 8u == 0u {
+        stripes[stripe + factor_word(FORMAT, octet)] =
+            vec4u(factors(rows.x, column), factors(rows.y, column), factors(rows.z, column), factors(rows.w, column));
+    }
+#endif
 #if type not in ("F32", "F16")
     if octet % octets_per_scale_word(FORMAT) == 0u {
-        let column = octet * 8u;
         stripes[stripe + scale_word(FORMAT, octet)] =
             vec4u(scales(rows.x, column), scales(rows.y, column), scales(rows.z, column), scales(rows.w, column));
     }

@@ -27,6 +27,7 @@ fn word(piece: Piece, index: u32) -> vec4u {
 struct Packed {
     planes: array<vec4u, 8>,
     high: vec4u,
+    factors: vec4u,
     scales: vec4u,
 }
 
@@ -39,7 +40,8 @@ fn fetch(piece: Piece, quad: u32, octet: u32) -> Packed {
     if format.planes > {{ plane }}u { stored.planes[{{ plane }}] = word(piece, stripe + {{ plane }}u * OCTETS + octet); }
 #endfor
     if format.high_bits > 0u { stored.high = word(piece, stripe + high_word(format, octet)); }
-    if format.scale_octets > 0u { stored.scales = word(piece, stripe + scale_word(format, octet)); }
+    if format.factor_octets > 0u { stored.factors = word(piece, stripe + factor_word(format, octet)); }
+    if format.planes <= 2u { stored.scales = word(piece, stripe + scale_word(format, octet)); }
     return stored;
 }
 
@@ -66,8 +68,16 @@ fn codes(format: Format, stored: Packed, octet: u32, half: u32) -> vec4u {
 
 // The scale and offset of an octet's codes.
 fn scaling(format: Format, stored: Packed, octet: u32) -> Pair {
-    if format.zero == 0u { return unpack_pair(stored.scales); }
-    let scale = unpack_pair(stored.scales >> vec4u(octet / format.scale_octets % 2u * 16u)).first;
+    if format.factor_octets == 0u {
+        let scale = unpack_pair(stored.scales >> vec4u(octet / 4u % 2u * 16u)).first;
+        return Pair(scale, -f32(format.zero) * scale);
+    }
+    let scales = unpack_pair(stored.scales);
+    if format.zero == 0u {
+        let factors = stored.factors >> vec4u(octet / 4u % 2u * 16u);
+        return Pair(scales.first * vec4f(factors & vec4u(0xFFu)), -scales.second * vec4f((factors >> vec4u(8u)) & vec4u(0xFFu)));
+    }
+    let scale = scales.first * vec4f(bitcast<vec4i>(stored.factors << vec4u(24u - octet / 2u % 4u * 8u)) >> vec4u(24u));
     return Pair(scale, -f32(format.zero) * scale);
 }
 

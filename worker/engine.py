@@ -124,7 +124,7 @@ class Engine:
         try:
             if not self._launch() and self._scheduler.steps_in_flight:
                 self._collect()
-            while self.runner.has_outcomes:
+            while self.runner.flight.has_results:
                 self._collect()
         except (wgpu.GPUError, DeviceError) as error:
             shared_device.cache_clear()
@@ -136,12 +136,12 @@ class Engine:
         if self._process == os.getpid():
             self._failure = self._failure or DeviceError("The model has been unloaded.")
             self._scheduler.fail_all(self._failure)
-            self.runner.workspace.memory.close()
+            self.runner.close()
 
     def _launch(self) -> bool:
         # One long step ahead keeps the GPU busy; more would only delay newcomers and cancellations.
         backlog = self._scheduler.steps_in_flight > 1 and self._pace.queued_seconds > CHUNK_SECONDS / 10
-        step = self._scheduler.plan(self._pace.chunk_tokens) if self.runner.has_room and not backlog else None
+        step = self._scheduler.plan(self._pace.chunk_tokens) if self.runner.flight.has_room and not backlog else None
         if step:
             self.runner.launch(step)
             self._pace.launched(step, time.perf_counter())

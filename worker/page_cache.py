@@ -2,17 +2,32 @@
 
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
-from hashlib import blake2b
+from collections.abc import Callable, Iterable, Sequence
+from hashlib import sha256
+from itertools import takewhile
 
+from minicpm_runtime.worker.step import PAGE_TOKENS
+
+PAGE_BYTES = 4 * PAGE_TOKENS
 FIRST_PAGES = 256
 # Up to here the cache grows rather than forget. Past it, only running sequences make it grow.
 MEMORY_PAGES = 16_384
 
 
-def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by every token up to its end."""
-    return blake2b(previous + array("I", tokens).tobytes(), digest_size=16).digest()
+class PageKeys:
+    """Names each full page of a sequence by a digest of every token up to its end."""
+
+    def __init__(self) -> None:
+        self._digest = sha256()
+        self._keys: list[bytes] = []
+
+    def between(self, tokens: Sequence[int], first_page: int, end_page: int) -> list[bytes]:
+        if end_page > len(self._keys):
+            data = array("I", tokens[len(self._keys) * PAGE_TOKENS : end_page * PAGE_TOKENS]).tobytes()
+            for start in range(0, len(data), PAGE_BYTES):
+                self._digest.update(data[start : start + PAGE_BYTES])
+                self._keys.append(self._digest.digest())
+        return self._keys[first_page:end_page]
 
 
 class PageCache:
@@ -50,12 +65,13 @@ class PageCache:
         self._holders[page] = 1
         return page
 
-    def share(self, key: bytes) -> int | None:
-        page = self._pages.get(key)
-        if page is not None:
+    def share(self, keys: Iterable[bytes]) -> list[int]:
+        """Holds the pages of these keys, as far as the first that is missing."""
+        pages = [self._pages[key] for key in takewhile(self._pages.__contains__, keys)]
+        self._holders.update(pages)
+        for page in pages:
             self._idle.pop(page, None)
-            self._holders[page] += 1
-        return page
+        return pages
 
     def publish(self, page: int, key: bytes) -> None:
         """Offers a full page to others. It must never be written again."""
@@ -69,7 +85,7 @@ class PageCache:
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
-            del self._holders[page]
+            self._holders.pop(page)
             if page in self._keys:
                 self._idle[page] = None
             else:

@@ -3,7 +3,7 @@
 import secrets
 
 from minicpm_runtime.worker.job import Ending, Job, Steer
-from minicpm_runtime.worker.page_cache import PageCache, page_key
+from minicpm_runtime.worker.page_cache import PageCache, PageKeys
 from minicpm_runtime.worker.step import LAST_CHOSEN, PAGE_TOKENS, Choice, Span
 
 
@@ -24,7 +24,7 @@ class Sequence:
         self._sampling = job.sampling
         self._seed = secrets.randbits(64) if job.sampling.seed is None else job.sampling.seed
         self._allowed = job.allowed
-        self._keys: list[bytes] = []
+        self._keys = PageKeys()
         self._published = 0
         self._known_pages = 0
         self._counts_known = False
@@ -39,13 +39,13 @@ class Sequence:
 
     def reuse_prefix(self, cache: PageCache) -> None:
         """Skips pages that are cached. The last token is always computed, for its logits."""
-        while self.computed == len(self.pages) * PAGE_TOKENS < len(self.tokens) - PAGE_TOKENS:
-            page = cache.share(self._key(len(self.pages)))
-            if page is None:
-                return
-            self.pages.append(page)
-            self.computed += PAGE_TOKENS
+        if self.computed != len(self.pages) * PAGE_TOKENS:
+            return
+        keys = self._keys.between(self.tokens, len(self.pages), (len(self.tokens) - 1) // PAGE_TOKENS)
+        if shared := cache.share(keys):
+            self.pages += shared
             self._published = len(self.pages)
+            self.computed = len(self.pages) * PAGE_TOKENS
 
     def advance(self, count: int) -> Span:
         tokens = self.tokens[self.computed : self.computed + count] or [LAST_CHOSEN]
@@ -60,8 +60,9 @@ class Sequence:
 
     def publish(self, cache: PageCache) -> None:
         """The GPU works in order, so a page can be shared as soon as the step that fills it is planned."""
-        while (self._published + 1) * PAGE_TOKENS <= min(self.computed, len(self.tokens)):
-            cache.publish(self.pages[self._published], self._key(self._published))
+        full = min(self.computed, len(self.tokens)) // PAGE_TOKENS
+        for key in self._keys.between(self.tokens, self._published, full):
+            cache.publish(self.pages[self._published], key)
             self._published += 1
 
     def append(self, token: int) -> None:
@@ -88,9 +89,3 @@ class Sequence:
         self.epoch += 1
         self.computed = self._published = self._known_pages = 0
         self._counts_known = False
-
-    def _key(self, index: int) -> bytes:
-        while len(self._keys) <= index:
-            start = len(self._keys) * PAGE_TOKENS
-            self._keys.append(page_key(self._keys[-1] if start else b"", self.tokens[start : start + PAGE_TOKENS]))
-        return self._keys[index]

@@ -33,6 +33,8 @@ class Recorder:
         self.tokens.append(token)
         self.logprobs.append(logprobs)
         steer = self.steer(self.tokens)
+        if steer and steer.retract:
+            self.tokens.pop()
         self.tokens += steer.forced if steer else ()
         return steer
 

@@ -1,6 +1,8 @@
 """Small random models for tests, and the reference that holds a GGUF file's weights in transformers."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -89,10 +91,12 @@ def reference_model(gguf_path, device="cpu", dtype=None):
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
 
+    with ThreadPoolExecutor() as pool:
+        tensors = dict(zip(file.tensors, pool.map(partial(dequantised, file), file.tensors), strict=True))
     weights = {}
     for name in file.tensors:
         *block, part, _ = name.split(".")
-        weight = torch.from_numpy(dequantised(file, name)).to(device, dtype or torch.float32)
+        weight = torch.from_numpy(tensors.pop(name)).to(device, dtype or torch.float32)
         if part in ("attn_q", "attn_k"):  # GGUF interleaves the two halves of each head
             weight = weight.view(-1, shape.head_size // 2, 2, shape.hidden).transpose(1, 2).reshape(weight.shape)
         weights[(f"model.layers.{block[1]}." if block else "") + f"{REFERENCE_NAMES[part]}.weight"] = weight

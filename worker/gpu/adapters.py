@@ -52,11 +52,9 @@ def pick(adapters: Sequence[Description], wanted: str | None) -> int:
     if not adapters:
         raise DeviceError(f"No WebGPU adapter was found. {DRIVER_ADVICE}")
     labels = [f"{adapter['device']} ({adapter['backend_type']})" for adapter in adapters]
-    matches = [
-        index
-        for index, label in enumerate(labels)
-        if not wanted or (wanted == str(index) if wanted.isdigit() else wanted.lower() in label.lower())
-    ]
+    matches = [index for index, label in enumerate(labels) if (wanted or "").lower() in label.lower()]
+    if wanted in map(str, range(len(adapters))):
+        return int(wanted)
     if not matches:
         listed = "; ".join(f"{index}: {label}" for index, label in enumerate(labels))
         raise DeviceError(f"No adapter matches {wanted!r}. Give an index or part of a name from: {listed}.")

@@ -34,11 +34,12 @@ def tile(workspace: Workspace, step: Step) -> tuple[Tiling, int]:
     tile_workgroups = config.kv_heads * -(-way.tile_tokens * group // (shape.bands * shape.rows))
     tiles = [-(-len(span.tokens) // way.tile_tokens) for span in step.spans]
 
+    # Rounded down, since a few workgroups more than the GPU holds at once would take a whole round of their own.
     all_keys = tile_workgroups * sum(count * span.end for count, span in zip(tiles, step.spans, strict=True))
-    most_splits = max(1, workspace.buffers["split_weights"].size // (8 * config.heads * tokens))
+    wanted = max(way.workgroups * context // all_keys, -(-context // MAX_SPLIT_KEYS))
+    room = workspace.buffers["split_weights"].size // (8 * config.heads * tokens)
     round_keys = shape.slices * shape.keys
-    split_keys = max(min(-(-all_keys // way.workgroups), MAX_SPLIT_KEYS), -(-context // most_splits))
-    split_keys = -(-min(split_keys, context) // round_keys) * round_keys
+    split_keys = -(-context // (max(1, min(wanted, room)) * round_keys)) * round_keys
     return Tiling(shape, way.tile_tokens, sum(tiles), tile_workgroups, -(-context // split_keys)), split_keys
 
 

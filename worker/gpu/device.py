@@ -87,7 +87,7 @@ class Device:
         return self._kernels[key]
 
     def run(self, commands: Iterable[native.Command]) -> None:
-        native.submit(self.wgpu, native.encode(self.wgpu, commands))
+        native.submit(self.wgpu, native.finish(native.record(self.wgpu, commands)))
 
     def wait(self) -> None:
         native.wait(self.wgpu)

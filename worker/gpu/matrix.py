@@ -23,29 +23,29 @@ MAX_PIECE_QUADS = MAX_WORKGROUPS // 2  # a dispatch takes two pieces, and may gi
 class Format:
     planes: int
     high_bits: int = 0
-    scale_octets: int = 0
+    factor_octets: int = 0
     zero: int = 0
 
     def __str__(self) -> str:
-        return f"Format({self.planes}, {self.high_bits}, {self.scale_octets}, {self.zero})"
+        return f"Format({self.planes}, {self.high_bits}, {self.factor_octets}, {self.zero})"
 
     @property
     def quantised(self) -> bool:
-        return self.scale_octets > 0
+        return self.planes <= 2
 
     def stripe_words(self, width: int) -> int:
         octets = width // 8
-        scale_words = -(-octets // (self.scale_octets * (2 if self.zero else 1))) if self.quantised else 0
-        return self.planes * octets + self.high_bits * octets // 4 + scale_words
+        scaling_words = octets // 8 + octets // 32 if self.factor_octets else -(-octets // 8) * self.quantised
+        return self.planes * octets + self.high_bits * octets // 4 + scaling_words
 
 
 FORMATS = {
     "F32": Format(planes=8),
     "F16": Format(planes=4),
-    "Q8_0": Format(planes=2, scale_octets=4, zero=128),
-    "Q6_K": Format(planes=1, high_bits=2, scale_octets=2, zero=32),
-    "Q5_K": Format(planes=1, high_bits=1, scale_octets=4),
-    "Q4_K": Format(planes=1, scale_octets=4),
+    "Q8_0": Format(planes=2, zero=128),
+    "Q6_K": Format(planes=1, high_bits=2, factor_octets=2, zero=32),
+    "Q5_K": Format(planes=1, high_bits=1, factor_octets=4),
+    "Q4_K": Format(planes=1, factor_octets=4),
 }
 
 

@@ -25,10 +25,10 @@ def unchecked_shader(device: wgpu.GPUDevice, code: str) -> wgpu.GPUShaderModule:
     return GPUShaderModule("", libf.wgpuDeviceCreateShaderModuleTrusted(handle(device), descriptor, 0), device)
 
 
-def encode(
+def record(
     device: wgpu.GPUDevice, commands: Iterable[Command], copy: tuple[Handle, Handle, int] | None = None
 ) -> Handle:
-    """A command buffer of one compute pass, then one copy from source to destination."""
+    """An encoder that holds one compute pass, then one copy: source, destination and size."""
     set_pipeline = lib.wgpuComputePassEncoderSetPipeline
     set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
     dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
@@ -43,15 +43,19 @@ def encode(
     lib.wgpuComputePassEncoderRelease(compute)
     if copy:
         lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, copy[0], 0, copy[1], 0, copy[2])
+    return encoder
+
+
+def finish(encoder: Handle) -> Handle:
+    """The command buffer. wgpu does most of its work here, without the GIL."""
     try:
-        return libf.wgpuCommandEncoderFinish(encoder, null)
+        return ffi.gc(libf.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
     finally:
         lib.wgpuCommandEncoderRelease(encoder)
 
 
 def submit(device: wgpu.GPUDevice, command_buffer: Handle) -> int:
     index: int = libf.wgpuQueueSubmitForIndex(handle(device.queue), 1, [command_buffer])
-    lib.wgpuCommandBufferRelease(command_buffer)
     return index
 
 
@@ -66,7 +70,8 @@ class Readback:
     def __init__(self, device: wgpu.GPUDevice, buffer: wgpu.GPUBuffer) -> None:
         self._device = device
         self._buffer = buffer
-        self._submission = self._size = 0
+        self._size = buffer.size
+        self._submission = 0
         self._status: list[int] = []
         statuses = self._status
         self._callback = ffi.callback("WGPUBufferMapCallback", lambda status, *_: statuses.append(status))
@@ -75,12 +80,13 @@ class Readback:
             {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._callback},
         )
 
-    def launch(self, commands: Iterable[Command], source: wgpu.GPUBuffer, size: int) -> None:
-        target = handle(self._buffer)
-        self._submission = submit(self._device, encode(self._device, commands, (handle(source), target, size)))
-        self._size = size
+    def record(self, commands: Iterable[Command], source: wgpu.GPUBuffer) -> Handle:
+        return record(self._device, commands, (handle(source), handle(self._buffer), self._size))
+
+    def launch(self, command_buffer: Handle) -> None:
+        self._submission = submit(self._device, command_buffer)
         self._status.clear()
-        libf.wgpuBufferMapAsync(target, lib.WGPUMapMode_Read, 0, size, self._callback_info[0])
+        libf.wgpuBufferMapAsync(handle(self._buffer), lib.WGPUMapMode_Read, 0, self._size, self._callback_info[0])
 
     @property
     def ready(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import wgpu
 
 from minicpm_runtime.worker.gpu.device import BoundKernel
-from minicpm_runtime.worker.gpu.matrix import Matrix, Piece, piece_buffers, piece_parameters
+from minicpm_runtime.worker.gpu.matrix import FORMATS, Matrix, Piece, piece_buffers, piece_parameters
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.shapes import GemmShape, MatvecShape, Shape, largest_divisor
 from minicpm_runtime.worker.gpu.workspace import Buffers, Workspace
@@ -37,6 +37,8 @@ class Product:
         self._ending = ending
         self._normed = norm is not None
         self._buffers = {"input": workspace.buffers[source]} | ({"norm": norm} if norm else {}) | (buffers or {})
+        # Eight-bit weights are chosen for accuracy, and need no sum of their inputs, so those get twice the scales.
+        self._halves = int(all(piece.format == FORMATS["Q8_0"] for piece in matrix.pieces))
         self._passes: dict[Shape, list[Pass]] = {}
 
     def commands(self, tokens: int, shape: GemmShape | MatvecShape | None = None) -> list[Command]:
@@ -74,6 +76,7 @@ class Product:
             self._buffers,
             WIDTH=self.matrix.width,
             THREADS=largest_divisor(self.matrix.width // 32, STAGE_THREADS),
+            HALVES=self._halves,
             ending=self._ending,
             normed=self._normed,
             integer=integer,
@@ -89,6 +92,7 @@ class Product:
             **piece_parameters(pieces),
             **shape.parameters(),
             **more,
+            HALVES=self._halves,
             ending=self._ending,
             ALL_QUADS=self.matrix.quads,
             END_QUAD=pieces[-1].end_quad,

@@ -1,4 +1,4 @@
-"""Sends steps to the GPU, several ahead, and collects their outcomes in order."""
+"""Runs the scheduler's steps on the GPU."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,11 +8,12 @@ import numpy as np
 
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.attention import Tiling, tile
+from minicpm_runtime.worker.gpu.flight import Flight
 from minicpm_runtime.worker.gpu.llama import Extent, Llama
-from minicpm_runtime.worker.gpu.memory import READBACK, OutOfMemoryError
-from minicpm_runtime.worker.gpu.native import Command, Readback
+from minicpm_runtime.worker.gpu.memory import OutOfMemoryError
+from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.sampler import Sampler
-from minicpm_runtime.worker.gpu.step_buffer import OUTCOME, pack_step, unpack_outcomes
+from minicpm_runtime.worker.gpu.step_buffer import pack_step, unpack_outcomes
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.step import Choice, Outcome, Span, Step
 
@@ -26,22 +27,11 @@ class Runner:
         self.sampler = Sampler(workspace)
         self._plan = lru_cache(PLANS_KEPT)(self._make_plan)
         self._serial = 0
-        memory = workspace.memory
-        self._idle = [
-            Readback(memory.device.wgpu, memory.allocate(workspace.buffers["outcomes"].size, READBACK))
-            for _ in range(workspace.tuning.steps_in_flight)
-        ]
-        self._in_flight: deque[tuple[Readback, int, list[Choice]]] = deque()
-
-    @property
-    def has_room(self) -> bool:
-        return bool(self._idle)
-
-    @property
-    def has_outcomes(self) -> bool:
-        return bool(self._in_flight) and self._in_flight[0][0].ready
+        self.flight = Flight(workspace.memory, workspace.buffers["outcomes"], workspace.tuning.steps_in_flight)
+        self._awaited: deque[tuple[int, list[Choice]]] = deque()
 
     def grow_cache(self, pages: int) -> bool:
+        self.flight.drop_ahead()
         self._plan.cache_clear()
         try:
             for layer in self.model.layers:
@@ -70,16 +60,16 @@ class Runner:
     def launch(self, step: Step) -> None:
         choices = [span.choice for span in step.spans if span.choice]
         logprobs = any(choice.top_logprobs is not None for choice in choices)
-        plan = self._plan(Extent(step.tokens, len(choices), self.describe(step)), logprobs)
-        readback = self._idle.pop()
-        readback.launch(plan, self.workspace.buffers["outcomes"], OUTCOME.size * max(len(choices), 1))
-        self._in_flight.append((readback, self._serial, choices))
+        self.flight.launch(self._plan(Extent(step.tokens, len(choices), self.describe(step)), logprobs))
+        self._awaited.append((self._serial, choices))
 
     def collect(self) -> list[Outcome]:
         """Waits for the oldest step, and gives an outcome for each of its choices."""
-        readback, serial, choices = self._in_flight.popleft()
-        self._idle.append(readback)
-        return unpack_outcomes(readback.read(), serial, choices)
+        return unpack_outcomes(self.flight.collect(), *self._awaited.popleft())
+
+    def close(self) -> None:
+        self.flight.close()
+        self.workspace.memory.close()
 
     def _make_plan(self, extent: Extent, logprobs: bool) -> list[Command]:
         commands = self.model.commands(extent)

@@ -48,7 +48,7 @@ class GemmShape(Shape):
 
     def fitted(self, width: int, limits: Limits) -> Self:
         blocks = width // (32 if self.arithmetic == "staged" else 8)
-        block_bytes = 144 * self.quads * self.row_threads + 40 * self.tokens * self.token_threads + 96
+        block_bytes = 160 * self.quads * self.row_threads + 40 * self.tokens * self.token_threads + 96
         return replace(self, depth=largest_divisor(blocks, min(self.depth, limits.workgroup_bytes // block_bytes)))
 
 

@@ -28,15 +28,16 @@ class Tuning:
     def product(self, tokens: int, quads: int, quantised: bool) -> GemmShape | MatvecShape:
         if quantised and self._integer_dots:
             return self._integer_product(tokens, quads)
-        if tokens == 1:
-            return MatvecShape("float", 1, 1, 1, 128, 2)
-        if tokens <= 4:
-            return MatvecShape("float", 2 if tokens == 2 else 4, 2, 1, 64, 2)
-        if tokens <= 32:
-            return MatvecShape("float", 8, 1, 2, 64, 2)
+        tall = quads > 1024
+        if tokens <= 2:
+            return MatvecShape("float", tokens, 1, 1, 64 if tall else 288, 3)
+        if tokens <= 8 and not tall:
+            return MatvecShape("float", 4, 1, 1, 96, 2)
+        if tokens <= (64 if tall else 128):
+            return MatvecShape("float", 4, 2 if tall else 1, 2, 32, 2)
         if tokens * quads < 256 * 1024:
             return GemmShape("float", 4, 1, 16, 8, 4)
-        return GemmShape("float", 8, 2, 16, 8, 2)
+        return GemmShape("float", 8, 2, 16, 8, 1) if tall else GemmShape("float", 8, 1, 16, 8, 2)
 
     def _integer_product(self, tokens: int, quads: int) -> GemmShape | MatvecShape:
         tall = quads > 1024

@@ -1,0 +1,20 @@
+import pytest
+
+from minicpm_runtime.worker.engine import Hardware
+from minicpm_runtime.worker.gpu.device import Limits, shared_device
+from minicpm_runtime.worker.gpu.memory import Memory
+from minicpm_runtime.worker.options import EngineOptions
+from support.standins import tiny_model
+
+
+@pytest.fixture
+def memory():
+    """On a device with WebGPU's default limits."""
+    memory = Memory(shared_device(Hardware.detect(EngineOptions()).adapter.handle, Limits(), True))
+    yield memory
+    memory.close()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("tiny") / "model.gguf", "Q4_K_M")

@@ -1,0 +1,76 @@
+"""The attention and merge kernels against float64."""
+
+import numpy as np
+import pytest
+
+from minicpm_runtime.worker.gpu.attention import Attention, tile
+from minicpm_runtime.worker.gpu.shapes import AttentionShape
+from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Split, Tuning
+from minicpm_runtime.worker.step import Span, Step, pages_for
+from support.engines import relative_error
+from support.operations import cache_views, describe, get, put, workspace_for
+
+
+def fixed(*way):
+    tuning = SoftwareTuning()
+    tuning.attention = lambda *_: Split(AttentionShape(*way[:5]), *way[5:])
+    return tuning
+
+
+def attend(memory, tuning, heads, kv_heads, head_size, spans):
+    """The worst error of any token, and the number of splits. A span is a position and a length."""
+    random = np.random.default_rng(0)
+    workspace = workspace_for(memory, tuning, heads=heads, kv_heads=kv_heads, head_size=head_size, context=131_072)
+    total_pages = sum(pages_for(position + length) for position, length in spans)
+    unused_pages = random.permutation(total_pages).tolist()
+    # What an earlier sequence left in a page must never show.
+    cache = np.full(total_pages * 32 * kv_heads * head_size, np.nan, np.float16)
+    table = np.zeros((len(spans), workspace.table_pages), np.uint32)
+    step, queries, expected = Step(), [], []
+    for slot, (position, length) in enumerate(spans):
+        end = position + length
+        table[slot, : pages_for(end)] = [unused_pages.pop() for _ in range(pages_for(end))]
+        step.spans.append(Span(slot, position, [0] * length, table[slot], 0))
+        k, v = random.normal(size=(2, end, kv_heads, head_size)).astype(np.float16)
+        for view, values in zip(cache_views(cache, workspace.config), (k, v), strict=True):
+            view[table[slot, np.arange(end) // 16], :, np.arange(end) % 16] = values.reshape(end, kv_heads, -1, 8)
+        q = random.normal(0, 0.4, (length, kv_heads, heads // kv_heads, head_size)).astype(np.float32)
+        scores = np.einsum("thgd,khd->thgk", q.astype(float), k.astype(float))
+        visible = np.arange(end) <= np.arange(position, end)[:, None, None, None]
+        weights = np.exp2(scores - scores.max(-1, keepdims=True)) * visible
+        expected += list(np.einsum("thgk,khd->thgd", weights / weights.sum(-1, keepdims=True), v.astype(float)))
+        queries += list(q)
+
+    put(workspace, "queries", queries)
+    put(workspace, "page_table", table, np.uint32)
+    for poisoned in ("attended", "split_sums", "split_weights"):
+        put(workspace, poisoned, np.full(workspace.buffers[poisoned].size // 4, np.nan))
+    tiling, split_keys = tile(workspace, step)
+    describe(workspace, step, tiling.tile_tokens, tiling.splits, split_keys)
+    attention = Attention(workspace, memory.upload(cache))
+    memory.device.run(attention.commands(step.tokens, tiling))
+    found = get(workspace, "attended", *np.shape(expected))
+    return np.max([relative_error(*pair) for pair in zip(found, expected, strict=True)]), tiling.splits
+
+
+@pytest.mark.parametrize(
+    ("tuning", "sizes", "spans", "split"),
+    [
+        (SoftwareTuning(), (9, 3, 64), [(0, 37), (50, 1)], False),
+        (fixed(1, 1, 4, 16, 2, 1, 1), (2, 2, 32), [(0, 1), (15, 2), (130, 1)], False),
+        (fixed(2, 2, 2, 32, 1, 1, 200), (8, 1, 128), [(0, 1), (1201, 1), (62, 4)], True),
+        (fixed(2, 4, 1, 32, 1, 2, 400), (6, 2, 64), [(91, 41), (0, 9)], True),
+        (fixed(2, 2, 1, 32, 1, 3, 1), (2, 1, 256), [(20, 17)], False),
+        (Tuning(), (16, 2, 128), [(100, 1), (7, 1)], False),
+        (Tuning(), (16, 2, 128), [(200, 21)], True),
+    ],
+)
+def test_attention_matches_float64(memory, tuning, sizes, spans, split):
+    error, splits = attend(memory, tuning, *sizes, spans)
+    assert error < 1e-5
+    assert (splits > 1) == split
+
+
+def test_attention_over_a_full_window(memory):
+    error, _ = attend(memory, SoftwareTuning(), 3, 1, 32, [(131_070, 2)])
+    assert error < 1e-4

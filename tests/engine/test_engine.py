@@ -1,0 +1,228 @@
+"""The engine as a whole, on a real device."""
+
+import gc
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import wgpu
+
+from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
+from minicpm_runtime.worker.engine import Engine, check_fit
+from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.worker.gpu import self_test
+from minicpm_runtime.worker.gpu.device import Limits
+from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
+from minicpm_runtime.worker.job import Job, Steer
+from minicpm_runtime.worker.options import EngineOptions
+from support.divergence import log_softmax, reference_logits
+from support.engines import Recorder, finish, generate, loaded
+from support.standins import reference_model
+
+NEAR_TIE = 0.02
+
+
+class RunsAhead(SoftwareTuning):
+    steps_in_flight = 3
+    max_tokens = 128
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    with loaded(tiny, tuning=RunsAhead()) as engine:
+        yield engine
+
+
+def tokens(seed, count):
+    return random.Random(seed).choices(range(1000), k=count)
+
+
+def test_cached_batched_and_cancelled_runs_match_the_reference_except_at_near_ties(engine, tiny):
+    dice, model = random.Random(0), reference_model(tiny)
+    histories, jobs = [tokens(0, 70)], []
+    for seed in range(24):
+        prompt = dice.choice(histories)[: dice.randrange(20, 200)] + tokens(seed, dice.choice([0, 5, 40]))
+        jobs.append(Job(prompt, Recorder(), max_tokens=dice.randrange(1, 20), top_logprobs=0))
+        engine.submit(jobs[-1])
+        for _ in range(dice.choice([0, 1, 8])):
+            engine.step()
+        earlier = dice.choice(jobs)
+        histories.append(earlier.prompt + earlier.listener.tokens)
+        if seed % 4 == 0:
+            engine.cancel(dice.choice(jobs[-2:]))
+    finish(engine)
+    assert {ending for job in jobs for ending in job.listener.endings} == {"cancelled", "max_tokens"}
+    assert sum(bool(job.listener.cached) for job in jobs) > 12
+    for job in jobs:
+        reply = job.listener
+        expected = log_softmax(reference_logits(model, job.prompt + reply.tokens))[len(job.prompt) - 1 : -1]
+        chosen = expected[np.arange(len(reply.tokens)), reply.tokens]
+        assert (expected.max(-1) - chosen < NEAR_TIE).all()
+        np.testing.assert_allclose([each.chosen for each in reply.logprobs], chosen, atol=0.01)
+
+
+def test_a_seed_gives_one_reply_alone_or_in_a_batch(engine):
+    def job(seed):
+        return Job(tokens(1, 9), Recorder(), Sampling(temperature=1, top_p=0.9, seed=seed), 12)
+
+    jobs = [job(seed) for seed in (5, -6, 2**70, None, None)]
+    for each in jobs:
+        engine.submit(each)
+    finish(engine)
+    assert len({tuple(each.listener.tokens) for each in jobs}) == 5
+    assert generate(engine, jobs[0].prompt, 12, sampling=jobs[0].sampling).tokens == jobs[0].listener.tokens
+
+
+def test_steps_dropped_by_a_steer_leave_no_mark_on_the_penalties(engine):
+    sampling = Sampling(presence_penalty=100)
+    plain = generate(engine, tokens(2, 9), 30, sampling=sampling).tokens
+    assert len(set(plain)) == 30
+    steered = generate(
+        engine, tokens(2, 9), 30, lambda reply: Steer() if len(reply) % 5 == 0 else None, sampling=sampling
+    )
+    assert steered.tokens == plain
+
+
+def test_the_cache_keeps_its_contents_as_it_grows(tiny):
+    with loaded(tiny) as engine:
+        first = generate(engine, tokens(3, 100), 5)
+        held = engine.memory().held_bytes
+        assert engine.runner.grow_cache(1024)
+        assert engine.memory().held_bytes > held
+        again = generate(engine, tokens(3, 100), 5)
+    assert (again.cached, again.tokens) == (96, first.tokens)
+    assert engine.memory().held_bytes == 0
+
+
+def test_decoding_creates_nothing(engine, monkeypatch):
+    generate(engine, tokens(4, 9), 3)
+    device = engine.runner.workspace.memory.device.wgpu
+    for name in ("create_buffer", "create_bind_group", "create_compute_pipeline"):
+        monkeypatch.delattr(type(device), name)
+    assert len(generate(engine, tokens(5, 9), 60).tokens) == 60
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"prompt": []},
+        {"prompt": [1024]},
+        {"prompt": [-1]},
+        {"prompt": [1], "sampling": Sampling(logit_bias={1024: 1})},
+        {"prompt": [1], "top_logprobs": 21},
+        {"prompt": [1], "max_tokens": 0},
+    ],
+)
+def test_what_would_become_a_bad_index_is_refused(engine, job):
+    with pytest.raises(InvalidRequestError):
+        engine.submit(Job(listener=Recorder(), **job))
+
+
+def test_a_prompt_is_refused_and_never_cut(engine):
+    with pytest.raises(ContextOverflowError, match="4096 tokens > 4095"):
+        engine.submit(Job([1] * 4096, Recorder()))
+
+
+def test_the_budget_sets_the_window_or_refuses_the_model(tiny):
+    file = GgufFile.open(tiny)
+    with pytest.raises(DeviceError, match=r"needs (\d+) MB of GPU memory, and 1 MB is available") as refusal:
+        check_fit(file, EngineOptions(gpu_memory_mb=1))
+    needed = int(str(refusal.value).split("needs ")[1].split()[0])
+    with loaded(tiny, gpu_memory_mb=needed) as engine:
+        assert 512 <= engine.context_window < 4096
+        assert generate(engine, tokens(6, engine.context_window - 3), 100).endings == ["context"]
+        assert engine.memory().held_bytes <= needed << 20
+
+
+def test_a_buffer_limit_that_is_too_small_is_refused_with_both_sizes(tiny):
+    with (
+        pytest.raises(DeviceError, match=r"buffer of [\d,]+ bytes.* allows 65,536"),
+        loaded(tiny, limits=Limits(65_536)),
+    ):
+        pass
+
+
+def test_a_cancelled_load_frees_its_memory(tiny):
+    def cancel(loaded, total):
+        if loaded > total / 2:
+            raise KeyboardInterrupt
+
+    def buffers():
+        return wgpu.diagnostics.object_counts.get_dict()["Buffer"]["count"]
+
+    before = buffers()
+    with pytest.raises(KeyboardInterrupt):
+        Engine.load(GgufFile.open(tiny), EngineOptions(), cancel)
+    gc.collect()
+    assert buffers() <= before
+
+
+def test_an_adapter_that_computes_wrongly_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr(self_test.Product, "commands", lambda *_: [])
+    with pytest.raises(DeviceError, match="quantised product wrong"), loaded(tiny):
+        pass
+
+
+def test_device_loss_ends_each_job_once_and_a_new_load_works(tiny):
+    with loaded(tiny, tuning=RunsAhead(), limits=Limits(workgroup_threads=512)) as engine:
+        expected = generate(engine, [1, 2], 4).tokens
+        jobs = [Job([1, 2], Recorder(), max_tokens=100) for _ in range(2)]
+        for job in jobs:
+            engine.submit(job)
+        for _ in range(6):
+            engine.step()
+        engine.runner.workspace.memory.device.wgpu.destroy()
+        with pytest.raises(DeviceLostError):
+            finish(engine)
+    assert [[type(ending) for ending in job.listener.endings] for job in jobs] == [[DeviceLostError]] * 2
+    with loaded(tiny, limits=Limits(workgroup_threads=512)) as engine:
+        assert generate(engine, [1, 2], 4).tokens == expected
+
+
+def test_a_reload_uses_the_same_device(tiny):
+    with loaded(tiny) as first, loaded(tiny) as second:
+        assert first.runner.workspace.memory.device is second.runner.workspace.memory.device
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_a_clear_error(engine, tiny):
+    def child():
+        for use in (engine.step, lambda: check_fit(GgufFile.open(tiny), EngineOptions())):
+            with pytest.raises(DeviceError, match="fork"):
+                use()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+SUBGROUP_CHECK = """
+import sys
+import numpy as np
+from minicpm_runtime.worker.gpu.device import Limits
+from minicpm_runtime.worker.gpu.tuning import Tuning
+from support.engines import loaded, logits_along
+
+with loaded(sys.argv[1], tuning=Tuning(), limits=Limits()) as engine:
+    assert not engine.runner.workspace.memory.device.wgpu.features - {"core-features-and-limits"}
+    np.save(sys.argv[2], logits_along(engine, list(range(300, 306)), [1] * 6))
+    print(engine.adapter.name)
+"""
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_gpu_kernels_need_no_feature_and_no_subgroup_size(tiny, tmp_path, lanes):
+    """Lavapipe's subgroup is as wide as its vectors. The device has default limits, no f16 and no subgroups."""
+    environment = os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(32 * lanes), "PYTHONPATH": str(Path(__file__).parents[1])}
+    command = [sys.executable, "-c", SUBGROUP_CHECK, tiny, tmp_path / "logits.npy"]
+    adapter = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert "llvmpipe" not in adapter or f"{32 * lanes} bits" in adapter
+    expected = reference_logits(reference_model(tiny), list(range(300, 306)))
+    assert np.linalg.norm(np.load(tmp_path / "logits.npy") - expected) < 0.02 * np.linalg.norm(expected)

@@ -1,0 +1,31 @@
+import pytest
+
+from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.worker.pace import Pace
+from minicpm_runtime.worker.step import Span, Step
+from support.standins import TINY
+
+CONFIG = LlamaConfig(**TINY | {"layers": 42, "hidden": 2048, "ffn": 6144, "heads": 16, "head_size": 128})
+
+
+def read_a_long_prompt(multiplications_per_second):
+    """Each chunk's size and duration, on a simulated adapter."""
+    pace, position, now, chunks = Pace(CONFIG, 1024, 1e12), 0, 0.0, []
+    while position < 32_000:
+        tokens = pace.chunk_tokens(position)
+        seconds = 0.002 + tokens * (2e9 + 42 * 2048 * 6 * (position + tokens / 2)) / multiplications_per_second
+        pace.launched(Step([Span(0, position, [0] * tokens, [], 0)]), now)
+        now += seconds
+        pace.done(now)
+        position += tokens
+        chunks.append((tokens, seconds))
+    return chunks
+
+
+@pytest.mark.parametrize("speed", [5e11, 3e12, 3e13])
+def test_submissions_stay_short(speed):
+    assert max(seconds for _, seconds in read_a_long_prompt(speed)) < 0.5
+
+
+def test_a_fast_gpu_soon_gets_whole_chunks():
+    assert [tokens for tokens, _ in read_a_long_prompt(3e13)[2:6]] == [1024] * 4

@@ -1,0 +1,157 @@
+"""The repack, stage, mat-vec, GEMM and embed kernels against float64."""
+
+import numpy as np
+import pytest
+
+from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.worker.gpu.llama import rope_frequencies
+from minicpm_runtime.worker.gpu.matrix import FORMATS, Uploader, interleaved, piece_buffers, piece_parameters, stacked
+from minicpm_runtime.worker.gpu.product import Product
+from minicpm_runtime.worker.gpu.shapes import GemmShape, MatvecShape
+from minicpm_runtime.worker.step import LAST_CHOSEN, Choice, Span, Step
+from support.engines import relative_error
+from support.operations import cache_views, describe, get, put, random_rows, rms_norm, workspace_for
+
+QUANTISED = [name for name, format in FORMATS.items() if format.quantised]
+ROW_PER_THREAD = MatvecShape("float", 1, 1, 16, 1, 1)
+FLOAT_SHAPES = [ROW_PER_THREAD, MatvecShape("float", 2, 2, 2, 48, 2), GemmShape("float", 2, 2, 4, 8, 2)]
+INTEGER_SHAPES = [
+    MatvecShape("rounded", 1, 1, 1, 96, 1),
+    MatvecShape("staged", 2, 1, 2, 8, 1),
+    GemmShape("staged", 2, 1, 8, 4, 2),
+]
+CASES = [(type, shape) for type in FORMATS for shape in FLOAT_SHAPES[:1]]
+CASES += [(type, shape) for type in ("F16", "Q6_K") for shape in FLOAT_SHAPES[1:]]
+CASES += [(type, shape) for type in QUANTISED for shape in INTEGER_SHAPES]
+
+
+def prompt(tokens, position=0, pages=range(64)):
+    return Step([Span(0, position, [0] * tokens, pages, 0)])
+
+
+def as_the_kernel_sees(x, shape, type="Q4_K"):
+    """Integer arithmetic rounds its inputs, so the reference does too: the comparison can then be as tight."""
+    if shape.arithmetic == "float":
+        return x
+    groups = x.reshape(-1, 8 if shape.arithmetic == "rounded" else 16 if type == "Q8_0" else 32)
+    unit = np.abs(groups).max(-1, keepdims=True) / 127
+    return (np.round(groups / unit) * unit).reshape(x.shape)
+
+
+def normal(random, *shape):
+    return random.normal(size=shape).astype(np.float32).astype(float)
+
+
+@pytest.mark.parametrize(("type", "shape"), CASES, ids=str)
+def test_a_product_is_added_to_the_residual(memory, type, shape):
+    random = np.random.default_rng(0)
+    tokens, count, width = 19, 148, 768 if type.endswith("_K") else 672
+    workspace = workspace_for(memory, hidden=count, ffn=width)
+    rows, weights = random_rows(random, type, count, width)
+    x, before = normal(random, tokens, width), normal(random, tokens + 1, count)
+    put(workspace, "gated", x)
+    put(workspace, "residual", before)
+    describe(workspace, prompt(tokens))
+    product = Product(workspace, Uploader(memory).matrix([rows]), "gated", "residual")
+    memory.device.run(product.commands(tokens, shape))
+    added = get(workspace, "residual", tokens + 1, count) - before
+    assert relative_error(added[:tokens], as_the_kernel_sees(x, shape, type) @ weights.T) < 2e-4
+    assert not added[tokens].any()
+
+
+@pytest.mark.parametrize("shape", FLOAT_SHAPES + INTEGER_SHAPES, ids=str)
+def test_norm_and_gate_hold_with_values_past_f16(memory, shape):
+    random = np.random.default_rng(1)
+    tokens, hidden, ffn = 5, 256, 96
+    workspace = workspace_for(memory, hidden=hidden, ffn=ffn)
+    (gate_rows, gate), (up_rows, up) = (random_rows(random, "Q4_K", ffn, hidden) for _ in "gu")
+    x, norm = normal(random, tokens, hidden), 2000 * normal(random, hidden)
+    x[0, 7] = 4000
+    put(workspace, "residual", x)
+    describe(workspace, prompt(tokens))
+    matrix = Uploader(memory).matrix([interleaved(gate_rows, up_rows)])
+    product = Product(workspace, matrix, "residual", "gated", memory.upload(norm.astype(np.float32)))
+    memory.device.run(product.commands(tokens, shape))
+    normed = as_the_kernel_sees(rms_norm(x, norm, 1e-6), shape)
+    gates = normed @ gate.T
+    expected = gates * np.exp(-np.logaddexp(0, -gates)) * (normed @ up.T)
+    assert gates.min() < -200
+    assert np.abs(expected).max() > 80_000
+    for found_row, expected_row in zip(get(workspace, "gated", tokens, ffn), expected, strict=True):
+        assert relative_error(found_row, expected_row) < 2e-4
+
+
+def test_gate_and_up_may_differ_in_type():
+    random = np.random.default_rng(2)
+    (gate_rows, gate), (up_rows, up) = (random_rows(random, type, 8, 256) for type in ("Q4_K", "F16"))
+    joined = interleaved(gate_rows, up_rows).read(4, 8).view(np.float32)
+    np.testing.assert_array_equal(joined, np.stack([gate, up], 1).reshape(16, -1)[4:12])
+
+
+@pytest.mark.parametrize("shape", INTEGER_SHAPES, ids=str)
+def test_rounding_does_not_hide_a_nan(memory, shape):
+    random = np.random.default_rng(3)
+    workspace = workspace_for(memory, hidden=148, ffn=768)
+    x = normal(random, 2, 768)
+    x[1, 300] = np.nan
+    put(workspace, "gated", x)
+    describe(workspace, prompt(2))
+    product = Product(
+        workspace, Uploader(memory).matrix([random_rows(random, "Q4_K", 148, 768)[0]]), "gated", "residual"
+    )
+    memory.device.run(product.commands(2, shape))
+    assert np.isnan(get(workspace, "residual", 2, 148)).any(axis=1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("shape", [FLOAT_SHAPES[1], INTEGER_SHAPES[2]], ids=str)
+def test_embedding_and_rope_fill_the_queries_and_the_cache(memory, shape):
+    random = np.random.default_rng(4)
+    workspace = workspace_for(memory, heads=6, kv_heads=2, head_size=32, vocab=301, context=131_072)
+    config, uploader = workspace.config, Uploader(memory)
+    table_rows, table = random_rows(random, "Q5_K", 301, 256)
+    parts, weights = zip(
+        *(random_rows(random, *each, 256) for each in (("Q4_K", 192), ("Q8_0", 64), ("Q6_K", 64))), strict=True
+    )
+    ids, positions = [300, 7, 2, 123, 45], [0, 1, 131_055, 131_056, 131_057]
+    pages = {0: 2, 8190: 0, 8191: 3}
+    describe(workspace, Step([Span(0, 0, ids[:2], pages, 0), Span(3, 131_055, [LAST_CHOSEN, *ids[3:]], pages, 0)]))
+    put(workspace, "last_chosen", [9, 9, 9, ids[2]], np.uint32)
+    pieces = uploader.matrix([table_rows]).pieces
+    buffers = piece_buffers(pieces) | {"frequencies": memory.upload(rope_frequencies(config))}
+    embed = workspace.bind("embed", buffers, **piece_parameters(pieces), THREADS=16)
+    cache, norm = memory.allocate(4 * 16 * 256), normal(random, 256)
+    matrix = uploader.matrix(stacked(*parts))
+    product = Product(
+        workspace, matrix, "residual", "attention", memory.upload(norm.astype(np.float32)), {"cache": cache}
+    )
+    memory.device.run([embed.over(5), *product.commands(5, shape)])
+
+    np.testing.assert_allclose(get(workspace, "residual", 5, 256), table[ids], atol=1e-7)
+    x = as_the_kernel_sees(rms_norm(table[ids], norm, 1e-6), shape)
+    q, k, v = ((x @ each.T).reshape(5, -1, 32) for each in weights)
+    turn = np.exp(1j * np.outer(positions, 5e6 ** -(np.arange(16) / 16)))[:, None]
+    q, k = ((each.view(complex) * turn).view(float) for each in (q, k))
+    assert relative_error(get(workspace, "queries", 5, 6, 32), q * np.log2(np.e) / np.sqrt(32)) < 5e-4
+    for view, expected in zip(cache_views(np.frombuffer(memory.read(cache), np.float16), config), (k, v), strict=True):
+        found = np.array([view[pages[at // 16], :, at % 16].reshape(2, 32) for at in positions])
+        assert relative_error(found, expected) < 1e-3
+        assert np.count_nonzero(view) == np.count_nonzero(found)
+
+
+@pytest.mark.parametrize("quads", [65_535, 65_536, 200_001])
+def test_more_rows_than_one_dispatch_has_workgroups(memory, quads):
+    random = np.random.default_rng(5)
+    count = 4 * quads - 1
+    workspace = workspace_for(memory, hidden=32)
+    rows, weights = random_rows(random, "Q8_0", count, 32)
+    x = normal(random, 3, 32)
+    put(workspace, "residual", x)
+    describe(workspace, Step([Span(0, 0, [0, 0, 0], [0], 0, Choice(Sampling(), 0))]))
+    logits = memory.upload(np.full(4 * quads + 8, 7, np.float32))
+    product = Product(workspace, Uploader(memory).matrix([rows]), "residual", "logits", buffers={"logits": logits})
+    commands = product.commands(1, MatvecShape("float", 1, 1, 1, 1, 1))
+    memory.device.run(commands)
+    found = np.frombuffer(memory.read(logits), np.float32)
+    assert sum(command[3] for command in commands) == quads
+    assert relative_error(found[:count], weights @ x[2]) < 1e-5
+    assert (found[4 * quads :] == 7).all()

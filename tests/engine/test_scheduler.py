@@ -1,0 +1,201 @@
+"""The scheduler and the page cache, on a model in plain Python that reads its context through the pages it is given."""
+
+import random
+import zlib
+from collections import deque
+
+import numpy as np
+import pytest
+
+from minicpm_runtime.errors import DeviceError, OverloadedError
+from minicpm_runtime.worker.job import Job, Steer
+from minicpm_runtime.worker.page_cache import PageCache
+from minicpm_runtime.worker.scheduler import DECODE_STEPS_PER_CHUNK, MAX_WAITING, Scheduler
+from minicpm_runtime.worker.step import LAST_CHOSEN, SLOTS, Outcome
+from support.engines import Recorder
+
+MASK = np.array([0b10], np.uint32)
+
+
+def next_token(context, masked=False):
+    return 1 if masked else zlib.crc32(bytes(context)) % 200
+
+
+class Machine:
+    """Any page that is lost, shared too early or overwritten changes the tokens that follow."""
+
+    def __init__(self, pages=4096, window=100_000, chunk=40, depth=3, grows_to=None):
+        self.cache = PageCache(pages, lambda capacity: capacity <= (grows_to or pages))
+        self.scheduler = Scheduler(self.cache, window)
+        self.chunk, self.depth = chunk, depth
+        self.cells, self.tables, self.last_chosen = {}, {}, {}
+        self.outcomes = deque()
+        self.computed = 0
+
+    def submit(self, prompt, max_tokens, steer=lambda reply: None):
+        job = Job(prompt, Recorder(steer), max_tokens=max_tokens)
+        self.scheduler.submit(job)
+        return job
+
+    def step(self):
+        step = self.scheduler.plan(lambda _: self.chunk) if len(self.outcomes) < self.depth else None
+        if step:
+            self.outcomes.append(self.compute(step))
+        elif self.outcomes:
+            self.scheduler.deliver(self.outcomes.popleft())
+        assert sum(self.cache.counts()) == self.cache.capacity
+
+    def compute(self, step):
+        self.computed += step.tokens
+        for span in step.spans:
+            table = self.tables[span.slot] = self.tables.get(span.slot, [])[: span.known_pages]
+            table += span.pages[span.known_pages :]
+            for position, token in enumerate(span.tokens, span.position):
+                self.cells[table[position // 16], position % 16] = (
+                    self.last_chosen[span.slot] if token == LAST_CHOSEN else token
+                )
+        outcomes = []
+        for span in (span for span in step.spans if span.choice):
+            context = [self.cells[self.tables[span.slot][at // 16], at % 16] for at in range(span.end)]
+            self.last_chosen[span.slot] = next_token(context, span.choice.allowed is not None)
+            outcomes.append(Outcome(self.last_chosen[span.slot]))
+        return outcomes
+
+    def finish(self):
+        for _ in range(100_000):
+            if not self.scheduler.busy:
+                assert self.cache.counts()[2] == 0
+                return
+            self.step()
+        pytest.fail("the scheduler never became idle")
+
+    def run(self, prompt, max_tokens=1):
+        job = self.submit(prompt, max_tokens)
+        self.finish()
+        return job.listener
+
+
+def steering(reply):
+    """Stops, forces, masks and retracts by turns, as a constrained reply does."""
+    return {
+        0: Steer(stop=True),
+        2: Steer(forced=[7, 8, 9]),
+        3: Steer(forced=[5] * 20, allowed=MASK),
+        4: Steer(allowed=MASK),
+        5: Steer(retract=True, allowed=MASK),
+        6: Steer(retract=True, forced=[3]),
+    }.get(reply[-1] % 40)
+
+
+def alone(prompt, max_tokens, steer):
+    reply, masked = [], False
+    while len(reply) < max_tokens:
+        reply.append(next_token(prompt + reply, masked))
+        answer = steer(reply) or Steer()
+        if answer.stop:
+            break
+        reply = reply[: len(reply) - answer.retract] + list(answer.forced)
+        masked = answer.allowed is not None
+    return reply
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(seed):
+    dice = random.Random(seed)
+    machine = Machine(pages=dice.choice([14, 30, 300]), chunk=dice.choice([8, 40, 128]), depth=dice.choice([1, 3]))
+    histories = [list(dice.randbytes(dice.randrange(1, 70))) for _ in range(3)]
+    jobs = []
+    for _ in range(60):
+        history = dice.choice(histories)
+        prompt = history[: dice.choice([120, dice.randrange(1, 120)])] + list(dice.randbytes(dice.choice([0, 3, 20])))
+        jobs.append(machine.submit(prompt, dice.randrange(1, 50), dice.choice([steering, lambda reply: None])))
+        for _ in range(dice.choice([0, 0, 3, 40])):
+            machine.step()
+        earlier = dice.choice(jobs)
+        histories.append(earlier.prompt + earlier.listener.tokens)
+        if dice.random() < 0.2:
+            machine.scheduler.cancel(earlier)
+    machine.finish()
+    for job in jobs:
+        (ending,) = job.listener.endings
+        expected = alone(job.prompt, job.max_tokens, job.listener.steer)
+        assert job.listener.tokens == expected[: len(job.listener.tokens) if ending == "cancelled" else None]
+    assert any(job.listener.cached for job in jobs)
+
+
+def test_side_requests_do_not_evict_a_conversation():
+    machine = Machine(chunk=1024)
+    conversation = list(random.Random(0).randbytes(20_000))
+    conversation += machine.run(conversation, 40).tokens
+    for side in range(5):
+        machine.run([side] * 3000)
+    machine.computed = 0
+    assert machine.run(conversation + [1] * 50).cached > len(conversation) - 16
+    assert machine.computed < 50 + 16
+
+
+def test_the_least_recently_used_conversation_is_evicted_from_its_end():
+    machine = Machine(pages=12)
+    first, second = [1] * 65, [2] * 65
+    for prompt in (first, second, first, [3] * 90):
+        machine.run(prompt)
+    assert machine.run(first).cached == 64
+    assert machine.run(second).cached == 32
+
+
+def test_prompts_that_arrive_together_share_their_common_start():
+    machine = Machine()
+    for tail in range(8):
+        machine.submit([9] * 800 + [tail] * 10, 1)
+    machine.finish()
+    assert machine.computed == 800 + 8 * 10
+
+
+def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_request():
+    machine = Machine(depth=1)
+    stream = machine.submit([1], 10_000).listener
+    long = machine.submit([2] * 4000, 1).listener
+    while len(long.progress) < 50:
+        machine.step()
+    assert len(stream.tokens) >= 49 * DECODE_STEPS_PER_CHUNK
+    short = machine.submit([3] * 30, 1).listener
+    while not short.endings:
+        machine.step()
+    assert len(long.progress) <= 51
+
+
+@pytest.mark.parametrize("steps", [0, 2, 40], ids=["queued", "reading", "generating"])
+def test_cancelling_frees_everything_at_once_and_keeps_what_was_read(steps):
+    machine = Machine()
+    job = machine.submit([4] * 200, 1000)
+    for _ in range(steps):
+        machine.step()
+    machine.scheduler.cancel(job)
+    assert job.listener.endings == ["cancelled"]
+    assert machine.cache.counts()[2] == 0
+    assert machine.run([4] * 200).cached == min(steps * 40, 192)
+
+
+def test_the_queue_is_bounded_and_all_in_it_are_served():
+    machine = Machine()
+    jobs = [machine.submit([1, 2], 3) for _ in range(MAX_WAITING)]
+    with pytest.raises(OverloadedError):
+        machine.submit([1], 1)
+    machine.step()
+    assert machine.computed == 2 * SLOTS
+    machine.finish()
+    assert all(job.listener.endings == ["max_tokens"] for job in jobs)
+
+
+def test_a_reply_ends_at_the_window():
+    reply = Machine(pages=4, window=64).run([1] * 60, 32_000)
+    assert (len(reply.tokens), reply.endings) == (4, ["context"])
+
+
+@pytest.mark.parametrize(("prompt", "max_tokens"), [(5000, 1), (4090, 100)])
+def test_a_cache_that_cannot_grow_refuses_what_does_not_fit_and_serves_the_rest(prompt, max_tokens):
+    machine = Machine(pages=1024, grows_to=256, chunk=1024)
+    (error,) = machine.run([1] * prompt, max_tokens).endings
+    assert isinstance(error, DeviceError)
+    assert "no memory left" in str(error)
+    assert machine.run([2] * 4000).endings == ["max_tokens"]
