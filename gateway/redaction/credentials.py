@@ -1,0 +1,88 @@
+"""Credentials known by their shape: providers' keys and tokens, JWTs, private keys, and passwords in URLs."""
+
+import re
+
+from minicpm_runtime.gateway.redaction.assignments import is_reference, looks_random
+from minicpm_runtime.gateway.redaction.findings import Detector, Span
+from minicpm_runtime.gateway.redaction.settings import compile_pattern
+
+# Issuers change the length of their keys more often than the prefix, so only the prefix is held to.
+PREFIXES = {
+    "models": "sk-|sk_|gsk_|hf_|api_org_|r8_|xai-|pplx-|nvapi-|fw_|csk-|tvly-|pcsk_|lsv2_|wandb_v1_|mcr-",
+    "code": "gh[pousr]_|github_pat_|gl(?:pat|dt|rt|ptt|cbt|oas)-|npm_|pypi-|rubygems_|dckr_pat_|ATATT|ATBB",
+    "builds": "AKCp|sq[apu]_|bkua_|CCIPAT_",
+    "clouds": r"AIza|ya29\.|GOCSPX-|1//0|LTAI|AKID|do[opr]_v1_|dapi|hv[sbr]\.|dp\.(?:pt|st|sa)\.|pul-|tskey-|nfp_|rnd_",
+    "data": "sbp_|sb_secret_|pscale_|glsa_|glc_|NR(?:AK|II)-|sntry[su]_|phx_|PMAK-|lin_api_|ntn_|figd_|ops_eyJ",
+    "messages": r"xox[abeprs][-.]|xapp-|SG\.|xkeysib-|key-|re_",
+    "payments": "rk_(?:live|test)_|whsec_|shp(?:at|ca|pa|ss)_|sq0(?:atp|csp)-|EAA",
+}
+TOKEN = rf"\b(?:{'|'.join(PREFIXES.values())})[\w-]{{16}}|\bSG\.[\w-]{{8}}|\bdp\.st\.\w+\.\w{{16}}"
+WHOLE_TOKENS = (
+    r"\b(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}\b",  # AWS
+    r"\bSK[0-9a-f]{32}\b",  # Twilio
+    r"\bAGE-SECRET-KEY-1[A-Z0-9]+",
+    r"\d{8,10}:AA[\w-]{30,}",  # Telegram
+    r"hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{20,}",
+    r"discord(?:app)?\.com/api/webhooks/[\w/-]{30,}",
+)
+JWT = r"\beyJ[\w-]{8,}(?:\.[\w=-]*){2,4}"
+KEY_HEADER = r"-----? ?BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)? ?-----?|PuTTY-User-Key-File-\d|LS0tLS1CRUdJTi"
+URL_PASSWORD = r"://[^\s:/@\x01]*:|(?:^|\s)(?:-u|--user)[ =]['\"]?[^\s:]+:|://[\w-]{20,}@"
+
+_TOKEN_REST = re.compile(rb"[\w-]*(?:\.[\w-]{12,})*")
+_VENDOR_PREFIX = re.compile(
+    rb"(?:sk-(?:ant|proj|or|svcacct|admin)|[sr]k_(?:live|test)|gh[pousr]|github_pat|glpat|xox.)[-_]"
+)
+_WORDS = re.compile(rb"(?:[A-Za-z]{1,12}\d{0,3}[-_.]){2,}[A-Za-z]{1,12}\d{0,3}|.{0,16}?(.)\1{9,}")
+_BASE64 = re.compile(rb"[A-Za-z0-9+/=]*")
+# Between the lines of a key may come headers, escapes, quotes or an editor's line numbers.
+_KEY_LINE = re.compile(rb"(?:(?!-----)[^\0]){0,160}?[A-Za-z0-9+/]{40,}={0,2}")
+_SHORT_KEY_LINE = re.compile(rb"(?:\s|\\+[nr]){1,16}[A-Za-z0-9+/]{8,}={0,2}(?![^\s\\\x01\"'])")
+_KEY_END = re.compile(rb"[^\0]{0,160}?-----? ?END [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)? ?-----?")
+_UP_TO_HOST = re.compile(rb"""[^\s\x01"]{1,256}?(?=@[\w.\[${-][^\s@/\x01"']{0,256}+(?!@))""")
+_PORT = re.compile(rb"\d{1,5}[/?#,;'\\)]")
+_OPTION_VALUE = re.compile(rb"""[^\s\x01"']{3,256}""")
+
+
+def _token(text: bytes, start: int, end: int) -> Span | None:
+    rest = _TOKEN_REST.match(text, end)
+    assert rest
+    sample = text[start : min(rest.end(), start + 256)]
+    if _WORDS.fullmatch(sample) or not (_VENDOR_PREFIX.match(sample) or looks_random(sample[3:])):
+        return None
+    return start, rest.end()
+
+
+def _private_key(text: bytes, start: int, end: int) -> Span | None:
+    """A header alone is code that handles keys. A key that was cut short is still masked."""
+    if text.startswith(b"LS0t", start):  # a whole PEM file in base64, as Kubernetes keeps it
+        encoded = _BASE64.match(text, end)
+        assert encoded
+        is_key = any(text.find(word, start, start + 60) > 0 for word in (b"UFJJVkFU", b"BSSVZBVE", b"QUklWQVR"))
+        return (start, encoded.end()) if is_key else None
+    position = end
+    while line := _KEY_LINE.match(text, position) or _SHORT_KEY_LINE.match(text, position):
+        position = line.end()
+    if position == end:
+        return None
+    footer = _KEY_END.match(text, position)
+    return start, footer.end() if footer else position
+
+
+def _url_password(text: bytes, start: int, end: int) -> Span | None:
+    if text.endswith(b"@", start, end):  # a token in place of the user
+        return (start + 3, end - 1) if looks_random(text[start + 3 : end - 1]) else None
+    if text.startswith(b"://", start):
+        password = None if _PORT.match(text, end) else _UP_TO_HOST.match(text, end)
+    else:
+        password = _OPTION_VALUE.match(text, end) if text.find(b"curl", max(start - 300, 0), start) >= 0 else None
+    return password.span() if password and not is_reference(password[0]) else None
+
+
+DETECTORS = (
+    Detector("private_key", compile_pattern(KEY_HEADER), _private_key),
+    Detector("jwt", compile_pattern(JWT)),
+    Detector("token", compile_pattern(TOKEN), _token, overlapping=True),
+    Detector("token", compile_pattern("|".join(WHOLE_TOKENS))),
+    Detector("url_credential", compile_pattern(URL_PASSWORD), _url_password),
+)

@@ -1,0 +1,39 @@
+"""What stands in for a value: `[[LABEL_` and 64 bits of a keyed hash, then `]]`."""
+
+import hashlib
+import re
+import secrets
+
+from minicpm_runtime.gateway.redaction.findings import Kind
+from minicpm_runtime.runtime.home import home, write_atomically
+
+SECRET = "SECRET"
+OPERATORS = "PRIVATE"
+LABELS: dict[Kind, str] = {  # where findings overlap, the first kind here names them
+    "private_key": SECRET,
+    "jwt": SECRET,
+    "token": SECRET,
+    "url_credential": SECRET,
+    "assignment": SECRET,
+    "card": "CARD",
+    "bank": "BANK",
+    "email": "EMAIL",
+    "phone": "PHONE",
+    "operator": OPERATORS,
+}
+DIGEST_CHARS = 16
+ANY_LABEL = "|".join(dict.fromkeys(LABELS.values()))
+BARE = rf"(?:{ANY_LABEL})_[0-9a-f]{{{DIGEST_CHARS}}}"  # for names and ids, where brackets are not allowed
+PLACEHOLDER = re.compile(rf"\[\[{BARE}\]\]")
+
+
+def placeholder_for(value: bytes, kind: Kind, key: bytes) -> str:
+    return f"[[{LABELS[kind]}_{hashlib.blake2b(value, key=key, digest_size=DIGEST_CHARS // 2).hexdigest()}]]"
+
+
+def stored_key() -> bytes:
+    """Kept, so that a restart changes no placeholder and costs no provider's prompt cache."""
+    path = home() / "redaction-key"
+    if not path.exists() or not path.read_bytes().strip():
+        write_atomically(path, f"v1 {secrets.token_hex(32)}\n".encode())
+    return hashlib.blake2b(path.read_bytes().strip()).digest()

@@ -1,0 +1,121 @@
+"""One walk over every string of a request, to read them and then to rewrite them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from minicpm_runtime.conversation import Message, NamedTool, Part, Reasoning, Request, Text, Tool, ToolCall, ToolResult
+from minicpm_runtime.gateway.protocols import signatures
+from minicpm_runtime.gateway.redaction.findings import RedactionError
+from minicpm_runtime.gateway.redaction.vocabulary import PROTOCOL_WORDS
+
+Edit = Callable[[str, str], str]  # takes the name that a string was given to, or "", and the string
+N = TypeVar("N", str, str | None)
+
+SCHEMA_VALUES = frozenset(("default", "const", "enum", "examples", "example"))  # these belong to the property above
+SHORTEST_SECRET_NUMBER = 1000
+LONGEST_NAME = 100
+SEALERS = (signatures.ANTHROPIC, signatures.ANTHROPIC_REDACTED, signatures.OPENAI)
+
+
+def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
+    if isinstance(value, str):
+        return value if value in PROTOCOL_WORDS else edit(name, value)
+    if isinstance(value, dict):
+        edited = {}
+        for key, member in value.items():
+            # Kubernetes and others list settings as {"name": "DB_PASSWORD", "value": "..."}.
+            label = name if key in SCHEMA_VALUES else value.get("name", key) if key == "value" else key
+            if label in PROTOCOL_WORDS if isinstance(label, str) else True:
+                label = ""
+            edited[key if key in PROTOCOL_WORDS else edit("", key)] = edit_json(member, edit, label[-LONGEST_NAME:])
+        return edited
+    if isinstance(value, list):
+        return [edit_json(member, edit, name) for member in value]
+    if isinstance(value, int) and abs(value) >= SHORTEST_SECRET_NUMBER:
+        edited_digits = edit(name, digits := str(value))
+        return value if edited_digits == digits else edited_digits
+    return value
+
+
+def edit_json_text(text: str, edit: Edit, edit_other: Edit | None = None) -> str:
+    """Keeps the spelling of JSON that needs no change. What is not JSON is edited as one string."""
+    try:
+        value = msgspec.json.decode(text)
+    except ValueError:
+        return (edit_other or edit)("", text)
+    edited = msgspec.json.encode(edit_json(value, edit)).decode()
+    # A key given twice hides its first value from the walk, so only text that says the very same is kept.
+    return text if edited == text or edited == msgspec.json.format(text, indent=-1) else edited
+
+
+class RequestEditor:
+    """Names and ids are edited apart from text, since upstreams allow few characters in them."""
+
+    def __init__(self, edit: Edit, edit_name: Callable[[str], str]) -> None:
+        self._edit = edit
+        self._edit_name = edit_name
+
+    def request(self, request: Request) -> Request:
+        choice, output = request.tool_choice, request.output_format
+        if isinstance(choice, NamedTool):
+            choice = NamedTool(self._name(choice.name), self._name(choice.namespace))
+        if output:
+            output = replace(output, schema=edit_json(output.schema, self._edit), name=self._name(output.name))
+        return replace(
+            request,
+            messages=[
+                Message(message.role, [edited for part in message.parts if (edited := self._part(part))])
+                for message in request.messages
+            ],
+            tools=[self._tool(tool) for tool in request.tools],
+            tool_choice=choice,
+            output_format=output,
+            stop=edit_json(request.stop, self._edit),
+            effort=self._name(request.effort),
+        )
+
+    def _name(self, name: N) -> N:
+        return name if name is None or name in PROTOCOL_WORDS else self._edit_name(name)
+
+    def _tool(self, tool: Tool) -> Tool:
+        return Tool(
+            self._name(tool.name),
+            self._edit("", tool.description),
+            edit_json(tool.parameters, self._edit),
+            self._name(tool.namespace),
+            tool.freeform,
+            tool.strict,
+            edit_json(tool.grammar, self._edit),
+        )
+
+    def _part(self, part: Part) -> Part | None:
+        if isinstance(part, ToolCall):
+            given = self._edit("", part.arguments) if part.freeform else edit_json_text(part.arguments, self._edit)
+            return ToolCall(
+                self._name(part.id), self._name(part.name), given, self._name(part.namespace), part.freeform
+            )
+        if isinstance(part, ToolResult):
+            return ToolResult(self._name(part.call_id), [self._text(inner) for inner in part.parts], part.is_error)
+        if isinstance(part, Reasoning):
+            text = self._edit("", part.text)
+            if not signatures.issued_by(part.signature, *SEALERS):
+                return Reasoning(text)
+            # An edit would break the seal, so the block goes whole or not at all.
+            return Reasoning(text, part.signature) if text == part.text and _is_opaque(part.signature) else None
+        return self._text(part)
+
+    def _text(self, part: Part) -> Text:
+        if isinstance(part, Text):
+            return Text(self._edit("", part.text))
+        kind = getattr(part, "kind", "part")
+        raise RedactionError(f"An attached {kind} cannot be scanned, so it is not sent; use a route with a local model")
+
+
+def _is_opaque(seal: str | None) -> bool:
+    return seal is not None and seal.isascii() and seal.translate(_SEAL_PUNCTUATION).isalnum()
+
+
+_SEAL_PUNCTUATION = str.maketrans("", "", "+/=_-:.")
