@@ -48,6 +48,8 @@ def run(wishes: Wishes, listening: Listening, routing_log: Path | None, hang_sec
         spec = plan.gateway_spec(listening, api_key(), routing_log)
         record = Record(os.getpid(), listening.url, listening.tls_cert)
         record.save()
+        if not (listening.tls_cert or listening.loopback):
+            log.warning(f"the key and prompts will reach {listening.host} unencrypted; add --tls-cert and --tls-key")
         obtain_models(plan)
         asyncio.run(Daemon(wishes, plan, spec, record).serve(hang_seconds))
 

@@ -1,6 +1,7 @@
 """Where and how the gateway listens."""
 
 import errno
+import ipaddress
 import socket
 import ssl
 
@@ -24,6 +25,11 @@ class Listening(Struct, frozen=True):
     def url(self) -> str:
         host = WILDCARDS.get(self.host, self.host)
         return f"{'https' if self.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+    @property
+    def loopback(self) -> bool:
+        found = socket.getaddrinfo(self.host, None)
+        return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
     def tls(self) -> ssl.SSLContext | None:
         if not (self.tls_cert or self.tls_key):
