@@ -1,4 +1,4 @@
-"""The config file: Switchyard's TOML, plus `[runtime]` and the built-in client `runtime`."""
+"""The config file: Switchyard's TOML, plus `[runtime]`, `[redaction]` and the built-in client `runtime`."""
 
 import re
 import tomllib
@@ -24,6 +24,7 @@ from minicpm_runtime.gateway.config_tables import (
     TargetSettings,
 )
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy
+from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from minicpm_runtime.gateway.routing.by_content import ByContentRoute
 from minicpm_runtime.gateway.routing.passthrough import PassthroughRoute
 from minicpm_runtime.gateway.routing.strategy import Route
@@ -33,6 +34,7 @@ DEFAULT_ROUTE = Name("minicpm")
 
 class Config(Struct, frozen=True, kw_only=True):
     runtime: RuntimeSettings = RuntimeSettings()
+    redaction: RedactionSettings = RedactionSettings()
     clients: dict[str, ClientSettings] = {}
     targets: dict[str, TargetSettings] = {}
     routes: dict[str, Route] = {}  # by the id that callers send
@@ -71,6 +73,7 @@ class _TopLevel(Table):
     schema_version: Literal[1] = 1
     fallback_client: ClientName | None = None
     runtime: RuntimeSettings = RuntimeSettings()
+    redaction: RedactionSettings = RedactionSettings()
     llm_clients: dict[str, Any] | None = None
     targets: dict[str, Any] | None = None
     routes: dict[str, Any] | None = None
@@ -123,6 +126,7 @@ def parse_config(text: str, source: str = "config", local_models: Collection[str
         raise ConfigError("\n".join(f"{source}: {mistake}" for mistake in reader.mistakes))
     return Config(
         runtime=top.runtime,
+        redaction=top.redaction,
         clients=clients,
         targets=targets,
         routes={route.id: route for route in routes.values()},

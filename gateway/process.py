@@ -12,6 +12,7 @@ from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.gateway.app import Gateway
 from minicpm_runtime.gateway.config import Config, parse_config
 from minicpm_runtime.gateway.workers import SupervisedWorkers
+from minicpm_runtime.runtime.home import home
 from minicpm_runtime.runtime.specs import GatewaySpec
 from minicpm_runtime.runtime.tether import Tether
 from minicpm_runtime.wire import LAST_WORDS_SECONDS, PULSE_SECONDS, Drain, Order, Pulse, Ready, Reload, WorkerNews
@@ -52,7 +53,8 @@ async def serve(tether: Tether, spec: GatewaySpec) -> None:
         loop.call_later(PULSE_SECONDS, pulse)
 
     config = configure(spec.config_text, spec.text_model)
-    gateway = Gateway(config, workers, spec.key, host=listening.host, routing_log=routing_log)
+    logs = {"routing_log": routing_log, "audit_log": home() / "audit.jsonl"}
+    gateway = Gateway(config, workers, spec.key, host=listening.host, **logs)
     tether.follow(lambda order: loop.call_soon_threadsafe(obey, order))
     runner = gateway.runner(listening.shutdown_seconds + LAST_WORDS_SECONDS)
     await runner.setup()
