@@ -11,6 +11,7 @@ from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import MiniCPMError
 
 MAX_TOP_LOGPROBS = 20
+GREEDY = Sampling()
 
 Ending = Literal["stopped", "max_tokens", "context", "cancelled"]
 TokenMask = NDArray[np.uint32]  # bit t % 32 of word t // 32 allows token t
@@ -53,7 +54,7 @@ class Listener(Protocol):
 class Job:
     prompt: Sequence[int]
     listener: Listener
-    sampling: Sampling = Sampling()  # unset means greedy, unfiltered and unpenalised; penalties count the reply alone
+    sampling: Sampling = GREEDY  # an unset field is off; penalties count the reply alone
     max_tokens: int | None = None
     top_logprobs: int | None = None
     allowed: TokenMask | None = None  # for the first token

@@ -169,13 +169,14 @@ def test_an_adapter_that_computes_wrongly_is_refused(tiny, monkeypatch):
         pass
 
 
-def test_device_loss_ends_each_job_once_and_a_new_load_works(tiny):
+@pytest.mark.parametrize("steps", [0, 2, 5, 6])
+def test_device_loss_ends_each_job_once_and_a_new_load_works(tiny, steps):
     with loaded(tiny, tuning=RunsAhead(), limits=Limits(workgroup_threads=512)) as engine:
         expected = generate(engine, [1, 2], 4).tokens
         jobs = [Job([1, 2], Recorder(), max_tokens=100) for _ in range(2)]
         for job in jobs:
             engine.submit(job)
-        for _ in range(6):
+        for _ in range(steps):
             engine.step()
         engine.runner.workspace.memory.device.wgpu.destroy()
         with pytest.raises(DeviceLostError):

@@ -19,7 +19,7 @@ def workspace_for(memory, tuning=None, **shape):
 
 
 def random_rows(random, type, count, width):
-    """Rows of random bits, and the same as float64 by gguf's own dequantisation. Row 1 is zero, as some real ones are."""
+    """Rows of random bits, and the same as float64 by gguf's dequantisation. Row 1 is zero, as some real ones are."""
     kind = gguf.GGMLQuantizationType[type]
     if type in BLOCK_SCALES:
         weights, size = gguf.GGML_QUANT_SIZES[kind]

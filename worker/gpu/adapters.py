@@ -51,10 +51,10 @@ def pick(adapters: Sequence[Description], wanted: str | None) -> int:
     """The index of the best adapter among those that `wanted` names."""
     if not adapters:
         raise DeviceError(f"No WebGPU adapter was found. {DRIVER_ADVICE}")
+    if wanted and wanted.isdecimal() and int(wanted) < len(adapters):
+        return int(wanted)
     labels = [f"{adapter['device']} ({adapter['backend_type']})" for adapter in adapters]
     matches = [index for index, label in enumerate(labels) if (wanted or "").lower() in label.lower()]
-    if wanted in map(str, range(len(adapters))):
-        return int(wanted)
     if not matches:
         listed = "; ".join(f"{index}: {label}" for index, label in enumerate(labels))
         raise DeviceError(f"No adapter matches {wanted!r}. Give an index or part of a name from: {listed}.")

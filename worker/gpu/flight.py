@@ -18,9 +18,8 @@ class Flight:
     """
 
     def __init__(self, memory: Memory, results: wgpu.GPUBuffer, depth: int) -> None:
-        self._results = results
         self._idle = deque(
-            native.Readback(memory.device.wgpu, memory.allocate(results.size, READBACK)) for _ in range(depth)
+            native.Readback(memory.device.wgpu, results, memory.allocate(results.size, READBACK)) for _ in range(depth)
         )
         self._busy: deque[native.Readback] = deque()
         self._finisher = ThreadPoolExecutor(1, "encoder")
@@ -40,11 +39,11 @@ class Flight:
         readback = self._idle.popleft()
         ahead = self._take_ahead()
         self._last_plan = plan
-        readback.launch(ahead if ahead and repeats else native.finish(readback.record(plan, self._results)))
+        readback.launch(ahead if ahead and repeats else native.finish(readback.record(plan)))
         self._busy.append(readback)
         if repeats:
             following = (self._idle or self._busy)[0]
-            self._ahead = self._finisher.submit(native.finish, following.record(plan, self._results))
+            self._ahead = self._finisher.submit(native.finish, following.record(plan))
 
     def collect(self) -> bytes:
         """Waits for the oldest step."""

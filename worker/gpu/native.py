@@ -67,8 +67,9 @@ def wait(device: wgpu.GPUDevice, submission: int | None = None) -> None:
 class Readback:
     """A buffer that brings one submission's results to the host, without waiting for later submissions."""
 
-    def __init__(self, device: wgpu.GPUDevice, buffer: wgpu.GPUBuffer) -> None:
+    def __init__(self, device: wgpu.GPUDevice, source: wgpu.GPUBuffer, buffer: wgpu.GPUBuffer) -> None:
         self._device = device
+        self._source = source
         self._buffer = buffer
         self._size = buffer.size
         self._submission = 0
@@ -80,8 +81,8 @@ class Readback:
             {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": self._callback},
         )
 
-    def record(self, commands: Iterable[Command], source: wgpu.GPUBuffer) -> Handle:
-        return record(self._device, commands, (handle(source), handle(self._buffer), self._size))
+    def record(self, commands: Iterable[Command]) -> Handle:
+        return record(self._device, commands, (handle(self._source), handle(self._buffer), self._size))
 
     def launch(self, command_buffer: Handle) -> None:
         self._submission = submit(self._device, command_buffer)
@@ -98,8 +99,10 @@ class Readback:
         while not self._status:
             wait(self._device, self._submission)
         if self._status[0] != lib.WGPUMapAsyncStatus_Success:
-            raise DeviceLostError("The GPU device was lost while it was working. Load the model again.")
+            raise DeviceLostError("The GPU device was lost while it was working.")
         target = handle(self._buffer)
+        # On a device known to be lost, asking for the mapping aborts the process, while an empty write raises.
+        libf.wgpuQueueWriteBuffer(handle(self._device.queue), handle(self._source), 0, b"", 0)
         data: bytes = ffi.buffer(lib.wgpuBufferGetConstMappedRange(target, 0, self._size), self._size)[:]
         lib.wgpuBufferUnmap(target)
         return data
