@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import msgspec
 from aiohttp import web
@@ -33,9 +33,6 @@ from minicpm_runtime.gateway.target import Workers
 from minicpm_runtime.gateway.targets import build_targets
 from minicpm_runtime.gateway.upstream import UpstreamClient
 
-if TYPE_CHECKING:
-    from minicpm_runtime.gateway.redaction.redactor import Redactor
-
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 PROMETHEUS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
@@ -57,17 +54,14 @@ class Shared(Struct):
     stored: StoredResponses
     routing_log: Path | None
     audit_log: Path | None
-    redactor: "Redactor | None" = None
 
 
 class Endpoints:
     def __init__(self, config: Config, shared: Shared) -> None:
         self._shared = shared
         self._targets, self._clients = build_targets(config, shared.workers.targets, shared.metrics)
-        shared.redactor = build_redactor(config, shared.key, shared.redactor)
-        self._router = Router(
-            config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, shared.redactor
-        )
+        redactor = build_redactor(config, shared.key)
+        self._router = Router(config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, redactor)
         self._fallback = config.fallback_client and UpstreamClient(config.fallback_client, shared.metrics)
         self._paths: dict[str, dict[str, Handler]] = {
             "/v1/chat/completions": {"POST": partial(self._complete, CHAT)},

@@ -28,14 +28,13 @@ class Errand(Protocol):
     def id(self) -> str: ...
 
 
-def build_redactor(config: Config, own_key: str | None = None, earlier: "Redactor | None" = None) -> "Redactor | None":
-    """What `earlier` has found stays masked across a reload of the config."""
+def build_redactor(config: Config, own_key: str | None = None) -> "Redactor | None":
     if "cloud_redacted" not in config.policies:
-        return earlier
+        return None
     from minicpm_runtime.gateway.redaction.redactor import Redactor  # its detectors are slow to load
 
     keys = [key for key in (own_key, *(client.api_key for client in config.clients.values())) if key]
-    return Redactor(config.redaction, memory=earlier and earlier.memory, known=keys)
+    return Redactor(config.redaction, known=keys)
 
 
 class Gate:

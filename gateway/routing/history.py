@@ -23,6 +23,15 @@ def with_messages(request: Request, messages: list[Message]) -> Request:
     return replace(request, messages=messages)
 
 
+def without_media(request: Request) -> Request:
+    def kept(parts: list[P]) -> list[P]:
+        return [
+            replace(p, parts=kept(p.parts)) if isinstance(p, ToolResult) else p for p in parts if type(p) is not Media
+        ]
+
+    return with_messages(request, [Message(message.role, kept(message.parts)) for message in request.messages])
+
+
 def with_system_prompt(request: Request, prompt: str | None) -> Request:
     return with_messages(request, [Message("system", [Text(prompt)]), *request.messages]) if prompt else request
 

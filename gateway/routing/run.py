@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ from minicpm_runtime.gateway.metrics import Metrics
 from minicpm_runtime.gateway.policy.gate import Gate, Purpose
 from minicpm_runtime.gateway.protocols.codec import random_id
 from minicpm_runtime.gateway.routing.catalogue import window_of
-from minicpm_runtime.gateway.routing.history import with_system_prompt
+from minicpm_runtime.gateway.routing.history import with_system_prompt, without_media
 from minicpm_runtime.gateway.routing.session import Session
 from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, Surroundings, TargetState, another_may_answer
 from minicpm_runtime.gateway.routing_log import RoutingLog
@@ -64,6 +65,11 @@ class Run(Surroundings):
 
     def redact(self, request: Request) -> "Redacted | None":
         return self.fleet.gate.redact(self.route, request)
+
+    def learn_secrets(self, request: Request) -> None:
+        if self.route.data_policy == "cloud_redacted":
+            with suppress(MiniCPMError):
+                self.redact(without_media(request))
 
     def elapsed_ms(self) -> float:
         return (perf_counter() - self.started) * 1000

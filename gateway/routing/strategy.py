@@ -103,6 +103,9 @@ class Surroundings:
         """None unless the route's policy redacts."""
         return None
 
+    def learn_secrets(self, request: Request) -> None:
+        """Of a turn that stays local: a later one may take a value to the cloud without the words that gave it away."""
+
 
 class Turn(Struct):
     request: Request

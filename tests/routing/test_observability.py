@@ -134,3 +134,15 @@ async def test_keys_and_prompts_stay_out_of_logs_metrics_and_headers(serve, mode
     assert "CANARY" not in "".join(seen)
     for received in models.received:
         assert received.headers["authorization"] == "Bearer CANARY-K" and "x-team-token" not in received.headers
+
+
+async def test_the_largest_context_and_what_a_perfect_cache_would_save(serve, monkeypatch):
+    monkeypatch.setenv("SWITCHYARD_THEORETICAL_CACHE", "1")
+    site = await serve('type = "passthrough"\ntarget = "weak"')
+    for messages in ([user("a" * 5000)], [user("a" * 5000), user("b" * 5000)]):
+        await site.ask(messages)
+    weak = (await site.get("/v1/stats")).json["models"]["weak"]
+    assert (weak["max_observed_context_tokens"], weak["theoretical_cache_hit_rate"]) == (
+        PROMPT_TOKENS + OUTPUT_TOKENS,
+        0.25,
+    )

@@ -159,8 +159,8 @@ def _http(sdk):
 
 
 @asynccontextmanager
-async def running_gateway(config="", local=None, **options):
-    workers = ScriptedWorkers({"local": local} if local else {})
+async def running_gateway(config="", local=None, others=None, **options):
+    workers = ScriptedWorkers(({"local": local} if local else {}) | (others or {}))
     gateway = Gateway(parse_config(config).serving("local" if local else None), workers, KEY, **options)
     runner = gateway.runner(shutdown_timeout=0.1)
     await runner.setup()

@@ -106,7 +106,7 @@ class Compression:
         source = [Message("user", [Text(SUMMARY_HEADING + earlier)])] if earlier else []
         source += [message for message in messages if message.role != "system"]
         # Quoting or cutting a secret could hide it from the detectors, so it is masked first, in its own context.
-        redacted = job.in_cloud and turn.live.redact(turn.request) and turn.live.redact(Request("", source))
+        redacted = turn.live.redact(Request("", source)) if job.in_cloud else None
         entries = [transcript.entry(message) for message in (redacted.request.messages if redacted else source)]
         room = int((job.window - 2 * limit - PROMPT_TOKENS) / job.scale * 0.8)
         lines = deque(_lines(entries, max(room // 2, 100)))
@@ -142,6 +142,7 @@ class Compression:
 def compact(turn: Turn, route: Route, target: str) -> Steps[Compressed | None]:
     """For a caller who asks for it, on a route of any type."""
     keys = route if isinstance(route, LocalFirstRoute) else LocalFirstRoute  # whose attributes are the defaults
+    turn.live.learn_secrets(turn.request)
     job = Job(turn, target, turn.live.state(target).window or ASSUMED_WINDOW, (yield from count(turn.request, target)))
     return (yield from Compression(keys.control_budget, keys.keep_recent_messages).on_request(job))
 

@@ -71,8 +71,8 @@ class Flow:
             rating = yield from self._memory.classifier.rate(self._turn)
             reason, detail = rating.label, rating.detail
             if rating.label != "simple":
-                failure = rating.failure if rating.failure and _is_passing(rating.failure) else None
-                return (yield from self._take_over(reason, detail, failure))
+                passing = rating.failure if rating.failure and _is_passing(rating.failure) else None
+                return (yield from self._take_over(reason, detail, passing))
         if excess:
             return (yield from self._compress_locally(excess, reason, detail))
         return self._local(text, reason, detail)
@@ -109,6 +109,7 @@ class Flow:
                 return self._compress_locally(excess, reason, detail)
             return self._take_over(*_describe(failure)) if self._cloud else None
 
+        self._turn.live.learn_secrets(self._request)
         decision = self._decision("local", target, reason, detail, compressed)
         decision.screen = Screen(self._request, local=True, replaceable=self._cloud is not None).feed
         decision.otherwise = otherwise
@@ -162,6 +163,7 @@ class Flow:
 
         if self._turn.live.rehearsal:
             return self._in_cloud(cloud, reason, f"{detail}; the strong model would compress it first")
+        self._turn.live.redact(self._request)  # what is found in any turn stays masked in all, and in the summary
         job = Job(self._turn, cloud, window, tokens, in_cloud=True)
         compressed = yield from self._memory.cloud_compression.to_fit(job, fits)
         return self._in_cloud(cloud, reason, detail, compressed)
