@@ -1,4 +1,4 @@
-"""The examples in docs/configuration.md and docs/routing.md run as they are printed."""
+"""The examples in docs/configuration.md, routing.md and policy.md run as they are printed."""
 
 import asyncio
 import re
@@ -13,10 +13,12 @@ from minicpm_runtime.gateway.config import parse_config
 from minicpm_runtime.gateway.config_reader import keys_of
 from minicpm_runtime.gateway.config_tables import Table
 from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from support.gateway import CHAT, greeting, running_gateway
 
 DOCS = "".join(
-    (Path(__file__).parents[2] / "docs" / name).read_text("utf-8") for name in ("configuration.md", "routing.md")
+    (Path(__file__).parents[2] / "docs" / name).read_text("utf-8")
+    for name in ("configuration.md", "routing.md", "policy.md")
 )
 
 
@@ -39,7 +41,7 @@ def config(models, monkeypatch):
 
 async def test_every_example_route_answers(config):
     routes = parse_config(config).routes
-    assert len(routes) == 10
+    assert len(routes) == 11
     async with running_gateway(config) as callers:
         for route in routes:
             reply = await callers.post(CHAT, greeting(CHAT, route))
@@ -72,5 +74,5 @@ def test_every_key_and_metric_is_documented():
 
     keys = {key for subclass in Table.__subclasses__() for table in tables(subclass) for key in keys_of(table)}
     metrics = {family.name.removeprefix("switchyard_") for family in Metrics().collect()}
-    built_in_route = {"text_target", "vision_target"}
-    assert {name for name in keys | metrics if name not in DOCS} <= built_in_route
+    elsewhere = keys_of(RedactionSettings).keys()
+    assert {name for name in keys | metrics if name not in DOCS} <= elsewhere
