@@ -18,6 +18,7 @@ from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu import native
 from minicpm_runtime.worker.gpu.attention import tile
 from minicpm_runtime.worker.gpu.llama import Extent
+from minicpm_runtime.worker.gpu.product import Product
 from minicpm_runtime.worker.gpu.shapes import AttentionShape, GemmShape, MatvecShape
 from minicpm_runtime.worker.gpu.tuning import Split
 from minicpm_runtime.worker.options import EngineOptions
@@ -29,7 +30,7 @@ SAMPLED = Sampling(temperature=1.0, top_k=40, top_p=0.95)
 
 def matvec_shapes(tokens, quantised):
     if tokens == 1:
-        teams = [(1, 64), (1, 128), (1, 256), (1, 384), (2, 64), (2, 128), (4, 32), (4, 64)]
+        teams = [(1, 32), (1, 64), (1, 128), (1, 256), (1, 384), (2, 32), (2, 64), (2, 128), (4, 32)]
         sizes = [(1, q, *team, u) for q in (1, 2, 4) for team in teams for u in (1, 2, 3) if q * u <= 4]
     else:
         teams = [(1, 64), (1, 128), (1, 256), (2, 32), (2, 64), (4, 16), (4, 32), (4, 64)]
@@ -57,9 +58,9 @@ def attention_ways(tokens, group):
         ]
         counts = (256, 512, 1024, 2048)
         return [Split(AttentionShape(*s), max(1, s[0] * s[1] // group), n) for s in shapes for n in counts]
-    rows = [(1, 1), (1, 2), (1, 8), (2, 1), (2, 4), (4, 1), (4, 2), (8, 1)]
-    shapes = [(r, b, t // b, k, 16 // max(r, k // 16)) for r, b in rows for t in (8, 16, 32) for k in (16, 32, 64)]
-    return [Split(AttentionShape(*s), 1, n) for s in shapes for n in (1, 128, 256, 512, 1024)]
+    rows = [(1, 1), (1, 2), (1, 8), (2, 1), (2, 4), (4, 1), (4, 2)]
+    shapes = [(r, b, t // b, k, u) for r, b in rows for t in (16, 32) for k in (16, 32, 64) for u in (2, 4, 16 // r)]
+    return [Split(AttentionShape(*s), 1, n) for s in shapes for n in (1, 128, 256, 512)]
 
 
 class Profiler:
@@ -88,12 +89,12 @@ class Profiler:
     def seconds(self, commands):
         """From one submission's end to a later one's, which leaves out the host's part."""
         commands = commands * max(1, self.chain // len(commands))
-        buffers = [native.finish(native.record(self.device, commands)) for _ in range(5)]
+        buffers = [native.finish(native.record(self.device, commands)) for _ in range(4)]
         first, *_, last = [native.submit(self.device, each) for each in buffers]
         native.wait(self.device, first)
         start = time.perf_counter()
         native.wait(self.device, last)
-        return (time.perf_counter() - start) / 4 / len(commands)
+        return (time.perf_counter() - start) / 3 / len(commands)
 
     def each(self, chains):
         """The seconds that one of the chains takes."""
@@ -147,18 +148,32 @@ class Profiler:
             self.runner.collect()
         return host / count, (time.perf_counter() - start) / count
 
-    def sweep_products(self, tokens):
-        self.step(tokens, 0)
-        for name, products in self.product_groups(tokens).items():
+    def sweep_products(self, tokens, context):
+        tiling = tile(self.workspace, self.step(tokens, context))[0]
+        for name in PRODUCTS:
+            products = [getattr(layer, name) for layer in self.layers]
             matrix = products[0].matrix
             shapes = matvec_shapes(tokens, matrix.quantised) if tokens <= 128 else []
             shapes += gemm_shapes(tokens, matrix.quantised) if tokens > SLOTS else []
             shapes = {shape.fitted(matrix.width, self.workspace.limits) for shape in shapes}
+            kinds = {tuple(piece.format for piece in each.matrix.pieces): each for each in products}.values()
             with ThreadPoolExecutor() as pool:
-                list(pool.map(partial(products[0].commands, tokens), shapes))
-            products = products[: 16 if tokens <= 64 else 1]
-            times = {shape: self.each([each.commands(tokens, shape) for each in products]) for shape in shapes}
-            self.report(f"{name} x{tokens}", {tuple(vars(shape).values()): seconds for shape, seconds in times.items()})
+                list(
+                    pool.map(lambda pair: Product.commands(pair[0], tokens, pair[1]), itertools.product(kinds, shapes))
+                )
+            times = {}
+            for shape in shapes:
+                for product in products:
+                    product.commands = partial(Product.commands, product, shape=shape)
+                times[shape] = self.layer_seconds(tokens, tiling)
+            self.report(f"{name} x{tokens}", {tuple(vars(shape).values()): each for shape, each in times.items()})
+            for product in products:
+                del product.commands
+
+    def layer_seconds(self, tokens, tiling):
+        """Shapes are compared within whole layers, since a long kernel also pays for being loaded each time."""
+        layers = self.layers[2 : 14 if tokens <= 128 else 6]
+        return self.each([layer.commands(Extent(tokens, 0, tiling)) for layer in layers])
 
     def sweep_attention(self, tokens, context):
         config, tuning = self.workspace.config, self.workspace.tuning
@@ -171,12 +186,11 @@ class Profiler:
             by_shape = {tiling.shape: tiling for tiling in tilings}
             list(pool.map(partial(self.layers[0].attention.commands, tokens), by_shape.values()))
         times = {}
-        layers = self.layers[: 16 if tokens <= SLOTS else 1]
         for tiling, way in tilings.items():
             tuning.attention = lambda *_, way=way: way
             self.runner.describe(step)
             label = (*vars(tiling.shape).values(), f"{way.workgroups}/{tiling.splits}")
-            times[label] = self.each([layer.attention.commands(tokens, tiling) for layer in layers])
+            times[label] = self.layer_seconds(tokens, tiling)
         del tuning.attention
         self.report(f"attention x{tokens} after {context}", times)
 
@@ -205,7 +219,7 @@ def main():
             if "attention" in options.sweep:
                 profiler.sweep_attention(tokens, context)
         if "products" in options.sweep:
-            profiler.sweep_products(tokens)
+            profiler.sweep_products(tokens, options.context[0])
 
 
 if __name__ == "__main__":

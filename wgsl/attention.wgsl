@@ -32,11 +32,22 @@ var<workgroup> team_weights: array<vec2f, TEAMS>;
 
 struct Eight { low: vec4f, high: vec4f }
 
-fn cached(address: u32) -> Eight {
-    let halves = cache[address];
+fn widen(halves: vec4u) -> Eight {
     return Eight(
         vec4f(unpack2x16float(halves.x), unpack2x16float(halves.y)),
         vec4f(unpack2x16float(halves.z), unpack2x16float(halves.w)),
+    );
+}
+
+// What the page's last owner left past the end may be NaN, which a weight of 0 would not cancel, so it is not read.
+fn page_values(pages: u32, kv_head: u32, first_key: u32, end: u32, octet: u32) -> array<vec4u, PAGE_TOKENS> {
+    let index = min(first_key, end - 1u) / PAGE_TOKENS;
+    let page = page_table[pages + index];
+    let last = end - 1u - index * PAGE_TOKENS;
+    return array(
+#for k in range(PAGE_TOKENS)
+        cache[value_address(page, kv_head, min({{ k }}u, last), octet)],
+#endfor
     );
 }
 
@@ -111,13 +122,17 @@ fn main(
         let key{{ k }} = first_key + {{ k }}u * LANES + lane;
         let page{{ k }} = page_table[pages + min(key{{ k }}, end - 1u) / PAGE_TOKENS];
 #endfor
+#if KEYS == PAGE_TOKENS
+        // With one page to a round, its values can be on their way while its keys are scored.
+        let values = page_values(pages, kv_head, first_key, end, lane);
+#endif
         if first_key < end {
             for (var first_octet = 0u; first_octet < HEAD_OCTETS; first_octet += UNROLL) {
 #for u in range(UNROLL)
                 {
                     let octet = first_octet + {{ u }}u;
     #for k in range(lane_keys)
-                    let k{{ k }} = cached(key_address(page{{ k }}, kv_head, key{{ k }}, octet));
+                    let k{{ k }} = widen(cache[key_address(page{{ k }}, kv_head, key{{ k }}, octet)]);
     #endfor
     #for r in range(ROWS)
                     let q{{ r }} = Eight(queries[query{{ r }} + octet * 2u], queries[query{{ r }} + octet * 2u + 1u]);
@@ -160,12 +175,12 @@ fn main(
         workgroupBarrier();
 
         for (var offset = 0u; offset < KEYS && first_key + offset < end; offset += PAGE_TOKENS) {
-            let page = page_table[pages + (first_key + offset) / PAGE_TOKENS];
-            // What the page's last owner left past the end may be NaN, which a weight of 0 would not cancel.
-            let last = end - 1u - first_key - offset;
+#if KEYS > PAGE_TOKENS
+            let values = page_values(pages, kv_head, first_key + offset, end, lane);
+#endif
 #for k in range(PAGE_TOKENS)
             {
-                let value = cached(value_address(page, kv_head, min({{ k }}u, last), lane));
+                let value = widen(values[{{ k }}]);
     #for r in range(ROWS)
                 let w{{ r }} = vec4f(key_weights[team * WEIGHT_STRIDE + {{ r }}u * KEYS + offset + {{ k }}u]);
                 sum[{{ r }}] = Eight(fma(w{{ r }}, value.low, sum[{{ r }}].low), fma(w{{ r }}, value.high, sum[{{ r }}].high));

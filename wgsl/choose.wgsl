@@ -19,6 +19,8 @@ fn score_quad(row: u32, quad: u32) -> vec4f {
     return scores[row * BINS * BIN_QUADS + quad];
 }
 
+#include "shortlist.wgsl"
+
 // How many tokens score more than the bar, and their mass.
 fn survey(row: u32, bar: f32, peak: f32, thread: u32) -> vec2f {
     var counts = vec4f();
@@ -74,11 +76,13 @@ fn score_of(row: u32, token: u32, thread: u32) -> f32 {
     return workgroupUniformLoad(&drawn_score);
 }
 
-fn filtered(row: u32, first_draw: u32, peak: f32, thread: u32) -> u32 {
+fn filtered(row: u32, first_draw: u32, peak: f32, own_peak: f32, thread: u32) -> u32 {
     let choice = batch.choices[row];
     var token = first_draw;
     var score = score_of(row, token, thread);
     if score >= peak { return token; }
+    let listed = from_shortlist(row, peak, own_peak, thread);
+    if listed != NO_SHORTLIST { return listed; }
 
     var bar = EXCLUDED;
     var mass: f32;
@@ -114,13 +118,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let row = group.x;
     let choice = batch.choices[row];
     var own = NOTHING;
-    for (var bin = thread; bin < BINS; bin += THREADS) {
-        let summary = bins[row * BINS + bin];
-        own = combine(own, Tally(Best(summary.best_draw, summary.best_token), summary.peak, vec2f()));
+    for (var first = thread; first < BINS; first += 16u * THREADS) {
+#for i in range(16)
+        let bin{{ i }} = bins[row * BINS + select(first, first + {{ i }}u * THREADS, first + {{ i }}u * THREADS < BINS)];
+        own = combine(own, Tally(Best(bin{{ i }}.best_draw, bin{{ i }}.best_token), bin{{ i }}.peak, vec2f()));
+#endfor
     }
     let all = reduce(own, thread);
     var token = all.best.token;
-    if choice.inverse_temperature > 0.0 && abs(all.peak) < BROKEN { token = filtered(row, token, all.peak, thread); }
+    if choice.inverse_temperature > 0.0 && abs(all.peak) < BROKEN { token = filtered(row, token, all.peak, own.peak, thread); }
     if thread > 0u { return; }
 
     token = min(token, VOCAB - 1u);

@@ -12,7 +12,7 @@ const EXCLUDED = -1e30;
 const BROKEN = 1e30;  // the score of a logit that is not finite
 
 struct Bin {
-    peak: f32,
+    @align(16) peak: f32,
     mass: f32,  // of exp(score - peak)
     best_draw: f32,
     best_token: u32,

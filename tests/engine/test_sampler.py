@@ -54,6 +54,7 @@ def distribution(logits, sampling):
         Sampling(temperature=1.2, top_p=0.4),
         Sampling(temperature=2.0, min_p=0.3),
         Sampling(temperature=3.0, top_k=20, top_p=0.5, min_p=0.05),
+        Sampling(temperature=2.0, top_k=200, top_p=0.2),
         Sampling(temperature=0.5, top_k=100_000, top_p=0.99),
     ],
     ids=str,
@@ -80,6 +81,14 @@ def test_draws_follow_the_filtered_distribution(choose, logits, sampling):
 def test_the_narrowest_filters_are_greedy(choose, logits, filters):
     outcomes = choose(logits, [Choice(Sampling(**{"temperature": 5.0} | filters), seed) for seed in range(8)])
     assert {outcome.token for outcome in outcomes} == {logits.argmax()}
+
+
+def test_top_k_holds_when_the_likeliest_tokens_all_fall_to_a_few_threads(choose, logits):
+    crowded = np.flatnonzero(np.arange(VOCAB) // 4 % 282 < 12)
+    logits[crowded] = 20 + np.linspace(0, 1, len(crowded))
+    outcomes = choose(logits, [Choice(Sampling(temperature=1, top_k=14), seed) for seed in range(SLOTS)])
+    assert len({outcome.token for outcome in outcomes}) > 7
+    assert {outcome.token for outcome in outcomes} <= set(crowded[-14:])
 
 
 def test_greedy_takes_the_first_of_a_tie(choose, logits):

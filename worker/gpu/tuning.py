@@ -16,7 +16,7 @@ class Split:
 
 
 class Tuning:
-    """For GPUs. Measured on an H100."""
+    """For GPUs. Measured on an H100, where short kernels win: each dispatch loads its code afresh."""
 
     max_tokens = 1024
     steps_in_flight = 3
@@ -25,9 +25,9 @@ class Tuning:
     def __init__(self, integer_dots: bool = True) -> None:
         self._integer_dots = integer_dots
 
-    def product(self, tokens: int, quads: int, quantised: bool) -> GemmShape | MatvecShape:
+    def product(self, tokens: int, quads: int, width: int, quantised: bool) -> GemmShape | MatvecShape:
         if quantised and self._integer_dots:
-            return self._integer_product(tokens, quads)
+            return self._integer_product(tokens, quads, width)
         tall = quads > 1024
         if tokens <= 2:
             return MatvecShape("float", tokens, 1, 1, 64 if tall else 288, 3)
@@ -39,16 +39,18 @@ class Tuning:
             return GemmShape("float", 4, 1, 16, 8, 4)
         return GemmShape("float", 8, 2, 16, 8, 1) if tall else GemmShape("float", 8, 1, 16, 8, 2)
 
-    def _integer_product(self, tokens: int, quads: int) -> GemmShape | MatvecShape:
+    def _integer_product(self, tokens: int, quads: int, width: int) -> GemmShape | MatvecShape:
         tall = quads > 1024
+        if tokens <= 2 and tall:
+            return MatvecShape("rounded", tokens, 2, 1, 64, 2)
         if tokens <= 2:
-            return (
-                MatvecShape("rounded", tokens, 2, 1, 128, 2) if tall else MatvecShape("rounded", tokens, 1, 1, 256, 3)
-            )
-        if tokens <= (4 if quads > 8192 else 8):
+            return MatvecShape("rounded", tokens, 2 if width > 4096 else 1, 1, 384, 2)
+        if tokens > 4 and quads > 8192:
+            return MatvecShape("staged", 8, 1, 2, 32, 2)
+        if tokens <= 8:
             return MatvecShape("staged", 4, 1, 2, 64, 1)
         if tokens <= (48 if tall else 128):
-            return MatvecShape("staged", 8, 1, 2, 32, 2)
+            return MatvecShape("staged", 4, 1, 2, 32, 1)
         if tokens * quads < 256 * 1024:
             return GemmShape("staged", 4, 1, 16, 8, 4)
         if quads * tokens >= 512 * 1024 and quads % 512 == 0:
@@ -57,15 +59,14 @@ class Tuning:
 
     def attention(self, tokens: int, spans: int, context: int, group: int) -> Split:
         if tokens > 8 * spans:
-            return Split(AttentionShape(4, 8, 1, 128, 1), max(1, 32 // group), 512)
+            return Split(AttentionShape(4, 8, 1, 128, 1), max(1, 32 // group), 264)
         if context <= 256:
-            return Split(AttentionShape(1, 1, 16, 16, 16), 1, 1)
+            return Split(AttentionShape(1, largest_divisor(group, 2), 16, 16, 4), 1, 1)
         if context <= 1024 and tokens <= 8:
             return Split(AttentionShape(1, 1, 32, 32, 8), 1, 1)
         if tokens * context <= 12_288:
-            return Split(AttentionShape(1, largest_divisor(group, 2), 16, 32, 8), 1, 256)
-        rows = largest_divisor(group, 2)
-        return Split(AttentionShape(rows, largest_divisor(group // rows, 4), 4, 64, 4), 1, 512)
+            return Split(AttentionShape(1, largest_divisor(group, 2), 16, 32, 16), 1, 256)
+        return Split(AttentionShape(largest_divisor(group, 2), 1, 16, 64, 4), 1, 512)
 
 
 class SoftwareTuning(Tuning):
@@ -74,7 +75,7 @@ class SoftwareTuning(Tuning):
     max_tokens = 128
     steps_in_flight = 1
 
-    def product(self, tokens: int, quads: int, quantised: bool) -> GemmShape | MatvecShape:
+    def product(self, tokens: int, quads: int, width: int, quantised: bool) -> GemmShape | MatvecShape:
         return MatvecShape("float", 1 if tokens <= 2 else 8, 1, 16, 1, 1)
 
     def attention(self, tokens: int, spans: int, context: int, group: int) -> Split:
