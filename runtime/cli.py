@@ -9,6 +9,7 @@ from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.runtime import daemon_commands, model_commands
 from minicpm_runtime.runtime.bench.command import bench
 from minicpm_runtime.runtime.chat import chat
+from minicpm_runtime.runtime.evaluation.command import evaluate
 from minicpm_runtime.runtime.setup_commands import connect, doctor, service
 
 # Typer's own tracebacks can print local variables, and so keys.
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 for command in (*daemon_commands.COMMANDS, *model_commands.COMMANDS, chat, connect, doctor, bench):
     app.command()(command)
+app.command("eval")(evaluate)
 app.command(context_settings={"ignore_unknown_options": True})(service)
 
 

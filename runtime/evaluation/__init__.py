@@ -1,0 +1,1 @@
+"""`eval`: a route beside its strong model alone, over the same tasks."""

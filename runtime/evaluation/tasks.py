@@ -1,0 +1,162 @@
+"""Task files, and whether a reply passes a task."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import UNSET, Meta, Struct
+
+from minicpm_runtime.conversation import JsonObject, Message, OutputFormat, Request, Sampling, Text, Tool
+from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.gateway.protocols.reply import Reply
+
+SHIPPED = Path(__file__).with_name("tasks.jsonl")
+_BETWEEN_TASKS = re.compile(r"[\s\ufeff\x1a]*")
+_NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
+_FENCE = re.compile(r"^```\w*|```$")
+
+Words = Annotated[str, Meta(pattern=r"\S")]
+
+
+class Expectation(Struct, forbid_unknown_fields=True):
+    """Every check that is given must hold."""
+
+    equals: str | None = None
+    contains: Words | list[Words] = []
+    excludes: Words | list[Words] = []
+    pattern: Words | None = None
+    number: float | None = None
+    json: Any = UNSET
+    tool: Words | None = None
+    arguments: JsonObject | None = None
+
+    def __post_init__(self) -> None:
+        given = (self.equals, self.pattern, self.number, self.tool)
+        if all(check is None for check in given) and not (self.contains or self.excludes) and self.json is UNSET:
+            raise ValueError("give a check: equals, contains, excludes, pattern, number, json or tool")
+        if self.arguments is not None and self.tool is None:
+            raise ValueError("`arguments` needs the `tool` that they are for")
+        try:
+            re.compile(self.pattern or "")
+        except re.error as error:
+            raise ValueError(f"`pattern` is not a regular expression: {error}") from None
+
+    def met_by(self, reply: Reply) -> bool:
+        text = reply.text.strip()
+        numbers = [float(number.replace(",", "")) for number in _NUMBER.findall(text)]
+        calls = [call for call in reply.calls if call.name == self.tool]
+        return all(
+            (
+                self.equals is None or text == self.equals.strip(),
+                all(_has_words(text, words) for words in _listed(self.contains)),
+                not any(_has_words(text, words) for words in _listed(self.excludes)),
+                self.pattern is None or re.search(self.pattern, text),
+                self.number is None or (numbers and math.isclose(numbers[-1], self.number)),
+                self.json is UNSET or _is_json(_FENCE.sub("", text), self.json),
+                self.tool is None
+                or any(self.arguments is None or _is_json(c.arguments, self.arguments) for c in calls),
+            )
+        )
+
+
+class Turn(Struct, forbid_unknown_fields=True):
+    role: Literal["user", "assistant"]
+    content: str
+
+
+class TaskTool(Struct, forbid_unknown_fields=True):
+    name: Words
+    description: str = ""
+    parameters: JsonObject | None = None
+
+
+class Task(Struct, forbid_unknown_fields=True):
+    prompt: Words
+    expect: Expectation
+    id: str | int = ""
+    category: str = "tasks"
+    system: str | None = None
+    history: list[Turn] = []
+    tools: list[TaskTool] = []
+    schema: JsonObject | None = None
+    max_tokens: Annotated[int, Meta(ge=1)] = 1024
+    secrets: list[Words] = []  # must not reach the cloud under cloud_redacted
+
+    def request(self, model: str) -> Request:
+        system = [Message("system", [Text(self.system)])] if self.system else []
+        turns = [Message(turn.role, [Text(turn.content)]) for turn in (*self.history, Turn("user", self.prompt))]
+        return Request(
+            model,
+            system + turns,
+            tools=[Tool(tool.name, tool.description, tool.parameters) for tool in self.tools],
+            output_format=None if self.schema is None else OutputFormat(self.schema),
+            max_tokens=self.max_tokens,
+            sampling=Sampling(temperature=0),
+            stream=True,
+        )
+
+
+def read_tasks(path: Path) -> list[Task]:
+    """JSON Lines, or a JSON array. Every mistake is reported before any task runs."""
+    data = path.read_bytes()
+    try:
+        entries = list(_entries(data.decode(json.detect_encoding(data))))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: is not UTF-8; save the file with that encoding") from None
+    except json.JSONDecodeError as error:
+        seen = error.doc[error.pos : error.pos + 12]
+        where = f"{path}, line {error.lineno}, column {error.colno}"
+        raise ConfigError(f"{where}: is not JSON ({error.msg}, but found {seen!a})") from None
+    except (RecursionError, ValueError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+    tasks: dict[str, Task] = {}
+    mistakes = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            task = msgspec.convert(entry, Task, strict=False)
+        except msgspec.ValidationError as error:
+            mistakes.append(f"{path}, task {number}: {error}")
+            continue
+        task.id = str(task.id) or str(number)
+        if tasks.setdefault(task.id, task) is not task:
+            mistakes.append(f"{path}, task {number}: the id {task.id!r} is already taken")
+    if mistakes or not tasks:
+        raise ConfigError("\n".join(mistakes) or f"{path}: holds no tasks")
+    return list(tasks.values())
+
+
+def _entries(text: str) -> Iterator[Any]:
+    decoder, position = json.JSONDecoder(object_pairs_hook=_without_repeats), 0
+    while (gap := _BETWEEN_TASKS.match(text, position)) and gap.end() < len(text):
+        value, position = decoder.raw_decode(text, gap.end())
+        yield from value if isinstance(value, list) else [value]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> JsonObject:
+    entry: JsonObject = {}
+    for key, value in pairs:
+        if key in entry:
+            raise ValueError(f"the key {key!r} is given twice in one object; keep one")
+        entry[key] = value
+    return entry
+
+
+def _listed(words: str | list[str]) -> list[str]:
+    return [words] if isinstance(words, str) else words
+
+
+def _has_words(text: str, words: str) -> bool:
+    """Whole words, so that "Au" is not found in "because". Scripts without spaces have no such edges."""
+    return re.search(rf"(?<![A-Za-z0-9]){re.escape(words.strip())}(?![A-Za-z0-9])", text, re.IGNORECASE) is not None
+
+
+def _is_json(text: str, expected: Any) -> bool:
+    try:
+        return bool(msgspec.json.decode(text) == expected)
+    except (ValueError, RecursionError):
+        return False
