@@ -166,7 +166,7 @@ def _first_line(error: Exception) -> str:
 def _typical_steps(max_tokens: int) -> Iterator[Step]:
     choice = Choice(Sampling(), 0)
     for sequences in (1, 2, 4, 8, 16):
-        for position in (0, 1000, 30_000):
+        for position in (0, 400, 1000, 4000, 30_000):
             yield Step([Span(0, position, [0], [], 0, choice)] * sequences)
     for tokens in (32, 64, 128, 256, 512, 1024, 2048):
         if tokens <= max_tokens:

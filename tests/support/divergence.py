@@ -26,7 +26,7 @@ before it can reach the quay. Passengers are told to allow an extra half hour, a
 class GemmTuning(Tuning):
     """Takes the prompt's kernels however few the tokens, so that every position's logits can be read."""
 
-    def product(self, tokens, quads, width, quantised):
+    def product(self, tokens, quads, quantised):
         return GemmShape("staged" if quantised else "float", 4, 1, 16, 8, 4)
 
 

@@ -42,9 +42,7 @@ class Product:
         self._passes: dict[Shape, list[Pass]] = {}
 
     def commands(self, tokens: int, shape: GemmShape | MatvecShape | None = None) -> list[Command]:
-        shape = shape or self._workspace.tuning.product(
-            tokens, self.matrix.quads, self.matrix.width, self.matrix.quantised
-        )
+        shape = shape or self._workspace.tuning.product(tokens, self.matrix.quads, self.matrix.quantised)
         if shape not in self._passes:
             fitted = shape.fitted(self.matrix.width, self._workspace.limits)
             self._passes[shape] = self._gemm(fitted) if isinstance(fitted, GemmShape) else self._matvec(fitted)

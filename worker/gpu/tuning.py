@@ -25,12 +25,12 @@ class Tuning:
     def __init__(self, integer_dots: bool = True) -> None:
         self._integer_dots = integer_dots
 
-    def product(self, tokens: int, quads: int, width: int, quantised: bool) -> GemmShape | MatvecShape:
+    def product(self, tokens: int, quads: int, quantised: bool) -> GemmShape | MatvecShape:
         if quantised and self._integer_dots:
-            return self._integer_product(tokens, quads, width)
+            return self._integer_product(tokens, quads)
         tall = quads > 1024
         if tokens <= 2:
-            return MatvecShape("float", tokens, 1, 1, 64 if tall else 288, 3)
+            return MatvecShape("float", tokens, 2, 1, 96, 1) if tall else MatvecShape("float", tokens, 1, 1, 288, 1)
         if tokens <= 8 and not tall:
             return MatvecShape("float", 4, 1, 1, 96, 2)
         if tokens <= (64 if tall else 128):
@@ -39,18 +39,20 @@ class Tuning:
             return GemmShape("float", 4, 1, 16, 8, 4)
         return GemmShape("float", 8, 2, 16, 8, 1) if tall else GemmShape("float", 8, 1, 16, 8, 2)
 
-    def _integer_product(self, tokens: int, quads: int, width: int) -> GemmShape | MatvecShape:
+    def _integer_product(self, tokens: int, quads: int) -> GemmShape | MatvecShape:
         tall = quads > 1024
-        if tokens <= 2 and tall:
-            return MatvecShape("rounded", tokens, 2, 1, 64, 2)
-        if tokens <= 2:
-            return MatvecShape("rounded", tokens, 2 if width > 4096 else 1, 1, 384, 2)
+        if tokens == 1 and tall:
+            return MatvecShape("rounded", 1, 2, 1, 128 if quads > 8192 else 64, 2)
+        if tokens == 1:
+            return MatvecShape("rounded", 1, 1, 1, 384, 2)
+        if tokens == 2:
+            return MatvecShape("rounded", 2, 2, 4, 32, 2) if tall else MatvecShape("rounded", 2, 2, 1, 256, 1)
         if tokens > 4 and quads > 8192:
             return MatvecShape("staged", 8, 1, 2, 32, 2)
         if tokens <= 8:
             return MatvecShape("staged", 4, 1, 2, 64, 1)
         if tokens <= (48 if tall else 128):
-            return MatvecShape("staged", 4, 1, 2, 32, 1)
+            return MatvecShape("staged", 4, 1, 2, 32, 2 if tall else 1)
         if tokens * quads < 256 * 1024:
             return GemmShape("staged", 4, 1, 16, 8, 4)
         if quads * tokens >= 512 * 1024 and quads % 512 == 0:
@@ -60,6 +62,8 @@ class Tuning:
     def attention(self, tokens: int, spans: int, context: int, group: int) -> Split:
         if tokens > 8 * spans:
             return Split(AttentionShape(4, 8, 1, 128, 1), max(1, 32 // group), 264)
+        if context <= 512 and tokens <= 4:
+            return Split(AttentionShape(1, 1, 32, 16, 2), 1, 1)
         if context <= 256:
             return Split(AttentionShape(1, largest_divisor(group, 2), 16, 16, 4), 1, 1)
         if context <= 1024 and tokens <= 8:
@@ -75,7 +79,7 @@ class SoftwareTuning(Tuning):
     max_tokens = 128
     steps_in_flight = 1
 
-    def product(self, tokens: int, quads: int, width: int, quantised: bool) -> GemmShape | MatvecShape:
+    def product(self, tokens: int, quads: int, quantised: bool) -> GemmShape | MatvecShape:
         return MatvecShape("float", 1 if tokens <= 2 else 8, 1, 16, 1, 1)
 
     def attention(self, tokens: int, spans: int, context: int, group: int) -> Split:
