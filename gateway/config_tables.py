@@ -43,6 +43,7 @@ class Table:
 
 class RuntimeSettings(Table):
     adapter: Name | None = None
+    adapters: list[Name] = field(default_factory=list)  # a text worker on each
     gpu_memory_mb: Positive | None = None
     max_context: Positive | None = None
     vision_idle_seconds: Annotated[float, Meta(gt=0)] = 300

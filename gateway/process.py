@@ -28,12 +28,14 @@ log = structlog.get_logger()
 async def serve(tether: Tether, spec: GatewaySpec) -> None:
     loop = asyncio.get_running_loop()
     listening = spec.listening
-    workers = SupervisedWorkers(spec.worker_models)
+    workers = SupervisedWorkers({name: worker.first_status for name, worker in spec.workers.items()}, tether.report)
     routing_log = Path(spec.routing_log) if spec.routing_log else None
     draining = asyncio.Event()
 
-    def configure(text: str, text_model: str | None) -> Config:
-        return parse_config(text, spec.config_source).serving(text_model)
+    def configure(order: Reload) -> Config:
+        config = parse_config(order.config_text, spec.config_source).serving(order.text_model, order.vision_model)
+        workers.unload_after(config.runtime.vision_idle_seconds)
+        return config
 
     def obey(order: Order) -> None:
         match order:
@@ -41,9 +43,9 @@ async def serve(tether: Tether, spec: GatewaySpec) -> None:
                 workers.update(order)
             case Drain():
                 draining.set()
-            case Reload(config_text, text_model):
+            case Reload():
                 try:
-                    gateway.reload(configure(config_text, text_model))
+                    gateway.reload(configure(order))
                     log.info("config reloaded")
                 except MiniCPMError as error:
                     log.error("config not reloaded; the old one stays", cause=str(error))
@@ -52,7 +54,7 @@ async def serve(tether: Tether, spec: GatewaySpec) -> None:
         tether.report(Pulse())
         loop.call_later(PULSE_SECONDS, pulse)
 
-    config = configure(spec.config_text, spec.text_model)
+    config = configure(spec.serving)
     logs = {"routing_log": routing_log, "audit_log": home() / "audit.jsonl"}
     gateway = Gateway(config, workers, spec.key, host=listening.host, **logs)
     tether.follow(lambda order: loop.call_soon_threadsafe(obey, order))

@@ -1,95 +1,27 @@
-"""The supervised workers as targets, over ZeroMQ."""
+"""The supervised workers as targets."""
 
 import asyncio
-import itertools
-import secrets
-from collections.abc import AsyncGenerator, Iterable
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
-from typing import cast
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import msgspec
-import zmq
 
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import UnavailableError
-from minicpm_runtime.events import Event, Failed, Finished
+from minicpm_runtime.events import Event, Failed
 from minicpm_runtime.gateway.target import Target
-from minicpm_runtime.wire import Address, Cancel, Command, ProcessStatus, Replies, Reply, Submit, TokenCount, WorkerNews
+from minicpm_runtime.wire import Address, Demand, ProcessStatus, TokenCount, WorkerNews
 
-EVENTS, POLLIN, NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+if TYPE_CHECKING:
+    from minicpm_runtime.gateway.worker_link import Link
+
 LOAD_WAIT_SECONDS = 120
-LAST_REPLIES = (Finished, Failed, TokenCount)
+REMEMBERED_CONVERSATIONS = 10_000
 
-decode_replies = msgspec.msgpack.Decoder(Replies).decode
-encode = msgspec.json.Encoder().encode
-# A worker outlives a gateway, and must not take a new gateway's keys for the old one's.
-keys = itertools.count(secrets.randbits(62))
-
-
-class Inbox:
-    __slots__ = ("replies", "waiter")
-
-    def __init__(self) -> None:
-        self.replies: list[Reply] = []
-        self.waiter: asyncio.Future[None] | None = None
-
-    def put(self, reply: Reply) -> None:
-        self.replies.append(reply)
-        if self.waiter is not None and not self.waiter.done():
-            self.waiter.set_result(None)
-
-
-class Link:
-    """One socket to one worker process. The event loop reads it directly: zmq.asyncio costs far more a message."""
-
-    def __init__(self, endpoint: str, curve_key: bytes | None) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._inboxes: dict[int, Inbox] = {}
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket.set(zmq.SNDHWM, 0)  # a request sends two messages at most, and neither may be dropped
-        if curve_key:
-            public_key, secret_key = zmq.curve_keypair()
-            self._socket.set(zmq.CURVE_PUBLICKEY, public_key)
-            self._socket.set(zmq.CURVE_SECRETKEY, secret_key)
-            self._socket.set(zmq.CURVE_SERVERKEY, curve_key)
-        self._socket.connect(endpoint)
-        self._loop.add_reader(self._socket.fileno(), self._receive)
-
-    async def ask(self, request: Request) -> AsyncGenerator[list[Reply], None]:
-        key = next(keys)
-        command = Submit(key, msgspec.Raw(encode(request)))
-        inbox = self._inboxes[key] = Inbox()
-        try:
-            self._send(command)
-            while inbox.replies or key in self._inboxes:
-                if not inbox.replies:
-                    inbox.waiter = self._loop.create_future()
-                    await inbox.waiter
-                replies, inbox.replies = inbox.replies, []
-                yield replies
-        finally:
-            if self._inboxes.pop(key, None):
-                self._send(Cancel(key))
-
-    def close(self, failure: Failed) -> None:
-        self._receive()
-        self._loop.remove_reader(self._socket.fileno())
-        self._socket.close(linger=0)
-        for inbox in self._inboxes.values():
-            inbox.put(failure)
-        self._inboxes.clear()
-
-    def _send(self, command: Command) -> None:
-        self._socket.send(encode(command), NOBLOCK)
-        self._receive()  # the descriptor signals edges, and a send can swallow one
-
-    def _receive(self) -> None:
-        while self._socket.get(EVENTS) & POLLIN:  # type: ignore[operator]
-            for key, reply in decode_replies(self._socket.recv()):
-                if inbox := self._inboxes.get(key):
-                    inbox.put(reply)
-                    if isinstance(reply, LAST_REPLIES):
-                        del self._inboxes[key]
+Links = tuple["Link", "Link"]  # to generate, and to count
 
 
 class WorkerTarget:
@@ -97,8 +29,9 @@ class WorkerTarget:
 
     def __init__(self, model: str) -> None:
         self.status = ProcessStatus("text", model)
+        self.users = 0
         self._address: Address | None = None
-        self._links: tuple[Link, Link] | None = None
+        self._links: Links | None = None
         self._settled = asyncio.Event()
 
     @property
@@ -117,6 +50,8 @@ class WorkerTarget:
             self._address = address
             self._links = None
             if address:
+                from minicpm_runtime.gateway.worker_link import Link  # a pure gateway never loads ZeroMQ
+
                 self._links = Link(address.generate, address.curve_key), Link(address.count, address.curve_key)
         if status.state in ("loading", "restarting"):
             self._settled.clear()
@@ -124,24 +59,33 @@ class WorkerTarget:
             self._settled.set()
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+        self._count_user(1)
         try:
             link, _ = self._links or await self._wait_for_links()
+            async with aclosing(link.ask(request)) as batches:
+                async for batch in batches:
+                    yield cast("list[Event]", batch)
         except UnavailableError as error:
             yield [Failed.from_error(error)]
-            return
-        async with aclosing(link.ask(request)) as batches:
-            async for batch in batches:
-                yield cast("list[Event]", batch)
+        finally:
+            self._count_user(-1)
 
     async def count_tokens(self, request: Request) -> int:
-        _, link = self._links or await self._wait_for_links()
-        async with aclosing(link.ask(request)) as batches:
-            [reply] = await anext(batches)
+        self._count_user(1)
+        try:
+            _, link = self._links or await self._wait_for_links()
+            async with aclosing(link.ask(request)) as batches:
+                [reply] = await anext(batches)
+        finally:
+            self._count_user(-1)
         if isinstance(reply, TokenCount):
             return reply.tokens
         raise cast("Failed", reply).to_error()
 
-    async def _wait_for_links(self) -> tuple[Link, Link]:
+    def _count_user(self, change: int) -> None:
+        self.users += change
+
+    async def _wait_for_links(self) -> Links:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._settled.wait(), LOAD_WAIT_SECONDS)
         if self._links is None:
@@ -157,21 +101,126 @@ class WorkerTarget:
                 return UnavailableError(f"the worker for {model} keeps failing: {cause}")
             case "restarting":
                 return UnavailableError(f"the worker for {model} failed and is restarting; try again. Cause: {cause}")
+            case "unloaded":
+                return UnavailableError(f"{model}: {cause}")
             case _:
                 return UnavailableError(f"{model} is still loading; try again shortly")
 
 
+class OnDemandTarget(WorkerTarget):
+    """Asks for its worker and gives it up. Only the gateway knows that no request is on its way, so it decides."""
+
+    def __init__(self, status: ProcessStatus, demand: Callable[[Address | None], None]) -> None:
+        super().__init__("")
+        self.status = status
+        self.idle_seconds = 300.0
+        self._demand = demand
+        self._given_up: Address | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._news = asyncio.Event()
+
+    @property
+    def healthy(self) -> bool:
+        return self.status.state != "stopped"
+
+    def update(self, status: ProcessStatus, address: Address | None) -> None:
+        super().update(status, None if address == self._given_up else address)
+        self._news.set()
+        self._news.clear()
+        self._count_user(0)
+
+    def _count_user(self, change: int) -> None:
+        self.users += change
+        idle = self._address is not None and not self.users
+        if idle and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(self.idle_seconds, self._give_up)
+        elif not idle and self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _give_up(self) -> None:
+        self._given_up = self._address
+        self._demand(self._given_up)
+        self.update(self.status, None)
+
+    async def _wait_for_links(self) -> Links:
+        """A download may take an hour. The supervisor ends a worker that stops making progress."""
+        failures = self.status.failures
+        self._demand(None)
+        while self._links is None:
+            if self.status.failures > failures or not self.healthy:
+                raise self._unavailable()
+            await self._news.wait()
+        return self._links
+
+
+class Replicas:
+    """One model on several adapters. A conversation starts on the least busy, and stays where its cache is."""
+
+    def __init__(self, workers: list[WorkerTarget]) -> None:
+        self._workers = workers
+        self._homes: OrderedDict[int, WorkerTarget] = OrderedDict()
+
+    @property
+    def context_window(self) -> int | None:
+        return min(filter(None, (worker.context_window for worker in self._workers)), default=None)
+
+    @property
+    def healthy(self) -> bool:
+        return any(worker.healthy for worker in self._workers)
+
+    async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+        async with aclosing(self._home(request).generate(request)) as batches:
+            async for batch in batches:
+                yield batch
+
+    async def count_tokens(self, request: Request) -> int:
+        return await self._least_busy().count_tokens(request)
+
+    def _home(self, request: Request) -> WorkerTarget:
+        opening = next((message for message in request.messages if message.role == "user"), None)
+        conversation = hash(msgspec.msgpack.encode(opening))
+        home = self._homes.pop(conversation, None)
+        if home is None or not home.healthy:
+            home = self._least_busy()
+            self._workers.remove(home)
+            self._workers.append(home)  # equals take turns, so that every adapter's cache is used
+        self._homes[conversation] = home
+        if len(self._homes) > REMEMBERED_CONVERSATIONS:
+            self._homes.popitem(last=False)
+        return home
+
+    def _least_busy(self) -> WorkerTarget:
+        return min(self._workers, key=lambda worker: (not worker.healthy, worker.users))
+
+
 class SupervisedWorkers:
-    def __init__(self, models: Iterable[str]) -> None:
-        self._workers = {model: WorkerTarget(model) for model in models}
-        self.targets: dict[str, Target] = dict(self._workers)
+    def __init__(self, workers: Mapping[str, ProcessStatus], report: Callable[[Demand], None]) -> None:
+        def demand(name: str, done_with: Address | None) -> None:
+            report(Demand(name, done_with))
+
+        self._workers: dict[str, WorkerTarget] = {}
+        by_model: dict[str, list[WorkerTarget]] = {}
+        for name, status in workers.items():
+            model = status.model or name
+            worker = OnDemandTarget(status, partial(demand, name)) if status.role == "vision" else WorkerTarget(model)
+            self._workers[name] = worker
+            by_model.setdefault(model, []).append(worker)
+        self.targets: dict[str, Target] = {
+            model: Replicas(group) if len(group) > 1 else group[0] for model, group in by_model.items()
+        }
 
     @property
     def ready(self) -> bool:
-        return all(worker.healthy for worker in self._workers.values())
+        return all(target.healthy for target in self.targets.values())
 
     async def status(self) -> list[JsonObject]:
         return [msgspec.to_builtins(worker.status) for worker in self._workers.values()]
 
     def update(self, news: WorkerNews) -> None:
-        self._workers[news.model].update(news.status, news.address)
+        self._workers[news.worker].update(news.status, news.address)
+
+    def unload_after(self, idle_seconds: float) -> None:
+        for worker in self._workers.values():
+            if isinstance(worker, OnDemandTarget):
+                worker.idle_seconds = idle_seconds

@@ -9,6 +9,7 @@ from minicpm_runtime.profile import Profile
 
 DAEMON_DEFAULT = "minicpm5-1b@f16"
 LIBRARY_DEFAULT = "minicpm5-2b@q4_k_m"
+VISION_DEFAULT = "minicpm-v-4.6"
 QUICK_TRY = "smollm2-135m"
 
 Role = Literal["text", "vision"]

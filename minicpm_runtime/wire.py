@@ -42,6 +42,7 @@ class Address(Struct, frozen=True):
 
 
 class Loading(Struct, tag=True):
+    stage: str  # download, verify, upload, ...
     percent: int
 
 
@@ -60,29 +61,38 @@ class Fatal(Struct, tag=True):
     cause: str
 
 
-Report = Loading | Ready | Pulse | Fatal
+class Demand(Struct, tag=True):
+    """The gateway needs a worker that runs on demand; or is done with the one at an address, and sends it no more."""
+
+    worker: str
+    done_with: Address | None = None
+
+
+Report = Loading | Ready | Pulse | Fatal | Demand
 PULSE_SECONDS = 1.0
 
 # Supervisor to gateway, as JSON lines on the gateway's stdin.
 
-State = Literal["loading", "ready", "restarting", "crash_loop", "stopped"]
+State = Literal["loading", "ready", "restarting", "crash_loop", "unloading", "unloaded", "stopped"]
 
 
 class ProcessStatus(Struct, frozen=True):
-    role: Literal["gateway", "text"]
+    role: Literal["gateway", "text", "vision"]
     model: str | None = None
     state: State = "loading"
     pid: int | None = None
-    loaded_percent: int = 0
+    stage: str | None = None  # of loading
+    loaded_percent: int = 0  # of that stage
     adapter: AdapterInfo | None = None
     memory: MemoryStats | None = None
     context_window: int | None = None
+    failures: int = 0
     restarts: int = 0
     last_error: str | None = None
 
 
 class WorkerNews(Struct, tag=True):
-    model: str
+    worker: str
     status: ProcessStatus
     address: Address | None
 
@@ -91,9 +101,10 @@ class Drain(Struct, tag=True):
     """Stop listening, let the requests in flight end, and exit."""
 
 
-class Reload(Struct, tag=True):
-    config_text: str
+class Reload(Struct, tag=True, frozen=True):
+    config_text: str  # as it was checked: a restart never reads a half-edited file
     text_model: str | None
+    vision_model: str | None
 
 
 Order = WorkerNews | Drain | Reload

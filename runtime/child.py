@@ -60,8 +60,11 @@ class Child:
             raise ChildError(report.cause)
         return report
 
-    async def stop(self) -> None:
+    def let_go(self) -> None:
         self._orders.close()
+
+    async def stop(self) -> None:
+        self.let_go()
         try:
             await asyncio.wait_for(self._process.wait(), EXIT_SECONDS)
         except TimeoutError:

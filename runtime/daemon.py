@@ -34,11 +34,11 @@ def dry_run(wishes: Wishes, listening: Listening) -> None:
     for name in plan.config.local_models:
         if store.is_stored(name):
             store.verify(name)
-        print(f"{name}: {'verified' if store.is_stored(name) else 'not stored yet; `start` downloads it'}")
+        print(f"{name}: {'verified' if store.is_stored(name) else 'not stored yet; it is downloaded when needed'}")
     print(f"server OK: {', '.join(sorted(plan.config.routes))}")
 
 
-def run(wishes: Wishes, listening: Listening, routing_log: Path | None, hang_seconds: float) -> None:
+def run(wishes: Wishes, listening: Listening, routing_log: Path | None, hang_seconds: float | None) -> None:
     """Every quick check comes before the download, which may take an hour."""
     plan = make_plan(wishes)
     listening.tls()
@@ -62,12 +62,13 @@ class Daemon:
         self._record = record
         self._terminated = asyncio.Event()
 
-    async def serve(self, hang_seconds: float) -> None:
+    async def serve(self, hang_seconds: float | None) -> None:
         """Ctrl-C cancels this task, and so stops at once. So does SIGTERM, except while there are requests to drain."""
         stop_at_once = cast("asyncio.Task[None]", asyncio.current_task()).cancel
         on_terminal = os.isatty(2)
-        for model in self._spec.worker_models:
-            log.info("loading", model=model)
+        for placement in self._spec.workers.values():
+            if placement.role == "text":
+                log.info("loading", model=placement.model)
         supervisor = Supervisor(self._spec, self._plan.options, hang_seconds, self._save)
 
         def hang_up() -> None:
@@ -98,12 +99,12 @@ class Daemon:
     def _reload(self, supervisor: Supervisor) -> None:
         try:
             plan = make_plan(self._wishes)
-            if plan.options != self._plan.options or not set(plan.config.local_models) <= set(supervisor.workers):
+            if plan.options != self._plan.options or not plan.workers.keys() <= supervisor.workers.keys():
                 raise ConfigError("other local models, or new settings for their adapter, need a restart")
         except MiniCPMError as error:
             log.error("config not reloaded; the old one stays", cause=str(error))
         else:
-            supervisor.reload(plan.config_text, plan.text_model)
+            supervisor.reload(plan.serving)
 
     def _save(self, supervisor: Supervisor) -> None:
         self._record.gateway = supervisor.gateway.status
@@ -119,7 +120,9 @@ def on_signal(number: signal.Signals, action: Callable[[], object]) -> None:
 def greeting(plan: Plan, record: Record) -> str:
     lines = [f"Serving at {record.url}/v1"]
     for worker in record.workers:
-        assert worker.adapter
+        if worker.role == "vision" or worker.adapter is None:
+            lines.append(f"  {worker.model} when an image first needs it")
+            continue
         adapter = f"{worker.adapter.name}, {worker.adapter.backend}"
         lines.append(f"  {worker.model} on {adapter}, with a window of {worker.context_window:,} tokens")
     body = {

@@ -12,18 +12,20 @@ ModelFlag = Annotated[str | None, Option(help="A text model to serve; `models` l
 HostFlag = Annotated[str, Option(help="The address to listen on.")]
 PortFlag = Annotated[int, Option("--port", "-p", min=0, max=65535, help="0 picks a free one.")]
 AdapterFlag = Annotated[str | None, Option(help="The GPU to use: its index, or part of its name.")]
-MemoryFlag = Annotated[int | None, Option(min=1, help="The GPU memory that a worker may use.")]
+MemoryFlag = Annotated[int | None, Option(min=1, help="The memory that the workers may use in all, on each GPU.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def start(
     config: ConfigFlag = None,
     model: ModelFlag = None,
-    vision_model: Annotated[str | None, Option(help="Refused: this version runs no vision model.")] = None,
+    vision_model: Annotated[str | None, Option(help="A model for images, loaded on first need.")] = None,
     host: HostFlag = "127.0.0.1",
     port: PortFlag = 4000,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the config and the stored models, then exit.")] = False,
-    adapter: AdapterFlag = None,
+    adapter: Annotated[
+        list[str] | None, Option(help="The GPU to use: its index, or part of its name. Repeat it for several.")
+    ] = None,
     gpu_memory_mb: MemoryFlag = None,
     max_context: Annotated[int | None, Option(min=1, help="A smaller window than the model's, in tokens.")] = None,
     tls_cert: Annotated[Path | None, Option(help="Serve HTTPS with this PEM certificate.")] = None,
@@ -31,7 +33,7 @@ def start(
     routing_log_file: Annotated[Path | None, Option(help="Append a JSON line for each routed call.")] = None,
     backlog: Annotated[int, Option(min=1, max=2**31 - 1, help="Connections that may wait to be accepted.")] = 65535,
     shutdown_timeout: Annotated[str, Option(help="How long SIGTERM waits for requests in flight.")] = "30s",
-    hang_timeout: Annotated[str, Option(help="How long a silent worker or gateway is left before a restart.")] = "30s",
+    hang_timeout: Annotated[str | None, Option(help="How long a silent process is left before a restart.")] = None,
     environment_file: Annotated[Path | None, Option(hidden=True)] = None,  # written by `service install`
 ) -> None:
     """Serve models and routes over HTTP, in the foreground."""
@@ -47,7 +49,7 @@ def start(
     wishes = Wishes(config, model, vision_model, adapter, gpu_memory_mb, max_context)
     cert, key = (str(path.absolute()) if path else None for path in (tls_cert, tls_key))
     listening = Listening(host, port, backlog, cert, key, seconds("--shutdown-timeout", shutdown_timeout))
-    hang_seconds = seconds("--hang-timeout", hang_timeout, least=2)
+    hang_seconds = seconds("--hang-timeout", hang_timeout, least=2) if hang_timeout else None
     if dry_run:
         daemon.dry_run(wishes, listening)
     else:

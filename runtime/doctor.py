@@ -19,7 +19,7 @@ from minicpm_runtime.runtime.home import api_key, home
 from minicpm_runtime.runtime.instance import running_daemon
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.plan import Wishes, make_plan, probe
-from minicpm_runtime.runtime.specs import KnownAnswer, ProbeSpec
+from minicpm_runtime.runtime.specs import KnownAnswer, Placement, ProbeSpec
 from minicpm_runtime.runtime.store import Store
 from minicpm_runtime.worker.options import EngineOptions
 
@@ -40,7 +40,7 @@ def examine(wishes: Wishes, listening: Listening) -> Iterator[Finding]:
     if state.grade == "FAIL":
         return
     yield run("port", partial(check_port, listening))
-    options, wanted, clients = EngineOptions(adapter=wishes.adapter), None, {}
+    options, wanted, clients = EngineOptions(wishes.adapter if isinstance(wishes.adapter, str) else None), None, {}
     try:
         plan = make_plan(wishes)
         options, wanted, clients = plan.options, plan.config.local_models, plan.config.clients
@@ -56,7 +56,7 @@ def examine(wishes: Wishes, listening: Listening) -> Iterator[Finding]:
             runs = adapter is not None and adapter.grade != "FAIL"
             yield run(f"model {name}", partial(check_model, name, options if runs else None))
         elif name in (wanted or ()):
-            yield Finding(f"model {name}", "note", f"not stored; `start` or `minicpm-runtime pull {name}` gets it")
+            yield Finding(f"model {name}", "note", f"downloaded when needed, or by `minicpm-runtime pull {name}`")
     for name, client in clients.items():
         yield run(f"upstream {name}", partial(check_upstream, client))
 
@@ -83,9 +83,11 @@ def check_port(listening: Listening) -> Outcome:
 
 def check_adapter(options: EngineOptions) -> Outcome:
     adapter, _ = probe(ProbeSpec(options))
+    if adapter.backend == "llama.cpp":
+        return "note", "llama.cpp runs the models on the CPU. If this machine has a GPU, install its driver."
     detail = f"{adapter.name} ({adapter.backend}) passed the kernel self-test"
     if adapter.software:
-        return "note", f"{detail}, but it is software, and slow. If this machine has a GPU, install its driver."
+        return "note", f"{detail}, but it is software, and slow. Install your GPU's driver, or else llama-server."
     return "ok", detail
 
 
@@ -95,7 +97,7 @@ def check_model(name: str, options: EngineOptions | None) -> Outcome:
     if options is None or store.role(name) != "text":
         return "ok", "verified"
     answers = [answer for answer in known_answers() if name in answer.models]
-    _, window = probe(ProbeSpec(options, name, answers))
+    _, window = probe(ProbeSpec(options, Placement(name), answers))
     return "ok", f"verified; fits with a window of {window:,} tokens" + ("; gave its known answers" if answers else "")
 
 

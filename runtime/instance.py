@@ -28,7 +28,7 @@ class Record(msgspec.Struct):
         for process in filter(None, (self.gateway, *self.workers)):
             facts = [process.state.replace("_", " ")]
             if process.state == "loading" and process.model:
-                facts[0] += f" {process.loaded_percent}%"
+                facts[0] += f" ({process.stage} {process.loaded_percent}%)" if process.stage else ""
             if process.pid:
                 facts.append(f"pid {process.pid}")
             if process.adapter:

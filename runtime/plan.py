@@ -1,21 +1,21 @@
 """From flags and a config file to what the daemon runs, with every model on disk and verified."""
 
 import asyncio
-import os
 from pathlib import Path
 
 import structlog
 from msgspec import Struct
+from msgspec.structs import replace
 
-from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.gateway.config import Config, parse_config, read_config
-from minicpm_runtime.manifests import DAEMON_DEFAULT
+from minicpm_runtime.manifests import DAEMON_DEFAULT, VISION_DEFAULT
 from minicpm_runtime.runtime.child import spawn
 from minicpm_runtime.runtime.listening import Listening
+from minicpm_runtime.runtime.placement import place
 from minicpm_runtime.runtime.progress import terminal_progress
-from minicpm_runtime.runtime.specs import GatewaySpec, ProbeSpec
+from minicpm_runtime.runtime.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
 from minicpm_runtime.runtime.store import Store
-from minicpm_runtime.wire import Ready, Report
+from minicpm_runtime.wire import Ready, Reload, Report
 from minicpm_runtime.worker.options import AdapterInfo, EngineOptions
 
 PROBE_SECONDS = 300
@@ -27,7 +27,7 @@ class Wishes(Struct, frozen=True):
     config: Path | None = None
     model: str | None = None
     vision_model: str | None = None
-    adapter: str | None = None
+    adapter: str | list[str] | None = None
     gpu_memory_mb: int | None = None
     max_context: int | None = None
 
@@ -37,49 +37,50 @@ class Plan(Struct, frozen=True):
     config_text: str
     config_source: str
     text_model: str | None
-    options: EngineOptions
+    vision_model: str | None
+    options: EngineOptions  # with the first adapter
+    workers: dict[str, Placement]
+
+    @property
+    def serving(self) -> Reload:
+        return Reload(self.config_text, self.text_model, self.vision_model)
 
     def gateway_spec(self, listening: Listening, key: str, routing_log: Path | None = None) -> GatewaySpec:
-        return GatewaySpec(
-            listening=listening,
-            key=key,
-            config_text=self.config_text,
-            config_source=self.config_source,
-            text_model=self.text_model,
-            worker_models=self.config.local_models,
-            routing_log=str(routing_log) if routing_log else None,
-        )
+        log = str(routing_log) if routing_log else None
+        return GatewaySpec(listening, key, self.serving, self.config_source, self.workers, log)
 
 
 def make_plan(wishes: Wishes) -> Plan:
-    backend = os.environ.get("MINICPM_RUNTIME_BACKEND") or "webgpu"
-    if backend != "webgpu":
-        raise ConfigError(f"MINICPM_RUNTIME_BACKEND is {backend!r}, but this version has only webgpu; unset it")
+    wanted_backend()
     text, source = (read_config(wishes.config), str(wishes.config)) if wishes.config else ("", "config")
-    config = parse_config(text, source, Store().names())
+    store = Store()
+    config = parse_config(text, source, store.names())
     text_model = wishes.model or (None if config.routes else DAEMON_DEFAULT)
-    config = config.serving(text_model)
-    _check_models(config.local_models, wishes.vision_model)
+    vision_model = wishes.vision_model or (None if config.routes else VISION_DEFAULT)
+    config = config.serving(text_model, vision_model)
+    # `role` refuses a name that the store does not know.
+    vision = [name for name in config.local_models if store.role(name) == "vision" or name == vision_model]
+    resident = [name for name in config.local_models if name not in vision]
+    chosen = wishes.adapter or config.runtime.adapters or config.runtime.adapter
+    adapters: list[str | None] = [chosen] if isinstance(chosen, str) else [*(chosen or [None])]
     options = EngineOptions(
-        adapter=wishes.adapter or config.runtime.adapter,
+        adapter=adapters[0],
         gpu_memory_mb=wishes.gpu_memory_mb or config.runtime.gpu_memory_mb,
         max_context=wishes.max_context or config.runtime.max_context,
     )
-    return Plan(config, text, source, text_model, options)
-
-
-def _check_models(names: list[str], vision_model: str | None) -> None:
-    roles = {name: Store().role(name) for name in names}  # refuses a name that the store does not know
-    if vision := vision_model or next((name for name, role in roles.items() if role == "vision"), None):
-        raise ConfigError(f"{vision}: this version runs no vision model; take it out of the flags and the config")
+    workers = place(resident, vision, adapters, {row.name: row for row in store.listing()})
+    return Plan(config, text, source, text_model, vision_model, options, workers)
 
 
 def obtain_models(plan: Plan) -> None:
+    """A vision model waits for its first request."""
     store = Store()
-    for name in plan.config.local_models:
-        if not store.is_stored(name):
-            adapter, _ = probe(ProbeSpec(plan.options, name))
-            structlog.get_logger().info("downloading", model=name, adapter=adapter.name)
+    residents = [placement for placement in plan.workers.values() if placement.role == "text"]
+    for placement in residents:
+        if not store.is_stored(placement.model):
+            adapter, _ = probe(ProbeSpec(replace(plan.options, adapter=placement.adapter), placement))
+            structlog.get_logger().info("downloading", model=placement.model, adapter=adapter.name)
+    for name in dict.fromkeys(placement.model for placement in residents):
         with terminal_progress() as progress:
             store.ensure(name, progress)
 

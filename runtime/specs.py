@@ -1,17 +1,43 @@
 """What the supervisor tells each child on its first line of input. Secrets travel here, never in arguments."""
 
+import os
+from typing import Literal
+
 from msgspec import Struct
 
-from minicpm_runtime.profile import Profile
+from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.runtime.listening import Listening
+from minicpm_runtime.wire import ProcessStatus, Reload
 from minicpm_runtime.worker.options import EngineOptions
+
+WEBGPU_SEES = False  # whether our kernels can run a model that has a projector
+BACKEND_VARIABLE = "MINICPM_RUNTIME_BACKEND"
+
+
+def wanted_backend() -> str | None:
+    wanted = os.environ.get(BACKEND_VARIABLE, "").strip().lower() or None
+    if wanted not in (None, "webgpu", "llama.cpp"):
+        raise ConfigError(f"{BACKEND_VARIABLE} is {wanted!r}; set it to webgpu or llama.cpp, or unset it")
+    return wanted
+
+
+class Placement(Struct, frozen=True):
+    model: str
+    role: Literal["text", "vision"] = "text"  # resident, or run on demand
+    adapter: str | None = None
+    share: float = 1  # of the adapter's memory, among the workers of its role
+    spare_bytes: int = 0  # to leave for vision, if it can
+
+    @property
+    def first_status(self) -> ProcessStatus:
+        return ProcessStatus(self.role, self.model, "unloaded" if self.role == "vision" else "loading")
 
 
 class WorkerSpec(Struct, frozen=True):
-    path: str
-    profile: Profile
+    placement: Placement
     options: EngineOptions
-    socket_folder: str
+    socket_folder: str = ""
+    taken_bytes: int = 0  # what the text workers on its adapter may grow to
 
 
 class KnownAnswer(Struct, frozen=True):
@@ -25,15 +51,14 @@ class ProbeSpec(Struct, frozen=True):
     """Test the adapter, and see whether a model, stored or not, fits on it."""
 
     options: EngineOptions
-    model: str | None = None
+    placement: Placement | None = None
     known_answers: list[KnownAnswer] = []  # to ask of a stored model
 
 
 class GatewaySpec(Struct, frozen=True):
     listening: Listening
     key: str
-    config_text: str  # as it was checked: a restart never reads a half-edited file
+    serving: Reload
     config_source: str
-    text_model: str | None
-    worker_models: list[str]
+    workers: dict[str, Placement]
     routing_log: str | None = None

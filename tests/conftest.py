@@ -13,6 +13,7 @@ def private_home(tmp_path_factory):
     """No test touches the state of whoever runs it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MINICPM_RUNTIME_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("MINICPM_RUNTIME_BACKEND", "webgpu")  # an installed llama-server must not answer for our kernels
         patch.delenv("MINICPM_RUNTIME_API_KEY", raising=False)
         yield
 

@@ -1,38 +1,27 @@
 """A short-lived child that tests the adapter and a model's fit: before a long download, and for `doctor`."""
 
-from contextlib import suppress
-
-from minicpm_runtime.errors import DeviceError, MiniCPMError, ModelFileError
-from minicpm_runtime.runtime.download import NetworkError
-from minicpm_runtime.runtime.sources import locate
-from minicpm_runtime.runtime.specs import KnownAnswer, ProbeSpec
+from minicpm_runtime.errors import DeviceError, MiniCPMError
+from minicpm_runtime.runtime.specs import KnownAnswer, Placement, ProbeSpec, WorkerSpec
 from minicpm_runtime.runtime.store import Store
 from minicpm_runtime.runtime.tether import Tether
 from minicpm_runtime.wire import Ready
-from minicpm_runtime.worker.engine import Hardware, check_fit
-from minicpm_runtime.worker.gpu.device import shared_device
-from minicpm_runtime.worker.gpu.self_test import self_test
+from minicpm_runtime.worker.backends import choose_backend, fitting_window
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.model import LocalModel
 
 
 def probe(tether: Tether, spec: ProbeSpec) -> None:
     tether.follow()
-    hardware = Hardware.detect(spec.options)
-    device = shared_device(hardware.adapter.handle, hardware.limits, spec.options.checked_shaders)
-    self_test(device, hardware.tuning, hardware.adapter.info.name)
+    backend = choose_backend(WorkerSpec(spec.placement or Placement(""), spec.options))
+    backend.self_test()
     window = None
-    if spec.model:
-        header = None
-        with suppress(NetworkError, ModelFileError):  # the download that follows explains these better
-            header = locate(spec.model).header()
-        window = check_fit(header, spec.options) if header else None
+    if spec.placement:
+        window = fitting_window(backend, spec.placement.model)
         if spec.known_answers:
-            stored = Store().verify(spec.model)
-            model = LocalModel.load(stored.path, stored.profile, spec.options)
+            model = backend.load(Store().verify(spec.placement.model), lambda *_: None)
             for answer in spec.known_answers:
                 check_answer(model, answer)
-    tether.report(Ready(adapter=hardware.adapter.info, context_window=window))
+    tether.report(Ready(adapter=backend.adapter, context_window=window))
 
 
 def check_answer(model: LocalModel, answer: KnownAnswer) -> None:

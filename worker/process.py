@@ -15,6 +15,7 @@ import zmq
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Failed, Finished
+from minicpm_runtime.runtime.progress import Progress
 from minicpm_runtime.runtime.specs import WorkerSpec
 from minicpm_runtime.runtime.tether import Tether
 from minicpm_runtime.wire import (
@@ -30,6 +31,7 @@ from minicpm_runtime.wire import (
     Submit,
     TokenCount,
 )
+from minicpm_runtime.worker.backends import load_model
 from minicpm_runtime.worker.model import LocalModel
 
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they are passed to.
@@ -149,12 +151,22 @@ def bind(folder: Path) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes], Address]:
     return generate, count, address
 
 
+def progress_reports(tether: Tether) -> Progress:
+    next_report = 0.0
+
+    def report(stage: str, done: int, total: int) -> None:
+        nonlocal next_report
+        if (now := time.monotonic()) >= next_report:
+            tether.report(Loading(stage, 100 * done // total if total else 0))
+            next_report = now + PULSE_SECONDS / 10
+
+    return report
+
+
 def serve(tether: Tether, spec: WorkerSpec) -> None:
     tether.on_exit = lambda: shutil.rmtree(spec.socket_folder, ignore_errors=True)
     tether.follow()
-    model = LocalModel.load(
-        Path(spec.path), spec.profile, spec.options, lambda loaded, total: tether.report(Loading(100 * loaded // total))
-    )
+    model = load_model(spec, progress_reports(tether))
     engine = model.engine
     generate, count, address = bind(Path(spec.socket_folder))
     threading.Thread(target=answer_counts, args=(model, count), name="counts", daemon=True).start()

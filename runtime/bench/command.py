@@ -1,5 +1,6 @@
 """The flags of `bench`."""
 
+import os
 from typing import Annotated
 
 from typer import Exit, Option
@@ -35,6 +36,7 @@ def bench(
     from minicpm_runtime.runtime.home import api_key
     from minicpm_runtime.runtime.logs import configure_logs
     from minicpm_runtime.runtime.plan import Wishes, make_plan, obtain_models
+    from minicpm_runtime.runtime.specs import BACKEND_VARIABLE, wanted_backend
     from minicpm_runtime.runtime.store import Store
 
     configure_logs("bench")
@@ -48,6 +50,7 @@ def bench(
     if url:
         asyncio.run(measuring.run_at(Server(url, api_key())))
     else:
+        os.environ[BACKEND_VARIABLE] = wanted_backend() or "webgpu"  # or the peer would be measured twice
         plan = make_plan(Wishes(model=model, adapter=adapter, gpu_memory_mb=gpu_memory_mb))
         obtain_models(plan)
         asyncio.run(measuring.run_own(plan))

@@ -20,7 +20,7 @@ def verdicts(result):
 def test_a_sound_installation_passes(installation):
     result = installation.run("doctor", "--model", "tiny", "--port", 0)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert list(verdicts(result)) == ["state", "port", "config", "adapter", "model tiny"]
+    assert list(verdicts(result)) == ["state", "port", "config", "adapter", "model minicpm-v-4.6", "model tiny"]
     assert "passed the kernel self-test" in result.stdout
     assert "window of 4,096 tokens" in result.stdout
 

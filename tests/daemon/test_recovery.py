@@ -29,7 +29,7 @@ def test_a_failed_worker_costs_one_error_and_is_replaced(installation, fault, ca
             list(stream)
         assert daemon.get("/health")[0] in (200, 503)
         assert daemon.ask().usage.completion_tokens == 4
-        [status] = daemon.get("/v1/status")[1]["workers"]
+        status = daemon.get("/v1/status")[1]["workers"][0]
         assert (status["state"], status["restarts"]) == ("ready", 1)
         assert cause in status["last_error"]
         assert is_gone(worker)

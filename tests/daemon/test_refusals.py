@@ -24,8 +24,6 @@ def refusal(result):
     ("flags", "advice"),
     [
         (["--model", "tinny"], "Did you mean tiny?"),
-        (["--vision-model", "minicpm-v-4.6"], "runs no vision model"),
-        (["--model", "minicpm-v-4.6"], "runs no vision model"),
         (["--config", "absent.toml"], "absent.toml: cannot read"),
         (["--model", "tiny", "--tls-cert", "a.pem"], "--tls-key"),
         (["--model", "tiny", "--adapter", "no such card"], "no such card"),
@@ -67,7 +65,9 @@ def test_a_refused_download_gives_the_command_that_works(installation):
 
 def test_a_changed_file_fails_the_dry_run_and_the_start(tmp_path):
     installation = Installation(tmp_path).with_model()
-    assert installation.run("start", "--model", "tiny", "--dry-run").stdout.endswith("server OK: minicpm, tiny\n")
+    assert installation.run("start", "--model", "tiny", "--dry-run").stdout.endswith(
+        "server OK: minicpm, minicpm-v-4.6, tiny\n"
+    )
     installation.model_path.write_bytes(installation.model_path.read_bytes()[:-100])
     for flag in ("--dry-run", "--port=0"):
         assert str(installation.model_path) in refusal(installation.run("start", "--model", "tiny", flag))

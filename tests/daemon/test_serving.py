@@ -41,7 +41,7 @@ def test_the_printed_request_works_as_pasted_in_a_bare_shell(daemon):
 
 
 def test_status_names_the_worker_and_its_adapter(daemon, installation):
-    [worker] = daemon.get("/v1/status")[1]["workers"]
+    worker = daemon.get("/v1/status")[1]["workers"][0]
     assert (worker["role"], worker["state"], worker["model"]) == ("text", "ready", "tiny")
     assert worker["pid"] in [child.pid for child in daemon.children()]
     assert worker["memory"]["held_bytes"] > 0

@@ -1,0 +1,23 @@
+"""Which workers run on which adapter, and how they share its memory."""
+
+from collections.abc import Mapping, Sequence
+
+from minicpm_runtime.runtime.specs import WEBGPU_SEES, Placement
+from minicpm_runtime.runtime.store import Listing
+
+VISION_WORKING_BYTES = 1 << 30  # the tower's activations, the cache and state snapshots
+
+
+def place(
+    text: Sequence[str], vision: Sequence[str], adapters: Sequence[str | None], models: Mapping[str, Listing]
+) -> dict[str, Placement]:
+    """Every text model on every adapter, sharing it by size; the vision models on the first."""
+    loadable = [models[name] for name in vision if WEBGPU_SEES or models[name].role == "text"]
+    spare = sum(model.size + VISION_WORKING_BYTES for model in loadable)
+    total = sum(models[name].size for name in text) or 1
+    workers = {}
+    for name in text:
+        for index, adapter in enumerate(adapters):
+            share = models[name].size / total / adapters.count(adapter)
+            workers[f"{name}#{index}"] = Placement(name, "text", adapter, share, spare if adapter == adapters[0] else 0)
+    return workers | {name: Placement(name, "vision", adapters[0], 1 / len(vision)) for name in vision}

@@ -1,0 +1,73 @@
+"""What runs a worker's model, and the order in which it is checked, fetched and loaded."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Protocol
+
+import structlog
+
+from minicpm_runtime.errors import DeviceError, ModelFileError
+from minicpm_runtime.runtime.progress import Progress
+from minicpm_runtime.runtime.specs import WorkerSpec, wanted_backend
+from minicpm_runtime.runtime.store import Store, StoredModel
+from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.worker.model import LocalModel
+from minicpm_runtime.worker.options import AdapterInfo
+from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE, Sidecar, find_llama_server
+
+
+class Backend(Protocol):
+    adapter: AdapterInfo
+
+    def self_test(self) -> None: ...
+
+    def require_vision(self) -> None: ...
+
+    def check_fit(self, header: GgufFile) -> int:
+        """The window that the model would have."""
+
+    def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel: ...
+
+
+def choose_backend(spec: WorkerSpec) -> Backend:
+    """Our kernels; but llama.cpp, if it is installed, where they would run in software and no adapter was named."""
+    wanted = wanted_backend()
+    if wanted == "llama.cpp":
+        return Sidecar(spec)
+    from minicpm_runtime.worker.webgpu_backend import WebGpu
+
+    if wanted or spec.options.adapter:
+        return WebGpu(spec)
+    try:
+        webgpu = WebGpu(spec)
+    except DeviceError as error:
+        if not find_llama_server():
+            raise DeviceError(f"{error} Or, to run on the CPU, {INSTALL_ADVICE}.") from error
+    else:
+        if not (webgpu.adapter.software and find_llama_server()):
+            return webgpu
+    structlog.get_logger().warning("No GPU was found, so llama.cpp runs the model on the CPU.")
+    return Sidecar(spec)
+
+
+def fitting_window(backend: Backend, name: str) -> int | None:
+    """Fetches the header at most. None where it cannot be had: the download that follows explains that better."""
+    from minicpm_runtime.runtime.download import NetworkError
+    from minicpm_runtime.runtime.sources import locate
+
+    header = None
+    with suppress(NetworkError, ModelFileError):
+        header = locate(name).header()
+    return backend.check_fit(header) if header else None
+
+
+def load_model(spec: WorkerSpec, progress: Progress) -> LocalModel:
+    """The files are verified before every load. Only a vision model is downloaded this late."""
+    backend, store, name = choose_backend(spec), Store(), spec.placement.model
+    if store.role(name) == "vision":
+        backend.require_vision()
+    if spec.placement.role == "vision" and not store.is_stored(name):
+        fitting_window(backend, name)
+        store.ensure(name, progress)
+    return backend.load(store.verify(name, progress), partial(progress, "upload"))

@@ -1,0 +1,1 @@
+"""llama-server as the engine, for machines with no GPU."""

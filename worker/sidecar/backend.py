@@ -1,0 +1,72 @@
+"""Loads a verified file into llama-server, with the window that the machine's memory allows."""
+
+import shutil
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+import psutil
+
+from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.runtime.slot import StoredModel
+from minicpm_runtime.runtime.specs import WorkerSpec
+from minicpm_runtime.worker.chat.chat_format import ChatFormat
+from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.worker.model import LocalModel
+from minicpm_runtime.worker.options import AdapterInfo
+from minicpm_runtime.worker.sidecar.engine import SidecarEngine
+from minicpm_runtime.worker.sidecar.server import LlamaServer
+
+if TYPE_CHECKING:
+    from minicpm_runtime.worker.engine import Engine
+
+INSTALL_ADVICE = (
+    "put llama.cpp's llama-server on PATH (`brew install llama.cpp`, or `conda install -c conda-forge llama.cpp`)"
+)
+DEFAULT_WINDOW = 32_768  # its cache is allocated whole, and a CPU takes many minutes to read more
+LEAST_WINDOW = 512
+MEMORY_SHARE = 0.75
+# It is given tokens, never text, so any label that it knows will do; build 9222 does not know minicpm5.
+ANY_PRE_TOKENIZER = ("--override-kv", "tokenizer.ggml.pre=str:llama-bpe")
+
+
+def find_llama_server() -> str | None:
+    return None if sys.platform == "win32" else shutil.which("llama-server")
+
+
+class Sidecar:
+    def __init__(self, spec: WorkerSpec) -> None:
+        if not (program := find_llama_server()):
+            raise DeviceError(f"The llama.cpp backend runs on Linux and macOS, once you {INSTALL_ADVICE}.")
+        self._program = program
+        self._spec = spec
+        memory = int(psutil.virtual_memory().total)
+        self.adapter = AdapterInfo("CPU", "llama.cpp", "CPU", False, memory)
+        self._budget = int(memory * MEMORY_SHARE * spec.placement.share)
+
+    def self_test(self) -> None:
+        """None of our kernels run."""
+
+    def require_vision(self) -> None:
+        raise DeviceError("vision is unavailable: this version runs no vision model on llama.cpp")
+
+    def check_fit(self, header: GgufFile) -> int:
+        config = LlamaConfig.from_gguf(header)
+        weights = sum(tensor.size for tensor in header.tensors.values())
+        token_bytes = 4 * config.layers * config.kv_heads * config.head_size  # keys and values, in f16
+        if (needed := weights + LEAST_WINDOW * token_bytes) > self._budget:
+            raise DeviceError(
+                f"{header.path.name} needs {needed >> 20:,} MB of memory, and {self._budget >> 20:,} MB is available. "
+                "Choose a smaller model or quantisation."
+            )
+        wanted = self._spec.options.max_context or DEFAULT_WINDOW
+        return min(config.context, wanted, (self._budget - weights) // token_bytes)
+
+    def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
+        file = GgufFile.open(stored.path)
+        chat, window = ChatFormat(file.metadata, stored.profile), self.check_fit(file)
+        flags = ["--model", stored.path, *ANY_PRE_TOKENIZER, "--no-jinja", "--chat-template", "chatml"]
+        server = LlamaServer(self._program, flags + SidecarEngine.flags(window), lambda: on_progress(0, 1))
+        engine = SidecarEngine(server, self.adapter, window, chat.tokenizer.size, self._budget)
+        return LocalModel(chat, cast("Engine", engine))

@@ -1,0 +1,69 @@
+"""Our own kernels, within the worker's share of the adapter."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import structlog
+from msgspec.structs import replace
+
+from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.runtime.slot import StoredModel
+from minicpm_runtime.runtime.specs import WEBGPU_SEES, WorkerSpec
+from minicpm_runtime.worker.engine import Hardware
+from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.worker.gpu.device import shared_device
+from minicpm_runtime.worker.gpu.self_test import self_test
+from minicpm_runtime.worker.model import LocalModel
+from minicpm_runtime.worker.options import EngineOptions
+from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE
+
+AGENT_WINDOW = 32_768  # a text worker gives up no memory that it needs for this
+
+
+class WebGpu:
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        self._hardware = Hardware.detect(spec.options)
+        self.adapter = self._hardware.adapter.info
+
+    def self_test(self) -> None:
+        hardware = self._hardware
+        device = shared_device(hardware.adapter.handle, hardware.limits, self._spec.options.checked_shaders)
+        self_test(device, hardware.tuning, self.adapter.name)
+
+    def require_vision(self) -> None:
+        if not WEBGPU_SEES:
+            raise DeviceError("vision is unavailable: this version runs no vision model on WebGPU")
+
+    def check_fit(self, header: GgufFile) -> int:
+        return self._hardware.budget(header, self._share(header)).config.context
+
+    def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
+        if self.adapter.software:
+            structlog.get_logger().warning(
+                f"{self.adapter.name} is a software adapter: the model runs on the CPU, and slowly. "
+                f"If this machine has a GPU, install its driver; if not, {INSTALL_ADVICE}, which is far quicker."
+            )
+        spec = self._spec
+        alone = spec.placement.share == 1 and not (spec.placement.spare_bytes or spec.taken_bytes)
+        options = spec.options if alone else self._share(GgufFile.open(stored.path))
+        return LocalModel.load(stored.path, stored.profile, options, on_progress)
+
+    def _share(self, header: GgufFile) -> EngineOptions:
+        """The cache grows and never shrinks, so each worker's limit is fixed before it loads."""
+        spec, placement = self._spec, self._spec.placement
+        whole = self._hardware.budget(header, spec.options)
+
+        def leaving(size: int) -> EngineOptions:
+            return replace(spec.options, gpu_memory_mb=max(1, int((whole.total_bytes - size) * placement.share) >> 20))
+
+        if spec.taken_bytes >= 0.99 * whole.total_bytes:  # shares are rounded
+            raise DeviceError(
+                f"the text model needs all {whole.total_bytes >> 20:,} MB of GPU memory on {self.adapter.name}. Choose "
+                "a smaller one or a lower max_context or, if the GPU has more, say so with [runtime] gpu_memory_mb."
+            )
+        with suppress(DeviceError):
+            modest = leaving(spec.taken_bytes + placement.spare_bytes)
+            if self._hardware.budget(header, modest).config.context >= min(whole.config.context, AGENT_WINDOW):
+                return modest
+        return leaving(spec.taken_bytes)
