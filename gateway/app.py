@@ -8,9 +8,10 @@ from aiohttp import web
 
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.events import Failed
+from minicpm_runtime.gateway import ui
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config import Config
-from minicpm_runtime.gateway.delivery import error_response, unexpected
+from minicpm_runtime.gateway.delivery import error_response, unexpected, who_and_why
 from minicpm_runtime.gateway.endpoints import Endpoints, Shared
 from minicpm_runtime.gateway.metrics import CLIENT_LEFT, Metrics
 from minicpm_runtime.gateway.protocols.chat import CHAT
@@ -80,7 +81,8 @@ class Gateway:
             response = await self._respond(http, path)
             if isinstance(response, Failed):
                 speaks_messages = path.startswith("/v1/messages") or "anthropic-version" in http.headers
-                response = error_response(MESSAGES if speaks_messages else CHAT, response)
+                headers = who_and_why("none", f"refused: {response.code}") if path in MODEL_PATHS else None
+                response = error_response(MESSAGES if speaks_messages else CHAT, response, headers)
             status = response.status
             return response
         finally:
@@ -92,6 +94,8 @@ class Gateway:
     async def _respond(self, http: web.BaseRequest, path: str) -> web.StreamResponse | Failed:
         try:
             self._door.check_origin(http)
+            if path in ui.FILES and http.method in ("GET", "HEAD"):
+                return ui.static_file(path)
             if path != "/health":
                 self._door.check_key(http)
             if self._in_flight > MAX_IN_FLIGHT and http.method == "POST":

@@ -28,6 +28,10 @@ def json_response(value: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), headers=JSON)
 
 
+def who_and_why(model: str, rationale: str) -> dict[str, str]:
+    return {"x-model-router-selected-model": model, "x-model-router-rationale": rationale}
+
+
 def error_response(codec: Codec, failure: Failed, headers: dict[str, str] | None = None) -> web.Response:
     headers = JSON | (headers or {})
     if failure.retry_after is not None:
@@ -94,11 +98,8 @@ class Delivery:
         return batch
 
     def _headers(self) -> dict[str, str]:
-        headers = {
-            "x-model-router-selected-model": self._answer.model,
-            "x-model-router-rationale": self._answer.rationale,
-            **self._answer.headers,
-        }
+        headers = who_and_why(self._answer.model, self._answer.rationale)
+        headers.update(self._answer.headers)
         if self._head:
             headers |= self._head.headers
         if self._decided and (dropped := self._dropped()):

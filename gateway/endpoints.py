@@ -14,7 +14,7 @@ from minicpm_runtime.events import Finished
 from minicpm_runtime.gateway import compaction, fallback_proxy
 from minicpm_runtime.gateway.caller import Caller, current_caller
 from minicpm_runtime.gateway.config import Config
-from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response
+from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response, who_and_why
 from minicpm_runtime.gateway.metrics import Metrics
 from minicpm_runtime.gateway.policy.gate import build_redactor
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
@@ -73,6 +73,7 @@ class Endpoints:
             "/v1/decision": {"POST": self._decision},
             "/v1/models": {"GET": self._models},
             "/v1/status": {"GET": self._status},
+            "/v1/activity": {"GET": self._activity},
             "/v1/stats": {"GET": self._stats},
             "/v1/stats/reset": {"POST": self._reset_stats},
             "/v1/routing/session-stats": {"GET": self._session_stats},
@@ -149,7 +150,10 @@ class Endpoints:
         result = await self._router.compact(decoded.request, http.headers)
         if isinstance(result, bytes):
             return web.Response(body=result, headers=JSON)
-        return json_response(compaction.response(decoded, result, self._policy(decoded)))
+        response = json_response(compaction.response(decoded, result, self._policy(decoded)))
+        if result:
+            response.headers.update(who_and_why(result.model, "compaction") | result.headers)
+        return response
 
     async def _decision(self, http: web.BaseRequest) -> web.Response:
         body = parse(DECISION, await read_body(http))
@@ -195,6 +199,9 @@ class Endpoints:
             for name, target in self._targets.items()
         ]
         return json_response({"ready": workers.ready, "workers": await workers.status(), "targets": targets})
+
+    async def _activity(self, http: web.BaseRequest) -> web.Response:
+        return json_response({"requests": list(self._shared.metrics.activity)})
 
     async def _stats(self, http: web.BaseRequest) -> web.Response:
         return json_response(self._shared.metrics.stats())

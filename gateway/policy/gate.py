@@ -81,7 +81,9 @@ class Gate:
         return self._redactor.redact(request) if self._redactor and route.data_policy == "cloud_redacted" else None
 
     def crosses(self, route: Route, name: str) -> bool:
-        """A policy's strong target counts as the cloud even on a trusted client."""
+        """A policy's strong target counts as the cloud even on a trusted client, unless it is one of our workers."""
+        if self._config.targets[name].local:
+            return False
         return name not in self._trusted or (route.data_policy is not None and name not in route.local_targets)
 
     def record_decision(self, errand: Errand, model: str, rationale: str) -> None:

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Hashable, Mapping
 from contextlib import aclosing, nullcontext
 from pathlib import Path
-from time import monotonic
+from time import monotonic, time
 from typing import TYPE_CHECKING, cast
 from weakref import WeakValueDictionary
 
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Event, Failed, Finished
+from minicpm_runtime.gateway.activity import Activity
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config import Config
 from minicpm_runtime.gateway.metrics import Metrics
@@ -128,29 +129,41 @@ class Router:
         self, answer: Answer, run: Run, request: Request, pinned: str | None
     ) -> AsyncGenerator[list[Event], None]:
         steps: Steps[Decision] | None = None
-        while True:
-            try:
-                decision = await (_consult(run, steps) if steps else self._decide(run, request, pinned))
-            except MiniCPMError as error:
-                decision = Decision.refusal(Failed.from_error(error), f"refused: {error.code}", request)
-            if run.route.data_policy:
-                self._gate.record_decision(run, self._model(run.route, decision), decision.rationale)
-            async with aclosing(_batches(run, decision)) as batches:
-                batch = await anext(batches)
-                end = batch[-1]
-                if type(end) is Failed and decision.otherwise and (steps := decision.otherwise(end)):
-                    continue
-                self._settle(answer, run, decision, end)
-                while type(end) is not Finished and type(end) is not Failed:
-                    yield batch
+        end: Event | None = None
+        try:
+            while True:
+                try:
+                    decision = await (_consult(run, steps) if steps else self._decide(run, request, pinned))
+                except MiniCPMError as error:
+                    decision = Decision.refusal(Failed.from_error(error), f"refused: {error.code}", request)
+                if run.route.data_policy:
+                    self._gate.record_decision(run, self._model(run.route, decision), decision.rationale)
+                async with aclosing(_batches(run, decision)) as batches:
                     batch = await anext(batches)
                     end = batch[-1]
-                    if type(end) is Failed and decision.on_broken:
-                        decision.on_broken()
-                if type(end) is Finished:
-                    self.metrics.observe(run.elapsed_ms(), "total_latency_ms", answer.model)
-                yield batch
-                return
+                    if type(end) is Failed and decision.otherwise and (steps := decision.otherwise(end)):
+                        end = None
+                        continue
+                    self._settle(answer, run, decision, end)
+                    while type(end) is not Finished and type(end) is not Failed:
+                        yield batch
+                        batch = await anext(batches)
+                        end = batch[-1]
+                        if type(end) is Failed and decision.on_broken:
+                            decision.on_broken()
+                    if type(end) is Finished:
+                        self.metrics.observe(run.elapsed_ms(), "total_latency_ms", answer.model)
+                    yield batch
+                    return
+        finally:
+            self._remember(answer, run, end)
+
+    def _remember(self, answer: Answer, run: Run, end: Event | None) -> None:
+        usage, timings = (end.usage, end.timings) if type(end) is Finished else (None, None)
+        outcome = "ok" if usage else end.code if type(end) is Failed else "cancelled"
+        route = run.route
+        decided = route.id, route.data_policy, answer.model, answer.rationale, run.sent_to
+        self.metrics.activity.append(Activity(time(), run.elapsed_ms(), *decided, outcome, usage, timings))
 
     def _settle(self, answer: Answer, run: Run, decision: Decision, latest: Event) -> None:
         answer.target = run.target

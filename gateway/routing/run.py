@@ -52,6 +52,7 @@ class Run(Surroundings):
         self.started = perf_counter()
         self.target = ""  # the one called last
         self.detours = ""  # the targets passed over on the way to it
+        self.sent_to: list[str] = []  # the models outside the trust boundary that were called
         self._consulted: list[tuple[Reply, float]] = []
 
     @cached_property
@@ -96,6 +97,7 @@ class Run(Surroundings):
             try:
                 purpose: Purpose = "control" if consulting else "answer"
                 events = self.fleet.gate.generate(self, name, with_system_prompt(request, prompt), purpose)
+                self._note_departure(name)
                 async for batch in events:
                     if batch and type(batch[0]) is Prefill:
                         batch = [event for event in batch if type(event) is not Prefill]
@@ -160,6 +162,10 @@ class Run(Surroundings):
             return Finished("stop", Usage(await self.fleet.gate.count_tokens(self, name, request)))
         except MiniCPMError as error:
             return Failed.from_error(error)
+
+    def _note_departure(self, name: str) -> None:
+        if self.fleet.gate.crosses(self.route, name) and (model := self.fleet.settings[name].id) not in self.sent_to:
+            self.sent_to.append(model)
 
     def _candidates(self, names: Sequence[str]) -> Sequence[str]:
         living = self.living(names) or names

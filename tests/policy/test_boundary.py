@@ -72,7 +72,8 @@ async def test_local_only_never_connects(serve, local, cloud, monkeypatch, cloud
             local.answer = [[failure]]
             reply = await gateway.post(protocol, body_of(protocol, LOCAL_ONLY))
             assert (reply.status, who(reply), why(reply)[:5]) == (failure.status, "local", "local")
-        assert (await gateway.post(protocol, body_of(protocol, "a-strong-model"))).status == 404
+        unknown = await gateway.post(protocol, body_of(protocol, "a-strong-model"))
+        assert (unknown.status, who(unknown), why(unknown)) == (404, "none", "refused: model_not_found")
     for path, protocol in [("messages/count_tokens", MESSAGES), ("responses/input_tokens", RESPONSES)]:
         for policy in POLICIES:
             assert (await gateway.send("POST", f"/v1/{path}", json=body_of(protocol, policy))).json["input_tokens"]
@@ -141,6 +142,13 @@ async def test_a_secret_seen_on_a_local_turn_is_masked_when_it_later_stands_alon
     local.rating = rated(False)
     await gateway.post(CHAT, body_of(CHAT, REDACTED, f'Why does login("{secret}") hang?'))
     assert len(cloud.received) == 1 and secret not in json.dumps(cloud.last)
+
+
+async def test_the_strong_model_may_be_a_larger_local_one(serve, local, eyes, cloud):
+    config = policy_config(cloud.url).replace('strong_target = "strong"', 'strong_target = "eyes"')
+    gateway, local.rating = await serve(text=config), rated(False)
+    replies = [await gateway.post(CHAT, body_of(CHAT, policy)) for policy in POLICIES]
+    assert [who(reply) for reply in replies] == ["none", "eyes", "eyes"] and not cloud.received
 
 
 async def test_requests_at_once_each_keep_their_own_policy(gateway, local, cloud):

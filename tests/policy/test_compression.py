@@ -164,5 +164,10 @@ async def test_a_summary_keeps_its_policy_even_across_a_restart(serve, cloud):
     assert not cloud.received
 
 
+async def test_compact_says_who_summarised(gateway):
+    reply = await gateway.send("POST", "/v1/responses/compact", json={"model": ALLOWED, "input": chat(10)})
+    assert (who(reply), reply.headers[COMPRESSED]) == ("local", "messages=15; by=local; reused=false")
+
+
 async def test_a_single_turn_has_nothing_to_compact(gateway, local):
     assert [item.type for item in (await compact(gateway, LOCAL_ONLY, 0)).output] == ["message"] * 2 and not local.seen

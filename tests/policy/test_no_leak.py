@@ -222,6 +222,8 @@ async def test_nothing_leaks_and_no_reply_mixes_two_models(requests, monkeypatch
         f"audited: {audited}",
         sep="\n",
     )
+    on_policy_routes = sum(tally[policy, "cloud calls"] - tally[policy, "passthrough"] for policy in POLICIES)
+    assert audited == on_policy_routes
     takeovers = ("hard", "uncertain", "failure", "overflow", "invalid_output", "busy", "down", "lease")
     assert all(tally[REDACTED, f"cloud by {reason}"] for reason in takeovers)
     assert all(

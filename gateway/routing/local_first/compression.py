@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from itertools import accumulate
+from urllib.parse import quote
 
 from msgspec import Struct
 
@@ -29,7 +30,13 @@ class Compressed(Struct):
     summary: str
     recent: list[Message]
     replaced: int  # messages
+    model: str
     usage: Usage | None = None  # None for a summary from an earlier turn
+
+    @property
+    def headers(self) -> dict[str, str]:
+        report = f"messages={self.replaced}; by={quote(self.model, safe='@/:')}; reused={str(not self.usage).lower()}"
+        return {"x-minicpm-compressed": report}
 
     def applied_to(self, request: Request) -> Request:
         notes, recent = Text(SUMMARY_HEADING + self.summary), self.recent
@@ -174,7 +181,8 @@ def _keeping(job: Job, cut: int, summary: str, usage: Usage | None = None) -> Co
     instructions = [message for message in older if message.role == "system"]
     task = [] if any(m.role == "user" for m in recent) else [m for m in older if m.role == "user"][-1:]
     task = [message for message in task if estimate_parts(message.parts) <= job.window // 4]
-    return Compressed(instructions, summary, task + recent, len(older) - len(instructions) - len(task), usage)
+    replaced = len(older) - len(instructions) - len(task)
+    return Compressed(instructions, summary, task + recent, replaced, job.turn.targets[job.target].id, usage)
 
 
 def _lines(entries: list[transcript.Entry], chars: int) -> list[str]:

@@ -5,7 +5,6 @@ This only chooses. The policy is enforced again, and finally, by the gate that e
 
 from collections.abc import Hashable
 from functools import cached_property
-from urllib.parse import quote
 
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import ContextOverflowError, MiniCPMError
@@ -21,7 +20,6 @@ from minicpm_runtime.gateway.routing.local_first.size import count, estimate
 from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
 from minicpm_runtime.gateway.routing.strategy import Decision, Steps, Turn, another_may_answer
 
-COMPRESSED = "x-minicpm-compressed"
 REPLY_TOKENS = 1024  # a prompt that leaves less room than this is moved or compressed, where the route can
 
 
@@ -176,10 +174,9 @@ class Flow:
     def _decision(self, tier: str, target: str, reason: str, detail: str, compressed: Compressed | None) -> Decision:
         decision = Decision((target,), self._rationale(tier, reason, detail), self._request)
         if compressed:
-            model, reused = quote(self._turn.targets[target].id, safe="@/:"), compressed.usage is None
             decision.request = compressed.applied_to(self._request)
             decision.rationale += f"; {compressed.replaced} messages compressed"
-            decision.headers = {COMPRESSED: f"messages={compressed.replaced}; by={model}; reused={str(reused).lower()}"}
+            decision.headers = compressed.headers
         return decision
 
     def _rationale(self, tier: str, reason: str, detail: str) -> str:

@@ -19,9 +19,12 @@ ANSWER_WITH_JSON = 'Answer with JSON alone: {"simple": true or false, "confidenc
 EXAMPLES = (
     ("Turn this into a polite note: the invoice is late.", True),
     ("Our service deadlocks about once a day. Find out why, and fix it.", False),
+    ("Good evening!", True),
     ("Show that there are infinitely many primes of the form 4k + 3.", False),
     ("Which ocean lies east of Kenya?", True),
     ("A tank fills in 6 hours and drains in 9. The drain opens after 2 hours. When is it 80% full?", False),
+    ("Pull the date out of this: we ship on 4 May.", True),
+    ("Move the whole billing system from REST to events.", False),
     ("List the files in the docs folder.", True),
 )
 
