@@ -80,10 +80,10 @@ class SoftwareTuning(Tuning):
     steps_in_flight = 1
 
     def product(self, tokens: int, quads: int, quantised: bool) -> GemmShape | MatvecShape:
-        return MatvecShape("float", 1 if tokens <= 2 else 8, 1, 16, 1, 1)
+        return MatvecShape("float", 1 if tokens <= 2 else 8, 2, 8, 1, 1)
 
     def attention(self, tokens: int, spans: int, context: int, group: int) -> Split:
-        return Split(AttentionShape(largest_divisor(group, 4), 1, 1, 32, 1), 1, 1)
+        return Split(AttentionShape(largest_divisor(group, 4), 1, 1, 64, 1), 1, 1)
 
 
 def tuning_for(adapter: AdapterInfo) -> Tuning:
