@@ -3,9 +3,10 @@
 import msgspec
 
 from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.errors import ModelFileError
+from minicpm_runtime.errors import InvalidRequestError, ModelFileError
 from minicpm_runtime.profile import Profile
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
+from minicpm_runtime.worker.chat.sampling import check_sampling
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.files.llama import STOP_IDS_KEY, LlamaConfig
 
@@ -39,6 +40,12 @@ def declared_profile(file: GgufFile) -> Profile:
     used = {name: round(value, 6) for name, value in sampling.items() if isinstance(value, int | float) and value > 0}
     try:
         stop_ids = msgspec.convert(file.metadata.get(STOP_IDS_KEY, ()), tuple[int, ...])
-        return Profile(stop_ids, msgspec.convert(used, Sampling))
-    except msgspec.ValidationError as error:
-        raise ModelFileError(f"{file.path} has invalid generation settings: {error}. Convert it again.") from error
+        defaults = msgspec.convert(used, Sampling)
+        check_sampling(defaults)
+    except (msgspec.ValidationError, InvalidRequestError) as error:
+        fault = str(error).removesuffix(".")
+        raise ModelFileError(f"{file.path} has invalid generation settings: {fault}. Convert it again.") from error
+    size = len(file.metadata.get("tokenizer.ggml.tokens", ()))
+    if not all(0 <= token < size for token in stop_ids):
+        raise ModelFileError(f"{file.path} names a stop token outside its vocabulary. Convert it again.")
+    return Profile(stop_ids, defaults)

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import math
 import mmap
 import os
 import shutil
@@ -16,6 +17,7 @@ from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS
 from minicpm_runtime.runtime import verification
 from minicpm_runtime.runtime.home import api_key, home
 from minicpm_runtime.runtime.store import Store
+from minicpm_runtime.worker.files.llama import STOP_IDS_KEY
 from support.standins import tiny_model
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="POSIX file semantics")
@@ -155,6 +157,14 @@ def test_a_bad_or_reserved_name_is_refused(store, own_file, name):
         store.approve(own_file, name)
     with pytest.raises(ModelFileError, match="Nothing is stored"):
         store.remove(name)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("general.sampling.top_p", 95.0), ("general.sampling.temp", math.inf), (STOP_IDS_KEY, [99_999])]
+)
+def test_a_files_own_settings_are_held_to_the_ranges_of_a_request(store, tmp_path, key, value):
+    with pytest.raises(ModelFileError, match="Convert it again"):
+        store.approve(tiny_model(tmp_path / "odd.gguf", metadata={key: value}), "odd")
 
 
 def test_what_is_not_approved_is_refused_with_the_way_forward(store, own_file):

@@ -1,6 +1,7 @@
 """A request's settings, checked, over the model's defaults."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -32,13 +33,21 @@ class PhaseSampling:
     answer: Sampling
 
 
+def _check_ranges(settings: object, ranges: Mapping[str, tuple[float, float]]) -> None:
+    for field, (low, high) in ranges.items():
+        value = getattr(settings, field)
+        if value is not None and not low <= value <= high:
+            allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise InvalidRequestError(f"{field} must be {allowed}, not {value}.", field)
+
+
+def check_sampling(sampling: Sampling) -> None:
+    _check_ranges(sampling, _SAMPLING_RANGES)
+
+
 def check_settings(request: Request, vocabulary_size: int) -> None:
-    for settings, ranges in ((request.sampling, _SAMPLING_RANGES), (request, _REQUEST_RANGES)):
-        for field, (low, high) in ranges.items():
-            value = getattr(settings, field)
-            if value is not None and not low <= value <= high:
-                allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-                raise InvalidRequestError(f"{field} must be {allowed}, not {value}.", field)
+    check_sampling(request.sampling)
+    _check_ranges(request, _REQUEST_RANGES)
     for token, bias in (request.sampling.logit_bias or {}).items():
         if not (0 <= token < vocabulary_size and -MAX_BIAS <= bias <= MAX_BIAS):
             message = f"logit_bias takes token ids below {vocabulary_size} and biases between -100 and 100."
