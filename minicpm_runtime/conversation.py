@@ -54,6 +54,7 @@ class Tool(Struct):
     freeform: bool = False
     strict: bool | None = None
     grammar: JsonObject | None = None  # a freeform tool's "syntax" and "definition"
+    eager: bool = False  # the caller takes arguments as they are written, and copes with a call that is cut short
 
 
 class NamedTool(Struct):

@@ -1,21 +1,28 @@
 """A loaded text model: requests in, events out. One thread owns it, as it does the engine."""
 
 import os
+import traceback
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from minicpm_runtime.conversation import Request
-from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, MiniCPMError
-from minicpm_runtime.events import Event, Failed, Finished
+from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, MiniCPMError, OverloadedError
+from minicpm_runtime.events import Event, Failed, Finished, Usage
 from minicpm_runtime.profile import Profile
 from minicpm_runtime.worker.chat.chat_format import ChatFormat, PromptTooLargeError
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.options import EngineOptions
+from minicpm_runtime.worker.scheduler import MAX_WAITING
 
 if TYPE_CHECKING:
     from minicpm_runtime.worker.engine import Engine
+
+IDLE_WAIT_SECONDS = 0.005  # for a prompt that is being prepared, before the caller may look for other work
 
 
 class LocalModel:
@@ -25,6 +32,9 @@ class LocalModel:
         self.deliver_invalid_calls = False  # for a caller who validates each call and tells the model what is wrong
         self._jobs: dict[Hashable, Job] = {}
         self._events: list[tuple[Any, Event]] = []
+        # Tokenising a new prompt or compiling a grammar takes long, and running replies must not wait for it.
+        self._preparer = ThreadPoolExecutor(1, "prepare")
+        self._preparing: dict[Hashable, Future[Generation]] = {}  # oldest first
 
     @classmethod
     def load(
@@ -37,37 +47,38 @@ class LocalModel:
         from minicpm_runtime.worker.engine import Engine  # only the process that owns a device loads wgpu
 
         file = GgufFile.open(path)
-        return cls(ChatFormat(file.metadata, profile), Engine.load(file, options, on_progress))
+        chat = ChatFormat(file.metadata, profile)
+        chat.grammars.tokenizer()  # building it holds the GIL, so later it would pause every reply
+        return cls(chat, Engine.load(file, options, on_progress))
 
     @property
     def busy(self) -> bool:
-        return bool(self._events) or self.engine.busy
+        return bool(self._events or self._preparing) or self.engine.busy
 
     def submit(self, key: Hashable, request: Request) -> None:
         """Every request ends in one Finished or Failed from `step`, a refused one too."""
-
-        def emit(event: Event) -> None:
-            self._events.append((key, event))
-            if isinstance(event, Finished | Failed):
-                self._jobs.pop(key, None)
-
-        window = self.engine.context_window
-        try:
-            self._jobs[key] = Generation(self.chat, request, window, emit, not self.deliver_invalid_calls).job
-            self.engine.submit(self._jobs[key])
-        except PromptTooLargeError as error:
-            emit(Failed.from_error(ContextOverflowError(error.estimated_tokens, window)))
-        except RecursionError:
-            emit(Failed.from_error(_too_deep()))
-        except MiniCPMError as error:
-            emit(Failed.from_error(error))
+        emit, window = partial(self._emit, key), self.engine.context_window
+        prepare = partial(Generation, self.chat, request, window, emit, not self.deliver_invalid_calls)
+        if len(self._preparing) >= MAX_WAITING:
+            emit(Failed.from_error(OverloadedError(f"{MAX_WAITING} requests are already waiting. Try again shortly.")))
+            return
+        if self._jobs or self._preparing:
+            with suppress(RuntimeError):  # executors take no more work once the main thread has ended
+                self._preparing[key] = self._preparer.submit(prepare)
+                return
+        self._start(key, prepare)
 
     def cancel(self, key: Hashable) -> None:
         if job := self._jobs.get(key):
             self.engine.cancel(job)
+        elif preparing := self._preparing.pop(key, None):
+            preparing.cancel()
+            self._emit(key, Finished("cancelled", Usage()))
 
     def step(self) -> list[tuple[Any, Event]]:
         """Raises DeviceLostError; the Failed events of the requests that it ended come from the next call."""
+        if self._preparing:
+            self._start_prepared()
         if self.engine.busy:
             self.engine.step()
         events, self._events = self._events, []
@@ -81,7 +92,42 @@ class LocalModel:
             raise _too_deep() from error
 
     def close(self) -> None:
+        self._preparer.shutdown(cancel_futures=True)
         self.engine.close()
+
+    def _start_prepared(self) -> None:
+        for key, preparing in list(self._preparing.items()):
+            if not (self.engine.busy or self._events):
+                wait([preparing], IDLE_WAIT_SECONDS)
+            if not preparing.done():
+                return
+            self._start(key, self._preparing.pop(key).result)
+
+    def _start(self, key: Hashable, prepare: Callable[[], Generation]) -> None:
+        try:
+            generation = prepare()
+            self._jobs[key] = generation.job
+            self.engine.submit(generation.job)
+        except Exception as error:
+            self._emit(key, Failed.from_error(self._explained(error)))
+            return
+        with suppress(RuntimeError):
+            self._preparer.submit(generation.prepare_calls)
+
+    def _explained(self, error: Exception) -> MiniCPMError:
+        if isinstance(error, PromptTooLargeError):
+            return ContextOverflowError(error.estimated_tokens, self.engine.context_window)
+        if isinstance(error, RecursionError):
+            return _too_deep()
+        if isinstance(error, MiniCPMError):
+            return error
+        traceback.print_tb(error.__traceback__)  # without the error's own text, which may quote the prompt
+        return MiniCPMError(f"The request met an unexpected {type(error).__name__}; the log has the details.")
+
+    def _emit(self, key: Hashable, event: Event) -> None:
+        self._events.append((key, event))
+        if isinstance(event, Finished | Failed):
+            self._jobs.pop(key, None)
 
 
 def _too_deep() -> InvalidRequestError:

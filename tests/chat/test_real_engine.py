@@ -10,9 +10,12 @@ import pytest
 from minicpm_runtime.conversation import NamedTool, OutputFormat, Sampling, Tool
 from minicpm_runtime.events import Finished
 from minicpm_runtime.profile import Profile
+from minicpm_runtime.runtime.specs import KnownAnswer
+from minicpm_runtime.runtime.store import Store
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.options import EngineOptions
-from support.replies import PLAIN_TEMPLATE, ask, ask_all, request, result, say
+from minicpm_runtime.worker.probe import check_answer
+from support.replies import PLAIN_TEMPLATE, ask, ask_all, request, result, say, shared_text
 from support.standins import tiny_model
 
 NAMES = ["path", "id", "count", "items", "a b", "größe", "x<y", "mode"]
@@ -98,6 +101,19 @@ def test_every_output_that_finishes_validates(tmp_path, template, seeds):
         else:
             assert (answer.end.reason, answer.text, bool(answer.calls)) == ("tool_calls", "", True)
     assert finished >= 0.8 * len(seeds)
+
+
+@pytest.mark.parametrize("kind", ["f16", "q8_0", "q4_k_m"])
+def test_published_files_give_the_known_greedy_tokens(model_cache, kind):
+    name, store = f"minicpm5-1b@{kind}", Store(model_cache)
+    vectors = json.loads(shared_text("vectors.json"))["greedy"]
+    if not store.is_stored(name):
+        pytest.skip(f"{name} has not been pulled into {model_cache}")
+    with load(store.verify(name).path) as model:
+        for vector in vectors:
+            if kind.upper() in vector["model"] or "safetensors" in vector["model"]:
+                # One vector's ninth token is a near-tie.
+                check_answer(model, KnownAnswer([name], vector["prompt"], greedy_ids=vector["first_ids"][:8]))
 
 
 def test_smollm2_calls_a_tool_and_answers_from_its_result(smollm2_135m):

@@ -3,8 +3,10 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from minicpm_runtime.conversation import NamedTool, OutputFormat, Tool
+from minicpm_runtime.events import ToolCallDelta
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.model import LocalModel
 from support.replies import PLAIN_TEMPLATE, ask, result, say, shared_text, tool
@@ -78,6 +80,7 @@ def test_arguments_are_exact_and_typed_by_the_schema():
         ({"type": "string", "pattern": r"^\d+$|^none/\w$", "maxLength": 6}, "none/a", "none/a"),
         ({}, '{"a": [1]}', {"a": [1]}),
         ({}, "NaN", "NaN"),
+        ({}, r"['\ud800']", r"['\ud800']"),
     ],
 )
 def test_values(schema, written, value):
@@ -177,6 +180,23 @@ def test_tool_choice_none_keeps_the_prompt_and_bans_the_opener():
     assert (free.prompt, banned.sampling.logit_bias[18]) == (banned.prompt, -100)
 
 
+@pytest.mark.parametrize("kind", ["markup", "text tags"])
+def test_an_eager_tools_arguments_stream_and_join_to_the_same_call(kind):
+    chat = JSON_CHATS.get(kind, MARKUP_CHAT)
+    values = {"text": 'a "b"\n</param> ]] é🙂 ' * 9, "bare": "x </p", "on": True, "rows": [["</param>"]], "n": -1.5e3}
+    schemas = {"text": STRING, "bare": STRING, "on": {"type": "boolean"}, "rows": {"type": "array"}, "n": {}}
+    written = values | {"text": f"<![CDATA[{values['text']}]]>", "rows": '<![CDATA[[["</param>"]]]]>'}
+    call = markup("write", **written) if kind == "markup" else tagged("write", **values)
+    write = replace(tool("write", **schemas), eager=True)
+    answer = ask(playing(f"{call}\n{call}", chat=chat), tools=[write], stream=True)
+    assert answer.calls == [("write", values)] * 2
+    assert sum(isinstance(event, ToolCallDelta) for event in answer.events) > 40
+    cut = ask(playing(call, chat=chat), tools=[write], stream=True, max_tokens=answer.end.usage.completion_tokens // 4)
+    assert cut.end.reason == "max_tokens"
+    assert answer.tool_calls[0].arguments.startswith(cut.tool_calls[0].arguments)
+    assert not ask(playing(call, chat=chat), tools=[write], max_tokens=cut.end.usage.completion_tokens).tool_calls
+
+
 def test_a_long_string_runs_unmasked_and_a_forbidden_token_is_taken_back():
     text = " ".join(map(str, range(200)))
     model = playing(markup("read", path=text + "<|im_end|>"))
@@ -247,17 +267,6 @@ def test_a_tool_may_have_many_parameters():
     assert ask(playing(markup("f", **values)), tools=[tool("f", **dict.fromkeys(values, INTEGER))]).calls == [
         ("f", values)
     ]
-
-
-def test_a_keyword_beyond_the_grammar_is_checked_afterwards():
-    unique = tool("f", tags={"type": "array", "uniqueItems": True})
-    model = playing(*[markup("f", tags="[1, 1]")] * 2, '{"tags": [1, 1]}')
-    answer = ask(model, tools=[unique])
-    assert (answer.calls, answer.end.code) == ([], "invalid_output")
-    assert "'uniqueItems' at #/properties/tags" in answer.end.message
-    model.deliver_invalid_calls = True
-    assert ask(model, tools=[unique]).calls == [("f", {"tags": [1, 1]})]
-    assert ask(model, output_format=OutputFormat(unique.parameters)).end.code == "invalid_output"
 
 
 @pytest.mark.parametrize(

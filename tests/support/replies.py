@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from minicpm_runtime.conversation import Message, Reasoning, Request, Text, Tool, ToolCall, ToolResult
-from minicpm_runtime.events import Failed, Finished, ReasoningDelta, TextDelta, ToolCallStart
+from minicpm_runtime.conversation import Message, Reasoning, Request, Text, Tool, ToolResult
+from minicpm_runtime.events import Failed, Finished, ReasoningDelta, TextDelta
+from minicpm_runtime.gateway.protocols.reply import collect
 
 SHARED = Path(__file__).parents[3] / "shared" / "models" / "text"
 PLAIN_TEMPLATE = (
@@ -55,11 +56,7 @@ class Answer:
 
     @property
     def tool_calls(self):
-        return [
-            ToolCall(start.id, start.name, delta.arguments, start.namespace, start.freeform)
-            for start, delta in zip(self.events, self.events[1:], strict=False)
-            if isinstance(start, ToolCallStart)
-        ]
+        return collect(self.events).calls
 
     @property
     def calls(self):

@@ -18,4 +18,4 @@ class CallFormat(Hashable, Protocol):
         """Lark rules in which `calls` is everything from the first opener to the end of the reply."""
 
     def parse(self, text: str, schemas: Mapping[str, JsonObject]) -> list[Call]:
-        """Reads whole calls that the grammar has accepted."""
+        """Reads text that the grammar has accepted. The last call may be unfinished: more text only adds to it."""

@@ -56,6 +56,8 @@ class ChatFormat:
         self.think = self._probe_thinking()
         self.calls = self._probe_calls()
         self.opener_ids = [controls[tag] for tag in self.calls.openers if tag in controls]  # none if spelled as text
+        tags = [controls[tag] for tag in self.calls.tags if tag in controls]
+        self.string_closers = [*tags, *(token for text in '"]>' for token in self.tokenizer.encode(text))]
         self.grammars = Grammars(self.tokenizer, self.stop_ids, self.calls.tags)
         self._turns = TurnCache(self.template, end_of_turn)
 

@@ -31,6 +31,12 @@ class Constraint:
     def accept(self, token: int) -> bool:
         return self._matcher.try_consume_tokens([token]) == 1
 
+    def take_back(self) -> None:
+        self._matcher.rollback(1)
+
+    def forced_bytes(self) -> bytes:
+        return self._matcher.compute_ff_bytes()
+
     def accept_text(self, text: str) -> bool:
         self._raise_if_broken()
         tokens = self._grammars.tokenizer().greedy_tokenize(text)
@@ -70,6 +76,10 @@ class Grammars:
 
     def start(self, grammar: str) -> Constraint:
         return Constraint(self._compiled(grammar).deep_copy(), self)
+
+    def prepare(self, grammar: str) -> None:
+        """Safe from any thread."""
+        self._compiled(grammar)
 
     def forget(self) -> None:
         """Copies of a matcher share its lexer, so one that runs out of room would break those after it."""

@@ -4,6 +4,8 @@ import codecs
 import time
 from array import array
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from minicpm_runtime.errors import ContextOverflowError, MiniCPMError
 from minicpm_runtime.events import Event, Failed, Finished, FinishReason, Prefill, Timings, TokenLogprob, Usage
 from minicpm_runtime.worker.chat.chat_format import ChatFormat, continues_reply, wants_thinking
 from minicpm_runtime.worker.chat.constraint import Constraint
+from minicpm_runtime.worker.chat.json_prefix import Breach
 from minicpm_runtime.worker.chat.loop_guard import ANSWER_LOOP, CHECK_INTERVAL, REASONING_LOOP, LoopLimit
 from minicpm_runtime.worker.chat.reply import Reply
 from minicpm_runtime.worker.chat.reply_rules import InvalidOutputError, ReplyRules
@@ -19,6 +22,7 @@ from minicpm_runtime.worker.chat.sampling import check_settings, resolve_samplin
 from minicpm_runtime.worker.job import Ending, Job, Logprobs, Steer, TokenMask
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_MAX_REFUSALS = 64  # at one place in a reply
 
 
 class Generation:
@@ -56,14 +60,26 @@ class Generation:
         self._decoder = _Utf8Decoder("replace")
         self._answer_start = 0
         self._next_loop_check = CHECK_INTERVAL if request.loop_guard and not request.ignore_eos else self._room + 1
-        self._constraint: Constraint | None = self._rules.start() if self._rules.binds_whole_answer else None
+        self._constraint: Constraint | None = None
+        self._refused: list[int] = []  # tokens that the grammar allows here and the schema does not
         self._in_calls = False
+        self._output = ""  # the JSON so far, with what the reply holds back for stop strings
         self._masked = False  # whether the next token is drawn under a mask
         self._keep_masking = False
         self._outcome: FinishReason | MiniCPMError | None = None
-        self.job = self._first_job()
+        if self._rules.binds_whole_answer:
+            self._rules.prepare()
 
-    def _first_job(self) -> Job:
+    def prepare_calls(self) -> None:
+        """Like the constructor, this may run on any thread. The rest is for the engine's."""
+        if self._rules.toolbox.callable and not self._request.ignore_eos:
+            with suppress(Exception):  # it is met again, and reported, if the model begins a call
+                self._rules.prepare()
+
+    @cached_property
+    def job(self) -> Job:
+        if self._rules.binds_whole_answer:
+            self._constraint = self._rules.start()
         think, open_turn = self._think, self._prompt.open_turn
         sampling, also_allowed = self._sampling.answer, []
         self._phase: Callable[[int, Logprobs | None], Steer | None] = self._answer
@@ -177,11 +193,33 @@ class Generation:
             if self._masked:
                 raise InvalidOutputError("The model chose a token that its grammar forbids.")
             return Steer(retract=True, allowed=self._mask())
+        if self._rules.needs_watching and (broken := self._breach(constraint, token)):
+            constraint.take_back()
+            return self._refuse(token, broken)
         self._masked = False
+        self._refused.clear()
         if logprobs and not self._in_calls:
             self._reply.logprobs.append(self._describe(token, logprobs))
         self._add_constrained(self._write(token), constraint.may_end)
         return self._stop("repetition") if self._is_looping(ANSWER_LOOP) else self._follow_grammar()
+
+    def _breach(self, constraint: Constraint, token: int) -> Breach | None:
+        """The rule beyond the grammar that this token breaks, with the text that must follow it."""
+        ahead = self._decoder.getstate()[0] + self._chat.tokenizer.piece(token) + constraint.forced_bytes()
+        text = ahead.decode(errors="replace")
+        if self._in_calls or (text.startswith("<") and not self._reply.has_text):
+            return self._rules.call_breach(self._reply.open_call + text)
+        return self._rules.output_breach(self._output + text)
+
+    def _refuse(self, token: int, broken: Breach) -> Steer:
+        self._refused.append(token)
+        allowed = np.unpackbits(self._mask().view(np.uint8), bitorder="little")
+        allowed[self._refused] = 0
+        if broken.too_long:
+            allowed[~np.isin(np.arange(len(allowed)), self._chat.string_closers)] = 0
+        if len(self._refused) > _MAX_REFUSALS or not allowed.any():
+            raise InvalidOutputError(f"The model's reply cannot be finished without breaking {broken.rule}. Try again.")
+        return Steer(retract=True, allowed=np.packbits(allowed, bitorder="little").view(np.uint32))
 
     def _add_constrained(self, piece: str, may_end: bool) -> None:
         if not self._in_calls and piece.startswith("<") and not self._reply.has_text:  # JSON never starts so
@@ -190,6 +228,7 @@ class Generation:
         if self._in_calls:
             self._reply.add_call_text(piece, may_end)
         else:
+            self._output += piece
             self._reply.add_text(piece, self._opens_call)
 
     def _follow_grammar(
@@ -221,8 +260,7 @@ class Generation:
     def _stop_at_grammar_end(self) -> Steer:
         if self._in_calls:
             return self._stop("tool_calls")
-        self._reply.close()
-        self._rules.check_output(self._reply.text)
+        self._rules.check_output(self._output)
         return self._stop("stop")
 
     def _stop(self, outcome: FinishReason | MiniCPMError) -> Steer:

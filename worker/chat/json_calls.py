@@ -67,7 +67,10 @@ class JsonCalls:
         calls = []
         end = 0
         while head := _HEAD.search(text, end):
-            _, end = scan_json(text, head.end())
+            try:
+                _, end = scan_json(text, head.end())
+            except ValueError:
+                return [*calls, Call(json.loads(head[1]), text[head.end() :], ends_in_value=True)]
             calls.append(Call(json.loads(head[1]), text[head.end() : end]))
         return calls
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.worker.chat.formats import FORMATS
 from minicpm_runtime.worker.chat.lark import ANYTHING, fault_in, json_rule, literal, search_terminal
 from minicpm_runtime.worker.chat.schemas import arguments_schema, resolve, scan_json, standalone, violation
 from minicpm_runtime.worker.chat.toolbox import Call
@@ -24,7 +25,7 @@ _TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _UNORDERED_PARAMETERS = 64  # llguidance tracks those already written in one 64-bit word
 _MAX_SUBSCHEMAS = 1024
 # Each counted character costs the lexer states, and far more for a minimum or beside a pattern.
-# Lengths past these are checked once the call is complete.
+# Lengths past these are left to ReplyRules, which watches the call as it is written.
 _MAX_COUNT, _COSTLY_COUNT = 4096, 128
 _SEVERAL_CALLS = r'calls: block ("\n"? "</tool_call>"? "\n"? block)* "\n"? "</tool_call>"?'
 _COMMON_RULES = [
@@ -58,11 +59,14 @@ class MarkupCalls:
             root = schemas[function[1]]
             declared, _, others = _parameters(root)
             values = {}
+            is_closed = True
             position = function.end()
             while param := _PARAM.match(text, position):
-                values[param[1]], position = _read_value(text, param.end(), declared.get(param[1], others), root)
+                values[param[1]], end = _read_value(text, param.end(), declared.get(param[1], others), root)
+                position, is_closed = end or len(text), end is not None
             members = (f"{json.dumps(name, ensure_ascii=False)}: {value}" for name, value in values.items())
-            calls.append(Call(function[1], f"{{{', '.join(members)}}}"))
+            closer = "}" if text.startswith("</function>", position) else ""
+            calls.append(Call(function[1], "{" + ", ".join(members) + closer, ends_in_value=not is_closed))
         return calls
 
 
@@ -170,10 +174,11 @@ def _string_forms(schema: JsonObject) -> Iterator[str]:
         return
     if schema.keys() & {"minLength", "maxLength", "pattern"} and fault_in(f"start: {json_rule(schema)}"):
         return  # no string fits
-    limits = []
+    limits = [f"/({FORMATS[schema['format']]})/"] if schema.get("format") in FORMATS else []
     shortest = min(int(schema.get("minLength", 0)), _COSTLY_COUNT)
     longest = schema.get("maxLength", math.inf)
-    longest = int(longest) if longest <= (_COSTLY_COUNT if "pattern" in schema or shortest > 4 else _MAX_COUNT) else ""
+    is_costly = limits or "pattern" in schema or shortest > 4
+    longest = int(longest) if longest <= (_COSTLY_COUNT if is_costly else _MAX_COUNT) else ""
     if shortest or longest != "":
         limits.append(f"/(?s:.{{{shortest},{longest}}})/")
     if "pattern" in schema and (terminal := search_terminal(schema["pattern"])):
@@ -182,19 +187,35 @@ def _string_forms(schema: JsonObject) -> Iterator[str]:
     yield f'"{_CDATA}" ({" & ".join(["WRAPPED", *limits])}) "{_CDATA_END}"'
 
 
-def _read_value(text: str, start: int, schema: Any, root: JsonObject) -> tuple[str, int]:
-    """A parameter's value as JSON text, and the position after its closing tag."""
+def _read_value(text: str, start: int, schema: Any, root: JsonObject) -> tuple[str, int | None]:
+    """A parameter's value as JSON text, and the position after its closing tag. With no tag yet, what is sure of it."""
     closer = _END
     if text.startswith(_CDATA, start):
         start, closer = start + len(_CDATA), _CDATA_END
-    end = text.index(closer, start)
+    elif _CDATA.startswith(text[start : start + len(_CDATA)]):
+        return "", None
+    end = text.find(closer, start)
     branches = _branches(schema, root)
     typed = [branch for branch in branches if branch["type"] != "string"]
-    if typed and (found := _read_literal(text, start, end, closer)):
+    if typed and end >= 0 and (found := _read_literal(text, start, end, closer)):
         value, source, after = found
         if len(typed) == len(branches) or not violation(standalone({"anyOf": typed}, root), value):
             return source, after + len(closer)
-    return json.dumps(text[start:end], ensure_ascii=False), end + len(closer)
+    if len(typed) == len(branches):
+        return _begun_json(text[start:]), None
+    if end >= 0:
+        return json.dumps(text[start:end], ensure_ascii=False), end + len(closer)
+    if typed:
+        return "", None  # only its end tells a string from another type
+    unsure = next(length for length in reversed(range(len(closer))) if text.endswith(closer[:length], start))
+    return json.dumps(text[start : len(text) - unsure], ensure_ascii=False).removesuffix('"'), None
+
+
+def _begun_json(source: str) -> str:
+    try:
+        return source[: scan_json(source)[1]]
+    except ValueError:
+        return "" if source[:1].isupper() else source  # Python's constants are spelled afresh
 
 
 def _read_literal(text: str, start: int, first_closer: int, closer: str) -> tuple[Any, str, int] | None:
@@ -210,6 +231,7 @@ def _read_literal(text: str, start: int, first_closer: int, closer: str) -> tupl
         return None
     try:
         as_json = json.dumps(ast.literal_eval(source), ensure_ascii=False, allow_nan=False)
+        as_json.encode()  # an escape can spell a lone surrogate, which no protocol can carry
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
     return json.loads(as_json), as_json, first_closer

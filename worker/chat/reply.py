@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from minicpm_runtime.conversation import Message, Reasoning, Text, ToolCall
 from minicpm_runtime.events import Event, ReasoningDelta, TextDelta, TokenLogprob, ToolCallDelta, ToolCallStart
-from minicpm_runtime.worker.chat.reply_rules import ReplyRules
+from minicpm_runtime.worker.chat.reply_rules import InvalidOutputError, ReplyRules
 from minicpm_runtime.worker.chat.scanner import NewlineTrimmer, Scanner
 
 
@@ -21,7 +23,9 @@ class Reply:
         self._text_trimmer = NewlineTrimmer(leading=trim_start, trailing=bool(rules.toolbox.callable))
         self._reasoning: list[str] = []
         self._text: list[str] = []
-        self._open_call: list[str] = []
+        self.open_call = ""
+        self._begun: list[ToolCall] = []  # of the open call's text, as far as the caller has seen them
+        self._next_look = 0
         self.has_text = False  # shown or held
         self.calls: list[ToolCall] = []
         self.logprobs: list[TokenLogprob] = []  # of the text that is still held back
@@ -37,7 +41,7 @@ class Reply:
 
     @property
     def is_inside_call(self) -> bool:
-        return any(piece.strip() for piece in self._open_call)
+        return bool(self.open_call.strip())
 
     def add_reasoning(self, piece: str) -> None:
         if piece := self._reasoning_trimmer.feed(piece):
@@ -65,18 +69,30 @@ class Reply:
         self.logprobs = []
 
     def add_call_text(self, piece: str, is_complete: bool) -> None:
-        """A call is held until it is complete, so that one which is cut short is never delivered."""
-        self._open_call.append(piece)
-        if not is_complete:
-            return
-        text, self._open_call = "".join(self._open_call), []
-        for call in self._rules.read_calls(text):
-            self.calls.append(call)
-            self._emit(ToolCallStart(call.id, call.name, call.namespace, call.freeform))
-            self._emit(ToolCallDelta(call.arguments))
+        """Unless its tool is eager, a call is held until it is complete: one that is cut short is never delivered."""
+        self.open_call += piece
+        if is_complete:
+            self._show_calls(self._rules.read_calls(self.open_call))
+            self.calls += self._begun
+            self.open_call, self._begun, self._next_look = "", [], 0
+        elif self._rules.streams_calls and len(self.open_call) >= self._next_look:
+            self._next_look = len(self.open_call) * 101 // 100  # each look reads it all
+            self._show_calls(self._rules.begun_calls(self.open_call))
 
     def close(self) -> None:
         self._show(self._text_trimmer.feed(self._scanner.flush()) + self._text_trimmer.flush())
+
+    def _show_calls(self, calls: list[ToolCall]) -> None:
+        for index, call in enumerate(calls):
+            if index == len(self._begun):
+                self._begun.append(replace(call, arguments=""))
+                self._emit(ToolCallStart(call.id, call.name, call.namespace, call.freeform))
+            shown = self._begun[index]
+            if not call.arguments.startswith(shown.arguments):
+                raise InvalidOutputError(f"The model's call to {call.name!r} can be read in two ways. Try again.")
+            if more := call.arguments[len(shown.arguments) :]:
+                shown.arguments = call.arguments
+                self._emit(ToolCallDelta(more))
 
     def _show(self, text: str) -> None:
         if not text:

@@ -1,15 +1,22 @@
 """What a request demands of its reply: the tools it may or must call, and the JSON it must be."""
 
 import json
+import re
 from functools import cached_property, lru_cache
+from itertools import takewhile
 
 from minicpm_runtime.conversation import JsonObject, OutputFormat, Request, Tool, ToolCall
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.worker.chat.call_format import CallFormat
 from minicpm_runtime.worker.chat.constraint import Constraint, Grammars
+from minicpm_runtime.worker.chat.json_prefix import Breach, breach
 from minicpm_runtime.worker.chat.lark import fault_in, json_rule
 from minicpm_runtime.worker.chat.schemas import enforceable, is_malformed, scan_json, violation
 from minicpm_runtime.worker.chat.toolbox import FREEFORM_PARAMETER, Toolbox, parameters_of
+
+# Keywords that a call format's grammar may not enforce in full: on a string, and across a tool's parameters.
+_HARD_ON_STRINGS = re.compile(r'"m..Length": \d{3}|"pattern":')
+_ACROSS_PARAMETERS = {"anyOf", "oneOf", "allOf", "$ref", "minProperties", "maxProperties", "patternProperties"}
 
 
 class InvalidOutputError(MiniCPMError):
@@ -27,6 +34,8 @@ class ReplyRules:
         self._check_calls = check_calls
         self._output = None if self.toolbox.call_required else request.output_format
         self.binds_whole_answer = self.toolbox.call_required or self._output is not None
+        self._eager = {name for name, tool in self.toolbox.callable.items() if tool.eager and not tool.freeform}
+        self.streams_calls = request.stream and bool(self._eager)
         if request.ignore_eos and self.binds_whole_answer:
             raise InvalidRequestError("ignore_eos cannot go with a required call or an output format.", "ignore_eos")
         for index, (name, tool) in enumerate(self.toolbox.tools.items()):
@@ -38,6 +47,14 @@ class ReplyRules:
 
     def start(self) -> Constraint:
         """The constraint on the whole answer, or else on what follows the opener of its first call."""
+        return self._grammars.start(self._grammar)
+
+    def prepare(self) -> None:
+        """Compiles what `start` needs, which can take long. Safe from any thread."""
+        self._grammars.prepare(self._grammar)
+
+    @cached_property
+    def _grammar(self) -> str:
         starts, rules = [], []
         if self._output is not None:
             starts.append(json_rule(enforceable(_output_schema(self._output)).schema))
@@ -46,7 +63,26 @@ class ReplyRules:
             rules.append(_calls_grammar(self.format, json.dumps(self._schemas), self.toolbox.several_calls))
         if any(tag in json.dumps([self._schemas, self._output and self._output.schema]) for tag in self.format.tags):
             rules.append('%llguidance {"no_forcing": true}')  # forced text from a schema must not become a tag
-        return self._grammars.start("\n".join([f"start: {' | '.join(starts)}", *rules]))
+        return "\n".join([f"start: {' | '.join(starts)}", *rules])
+
+    @cached_property
+    def needs_watching(self) -> bool:
+        """Whether the grammar leaves some rule to `output_breach` or `call_breach`."""
+        return bool(self._watched_output or self._watched_tools)
+
+    def output_breach(self, text: str) -> Breach | None:
+        return breach(self._watched_output, text) if self._watched_output else None
+
+    def call_breach(self, text: str) -> Breach | None:
+        for call in self.format.parse(text, self._schemas)[-1:]:
+            if schema := self._watched_tools.get(call.name):
+                return breach(schema, call.arguments + ("" if call.ends_in_value else " "))
+        return None
+
+    def begun_calls(self, text: str) -> list[ToolCall]:
+        """Those that the caller takes before they are complete."""
+        calls = takewhile(lambda call: call.name in self._eager, self.format.parse(text, self._schemas))
+        return list(map(self.toolbox.to_tool_call, calls))
 
     def read_calls(self, text: str) -> list[ToolCall]:
         calls = self.format.parse(text, self._schemas)
@@ -56,9 +92,7 @@ class ReplyRules:
         return [self.toolbox.to_tool_call(call) for call in calls]
 
     def check_output(self, text: str) -> None:
-        if self._output is None or not enforceable(schema := _output_schema(self._output)).dropped:
-            return
-        if broken := violation(schema, scan_json(text)[0]):
+        if self._watched_output and (broken := violation(self._watched_output, scan_json(text)[0])):
             raise InvalidOutputError(f"The model's JSON breaks {broken}. Try again.")
 
     def _broken_rule(self, tool: Tool, arguments: JsonObject) -> str | None:
@@ -72,6 +106,21 @@ class ReplyRules:
     @cached_property
     def _schemas(self) -> dict[str, JsonObject]:
         return {name: enforceable(_object_schema(tool)).schema for name, tool in self.toolbox.callable.items()}
+
+    @cached_property
+    def _watched_output(self) -> JsonObject | None:
+        schema = self._output and _output_schema(self._output)
+        return schema if schema and enforceable(schema).dropped else None
+
+    @cached_property
+    def _watched_tools(self) -> dict[str, JsonObject]:
+        schemas = {name: _object_schema(tool) for name, tool in self.toolbox.callable.items()}
+        return {name: schema for name, schema in schemas.items() if _outruns_grammar(schema)}
+
+
+def _outruns_grammar(schema: JsonObject) -> bool:
+    kept = enforceable(schema)
+    return bool(kept.dropped or _ACROSS_PARAMETERS & schema.keys() or _HARD_ON_STRINGS.search(json.dumps(kept.schema)))
 
 
 def _object_schema(tool: Tool) -> JsonObject:

@@ -30,8 +30,11 @@ _STRING_METHODS = {
     *("removesuffix", "replace", "rfind", "rpartition", "rsplit", "rstrip", "split", "splitlines", "startswith"),
     *("strip", "title", "upper"),
 }
+_COLLECTIONS = (list, tuple, KeysView, ValuesView, ItemsView)
+_NEVER_GROWING = {"count", "length"}
+_DICT_METHODS = {"get", "items", "keys", "values"}
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_SAFE_ATTRIBUTES = {str: _STRING_METHODS, LoopContext: {"first", "last", "index0"}}
+_SAFE_ATTRIBUTES = {str: _STRING_METHODS, dict: _DICT_METHODS, LoopContext: {"first", "last", "index0"}}
 
 
 class TemplateRefusalError(TemplateError):
@@ -103,6 +106,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=["jinja2.ext.loopcontrols"])
         filters = {name: self.filters[name] for name in _FILTERS} | {"tojson": _to_json, "safe": str}
         self.filters = {name: self._metered(name, function) for name, function in filters.items()}
+        self.filters |= dict.fromkeys(_NEVER_GROWING, len)
         # Taking the context keeps Jinja from running these at compile time, where they would count only once.
         self.filters["_spend"] = self._spend
         self.filters["_copy"] = pass_context(lambda _, value: self._copy(value))
@@ -118,8 +122,8 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
 
     def allow(self, characters: int, seconds: float) -> None:
         self._characters = characters
-        self._ticks = 0
         self._deadline = time.thread_time() + seconds
+        self._earliest_deadline = time.monotonic() + seconds  # this clock is far cheaper to read
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Messages, strings and loop counters make up most look-ups, and the general path is far slower.
@@ -128,13 +132,15 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if attribute in _SAFE_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
+        if kind is _Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if isinstance(obj, str | int | float):
             return attr in _STRING_METHODS
         if isinstance(obj, dict):
-            return attr in ("get", "items", "keys", "values")
+            return attr in _DICT_METHODS
         return super().is_safe_attribute(obj, attr, value)
 
     def wrap_str_format(self, value: Any) -> None:
@@ -157,6 +163,8 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._check_clock()
         receiver = getattr(function, "__self__", None)
+        if type(receiver) is dict:
+            return self._copy(function(*args))
         if not isinstance(receiver, str):
             return self._copy(super().call(context, function, *args, **kwargs))
         if function.__name__ == "join":
@@ -165,7 +173,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
         elif function.__name__ == "replace":
             self._charge(receiver.count(args[0]) * len(args[1]))
         elif function.__name__.endswith("strip"):
-            self._charge_growth(receiver, *args)
+            self._charge(len(receiver) * sum(map(len, filter(None, args))))
         return self._spend(None, function(*args))
 
     def _metered(self, name: str, function: Any) -> Callable[..., Any]:
@@ -212,7 +220,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
             return len(value)
         if isinstance(value, dict):
             value = [*value, *value.values()]
-        if not isinstance(value, list | tuple | KeysView | ValuesView | ItemsView):
+        if type(value) in (int, bool) or not isinstance(value, _COLLECTIONS):
             return _ITEM_COST
         self._charge(_ITEM_COST * len(value))
         return _ITEM_COST + sum(map(self._weigh, value))
@@ -223,8 +231,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
             raise SecurityError(_TOO_MUCH)
 
     def _check_clock(self) -> None:
-        self._ticks += 1
-        if self._ticks % 16 == 0 and time.thread_time() > self._deadline:
+        if time.monotonic() > self._earliest_deadline and time.thread_time() > self._deadline:
             raise SecurityError("it runs too long")
 
 

@@ -1,8 +1,8 @@
 """JSON Schemas: the part that a grammar can enforce, and a check of finished values for the rest."""
 
 import json
-import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
@@ -20,6 +20,7 @@ _HOLDS_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions
 _HOLDS_SCHEMAS = {"anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalProperties"}
 _STRING_LIMITS = ("type", "pattern", "format", "minLength", "maxLength")
 _ANNOTATIONS = {"description", "title", "default", "examples", "$schema", "$id", "$comment", "x-guidance"}
+_PATTERN_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,9 @@ def _enforceable(text: str) -> Enforceable:
         return Enforceable(schema, [])
     dropped = []
     for node, place in _walk(schema, "#"):
+        match node:  # or a list that has used up its choices could be begun again and never ended
+            case {"uniqueItems": True, "items": {"enum": [*choices]}} if "maxItems" not in node:
+                node["maxItems"] = len(choices)
         for keyword in [keyword for keyword in node if not _supported(schema, keyword, node[keyword])]:
             del node[keyword]
             if keyword != "format":  # which JSON Schema makes a hint
@@ -136,21 +140,41 @@ def _multiple_of(validator: Any, factor: Any, value: Any, schema: Any) -> Iterat
         yield jsonschema.ValidationError(f"{value} is not a multiple of {factor}")
 
 
-_Validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+def _pattern(validator: Any, pattern: Any, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
+    """Python's own `re` lacks \\p{...}, and has no time limit: one pattern could stall every reply."""
+    if validator.is_type(value, "string") and not _matches(pattern, value):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _matches(pattern: str, text: str) -> bool:
+    import regex  # few schemas need it
+
+    try:
+        return bool(regex.search(pattern, text, timeout=_PATTERN_SECONDS))
+    except TimeoutError:
+        return False
+    except (regex.error, TypeError) as error:
+        raise ValueError("not a pattern") from error
+
+
+_KEYWORDS = {"multipleOf": _multiple_of, "pattern": _pattern}
+_Validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, _KEYWORDS)  # type: ignore[no-untyped-call]
 
 
 def schema_errors(schema: JsonObject, value: Any, limit: int = 20) -> list[jsonschema.ValidationError]:
-    try:
-        return list(islice(_Validator(schema, registry=Registry()).iter_errors(value), limit))
-    except Exception:  # a schema that is itself broken can raise anything, and rules out nothing
-        return []
+    errors: list[jsonschema.ValidationError] = []
+    with suppress(Exception):  # a broken part of a schema can raise anything; what was found before it stands
+        errors.extend(islice(_Validator(schema, registry=Registry()).iter_errors(value), limit))
+    return errors
 
 
 def violation(schema: JsonObject, value: Any) -> str | None:
+    return next(map(describe, schema_errors(schema, value, limit=1)), None)
+
+
+def describe(error: jsonschema.ValidationError) -> str:
     """The keyword that a value breaks, and where. The value itself is left out, since errors may be logged."""
-    for error in schema_errors(schema, value, limit=1):
-        return f"'{error.validator}' at " + "/".join(["#", *map(str, list(error.absolute_schema_path)[:-1])])
-    return None
+    return f"'{error.validator}' at " + "/".join(["#", *map(str, list(error.absolute_schema_path)[:-1])])
 
 
 def is_malformed(schema: JsonObject) -> bool:
@@ -159,7 +183,8 @@ def is_malformed(schema: JsonObject) -> bool:
         if "$ref" in node and resolve(schema, node["$ref"]) is None:
             return True
         try:
-            re.compile(node.get("pattern", ""))
-        except (re.error, TypeError):
+            if "pattern" in node:
+                _matches(node["pattern"], "")
+        except ValueError:
             return True
     return not _Validator(_Validator.META_SCHEMA).is_valid(schema)

@@ -25,7 +25,7 @@ class ChatTemplate:
         if not isinstance(source, str) or not source.strip():
             raise ModelFileError("The file has no chat template. Use a chat or instruct model.")
         self._tokenizer = tokenizer
-        self._secret = f"\ue000{secrets.randbits(96)}:"
+        self._secret = f"\x01{secrets.randbits(96)}:"  # ASCII, so that a prompt keeps one byte a character
         self._marks = re.compile(rf"{self._secret}(\d+);")
         longest_first = sorted(tokenizer.controls, key=len, reverse=True)
         self._controls = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

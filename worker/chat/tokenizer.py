@@ -11,6 +11,7 @@ from minicpm_runtime.errors import ModelFileError
 
 _CONTROL, _USER_DEFINED = 3, 4
 _ADDED_TYPES = {2, _CONTROL, _USER_DEFINED, 5}  # with unknown and unused
+_WORTH_THREADS = 1000  # characters; fewer take less time than waking the tokenizer's threads does
 
 
 def _words(digits: str) -> str:
@@ -72,6 +73,8 @@ class Tokenizer:
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         whole = [text if text.isascii() else _without_lone_surrogates(text) for text in texts]
+        if sum(map(len, whole)) < _WORTH_THREADS:
+            return [self._bpe.encode(text, add_special_tokens=False).ids if text else [] for text in whole]
         return [encoding.ids for encoding in self._bpe.encode_batch_fast(whole, add_special_tokens=False)]
 
     def piece(self, token: int) -> bytes:

@@ -15,7 +15,8 @@ _NAME = re.compile(r'[^"<>\x00-\x1f]{1,256}')
 @dataclass(frozen=True, slots=True)
 class Call:
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # a JSON object, or the start of one
+    ends_in_value: bool = False  # whether more may yet be added to the last value
 
 
 class Toolbox:

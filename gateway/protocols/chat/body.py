@@ -92,6 +92,7 @@ class Definition(Struct):
     parameters: JsonObject | None = None
     strict: bool | None = None
     format: InputFormat | None = None
+    eager_input_streaming: bool | None = None
 
 
 class ChatTool(Struct):

@@ -117,8 +117,9 @@ def _set_tools(request: Request, body: Body, dropped: list[str]) -> None:
         if definition := tool.function or tool.custom:
             grammar = definition.format.grammar if definition.format else None
             description, freeform = definition.description or "", tool.function is None
+            strict, eager = definition.strict, bool(definition.eager_input_streaming)
             request.tools.append(
-                Tool(definition.name, description, definition.parameters, None, freeform, definition.strict, grammar)
+                Tool(definition.name, description, definition.parameters, None, freeform, strict, grammar, eager)
             )
         else:
             dropped.append(f"tools.{tool.type}")

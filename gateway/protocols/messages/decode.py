@@ -94,6 +94,7 @@ class WireTool(Struct):
     description: str | None = None
     input_schema: JsonObject | None = None
     strict: bool | None = None
+    eager_input_streaming: bool | None = None
 
     def __post_init__(self) -> None:
         if self.name is None and self.type in (None, "custom"):
@@ -176,7 +177,8 @@ def decode_request(data: bytes) -> Decoded:
 def _set_tools(request: Request, body: Body, dropped: list[str]) -> None:
     for tool in body.tools or ():
         if tool.name is not None and tool.type in (None, "custom"):
-            request.tools.append(Tool(tool.name, tool.description or "", tool.input_schema, strict=tool.strict))
+            description, eager = tool.description or "", bool(tool.eager_input_streaming)
+            request.tools.append(Tool(tool.name, description, tool.input_schema, strict=tool.strict, eager=eager))
         else:
             dropped.append(f"tools.{tool.type}")
     limit_nesting([tool.parameters for tool in request.tools], "tools")

@@ -178,6 +178,7 @@ def _set_tools(
                 tool.type == "custom",
                 tool.strict,
                 grammar,
+                bool(tool.eager_input_streaming),
             )
     request.tools = list(by_name.values())
     limit_nesting([tool.parameters for tool in request.tools], "tools")

@@ -34,6 +34,7 @@ class WireTool(Struct):
     parameters: JsonObject | None = None
     strict: bool | None = None
     format: InputFormat | None = None
+    eager_input_streaming: bool | None = None
     tools: "list[WireTool] | None" = None
 
     def __post_init__(self) -> None:

@@ -1,0 +1,81 @@
+"""Finds the rules that unfinished JSON has already broken, whatever follows it."""
+
+import re
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from jsonschema import ValidationError
+
+from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.worker.chat.schemas import describe, scan_json, schema_errors, violation
+
+_GAP = re.compile(r"[,:\s]*")
+_STRING_SO_FAR = re.compile(r'"[^"\\]*(?:\\(?:u.{4}|[^u])[^"\\]*)*')
+_NUMBER_SO_FAR = re.compile(r"[-+.\deE]+\Z")
+_CONDITIONAL = {"then", "else"}  # which of them holds may change as more is written
+_MAX_ERRORS = 256
+
+_Path = list[str | int]
+
+
+class Breach(NamedTuple):
+    rule: str  # a keyword and its place
+    too_long: bool  # whether only ending the open string avoids it
+
+
+def breach(schema: JsonObject, prefix: str) -> Breach | None:
+    """`prefix` is the start of well-formed JSON."""
+    if (read := _read(prefix, 0)) is None:
+        return None
+    value, open_path, _ = read
+    for error in schema_errors(schema, value, _MAX_ERRORS):
+        if open_path is None or _is_final(error, open_path):
+            return Breach(describe(error), open_path is not None and _is_too_long(error))
+    return None
+
+
+def _read(text: str, start: int) -> tuple[Any, _Path | None, int] | None:
+    """The value so far, the path to its innermost open part if it is unfinished, and its end."""
+    if _NUMBER_SO_FAR.match(text, start):
+        return None
+    try:
+        value, end = scan_json(text, start)
+        return value, None, end
+    except ValueError:
+        pass
+    if string := _STRING_SO_FAR.match(text, start):
+        begun_escape = "?" if string.end() < len(text) else ""
+        return scan_json(string[0] + '"')[0] + begun_escape, [], len(text)
+    return _read_open_container(text, start) if text.startswith(("[", "{"), start) else None
+
+
+def _read_open_container(text: str, start: int) -> tuple[Any, _Path, int]:
+    members: list[Any] = []
+    inner: _Path | None = None
+    end = start + 1
+    while inner is None and (gap := _GAP.match(text, end)) and (read := _read(text, gap.end())):
+        member, inner, end = read
+        members.append(member)
+    if text[start] == "[":
+        return members, [] if inner is None else [len(members) - 1, *inner], end
+    is_in_value = inner is not None and len(members) % 2 == 0
+    path = [members[-2], *(inner or ())] if is_in_value else []
+    return dict(zip(members[::2], members[1::2], strict=False)), path, end
+
+
+def _is_final(error: ValidationError, open_path: _Path) -> bool:
+    if _CONDITIONAL.intersection(error.absolute_schema_path):
+        return False
+    path = list(error.absolute_path)
+    if path != open_path[: len(path)] or error.validator in ("type", "maxLength"):
+        return True
+    if error.validator == "uniqueItems":
+        items: Any = error.instance
+        return path == open_path or violation({"uniqueItems": True}, items[:-1]) is not None
+    reasons = [each for each in error.context or () if each.relative_schema_path]  # a `false` branch has no path
+    branches = groupby(reasons, key=lambda each: each.relative_schema_path[0])
+    return bool(reasons) and all(any(_is_final(each, open_path) for each in errors) for _, errors in branches)
+
+
+def _is_too_long(error: ValidationError) -> bool:
+    return error.validator == "maxLength" or any(map(_is_too_long, error.context or ()))
