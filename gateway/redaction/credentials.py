@@ -2,7 +2,7 @@
 
 import re
 
-from minicpm_runtime.gateway.redaction.assignments import is_reference, looks_random
+from minicpm_runtime.gateway.redaction.assignments import LONGEST_JUDGED, is_reference, looks_random
 from minicpm_runtime.gateway.redaction.findings import Detector, Span
 from minicpm_runtime.gateway.redaction.settings import compile_pattern
 
@@ -16,7 +16,7 @@ PREFIXES = {
     "messages": r"xox[abeprs][-.]|xapp-|SG\.|xkeysib-|key-|re_",
     "payments": "rk_(?:live|test)_|whsec_|shp(?:at|ca|pa|ss)_|sq0(?:atp|csp)-|EAA",
 }
-TOKEN = rf"\b(?:{'|'.join(PREFIXES.values())})[\w-]{{16}}|\bSG\.[\w-]{{8}}|\bdp\.st\.\w+\.\w{{16}}"
+TOKEN = rf"(?:\b|_)(?:{'|'.join(PREFIXES.values())})[\w-]{{16}}|\bSG\.[\w-]{{8}}|\bdp\.st\.\w+\.\w{{16}}"
 WHOLE_TOKENS = (
     r"\b(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}\b",  # AWS
     r"\bSK[0-9a-f]{32}\b",  # Twilio
@@ -27,39 +27,42 @@ WHOLE_TOKENS = (
 )
 JWT = r"\beyJ[\w-]{8,}(?:\.[\w=-]*){2,4}"
 KEY_HEADER = r"-----? ?BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)? ?-----?|PuTTY-User-Key-File-\d|LS0tLS1CRUdJTi"
-URL_PASSWORD = r"://[^\s:/@\x01]*:|(?:^|\s)(?:-u|--user)[ =]['\"]?[^\s:]+:|://[\w-]{20,}@"
+URL_PASSWORD = r"://[\w.%+$@-]*:|(?:^|\s)(?:-u|--user)[ =]['\"]?[^\s:]+:|://[\w-]{20,}@"
+GO_DSN = r"\w:(?P<value>[^\0- :%{$]{3,})@(?:tcp|unix)\("
 
 _TOKEN_REST = re.compile(rb"[\w-]*(?:\.[\w-]{12,})*")
-_VENDOR_PREFIX = re.compile(
-    rb"(?:sk-(?:ant|proj|or|svcacct|admin)|[sr]k_(?:live|test)|gh[pousr]|github_pat|glpat|xox.)[-_]"
+_UNMISTAKABLE = re.compile(
+    rb"sk-[\w-]{0,12}[A-Za-z0-9]{20}|(?:sk-(?:ant|proj|or)|[sr]k_(?:live|test)|gh[pousr]|github_pat|glpat|xox.)[-_]"
 )
-_WORDS = re.compile(rb"(?:[A-Za-z]{1,12}\d{0,3}[-_.]){2,}[A-Za-z]{1,12}\d{0,3}|.{0,16}?(.)\1{9,}")
+_WORDS = re.compile(rb"(?:[A-Za-z]{1,12}\d{0,3}[-_.]){2,}[A-Za-z]{1,12}\d{0,3}")
 _BASE64 = re.compile(rb"[A-Za-z0-9+/=]*")
 # Between the lines of a key may come headers, escapes, quotes or an editor's line numbers.
 _KEY_LINE = re.compile(rb"(?:(?!-----)[^\0]){0,160}?[A-Za-z0-9+/]{40,}={0,2}")
 _SHORT_KEY_LINE = re.compile(rb"(?:\s|\\+[nr]){1,16}[A-Za-z0-9+/]{8,}={0,2}(?![^\s\\\x01\"'])")
 _KEY_END = re.compile(rb"[^\0]{0,160}?-----? ?END [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)? ?-----?")
-_UP_TO_HOST = re.compile(rb"""[^\s\x01"]{1,256}?(?=@[\w.\[${-][^\s@/\x01"']{0,256}+(?!@))""")
+_UP_TO_HOST = re.compile(rb"""(?:(?!://)[^\s\x01"]){1,4096}?(?=@[\w.\[${-][^\s@/\x01"']{0,256}+(?!@))""")
 _PORT = re.compile(rb"\d{1,5}[/?#,;'\\)]")
 _OPTION_VALUE = re.compile(rb"""[^\s\x01"']{3,256}""")
 
 
+def _end_of(run: re.Pattern[bytes], text: bytes, start: int, limit: int) -> int:
+    found = run.match(text, start, limit)
+    return found.end() if found else start
+
+
 def _token(text: bytes, start: int, end: int) -> Span | None:
-    rest = _TOKEN_REST.match(text, end)
-    assert rest
-    sample = text[start : min(rest.end(), start + 256)]
-    if _WORDS.fullmatch(sample) or not (_VENDOR_PREFIX.match(sample) or looks_random(sample[3:])):
+    start += text.startswith(b"_", start)
+    sample = text[start : _end_of(_TOKEN_REST, text, end, start + LONGEST_JUDGED)]
+    if not _UNMISTAKABLE.match(sample) and (_WORDS.fullmatch(sample) or not looks_random(sample[3:])):
         return None
-    return start, rest.end()
+    return start, _end_of(_TOKEN_REST, text, end, len(text))
 
 
 def _private_key(text: bytes, start: int, end: int) -> Span | None:
     """A header alone is code that handles keys. A key that was cut short is still masked."""
     if text.startswith(b"LS0t", start):  # a whole PEM file in base64, as Kubernetes keeps it
-        encoded = _BASE64.match(text, end)
-        assert encoded
         is_key = any(text.find(word, start, start + 60) > 0 for word in (b"UFJJVkFU", b"BSSVZBVE", b"QUklWQVR"))
-        return (start, encoded.end()) if is_key else None
+        return (start, _end_of(_BASE64, text, end, len(text))) if is_key else None
     position = end
     while line := _KEY_LINE.match(text, position) or _SHORT_KEY_LINE.match(text, position):
         position = line.end()
@@ -85,4 +88,5 @@ DETECTORS = (
     Detector("token", compile_pattern(TOKEN), _token, overlapping=True),
     Detector("token", compile_pattern("|".join(WHOLE_TOKENS))),
     Detector("url_credential", compile_pattern(URL_PASSWORD), _url_password),
+    Detector("url_credential", compile_pattern(GO_DSN)),
 )

@@ -21,16 +21,17 @@ PHONE = (
     r"\+\(?[1-9](?:[ ().-]{0,2}\d){7,16}"
     r"|(?:\b1[ .-])?(?:\([2-9]\d\d\) ?|\b[2-9]\d\d[.-])\d{3}[ .-]\d{4}\b"
     r"|\b1[3-9]\d[ -]?\d{4}[ -]?\d{4}\b"
-    r"|(?:\(0\d{1,4}\) ?|\b0\d{1,4}[ /-])\d{2,8}(?:[ -]\d{2,5}){0,3}\b"
+    r"|(?:\(0\d{1,4}\) ?|\b0\d{2,4}[ /-])(?:\d{5,8}|\d{2,8}(?:[ -]\d{2,5}){1,3})\b"
+    r"|\b0\d(?:(?:[ .-]\d\d){4}|[ -]\d{3,4}[ -]\d{4})\b"
 )
 _NUMBER = r"(?:[ _-]?(?:number|num|no\.?|#))"
 PHONE_LABEL = rf"(?:phone|mobile|\btel\.?|\bfax|\bcell|whatsapp|telefon){_NUMBER}?|call me|电话|電話|手机号?码?"
 CARD_LABEL = rf"(?:card|\bcc){_NUMBER}|credit[ _-]?card|卡号"
-BANK_LABEL = rf"(?:account|acct|routing){_NUMBER}|bank[ _-]?account|sort[ _-]?code|\baba|\bbsb|账号|账户"
+BANK_LABEL = rf"(?:account|acct|routing){_NUMBER}|bank[ _-]?account|sort[ _-]?code|\b(?:aba|bsb)\b|账号|账户"
 _LABEL_TO_VALUE = r"""(?:\\*["'])?(?: is| at| on|是|为)?[ \t:：=#>]*(?:\\*["'\x01])?"""
 
 _NOT_A_MAILBOX = re.compile(rb"git@.*|.*@\dx\.\w+|.*\.(?:png|jpe?g|gif|svg|webp|js|ts|css|json|service|patch|diff)")
-_URL_USER = re.compile(rb"://[^\s/]*\Z")
+_URL_USER = re.compile(rb"""://[\w.%@-]*:(?!\d{1,5}[/?#,;])[^\s,"']*\Z""")
 # Issuers' leading digits, each with the lengths that it uses.
 _ISSUED = re.compile(
     rb"4(?:\d{12}|\d{15}|\d{18})|(?:5[0-8]|2[2-7])\d{14}|3[47]\d{13}|3[0689]\d{12}|(?:35|6\d)\d{14,17}"
@@ -48,7 +49,8 @@ SHORTEST_NATIONAL = 9
 def _email(text: bytes, start: int, end: int) -> Span | None:
     if _NOT_A_MAILBOX.fullmatch(text, start, end) or _URL_USER.search(text, max(start - 100, 0), start):
         return None
-    return start, end
+    is_user_at_host = text.endswith(b"://", 0, start) and not text.startswith(b":", end)
+    return None if is_user_at_host else (start, end)
 
 
 def _group_ends(text: bytes, start: int, end: int) -> list[int]:

@@ -1,0 +1,124 @@
+"""Measures redaction: `python benchmarks/redaction/measure.py [recall] [false-positives] [cost] [--show]`."""
+
+import json
+import statistics
+import sys
+import sysconfig
+import time
+import zlib
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+
+from minicpm_runtime.conversation import Message, Request, Text, Tool, ToolCall, ToolResult
+from minicpm_runtime.gateway.protocols.chat import CHAT
+from minicpm_runtime.gateway.redaction.memory import Memory
+from minicpm_runtime.gateway.redaction.redactor import Redactor
+from minicpm_runtime.gateway.redaction.scanner import Scan, Scanner
+from minicpm_runtime.gateway.redaction.settings import RedactionSettings
+
+SHOW = "--show" in sys.argv
+SETTINGS = RedactionSettings()
+SCANNER = Scanner(SETTINGS)
+REDACTOR = Redactor(SETTINGS, key=b"a key for measuring")
+
+
+def findings(text):
+    scan = Scan([("", text)], SCANNER)
+    scan.look(SCANNER)
+    return scan.findings.get(0, [])
+
+
+def recall():
+    """A value counts only when all of it is masked, with no help from an earlier sighting."""
+    from samples import samples
+
+    found, total = Counter(), Counter()
+    for kind, before, value, after in samples():
+        start = len(before.encode())
+        end = start + len(value.encode())
+        hit = any(mask.start <= start and end <= mask.end for mask in findings(before + value + after))
+        total[kind] += 1
+        found[kind] += hit
+        if SHOW and not hit:
+            print(f"  missed {kind}: {(before + value + after)[:120]!r}")
+    for kind in total:
+        print(f"{kind:40} {found[kind]:5}/{total[kind]:<5} {found[kind] / total[kind]:7.1%}")
+
+
+def sources(half=1):
+    """The detectors were tuned on the packages of half 0."""
+    root = Path(sysconfig.get_path("purelib"))
+    for path in sorted(root.rglob("*.py")):
+        package = path.relative_to(root).parts[0]
+        if zlib.crc32(package.encode()) % 2 == half and package not in ("faker", "phonenumbers", "stdnum"):
+            yield package, path.read_text("utf-8", "replace")
+
+
+def false_positives():
+    """Every mask in published code is counted, though the addresses are mostly real ones."""
+    masks, packages, size, files, touched = Counter(), set(), 0, 0, 0
+    for package, text in sources(0 if "--tuning-half" in sys.argv else 1):
+        data, found = text.encode(), findings(text)
+        packages.add(package)
+        size, files, touched = size + len(data), files + 1, touched + any(mask.kind != "email" for mask in found)
+        for start, end, kind in found:
+            masks[kind] += 1
+            if SHOW:
+                print(
+                    f"  {kind}: {data[max(start - 30, 0) : start]!r} {data[start:end][:50]!r} {data[end : end + 8]!r}"
+                )
+    print(f"{len(packages)} packages, {files} files, {size / 1e6:.1f} MB; {touched} files have a mask but for e-mail")
+    for kind, count in masks.most_common():
+        print(f"{kind:16} {count:5} {count / size * 1e6:6.2f} a MB")
+
+
+def agent_request(text, number):
+    """Twenty tools, and a history of files read in 4 KB pieces, with a few secrets among them."""
+    path = {"type": "object", "properties": {"path": {"type": "string", "description": "Where the file is."}}}
+    tools = [Tool(f"tool_{index}", f"Does job {index} on a file of the project.", path) for index in range(20)]
+    opening = f"DB_PASSWORD=hunter-{number}-two\nMail dev{number}@example.test or ring +1 202 555 0143."
+    messages = [Message("user", [Text(opening)])]
+    for start in range(0, len(text), 4000):
+        messages.append(Message("assistant", [ToolCall(f"call_{start}", "tool_0", f'{{"path":"src/{start}.py"}}')]))
+        messages.append(Message("tool", [ToolResult(f"call_{start}", [Text(text[start : start + 4000])])]))
+    return Request("model", messages, tools)
+
+
+def milliseconds(request):
+    """Of this process's CPU, to mask and then to check the outgoing bytes."""
+    REDACTOR.memory = Memory()
+    started = time.process_time()
+    redacted = REDACTOR.redact(request)
+    masking = time.process_time() - started
+    body = msgspec.json.encode(CHAT.encode_request(redacted.request, False, []))
+    started = time.process_time()
+    redacted.check(body)
+    return (masking + time.process_time() - started) * 1000
+
+
+def cost():
+    code = "".join(text for index, (_, text) in enumerate(sources()) if index % 4 == 0)
+    log = "2026-03-{0:02} 10:{0:02}:07 INFO 10.0.{0}.7 GET /api/items/{1} 200 {0}.{1} ms\n"
+    workloads = {
+        "source code": lambda size, run: code[run * size : (run + 1) * size],
+        "the same, in JSON strings": lambda size, run: json.dumps(code[run * size : (run + 1) * size])[:size],
+        "a server log": lambda size, run: "".join(log.format(n % 28, n + run) for n in range(size // 50))[:size],
+        "a secret on every line": lambda size, run: "".join(
+            f"user{n}@example.test password=pw-{run}-{n}x\n" for n in range(size // 30)
+        )[:size],
+    }
+    milliseconds(agent_request(code[-100_000:], 0))
+    for name, text_of in workloads.items():
+        for size, runs in ((100_000, 50), (1_000_000, 5)):
+            times = sorted(milliseconds(agent_request(text_of(size, run), run)) for run in range(runs))
+            print(
+                f"{name:28} {size // 1000:5} KB  median {statistics.median(times):7.2f} ms  worst {times[-1]:7.2f} ms"
+            )
+
+
+if __name__ == "__main__":
+    parts = {"recall": recall, "false-positives": false_positives, "cost": cost}
+    for part in [name for name in sys.argv if name in parts] or parts:
+        parts[part]()

@@ -1,0 +1,152 @@
+"""Generated values in generated surroundings. The forms and labels are a model's; the values are Faker's, or random."""
+
+import base64
+import json
+import random
+import string
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from faker import Faker
+
+EACH = 500
+RANDOM = random.Random(20)
+Faker.seed(20)
+LOCALES = ("en_US", "en_GB", "de_DE", "fr_FR", "zh_CN", "ja_JP", "en_IN", "pt_BR", "es_ES", "ru_RU")
+PEOPLE = [Faker(locale) for locale in LOCALES]
+BANKS = [Faker(locale) for locale in ("en_GB", "de_DE", "fr_FR", "es_ES", "it_IT", "nl_NL", "pl_PL")]
+ALNUM, HEX = string.ascii_letters + string.digits, "0123456789abcdef"
+URL_SAFE, UPPER = ALNUM + "-_", string.ascii_uppercase + "234567"
+
+ANYWHERE = (
+    "Here it is: {}. Thanks!",
+    "{}",
+    "| 17 | {} | active |",
+    "4821,{},2026-01-09",
+    'send("{}", retries=3)',
+    "WARN rejected value={} attempt=2",
+    "这是{}，请查收",
+    '{{"stdout":"first line\\n{}\\nlast line"}}',
+    "<td>{}</td>",
+    "- `{}`",
+)
+PASSWORD_FORMS = (
+    "MYSQL_ROOT_PASSWORD={}\n",
+    "spring.datasource.password={}\n",
+    "    adminPassword: {}\n",
+    '{{"smtp_password": "{}"}}',
+    'val keystorePassword = "{}"',
+    "Client(user='a', passwd='{}')",
+    "[db]\npassword = {}\n",
+    "docker run -e REDIS_PASS={} redis",
+    "helm install --set auth.password={} app",
+    "The wifi password is {} if you need it",
+)
+KEY_FORMS = (
+    "DATADOG_API_KEY={}\n",
+    'const apiSecret = "{}";',
+    "curl -H 'X-Auth-Token: {}' localhost",
+    "  refresh_token: {}\n",
+    '{{"subscriptionKey": "{}"}}',
+    "GET /v2/search?q=a&apikey={} HTTP/1.1",
+    'signing_secret = "{}"',
+    "vault login --token {}",
+    'headers = {{"Authorization": "Token {}"}}',
+    "MAPS_KEY='{}'",
+)
+URL_FORMS = (
+    "mongodb+srv://svc:{}@c0.example.test/db",
+    "AMQP='amqps://guest:{}@mq:5671'",
+    "http://a.b:{}@10.0.0.1:3128",
+)
+PHONE_FORMS = ("Phone: {}", '{{"mobile": "{}"}}', "Tel. {}", "phone_number={}")
+TOKEN_SHAPES = (
+    ("sk-proj-", URL_SAFE, 156),
+    ("sk-ant-api03-", URL_SAFE, 95),
+    ("sk-or-v1-", HEX, 64),
+    ("sk-", HEX, 32),
+    ("gsk_", ALNUM, 52),
+    ("hf_", string.ascii_letters, 34),
+    ("gho_", ALNUM, 36),
+    ("github_pat_11", ALNUM + "_", 80),
+    ("glpat-", URL_SAFE, 20),
+    ("npm_", ALNUM, 36),
+    ("pypi-AgEI", URL_SAFE, 150),
+    ("AKIA", UPPER, 16),
+    ("AIzaSy", URL_SAFE, 33),
+    ("ya29.", URL_SAFE, 120),
+    ("xoxp-1234567890-", ALNUM, 32),
+    ("sk_live_", ALNUM, 24),
+    ("whsec_", ALNUM, 32),
+    ("dop_v1_", HEX, 64),
+    ("shpat_", HEX, 32),
+    ("hvs.", URL_SAFE, 90),
+)
+
+
+def chars(alphabet, length):
+    return "".join(RANDOM.choices(alphabet, k=length))
+
+
+def token():
+    prefix, alphabet, length = RANDOM.choice(TOKEN_SHAPES)
+    return prefix + chars(alphabet, length)
+
+
+def jwt():
+    claims = json.dumps({"sub": chars(HEX, 8), "exp": RANDOM.randrange(2**31)}).encode()
+    parts = (b'{"alg":"RS256","typ":"JWT"}', claims, RANDOM.randbytes(RANDOM.choice((32, 64, 256))))
+    return ".".join(base64.urlsafe_b64encode(part).decode().rstrip("=") for part in parts)
+
+
+def private_keys():
+    forms = serialization.PrivateFormat
+    keys = (rsa.generate_private_key(65537, 2048), ec.generate_private_key(ec.SECP256R1()))
+    written = [(key, form) for key in keys for form in (forms.PKCS8, forms.TraditionalOpenSSL, forms.OpenSSH)]
+    written += [(ed25519.Ed25519PrivateKey.generate(), form) for form in (forms.PKCS8, forms.OpenSSH)]
+    plain = serialization.NoEncryption()
+    pems = [key.private_bytes(serialization.Encoding.PEM, form, plain).decode().strip() for key, form in written]
+    return [pem.replace("\n", line_end) for pem in pems for line_end in ("\n", "\r\n", "\\n", "\n    ", " ")]
+
+
+def generated_password():
+    return PEOPLE[0].password(RANDOM.randint(8, 20), special_chars=RANDOM.random() < 0.5)
+
+
+def chosen_password():
+    words = PEOPLE[0].words(RANDOM.randint(1, 3))
+    ending = RANDOM.choice(("", "1", "123", "2026", "!", "99!"))
+    return RANDOM.choice(("", "-", "_")).join(RANDOM.choice((words, [word.title() for word in words]))) + ending
+
+
+def phone():
+    """Without an extension, which is no secret."""
+    return RANDOM.choice(PEOPLE).phone_number().partition("x")[0].strip()
+
+
+def grouped(number):
+    return RANDOM.choice((number, " ".join(number[start : start + 4] for start in range(0, len(number), 4))))
+
+
+def samples():
+    """Each is a kind, the text before, the value, and the text after."""
+    keys = private_keys()
+    kinds = {
+        "provider keys and tokens": (token, ANYWHERE),
+        "private keys": (lambda: RANDOM.choice(keys), ANYWHERE),
+        "JWTs": (jwt, ANYWHERE),
+        "URL credentials": (generated_password, URL_FORMS),
+        "assigned keys with no prefix": (lambda: chars(RANDOM.choice((HEX, ALNUM, URL_SAFE)), 32), KEY_FORMS),
+        "assigned passwords, generated": (generated_password, PASSWORD_FORMS),
+        "assigned passwords, made of words": (chosen_password, PASSWORD_FORMS),
+        "e-mail addresses": (lambda: RANDOM.choice(PEOPLE).email(safe=False), ANYWHERE),
+        "phone numbers, labelled": (phone, PHONE_FORMS),
+        "phone numbers, unlabelled": (phone, ANYWHERE),
+        "card numbers": (lambda: grouped(PEOPLE[0].credit_card_number()), ANYWHERE),
+        "IBANs": (lambda: grouped(RANDOM.choice(BANKS).iban()), ANYWHERE),
+        "account numbers, labelled": (lambda: chars(string.digits, 10), ("Account No. {}", '"routing_number": "{}"')),
+    }
+    for kind, (make, forms) in kinds.items():
+        for _ in range(EACH):
+            before, after = RANDOM.choice(forms).format("\0").split("\0")
+            yield kind, before, make(), after

@@ -1,0 +1,203 @@
+import base64
+import json
+import string
+import unicodedata
+
+import pytest
+
+from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.gateway.config import parse_config
+from minicpm_runtime.gateway.redaction.memory import Memory
+from minicpm_runtime.gateway.redaction.placeholders import stored_key
+from support.redaction import KIM, masked, new_redactor, noise, saying, texts_of
+
+DASHES = "-" * 5
+KEY_LINES = [noise(64, seed=line) for line in range(5)]
+PEM = "\n".join(
+    [f"{DASHES}BEGIN RSA PRIVATE KEY{DASHES}", *KEY_LINES, "AbCdEf==", f"{DASHES}END RSA PRIVATE KEY{DASHES}"]
+)
+JWT = ".".join(
+    base64.urlsafe_b64encode(part).decode().rstrip("=") for part in (b'{"alg":"HS256"}', b'{"a":1}', b"s" * 32)
+)
+WORD = "tr0ub4dor-9"
+
+FOUND = [
+    *(
+        ("use {} here", prefix + noise(36), "SECRET")
+        for prefix in ("sk-", "sk-ant-api03-", "ghp_", "hf_", "AIza", "xoxb-")
+    ),
+    ("id {}.", "AKIA" + noise(16, string.ascii_uppercase), "SECRET"),
+    ("cookie {};", JWT, "SECRET"),
+    ("key:\n{}\nnext", PEM, "SECRET"),
+    ('{{"private_key": "{}"}}', PEM.replace("\n", "\\n"), "SECRET"),
+    ("     1\t{}", "\n     2\t".join(PEM.split("\n")), "SECRET"),
+    ("cut short: {}\n[truncated]", "\n".join(PEM.split("\n")[:3]), "SECRET"),
+    ("tls.data {}", base64.b64encode(PEM.encode()).decode(), "SECRET"),
+    *(("postgres://app:{}@db.example.test:5432/x", word, "SECRET") for word in (WORD, "p%2Fq@r", "a/b#c9", "lower")),
+    ("redis://:{}@cache", WORD, "SECRET"),
+    ("https://{}@git.example.test/a.git", noise(32), "SECRET"),
+    ("curl -u admin:{} localhost", WORD, "SECRET"),
+    *(
+        (form, WORD, "SECRET")
+        for form in (
+            "password={}",
+            "export DB_PASSWORD='{}'",
+            'clientSecret: "{}",',
+            'api_key: str = "{}"',
+            'config["password"] = "{}"',
+            "  password: {}\n  user: app",
+            "  password: |\n    {}\n",
+            "- name: DB_PASSWORD\n  value: {}",
+            "<password>{}</password>",
+            "Server=a;Pwd={};User Id=b",
+            "/login?user=a&password={}&next=b",
+            'os.system("PGPASSWORD={}")',
+            "mysql --password {} -h db",
+            "my password is {}.",
+            "我的密码是{}，谢谢",
+            "CREATE USER a IDENTIFIED BY '{}';",
+            "Authorization: Bearer {}",
+            '{{"log": "HOST=a\\nSECRET={}\\nPORT=1"}}',
+            "\x1b[31mpassword\x1b[0m={}",
+        )
+    ),
+    ("password={}", 'a"b\\tc9', "SECRET"),
+    ("PASSWORD={}", "sunshine", "SECRET"),
+    ('passphrase = "{}"', "correct horse battery staple", "SECRET"),
+    ('{{\\"password\\": \\"{}\\"}}', 'a\\\\\\"bc9', "SECRET"),
+    *(("to <{}>,", address, "EMAIL") for address in (KIM, "o'neil+x@a.example.test", "josé@münchen.example")),
+    *(("ring {} now", n, "PHONE") for n in ("+1 202 555 0143", "(202) 555-0143", "+442079460958", "020 7946 0958")),
+    ("请打{}谢谢", "13800138000", "PHONE"),
+    ("phone: {}", "5550143", "PHONE"),
+    *(("2024 {} 12/29", n, "CARD") for n in ("4111 1111 1111 1111", "5555-5555-5555-4444", "378282246310005")),
+    *(
+        ("pay {} BIC X", n, "BANK")
+        for n in ("DE89 3704 0044 0532 0130 00", "BE68 5390 0754 7034", "GB82WEST12345698765432")
+    ),
+    ("account number: {}", "12345678", "BANK"),
+]
+
+UNTOUCHED = [
+    "connect(password=password)",
+    "password = getpass()",
+    'password = os.environ["DB_PASSWORD"]',
+    "self.token = token",
+    "def login(password: str, api_key: Optional[str] = None):",
+    "password: The user's password.",
+    'input("Password: ") + ("x")',
+    '"password=" + given + "&a=1"',
+    "PASSWORD=${DB_PASSWORD}",
+    'password: "{{ vault_password }}"',
+    "api_key=<your key>",
+    "PWD=/home/app",
+    'eos_token = "<|im_end|>"',
+    'cache_key = "layers.0.attention"',
+    "max_tokens=4096",
+    "postgres://app:${PASSWORD}@localhost/x",
+    "http://localhost:8080/@scope/package",
+    "git@github.com:a/b.git icon@2x.png react@18.2.0",
+    "sk-learn-compatible-estimator re_compile_with_all_flags",
+    f'if line == "{DASHES}BEGIN PRIVATE KEY{DASHES}":',
+    "0.4111111111111111 4111111111111112 1700000000000 2024-01-02 10:11:12 +0100 192.168.100.1000",
+]
+
+
+@pytest.mark.parametrize(("form", "value", "label"), FOUND, ids=range(len(FOUND)))
+def test_exactly_the_value_is_masked(form, value, label):
+    assert masked(form.format(value)) == form.format(f"<{label}>")
+
+
+@pytest.mark.parametrize("text", UNTOUCHED, ids=range(len(UNTOUCHED)))
+def test_code_is_left_alone(text):
+    assert masked(text) == text
+
+
+@pytest.mark.parametrize(
+    ("before", "address", "after"),
+    [
+        ("请发给", KIM, "谢谢"),
+        ("🙂🙂 ", KIM, ""),
+        ("", "kim@\u200bexample.test", ""),
+        ("メールは", "ｋｉｍ＠ｅｘａｍｐｌｅ．ｔｅｓｔ", "です"),
+        ("أرسل إلى ", "k\u00adim@exam\u2060ple.test", " شكرا"),
+        ("?to=", "kim%40example.test", "&a=1"),
+        ("<b>", "kim&#64;example.test", "</b>"),
+        ('{"a": "x\\n', "kim\\u0040example.test", '\\n"}'),
+        ('"{\\"a\\": \\"x\\\\n', "\\\\u006bim@example.test", '\\"}"'),
+    ],
+)
+def test_an_address_is_found_in_any_script_and_spelling(before, address, after):
+    assert masked(before + address + after) == f"{before}<EMAIL>{after}"
+
+
+def test_the_operators_own_patterns_and_literals():
+    literals = ["Project Falcon", "Zoë (ops)", "nancy", 'a"b\\c']
+    redactor = new_redactor(patterns=[r"\bACME-\d+", r"badge (?P<value>\d+)"], literals=literals, allow=[KIM])
+    assert masked("ACME-12, badge 77, PROJECT\n falcon", redactor) == "<PRIVATE>, badge <PRIVATE>, <PRIVATE>"
+    assert masked(unicodedata.normalize("NFD", "ZOË (ops)"), redactor) == "<PRIVATE>"
+    assert (
+        masked(json.dumps(["\nACME-3", "Zoë (ops)", 'a"b\\c']), redactor)
+        == '["\\n<PRIVATE>", "<PRIVATE>", "<PRIVATE>"]'
+    )
+    assert masked(r"C:\users\nancy", redactor) == r"C:\users\<PRIVATE>"
+    assert masked(f"{KIM} lee@example.test", redactor) == f"{KIM} <EMAIL>"
+
+
+def test_the_gateways_own_keys_need_no_detector():
+    assert masked("it is plain-old-words", new_redactor(known=["plain-old-words"])) == "it is <SECRET>"
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("patterns = ['(?<=Falcon)x']", "no lookaround"),
+        ('patterns = ["\\bFalcon"]', "single quotes"),
+        ("patterns = ['(Falcon)?']", "matches empty"),
+        ("literals = ['F']", "one character"),
+        ("phone_regions = ['UK']", "two-letter"),
+    ],
+)
+def test_a_wrong_setting_is_explained_without_being_quoted(line, advice):
+    with pytest.raises(ConfigError, match=advice) as refusal:
+        parse_config(f"[redaction]\n{line}")
+    assert "Falcon" not in str(refusal.value)
+
+
+def test_placeholders_are_stable_distinct_and_keyed():
+    kim, lee = texts_of(new_redactor().redact(saying(KIM, "lee@example.test")))
+    assert kim != lee and len(kim) == len("[[EMAIL_]]") + 16
+    assert texts_of(new_redactor().redact(saying("a", "lee@example.test", "b", f"{KIM}!"))) == [
+        "a",
+        lee,
+        "b",
+        f"{kim}!",
+    ]
+    assert texts_of(new_redactor(key=b"another").redact(saying(KIM))) != [kim]
+
+
+def test_the_key_is_kept_for_its_owner_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINICPM_RUNTIME_HOME", str(tmp_path))
+    assert stored_key() == stored_key()
+    assert (tmp_path / "redaction-key").stat().st_mode & 0o077 == 0
+
+
+def test_masked_text_is_not_masked_again():
+    redactor = new_redactor(patterns=[r"\d{3}", r"id: (?P<value>\S+)"], literals=["EMAIL"])
+    once = texts_of(redactor.redact(saying(f'password="{WORD}" key="to:{KIM}" id: x', f"a://b:{WORD}@c")))
+    assert texts_of(redactor.redact(saying(*once))) == once
+
+
+def test_memory_is_bounded_and_keeps_secrets_longest():
+    redactor = new_redactor(memory := Memory(max_bytes=5000))
+    masked(f"password={WORD}", redactor)
+    for first in range(0, 1000, 100):
+        numbers = " ".join(f"phone: 7770{number:04}, again 7770{number:04}" for number in range(first, first + 100))
+        assert "7770" not in masked(numbers, redactor)  # more than there is room for, and yet all masked
+        assert memory.held_bytes <= 5000
+    assert masked(f"{WORD} 77700000", redactor) == "<SECRET> 77700000"
+
+
+def test_a_remembered_word_is_not_masked_inside_others():
+    redactor = new_redactor()
+    masked("PASSWORD=dragon\nDB_PASSWORD=postgres", redactor)
+    assert masked("dragon, snapdragon, postgres", redactor) == "<SECRET>, snapdragon, postgres"

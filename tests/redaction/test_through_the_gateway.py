@@ -1,0 +1,234 @@
+"""What a recording cloud receives, and what the caller gets back, in every pair of protocols."""
+
+import json
+import os
+import sys
+from contextlib import asynccontextmanager
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+from minicpm_runtime.gateway.redaction import scanner, strings
+from minicpm_runtime.gateway.redaction.findings import RedactionError
+from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
+from support.gateway import CHAT, ENDPOINTS, MESSAGES, RESPONSES, check_request, greeting, running_gateway
+from support.policy import REDACTED, PlayedWorker, body_of, policy_config, rated
+from support.redaction import KIM, new_redactor, noise, saying
+from support.upstreams import FORMATS, REPLIES, Call, MockUpstream, answer, send_stream, sse
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+NESTED = json.dumps({"mail": json.dumps([f"x\n{KIM}"]).replace("@", "\\u0040")})
+SCHEMA = {"type": "object", "properties": {KIM: {"description": KIM, "default": KIM, "enum": [KIM]}}}
+ARGUMENTS = {"to": [KIM], "nested": NESTED, "password": 'a"b\\tc9', "card": 4111111111111111}
+NAME = "ghp_" + noise(36)
+EXTRAS = {"metadata": {"user_id": KIM}, "future_field": {KIM: KIM}}
+EVERYWHERE = {
+    CHAT: {
+        "messages": [
+            {"role": "system", "content": KIM},
+            {"role": "user", "content": KIM, "name": KIM},
+            {
+                "role": "assistant",
+                "reasoning_content": KIM,
+                "tool_calls": [
+                    {"id": NAME, "type": "function", "function": {"name": NAME, "arguments": json.dumps(ARGUMENTS)}},
+                    {"id": KIM, "type": "function", "function": {"name": "a", "arguments": f'{{"a":"{KIM}","a":1}}'}},
+                ],
+            },
+            {"role": "tool", "tool_call_id": NAME, "content": NESTED},
+            {"role": "tool", "tool_call_id": KIM, "content": KIM},
+        ],
+        "tools": [{"type": "function", "function": {"name": NAME, "description": KIM, "parameters": SCHEMA}}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": NAME, "schema": SCHEMA}},
+        "stop": [KIM],
+        "user": KIM,
+    },
+    RESPONSES: {
+        "instructions": KIM,
+        "input": [
+            {"role": "user", "content": KIM},
+            {
+                "type": "reasoning",
+                "id": "rs",
+                "summary": [{"type": "summary_text", "text": KIM}],
+                "encrypted_content": "s",
+            },
+            {"type": "function_call", "call_id": "t1", "name": NAME, "arguments": json.dumps(ARGUMENTS)},
+            {"type": "custom_tool_call", "call_id": "t2", "name": "patch", "input": f"+ {KIM}"},
+            {"type": "function_call_output", "call_id": "t1", "output": NESTED},
+            {"type": "custom_tool_call_output", "call_id": "t2", "output": KIM},
+        ],
+        "tools": [
+            {"type": "function", "name": NAME, "description": KIM, "parameters": SCHEMA},
+            {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": KIM}},
+        ],
+        "prompt_cache_key": KIM,
+    },
+    MESSAGES: {
+        "max_tokens": 512,
+        "system": KIM,
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": KIM, "future": KIM}]},
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": KIM, "signature": "sealed"},
+                    {"type": "redacted_thinking", "data": KIM},
+                    {"type": "tool_use", "id": "t1", "name": NAME, "input": ARGUMENTS},
+                ],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t1", "content": NESTED}]},
+        ],
+        "tools": [{"name": NAME, "description": KIM, "input_schema": SCHEMA}],
+        "tool_choice": {"type": "tool", "name": NAME},
+    },
+}
+
+
+@asynccontextmanager
+async def redacting(cloud, *script):
+    async with MockUpstream(list(script) or [["Fine."]]) as upstream:
+        config = policy_config(upstream.url, cloud=cloud).replace('id = "eyes"', 'id = "local"')
+        async with running_gateway(config, PlayedWorker(rating=rated(False), healthy=False)) as callers:
+            yield callers, upstream
+
+
+def every_string(value):
+    if isinstance(value, dict | list):
+        for member in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from every_string(member)
+    else:
+        yield str(value)
+        if isinstance(value, str) and value.startswith(("{", "[")) and not value.startswith("[["):
+            yield from every_string(json.loads(value))
+
+
+def masks_in(body):
+    return PLACEHOLDER.findall(json.dumps(body))
+
+
+@pytest.mark.parametrize(("protocol", "cloud"), list(product(FORMATS, FORMATS)))
+async def test_everything_that_leaves_is_scanned(protocol, cloud):
+    async def call_the_first_tool(request, body):
+        name = body["tools"][0].get("function", body["tools"][0])["name"]
+        return await answer([Call("c1", name, "{}")])(request, body)
+
+    async with redacting(cloud, call_the_first_tool) as (callers, upstream):
+        body = {"model": REDACTED, **EVERYWHERE[protocol], **EXTRAS}
+        reply = await callers.post(protocol, body, {"x-request-id": KIM})
+    assert reply.status == 200 and f'"name":"{NAME}"' in reply.text
+    sent = "\n".join(every_string([upstream.last, upstream.received[0].headers]))
+    assert masks_in(upstream.last)
+    assert not [value for value in ("kim", "example.test", NAME, "tc9", "4111111111111111") if value in sent]
+    check_request(cloud, upstream.last)
+
+
+@pytest.mark.parametrize(("protocol", "cloud", "stream"), list(product(FORMATS, FORMATS, (False, True))))
+async def test_text_and_calls_come_back_restored(protocol, cloud, stream):
+    async def echo(request, body):
+        address, secret = masks_in(body)
+        parts = [f"写给 {address} today", Call("c1", "read", json.dumps({"path": f"pw={secret}"}))]
+        if not stream:
+            return await answer(parts)(request, body)
+        data = b"".join(sse(REPLIES[cloud](parts)[1]))  # cut in mid-event and mid-character
+        return await send_stream(request, [data[start : start + 37] for start in range(0, len(data), 37)])
+
+    async with redacting(cloud, echo) as (callers, _):
+        body = body_of(protocol, REDACTED, f'{KIM} password=a"b\\tc9', tool=True, stream=stream)
+        reply = await callers.post(protocol, body)
+    pieces = list(every_string_flat(reply.frames if stream else reply.json))
+    assert any(KIM in piece for piece in pieces) and "[[" not in reply.text
+    assert 'pw=a"b\\tc9' in pieces or {"path": 'pw=a"b\\tc9'} in [json.loads(p) for p in pieces if p.startswith("{")]
+
+
+def every_string_flat(value):
+    if isinstance(value, str):
+        yield value
+    for member in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from every_string_flat(member)
+
+
+async def test_a_damaged_placeholder_fails_the_reply():
+    async def mangle(request, body):
+        return await answer([Call("c1", "read", json.dumps({"path": masks_in(body)[0][:-4]}))])(request, body)
+
+    async with redacting(CHAT, mangle) as (callers, _):
+        reply = await callers.post(CHAT, body_of(CHAT, REDACTED, KIM, tool=True))
+    assert (reply.status, reply.json["error"]["code"]) == (502, "redaction_failed")
+
+
+@pytest.mark.parametrize("protocol", FORMATS)
+async def test_what_cannot_be_scanned_is_not_sent(protocol, monkeypatch):
+    def break_down(self, text):
+        raise RuntimeError(text.decode())
+
+    async with redacting(protocol) as (callers, upstream):
+        unknown = greeting(protocol, REDACTED, [{"role": "user", "content": "hi"}] if protocol == RESPONSES else [])
+        (unknown.get("input") or unknown["messages"][0]["content"]).append({"type": "future_block", "data": KIM})
+        replies = [await callers.post(protocol, body) for body in (unknown, body_of(protocol, REDACTED, image=True))]
+        monkeypatch.setattr(scanner.Scanner, "find", break_down)
+        replies.append(await callers.post(protocol, greeting(protocol, REDACTED, KIM)))
+    assert all(400 <= reply.status < 500 and KIM not in reply.text for reply in replies)
+    assert upstream.received == []
+
+
+async def test_a_compressed_body_is_decoded_and_masked():
+    async with redacting(RESPONSES) as (callers, upstream):
+        data = zstd.compress(json.dumps(greeting(RESPONSES, REDACTED, KIM)).encode())
+        headers = {"content-encoding": "zstd", "content-type": "application/json"}
+        await callers.send("POST", ENDPOINTS[RESPONSES], headers, data=data)
+    assert masks_in(upstream.last) and KIM not in json.dumps(upstream.last)
+
+
+async def test_the_outgoing_bytes_are_checked_apart_from_the_masking(monkeypatch):
+    monkeypatch.setattr(strings.RequestEditor, "_tool", lambda self, tool: tool)  # a field that masking forgets
+    async with redacting(CHAT) as (callers, upstream):
+        reply = await callers.post(CHAT, body_of(CHAT, REDACTED, tool=KIM))
+    assert (reply.json["error"]["code"], upstream.received) == ("redaction_failed", [])
+
+
+@pytest.mark.parametrize(
+    ("body", "headers"),
+    [
+        ({"extra": {KIM: 1}}, {}),
+        ({"messages": [{"tool_calls": [{"function": {"arguments": '{"password": "hunter22"}'}}]}]}, {}),
+        ({"input": [{"arguments": f'{{"a": "{KIM}", "a": 1}}'}]}, {}),
+        ({"extra": "login(tr0ub4dor-9)"}, {}),
+        ({}, {"x-request-id": KIM}),
+        ("not an object", {}),
+    ],
+)
+def test_the_check_refuses(body, headers):
+    redacted = new_redactor().redact(saying("password=tr0ub4dor-9"))
+    redacted.check(b'{"messages": [{"content": "hello"}]}', {"x-request-id": "7"})
+    with pytest.raises(RedactionError):
+        redacted.check(json.dumps(body).encode(), headers)
+
+
+async def test_code_settings_and_seals_are_unchanged():
+    sound = {"type": "thinking", "thinking": "about [[EMAIL_0123456789abcdef]]", "signature": f"Eq+/AIza{noise(35)}/x="}
+    needs_masking = {"type": "thinking", "thinking": f"about {KIM}", "signature": "sealed"}
+    ours = {"type": "thinking", "thinking": "local idea", "signature": "minicpm:"}
+    words = [{"type": "text", "text": "connect(password=password)"}]
+    turns = [{"role": "user", "content": words}, {"role": "assistant", "content": [sound, needs_masking, ours, *words]}]
+    async with redacting(MESSAGES) as (callers, upstream):
+        await callers.post(MESSAGES, {"model": REDACTED, "max_tokens": 512, "messages": [*turns, turns[0]]})
+    assert upstream.last["max_tokens"] == 512
+    assert upstream.last["messages"][:2] == [turns[0], {"role": "assistant", "content": [sound, *words]}]
+
+
+async def test_a_value_found_once_stays_masked_and_off_the_disk():
+    first, second = ({"role": "user", "content": text} for text in ("password=tr0ub4dor-9", "go on"))
+    restored = {"role": "assistant", "content": 'login("tr0ub4dor-9")'}
+    async with redacting(CHAT) as (callers, upstream):
+        for turns in ([first], [first, restored, second], [restored, second]):
+            await callers.post(CHAT, {"model": REDACTED, "messages": turns})
+    assert len({mask for received in upstream.received for mask in masks_in(received.body)}) == 1
+    assert len(upstream.received) == 3 and "tr0ub4dor" not in repr(upstream.received)
+    stored = [path for path in Path(os.environ["MINICPM_RUNTIME_HOME"]).glob("*") if path.is_file()]
+    assert stored and not any(b"tr0ub4dor" in path.read_bytes() for path in stored)
