@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.gateway.activity import KEPT, Activity
 from minicpm_runtime.gateway.seen_prefixes import SeenPrefixes
 from minicpm_runtime.gateway.stats import summarise
 
@@ -93,6 +94,7 @@ class Metrics:
         self.counters: defaultdict[Series, int] = defaultdict(int)
         self.histograms: dict[Series, Histogram] = {}
         self.in_flight: defaultdict[str, int] = defaultdict(int)  # by algorithm
+        self.activity: deque[Activity] = deque(maxlen=KEPT)
         self.prefixes = SeenPrefixes.if_asked_for()
         # Resetting the stats must not make Prometheus counters fall.
         self._earlier_counters: Counter[Series] = Counter({("router_retry_recovered_total",): 0})

@@ -137,4 +137,6 @@ def greeting(plan: Plan, record: Record) -> str:
         "-H 'Content-Type: application/json'",
         f"-d {shlex.quote(json.dumps(body))}",
     )
-    return "\n".join([*lines, "", "Try it from another terminal:", "", " \\\n    ".join(request), ""])
+    return "\n".join(
+        [*lines, "", f"Open {record.url}/ui, or try it from another terminal:", "", " \\\n    ".join(request), ""]
+    )
