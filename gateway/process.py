@@ -5,6 +5,9 @@ import gc
 import sys
 from pathlib import Path
 
+import minicpm_runtime.runtime.logs  # noqa: F401 (first, since it makes structlog lighter)
+
+# isort: split
 import structlog
 from aiohttp import web
 

@@ -37,9 +37,11 @@ def start(
     environment_file: Annotated[Path | None, Option(hidden=True)] = None,  # written by `service install`
 ) -> None:
     """Serve models and routes over HTTP, in the foreground."""
+    from minicpm_runtime.runtime.logs import configure_logs  # first, since it makes structlog lighter
+
+    # isort: split
     from minicpm_runtime.runtime import daemon
     from minicpm_runtime.runtime.listening import Listening
-    from minicpm_runtime.runtime.logs import configure_logs
     from minicpm_runtime.runtime.plan import Wishes
     from minicpm_runtime.runtime.service import restore_environment
 

@@ -4,10 +4,16 @@ import logging
 import os
 import sys
 
+from minicpm_runtime.errors import ConfigError
+
+# structlog loads rich where it can, for tracebacks that we do not use: 6 MB and 50 ms in each process that logs.
+if hiding_rich := "rich" not in sys.modules:
+    sys.modules["rich"] = None  # type: ignore[assignment]
 import structlog
 from structlog.typing import Processor
 
-from minicpm_runtime.errors import ConfigError
+if hiding_rich:
+    del sys.modules["rich"]
 
 LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 

@@ -1,13 +1,12 @@
 """What runs a worker's model, and the order in which it is checked, fetched and loaded."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
 import structlog
 
-from minicpm_runtime.errors import DeviceError, ModelFileError
+from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.runtime.progress import Progress
 from minicpm_runtime.runtime.specs import WorkerSpec, wanted_backend
 from minicpm_runtime.runtime.store import Store, StoredModel
@@ -52,13 +51,9 @@ def choose_backend(spec: WorkerSpec) -> Backend:
 
 
 def fitting_window(backend: Backend, name: str) -> int | None:
-    """Fetches the header at most. None where it cannot be had: the download that follows explains that better."""
-    from minicpm_runtime.runtime.download import NetworkError
-    from minicpm_runtime.runtime.sources import locate
+    from minicpm_runtime.runtime.outline import outline  # slow to import, and a stored model starts without it
 
-    header = None
-    with suppress(NetworkError, ModelFileError):
-        header = locate(name).header()
+    header = outline(name)
     return backend.check_fit(header) if header else None
 
 

@@ -1,3 +1,4 @@
+import json
 import socket
 import subprocess
 import sys
@@ -53,6 +54,16 @@ def test_a_model_that_will_not_fit_is_refused_from_its_header(installation):
         result = installation.run("start", "-p", 0, "--gpu-memory-mb", 1, HF_ENDPOINT=hub.url)
     assert "MB of GPU memory" in refusal(result)
     assert "downloading" not in result.stderr
+
+
+def test_a_checkpoint_that_will_not_fit_is_refused_from_its_settings(installation):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "num_attention_heads": 32}
+    settings = json.dumps({"model_type": "llama", "vocab_size": 49152, "tie_word_embeddings": True, **sizes})
+    size = next(pin.size for pin in MODELS["smollm2-1.7b"].files if pin.name == "config.json")
+    with running_hub(files={"config.json": settings.ljust(size).encode()}) as hub:
+        result = installation.run("start", "--model=smollm2-1.7b", "-p0", "--gpu-memory-mb=3000", HF_ENDPOINT=hub.url)
+    assert "smollm2-1.7b needs 3," in refusal(result)
+    assert not any(path.endswith(".safetensors") for path, _ in hub.requests)
 
 
 def test_a_refused_download_gives_the_command_that_works(installation):

@@ -4,21 +4,21 @@ import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import psutil
 import pytest
 
-from support.daemon import wait_for
+from support.daemon import wait_for, with_faults
+from support.hub import running_hub
 
-ROUNDS = 6
+ROUNDS = 25
 FAULTS = [
-    ("worker", signal.SIGKILL),
-    ("worker", signal.SIGSTOP),
-    ("worker", signal.SIGUSR1),
-    ("gateway", signal.SIGKILL),
-    ("gateway", signal.SIGSTOP),
+    *((role, fault) for role in ("gateway", "text") for fault in (signal.SIGKILL, signal.SIGSTOP)),
+    ("text", signal.SIGUSR1),
+    ("vision", signal.SIGKILL),
+    ("vision", "full disk"),
+    ("supervisor", signal.SIGSTOP),
 ]
 
 
@@ -42,28 +42,56 @@ def keep_asking(daemon, enough, seed):
     return endings
 
 
-@pytest.mark.slow
-def test_service_returns_by_itself_after_every_fault_under_load(installation):
-    def status(role):
-        return daemon.worker() if role == "worker" else daemon.record()["gateway"]
+def status(daemon, role):
+    record = daemon.record()
+    return next(each for each in (record["gateway"], *record["workers"]) if each["role"] == role)
 
-    faults = random.Random(0).sample(FAULTS * ROUNDS, len(FAULTS) * ROUNDS)
-    with installation.start("--hang-timeout", "4s", PYTHONPATH=str(Path(__file__).with_name("faults"))) as daemon:
+
+def inject(installation, daemon, role, fault):
+    """Returns once the daemon has dealt with it."""
+    if role == "supervisor":
+        daemon.process.send_signal(fault)
+        try:
+            assert daemon.ask().usage.completion_tokens == 4
+        finally:
+            daemon.process.send_signal(signal.SIGCONT)
+    elif fault == "full disk":
+        wait_for(lambda: status(daemon, role)["state"] == "unloaded")
+        installation.run("remove", "late")
+        with daemon.full_disk(), pytest.raises(openai.InternalServerError, match="too full"):
+            daemon.ask(model="late")
+    elif role == "vision":
+        with daemon.ask(4000, "late", stream=True) as stream, pytest.raises(openai.APIError, match="signal 9"):
+            os.kill(wait_for(lambda: status(daemon, role)["pid"]), fault)
+            list(stream)
+    else:
+        pid = status(daemon, role)["pid"]
+        os.kill(pid, fault)
+        wait_for(lambda: (now := status(daemon, role))["state"] == "ready" and now["pid"] != pid)
+    wait_for(lambda: daemon.get("/health")[0] == 200)
+    assert daemon.ask(model="late" if role == "vision" else "tiny").usage.completion_tokens == 4
+
+
+@pytest.mark.slow
+def test_service_returns_by_itself_after_each_of_200_faults_under_load(installation, tmp_path):
+    config = tmp_path / "idle.toml"
+    config.write_text("[runtime]\nvision_idle_seconds = 0.5\n")
+    flags = "--hang-timeout", "4s", "--vision-model", "late", "--config", config
+    with (
+        running_hub(files={"late.gguf": installation.model_path.read_bytes()}) as hub,
+        installation.start(*flags, **with_faults(hub, late="late.gguf")) as daemon,
+    ):
+        installation.env |= with_faults(hub, late="late.gguf")
         supervisor, enough = psutil.Process(daemon.process.pid), threading.Event()
         daemon.ask()
         descriptors, memory = supervisor.num_fds(), supervisor.memory_info().rss
         with ThreadPoolExecutor() as pool:
             callers = [pool.submit(keep_asking, daemon, enough, seed) for seed in range(3)]
             try:
-                for role, fault in faults:
-                    pid = status(role)["pid"]
-                    os.kill(pid, fault)
-                    wait_for(lambda role=role, pid=pid: (now := status(role))["state"] == "ready" and now["pid"] != pid)
-                    wait_for(lambda: daemon.get("/health")[0] == 200)
-                    assert daemon.ask().usage.completion_tokens == 4
+                for role, fault in random.Random(0).sample(FAULTS * ROUNDS, len(FAULTS) * ROUNDS):
+                    inject(installation, daemon, role, fault)
             finally:
                 enough.set()
         assert set(sum((caller.result() for caller in callers), Counter())) == {"whole", "error", "left"}
-        assert len(daemon.children()) == 2
-        assert supervisor.num_fds() == descriptors
+        wait_for(lambda: len(daemon.children()) == 2 and supervisor.num_fds() == descriptors, 10)
         assert supervisor.memory_info().rss < memory + 8 * 2**20

@@ -4,11 +4,12 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import filelock
 import openai
 import psutil
 import pytest
 
-from support.daemon import is_gone, wait_for
+from support.daemon import HELLO, is_gone, wait_for, with_faults
 from support.hub import running_hub
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}]
@@ -50,6 +51,28 @@ def test_it_loads_once_on_first_need_and_unloads_when_idle_though_polled(install
             list(stream)
         assert daemon.ask(4, "eyes").usage.completion_tokens == 4
         assert vision(daemon)["failures"] == 1
+
+
+@pytest.mark.slow
+def test_it_is_downloaded_on_first_need_with_heartbeats_while_text_flows(installation):
+    with (
+        running_hub(files={"late.gguf": installation.model_path.read_bytes()}) as hub,
+        installation.start("--vision-model", "late", **with_faults(hub, late="late.gguf")) as daemon,
+    ):
+        assert not hub.requests
+        with daemon.full_disk(), pytest.raises(openai.InternalServerError, match="too full"):
+            daemon.ask(model="late")
+        lock = filelock.FileLock(installation.home / "models" / ".late.lock")  # holds the download up
+        lock.acquire()
+        with daemon.client.chat.completions.with_streaming_response.create(
+            model="late", messages=HELLO, max_tokens=2, stream=True
+        ) as reply:
+            lines = reply.iter_lines()
+            assert next(lines) == ": keep-alive"
+            wait_for(lambda: vision(daemon)["stage"] == "wait")
+            assert daemon.ask().usage.completion_tokens == 4
+            lock.release()
+            assert "data: [DONE]" in lines
 
 
 def test_a_vision_model_that_cannot_run_is_refused_before_any_download(installation):

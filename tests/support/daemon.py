@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from support.standins import tiny_model
@@ -32,6 +33,15 @@ def wait_for(condition, seconds=PATIENCE_SECONDS):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
+
+
+def with_faults(hub=None, **models):
+    """The environment of a daemon that can lose its device, and that finds these files of the hub in its manifest."""
+    env = {"PYTHONPATH": str(Path(__file__).parents[1] / "daemon" / "faults")}
+    if hub:
+        entries = {name: hub.entry(file) for name, file in models.items()}
+        env |= {"HF_ENDPOINT": hub.url, "EXTRA_MODELS": msgspec.json.encode(entries).decode()}
+    return env
 
 
 def is_gone(process):
@@ -130,6 +140,17 @@ class Daemon:
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    @contextmanager
+    def full_disk(self):
+        """The processes that it starts meanwhile can write no file past 256 KiB."""
+        supervisor = psutil.Process(self.process.pid)
+        soft, hard = supervisor.rlimit(psutil.RLIMIT_FSIZE)
+        supervisor.rlimit(psutil.RLIMIT_FSIZE, (256 << 10, hard))
+        try:
+            yield
+        finally:
+            supervisor.rlimit(psutil.RLIMIT_FSIZE, (soft, hard))
 
     def get(self, path):
         """The status and the JSON body."""
