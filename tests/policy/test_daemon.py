@@ -32,7 +32,7 @@ async def test_the_lm_studio_example_serves_each_policy(serve, cloud, monkeypatc
 
 
 async def test_the_example_runs_and_its_classifier_costs_a_few_tokens_and_no_cache(tmp_path, cloud):
-    installation = Installation(tmp_path, **KEY).with_model()
+    installation = Installation(tmp_path, HF_ENDPOINT=cloud.url, **KEY).with_model()
     (tmp_path / "agent.toml").write_text(example("minicpm-agent.toml", cloud).replace("minicpm5-1b@f16", "tiny"))
     with installation.start("--config", tmp_path / "agent.toml") as daemon:
         async with aiohttp.ClientSession() as session:
