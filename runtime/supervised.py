@@ -94,8 +94,10 @@ class Supervised:
     def _patience(self) -> float:
         if self.status.state not in ("ready", "unloading"):
             return LOADING_HANG_SECONDS
-        compiles_on_first_use = self.status.adapter and self.status.adapter.software
-        return self._hang_seconds or (LOADING_HANG_SECONDS if compiles_on_first_use else HANG_SECONDS)
+        # A software adapter compiles each kernel on first use, and a CPU may take minutes over one image.
+        adapter = self.status.adapter
+        slow = adapter and (adapter.software or (adapter.kind == "CPU" and self.status.role == "vision"))
+        return self._hang_seconds or (LOADING_HANG_SECONDS if slow else HANG_SECONDS)
 
     def _serve(self, ready: Ready) -> None:
         self.address = ready.address
