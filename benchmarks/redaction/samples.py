@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from faker import Faker
 
 EACH = 500
-RANDOM = random.Random(20)
-Faker.seed(20)
+RANDOM = random.Random(21)
+Faker.seed(21)
 LOCALES = ("en_US", "en_GB", "de_DE", "fr_FR", "zh_CN", "ja_JP", "en_IN", "pt_BR", "es_ES", "ru_RU")
 PEOPLE = [Faker(locale) for locale in LOCALES]
 BANKS = [Faker(locale) for locale in ("en_GB", "de_DE", "fr_FR", "es_ES", "it_IT", "nl_NL", "pl_PL")]
@@ -19,47 +19,43 @@ ALNUM, HEX = string.ascii_letters + string.digits, "0123456789abcdef"
 URL_SAFE, UPPER = ALNUM + "-_", string.ascii_uppercase + "234567"
 
 ANYWHERE = (
-    "Here it is: {}. Thanks!",
-    "{}",
-    "| 17 | {} | active |",
-    "4821,{},2026-01-09",
-    'send("{}", retries=3)',
-    "WARN rejected value={} attempt=2",
-    "这是{}，请查收",
-    '{{"stdout":"first line\\n{}\\nlast line"}}',
-    "<td>{}</td>",
-    "- `{}`",
+    "Could you check {} for me?",
+    "{}\n",
+    "row 9\t{}\tpending",
+    "a91;{};closed",
+    "lookup('{}')",
+    "ERROR [worker-3] bad input ({}), skipping",
+    "確認してください：{}。",
+    '{{"output":"ok\\r\\n{}\\r\\n"}}',
+    '<input value="{}">',
+    "> **{}**",
 )
 PASSWORD_FORMS = (
-    "MYSQL_ROOT_PASSWORD={}\n",
-    "spring.datasource.password={}\n",
-    "    adminPassword: {}\n",
-    '{{"smtp_password": "{}"}}',
-    'val keystorePassword = "{}"',
-    "Client(user='a', passwd='{}')",
-    "[db]\npassword = {}\n",
-    "docker run -e REDIS_PASS={} redis",
-    "helm install --set auth.password={} app",
-    "The wifi password is {} if you need it",
+    "      - GF_SECURITY_ADMIN_PASSWORD={}\n",
+    "mail.smtp.password={}\n",
+    "  bind_password: {}\n",
+    '{{"keyPassphrase":"{}"}}',
+    'private static final String DB_PASS = "{}";',
+    "ftp.login(user='a', password='{}')",
+    "[client]\nuser = app\npassword = {}\n",
+    "set SQLCMDPASSWORD={}\r\n",
+    "mongosh --username a --password {} --quiet",
+    "Temporary password: {}\nPlease change it.",
 )
 KEY_FORMS = (
-    "DATADOG_API_KEY={}\n",
-    'const apiSecret = "{}";',
-    "curl -H 'X-Auth-Token: {}' localhost",
-    "  refresh_token: {}\n",
-    '{{"subscriptionKey": "{}"}}',
-    "GET /v2/search?q=a&apikey={} HTTP/1.1",
-    'signing_secret = "{}"',
-    "vault login --token {}",
-    'headers = {{"Authorization": "Token {}"}}',
-    "MAPS_KEY='{}'",
+    "export WEATHER_API_KEY={}\n",
+    'let client_secret = String::from("{}");',
+    "Ocp-Apim-Subscription-Key: {}\r\n",
+    "  botToken: '{}'\n",
+    '{{"access_token":"{}","expires_in":3600}}',
+    "https://api.example.test/v1/items?key={}&page=2",
+    'webhook_secret = "{}"',
+    "cli deploy --api-token={}",
+    "-H 'authorization: bearer {}'",
+    "<apiKey>{}</apiKey>",
 )
-URL_FORMS = (
-    "mongodb+srv://svc:{}@c0.example.test/db",
-    "AMQP='amqps://guest:{}@mq:5671'",
-    "http://a.b:{}@10.0.0.1:3128",
-)
-PHONE_FORMS = ("Phone: {}", '{{"mobile": "{}"}}', "Tel. {}", "phone_number={}")
+URL_FORMS = ("mysql+pymysql://etl:{}@warehouse/db", 'url: "rediss://default:{}@cache.test:6380"', "ftp://u1:{}@[::1]/")
+PHONE_FORMS = ("Mobile: {}", '{{"telephone": "{}"}}', "My phone number is {}.", "电话：{}")
 TOKEN_SHAPES = (
     ("sk-proj-", URL_SAFE, 156),
     ("sk-ant-api03-", URL_SAFE, 95),
@@ -144,7 +140,7 @@ def samples():
         "phone numbers, unlabelled": (phone, ANYWHERE),
         "card numbers": (lambda: grouped(PEOPLE[0].credit_card_number()), ANYWHERE),
         "IBANs": (lambda: grouped(RANDOM.choice(BANKS).iban()), ANYWHERE),
-        "account numbers, labelled": (lambda: chars(string.digits, 10), ("Account No. {}", '"routing_number": "{}"')),
+        "account numbers, labelled": (lambda: chars(string.digits, 10), ("acct # {}", '"routing_number": "{}"')),
     }
     for kind, (make, forms) in kinds.items():
         for _ in range(EACH):

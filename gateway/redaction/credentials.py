@@ -2,9 +2,9 @@
 
 import re
 
-from minicpm_runtime.gateway.redaction.assignments import LONGEST_JUDGED, is_reference, looks_random
 from minicpm_runtime.gateway.redaction.findings import Detector, Span
 from minicpm_runtime.gateway.redaction.settings import compile_pattern
+from minicpm_runtime.gateway.redaction.values import LONGEST_JUDGED, is_reference, looks_random
 
 # Issuers change the length of their keys more often than the prefix, so only the prefix is held to.
 PREFIXES = {
@@ -41,7 +41,7 @@ _KEY_LINE = re.compile(rb"(?:(?!-----)[^\0]){0,160}?[A-Za-z0-9+/]{40,}={0,2}")
 _SHORT_KEY_LINE = re.compile(rb"(?:\s|\\+[nr]){1,16}[A-Za-z0-9+/]{8,}={0,2}(?![^\s\\\x01\"'])")
 _KEY_END = re.compile(rb"[^\0]{0,160}?-----? ?END [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)? ?-----?")
 _UP_TO_HOST = re.compile(rb"""(?:(?!://)[^\s\x01"]){1,4096}?(?=@[\w.\[${-][^\s@/\x01"']{0,256}+(?!@))""")
-_PORT = re.compile(rb"\d{1,5}[/?#,;'\\)]")
+_PORT = re.compile(rb"\d{2,5}[/?#,;'\\)]")
 _OPTION_VALUE = re.compile(rb"""[^\s\x01"']{3,256}""")
 
 

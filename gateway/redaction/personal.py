@@ -15,7 +15,9 @@ _LETTER = r"A-Za-z\x{c0}-\x{d6}\x{d8}-\x{f6}\x{f8}-\x{24f}\x{300}-\x{52f}\x{1e00
 _CJK = r"\x{3040}-\x{30ff}\x{4e00}-\x{9fff}\x{ac00}-\x{d7af}"
 _DOMAIN = rf"(?:[{_LETTER}\d-]+\.)+(?:xn--[a-z\d]+|[{_LETTER}]{{2,}})|[{_CJK}]+\.(?:[a-z]{{2,}}|[{_CJK}]{{2}})"
 EMAIL = rf"(?:[{_LETTER}\d_](?:[{_LETTER}\d_.%+-]|'[{_LETTER}])*|[{_CJK}]{{1,4}})@(?:{_DOMAIN})"
-CARD = r"\b[2-6]\d{3}(?:\d{9,15}|[ .-]\d{6}[ .-]\d{4,5}|(?:[ .-]{1,2}\d{4}){2}[ .-]{1,2}\d{1,4}(?:[ -]\d{3})?)\b"
+CARD = (
+    r"\b(?:[2-6]\d{3}|1800)(?:\d{9,15}|[ .-]\d{6}[ .-]\d{4,5}|(?:[ .-]{1,2}\d{4}){2}[ .-]{1,2}\d{1,4}(?:[ -]\d{3})?)\b"
+)
 IBAN = r"\b(?:[A-Z]{2}\d\d(?:[ -]?[A-Z\d]{4}){2,7}(?:[ -]?[A-Z\d]{1,3})?|[a-z]{2}\d\d[a-z]{0,4}\d{10,26})\b"
 PHONE = (
     r"\+\(?[1-9](?:[ ().-]{0,2}\d){7,16}"
@@ -31,11 +33,13 @@ BANK_LABEL = rf"(?:account|acct|routing){_NUMBER}|bank[ _-]?account|sort[ _-]?co
 _LABEL_TO_VALUE = r"""(?:\\*["'])?(?: is| at| on|是|为)?[ \t:：=#>]*(?:\\*["'\x01])?"""
 
 _NOT_A_MAILBOX = re.compile(rb"git@.*|.*@\dx\.\w+|.*\.(?:png|jpe?g|gif|svg|webp|js|ts|css|json|service|patch|diff)")
-_URL_USER = re.compile(rb"""://[\w.%@-]*:(?!\d{1,5}[/?#,;])[^\s,"']*\Z""")
+_URL_USER = re.compile(rb"""://[\w.%@-]*:(?!\d{2,5}[/?#,;])[^\s,"']*\Z""")
 # Issuers' leading digits, each with the lengths that it uses.
 _ISSUED = re.compile(
     rb"4(?:\d{12}|\d{15}|\d{18})|(?:5[0-8]|2[2-7])\d{14}|3[47]\d{13}|3[0689]\d{12}|(?:35|6\d)\d{14,17}"
 )
+# Kinds so short or rare that only their grouping tells them from an id.
+_SHORT_CARD = re.compile(rb"(?:5[06-8]|6\d)\d\d \d{4} \d{4}|(?:1800|2131)(?: ?\d{4}){2} ?\d{3}")
 _IN_A_LONGER_NUMBER = re.compile(rb"\d[.-]|.[+/=_]|[a-fA-F]-")
 _GOES_ON = re.compile(rb"[.:/-]\d")
 _GROUP_ENDS = re.compile(rb"\w(?=\W|\Z)")
@@ -63,7 +67,7 @@ def _card(text: bytes, start: int, end: int) -> Span | None:
         return None
     for last in _group_ends(text, start, end)[:2]:
         digits = _NOT_DIGITS.sub(b"", text[start:last])
-        if _ISSUED.fullmatch(digits) and luhn.is_valid(digits.decode()):
+        if (_ISSUED.fullmatch(digits) or _SHORT_CARD.fullmatch(text, start, last)) and luhn.is_valid(digits.decode()):
             return start, last
     return None
 
