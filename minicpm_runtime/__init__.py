@@ -8,6 +8,7 @@ _EXPORTS = {
         "ContextOverflowError",
         "DeviceError",
         "DeviceLostError",
+        "InvalidOutputError",
         "InvalidRequestError",
         "MiniCPMError",
         "ModelFileError",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from minicpm_runtime.errors import ContextOverflowError as ContextOverflowError
     from minicpm_runtime.errors import DeviceError as DeviceError
     from minicpm_runtime.errors import DeviceLostError as DeviceLostError
+    from minicpm_runtime.errors import InvalidOutputError as InvalidOutputError
     from minicpm_runtime.errors import InvalidRequestError as InvalidRequestError
     from minicpm_runtime.errors import MiniCPMError as MiniCPMError
     from minicpm_runtime.errors import ModelFileError as ModelFileError

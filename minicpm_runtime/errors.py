@@ -37,6 +37,13 @@ class ContextOverflowError(MiniCPMError):
         self.capacity = capacity
 
 
+class InvalidOutputError(MiniCPMError):
+    """The model broke a rule that it could not be held to."""
+
+    code = "invalid_output"
+    status = 502
+
+
 class OverloadedError(MiniCPMError):
     code = "overloaded"
     status = 429

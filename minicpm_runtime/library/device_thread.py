@@ -7,7 +7,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from minicpm_runtime.conversation import Request
@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 MAX_OPEN_TURNS = 128  # the engine refuses work past its own queue, so any more wait their turn here
 SWEEP_SECONDS = 0.1
+WATCH_SECONDS = 1.0  # how often an idle model's device is checked for loss
 EXIT_SECONDS = 10
 
 
@@ -69,7 +70,10 @@ class DeviceThread:
         while True:
             while not (self._tasks.empty() and any(resident.busy for resident in self.residents)):
                 try:
-                    self._tasks.get()()
+                    self._tasks.get(timeout=WATCH_SECONDS if self.residents else None)()
+                except Empty:
+                    for resident in self.residents:
+                        resident.watch()
                 except Exception:  # nobody is waiting for this task, and other models still need the thread
                     traceback.print_exc()
             for resident in self.residents:
@@ -115,10 +119,16 @@ class Resident:
             self._admit()
             if self._open:
                 self._deliver()
-        except Exception as error:  # the engine's state is unknown from here on
-            if isinstance(error, DeviceLostError) and not self.lost.done():
-                self._announce(error)
-            self._refuse_all(error)
+        except Exception as error:
+            self._fail(error)
+
+    def watch(self) -> None:
+        """A step with nothing to do still finds out that the device is lost."""
+        try:
+            if not self._refusal:
+                self.model.engine.step()
+        except Exception as error:
+            self._fail(error)
 
     def close(self) -> None:
         if self not in self.thread.residents:
@@ -158,6 +168,12 @@ class Resident:
             if feed.closed:
                 del self._open[key]
                 self._cancelled.discard(key)
+
+    def _fail(self, error: Exception) -> None:
+        """The engine's state is unknown from here on."""
+        if isinstance(error, DeviceLostError) and not self.lost.done():
+            self._announce(error)
+        self._refuse_all(error)
 
     def _refuse_all(self, error: Exception) -> None:
         self._refusal = error

@@ -8,6 +8,7 @@ from minicpm_runtime.events import Failed
 _BY_CODE = {
     error.code: error
     for error in (
+        errors.InvalidOutputError,
         errors.OverloadedError,
         errors.UnavailableError,
         errors.ModelFileError,

@@ -1,5 +1,6 @@
 """A turn's history and options, as a request. They are read as a Chat request is, so both get the same checks."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, Literal, TypedDict
@@ -61,6 +62,9 @@ def build_request(history: Sequence[JsonObject], definitions: list[JsonObject], 
         raise InvalidRequestError('the history is a list of messages, like [{"role": "user", "content": "Hi"}]')
     given: dict[str, Any] = {"max_new_tokens": DEFAULT_MAX_NEW_TOKENS, **options, "tools": definitions}
     given.pop("signal", None)
+    for name, value in given.items():
+        if isinstance(value, float) and not math.isfinite(value):  # as JSON it would be null, and so unset
+            raise InvalidRequestError(f"{name} must be a finite number, not {value}", name)
     body = {_CHAT_NAMES.get(name, name): value for name, value in given.items() if value is not None}
     if not body.pop("do_sample", any(name in body for name in _ASKS_TO_SAMPLE)):
         body["temperature"] = 0

@@ -38,7 +38,7 @@ def main():
     template = Path(sys.argv[1]).read_text("utf-8") if sys.argv[1:] else None
     chat, cost = timed(ChatFormat, standin_metadata(template, 130_560))
     print(f"tokenizer and template, at load: {cost:.0f} ms")
-    print(f"grammar vocabulary, at the first constraint: {timed(chat.grammars.tokenizer)[1]:.0f} ms")
+    print(f"grammar vocabulary, at load: {timed(chat.grammars.tokenizer)[1]:.0f} ms")
 
     history = [say("system", "Be careful."), say("user", "Read the module.")]
     for n in range(50):

@@ -14,10 +14,14 @@ from support.replies import PLAIN_TEMPLATE, ask, tool
 from support.scripted_engine import scripted_model
 
 UNIQUE = {"type": "array", "uniqueItems": True}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 LONG = " ".join(map(str, range(200)))
 # A schema, a value that fits, and one that does not.
 CASES = {
     "unique choices": (UNIQUE | {"items": {"enum": ["red", "green"]}}, ["red", "green"], ["red", "red"]),
+    "unique digits": (UNIQUE | {"items": DIGIT, "maxItems": 3}, [1, 2], [1, 1, 2]),
+    "Zod's optional": ({"anyOf": [{"not": {}}, {"type": "boolean"}]}, True, "yes"),
+    "draft 4": ({"type": "integer", "minimum": 0, "maximum": 5, "exclusiveMaximum": True}, 4, 5),
     "optional unique": ({"anyOf": [UNIQUE, {"type": "null"}]}, ["a", "ab"], ["a", "a", "b"]),
     "not": ({"type": "string", "not": {"const": "rm"}}, "rmdir", "rm"),
     "not a number": ({"type": "integer", "not": {"const": 1}}, 12, 1),
@@ -80,8 +84,14 @@ def test_formats_hold_in_markup(name):
 
 def test_a_rule_that_nothing_can_meet_fails_clearly():
     never = tool("f", v={"enum": [1], "not": {"const": 1}})
-    end = ask(scripted_model(["{}"]), output_format=OutputFormat(never.parameters)).end
-    assert (end.code, "'not' at #/properties/v" in end.message) == ("invalid_output", True)
+    call = '<function name="f"><param name="v">1</param></function>'
+    model = scripted_model(['{"v": 1}', call, call])
+    for fields in ({"output_format": OutputFormat(never.parameters)}, {"tools": [never], "tool_choice": "required"}):
+        answer = ask(model, **fields)
+        assert (answer.calls, answer.end.code) == ([], "invalid_output")
+        assert "'not' at #/properties/v" in answer.end.message
+    model.deliver_invalid_calls = True
+    assert ask(model, **fields).calls == [("f", {"v": 1})]
 
 
 def test_a_pattern_that_backtracks_without_end_is_a_violation():

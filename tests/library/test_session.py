@@ -158,7 +158,7 @@ def test_arguments_are_a_dict_of_the_schemas_types(scripted):
 
 
 def test_a_call_that_breaks_its_schema_has_errors(scripted):
-    parameters = {"type": "object", "properties": {"city": {"type": "string", "not": {"const": "007"}}}}
+    parameters = {"type": "object", "properties": {"city": {"enum": ["007"], "not": {"const": "007"}}}}
     session = scripted(['<function name="go"><param name="city">007</param></function>']).create_session()
     (call,) = session.generate(HELLO, tools=[{"name": "go", "parameters": parameters}]).result().message["tool_calls"]
     assert call["errors"][0].startswith("argument city: '007'")
@@ -276,6 +276,7 @@ def test_a_prompt_that_cannot_fit_fails_before_anything_runs(scripted, style):
         (HELLO, {"max_new_tokens": "5"}, "^max_new_tokens"),
         (HELLO, {"stop_strings": [1]}, "^stop_strings"),
         (HELLO, {"temperature": -1}, "^temperature"),
+        (HELLO, {"repetition_penalty": float("inf")}, "^repetition_penalty must be a finite"),
         (HELLO, {"tools": [WEATHER], "tool_choice": "clock"}, "clock"),
     ],
 )

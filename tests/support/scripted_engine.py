@@ -55,7 +55,8 @@ class ScriptedEngine(Scheduler):
         super().submit(job)
 
     def step(self):
-        step = self.plan(lambda position: 512)
+        if not (step := self.plan(lambda position: 512)):
+            return
         sequences = {sequence.slot: sequence for sequence in self._running}
         spans = [span for span in step.spans if span.choice]
         self.deliver([self._choose(sequences[span.slot], span.choice) for span in spans])

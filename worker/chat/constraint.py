@@ -37,6 +37,9 @@ class Constraint:
     def forced_bytes(self) -> bytes:
         return self._matcher.compute_ff_bytes()
 
+    def allows_any(self, characters: str) -> bool:
+        return any(self._matcher.validate_tokens(self._grammars.tokenizer().greedy_tokenize(c)) for c in characters)
+
     def accept_text(self, text: str) -> bool:
         self._raise_if_broken()
         tokens = self._grammars.tokenizer().greedy_tokenize(text)

@@ -10,19 +10,19 @@ from functools import cached_property
 import numpy as np
 
 from minicpm_runtime.conversation import Request, Sampling
-from minicpm_runtime.errors import ContextOverflowError, MiniCPMError
+from minicpm_runtime.errors import ContextOverflowError, InvalidOutputError, MiniCPMError
 from minicpm_runtime.events import Event, Failed, Finished, FinishReason, Prefill, Timings, TokenLogprob, Usage
 from minicpm_runtime.worker.chat.chat_format import ChatFormat, continues_reply, wants_thinking
 from minicpm_runtime.worker.chat.constraint import Constraint
 from minicpm_runtime.worker.chat.json_prefix import Breach
 from minicpm_runtime.worker.chat.loop_guard import ANSWER_LOOP, CHECK_INTERVAL, REASONING_LOOP, LoopLimit
 from minicpm_runtime.worker.chat.reply import Reply
-from minicpm_runtime.worker.chat.reply_rules import InvalidOutputError, ReplyRules
+from minicpm_runtime.worker.chat.reply_rules import ReplyRules
 from minicpm_runtime.worker.chat.sampling import check_settings, resolve_sampling
 from minicpm_runtime.worker.job import Ending, Job, Logprobs, Steer, TokenMask
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-_MAX_REFUSALS = 64  # at one place in a reply
+_MAX_REFUSALS = 64  # a model that keeps trying to break a rule would otherwise ramble on
 
 
 class Generation:
@@ -62,6 +62,7 @@ class Generation:
         self._next_loop_check = CHECK_INTERVAL if request.loop_guard and not request.ignore_eos else self._room + 1
         self._constraint: Constraint | None = None
         self._refused: list[int] = []  # tokens that the grammar allows here and the schema does not
+        self._refusals = 0
         self._in_calls = False
         self._output = ""  # the JSON so far, with what the reply holds back for stop strings
         self._masked = False  # whether the next token is drawn under a mask
@@ -205,20 +206,23 @@ class Generation:
 
     def _breach(self, constraint: Constraint, token: int) -> Breach | None:
         """The rule beyond the grammar that this token breaks, with the text that must follow it."""
-        ahead = self._decoder.getstate()[0] + self._chat.tokenizer.piece(token) + constraint.forced_bytes()
-        text = ahead.decode(errors="replace")
+        forced = constraint.forced_bytes()
+        text = (self._decoder.getstate()[0] + self._chat.tokenizer.piece(token) + forced).decode(errors="replace")
+        number_ended = text[-1:].isdigit() and not forced and not constraint.allows_any("0123456789.")
         if self._in_calls or (text.startswith("<") and not self._reply.has_text):
-            return self._rules.call_breach(self._reply.open_call + text)
-        return self._rules.output_breach(self._output + text)
+            return self._rules.call_breach(self._reply.open_call + text, number_ended)
+        return self._rules.output_breach(self._output + text, number_ended)
 
     def _refuse(self, token: int, broken: Breach) -> Steer:
         self._refused.append(token)
+        self._refusals += 1
         allowed = np.unpackbits(self._mask().view(np.uint8), bitorder="little")
         allowed[self._refused] = 0
-        if broken.too_long:
+        if broken == "too long":
             allowed[~np.isin(np.arange(len(allowed)), self._chat.string_closers)] = 0
-        if len(self._refused) > _MAX_REFUSALS or not allowed.any():
-            raise InvalidOutputError(f"The model's reply cannot be finished without breaking {broken.rule}. Try again.")
+        if self._refusals > _MAX_REFUSALS or not allowed.any():
+            self._rules.needs_watching = False  # the check of the finished value says what is wrong
+            return Steer(retract=True, allowed=self._mask())
         return Steer(retract=True, allowed=np.packbits(allowed, bitorder="little").view(np.uint32))
 
     def _add_constrained(self, piece: str, may_end: bool) -> None:

@@ -64,7 +64,7 @@ class JsonCalls:
         )
 
     def parse(self, text: str, schemas: Mapping[str, JsonObject]) -> list[Call]:
-        calls = []
+        calls: list[Call] = []
         end = 0
         while head := _HEAD.search(text, end):
             try:

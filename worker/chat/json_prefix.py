@@ -2,12 +2,12 @@
 
 import re
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from jsonschema import ValidationError
 
 from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.worker.chat.schemas import describe, scan_json, schema_errors, violation
+from minicpm_runtime.worker.chat.schemas import scan_json, schema_errors, violation
 
 _GAP = re.compile(r"[,:\s]*")
 _STRING_SO_FAR = re.compile(r'"[^"\\]*(?:\\(?:u.{4}|[^u])[^"\\]*)*')
@@ -16,27 +16,23 @@ _CONDITIONAL = {"then", "else"}  # which of them holds may change as more is wri
 _MAX_ERRORS = 256
 
 _Path = list[str | int]
+Breach = Literal["too long", "other"]  # only ending the open string avoids the first
 
 
-class Breach(NamedTuple):
-    rule: str  # a keyword and its place
-    too_long: bool  # whether only ending the open string avoids it
-
-
-def breach(schema: JsonObject, prefix: str) -> Breach | None:
-    """`prefix` is the start of well-formed JSON."""
-    if (read := _read(prefix, 0)) is None:
+def breach(schema: JsonObject, prefix: str, number_ended: bool = False) -> Breach | None:
+    """`prefix` is the start of well-formed JSON. A number at its end may still grow, unless the caller says not."""
+    if (read := _read(prefix, 0, number_ended)) is None:
         return None
     value, open_path, _ = read
     for error in schema_errors(schema, value, _MAX_ERRORS):
         if open_path is None or _is_final(error, open_path):
-            return Breach(describe(error), open_path is not None and _is_too_long(error))
+            return "too long" if open_path is not None and _is_too_long(error) else "other"
     return None
 
 
-def _read(text: str, start: int) -> tuple[Any, _Path | None, int] | None:
+def _read(text: str, start: int, number_ended: bool) -> tuple[Any, _Path | None, int] | None:
     """The value so far, the path to its innermost open part if it is unfinished, and its end."""
-    if _NUMBER_SO_FAR.match(text, start):
+    if not number_ended and _NUMBER_SO_FAR.match(text, start):
         return None
     try:
         value, end = scan_json(text, start)
@@ -46,14 +42,14 @@ def _read(text: str, start: int) -> tuple[Any, _Path | None, int] | None:
     if string := _STRING_SO_FAR.match(text, start):
         begun_escape = "?" if string.end() < len(text) else ""
         return scan_json(string[0] + '"')[0] + begun_escape, [], len(text)
-    return _read_open_container(text, start) if text.startswith(("[", "{"), start) else None
+    return _read_open_container(text, start, number_ended) if text.startswith(("[", "{"), start) else None
 
 
-def _read_open_container(text: str, start: int) -> tuple[Any, _Path, int]:
+def _read_open_container(text: str, start: int, number_ended: bool) -> tuple[Any, _Path, int]:
     members: list[Any] = []
     inner: _Path | None = None
     end = start + 1
-    while inner is None and (gap := _GAP.match(text, end)) and (read := _read(text, gap.end())):
+    while inner is None and (gap := _GAP.match(text, end)) and (read := _read(text, gap.end(), number_ended)):
         member, inner, end = read
         members.append(member)
     if text[start] == "[":

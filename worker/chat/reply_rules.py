@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import takewhile
 
 from minicpm_runtime.conversation import JsonObject, OutputFormat, Request, Tool, ToolCall
-from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.errors import InvalidOutputError, InvalidRequestError
 from minicpm_runtime.worker.chat.call_format import CallFormat
 from minicpm_runtime.worker.chat.constraint import Constraint, Grammars
 from minicpm_runtime.worker.chat.json_prefix import Breach, breach
@@ -17,13 +17,6 @@ from minicpm_runtime.worker.chat.toolbox import FREEFORM_PARAMETER, Toolbox, par
 # Keywords that a call format's grammar may not enforce in full: on a string, and across a tool's parameters.
 _HARD_ON_STRINGS = re.compile(r'"m..Length": \d{3}|"pattern":')
 _ACROSS_PARAMETERS = {"anyOf", "oneOf", "allOf", "$ref", "minProperties", "maxProperties", "patternProperties"}
-
-
-class InvalidOutputError(MiniCPMError):
-    """The model broke a keyword that no grammar can enforce."""
-
-    code = "invalid_output"
-    status = 502
 
 
 class ReplyRules:
@@ -70,13 +63,13 @@ class ReplyRules:
         """Whether the grammar leaves some rule to `output_breach` or `call_breach`."""
         return bool(self._watched_output or self._watched_tools)
 
-    def output_breach(self, text: str) -> Breach | None:
-        return breach(self._watched_output, text) if self._watched_output else None
+    def output_breach(self, text: str, number_ended: bool) -> Breach | None:
+        return breach(self._watched_output, text, number_ended) if self._watched_output else None
 
-    def call_breach(self, text: str) -> Breach | None:
+    def call_breach(self, text: str, number_ended: bool) -> Breach | None:
         for call in self.format.parse(text, self._schemas)[-1:]:
             if schema := self._watched_tools.get(call.name):
-                return breach(schema, call.arguments + ("" if call.ends_in_value else " "))
+                return breach(schema, call.arguments, number_ended or not call.ends_in_value)
         return None
 
     def begun_calls(self, text: str) -> list[ToolCall]:

@@ -1,7 +1,7 @@
 """JSON Schemas: the part that a grammar can enforce, and a check of finished values for the rest."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -43,9 +43,7 @@ def _enforceable(text: str) -> Enforceable:
         return Enforceable(schema, [])
     dropped = []
     for node, place in _walk(schema, "#"):
-        match node:  # or a list that has used up its choices could be begun again and never ended
-            case {"uniqueItems": True, "items": {"enum": [*choices]}} if "maxItems" not in node:
-                node["maxItems"] = len(choices)
+        _avoid_dead_ends(schema, node)
         for keyword in [keyword for keyword in node if not _supported(schema, keyword, node[keyword])]:
             del node[keyword]
             if keyword != "format":  # which JSON Schema makes a hint
@@ -61,6 +59,16 @@ def _enforceable(text: str) -> Enforceable:
     if fault := _fault(schema):
         return Enforceable({}, [*dropped, f"the schema as a whole ({fault})"])
     return Enforceable(schema, dropped)
+
+
+def _avoid_dead_ends(root: JsonObject, node: JsonObject) -> None:
+    """Says in other keywords what the grammar would lose, where a value could be begun and never ended."""
+    if isinstance(options := node.get("anyOf"), list):
+        node["anyOf"] = [option for option in options if option != {"not": {}}] or options  # Zod's "undefined"
+    if node.get("uniqueItems") is True and isinstance(items := node.get("items"), dict):
+        match resolve(root, items.get("$ref")) or items:
+            case {"enum": [*choices]}:
+                node.setdefault("maxItems", len(choices))
 
 
 def _fault(schema: JsonObject) -> str:
@@ -157,7 +165,26 @@ def _matches(pattern: str, text: str) -> bool:
         raise ValueError("not a pattern") from error
 
 
-_KEYWORDS = {"multipleOf": _multiple_of, "pattern": _pattern}
+def _either_draft(keyword: str, older_form: type, older_keyword: str) -> Callable[..., Any]:
+    """Tools made from OpenAPI or by Zod still write this keyword as draft 4 does."""
+
+    def check(validator: Any, given: Any, value: Any, schema: Any) -> Any:
+        if not isinstance(given, older_form):
+            return jsonschema.Draft202012Validator.VALIDATORS[keyword](validator, given, value, schema)
+        if older_keyword in schema:
+            return jsonschema.Draft4Validator.VALIDATORS[older_keyword](validator, schema[older_keyword], value, schema)
+        return None
+
+    return check
+
+
+_KEYWORDS = {
+    "multipleOf": _multiple_of,
+    "pattern": _pattern,
+    "exclusiveMinimum": _either_draft("exclusiveMinimum", bool, "minimum"),
+    "exclusiveMaximum": _either_draft("exclusiveMaximum", bool, "maximum"),
+    "items": _either_draft("items", list, "items"),
+}
 _Validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, _KEYWORDS)  # type: ignore[no-untyped-call]
 
 
@@ -169,12 +196,10 @@ def schema_errors(schema: JsonObject, value: Any, limit: int = 20) -> list[jsons
 
 
 def violation(schema: JsonObject, value: Any) -> str | None:
-    return next(map(describe, schema_errors(schema, value, limit=1)), None)
-
-
-def describe(error: jsonschema.ValidationError) -> str:
     """The keyword that a value breaks, and where. The value itself is left out, since errors may be logged."""
-    return f"'{error.validator}' at " + "/".join(["#", *map(str, list(error.absolute_schema_path)[:-1])])
+    for error in schema_errors(schema, value, limit=1):
+        return f"'{error.validator}' at " + "/".join(["#", *map(str, list(error.absolute_schema_path)[:-1])])
+    return None
 
 
 def is_malformed(schema: JsonObject) -> bool:
