@@ -122,7 +122,9 @@ class Engine:
         """Launches one more step if it can, and otherwise waits for the oldest. Listeners are called from here."""
         self._check_usable()
         try:
-            if not self._launch() and self._scheduler.steps_in_flight:
+            if not self._scheduler.busy:
+                self.runner.check_device()
+            elif not self._launch() and self._scheduler.steps_in_flight:
                 self._collect()
             while self.runner.flight.has_results:
                 self._collect()

@@ -2,6 +2,7 @@
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 import wgpu
 
@@ -43,7 +44,8 @@ class Flight:
         self._busy.append(readback)
         if repeats:
             following = (self._idle or self._busy)[0]
-            self._ahead = self._finisher.submit(native.finish, following.record(plan))
+            with suppress(RuntimeError):  # pools take no work once the program's main thread has ended
+                self._ahead = self._finisher.submit(native.finish, following.record(plan))
 
     def collect(self) -> bytes:
         """Waits for the oldest step."""

@@ -67,6 +67,11 @@ class Runner:
         """Waits for the oldest step, and gives an outcome for each of its choices."""
         return unpack_outcomes(self.flight.collect(), *self._awaited.popleft())
 
+    def check_device(self) -> None:
+        """Raises if the device is lost."""
+        self.workspace.memory.write(self.workspace.buffers["batch"], 0, bytes(4))
+        self.workspace.memory.device.run([])  # or the writes would queue up
+
     def close(self) -> None:
         self.flight.close()
         self.workspace.memory.close()
