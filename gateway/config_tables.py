@@ -49,6 +49,10 @@ class RuntimeSettings(Table):
     vision_idle_seconds: Annotated[float, Meta(gt=0)] = 300
     allowed_hosts: list[Name] = field(default_factory=list)
 
+    def mistakes(self) -> Mistakes:
+        if self.adapter and self.adapters:
+            yield "adapters", "stands in place of adapter; remove one of them"
+
 
 class ClientSettings(Table):
     format: Format

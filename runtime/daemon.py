@@ -99,7 +99,7 @@ class Daemon:
     def _reload(self, supervisor: Supervisor) -> None:
         try:
             plan = make_plan(self._wishes)
-            if plan.options != self._plan.options or not plan.workers.keys() <= supervisor.workers.keys():
+            if plan.options != self._plan.options or not plan.seats <= self._plan.seats:
                 raise ConfigError("other local models, or new settings for their adapter, need a restart")
         except MiniCPMError as error:
             log.error("config not reloaded; the old one stays", cause=str(error))

@@ -1,6 +1,7 @@
 """From flags and a config file to what the daemon runs, with every model on disk and verified."""
 
 import asyncio
+import dataclasses
 from pathlib import Path
 
 import structlog
@@ -8,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from minicpm_runtime.gateway.config import Config, parse_config, read_config
-from minicpm_runtime.manifests import DAEMON_DEFAULT, VISION_DEFAULT
+from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
 from minicpm_runtime.runtime.child import spawn
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.placement import place
@@ -45,6 +46,10 @@ class Plan(Struct, frozen=True):
     def serving(self) -> Reload:
         return Reload(self.config_text, self.text_model, self.vision_model)
 
+    @property
+    def seats(self) -> set[tuple[str, str, str | None]]:
+        return {(name, worker.role, worker.adapter) for name, worker in self.workers.items()}
+
     def gateway_spec(self, listening: Listening, key: str, routing_log: Path | None = None) -> GatewaySpec:
         log = str(routing_log) if routing_log else None
         return GatewaySpec(listening, key, self.serving, self.config_source, self.workers, log)
@@ -68,7 +73,11 @@ def make_plan(wishes: Wishes) -> Plan:
         gpu_memory_mb=wishes.gpu_memory_mb or config.runtime.gpu_memory_mb,
         max_context=wishes.max_context or config.runtime.max_context,
     )
-    workers = place(resident, vision, adapters, {row.name: row for row in store.listing()})
+    # A download that was begun has less than its whole size.
+    rows = (
+        dataclasses.replace(row, size=MODELS[row.name].size) if row.name in MODELS else row for row in store.listing()
+    )
+    workers = place(resident, vision, adapters, {row.name: row for row in rows})
     return Plan(config, text, source, text_model, vision_model, options, workers)
 
 

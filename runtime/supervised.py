@@ -95,9 +95,8 @@ class Supervised:
         if self.status.state not in ("ready", "unloading"):
             return LOADING_HANG_SECONDS
         # A software adapter compiles each kernel on first use, and a CPU may take minutes over one image.
-        adapter = self.status.adapter
-        slow = adapter and (adapter.software or (adapter.kind == "CPU" and self.status.role == "vision"))
-        return self._hang_seconds or (LOADING_HANG_SECONDS if slow else HANG_SECONDS)
+        on_cpu = self.status.adapter and self.status.adapter.kind == "CPU"
+        return self._hang_seconds or (LOADING_HANG_SECONDS if on_cpu else HANG_SECONDS)
 
     def _serve(self, ready: Ready) -> None:
         self.address = ready.address

@@ -1,9 +1,12 @@
 import os
 import signal
 
+import pytest
+
 from support.daemon import wait_for
 
 
+@pytest.mark.slow
 def test_conversations_spread_over_the_workers_and_stay_with_their_cache(installation):
     def cached(name, turns):
         messages = [{"role": "user", "content": f"{name} " * 40}]
