@@ -44,7 +44,7 @@ PASSWORD_FORMS = (
 )
 KEY_FORMS = (
     "export WEATHER_API_KEY={}\n",
-    'let client_secret = String::from("{}");',
+    '$config["client_secret"] = "{}";',
     "Ocp-Apim-Subscription-Key: {}\r\n",
     "  botToken: '{}'\n",
     '{{"access_token":"{}","expires_in":3600}}',

@@ -46,6 +46,7 @@ _OPENING = re.compile(rb"""(?:[bur]|@)?(\\*)("{3}|'{3}|["'`\x01])""")
 _SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|bot|apikey) +")
 _COOKIES = re.compile(rb"(?i)cookie\W{0,3}:")
 _COOKIE_LIST = re.compile(rb"""[\w.-]{1,64}=[^\0- "'\\;{$]++(?:; ?[\w.-]++=[^\0- "'\\;]*+)*+""")
+_WRAPPER = re.compile(rb"""(?:new )?(?:String::from|String|SecretStr|Secret|Some|str|bytes|\[\]byte)\((?=\\*["'])""")
 _BLOCK = re.compile(rb"[|>][-+]?\r?\n +")
 # An unquoted value ends at a space, at a quote that closes something, at the next parameter, or where CJK text resumes.
 _BARE = re.compile(
@@ -77,8 +78,8 @@ def _assignment(text: bytes, start: int, end: int) -> Span | None:
     stem = _NAME_BEFORE.match(text[max(start - 40, 0) : start][::-1])
     assert stem
     strength, between = _meaning(stem[0], text[start : min(end, start + 80)])
-    if block := _BLOCK.match(text, end):
-        end = block.end()
+    if lead := _BLOCK.match(text, end) or _WRAPPER.match(text, end):
+        end = lead.end()
     opening = _OPENING.match(text, end)
     first = opening.end() if opening else end
     if scheme := _SCHEME.match(text, first):

@@ -8,6 +8,7 @@ from minicpm_runtime.errors import MiniCPMError
 Kind = Literal[
     "private_key", "jwt", "token", "url_credential", "assignment", "card", "bank", "email", "phone", "operator"
 ]
+MAX_CANDIDATES = 100_000  # each is judged in Python, while the gateway's other requests wait
 Span = tuple[int, int]
 
 
@@ -26,8 +27,9 @@ class Detector(NamedTuple):
     overlapping: bool = False  # a rejected candidate may hide the start of a true one; only for short patterns
 
     def find(self, text: bytes) -> Iterator[Finding]:
-        position = 0
+        position = candidates = 0
         while position < len(text) and (match := self.pattern.search(text, position)):
+            limit_candidates(candidates := candidates + 1)
             start, end = match.span()
             span = self.judge(text, start, end) if self.judge else match.span(self.pattern.groupindex.get(b"value", 0))
             if span and span[0] < span[1]:
@@ -42,3 +44,8 @@ class RedactionError(MiniCPMError):
 
     code = "redaction_failed"
     status = 400
+
+
+def limit_candidates(count: int) -> None:
+    if count > MAX_CANDIDATES:
+        raise RedactionError(f"The request has over {MAX_CANDIDATES:,} possible values of one kind to mask; send less")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 
-from minicpm_runtime.gateway.redaction.findings import Finding, Kind
+from minicpm_runtime.gateway.redaction.findings import Finding, Kind, limit_candidates
 from minicpm_runtime.gateway.redaction.placeholders import LABELS, SECRET
 from minicpm_runtime.gateway.redaction.spelling import plainly
 from minicpm_runtime.gateway.redaction.vocabulary import PROTOCOL_WORDS
@@ -26,7 +26,9 @@ class Values:
         self._automaton = BytesAhoCorasick(kinds, MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
 
     def find(self, text: bytes) -> Iterator[Finding]:
-        for index, start, end in self._automaton.find_matches_as_indexes(text) if self.entries else ():
+        matches = self._automaton.find_matches_as_indexes(text) if self.entries else []
+        limit_candidates(len(matches))
+        for index, start, end in matches:
             value, kind = self.entries[index]
             is_short = len(value) < SHORTEST_INSIDE_WORDS or value.isalpha()
             if not (is_short and (text[max(start - 1, 0) : start].isalnum() or text[end : end + 1].isalnum())):

@@ -55,6 +55,7 @@ class Inspector:
 
         decoded = msgspec.json.decode(body, type=dict)
         decoded.pop("model", None)  # the operator's own name for the target
+        decoded.pop("logit_bias", None)  # token ids
         edit_json(_with_arguments_read(decoded), note)
         seals = _seals(request)
         scan = Scan([field for field in fields if field not in self._clean and field[1] not in seals], self._scanner)

@@ -7,7 +7,7 @@ import re2
 
 from minicpm_runtime.gateway.redaction import assignments, credentials, personal
 from minicpm_runtime.gateway.redaction.assignments import BLANK, FIELD_QUOTE
-from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind
+from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, RedactionError
 from minicpm_runtime.gateway.redaction.memory import Values
 from minicpm_runtime.gateway.redaction.placeholders import BARE, LABELS
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings, compile_pattern
@@ -15,6 +15,7 @@ from minicpm_runtime.gateway.redaction.spelling import Joined, PlainReading
 
 Field = tuple[str, str]  # the name that a string was given to, or "", and the string
 
+MAX_TEXT_BYTES = 8 << 20  # about two million tokens
 _RANK = {kind: rank for rank, kind in enumerate(LABELS)}
 _MASK = compile_pattern(rf"\[\[{BARE}\]\]|{BARE}")
 
@@ -46,6 +47,8 @@ class Scan:
 
     def __init__(self, fields: Sequence[Field], scanner: Scanner) -> None:
         self.values = [text.encode() for _, text in fields]
+        if sum(map(len, self.values)) > MAX_TEXT_BYTES:
+            raise RedactionError(f"The request has over {MAX_TEXT_BYTES >> 20} MiB of text to scan; send less")
         self.findings: dict[int, list[Finding]] = {}
         self._allowed = scanner.allowed
         self._labelled = Joined(

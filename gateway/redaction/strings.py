@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from minicpm_runtime.conversation import Message, NamedTool, Part, Reasoning, Request, Text, Tool, ToolCall, ToolResult
 from minicpm_runtime.gateway.protocols import signatures
 from minicpm_runtime.gateway.redaction.findings import RedactionError
-from minicpm_runtime.gateway.redaction.vocabulary import PROTOCOL_WORDS
+from minicpm_runtime.gateway.redaction.vocabulary import NUMERIC_SETTINGS, PROTOCOL_WORDS
 
 Edit = Callable[[str, str], str]  # takes the name that a string was given to, or "", and the string
 N = TypeVar("N", str, str | None)
@@ -17,6 +17,8 @@ N = TypeVar("N", str, str | None)
 SCHEMA_VALUES = frozenset(("default", "const", "enum", "examples", "example"))  # these belong to the property above
 SHORTEST_SECRET_NUMBER = 1000
 LONGEST_NAME = 100
+_EXACT = msgspec.json.Decoder(float_hook=lambda digits: msgspec.Raw(digits.encode()))
+_SEAL_PUNCTUATION = str.maketrans("", "", "+/=_-:.")
 SEALERS = (signatures.ANTHROPIC, signatures.ANTHROPIC_REDACTED, signatures.OPENAI)
 
 
@@ -26,11 +28,10 @@ def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
     if isinstance(value, dict):
         edited = {}
         for key, member in value.items():
-            # Kubernetes and others list settings as {"name": "DB_PASSWORD", "value": "..."}.
-            label = name if key in SCHEMA_VALUES else value.get("name", key) if key == "value" else key
-            if label in PROTOCOL_WORDS if isinstance(label, str) else True:
-                label = ""
-            edited[key if key in PROTOCOL_WORDS else edit("", key)] = edit_json(member, edit, label[-LONGEST_NAME:])
+            if key in NUMERIC_SETTINGS and isinstance(member, int):
+                edited[key] = member
+            else:
+                edited[edit_json(key, edit)] = edit_json(member, edit, _name_of(key, value, name))
         return edited
     if isinstance(value, list):
         return [edit_json(member, edit, name) for member in value]
@@ -40,10 +41,18 @@ def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
     return value
 
 
+def _name_of(key: str, parent: dict[str, Any], parents_name: str) -> str:
+    if key in SCHEMA_VALUES:
+        return parents_name
+    if key == "value" and isinstance(parent.get("name"), str):  # {"name": "DB_PASSWORD", "value": "..."}
+        key = parent["name"]
+    return "" if key in PROTOCOL_WORDS else key[-LONGEST_NAME:]
+
+
 def edit_json_text(text: str, edit: Edit, edit_other: Edit | None = None) -> str:
     """Keeps the spelling of JSON that needs no change. What is not JSON is edited as one string."""
     try:
-        value = msgspec.json.decode(text)
+        value = _EXACT.decode(text)
     except ValueError:
         return (edit_other or edit)("", text)
     edited = msgspec.json.encode(edit_json(value, edit)).decode()
@@ -116,6 +125,3 @@ class RequestEditor:
 
 def _is_opaque(seal: str | None) -> bool:
     return seal is not None and seal.isascii() and seal.translate(_SEAL_PUNCTUATION).isalnum()
-
-
-_SEAL_PUNCTUATION = str.maketrans("", "", "+/=_-:.")

@@ -13,3 +13,10 @@ _WORDS = """
     additionalProperties items enum const default examples title anyOf oneOf allOf minimum maximum pattern
 """
 PROTOCOL_WORDS = frozenset(_WORDS.split())
+
+# Numbers under these keys are settings and bounds, which a mask would make invalid.
+_NUMBERS = """
+    seed top_k max_tokens max_completion_tokens max_output_tokens budget_tokens
+    minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength minItems maxItems
+    """
+NUMERIC_SETTINGS = frozenset(_NUMBERS.split())

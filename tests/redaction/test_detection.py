@@ -7,6 +7,7 @@ import pytest
 
 from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.gateway.config import parse_config
+from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.memory import Memory
 from minicpm_runtime.gateway.redaction.placeholders import stored_key
 from support.redaction import KIM, masked, new_redactor, noise, saying, texts_of
@@ -48,6 +49,7 @@ FOUND = [
             "  password: {}\n  user: app",
             "  password: |\n    {}\n",
             "- name: DB_PASSWORD\n  value: {}",
+            'password = SecretStr("{}")',
             "<password>{}</password>",
             "Server=a;Pwd={};User Id=b",
             "/login?user=a&password={}&next=b",
@@ -201,3 +203,9 @@ def test_a_remembered_word_is_not_masked_inside_others():
     redactor = new_redactor()
     masked("PASSWORD=dragon\nDB_PASSWORD=postgres", redactor)
     assert masked("dragon, snapdragon, postgres", redactor) == "<SECRET>, snapdragon, postgres"
+
+
+@pytest.mark.parametrize(("unit", "count"), [("a", (8 << 20) + 1), ("k@b.cd ", 100_001)])
+def test_too_much_to_scan_is_refused(unit, count):
+    with pytest.raises(RedactionError, match="send less"):
+        masked(unit * count)

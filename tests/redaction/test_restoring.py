@@ -133,3 +133,8 @@ async def test_another_requests_placeholder_is_not_restored():
 async def test_code_that_resembles_a_mask_is_delivered():
     text = 'rows[[EMAIL_COLUMN]]; SECRET_KEY = 1; commit = "0123456789abcdef"'
     assert (await reply_to(calling(text, freeform=True))).calls[0].arguments == text
+
+
+async def test_numbers_in_a_call_keep_their_digits():
+    arguments = '{"to":"%s","amount":0.12345678901234567890,"id":123456789012345678901234567890}'
+    assert (await reply_to(calling(arguments % EMAIL))).calls[0].arguments == arguments % KIM

@@ -91,10 +91,10 @@ EVERYWHERE = {
 
 
 @asynccontextmanager
-async def redacting(cloud, *script):
+async def redacting(cloud, *script, table=""):
     async with MockUpstream(list(script) or [["Fine."]]) as upstream:
         config = policy_config(upstream.url, cloud=cloud).replace('id = "eyes"', 'id = "local"')
-        async with running_gateway(config, PlayedWorker(rating=rated(False), healthy=False)) as callers:
+        async with running_gateway(config + table, PlayedWorker(rating=rated(False), healthy=False)) as callers:
             yield callers, upstream
 
 
@@ -232,3 +232,12 @@ async def test_a_value_found_once_stays_masked_and_off_the_disk():
     assert len(upstream.received) == 3 and "tr0ub4dor" not in repr(upstream.received)
     stored = [path for path in Path(os.environ["MINICPM_RUNTIME_HOME"]).glob("*") if path.is_file()]
     assert stored and not any(b"tr0ub4dor" in path.read_bytes() for path in stored)
+
+
+async def test_a_pattern_of_digits_spares_settings_and_bounds():
+    bounded = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 99999}}}
+    tools = [{"type": "function", "function": {"name": "count", "parameters": bounded}}]
+    settings = {"max_completion_tokens": 64000, "seed": 13800138000, "logit_bias": {"50256": -1}}
+    async with redacting(CHAT, table="[redaction]\npatterns = ['\\d{5}']") as (callers, upstream):
+        await callers.post(CHAT, greeting(CHAT, REDACTED, "badge 12345", tools=tools, **settings))
+    assert settings.items() <= upstream.last.items() and len(masks_in(upstream.last)) == 1
