@@ -45,7 +45,7 @@ def declared_profile(file: GgufFile) -> Profile:
     except (msgspec.ValidationError, InvalidRequestError) as error:
         fault = str(error).removesuffix(".")
         raise ModelFileError(f"{file.path} has invalid generation settings: {fault}. Convert it again.") from error
-    size = len(file.metadata.get("tokenizer.ggml.tokens", ()))
-    if not all(0 <= token < size for token in stop_ids):
+    tokens = file.metadata.get("tokenizer.ggml.tokens")
+    if isinstance(tokens, list) and not all(0 <= token < len(tokens) for token in stop_ids):
         raise ModelFileError(f"{file.path} names a stop token outside its vocabulary. Convert it again.")
     return Profile(stop_ids, defaults)

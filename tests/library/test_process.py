@@ -73,6 +73,20 @@ def test_a_forked_child_gets_a_clear_error_and_the_parent_exits_in_mid_turn(path
     assert run_program(PREAMBLE + textwrap.dedent(source), path).split() == ["True"] * 4 + ["length"]
 
 
+def test_a_thread_may_go_on_generating_after_the_main_one_ends(path):
+    source = """
+        import threading
+
+        def chat():
+            threading.main_thread().join()
+            turns = [model.create_session().generate(hello, ignore_eos=True, max_new_tokens=12) for _ in range(2)]
+            print([turn.result().usage.completion_tokens for turn in turns])
+
+        threading.Thread(target=chat).start()
+    """
+    assert run_program(PREAMBLE + textwrap.dedent(source), path) == "[12, 12]"
+
+
 def test_many_threads_share_a_model(path):
     def reply(number):
         history = [{"role": "user", "content": f"Question {number % 2}"}]
@@ -92,6 +106,13 @@ def test_memory_is_flat_over_many_loads(path):
             model.create_session().generate([{"role": "user", "content": "Hi"}], max_new_tokens=2).result()
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[-1] - sizes[30] < 50 << 20
+
+
+async def test_an_idle_model_finds_out_that_its_device_is_lost(path):
+    with MiniCPM5ForCausalLM.from_pretrained(path) as model:
+        resident = model._resident
+        await resident.thread.call(resident.model.engine.runner.workspace.memory.device.wgpu.destroy)
+        assert isinstance(model.lost.result(timeout=60), DeviceLostError)
 
 
 async def test_a_lost_device_fails_the_turn_and_a_reload_works(path):
