@@ -24,13 +24,14 @@ def timed(function, *arguments):
 
 
 def start(chat, messages):
-    return Generation(chat, request(messages, tools=TOOLS), 131_072, lambda event: None)
+    return Generation(chat, request(messages, tools=TOOLS), 131_072, lambda event: None).job
 
 
-def follow(generation, tokens):
+def follow(job, tokens):
     position = 0
     while position < len(tokens):
-        steer = generation.on_token(tokens[position], None)
+        steer = job.listener.on_token(tokens[position], None)
+        assert not (steer and steer.stop)
         position += 1 + len(steer.forced if steer else ())
 
 
@@ -45,7 +46,7 @@ def main():
         call = ToolCall(str(n), "tool1", json.dumps({"path": f"part{n}", "text": ""}))
         history += [Message("assistant", [Reasoning("Next."), call]), result(str(n), SOURCE[n * 1600 :][:1600])]
     cold, cost = timed(start, chat, history)
-    print(f"cold prompt of {len(cold.job.prompt)} tokens in {len(history)} messages: {cost:.0f} ms")
+    print(f"cold prompt of {len(cold.prompt)} tokens in {len(history)} messages: {cost:.0f} ms")
     warm = [timed(start, chat, [*history, say("user", f"More words, {n}. " * 10)])[1] for n in range(50)]
     print(f"one more turn: {statistics.median(warm):.1f} ms")
 
