@@ -33,7 +33,7 @@ class Detector(NamedTuple):
             start, end = match.span()
             span = self.judge(text, start, end) if self.judge else match.span(self.pattern.groupindex.get(b"value", 0))
             if span and span[0] < span[1]:
-                yield Finding(*span, self.kind)
+                yield Finding(span[0], span[1], self.kind)
                 position = max(end, span[1])
             else:
                 position = start + 1 if self.overlapping else max(end, start + 1)

@@ -59,8 +59,9 @@ class Inspector:
         edit_json(_with_arguments_read(decoded), note)
         seals = _seals(request)
         scan = Scan([field for field in fields if field not in self._clean and field[1] not in seals], self._scanner)
-        for finder in (self._scanner, *self._known):
-            scan.look(finder)
+        scan.look(self._scanner)
+        for values in self._known:
+            scan.look(values)
         if kinds := sorted({found.kind for findings in scan.findings.values() for found in findings}):
             raise RedactionError(f"After masking, the request still held a value ({', '.join(kinds)}); it was not sent")
 

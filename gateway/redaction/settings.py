@@ -6,7 +6,7 @@ from typing import Any
 
 import re2
 
-from minicpm_runtime.gateway.config_tables import Mistakes, Name, Prose, Table
+from minicpm_runtime.gateway.config_tables import Mistakes, Prose, Table
 
 SHORTEST_LITERAL = 2
 AUTOMATON_BYTES = 32 << 20  # a ceiling: RE2 builds its states as the text needs them
@@ -16,7 +16,7 @@ class RedactionSettings(Table):
     patterns: list[Prose] = field(default_factory=list)
     literals: list[Prose] = field(default_factory=list)
     allow: list[Prose] = field(default_factory=list)
-    phone_regions: list[Name] = field(default_factory=lambda: ["US", "CN", "GB", "DE", "FR", "IN", "JP"])
+    phone_regions: list[str] = field(default_factory=lambda: ["US", "CN", "GB", "DE", "FR", "IN", "JP"])
 
     def mistakes(self) -> Mistakes:
         # No message repeats a value: these are the very things to be kept private.

@@ -18,6 +18,7 @@ def evaluate(
     send_tasks_to_cloud: Annotated[
         bool, Option("--send-tasks-to-cloud", help="Let the cloud-only side see your tasks, whatever the policy.")
     ] = False,
+    reasoning_tokens: Annotated[int, Option(min=0, help="Room to think, added to each task's max_tokens.")] = 3000,
     adapter: AdapterFlag = None,
     gpu_memory_mb: MemoryFlag = None,
     as_json: JsonFlag = False,
@@ -51,6 +52,8 @@ def evaluate(
         )
     obtain_models(plan)
     spread = [every[index * len(every) // count] for index in range(count)]
+    for task in spread:
+        task.max_tokens += reasoning_tokens
     report = asyncio.run(Evaluation(plan, chosen).run(spread, show))
     print(msgspec.json.encode(report).decode() if as_json else table(report))
     raise Exit(1 if report.routed.violations else 0)

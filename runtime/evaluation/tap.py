@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-import aiohttp
 from aiohttp import web
 
 from minicpm_runtime.conversation import Request
+from minicpm_runtime.errors import RequestFailedError
 from minicpm_runtime.events import Finished
 from minicpm_runtime.gateway.config_tables import ClientSettings
+from minicpm_runtime.gateway.exchange import HttpResponse
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, Verdict
-from minicpm_runtime.gateway.upstream_client import UpstreamClient
+from minicpm_runtime.gateway.upstream_client import UpstreamClient, read_body
 
 OWN_TO_A_HOP = frozenset(("host", "content-length", "connection", "accept-encoding"))
 RELAYED = ("content-type", "retry-after")
@@ -70,30 +71,30 @@ class Tap:
             return _refusal(400, "eval stopped a request that breaks the route's policy")
         try:
             upstream = await client.send("POST", client.url, headers, body, client.deadline(), Verdict(LOOSEST, client))
-        except (aiohttp.ClientError, TimeoutError) as error:
-            return _refusal(502, client.transport_failure(error).message)
-        async with upstream:
+        except RequestFailedError as error:
+            return _refusal(502, str(error))
+        try:
             return await self._pass_back(http, upstream, traffic)
+        finally:
+            upstream.release()
 
-    async def _pass_back(
-        self, http: web.BaseRequest, upstream: aiohttp.ClientResponse, traffic: Traffic
-    ) -> web.StreamResponse:
+    async def _pass_back(self, http: web.BaseRequest, upstream: HttpResponse, traffic: Traffic) -> web.StreamResponse:
         headers = {name: upstream.headers[name] for name in RELAYED if name in upstream.headers}
         response = web.StreamResponse(status=upstream.status, headers=headers)
         reader = self._client.codec.reader(Request("", []))
-        streamed = "event-stream" in upstream.content_type
+        streamed = "event-stream" in upstream.headers.get("content-type", "")
         await response.prepare(http)
         try:
             while True:
-                data = await (upstream.content.readany() if streamed else upstream.content.read())
-                if upstream.ok and reader.end is None:
+                data = await (upstream.read() if streamed else read_body(upstream))
+                if upstream.status < 400 and reader.end is None:
                     (reader.feed if streamed else reader.whole)(data)
                     if isinstance(end := reader.end, Finished):
                         traffic.tokens += end.usage.prompt_tokens + end.usage.completion_tokens
                 if not data:
                     return response
                 await response.write(data)
-        except (aiohttp.ClientError, TimeoutError, ConnectionError):
+        except (RequestFailedError, ConnectionError):
             return response  # the gateway sees a reply that stops short, as it would have without us
 
 

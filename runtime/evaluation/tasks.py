@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -51,7 +52,7 @@ class Expectation(Struct, forbid_unknown_fields=True):
         calls = [call for call in reply.calls if call.name == self.tool]
         return all(
             (
-                self.equals is None or text == self.equals.strip(),
+                self.equals is None or _plain(text) == _plain(self.equals),
                 all(_has_words(text, words) for words in _listed(self.contains)),
                 not any(_has_words(text, words) for words in _listed(self.excludes)),
                 self.pattern is None or re.search(self.pattern, text),
@@ -152,7 +153,11 @@ def _listed(words: str | list[str]) -> list[str]:
 
 def _has_words(text: str, words: str) -> bool:
     """Whole words, so that "Au" is not found in "because". Scripts without spaces have no such edges."""
-    return re.search(rf"(?<![A-Za-z0-9]){re.escape(words.strip())}(?![A-Za-z0-9])", text, re.IGNORECASE) is not None
+    return re.search(rf"(?<![A-Za-z0-9]){re.escape(_plain(words))}(?![A-Za-z0-9])", _plain(text), re.I) is not None
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip()
 
 
 def _is_json(text: str, expected: Any) -> bool:

@@ -17,7 +17,7 @@ TASKS = [
 ]
 CONFIG = """
 [llm_clients]
-small = {{ format = "openai_chat", base_url = "{small}", trusted = true }}
+small = {{ format = "openai_chat", base_url = "{small}/v1", trusted = true }}
 cloud = {{ format = "anthropic_messages", base_url = "{cloud}", api_key_env = "CLOUD_KEY", max_retries = 0 }}
 [targets]
 text = {{ id = "small", llm_client = "small" }}
@@ -63,6 +63,7 @@ async def test_a_paired_run(evaluate):
     assert report["cloud_tokens_saved"] == 3 * call
     assert report["routed"]["median_first_token_ms"] > 0 and report["peak_memory"]["host_bytes"] > 10**7
     assert sum("Falcon" in str(received.body) for received in evaluate.cloud.received) == 1
+    assert evaluate.cloud.last["max_tokens"] == 1024 + 3000
     assert {received.headers["x-api-key"] for received in evaluate.cloud.received} == {"the-clouds-key"}
 
 

@@ -29,6 +29,7 @@ def read(tmp_path, data):
     [
         ({"equals": "yes"}, " yes\n", "yes."),
         ({"contains": ["Au"]}, "It is AU.", "because"),
+        ({"contains": "cafe\u0301"}, "un café", "un cafe"),
         ({"contains": "北京"}, "是北京。", "是上海。"),
         ({"contains": "bug", "excludes": "feature"}, "A bug", "bug or feature"),
         ({"pattern": r"^\d+$"}, "12", "12a"),
