@@ -33,7 +33,13 @@ def without_media(request: Request) -> Request:
 
 
 def with_system_prompt(request: Request, prompt: str | None) -> Request:
-    return with_messages(request, [Message("system", [Text(prompt)]), *request.messages]) if prompt else request
+    """It joins the caller's opening system turn, since to Messages any later one is the user's."""
+    if not prompt:
+        return request
+    messages = request.messages
+    if messages and messages[0].role == "system":
+        return with_messages(request, [Message("system", [Text(prompt), *messages[0].parts]), *messages[1:]])
+    return with_messages(request, [Message("system", [Text(prompt)]), *messages])
 
 
 def with_note(request: Request, note: str | None) -> Request:

@@ -19,7 +19,7 @@ from minicpm_runtime.events import (
     Usage,
 )
 from minicpm_runtime.gateway import delivery
-from support.gateway import CHAT, MESSAGES, RESPONSES, check_request, greeting
+from support.gateway import CHAT, MESSAGES, RESPONSES, check_request, greeting, running_gateway, upstream_config
 from support.upstreams import FORMATS, Call, Thought, answer, broken_off, refusal
 
 callers = pytest.mark.parametrize("caller", FORMATS)
@@ -354,3 +354,31 @@ async def test_logprobs_reach_both_openai_protocols(gateway, local, stream):
         reply = await gateway.post(caller, greeting(caller, top_logprobs=1, stream=stream, **asking))
         assert '"token":"é","logprob":-0.5,"bytes":[195,169]' in reply.text and '"logprob":-9999' in reply.text
     assert [request.top_logprobs for request in local.requests] == [1, 1]
+
+
+async def test_a_targets_prompt_leaves_the_callers_system_text_a_system_text(upstream):
+    async with running_gateway(upstream_config(upstream.url, target_keys='system_prompt = "House."')) as gateway:
+        await gateway.post(MESSAGES, greeting(MESSAGES, MESSAGES, system="Mine."))
+    assert [block["text"] for block in upstream.last["system"]] == ["House.", "Mine."]
+    assert "Mine." not in json.dumps(upstream.last["messages"])
+
+
+async def test_limits_that_anthropic_refuses_become_words(gateway, upstream):
+    score = {"type": "number", "minimum": 0, "description": "A score."}
+    schema = {"type": "object", "properties": {"maximum": {"type": "array", "items": score, "minItems": 1}}}
+    tools = [
+        {"type": "function", "function": {"name": "f", "parameters": schema, "strict": on}} for on in (True, False)
+    ]
+    output = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    reply = await gateway.post(CHAT, greeting(CHAT, MESSAGES, response_format=output, tools=tools))
+    in_words = {"type": "number", "description": 'A score. Limits: {"minimum":0}'}
+    expected = {"type": "object", "properties": {"maximum": {"type": "array", "items": in_words, "minItems": 1}}}
+    assert upstream.last["output_config"]["format"]["schema"] == expected
+    assert [tool["input_schema"] for tool in upstream.last["tools"]] == [expected, schema]
+    assert reply.headers["x-minicpm-dropped"] == "schema.minimum"
+
+
+@pytest.mark.parametrize("served", [CHAT, RESPONSES])
+async def test_a_wish_to_think_that_cannot_be_passed_on_is_reported(gateway, served):
+    reply = await gateway.post(MESSAGES, greeting(MESSAGES, served, thinking={"type": "adaptive"}))
+    assert reply.headers["x-minicpm-dropped"] == "thinking"

@@ -66,6 +66,7 @@ def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> 
     if not request.loop_guard:
         extras["loop_guard"] = False
     if not local_fields:
+        dropped += ["thinking"] if request.thinking and not request.effort else []
         dropped += [*extras, *(name for name in LOCAL_SAMPLING if body.pop(name, None) is not None)]
         return body
     if request.thinking is not None:
@@ -98,17 +99,23 @@ def _messages(messages: list[Message], local_fields: bool, dropped: list[str]) -
         elif message.role != "tool":
             encoded.append({"role": message.role, "content": _content(message.parts)})
         else:
-            encoded += [_result(part, attachments) for part in message.parts if isinstance(part, ToolResult)]
+            for part in message.parts:
+                if isinstance(part, ToolResult):
+                    encoded.append(_result(part, attachments))
     if attachments:
         encoded.append({"role": "user", "content": _content(attachments)})
     return encoded
 
 
 def _result(result: ToolResult, attachments: list[Text | Media]) -> JsonObject:
-    text = joined_text(result.parts)
-    if media := [part for part in result.parts if isinstance(part, Media)]:
+    parts = result.parts
+    if len(parts) == 1 and type(parts[0]) is Text:
+        text = parts[0].text
+    elif media := [part for part in parts if isinstance(part, Media)]:
         attachments += [Text(f"Attached to the result of {result.call_id}:"), *media]
-        text = text or "The result is attached to the next user message."
+        text = joined_text(parts) or "The result is attached to the next user message."
+    else:
+        text = joined_text(parts)
     return {"role": "tool", "tool_call_id": result.call_id, "content": f"Error: {text}" if result.is_error else text}
 
 
@@ -124,10 +131,10 @@ def _assistant(parts: list[Part], local_fields: bool, dropped: list[str]) -> Jso
             reasoning.append(part.text)
         else:
             dropped.append("assistant.media")
-    message: JsonObject = {"role": "assistant", "content": "".join(text)}
+    content = "".join(text)
+    message: JsonObject = {"role": "assistant", "content": content or (None if calls else "")}
     if calls:
         message["tool_calls"] = calls
-        message["content"] = message["content"] or None
     # Hosted reasoning models want back the reasoning that led to a call, and no other.
     if any(reasoning) and (calls or local_fields):
         message["reasoning_content"] = "".join(reasoning)

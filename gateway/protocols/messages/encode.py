@@ -24,6 +24,7 @@ from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.gateway.protocols import signatures
 from minicpm_runtime.gateway.protocols.codec import Decoded
 from minicpm_runtime.gateway.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, split_data_url, unsendable
+from minicpm_runtime.gateway.protocols.messages.schemas import with_limits_in_words
 from minicpm_runtime.gateway.protocols.parsing import present
 from minicpm_runtime.gateway.protocols.tools import flat_arguments, flat_name, flat_parameters, is_json_object, legal_id
 
@@ -80,9 +81,10 @@ def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> 
         system.append({"type": "text", "text": JSON_ONLY})
         dropped.append("json_object")
     thinking = _thinking(request, dropped)
+    schema = with_limits_in_words(output.schema, dropped) if output and output.schema is not None else None
     config = present(
         effort=request.effort if request.effort not in ("none", "minimal") else None,
-        format={"type": "json_schema", "schema": output.schema} if output and output.schema is not None else None,
+        format=None if schema is None else {"type": "json_schema", "schema": schema},
     )
     body = present(
         model=request.model,
@@ -96,7 +98,7 @@ def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> 
         **_sampling(request, thinking is not None, dropped),
     )
     if request.tools:
-        body["tools"] = [_tool(tool) for tool in request.tools]
+        body["tools"] = [_tool(tool, dropped) for tool in request.tools]
         body["tool_choice"] = _tool_choice(request)
     dropped += present(logprobs=request.top_logprobs, ignore_eos=request.ignore_eos or None)
     return body
@@ -128,10 +130,9 @@ def _sampling(request: Request, thinking: bool, dropped: list[str]) -> JsonObjec
     return kept
 
 
-def _tool(tool: Tool) -> JsonObject:
-    return present(
-        name=flat_name(tool), description=tool.description, input_schema=flat_parameters(tool), strict=tool.strict
-    )
+def _tool(tool: Tool, dropped: list[str]) -> JsonObject:
+    schema = with_limits_in_words(flat_parameters(tool), dropped) if tool.strict else flat_parameters(tool)
+    return present(name=flat_name(tool), description=tool.description, input_schema=schema, strict=tool.strict)
 
 
 def _tool_choice(request: Request) -> JsonObject:

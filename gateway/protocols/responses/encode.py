@@ -75,6 +75,7 @@ def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> 
         body["tool_choice"] = _tool_choice(request)
         body["parallel_tool_calls"] = request.parallel_tool_calls
     dropped += sampling
+    dropped += ["thinking"] if request.thinking and not request.effort else []
     dropped += present(
         stop=request.stop or None, thinking_budget=request.thinking_budget, ignore_eos=request.ignore_eos or None
     )

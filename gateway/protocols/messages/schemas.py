@@ -1,0 +1,30 @@
+"""Anthropic refuses a schema that it must enforce if that limits a number, a length or a count."""
+
+from typing import Any
+
+import msgspec
+
+NUMBER_LIMITS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+LIMITS = (*NUMBER_LIMITS, "minLength", "maxLength", "minItems", "maxItems", "uniqueItems")
+SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf")
+SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
+
+
+def with_limits_in_words(schema: Any, dropped: list[str]) -> Any:
+    """The model still reads each limit, in the description."""
+    if isinstance(schema, list):
+        return [with_limits_in_words(member, dropped) for member in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept, limits = {}, {}
+    for key, value in schema.items():
+        if key in LIMITS and not (key == "minItems" and value in (0, 1)):
+            limits[key] = value
+        elif key in SCHEMAS_BY_NAME and isinstance(value, dict):
+            kept[key] = {name: with_limits_in_words(member, dropped) for name, member in value.items()}
+        else:
+            kept[key] = with_limits_in_words(value, dropped) if key in SCHEMAS else value
+    if limits:
+        dropped += [f"schema.{key}" for key in limits]
+        kept["description"] = f"{kept.get('description', '')} Limits: {msgspec.json.encode(limits).decode()}".lstrip()
+    return kept
