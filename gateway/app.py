@@ -49,6 +49,7 @@ class Gateway:
         server = web.Server(
             self._handle,
             handler_cancellation=True,
+            auto_decompress=False,
             access_log=None,
             logger=silent,
             max_field_size=MAX_HEADER_BYTES,

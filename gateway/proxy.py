@@ -1,13 +1,23 @@
 """The front door: who may come in, and how much they may bring."""
 
+import asyncio
+import gzip
 import hmac
+import io
 import ipaddress
 import re
+import sys
+import zlib
 from collections.abc import Iterable
 
 from aiohttp import web
 
 from minicpm_runtime.errors import ConfigError, InvalidRequestError, RequestFailedError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_BODY_BYTES = 32 << 20
 MAX_IN_FLIGHT = 1024
@@ -46,13 +56,15 @@ class FrontDoor:
         self._key = key.encode()
         self._names = {_host_name(name) for name in ("localhost", "127.0.0.1", bound_host, *allowed_hosts)}
         self._on_network = not is_loopback(bound_host)
+        self._last_own_host = "localhost"
 
     def check_origin(self, request: web.BaseRequest) -> None:
         """A web page can reach a loopback port, by its address or by pointing its own name there."""
         host = request.headers.get("host", "")
-        if not self._is_own(_host_name(host)):
+        if host != self._last_own_host and not self._is_own(_host_name(host)):
             advice = "to allow another name, add it to allowed_hosts under [runtime]"
             raise RequestFailedError(403, "host_not_allowed", f"The Host header does not name this machine; {advice}")
+        self._last_own_host = host
         origin = request.headers.get("origin")
         if origin is not None and origin.lower() != f"{request.scheme}://{host.lower()}":
             raise RequestFailedError(403, "origin_not_allowed", "Web pages of other origins may not call this gateway")
@@ -71,9 +83,9 @@ class FrontDoor:
 
 
 async def read_body(request: web.BaseRequest) -> bytes:
-    """aiohttp decompresses only as fast as this reads, so the limit bounds memory too."""
     headers = request.headers
-    if headers.get("content-encoding", "identity").lower() not in ENCODINGS:
+    encoding = headers.get("content-encoding", "identity").lower()
+    if encoding not in ENCODINGS:
         raise RequestFailedError(415, "unsupported_encoding", f"Content-Encoding must be one of {', '.join(ENCODINGS)}")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large()
@@ -88,5 +100,23 @@ async def read_body(request: web.BaseRequest) -> bytes:
             if size > MAX_BODY_BYTES:
                 raise too_large()
     except web.RequestPayloadError:
+        raise InvalidRequestError("The body is cut off") from None
+    body = b"".join(pieces)
+    if encoding != "identity":
+        body = await asyncio.to_thread(_decompressed, body, encoding)
+    return body.removeprefix(BYTE_ORDER_MARK)
+
+
+def _decompressed(body: bytes, encoding: str) -> bytes:
+    """Not left to aiohttp, which would unpack a refused body too. It stops at the limit, which bounds memory."""
+    try:
+        if encoding == "deflate":
+            body = zlib.decompressobj().decompress(body, MAX_BODY_BYTES + 1)
+        else:
+            with (gzip.open if encoding == "gzip" else zstd.open)(io.BytesIO(body), "rb") as unpacked:
+                body = unpacked.read(MAX_BODY_BYTES + 1)
+    except (OSError, EOFError, zlib.error, zstd.ZstdError):
         raise InvalidRequestError("The body is cut off, or is not compressed as Content-Encoding says") from None
-    return b"".join(pieces).removeprefix(BYTE_ORDER_MARK)
+    if len(body) > MAX_BODY_BYTES:
+        raise too_large()
+    return body

@@ -148,6 +148,18 @@ async def test_compressed_bodies_are_read_up_to_the_limit(gateway, local, encodi
     assert await send(body[:100]) == 400
 
 
+async def test_a_refused_body_is_not_decompressed(gateway):
+    """Bytes that are no gzip would end the connection, had anything tried to unpack them."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", int(gateway.url.rpartition(":")[2]))
+    writer.write(
+        b"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\nContent-Encoding: gzip\r\nContent-Length: 7\r\n\r\n"
+    )
+    writer.write(b"no gzipGET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
+    replies = await reader.read()
+    assert replies.startswith(b"HTTP/1.1 401 ") and replies.endswith(b'{"status":"ok"}')
+    writer.close()
+
+
 async def test_a_body_declared_too_large_is_refused_unread(gateway):
     reader, writer = await asyncio.open_connection("127.0.0.1", int(gateway.url.rpartition(":")[2]))
     head = f"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\nx-api-key: {KEY}\r\nContent-Length: {MAX_BODY_BYTES + 1}"
