@@ -91,10 +91,6 @@ class Delivery:
         self._writer.model = self._answer.model
         if isinstance(batch[0], UpstreamReply):
             self._head, self._verbatim = batch[0], batch[0].verbatim
-        field = self._writer.decoded.upstream_state
-        if field and not self._verbatim and not isinstance(batch[0], Failed):
-            why = "refers to history that only a Responses upstream holds, and this model is not one"
-            return [Failed(400, "invalid_request", f"{field}: {why}; send the history itself", field)]
         return batch
 
     def _headers(self) -> dict[str, str]:

@@ -103,30 +103,27 @@ class Endpoints:
             if client:
                 await client.close()
 
-    def _admit(self, http: web.BaseRequest, codec: Codec, body: bytes) -> Decoded:
-        decoded = codec.decode_request(body)
+    def _admit(self, http: web.BaseRequest, codec: Codec, decoded: Decoded) -> Decoded:
         current_caller.set(Caller(codec, decoded, http.headers, self._shared.key))
         return decoded
 
-    def _resume(self, http: web.BaseRequest, body: bytes) -> tuple[Turn, Decoded]:
+    def _resume(self, http: web.BaseRequest, body: bytes) -> Turn:
         """Policy comes before any stored history is used."""
         turn = self._shared.stored.resume(body)
-        decoded = self._admit(http, RESPONSES, turn.body)
-        route, field = self._router.route(decoded.request.model), decoded.upstream_state
-        check_continuation(turn.policy, self._policy(decoded), route.id)
-        if field and route.data_policy:
-            why = "refers to history that an upstream holds, which a route with a data policy cannot see"
-            raise InvalidRequestError(f"{field}: {why}; send the history itself", field)
-        return turn, decoded
+        decoded = self._admit(http, RESPONSES, turn.decoded)
+        check_continuation(turn.policy, self._policy(decoded), decoded.request.model)
+        return turn
 
     def _whole_request(self, http: web.BaseRequest, codec: Codec, body: bytes) -> Decoded:
-        return self._resume(http, body)[1] if codec is RESPONSES else self._admit(http, codec, body)
+        if codec is RESPONSES:
+            return self._resume(http, body).decoded
+        return self._admit(http, codec, codec.decode_request(body))
 
     def _policy(self, decoded: Decoded) -> Policy:
         return self._router.route(decoded.request.model).data_policy or LOOSEST
 
     async def _complete(self, codec: Codec, http: web.BaseRequest) -> web.StreamResponse:
-        decoded = self._admit(http, codec, await read_body(http))
+        decoded = self._whole_request(http, codec, await read_body(http))
         answer = self._router.answer(decoded.request, http.headers)
         return await Delivery(http, codec, codec.writer(decoded), answer).run()
 
@@ -134,10 +131,10 @@ class Endpoints:
         def keep() -> None:
             self._shared.stored.keep(turn, writer, answer.target, self._policy(decoded))
 
-        turn, decoded = self._resume(http, await read_body(http))
+        turn = self._resume(http, await read_body(http))
+        decoded = turn.decoded
         answer = self._router.answer(decoded.request, http.headers, turn.pinned_target(decoded.request.model))
         writer = ResponsesWriter(decoded)
-        writer.previous_id = turn.previous_id
         return await Delivery(http, RESPONSES, writer, answer, keep).run()
 
     async def _count_tokens(self, codec: Codec, http: web.BaseRequest) -> web.Response:
@@ -146,7 +143,7 @@ class Endpoints:
         return json_response({"object": "response.input_tokens", **count} if codec is RESPONSES else count)
 
     async def _compact(self, http: web.BaseRequest) -> web.Response:
-        _, decoded = self._resume(http, await read_body(http))
+        decoded = self._whole_request(http, RESPONSES, await read_body(http))
         result = await self._router.compact(decoded.request, http.headers)
         if isinstance(result, bytes):
             return web.Response(body=result, headers=JSON)

@@ -1,10 +1,9 @@
 """`fallback_client`: paths that the gateway does not serve go to one host, with the caller's own credential."""
 
-import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
-from yarl import URL
 
+from minicpm_runtime.errors import RequestFailedError
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
 from minicpm_runtime.gateway.proxy import read_body
 from minicpm_runtime.gateway.upstream_client import UpstreamClient
@@ -12,33 +11,23 @@ from minicpm_runtime.gateway.upstream_client import UpstreamClient
 HOP_BY_HOP = {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer", "upgrade"}
 FRAMING = {"content-encoding", "content-length", "transfer-encoding", "accept-encoding", "expect", "host"}
 NEVER_SENT = HOP_BY_HOP | FRAMING | {"cookie", "x-minicpm-key"}
-NEVER_RETURNED = HOP_BY_HOP | FRAMING | {"set-cookie", "access-control-allow-origin"}
+NEVER_RETURNED = HOP_BY_HOP | {"content-length", "transfer-encoding", "set-cookie", "access-control-allow-origin"}
 
 
 async def forward(http: web.BaseRequest, client: UpstreamClient, gateway_key: str) -> web.StreamResponse:
     sent = [(name, value) for name, value in http.headers.items() if name.lower() not in NEVER_SENT]
     headers = CIMultiDict((name, value) for name, value in sent if gateway_key not in value)
-    origin, asked = client.url.origin(), http.rel_url
-    url = URL.build(
-        scheme=origin.scheme,
-        authority=origin.raw_authority,
-        path=asked.raw_path,
-        query_string=asked.raw_query_string,
-        encoded=True,
-    )
     verdict = Verdict(LOOSEST, client)  # a config with any stricter route has no fallback_client
+    upstream = await client.send(http.method, http.rel_url, headers, await read_body(http), client.deadline(), verdict)
+    returned = [(name, value) for name, value in upstream.headers.items() if name.lower() not in NEVER_RETURNED]
+    response = web.StreamResponse(status=upstream.status, headers=returned)
     try:
-        upstream = await client.send(http.method, url, headers, await read_body(http), client.deadline(), verdict)
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise client.transport_failure(error).to_error() from None
-    async with upstream:
-        returned = [(name, value) for name, value in upstream.headers.items() if name.lower() not in NEVER_RETURNED]
-        response = web.StreamResponse(status=upstream.status, headers=returned)
         await response.prepare(http)
-        try:
-            async for piece in upstream.content.iter_any():
-                await response.write(piece)
-        except (aiohttp.ClientError, TimeoutError):
-            if http.transport:
-                http.transport.abort()  # a body that was cut off must not look whole
+        while piece := await upstream.read():
+            await response.write(piece)
+    except RequestFailedError:
+        if http.transport:
+            http.transport.abort()  # a body that was cut off must not look whole
+    finally:
+        upstream.release()
     return response

@@ -1,15 +1,16 @@
-"""Stored responses, in bounded memory. Continuing one writes its history into the request before that is decoded."""
+"""Stored responses, in bounded memory. Continuing one writes its history into the request."""
 
 from collections import OrderedDict
-from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
-from minicpm_runtime.errors import RequestFailedError
+from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.gateway import compaction
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, strictest
-from minicpm_runtime.gateway.protocols.parsing import FIELDS, NULL, parse
+from minicpm_runtime.gateway.protocols.codec import Decoded
+from minicpm_runtime.gateway.protocols.responses import RESPONSES
+from minicpm_runtime.gateway.protocols.responses.items import Item
 from minicpm_runtime.gateway.protocols.responses.writer import ResponsesWriter
 from minicpm_runtime.gateway.proxy import MAX_BODY_BYTES, too_large
 
@@ -21,7 +22,7 @@ ITEM_BYTES = 100
 class Stored(Struct):
     route: str
     target: str | None
-    history: list[bytes]  # input and output items since the first turn, shared with the responses before it
+    history: list[bytes]  # runs of items since the first turn, as JSON, shared with the responses before it
     output: dict[str, bytes]  # by item id
     response: bytes
     size: int
@@ -31,11 +32,8 @@ class Stored(Struct):
 class Turn(Struct):
     """A request with all its history written in."""
 
-    body: bytes
-    items: list[bytes]
-    store: bool
-    previous_id: str | None
-    conversation: str | None
+    decoded: Decoded
+    history: list[bytes]
     previous: Stored | None
     policy: Policy  # the strictest that any of its history has passed through
 
@@ -44,27 +42,15 @@ class Turn(Struct):
 
 
 class Identified(Struct):
-    type: Any = None
     id: str | None = None
-
-
-class Head(Struct):
-    input: str | list[Raw] = ""
-    store: bool | None = None
-    previous_response_id: str | None = None
-    conversation: str | Identified | None = None
-
-
-class References(Struct):
-    input: list[Identified]
 
 
 class Output(Struct):
     output: list[Raw] | None = None
 
 
-HEAD = msgspec.json.Decoder(Head)
-REFERENCES = msgspec.json.Decoder(References)
+ITEM = msgspec.json.Decoder(Item)
+ITEMS = msgspec.json.Decoder(list[Raw])
 IDENTIFIED = msgspec.json.Decoder(Identified)
 OUTPUT = msgspec.json.Decoder(Output)
 
@@ -77,49 +63,41 @@ class StoredResponses:
         self._owners: dict[str, Stored] = {}  # by the id of an output item
 
     def resume(self, body: bytes) -> Turn:
-        head = parse(HEAD, body)
-        previous_id, store = head.previous_response_id, head.store is not False
-        conversation = head.conversation.id if isinstance(head.conversation, Identified) else head.conversation
-        previous = (
-            self.get(previous_id, "previous_response_id") if previous_id else self._entries.get(conversation or "")
-        )
-        policy = previous.policy if previous else LOOSEST
-        has_references = isinstance(head.input, list) and (b'"item_reference"' in body or compaction.MARK in body)
-        if not (store or previous_id or has_references):
-            return Turn(body, [], store, previous_id, conversation, previous, policy)
-        if isinstance(head.input, str):
-            items = [msgspec.json.encode({"role": "user", "content": head.input})] if head.input else []
+        decoded = RESPONSES.decode_request(body)
+        previous_id, has_references = decoded.previous_id, decoded.upstream_state == "input"
+        if previous_id:
+            previous: Stored | None = self.get(previous_id, "previous_response_id")
         else:
-            items = [bytes(item) for item in head.input]
+            previous = self._entries.get(decoded.conversation or "")
+        policy = previous.policy if previous else LOOSEST
         if has_references:
-            found = [self._resolve(*pair) for pair in zip(parse(REFERENCES, body).input, items, strict=True)]
-            items, policy = [item for item, _ in found], strictest(policy, *(origin for _, origin in found))
+            found = [self._resolve(bytes(item)) for item in ITEMS.decode(decoded.fields["input"])]
+            history, policy = [item for item, _ in found], strictest(policy, *(origin for _, origin in found))
+        else:
+            history = _own_items(decoded) if decoded.store or previous_id else []
         if previous_id or has_references:
-            items = (previous.history if previous else []) + items
-            if sum(map(len, items)) > MAX_BODY_BYTES:
-                raise too_large()
-            fields = FIELDS.decode(body) | {"input": Raw(b"[%b]" % b",".join(items))}
-            fields.pop("previous_response_id", NULL)
-            body = msgspec.json.encode(fields)
-        return Turn(body, items, store, previous_id, conversation, previous, policy)
+            history = (previous.history if previous else []) + history
+            decoded = _with_input(decoded, history)
+        return Turn(decoded, history, previous, policy)
 
-    def _resolve(self, head: Identified, item: bytes) -> tuple[bytes, Policy]:
-        if head.type == "item_reference" and head.id and (owner := self._owners.get(head.id)):
-            return owner.output[head.id], owner.policy
-        return (head.type == "compaction" and compaction.expand(item)) or (item, LOOSEST)
+    def _resolve(self, raw: bytes) -> tuple[bytes, Policy]:
+        item = ITEM.decode(raw)
+        if item.type != "item_reference":
+            return (item.type == "compaction" and compaction.expand(raw)) or (raw, LOOSEST)
+        if item.id and (owner := self._owners.get(item.id)):
+            return owner.output[item.id], owner.policy
+        raise InvalidRequestError(f"input: no stored item has the id {item.id!r:.100}; send the item itself", "input")
 
     def keep(self, turn: Turn, writer: ResponsesWriter, target: str | None, policy: Policy) -> None:
         """`policy` is that of the route which answered, and so at least as strict as the turn's."""
-        route = writer.decoded.request.model
-        if turn.conversation:  # the upstream holds this history, so all there is to remember is which upstream
-            self._add(
-                turn.conversation, Stored(route, target, [], {}, b"", ENTRY_BYTES + len(turn.conversation), policy)
-            )
-        if not turn.store or writer.final is None:
+        route, conversation = turn.decoded.request.model, turn.decoded.conversation
+        if conversation:  # the upstream holds this history, so all there is to remember is which upstream
+            self._add(conversation, Stored(route, target, [], {}, b"", ENTRY_BYTES + len(conversation), policy))
+        if not turn.decoded.store or writer.final is None:
             return
         items = [msgspec.json.encode(item) for item in writer.output or OUTPUT.decode(writer.final).output or ()]
         by_id = {item_id: item for item in items if (item_id := IDENTIFIED.decode(item).id)}
-        history = turn.items + items
+        history = turn.history + items
         size = ENTRY_BYTES + len(writer.final) + sum(map(len, history)) + ITEM_BYTES * len(history)
         self._add(writer.id, Stored(route, target, history, by_id, writer.final, size, policy))
 
@@ -145,3 +123,20 @@ class StoredResponses:
         self._bytes += entry.size
         while self._bytes > self._max_bytes:
             self.remove(next(iter(self._entries)))
+
+
+def _own_items(decoded: Decoded) -> list[bytes]:
+    given = bytes(decoded.fields.get("input", b'""'))
+    if not (inner := given[1:-1]) or (given.startswith(b"[") and inner.isspace()):
+        return []
+    return [inner if given.startswith(b"[") else b'{"role":"user","content":%b}' % given]
+
+
+def _with_input(decoded: Decoded, history: list[bytes]) -> Decoded:
+    if sum(map(len, history)) > MAX_BODY_BYTES:
+        raise too_large()
+    fields = decoded.fields | {"input": Raw(b"[%b]" % b",".join(history))}
+    fields.pop("previous_response_id", None)
+    whole = RESPONSES.decode_request(msgspec.json.encode(fields))
+    whole.previous_id = decoded.previous_id
+    return whole

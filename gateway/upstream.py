@@ -6,36 +6,37 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import TypeVar
 
-import aiohttp
 import msgspec
 from msgspec import Struct
+from yarl import URL
 
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Event, Failed, UpstreamReply, Verbatim
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config_tables import TargetSettings
+from minicpm_runtime.gateway.exchange import TIMED_OUT, HttpResponse
 from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
 from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.protocols.messages import MESSAGES
 from minicpm_runtime.gateway.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, Reader
-from minicpm_runtime.gateway.protocols.responses import RESPONSES
 from minicpm_runtime.gateway.reliability import Breaker, is_transient, retry_wait
-from minicpm_runtime.gateway.upstream_client import TIMED_OUT, UpstreamClient, read_body, read_refusal
+from minicpm_runtime.gateway.upstream_client import UpstreamClient, read_body, read_refusal
 
 __all__ = ["Upstream", "UpstreamClient"]
 
 LINGER_SECONDS = 0.1
 COUNTED_FIELDS = {
-    MESSAGES.format: ("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config"),
-    RESPONSES.format: ("model", "input", "instructions", "conversation", "tools", "tool_choice", "text", "reasoning"),
+    "count_tokens": ("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config"),
+    "input_tokens": ("model", "input", "instructions", "conversation", "tools", "tool_choice", "text", "reasoning"),
 }
 
 T = TypeVar("T")
 
 
 class Outgoing(Struct):
-    body: JsonObject
+    url: URL
+    body: bytes
     headers: Mapping[str, str]
     dropped: list[str]
     replayed: bool
@@ -46,7 +47,7 @@ class Outgoing(Struct):
 class Opened(Struct):
     """A reply that has got as far as its first output."""
 
-    response: aiohttp.ClientResponse
+    response: HttpResponse
     reader: Reader
     verbatim: bool
     first: list[Event]
@@ -60,7 +61,7 @@ class Upstream:
     def __init__(self, client: UpstreamClient, settings: TargetSettings) -> None:
         self.client = client
         self.settings = settings
-        self.counts_tokens = client.codec.format in COUNTED_FIELDS
+        self.counts_tokens = client.codec is not CHAT
         self._breaker = Breaker()
 
     @property
@@ -78,8 +79,7 @@ class Upstream:
         except MiniCPMError as error:
             yield [Failed.from_error(error)]
             return
-        self._complete_body(outgoing.body)
-        opened = await self._call(outgoing, "", lambda response: self._open(response, request, outgoing))
+        opened = await self._call(outgoing, lambda response: self._open(response, request, outgoing))
         if isinstance(opened, Failed):
             yield [opened]
             return
@@ -88,10 +88,10 @@ class Upstream:
             while reader.end is None:
                 yield batch
                 batch = await self._next_batch(opened.response, reader, opened.verbatim)
-        except (aiohttp.ClientError, TimeoutError) as error:
-            batch, reader.end = [], self.client.transport_failure(error)
+        except MiniCPMError as error:
+            batch, reader.end = [], Failed.from_error(error)
         finally:
-            opened.response.release()  # closes the connection if the reply is unfinished, which stops the work
+            opened.response.release()
         if not isinstance(reader.end, Failed):
             self._breaker.succeeded()
             yield [*batch, reader.end]
@@ -103,18 +103,14 @@ class Upstream:
 
     def preview(self, request: Request, verdict: Verdict) -> msgspec.Raw:
         outgoing = self._outgoing(request, verdict)
-        self._complete_body(outgoing.body)
-        body = msgspec.json.encode(outgoing.body)
-        self.client.check(verdict, outgoing.headers, body)
-        return msgspec.Raw(body)
+        self.client.check(verdict, outgoing.headers, outgoing.body)
+        return msgspec.Raw(outgoing.body)
 
     async def count_tokens(self, request: Request, verdict: Verdict | None = None) -> int:
         if not self.counts_tokens:
             raise InvalidRequestError("An OpenAI Chat upstream cannot count tokens", "model")
-        outgoing = self._outgoing(request, verdict)
-        counted = COUNTED_FIELDS[self.client.codec.format]
-        outgoing.body = {name: value for name, value in outgoing.body.items() if name in counted}
-        body = await self._ask(outgoing, "count_tokens" if self.client.codec is MESSAGES else "input_tokens")
+        endpoint = "count_tokens" if self.client.codec is MESSAGES else "input_tokens"
+        body = await self._ask(self._outgoing(request, verdict, endpoint))
         try:
             return msgspec.json.decode(body, type=TokenCount).input_tokens
         except ValueError:
@@ -122,15 +118,15 @@ class Upstream:
 
     async def compact(self, request: Request, verdict: Verdict | None = None) -> bytes:
         """For a Responses upstream. What it returns is sealed, so it is passed on as it is."""
-        return await self._ask(self._outgoing(request, verdict), "compact")
+        return await self._ask(self._outgoing(request, verdict, "compact"))
 
-    async def _ask(self, outgoing: Outgoing, endpoint: str) -> bytes:
-        body = await self._call(outgoing, endpoint, read_body)
+    async def _ask(self, outgoing: Outgoing) -> bytes:
+        body = await self._call(outgoing, read_body)
         if isinstance(body, Failed):
             raise body.to_error()
         return self.client.without_keys(body)
 
-    def _outgoing(self, request: Request, verdict: Verdict | None) -> Outgoing:
+    def _outgoing(self, request: Request, verdict: Verdict | None, endpoint: str = "") -> Outgoing:
         """The caller's own body goes only for the very request decoded from it, so no edit can be bypassed."""
         if verdict and verdict.request is not request:
             raise PolicyError("The policy cleared another request than this one.")
@@ -141,38 +137,36 @@ class Upstream:
         else:
             body = codec.encode_request(request, self.client.settings.trusted, dropped)
         body["model"] = self.settings.id
+        url = self.client.url
+        if endpoint:
+            url = url.with_path(f"{url.raw_path}/{endpoint}", encoded=True, keep_query=True)
+        else:
+            self._apply_settings(body)
+        if endpoint in COUNTED_FIELDS:
+            body = {name: value for name, value in body.items() if name in COUNTED_FIELDS[endpoint]}
         headers = self.client.headers_for(caller, verdict is not None and verdict.redacted)
-        return Outgoing(body, headers, dropped, replayed, self.client.deadline(), verdict)
+        return Outgoing(url, msgspec.json.encode(body), headers, dropped, replayed, self.client.deadline(), verdict)
 
-    def _complete_body(self, body: JsonObject) -> None:
-        codec, effort = self.client.codec, self.settings.reasoning_effort
+    def _apply_settings(self, body: JsonObject) -> None:
+        codec = self.client.codec
         if codec is CHAT and self.client.settings.use_legacy_max_tokens and "max_completion_tokens" in body:
             body["max_tokens"] = body.pop("max_completion_tokens")
-        for name, value in (*self.settings.extra_body.items(), *codec.required_fields.items()):
-            body.setdefault(name, value)
-        if effort and codec is CHAT:
-            body["reasoning_effort"] = effort
-        elif effort:
-            given = msgspec.json.decode(msgspec.json.encode(body.get("reasoning")))
-            body["reasoning"] = {**(given or {}), "effort": effort}
+        codec.apply_settings(body, self.settings.extra_body, self.settings.reasoning_effort)
 
-    async def _call(
-        self, outgoing: Outgoing, endpoint: str, read: Callable[[aiohttp.ClientResponse], Awaitable[T | Failed]]
-    ) -> T | Failed:
+    async def _call(self, outgoing: Outgoing, read: Callable[[HttpResponse], Awaitable[T | Failed]]) -> T | Failed:
         client, breaker = self.client, self._breaker
         retries = client.settings.max_retries if self.healthy else 0
         breaker.begin(time.monotonic())
-        body = msgspec.json.encode(outgoing.body)
         attempt = 0
         while True:
-            result = await self._attempt(outgoing, endpoint, body, read)
+            result = await self._attempt(outgoing, read)
             if not isinstance(result, Failed):
                 if not isinstance(result, Opened):  # which may yet break off
                     breaker.succeeded()
                 if attempt:
                     client.metrics.retry_recovered()
                 return result
-            if attempt == retries or result is TIMED_OUT or not is_transient(result.status):
+            if attempt == retries or result.code == TIMED_OUT or not is_transient(result.status):
                 break
             wait = retry_wait(attempt, result.retry_after)
             if outgoing.deadline is not None and time.monotonic() + wait >= outgoing.deadline:
@@ -188,19 +182,14 @@ class Upstream:
     async def _attempt(
         self,
         outgoing: Outgoing,
-        endpoint: str,
-        body: bytes,
-        read: Callable[[aiohttp.ClientResponse], Awaitable[T | Failed]],
+        read: Callable[[HttpResponse], Awaitable[T | Failed]],
     ) -> T | Failed:
-        url = self.client.url
-        if endpoint:
-            url = url.with_path(f"{url.raw_path}/{endpoint}", encoded=True, keep_query=True)
         response = result = None
         try:
-            response = await self.client.send("POST", url, outgoing.headers, body, outgoing.deadline, outgoing.verdict)
+            response = await self.client.send(
+                "POST", outgoing.url, outgoing.headers, outgoing.body, outgoing.deadline, outgoing.verdict
+            )
             result = await (read(response) if response.status < 300 else read_refusal(response))
-        except (aiohttp.ClientError, TimeoutError) as error:
-            return self.client.transport_failure(error)
         except MiniCPMError as error:
             return Failed.from_error(error)
         finally:
@@ -208,7 +197,7 @@ class Upstream:
                 response.release()
         return result
 
-    async def _open(self, response: aiohttp.ClientResponse, request: Request, outgoing: Outgoing) -> Opened | Failed:
+    async def _open(self, response: HttpResponse, request: Request, outgoing: Outgoing) -> Opened | Failed:
         reader = self.client.codec.reader(request)
         content_type = response.headers.get("content-type", "")
         streamed = "event-stream" in content_type or (request.stream and "/json" not in content_type)
@@ -225,12 +214,12 @@ class Upstream:
         return Opened(response, reader, verbatim, [head, *batch])
 
     async def _next_batch(
-        self, response: aiohttp.ClientResponse, reader: Reader, verbatim: bool, opening: bool = False
+        self, response: HttpResponse, reader: Reader, verbatim: bool, opening: bool = False
     ) -> list[Event]:
         """A stream's opening frames are held until output follows, so that another target can still take over."""
         held = bytearray()
         while True:
-            batch = reader.feed(self.client.without_keys(await response.content.readany()))
+            batch = reader.feed(self.client.without_keys(await response.read()))
             if verbatim:
                 held += reader.verbatim()
             if len(held) > MAX_REPLY_BYTES:
@@ -239,9 +228,9 @@ class Upstream:
                 break
         if held:
             batch.append(Verbatim(bytes(held)))
-        if reader.end and not response.content.is_eof():
+        if reader.end and not response.ended:
             # The last frame often arrives just ahead of the body's end, without which the connection is not reused.
-            with suppress(aiohttp.ClientError, TimeoutError):
+            with suppress(MiniCPMError, TimeoutError):
                 async with asyncio.timeout(LINGER_SECONDS):
-                    await response.content.wait_eof()
+                    await response.wait_for_end()
         return batch

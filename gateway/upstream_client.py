@@ -1,19 +1,19 @@
 """One upstream server: its address, credentials and pooled connections. `send` is the only way out of the process."""
 
-import math
 import re
 import time
 from collections.abc import Mapping
 from urllib.request import getproxies, proxy_bypass
 
-import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.events import Failed
 from minicpm_runtime.gateway.caller import Caller
 from minicpm_runtime.gateway.config_tables import ClientSettings
+from minicpm_runtime.gateway.connections import Connections
+from minicpm_runtime.gateway.exchange import HttpResponse
 from minicpm_runtime.gateway.metrics import Metrics
 from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
 from minicpm_runtime.gateway.protocols.failures import read_error_body
@@ -23,7 +23,6 @@ from minicpm_runtime.gateway.protocols.registry import CODECS
 from minicpm_runtime.gateway.proxy import is_loopback
 from minicpm_runtime.gateway.reliability import read_retry_after
 
-CONNECT_SECONDS = 10
 ENDPOINTS = {"openai_chat": "/chat/completions", "openai_responses": "/responses", "anthropic_messages": "/v1/messages"}
 OPENAI_SUFFIX = re.compile(r"(/chat/completions|/responses)?/*$")
 ANTHROPIC_SUFFIX = re.compile(r"(/v1(/messages)?)?/*$")
@@ -43,9 +42,6 @@ MASK = "[redacted]"
 # Local servers take any word for a key ("none", "ollama"), and a model may well write that word.
 SHORTEST_KEY_IN_ERRORS = 6
 SHORTEST_KEY_IN_REPLIES = 16
-
-NO_DEADLINE = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
-TIMED_OUT = Failed(504, "upstream_timeout", "The upstream did not finish within its timeout_ms")
 
 
 class UpstreamClient:
@@ -67,8 +63,7 @@ class UpstreamClient:
         secrets = [key, base.password, *(value for name, value in named if SECRET_HEADER.search(name))]
         self._secrets = [secret.removeprefix("Bearer ") for secret in secrets if secret]
         self._long_secrets = [secret.encode() for secret in self._secrets if len(secret) >= SHORTEST_KEY_IN_REPLIES]
-        self._proxy = None if settings.trusted else _proxy_for(base)
-        self._session: aiohttp.ClientSession | None = None
+        self._connections = Connections(self.url, None if settings.trusted else _proxy_for(base))
 
     async def send(
         self,
@@ -78,27 +73,12 @@ class UpstreamClient:
         body: bytes,
         deadline: float | None,
         verdict: Verdict | None,
-    ) -> aiohttp.ClientResponse:
-        """The deadline, on the monotonic clock, covers reading the response too. Redirects are never followed."""
+    ) -> HttpResponse:
+        """Of `url`, only the path and query count. The deadline, on the monotonic clock, covers the response too."""
         self.check(verdict, headers, body)
-        if self._session is None:
-            connector = aiohttp.TCPConnector(limit=0)  # the front door limits requests in flight
-            self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
-        timeout = NO_DEADLINE
-        if deadline is not None:
-            left = max(deadline - time.monotonic(), 0.001)
-            timeout = aiohttp.ClientTimeout(total=left, sock_connect=CONNECT_SECONDS, ceil_threshold=math.inf)
         try:
-            response = await self._session.request(
-                method,
-                url,
-                headers=headers,
-                data=body or None,
-                timeout=timeout,
-                allow_redirects=False,
-                proxy=self._proxy,
-            )
-        except (aiohttp.ClientError, TimeoutError):
+            response = await self._connections.request(method, url.raw_path_qs, headers, body, deadline)
+        except RequestFailedError:
             self.metrics.upstream_attempt(None)
             raise
         self.metrics.upstream_attempt(response.status)
@@ -115,9 +95,7 @@ class UpstreamClient:
             verdict.inspect(body, {name: value for name, value in callers.items() if name not in CREDENTIALS})
 
     async def close(self) -> None:
-        session, self._session = self._session, None
-        if session:
-            await session.close()
+        self._connections.close()
 
     def deadline(self) -> float | None:
         return None if self.settings.timeout_ms is None else time.monotonic() + self.settings.timeout_ms / 1000
@@ -149,7 +127,7 @@ class UpstreamClient:
             forwarded["anthropic-beta"] = oauth
         return forwarded
 
-    def returned_headers(self, response: aiohttp.ClientResponse) -> dict[str, str]:
+    def returned_headers(self, response: HttpResponse) -> dict[str, str]:
         return {
             name: self._masked(value, self._secrets)
             for given, value in response.headers.items()
@@ -176,26 +154,18 @@ class UpstreamClient:
                 text = text.replace(secret, MASK)
         return text
 
-    def transport_failure(self, error: Exception) -> Failed:
-        """Only the kind of error is named: aiohttp's own text holds the URL, and with it any key in the query."""
-        if not isinstance(error, aiohttp.ClientError):
-            return TIMED_OUT
-        cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
-        where = self.url.host_port_subcomponent
-        return Failed(502, "upstream_error", f"The connection to the upstream {where} failed: {type(cause).__name__}")
 
-
-async def read_body(response: aiohttp.ClientResponse) -> bytes:
+async def read_body(response: HttpResponse) -> bytes:
     pieces, size = [], 0
-    while not response.content.at_eof():
-        pieces.append(await response.content.readany())
-        size += len(pieces[-1])
+    while piece := await response.read():
+        pieces.append(piece)
+        size += len(piece)
         if size > MAX_REPLY_BYTES:
             raise TOO_LARGE.to_error()
     return b"".join(pieces)
 
 
-async def read_refusal(response: aiohttp.ClientResponse) -> Failed:
+async def read_refusal(response: HttpResponse) -> Failed:
     if response.status < 400:
         return Failed(502, "upstream_error", "The upstream redirects, which is never followed: correct its base_url")
     failure = read_error_body(response.status, await read_body(response))
@@ -203,8 +173,7 @@ async def read_refusal(response: aiohttp.ClientResponse) -> Failed:
     return failure
 
 
-def _proxy_for(url: URL) -> str | None:
-    """Looked up once: aiohttp's `trust_env` does it in a thread on every request, and reads ~/.netrc too."""
+def _proxy_for(url: URL) -> URL | None:
     host = url.host or ""
     proxy = None if is_loopback(host) or proxy_bypass(host) else getproxies().get(url.scheme)
-    return proxy and (proxy if "://" in proxy else f"http://{proxy}")
+    return URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None

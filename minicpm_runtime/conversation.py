@@ -8,7 +8,7 @@ JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 
 
-class Text(Struct, tag=True):
+class Text(Struct, tag=True, gc=False):
     text: str
 
 
@@ -24,7 +24,7 @@ class Media(Struct, tag=True):
     filename: str | None = None
 
 
-class ToolCall(Struct, tag=True):
+class ToolCall(Struct, tag=True, gc=False):
     id: str
     name: str
     arguments: str  # JSON text, or the raw input of a freeform tool
@@ -32,7 +32,7 @@ class ToolCall(Struct, tag=True):
     freeform: bool = False
 
 
-class ToolResult(Struct, tag=True):
+class ToolResult(Struct, tag=True, gc=False):
     call_id: str
     parts: list[Text | Media]
     is_error: bool = False
@@ -41,7 +41,7 @@ class ToolResult(Struct, tag=True):
 Part = Text | Reasoning | Media | ToolCall | ToolResult
 
 
-class Message(Struct):
+class Message(Struct, gc=False):
     role: Role
     parts: list[Part]
 

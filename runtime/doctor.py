@@ -8,11 +8,11 @@ from functools import partial
 from importlib import resources
 from typing import Literal, NamedTuple
 
-import aiohttp
 import msgspec
 
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.gateway.config_tables import ClientSettings
+from minicpm_runtime.gateway.exchange import TIMED_OUT
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
 from minicpm_runtime.gateway.upstream_client import ENDPOINTS, UpstreamClient
 from minicpm_runtime.runtime.home import api_key, home
@@ -121,13 +121,13 @@ async def ask_for_models(client: UpstreamClient) -> int:
     root = client.url.raw_path.removesuffix(ENDPOINTS[client.settings.format])
     path = root + ("/v1/models" if client.settings.anthropic else "/models")
     url = client.url.with_path(path, encoded=True, keep_query=True)
+    deadline = time.monotonic() + UPSTREAM_SECONDS
     try:
-        async with await client.send(
-            "GET", url, client.headers_for(None), b"", time.monotonic() + UPSTREAM_SECONDS, Verdict(LOOSEST, client)
-        ) as reply:
-            return reply.status
-    except (aiohttp.ClientError, TimeoutError) as error:
-        cause = client.transport_failure(error).message if isinstance(error, aiohttp.ClientError) else "No answer came"
+        reply = await client.send("GET", url, client.headers_for(None), b"", deadline, Verdict(LOOSEST, client))
+        reply.release()
+        return reply.status
+    except MiniCPMError as error:
+        cause = "No answer came" if error.code == TIMED_OUT else error
         raise MiniCPMError(f"{cause}. Check base_url, and that the server is up.") from None
     finally:
         await client.close()

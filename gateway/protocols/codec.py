@@ -23,6 +23,9 @@ class Decoded(Struct):
     dropped: list[str]  # what the neutral form has no place for
     upstream_state: str | None = None  # a field that refers to history which only an upstream holds
     stream_usage: bool = True
+    store: bool = False
+    previous_id: str | None = None
+    conversation: str | None = None
 
 
 class Writer(ABC):
@@ -60,6 +63,16 @@ class Codec:
     writer: Callable[[Decoded], Writer]
     reader: Callable[[Request], Reader]
     required_fields: Mapping[str, object]  # with the value to send when nobody gave one
+
+    def apply_settings(self, body: JsonObject, defaults: JsonObject, effort: str | None) -> None:
+        """A target's `extra_body` and `reasoning_effort`."""
+        for name, value in (*defaults.items(), *self.required_fields.items()):
+            body.setdefault(name, value)
+        if effort and self.format == "openai_chat":
+            body["reasoning_effort"] = effort
+        elif effort:
+            given = msgspec.json.decode(msgspec.json.encode(body.get("reasoning")))
+            body["reasoning"] = {**(given or {}), "effort": effort}
 
 
 def random_id() -> str:

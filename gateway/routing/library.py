@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from minicpm_runtime.conversation import JsonObject, Request
+from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.events import Event
 from minicpm_runtime.gateway.config import Config, load_config, parse_config
 from minicpm_runtime.gateway.config_tables import Format, TargetSettings
@@ -54,17 +55,16 @@ async def open_router(
 
 
 def read_request(body: JsonObject, format: Format = "openai_chat") -> Request:
-    return CODECS[format].decode_request(msgspec.json.encode(body)).request
+    decoded = CODECS[format].decode_request(msgspec.json.encode(body))
+    if field := "previous_response_id" if decoded.previous_id else decoded.upstream_state:
+        raise InvalidRequestError(f"{field}: refers to history that is kept elsewhere; give the history itself", field)
+    return decoded.request
 
 
 def write_request(target: TargetSettings, request: Request, format: Format = "openai_chat") -> JsonObject:
     codec = CODECS[format]
-    body = {
-        **codec.required_fields,
-        **target.extra_body,
-        **codec.encode_request(request, False, []),
-        "model": target.id,
-    }
+    body = codec.encode_request(request, False, []) | {"model": target.id}
+    codec.apply_settings(body, target.extra_body, target.reasoning_effort)
     return msgspec.json.decode(msgspec.json.encode(body), type=JsonObject)
 
 

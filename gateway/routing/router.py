@@ -62,7 +62,9 @@ class Router:
         audit = AuditLog(audit_log) if audit_log and config.policies else None
         self._gate = Gate(config, targets, audit, redactor or build_redactor(config))
         log = RoutingLog(routing_log) if routing_log else None
-        self._fleet = Fleet(targets, config.targets, self.metrics, log, self._gate, Counter())
+        clients = {name for name, client in config.clients.items() if client.format == "openai_responses"}
+        responses_upstreams = {name for name, target in config.targets.items() if target.llm_client in clients}
+        self._fleet = Fleet(targets, config.targets, self.metrics, log, self._gate, Counter(), responses_upstreams)
         self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     def answer(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS, pinned: str | None = None) -> Answer:
@@ -91,7 +93,9 @@ class Router:
     async def count_tokens(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS) -> int:
         """By the first target that can count, local ones and then the caller's protocol first. No judge runs."""
         run = Run(self._fleet, self._decider.route(request.model), Session(headers))
-        for name in sorted(run.route.counting_targets(request), key=self._counting_order):
+        for name in sorted(
+            run.able_to_continue(run.route.counting_targets(request), request), key=self._counting_order
+        ):
             if getattr(self._fleet.targets[name], "counts_tokens", True):
                 return await self._gate.count_tokens(run, name, request)
         raise InvalidRequestError(f"model {run.route.id!r} has no target that counts tokens", "model")
@@ -100,9 +104,10 @@ class Router:
         """A Responses upstream's own reply, or else a local model's work. Under a policy it is always the latter."""
         run = Run(self._fleet, self._decider.route(request.model), Session(headers))
         route, settings = run.route, self.config.targets
-        local = route.local_targets or [name for name in route.reachable_targets if settings[name].local]
-        for name in () if route.data_policy else route.reachable_targets:
-            if not settings[name].local and self.config.clients[settings[name].llm_client].format == "openai_responses":
+        able = run.able_to_continue(route.reachable_targets, request)
+        local = route.local_targets or [name for name in able if settings[name].local]
+        for name in () if route.data_policy else able:
+            if name in self._fleet.responses_upstreams:
                 return await self._gate.compact(run, name, request)
         if not local:
             raise InvalidRequestError(f"model {route.id!r} has no local or Responses model to compact with", "model")
@@ -187,6 +192,7 @@ class Router:
 
     async def _decide(self, run: Run, request: Request, pinned: str | None) -> Decision:
         metrics, route, algorithm, outcome = self.metrics, run.route, run.route.algorithm, "error"
+        run.check_history(request)
         # A stored response never widens a route: only the route's own targets can be pinned.
         if pinned and route.follows_stored_response and pinned in route.reachable_targets:
             return Decision((pinned,), "continues a stored response", request)

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from minicpm_runtime.conversation import Request
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Delta, Event, Failed, Finished, Prefill, Usage
+from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config_tables import TargetSettings
 from minicpm_runtime.gateway.metrics import Metrics
 from minicpm_runtime.gateway.policy.gate import Gate, Purpose
@@ -41,6 +42,7 @@ class Fleet(Struct):
     log: RoutingLog | None
     gate: Gate
     answering: Counter[str]  # by target
+    responses_upstreams: set[str]
 
 
 class Run(Surroundings):
@@ -78,15 +80,45 @@ class Run(Surroundings):
     def living(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if self.fleet.targets[name].healthy]
 
+    def able_to_continue(self, names: Sequence[str], request: Request) -> Sequence[str]:
+        """History that an upstream holds is reached only by the caller's own body, sent there unedited."""
+        caller = current_caller.get()
+        if caller is None or not (field := caller.decoded.upstream_state):
+            return names
+        if self.route.data_policy:
+            why = "which a route with a data policy cannot see"
+        elif request is caller.decoded.request and (able := [name for name in names if self._passes_through(name)]):
+            return able
+        else:
+            why = "and this request would not pass through to a Responses upstream unedited"
+        raise InvalidRequestError(
+            f"{field}: refers to history that an upstream holds, {why}; send the history itself", field
+        )
+
+    def check_history(self, request: Request) -> None:
+        """Before any judge is paid."""
+        if (caller := current_caller.get()) and caller.decoded.upstream_state:
+            self.able_to_continue(self.route.reachable_targets, request)
+
+    def _passes_through(self, name: str) -> bool:
+        return name in self.fleet.responses_upstreams and not self.fleet.settings[name].system_prompt
+
     async def batches(
         self, names: Sequence[str], request: Request, consulting: Call | None = None
     ) -> AsyncGenerator[list[Event], None]:
         """The events of exactly one of these targets."""
+        judging = consulting is not None and consulting.judge
+        try:
+            names = names if judging else self.able_to_continue(names, request)
+        except InvalidRequestError as error:
+            self.target = names[0]
+            yield [Failed.from_error(error)]
+            return
         candidates = self._candidates(names) if len(names) > 1 else names
         for name in candidates:
             self.target, last = name, name == candidates[-1]
             settings, started = self.fleet.settings[name], perf_counter()
-            prompt = None if consulting and consulting.judge else settings.system_prompt
+            prompt = None if judging else settings.system_prompt
             # While nobody reads along, even a late failure leaves room for the next target.
             whole = not last and (consulting is not None or not request.stream)
             held: list[list[Event]] = []

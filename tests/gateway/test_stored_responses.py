@@ -50,9 +50,41 @@ async def test_an_item_reference_brings_back_its_item(gateway, local):
     ],
 )
 @pytest.mark.parametrize("served", ["local", CHAT])
-async def test_history_that_we_lack_is_refused(gateway, served, fields, param):
-    reply = await gateway.post(RESPONSES, greeting(RESPONSES, served) | fields)
+@pytest.mark.parametrize("path", ["", "/input_tokens", "/compact"])
+async def test_history_that_we_lack_is_refused_before_any_call(gateway, upstream, local, served, fields, param, path):
+    reply = await gateway.send("POST", f"/v1/responses{path}", json=greeting(RESPONSES, served) | fields)
     assert (reply.status, reply.json["error"]["param"]) == (400, param)
+    assert not upstream.received and not local.requests
+
+
+async def test_only_an_unedited_request_to_a_responses_upstream_continues_its_conversation(upstream):
+    routes = f"""
+        [routes.any]
+        id = "any"
+        type = "random"
+        targets = {json.dumps(FORMATS)}
+        seed = 1
+        [routes.edits]
+        id = "edits"
+        type = "plan_execute"
+        capable_target = "{RESPONSES}"
+        efficient_target = "{RESPONSES}"
+    """
+    async with running_gateway(upstream_config(upstream.url) + routes) as gateway:
+        for number in range(6):
+            assert (await gateway.post(RESPONSES, greeting(RESPONSES, "any", conversation=f"c{number}"))).status == 200
+        assert (await gateway.post(RESPONSES, greeting(RESPONSES, "edits", conversation={"id": "c"}))).status == 400
+    assert [request.path for request in upstream.received] == ["/v1/responses"] * 6
+
+
+@pytest.mark.parametrize("nothing_new", [{}, {"input": ""}, {"input": []}])
+async def test_a_response_can_be_continued_with_no_input_or_a_bare_id(gateway, local, nothing_new):
+    first = (await gateway.post(RESPONSES, greeting(RESPONSES, words=[{"role": "user", "content": "plum"}]))).json
+    second = await gateway.post(RESPONSES, {"model": "local", "previous_response_id": first["id"], **nothing_new})
+    assert second.json["previous_response_id"] == first["id"]
+    await gateway.post(RESPONSES, greeting(RESPONSES, words=[{"id": first["output"][0]["id"]}]))
+    said = [[message.parts[0].text for message in request.messages] for request in local.requests[1:]]
+    assert said == [["plum", "ok"], ["ok"]]
 
 
 async def test_a_responses_upstream_keeps_its_own_conversations_and_compacts(gateway, upstream):
@@ -92,7 +124,7 @@ def test_the_least_recently_used_response_makes_room():
 
     def add():
         turn = store.resume(json.dumps({"model": "m", "input": "x" * 10_000}).encode())
-        writer = CODEC.writer(CODEC.decode_request(turn.body))
+        writer = CODEC.writer(turn.decoded)
         writer.whole(Reply([Text("ok")], Finished("stop", Usage())))
         store.keep(turn, writer, None, "cloud_allowed")
         return writer.id

@@ -106,9 +106,11 @@ async def test_nothing_is_sent_without_a_verdict_for_that_request_and_client(clo
 
 
 def test_the_gateway_has_one_way_out():
-    sources = Path(upstream_client.__file__).parent.rglob("*.py")
+    root = Path(upstream_client.__file__).parent
+    sources = {str(path.relative_to(root)): path.read_text() for path in root.rglob("*.py")}
     ways_out = (
         "ClientSession",
+        "create_connection",
         "aiohttp.request",
         "urlopen",
         "httpx",
@@ -116,7 +118,8 @@ def test_the_gateway_has_one_way_out():
         "open_connection",
         "http.client",
     )
-    assert [path.name for path in sources if any(way in path.read_text() for way in ways_out)] == ["upstream_client.py"]
+    assert [name for name, text in sources.items() if any(way in text for way in ways_out)] == ["connections.py"]
+    assert [name for name, text in sources.items() if " Connections(" in text] == ["upstream_client.py"]
 
 
 def test_a_host_that_makes_its_own_calls_gets_no_policy_route():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.errors import ConfigError, InvalidRequestError
 from minicpm_runtime.gateway.routing.library import (
     Decider,
     collect,
@@ -26,6 +26,13 @@ def test_the_host_makes_the_judges_call_and_gets_each_attempt_prepared():
     assert first == {"model": "strong", "seed": 1, "messages": [system("Big."), user("hi")]}
     assert second == {"model": "weak", "messages": [user("hi")]}
     assert plan.rationale == "strong: SUP-1, p_solve 0 below 0.5" and plan.reply is None
+
+
+def test_a_written_request_has_the_targets_effort_and_a_read_one_its_whole_history():
+    config = parse_config(config_text(STAGE, weak='reasoning_effort = "low"'))
+    assert write_request(*Decider(config).decide(REQUEST).attempts[0])["reasoning_effort"] == "low"
+    with pytest.raises(InvalidRequestError, match="previous_response_id"):
+        read_request({"model": "r", "input": "Which word?", "previous_response_id": "resp_1"}, "openai_responses")
 
 
 def test_a_host_call_that_raises_is_a_failed_judge():

@@ -180,12 +180,13 @@ class MockUpstream:
     received: list[Received] = field(default_factory=list)
     abandoned: asyncio.Event = field(default_factory=asyncio.Event)
     url: str = ""
+    tls: object = None
 
     async def __aenter__(self):
         self._runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=self.tls).start()
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self._runner.addresses[0][1]}"
         return self
 
     async def __aexit__(self, *error):

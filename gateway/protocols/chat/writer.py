@@ -29,7 +29,7 @@ REASONS: dict[FinishReason, str] = {
     "repetition": "length",
     "refusal": "content_filter",
 }
-NO_CHOICES = re.compile(rb'"choices": ?\[\]')
+NO_CHOICES = re.compile(rb'\[\](?:(?<="choices":\[\])|(?<="choices": \[\]))')  # begins with what is rare, for speed
 
 
 class ChatWriter(Writer):

@@ -38,6 +38,8 @@ from minicpm_runtime.gateway.protocols.responses.items import Content, Item, Wir
 
 LOGPROBS = "message.output_text.logprobs"
 HONOURED_INCLUDES = (LOGPROBS, "reasoning.encrypted_content")
+MODEL_ITEMS = {"message", "reasoning", "function_call", "custom_tool_call"}
+TOOL_OUTPUTS = {"function_call_output", "custom_tool_call_output"}
 
 
 class ToolChoice(Struct):
@@ -70,6 +72,10 @@ class ReasoningSettings(Struct):
     effort: str | None = None
 
 
+class Conversation(Struct):
+    id: str
+
+
 class Body(Struct):
     model: str
     input: str | list[Item] = ""
@@ -94,7 +100,7 @@ class Body(Struct):
     metadata: JsonObject | None = None
     background: bool | None = None
     previous_response_id: str | None = None
-    conversation: str | JsonObject | None = None
+    conversation: str | Conversation | None = None
     prompt: Any = None
 
 
@@ -103,7 +109,7 @@ KNOWN = frozenset(Body.__struct_fields__)
 
 
 def decode_request(data: bytes) -> Decoded:
-    """Stored history must already be written into `input`."""
+    """History that the body only refers to is not in the request, and the result says where it is."""
     body, fields = parse(BODY, data), parse(FIELDS, data)
     if body.background:
         raise InvalidRequestError("background: responses cannot run in the background; stream instead", "background")
@@ -113,15 +119,14 @@ def decode_request(data: bytes) -> Decoded:
     assert isinstance(items, list)
     messages = [Message("system", [Text(body.instructions)])] if body.instructions else []
     tools = list(body.tools or ())
-    for item in items:
-        _add_item(messages, tools, item, dropped)
-    state = "conversation" if body.conversation else "prompt" if body.prompt else None
-    if any(item.type == "compaction" for item in items):
+    conversation = body.conversation.id if isinstance(body.conversation, Conversation) else body.conversation
+    state = "conversation" if conversation else "prompt" if body.prompt else None
+    if _add_items(messages, tools, items, dropped):
         state = "input"
     effort = body.reasoning.effort if body.reasoning else None
     request = Request(
         body.model,
-        arrange(messages, "input") if messages or not state else [],
+        arrange(messages, "input") if messages or not (state or body.previous_response_id) else [],
         parallel_tool_calls=body.parallel_tool_calls is not False,
         output_format=_output_format(body.text, dropped) if body.text else None,
         max_tokens=body.max_output_tokens,
@@ -132,7 +137,8 @@ def decode_request(data: bytes) -> Decoded:
         stream=bool(body.stream),
     )
     _set_tools(request, tools, body.tool_choice, dropped)
-    return Decoded(request, fields, dropped, upstream_state=state)
+    store, previous_id = body.store is not False, body.previous_response_id
+    return Decoded(request, fields, dropped, state, store=store, previous_id=previous_id, conversation=conversation)
 
 
 def _sampling(body: Body) -> Sampling:
@@ -194,31 +200,32 @@ def _set_tools(
         dropped.append("tool_choice")
 
 
-def _add_item(messages: list[Message], tools: list[WireTool], item: Item, dropped: list[str]) -> None:
-    kind = item.type
-    if kind == "message" and item.role and item.role != "assistant":
-        messages.append(Message("user" if item.role == "user" else "system", [*_content(item.content, dropped)]))
-    elif kind == "message":
-        _assistant_parts(messages).extend(_content(item.content, dropped))
-    elif kind in ("function_call", "custom_tool_call"):
-        _assistant_parts(messages).append(item.call())
-    elif kind == "reasoning":
-        _assistant_parts(messages).append(item.reasoning())
-    elif kind in ("function_call_output", "custom_tool_call_output") and not isinstance(item.output, dict):
-        messages.append(Message("tool", [ToolResult(item.call_id or "", _content(item.output, dropped))]))
-    elif kind in ("additional_tools", "tool_search_output"):
-        tools += item.tools or ()
-    elif kind == "item_reference":
-        raise InvalidRequestError(f"input: no stored item has the id {item.id!r}; send the item itself", "input")
-    else:
-        dropped.append(f"input.{kind}")
-
-
-def _assistant_parts(messages: list[Message]) -> list[Part]:
-    """One turn of the model is several items in a row."""
-    if not messages or messages[-1].role != "assistant":
-        messages.append(Message("assistant", []))
-    return messages[-1].parts
+def _add_items(messages: list[Message], tools: list[WireTool], items: list[Item], dropped: list[str]) -> bool:
+    """Whether any of them only stands for history that is kept elsewhere."""
+    refers_back = False
+    turn: list[Part] | None = None  # one turn of the model is several items in a row
+    for item in items:
+        kind = item.type
+        if kind in TOOL_OUTPUTS and not isinstance(item.output, dict):
+            messages.append(Message("tool", [ToolResult(item.call_id or "", _content(item.output, dropped))]))
+            turn = None
+        elif kind == "message" and item.role != "assistant":
+            messages.append(Message("user" if item.role == "user" else "system", [*_content(item.content, dropped)]))
+            turn = None
+        elif kind in MODEL_ITEMS:
+            if turn is None:
+                messages.append(Message("assistant", turn := []))
+            if kind == "message":
+                turn += _content(item.content, dropped)
+            else:
+                turn.append(item.reasoning() if kind == "reasoning" else item.call())
+        elif kind in ("additional_tools", "tool_search_output"):
+            tools += item.tools or ()
+        elif kind in ("compaction", "item_reference"):
+            refers_back = True
+        else:
+            dropped.append(f"input.{kind}")
+    return refers_back
 
 
 def _content(content: str | list[Content] | None, dropped: list[str]) -> list[Text | Media]:

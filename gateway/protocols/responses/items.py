@@ -27,7 +27,7 @@ class InputFormat(Struct):
     definition: str | None = None
 
 
-class WireTool(Struct):
+class WireTool(Struct, gc=False):
     type: str = "unknown"
     name: str | None = None
     description: str | None = None
@@ -41,7 +41,7 @@ class WireTool(Struct):
         require(self, TOOL_FIELDS.get(self.type, ()))
 
 
-class Content(Struct):
+class Content(Struct, gc=False):
     type: str = "unknown"
     text: str | None = None
     refusal: str | None = None
@@ -65,7 +65,7 @@ class Content(Struct):
             require(self, ("file_data",))
 
 
-class Item(Struct):
+class Item(Struct, gc=False):
     """Every kind in one, so that a kind we have never seen still decodes."""
 
     type: str | None = None
@@ -83,11 +83,18 @@ class Item(Struct):
     tools: list[WireTool] | None = None
 
     def __post_init__(self) -> None:
-        self.type = self.type or ("item_reference" if self.id and not self.role else "message")
-        require(self, ITEM_FIELDS.get(self.type, ()))
-        if self.type == "function_call" and isinstance(self.arguments, dict):
+        kind = self.type = self.type or ("item_reference" if self.id and not self.role else "message")
+        # A long history is nearly all of these three kinds, which are checked without a call.
+        if kind == "message" and self.role and self.content is not None:
+            return
+        if kind == "function_call" and self.call_id and self.name and type(self.arguments) is str:
+            return
+        if kind == "function_call_output" and self.call_id and type(self.output) is str:
+            return
+        require(self, ITEM_FIELDS.get(kind, ()))
+        if kind == "function_call" and isinstance(self.arguments, dict):
             raise ValueError("`arguments` must be a string of JSON")
-        if self.type == "function_call_output" and isinstance(self.output, dict):
+        if kind == "function_call_output" and isinstance(self.output, dict):
             raise ValueError("`output` must be a string or a list")
 
     def call(self) -> ToolCall:

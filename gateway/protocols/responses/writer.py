@@ -55,7 +55,6 @@ class ResponsesWriter(Writer):
     def __init__(self, decoded: Decoded) -> None:
         super().__init__(decoded)
         self.id = f"resp_{random_id()}"
-        self.previous_id: str | None = None
         self.final: bytes | None = None  # the finished response, for the store
         self.output: list[JsonObject | Raw] = []
         self._created_at = int(time.time())
@@ -68,7 +67,7 @@ class ResponsesWriter(Writer):
         self._indexes: dict[bytes, int] = {}
 
     def _identity(self) -> JsonObject:
-        return {"id": self.id, "model": self.model, "previous_response_id": self.previous_id}
+        return {"id": self.id, "model": self.model, "previous_response_id": self.decoded.previous_id}
 
     def _response(self, end: Finished | Failed | None) -> JsonObject:
         given = self.decoded.fields
