@@ -1,7 +1,8 @@
 """Progress of long work on model files."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 
 # Called with a stage (a key of _LABELS), the bytes done and the total. Raise to cancel.
 Progress = Callable[[str, int, int], None]
@@ -21,7 +22,14 @@ def no_progress(stage: str, done: int, total: int) -> None:
 
 @contextmanager
 def terminal_progress() -> Iterator[Progress]:
-    """A bar on stderr; or, where that is no terminal, one line for each stage."""
+    """A bar on stderr; or, where that is no terminal, one line for each stage. rich is loaded on first use."""
+    with ExitStack() as stack:
+        display = cache(lambda: stack.enter_context(_display()))
+        yield lambda stage, done, total: display()(stage, done, total)
+
+
+@contextmanager
+def _display() -> Iterator[Progress]:
     from rich import console
     from rich import progress as rich
 

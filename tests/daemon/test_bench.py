@@ -6,6 +6,7 @@ import pytest
 SCENARIOS = ["decode", "prefill:300", "depth:200", "streams:3", "cached:400"]
 
 
+@pytest.mark.slow
 def test_every_scenario_runs_at_its_exact_size_on_each_server(installation):
     peer = ["--peer"] if shutil.which("llama-server") else []
     flags = ["--model", "tiny", "--scenarios", ",".join(SCENARIOS), "--tokens", 12, "--runs", 2, "--json", *peer]

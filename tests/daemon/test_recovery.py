@@ -14,7 +14,7 @@ FAULTS = str(Path(__file__).with_name("faults"))
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (signal.SIGABRT, "signal 6"),
+        pytest.param(signal.SIGABRT, "signal 6", marks=pytest.mark.slow),
         (signal.SIGUSR1, "device was lost"),
         pytest.param(signal.SIGSTOP, "hung for 3 s", marks=pytest.mark.slow),
     ],
@@ -46,6 +46,7 @@ def test_a_crashed_gateway_returns_on_its_port_and_keeps_the_worker(installation
         assert daemon.worker()["pid"] == worker
 
 
+@pytest.mark.slow
 def test_a_crash_loop_shows_its_cause_and_ends_when_that_is_mended(tmp_path):
     installation = Installation(tmp_path).with_model()
     with installation.start() as daemon:

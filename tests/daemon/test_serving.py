@@ -49,7 +49,7 @@ def test_status_names_the_worker_and_its_adapter(daemon, installation):
     assert json.loads(installation.run("status", "--json").stdout)["workers"][0]["pid"] == worker["pid"]
     assert worker["adapter"]["name"] in installation.run("status").stdout
     assert daemon.get("/health")[0] == 200
-    assert {model.id for model in daemon.client.models.list()} == {"tiny", "minicpm"}
+    assert {model.id for model in daemon.client.models.list()} == {"tiny", "minicpm", "minicpm-v-4.6"}
 
 
 def test_the_log_is_json_and_holds_no_key_or_prompt(daemon):
@@ -94,6 +94,7 @@ def test_bench_measures_a_running_daemon(daemon, installation):
     assert "tok/s" in bench.stdout.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_real_weights_answer_through_the_official_client(tmp_path, smollm2_135m):
     with Installation(tmp_path).with_model("smol", smollm2_135m).start(model="smol") as daemon:
         question = [{"role": "user", "content": "What is the capital of France?"}]
@@ -126,6 +127,7 @@ def test_connect_tells_an_agent_the_address_key_and_real_window(daemon, installa
     assert all(fact in given for fact in (daemon.url, daemon.key, "4096", "minicpm"))
 
 
+@pytest.mark.slow
 def test_the_shell_completes_commands(installation):
     words = {"_MINICPM_RUNTIME_COMPLETE": "complete_bash", "COMP_WORDS": "minicpm-runtime st", "COMP_CWORD": "1"}
     assert installation.run(**words).stdout.split() == ["start", "status", "stop"]
