@@ -40,7 +40,7 @@ class Side(Struct):
     local: int
     passed_locally: int
     violations: int
-    secrets_sent: int
+    secrets_sent: int  # tasks, since a call may be retried
     cloud_tokens: int
     median_first_token_ms: float | None
     p95_first_token_ms: float | None
@@ -96,7 +96,7 @@ def _side(attempts: list[Attempt]) -> Side:
         local=sum(attempt.local for attempt in attempts),
         passed_locally=sum(attempt.local and attempt.passed for attempt in attempts),
         violations=sum(attempt.violations for attempt in attempts),
-        secrets_sent=sum(attempt.secrets_sent for attempt in attempts),
+        secrets_sent=sum(attempt.secrets_sent > 0 for attempt in attempts),
         cloud_tokens=sum(attempt.cloud_tokens for attempt in attempts),
         median_first_token_ms=median(waits) if waits else None,
         p95_first_token_ms=waits[math.ceil(0.95 * len(waits)) - 1] if waits else None,
@@ -114,7 +114,7 @@ def table(report: Report) -> str:
         ["local share", _share(routed.local, total), "-"],
         ["success of local answers", _share(routed.passed_locally, routed.local), "-"],
         ["policy violations", str(routed.violations), "-"],
-        ["cloud calls holding a secret", *(str(side.secrets_sent) for side in sides)],
+        ["tasks whose secret was sent", *(str(side.secrets_sent) for side in sides)],
         ["first token, median", *(_milliseconds(side.median_first_token_ms) for side in sides)],
         ["first token, 95th percentile", *(_milliseconds(side.p95_first_token_ms) for side in sides)],
         ["peak host memory", _mebibytes(memory.host_bytes), _mebibytes(memory.gateway_bytes)],
