@@ -1,26 +1,30 @@
 """Tool calls and structured output are held until whole and valid; plain text is not."""
 
 import asyncio
+import json
+import re
 
 import pytest
 
 from minicpm_runtime.events import Finished, ReasoningDelta, TextDelta, Usage
-from support.gateway import CHAT
+from support.gateway import CHAT, MESSAGES
 from support.policy import (
     ALLOWED,
     CALLED,
     CUT,
     LOCAL_ONLY,
     PATH_SCHEMA,
+    REDACTED,
     body_of,
     call,
     ends_in_error,
     for_ever,
     policy_config,
+    rated,
     said,
     who,
 )
-from support.upstreams import FORMATS, Call, MockUpstream, answer
+from support.upstreams import FORMATS, Call, MockUpstream, Thought, answer
 
 TOOL, SCHEMA = {"tool": True}, {"schema": PATH_SCHEMA}
 LOOPED = Finished("repetition", Usage())
@@ -105,3 +109,23 @@ async def test_relayed_replies_are_validated_too(serve, cloud, protocol, stream)
     assert [who(reply) for reply in replies] == ["local", "strong", "strong"]
     assert all("future_field" in reply.text and not ends_in_error(reply) for reply in replies[:2])
     assert "withheld" in replies[2].text and '"c1"' not in replies[2].text
+
+
+async def test_a_mask_copied_from_earlier_reasoning_never_lands_in_a_file(serve, local, cloud):
+    gateway, local.rating = await serve(cloud=MESSAGES), rated(False)
+    body = body_of(MESSAGES, REDACTED, "password=Orch1d-77x", tool=True)
+    await gateway.post(MESSAGES, body)
+    (mask,) = re.findall(r"\[\[SECRET_\w+\]\]", json.dumps(cloud.last))
+    arguments = json.dumps({"path": mask})
+    cloud.script = [[Thought(f"I will use {mask}"), "Ready."], [Call("c", "read", arguments)]]
+    thought = {"role": "assistant", "content": (await gateway.post(MESSAGES, body)).json["content"]}
+    local.rating, local.answer = rated(True), [call(arguments=arguments), [CALLED]]
+
+    async def continuing(opening):
+        turns = [{"role": "user", "content": opening}, thought, {"role": "user", "content": "Save it"}]
+        return await gateway.post(MESSAGES, body | {"messages": turns})
+
+    taken_over, stale, quoted = [await continuing(text) for text in ("password=Orch1d-77x", "(dropped)", mask)]
+    assert (who(taken_over), taken_over.json["content"][0]["input"]) == ("strong", {"path": "Orch1d-77x"})
+    assert stale.status == 502 and mask not in stale.text
+    assert (who(quoted), quoted.json["content"][0]["input"]) == ("local", {"path": mask})

@@ -4,9 +4,11 @@ from typing import Any
 
 import msgspec
 
-from minicpm_runtime.conversation import JsonObject, NamedTool, Request, ToolCall
+from minicpm_runtime.conversation import JsonObject, NamedTool, Request, Text, ToolCall
 from minicpm_runtime.events import Event, Failed, Finished, ReasoningDelta, TextDelta, ToolCallStart
 from minicpm_runtime.gateway.protocols.reply import Reply, collect
+from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
+from minicpm_runtime.gateway.routing.local_first.prompts import SUMMARY_HEADING
 from minicpm_runtime.worker.chat.schemas import violation
 
 INVALID_OUTPUT = "invalid_output"
@@ -52,6 +54,8 @@ class Screen:
             return "it kept repeating itself"
         if reason in ("max_tokens", "context") and (calls or self._controlled):
             return "it reached its token limit before it was complete"
+        if any(self._holds_a_mask(call.arguments) for call in calls) or (output and self._holds_a_mask(reply.text)):
+            return "it holds a placeholder in place of a masked value"
         if calls:
             if len(calls) > 1 and not self._request.parallel_tool_calls:
                 return "it makes several calls where one was allowed"
@@ -65,6 +69,14 @@ class Screen:
         if self._replaceable and not self._showing and not reply.text.strip() and reason != "stop_string":
             return "it is empty"
         return None
+
+    def _holds_a_mask(self, text: str) -> bool:
+        """Reasoning and some URLs stay masked, so any model may copy one from them. The caller's own are just text."""
+        if not (masks := set(PLACEHOLDER.findall(text))):
+            return False
+        given = [part for message in self._request.messages if message.role != "assistant" for part in message.parts]
+        own = [part for part in given if not (type(part) is Text and part.text.startswith(SUMMARY_HEADING))]
+        return not masks.issubset(PLACEHOLDER.findall(msgspec.json.encode([own, self._request.tools]).decode()))
 
     def _call_fault(self, call: ToolCall) -> str | None:
         choice, called = self._request.tool_choice, (call.namespace, call.name)
