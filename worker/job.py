@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import MiniCPMError
+
+if TYPE_CHECKING:
+    import wgpu
 
 MAX_TOP_LOGPROBS = 20
 GREEDY = Sampling()
@@ -50,6 +53,21 @@ class Listener(Protocol):
     def on_error(self, error: MiniCPMError) -> None: ...
 
 
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    """Rows that take the place of the prompt's tokens from `position` on, such as those of one view of an image."""
+
+    position: int
+    count: int
+    digest: bytes  # of all that the rows depend on: prompts share cached work only where it is equal
+    buffer: "wgpu.GPUBuffer"  # f32 rows as wide as the model, on the engine's device, unchanged until the job ends
+    first_row: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.position + self.count
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Job:
     prompt: Sequence[int]
@@ -58,3 +76,4 @@ class Job:
     max_tokens: int | None = None
     top_logprobs: int | None = None
     allowed: TokenMask | None = None  # for the first token
+    embeddings: Sequence[Embedding] = ()  # in order, and apart
