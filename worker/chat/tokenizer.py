@@ -13,10 +13,10 @@ _CONTROL, _USER_DEFINED = 3, 4
 _ADDED_TYPES = {2, _CONTROL, _USER_DEFINED, 5}  # with unknown and unused
 
 
-def _words(digits: str) -> str:
+def _words(digits: str, letters: str = r"\p{L}") -> str:
     return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
 
@@ -25,6 +25,7 @@ _LLAMA3_LABELS = ("llama-bpe", "llama3", "llama-v3")
 SPLITS = {
     "minicpm5": (r"\p{N}{1,3}", _words(r"\p{N}+")),
     "qwen2": (_words(r"\p{N}"),),
+    "qwen35": (_words(r"\p{N}", letters=r"\p{L}\p{M}"),),
     **dict.fromkeys([*_LLAMA3_LABELS, "smaug-bpe", "dbrx"], (_words(r"\p{N}{1,3}"),)),
     **dict.fromkeys(["smollm", "starcoder", "refact"], (r"\p{N}", _GPT2)),
     **dict.fromkeys(["gpt-2", "olmo", "mpt"], (_GPT2,)),
@@ -119,6 +120,8 @@ def _build_bpe(keys: _Keys, label: str, controls: Mapping[str, int]) -> tokenize
     ]
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=label in _LLAMA3_LABELS))
     bpe.pre_tokenizer = pre_tokenizer(label)
+    if label == "qwen35":
+        bpe.normalizer = tokenizers.normalizers.NFC()
     return bpe
 
 
