@@ -1,17 +1,28 @@
 """A matrix times the step's tokens, with the norm before it and its ending after it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import wgpu
 
-from minicpm_runtime.worker.gpu.device import BoundKernel
+from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
 from minicpm_runtime.worker.gpu.matrix import FORMATS, Matrix, Piece, piece_buffers, piece_parameters
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.shapes import GemmShape, MatvecShape, Shape, largest_divisor
-from minicpm_runtime.worker.gpu.workspace import Buffers, Workspace
+from minicpm_runtime.worker.gpu.tuning import Tuning
+from minicpm_runtime.worker.gpu.workspace import Buffers
 
 STAGE_THREADS = 256
+
+
+class Space(Protocol):
+    """The workspace of the language model or of the vision tower."""
+
+    buffers: Buffers
+    limits: Limits
+    tuning: Tuning
+
+    def bind(self, kernel: str, buffers: Buffers | None = None, **parameters: object) -> BoundKernel: ...
 
 
 class Pass(NamedTuple):
@@ -25,7 +36,7 @@ class Product:
 
     def __init__(
         self,
-        workspace: Workspace,
+        workspace: Space,
         matrix: Matrix,
         source: str,
         ending: str,

@@ -1,0 +1,97 @@
+"""How an image is cut into views, and how many tokens each becomes. Arithmetic alone: no pixel is touched."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from minicpm_runtime.worker.files.projector import PATCH
+
+VIEW_SIDE = 448
+UNIT = 4 * PATCH  # in both modes, as in the release that the model shipped with
+MAX_SLICES = 36
+MAX_VIEW_PATCHES = 4096  # only an image over a thousand times as long as it is wide has more
+_DETAIL = re.compile(r"([1-9][0-9]?)(?:@(4|16)x)?")
+_NAMED_DETAILS = {"low": "1", "medium": "9", "high": "36", "original": "36@4x"}
+
+
+class MediaError(Exception):
+    """Says what is wrong with an attachment, in words that follow its name."""
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+    @property
+    def patches(self) -> int:
+        return self.width * self.height // PATCH**2
+
+
+@dataclass(frozen=True, slots=True)
+class Detail:
+    max_slices: int
+    patches_per_token: int = 16
+
+    @classmethod
+    def parse(cls, detail: str | None, is_video: bool) -> Self:
+        if detail is None or detail == "auto":
+            return cls(1 if is_video else 9)
+        found = _DETAIL.fullmatch(_NAMED_DETAILS.get(detail, detail))
+        if not found or int(found[1]) > MAX_SLICES:
+            raise MediaError(
+                f"has the detail {detail!r:.40}. Use auto, {', '.join(_NAMED_DETAILS)}, "
+                f"or a slice count up to {MAX_SLICES}, such as '9' or '9@4x'"
+            )
+        return cls(int(found[1]), int(found[2] or 16))
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """An overview, and then `rows` by `columns` slices, if the image is large enough for any."""
+
+    overview: Size
+    slice: Size
+    rows: int
+    columns: int
+    patches_per_token: int
+
+    @classmethod
+    def of(cls, size: Size, detail: Detail) -> Self:
+        width, height = size
+        if min(size) < 1:
+            raise MediaError("has no pixels")
+        overview = piece = _fit(width, height)
+        rows, columns = _grid(size, detail.max_slices)
+        if rows:
+            piece = _fit(_snap(width, columns) / columns, _snap(height, rows) / rows)
+        if max(overview.patches, piece.patches) > MAX_VIEW_PATCHES or max(size) > 1024 * min(size):
+            raise MediaError(f"is {width} x {height} pixels, and one side may be at most 1,000 times the other")
+        return cls(overview, piece, rows, columns, detail.patches_per_token)
+
+    @property
+    def view_tokens(self) -> list[int]:
+        views = [self.overview] + [self.slice] * (self.rows * self.columns)
+        return [view.patches // self.patches_per_token for view in views]
+
+
+def _snap(length: int, multiple: int) -> int:
+    return max(round(length / multiple) * multiple, multiple)
+
+
+def _fit(width: float, height: float) -> Size:
+    """About the area of a square view, in this shape."""
+    aspect = width / height
+    fitted_height = int(VIEW_SIDE / math.sqrt(aspect))
+    return Size(_snap(int(fitted_height * aspect), UNIT), _snap(fitted_height, UNIT))
+
+
+def _grid(size: Size, max_slices: int) -> tuple[int, int]:
+    """The rows and columns that are nearest to the image's shape. A tie goes to more rows."""
+    wanted = min(math.ceil(size.width * size.height / VIEW_SIDE**2), max_slices)
+    if wanted <= 1:
+        return 0, 0
+    counts = [count for count in (wanted - 1, wanted, wanted + 1) if 1 < count <= max_slices]
+    grids = [(rows, count // rows) for count in counts for rows in range(1, count + 1) if count % rows == 0]
+    shape = math.log(size.width / size.height)
+    return min(grids, key=lambda grid: (abs(shape - math.log(grid[1] / grid[0])), -grid[0]))
