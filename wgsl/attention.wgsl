@@ -68,7 +68,7 @@ fn emit(tile: Tile, kv_head: u32, split: u32, first_row: u32, thread: u32) {
         }
         let head = head_index(tile, kv_head, row);
         if batch.splits == 1u {
-            attended[head * HEAD_QUADS + quad] = sum / total;
+            attended[head * HEAD_QUADS + quad] {{ "*=" if gated else "=" }} sum / total;
         } else {
             split_sums[(head * batch.splits + split) * HEAD_QUADS + quad] = sum;
             if quad == 0u { split_weights[head * batch.splits + split] = vec2f(peak, total); }

@@ -38,5 +38,5 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) threa
     workgroupBarrier();
     if thread.y > 0u { return; }
     for (var way = 1u; way < WAYS; way++) { part = join(part, parts[way * QUADS + thread.x]); }
-    attended[head * HEAD_QUADS + quad] = part.sum / part.total;
+    attended[head * HEAD_QUADS + quad] {{ "*=" if gated else "=" }} part.sum / part.total;
 }

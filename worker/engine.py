@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import wgpu
@@ -25,6 +26,7 @@ from minicpm_runtime.worker.options import EngineOptions, MemoryStats
 from minicpm_runtime.worker.pace import CHUNK_SECONDS, Pace
 from minicpm_runtime.worker.page_cache import PageCache
 from minicpm_runtime.worker.scheduler import Scheduler
+from minicpm_runtime.worker.state_trail import state_cache
 from minicpm_runtime.worker.step import Choice, Span, Step
 
 
@@ -39,13 +41,13 @@ class Hardware:
         adapter = choose_adapter(options.adapter)
         return cls(adapter, Limits.of(adapter), tuning_for(adapter.info))
 
-    def budget(self, file: GgufFile, options: EngineOptions) -> Budget:
-        return make_budget(file, options, self.adapter.info, self.limits, self.tuning)
+    def budget(self, file: GgufFile, options: EngineOptions, reserved_bytes: int = 0) -> Budget:
+        return make_budget(file, options, self.adapter.info, self.limits, self.tuning, reserved_bytes)
 
 
-def check_fit(file: GgufFile, options: EngineOptions) -> int:
+def check_fit(file: GgufFile, options: EngineOptions, reserved_bytes: int = 0) -> int:
     """The context window that fits, from the header alone. Raises if the model does not."""
-    return Hardware.detect(options).budget(file, options).config.context
+    return Hardware.detect(options).budget(file, options, reserved_bytes).config.context
 
 
 class Engine:
@@ -54,7 +56,9 @@ class Engine:
         self.context_window = budget.config.context
         self.runner = runner
         self._budget = budget
-        self._scheduler = Scheduler(PageCache(budget.cache_pages, runner.grow_cache), self.context_window)
+        grow_states = partial(runner.grow_cache, recurrent=True)
+        states = state_cache(budget.state_cells, grow_states) if budget.state_cells else None
+        self._scheduler = Scheduler(PageCache(budget.cache_pages, runner.grow_cache), self.context_window, states)
         self._pace = Pace(budget.config, runner.workspace.max_tokens, 1e10 if self.adapter.software else 1e12)
         self._process = os.getpid()
         self._failure: DeviceError | None = None
@@ -66,10 +70,11 @@ class Engine:
         options: EngineOptions,
         on_progress: Callable[[int, int], None] | None = None,
         hardware: Hardware | None = None,
+        reserved_bytes: int = 0,
     ) -> Self:
-        """An exception from `on_progress` cancels the load."""
+        """An exception from `on_progress` cancels the load. The budget keeps `reserved_bytes` for the caller."""
         hardware = hardware or Hardware.detect(options)
-        budget = hardware.budget(file, options)
+        budget = hardware.budget(file, options, reserved_bytes)
         device = shared_device(hardware.adapter.handle, hardware.limits, options.checked_shaders)
         self_test(device, hardware.tuning, hardware.adapter.info.name)
         loaded = 0
@@ -113,6 +118,7 @@ class Engine:
             raise InvalidRequestError(f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}.", "top_logprobs")
         if job.max_tokens is not None and job.max_tokens < 1:
             raise InvalidRequestError("max_tokens must be at least 1.", "max_tokens")
+        _check_embeddings(job, 4 * self._budget.config.hidden)
         self._scheduler.submit(job)
 
     def cancel(self, job: Job) -> None:
@@ -157,6 +163,15 @@ class Engine:
             raise DeviceError("A model cannot be used after a fork. Load it in a process started with 'spawn'.")
         if self._failure:
             raise self._failure
+
+
+def _check_embeddings(job: Job, row_bytes: int) -> None:
+    end = 0
+    for each in job.embeddings:
+        rows = each.buffer.size // row_bytes
+        if not (end <= each.position < each.end <= len(job.prompt) and 0 <= each.first_row <= rows - each.count):
+            raise InvalidRequestError("Embeddings must lie in order inside the prompt and their buffers.", "messages")
+        end = each.end
 
 
 def _first_line(error: Exception) -> str:

@@ -14,10 +14,10 @@ class Pace:
     """Work is counted in multiplications. Times come from the caller."""
 
     def __init__(self, config: LlamaConfig, max_tokens: int, multiplications_per_second: float) -> None:
-        attention_width = config.heads * config.head_size
-        rows = 2 * attention_width + 2 * config.kv_heads * config.head_size + 3 * config.ffn
-        self._token_work = config.layers * config.hidden * rows
-        self._key_work = config.layers * attention_width * 4  # two products, at about half the speed of the others
+        self._token_work = config.layer_weights
+        self._key_work = (
+            config.attention_layers * config.heads * config.head_size * 4
+        )  # two products, at about half the speed of the others
         self._max_tokens = max_tokens
         self._rate = multiplications_per_second
         self._in_flight: deque[tuple[float, int]] = deque()

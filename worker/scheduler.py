@@ -8,6 +8,7 @@ from minicpm_runtime.errors import DeviceError, MiniCPMError, OverloadedError
 from minicpm_runtime.worker.job import Ending, Job
 from minicpm_runtime.worker.page_cache import PageCache
 from minicpm_runtime.worker.sequence import Sequence
+from minicpm_runtime.worker.state_trail import CELLS_PER_SEQUENCE
 from minicpm_runtime.worker.step import SLOTS, Outcome, Step, pages_for
 
 MAX_WAITING = 512
@@ -23,8 +24,10 @@ class Launched(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, cache: PageCache, window: int) -> None:
+    def __init__(self, cache: PageCache, window: int, states: PageCache | None = None) -> None:
+        """`states` is for a recurrent model."""
         self._cache = cache
+        self._states = states
         self._window = window
         self._sequences: dict[Job, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
@@ -44,7 +47,7 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         if len(self._waiting) >= MAX_WAITING:
             raise OverloadedError(f"{MAX_WAITING} requests are already waiting for the model. Try again shortly.")
-        self._sequences[job] = Sequence(job, self._window)
+        self._sequences[job] = Sequence(job, self._window, self._states)
         self._waiting.append(self._sequences[job])
 
     def cancel(self, job: Job) -> None:
@@ -55,12 +58,16 @@ class Scheduler:
         for sequence in list(self._sequences.values()):
             self._fail(sequence, error)
         self._cache.forget()
+        if self._states:
+            self._states.forget()
 
     def plan(self, chunk_tokens: Callable[[int], int]) -> Step | None:
         """The next step: a token for each decoding sequence, or else a chunk of prompt.
 
         `chunk_tokens` says how many tokens a chunk may have at a given position.
         """
+        for sequence in self._running:
+            sequence.settle()
         self._admit()
         decoding = [sequence for sequence in self._running if 0 < sequence.unread <= SHORT_SPAN]
         reading = [sequence for sequence in self._running if sequence.unread > SHORT_SPAN]
@@ -111,7 +118,8 @@ class Scheduler:
             self._end(sequence, sequence.ending_at_limit)
 
     def _admit(self) -> None:
-        while self._waiting and self._slots:
+        most = self._states.limit // CELLS_PER_SEQUENCE if self._states else SLOTS
+        while self._waiting and self._slots and len(self._running) < max(most, 1):
             sequence = self._waiting[0]
             sequence.reuse_prefix(self._cache)
             wanted = sum(max(0, pages_for(len(each.tokens)) - len(each.pages)) for each in (*self._running, sequence))
@@ -126,7 +134,7 @@ class Scheduler:
 
     def _add(self, step: Step, launched: list[Launched], sequence: Sequence, most: int) -> None:
         count = min(sequence.unread, most)
-        if sequence not in self._running or not self._reserve(sequence, pages_for(sequence.computed + count), launched):
+        if sequence not in self._running or not self._reserve(sequence, count, launched):
             return
         if not sequence.started:
             sequence.started = True
@@ -136,12 +144,9 @@ class Scheduler:
         step.spans.append(span)
         launched.append(Launched(sequence, sequence.epoch, span.end, span.choice is not None))
 
-    def _reserve(self, sequence: Sequence, pages: int, launched: list[Launched]) -> bool:
+    def _reserve(self, sequence: Sequence, count: int, launched: list[Launched]) -> bool:
         """When the cache is full, younger sequences go back to the queue to make room."""
-        while len(sequence.pages) < pages:
-            if (page := self._cache.take()) is not None:
-                sequence.pages.append(page)
-                continue
+        while not sequence.reserve(self._cache, count):
             youngest = self._running[-1]
             if len(self._running) == 1:
                 self._fail(sequence, _out_of_cache())

@@ -4,15 +4,18 @@ import secrets
 
 from minicpm_runtime.worker.job import Ending, Job, Steer
 from minicpm_runtime.worker.page_cache import PageCache, PageKeys
-from minicpm_runtime.worker.step import LAST_CHOSEN, PAGE_TOKENS, Choice, Span
+from minicpm_runtime.worker.state_trail import StateTrail
+from minicpm_runtime.worker.step import EMBEDDED, LAST_CHOSEN, PAGE_TOKENS, Choice, Span, pages_for
 
 
 class Sequence:
     """`computed` counts the positions sent to the GPU. It passes `len(tokens)` when steps run ahead."""
 
-    def __init__(self, job: Job, window: int) -> None:
+    def __init__(self, job: Job, window: int, states: PageCache | None = None) -> None:
         self.job = job
         self.tokens = list(job.prompt)
+        for embedding in job.embeddings:
+            self.tokens[embedding.position : embedding.end] = [EMBEDDED] * embedding.count
         self.pages: list[int] = []
         self.computed = 0
         self.slot = -1
@@ -24,7 +27,8 @@ class Sequence:
         self._sampling = job.sampling
         self._seed = secrets.randbits(64) if job.sampling.seed is None else job.sampling.seed
         self._allowed = job.allowed
-        self._keys = PageKeys()
+        self._keys = PageKeys(job.embeddings)
+        self._trail = StateTrail(states, job, self._key_at) if states else None
         self._published = 0
         self._known_pages = 0
         self._counts_known = False
@@ -42,14 +46,30 @@ class Sequence:
         if self.computed != len(self.pages) * PAGE_TOKENS:
             return
         keys = self._keys.between(self.tokens, len(self.pages), (len(self.tokens) - 1) // PAGE_TOKENS)
+        if self._trail:
+            keys = keys[: self._trail.resume(self.computed, cache.present(keys))]
         if shared := cache.share(keys):
             self.pages += shared
             self._published = len(self.pages)
             self.computed = len(self.pages) * PAGE_TOKENS
 
+    def reserve(self, cache: PageCache, count: int) -> bool:
+        """Takes what the next `count` tokens need. If it succeeds, `advance` must follow."""
+        end = self.computed + count
+        while len(self.pages) < pages_for(end):
+            if (page := cache.take()) is None:
+                return False
+            self.pages.append(page)
+        return not self._trail or self._trail.reserve(self.computed, end, end >= len(self.tokens))
+
     def advance(self, count: int) -> Span:
         tokens = self.tokens[self.computed : self.computed + count] or [LAST_CHOSEN]
         span = Span(self.slot, self.computed, tokens, self.pages, self._known_pages)
+        if self.computed < len(self.job.prompt):
+            ahead = (each for each in self.job.embeddings if each.end > span.position)
+            span.embeddings = [each for each in ahead if each.position < span.end]
+        if self._trail:
+            span.cells = self._trail.cells(self.computed)
         self.computed += count
         self._known_pages = len(self.pages)
         if self.computed >= len(self.tokens):
@@ -65,6 +85,11 @@ class Sequence:
             cache.publish(self.pages[self._published], key)
             self._published += 1
 
+    def settle(self) -> None:
+        """Between steps, lets go of the states that no steer can return to."""
+        if self._trail:
+            self._trail.settle(min(self.computed, len(self.tokens) - 1))
+
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self._allowed = None
@@ -77,6 +102,8 @@ class Sequence:
             self._counts_known = False
         self.epoch += 1
         self.computed = len(self.tokens) - 1
+        if self._trail:
+            self._trail.rewind(self.computed)
         self.tokens += steer.forced
         self._allowed = steer.allowed
         self._sampling = steer.sampling or self._sampling
@@ -85,7 +112,12 @@ class Sequence:
         """Gives up the pages, and whatever is in flight. The sequence can start again from its tokens."""
         self.publish(cache)
         cache.release(self.pages)
+        if self._trail:
+            self._trail.release(min(self.computed, len(self.tokens)))
         self.pages = []
         self.epoch += 1
         self.computed = self._published = self._known_pages = 0
         self._counts_known = False
+
+    def _key_at(self, position: int) -> bytes:
+        return self._keys.between(self.tokens, position // PAGE_TOKENS - 1, position // PAGE_TOKENS)[0]

@@ -1,14 +1,15 @@
 """One pass through the model, as the scheduler asks for it and the GPU answers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.worker.job import Logprobs, TokenMask
+from minicpm_runtime.worker.job import Embedding, Logprobs, TokenMask
 
 PAGE_TOKENS = 16
 SLOTS = 32  # sequences that run at once
 LAST_CHOSEN = 0xFFFFFFFF  # stands for the token that the slot's previous step chose, still on the GPU
+EMBEDDED = 0xFFFFFFFE  # stands for a row of an Embedding
 
 
 @dataclass(slots=True)
@@ -32,6 +33,9 @@ class Span:
     pages: Sequence[int]  # the whole sequence's
     known_pages: int  # how many of them the GPU has been told of
     choice: Choice | None = None
+    embeddings: Sequence[Embedding] = ()  # those that reach into it
+    # For a recurrent model, by position: the cell of the state to start from, and those to leave later states in.
+    cells: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def end(self) -> int:

@@ -127,6 +127,6 @@ def test_the_script_runs_from_a_bare_checkout(tmp_path):
     assert file.metadata["tokenizer.ggml.merges"] == vocabulary_metadata(FULL_SIZE)["tokenizer.ggml.merges"]
     file.path.unlink()
 
-    refused = subprocess.run([*command, "minicpm-v-4.6", "a"], **options)
+    refused = subprocess.run([*command, "minicpm5-2b", "a"], **options)
     assert refused.returncode == 1
-    assert refused.stderr.startswith(b"There is no stand-in for minicpm-v-4.6")
+    assert refused.stderr.startswith(b"There is no stand-in for minicpm5-2b")

@@ -72,20 +72,24 @@ def logits_along(engine, tokens, chunks):
     """The logits at the end of each chunk, as `tokens` are read in chunks of these lengths.
 
     A chunk given as (length, n) gives the logits of its last n tokens. It overwrites the engine's cache.
+    A recurrent model takes plain lengths only.
     """
     runner, workspace = engine.runner, engine.runner.workspace
     vocab = workspace.config.vocab
     pages = list(range(pages_for(len(tokens))))[::-1]
     runner.grow_cache(len(pages))
+    runner.grow_cache(2, recurrent=True)
     rows, start = [], 0
-    for chunk in chunks:
+    for index, chunk in enumerate(chunks):
         length, wanted = chunk if isinstance(chunk, tuple) else (chunk, 1)
         assert wanted <= SLOTS
         ends = range(start + length - wanted + 1, start + length + 1)
         starts = [start, *ends[:-1]]
-        runner.launch(
-            Step([Span(0, a, tokens[a:b], pages, 0, Choice(Sampling(), 0)) for a, b in zip(starts, ends, strict=True)])
-        )
+        spans = [Span(0, a, tokens[a:b], pages, 0, Choice(Sampling(), 0)) for a, b in zip(starts, ends, strict=True)]
+        if "spans" in workspace.buffers:
+            (span,) = spans
+            span.cells = ({start: index % 2} if start else {}) | {span.end: 1 - index % 2}
+        runner.launch(Step(spans))
         runner.collect()
         logits = np.frombuffer(workspace.memory.read(workspace.buffers["logits"]), np.float32)
         stride = -(-vocab // 4) * 4

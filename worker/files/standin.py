@@ -1,4 +1,4 @@
-"""Stand-ins: seeded random weights in the layout of the published MiniCPM5 files, for tests and benchmarks."""
+"""Stand-ins: seeded random weights in the layout of the published MiniCPM files, for tests and benchmarks."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +13,14 @@ from numpy.typing import NDArray
 
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.worker.files.gguf_writer import TensorSource, write_gguf
-from minicpm_runtime.worker.files.llama import LlamaConfig
-from minicpm_runtime.worker.files.standin_vocabulary import FULL_SIZE, vocabulary_metadata
+from minicpm_runtime.worker.files.hybrid import HybridConfig
+from minicpm_runtime.worker.files.llama import LlamaConfig, is_matrix
+from minicpm_runtime.worker.files.standin_vocabulary import (
+    FULL_SIZE,
+    VISION_FULL_SIZE,
+    vision_vocabulary_metadata,
+    vocabulary_metadata,
+)
 
 _1B = LlamaConfig(
     layers=24,
@@ -31,10 +37,37 @@ _1B = LlamaConfig(
 )
 CONFIGS = {"1b": _1B, "2b": replace(_1B, layers=42, hidden=2048, ffn=6144)}
 NAMES = [f"minicpm5-{size}@{quantisation}" for size in CONFIGS for quantisation in ("f16", "q8_0", "q4_k_m")]
+VISION_NAME = "minicpm-v-4.6"
+VISION_CONFIG = HybridConfig(
+    layers=24,
+    hidden=1024,
+    ffn=3584,
+    heads=8,
+    kv_heads=2,
+    head_size=256,
+    vocab=VISION_FULL_SIZE,
+    context=262_144,
+    rope_base=1e7,
+    norm_epsilon=1e-6,
+    tied_output=True,
+    attention_interval=4,
+    delta_heads=16,
+)
+_VISION_METADATA = {
+    "general.name": "MiniCPM V 4_6",
+    "general.size_label": "752M",
+    "general.file_type": LlamaFileType.MOSTLY_Q8_0.value,
+    "general.sampling.top_k": 0,
+    "general.sampling.top_p": 1.0,
+    "general.sampling.temp": 0.7,
+}
 
 _CHUNK_WEIGHTS = 1 << 20
 _DEAD_ROWS = 13  # the published 2B has as many all-zero rows in its first gate and up matrices
 _MASSIVE_SPREAD = 1000.0
+_NORM_RANGE = (0.7, 1.3)
+# Heads then remember for anything from one token to hundreds.
+_RANGES = {"ssm_a": (-2.0, -0.5), "ssm_dt.bias": (-7.0, 0.0), "ssm_conv1d.weight": (-1.0, 1.0)}
 
 # Per type: the spread of a random block's weights when d is 1, which f16 word holds d, and the dmin / d that centres.
 _BLOCKS = {"Q8_0": (73.5, 0, None), "Q4_K": (258.0, 0, 7.5), "Q5_K": (527.0, 0, 15.5), "Q6_K": (1367.0, -1, None)}
@@ -49,8 +82,23 @@ def write_standin(
     massive_residual: bool = False,
     seed: int = 0,
 ) -> None:
+    config, matrix_type, metadata = _published(name)
+    write_random_model(
+        path,
+        replace(config, layers=layers or config.layers),
+        matrix_type,
+        template=template,
+        metadata=metadata,
+        massive_residual=massive_residual,
+        seed=seed,
+    )
+
+
+def _published(name: str) -> tuple[LlamaConfig, Callable[[str], str], Mapping[str, Any]]:
+    if name == VISION_NAME:
+        return VISION_CONFIG, lambda _: "Q8_0", _VISION_METADATA
     if name not in NAMES:
-        raise ModelFileError(f"There is no stand-in for {name}. Choose one of: {', '.join(NAMES)}.")
+        raise ModelFileError(f"There is no stand-in for {name}. Choose one of: {', '.join(NAMES)}, {VISION_NAME}.")
     size, quantisation = name.removeprefix("minicpm5-").upper().split("@")
     published = CONFIGS[size.lower()]
     metadata = {
@@ -61,15 +109,7 @@ def write_standin(
         "general.file_type": LlamaFileType[f"MOSTLY_{quantisation}"].value,
         **({"general.sampling.temp": 1.0, "general.sampling.top_p": 0.95} if size == "2B" else {}),
     }
-    write_random_model(
-        path,
-        replace(published, layers=layers or published.layers),
-        q4_k_m_mix(published.layers) if quantisation == "Q4_K_M" else lambda _: quantisation,
-        template=template,
-        metadata=metadata,
-        massive_residual=massive_residual,
-        seed=seed,
-    )
+    return published, q4_k_m_mix(published.layers) if quantisation == "Q4_K_M" else lambda _: quantisation, metadata
 
 
 def q4_k_m_mix(layers: int) -> Callable[[str], str]:
@@ -91,14 +131,16 @@ def write_random_model(
     seed: int = 0,
 ) -> None:
     """`massive_residual` puts values in the thousands into the residual stream at BOS, as the real models do."""
+    vision = isinstance(config, HybridConfig)
     if template is None:
-        template = resources.files(__package__).joinpath("standin_template.jinja").read_text("utf-8")
+        default = "standin_vision_template.jinja" if vision else "standin_template.jinja"
+        template = resources.files(__package__).joinpath(default).read_text("utf-8")
     header = {
-        "general.architecture": "llama",
+        "general.architecture": config.architecture,
         "general.type": "model",
         "general.description": "A stand-in with random weights",
         **config.gguf_metadata(),
-        **vocabulary_metadata(config.vocab),
+        **(vision_vocabulary_metadata if vision else vocabulary_metadata)(config.vocab),
         "tokenizer.chat_template": template,
         "general.quantization_version": GGML_QUANT_VERSION,
         **(metadata or {}),
@@ -106,8 +148,9 @@ def write_random_model(
     tensors = []
     for name, shape in config.tensor_shapes().items():
         random = np.random.Generator(np.random.SFC64([seed, *name.encode()]))
-        if len(shape) == 1:
-            tensors.append(TensorSource(name, "F32", shape, [random.uniform(0.7, 1.3, shape).astype("<f4")]))
+        if not is_matrix(name, shape):
+            low, high = _RANGES.get(name.split(".", 2)[-1], _NORM_RANGE)
+            tensors.append(TensorSource(name, "F32", shape, [random.uniform(low, high, shape).astype("<f4")]))
         else:
             kind = matrix_type(name)
             tensors.append(TensorSource(name, kind, shape, _matrix(random, name, kind, shape, massive_residual)))

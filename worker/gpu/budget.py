@@ -3,20 +3,25 @@
 from dataclasses import dataclass, replace
 
 from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.worker.files.architectures import read_config
 from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.worker.files.llama import LlamaConfig, is_matrix
+from minicpm_runtime.worker.gpu.decoder import layer_kinds, matrix_rows
 from minicpm_runtime.worker.gpu.device import Limits
-from minicpm_runtime.worker.gpu.llama import layer_page_bytes, matrix_rows, weight_bytes
+from minicpm_runtime.worker.gpu.llama import AttentionLayer
 from minicpm_runtime.worker.gpu.matrix import PIECE_ALIGNMENT
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.gpu.workspace import buffer_sizes
 from minicpm_runtime.worker.options import AdapterInfo, EngineOptions
-from minicpm_runtime.worker.step import PAGE_TOKENS, pages_for
+from minicpm_runtime.worker.state_trail import CELLS_PER_SEQUENCE
+from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, pages_for
 
 ASSUMED_BYTES = 4 << 30  # where neither the user nor the system says
 SYSTEM_SHARE = 0.9  # the rest is for the display and the driver
 LEAST_WINDOW = 512
 LONGEST_WINDOW = 1 << 20
+LEAST_CELLS = CELLS_PER_SEQUENCE + 3  # one sequence, and the snapshots of its prompt
+STATE_SHARE = 0.5  # of what is left for caches
 
 
 @dataclass(frozen=True)
@@ -25,35 +30,56 @@ class Budget:
     total_bytes: int
     weight_bytes: int
     cache_pages: int
+    state_cells: int  # 0 unless the model is recurrent
 
 
-def make_budget(file: GgufFile, options: EngineOptions, adapter: AdapterInfo, limits: Limits, tuning: Tuning) -> Budget:
-    config = LlamaConfig.from_gguf(file)
+def make_budget(
+    file: GgufFile,
+    options: EngineOptions,
+    adapter: AdapterInfo,
+    limits: Limits,
+    tuning: Tuning,
+    reserved_bytes: int = 0,
+) -> Budget:
+    config = read_config(file)
     config = replace(config, context=min(config.context, options.max_context or config.context, LONGEST_WINDOW))
     if options.gpu_memory_mb:
         total = options.gpu_memory_mb << 20
     else:
         total = int(adapter.memory_bytes * SYSTEM_SHARE) if adapter.memory_bytes else ASSUMED_BYTES
 
-    weights = weight_bytes(file, config)
+    matrices = [rows for group in matrix_rows(file, config) for parts in group.values() for rows in parts]
+    weights = sum(rows.gpu_bytes for rows in matrices)
+    vectors = sum(tensor.size for tensor in file.tensors.values() if not is_matrix(tensor.name, tensor.shape))
     working = buffer_sizes(config, tuning, limits).values()
-    fixed = weights + sum(working) + 4 * config.hidden * (2 * config.layers + 2)
-    page_bytes = layer_page_bytes(config) * (config.layers + 1)  # a layer's cache exists twice while it grows
+    fixed = reserved_bytes + weights + vectors + sum(working) + 4 * config.hidden
+    # A layer's cache exists twice while it grows.
+    layer_page_bytes = AttentionLayer.unit_bytes(config)
+    page_bytes = layer_page_bytes * (config.attention_layers + 1)
+    layer_cells = [kind.unit_bytes(config) for kind in layer_kinds(config) if kind.recurrent]
+    layer_cell_bytes = max(layer_cells, default=0)
+    cell_bytes = sum(layer_cells) + layer_cell_bytes
     least_pages = pages_for(min(LEAST_WINDOW, config.context))
-    if (needed := fixed + least_pages * page_bytes) > total:
+    if (needed := fixed + least_pages * page_bytes + LEAST_CELLS * cell_bytes) > total:
         raise DeviceError(
             f"{file.path.name} needs {-(-needed >> 20):,} MB of GPU memory, and {total >> 20:,} MB is available on "
             f"{adapter.name}. Choose a smaller model or quantisation, or, if the GPU has more, say so with "
             "[runtime] gpu_memory_mb."
         )
 
-    stripes = (rows.gpu_bytes // rows.quads for parts in matrix_rows(file, config).values() for rows in parts)
-    largest = max(*working, PIECE_ALIGNMENT * max(stripes), least_pages * layer_page_bytes(config))
+    stripes = (rows.gpu_bytes // rows.quads for rows in matrices)
+    largest = max(
+        *working, PIECE_ALIGNMENT * max(stripes), least_pages * layer_page_bytes, LEAST_CELLS * layer_cell_bytes
+    )
     if largest > limits.buffer_bytes:
         raise DeviceError(
             f"{file.path.name} needs a GPU buffer of {largest:,} bytes, and {adapter.name} allows "
             f"{limits.buffer_bytes:,}. Choose a smaller model or another adapter."
         )
 
-    pages = min((total - fixed) // page_bytes, limits.buffer_bytes // layer_page_bytes(config))
-    return Budget(replace(config, context=min(config.context, pages * PAGE_TOKENS)), total, weights, pages)
+    cells = 0
+    if cell_bytes:
+        affordable = LEAST_CELLS + int((total - needed) * STATE_SHARE) // cell_bytes
+        cells = min(affordable, limits.buffer_bytes // layer_cell_bytes, (SLOTS + 1) * CELLS_PER_SEQUENCE)
+    pages = min((total - fixed - cells * cell_bytes) // page_bytes, limits.buffer_bytes // layer_page_bytes)
+    return Budget(replace(config, context=min(config.context, pages * PAGE_TOKENS)), total, weights, pages, cells)

@@ -1,19 +1,20 @@
 """Runs the scheduler's steps on the GPU."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 import numpy as np
 
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.attention import Tiling, tile
+from minicpm_runtime.worker.gpu.decoder import Decoder
 from minicpm_runtime.worker.gpu.flight import Flight
-from minicpm_runtime.worker.gpu.llama import Extent, Llama
-from minicpm_runtime.worker.gpu.memory import OutOfMemoryError
+from minicpm_runtime.worker.gpu.layer import Extent
+from minicpm_runtime.worker.gpu.memory import Copy, OutOfMemoryError
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.sampler import Sampler
-from minicpm_runtime.worker.gpu.step_buffer import pack_step, unpack_outcomes
+from minicpm_runtime.worker.gpu.step_buffer import pack_runs, pack_step, unpack_outcomes
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.step import Choice, Outcome, Span, Step
 
@@ -23,19 +24,21 @@ PLANS_KEPT = 128
 class Runner:
     def __init__(self, workspace: Workspace, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
         self.workspace = workspace
-        self.model = Llama(workspace, file, on_bytes)
+        self.model = Decoder(workspace, file, on_bytes)
         self.sampler = Sampler(workspace)
         self._plan = lru_cache(PLANS_KEPT)(self._make_plan)
         self._serial = 0
         self.flight = Flight(workspace.memory, workspace.buffers["outcomes"], workspace.tuning.steps_in_flight)
         self._awaited: deque[tuple[int, list[Choice]]] = deque()
 
-    def grow_cache(self, pages: int) -> bool:
+    def grow_cache(self, units: int, recurrent: bool = False) -> bool:
+        """To so many pages or, if `recurrent`, cells of state."""
         self.flight.drop_ahead()
         self._plan.cache_clear()
         try:
             for layer in self.model.layers:
-                layer.grow_cache(pages)
+                if layer.recurrent == recurrent:
+                    layer.grow_cache(units)
         except OutOfMemoryError:
             return False
         return True
@@ -43,7 +46,7 @@ class Runner:
     def prepare(self, step: Step) -> None:
         """Compiles what a step of this shape needs."""
         choices = sum(span.choice is not None for span in step.spans)
-        self._plan(Extent(step.tokens, choices, tile(self.workspace, step)[0]), False)
+        self._plan(Extent(step.tokens, len(step.spans), choices, tile(self.workspace, step)[0]), False)
 
     def describe(self, step: Step) -> Tiling:
         """Puts the step where the kernels will read it."""
@@ -55,12 +58,18 @@ class Runner:
                 self.sampler.prepare(span.slot, span.choice)
         batch = pack_step(step, self._serial, tiling.tile_tokens, tiling.splits, split_keys)
         self.workspace.memory.write(self.workspace.buffers["batch"], 0, batch)
+        if step.spans[0].cells:
+            self.workspace.memory.write(self.workspace.buffers["spans"], 0, pack_runs(step))
+        if any(span.embeddings for span in step.spans):
+            self.workspace.memory.copy(self._embedded_rows(step))
         return tiling
 
     def launch(self, step: Step) -> None:
         choices = [span.choice for span in step.spans if span.choice]
         logprobs = any(choice.top_logprobs is not None for choice in choices)
-        self.flight.launch(self._plan(Extent(step.tokens, len(choices), self.describe(step)), logprobs))
+        self.flight.launch(
+            self._plan(Extent(step.tokens, len(step.spans), len(choices), self.describe(step)), logprobs)
+        )
         self._awaited.append((self._serial, choices))
 
     def collect(self) -> list[Outcome]:
@@ -74,6 +83,18 @@ class Runner:
     def _make_plan(self, extent: Extent, logprobs: bool) -> list[Command]:
         commands = self.model.commands(extent)
         return commands + self.sampler.commands(extent.choices, logprobs) if extent.choices else commands
+
+    def _embedded_rows(self, step: Step) -> Iterator[Copy]:
+        residual, row_bytes = self.workspace.buffers["residual"], 4 * self.workspace.config.hidden
+        row = 0
+        for span in step.spans:
+            for embedding in span.embeddings:
+                start, end = max(span.position, embedding.position), min(span.end, embedding.end)
+                source, destination = embedding.first_row + start - embedding.position, row + start - span.position
+                yield Copy(
+                    embedding.buffer, source * row_bytes, residual, destination * row_bytes, (end - start) * row_bytes
+                )
+            row += len(span.tokens)
 
     def _send_pages(self, span: Span) -> None:
         if span.known_pages < len(span.pages):

@@ -70,5 +70,19 @@ class AttentionShape(Shape):
         return replace(self, bands=bands, slices=slices, keys=keys, unroll=min(self.unroll, lanes))
 
 
+@dataclass(frozen=True)
+class DeltaShape(Shape):
+    columns: int
+    lanes: int  # with the columns, 128 threads or more
+    chunk: int
+
+    def fitted(self, limits: Limits) -> Self:
+        lanes = largest_divisor(self.lanes, limits.workgroup_threads // self.columns)
+        threads = self.columns * lanes
+        token_bytes = 1064 + 5 * self.columns + 4 * threads
+        chunk = min(self.chunk, 4 * lanes, (limits.workgroup_bytes - 8 * threads - 64) // token_bytes)
+        return replace(self, lanes=lanes, chunk=chunk)
+
+
 def largest_divisor(number: int, at_most: int) -> int:
     return next(divisor for divisor in range(max(at_most, 1), 0, -1) if number % divisor == 0)

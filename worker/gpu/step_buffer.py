@@ -15,6 +15,8 @@ CHOICE = struct.Struct("<2I8sfI5f3I")
 HALF_ENTRY = struct.Struct("<4I")  # a token, then a tile
 ENTRIES = HEADER.size + SLOTS * CHOICE.size
 ENTRY_BYTES = 2 * HALF_ENTRY.size
+RUN = struct.Struct("<3I")
+NO_CELL = 0xFFFFFFFF
 OUTCOME = struct.Struct(f"<2I2f{MAX_TOP_LOGPROBS}I{MAX_TOP_LOGPROBS}f")
 
 COLDEST = 1e-4  # below this temperature, sampling is greedy
@@ -23,6 +25,10 @@ SCORE_RANGE = 1e29  # the kernels mark excluded and broken tokens with scores be
 
 def step_bytes(tokens: int) -> int:
     return ENTRIES + tokens * ENTRY_BYTES
+
+
+def runs_bytes(tokens: int) -> int:
+    return SLOTS * RUN.size + 4 * tokens
 
 
 def is_adjusted(sampling: Sampling) -> bool:
@@ -46,6 +52,19 @@ def pack_step(step: Step, serial: int, tile_tokens: int, splits: int, split_keys
             CHOICE.pack_into(data, HEADER.size + choices * CHOICE.size, row - 1, *_choice_fields(span, span.choice))
             choices += 1
     HEADER.pack_into(data, 0, serial, row, choices, splits, split_keys)
+    return data
+
+
+def pack_runs(step: Step) -> bytearray:
+    """Which states the step reads and writes, for wgsl/delta.wgsl."""
+    data = bytearray(b"\xff" * runs_bytes(step.tokens))
+    row = 0
+    for index, span in enumerate(step.spans):
+        RUN.pack_into(data, index * RUN.size, row, len(span.tokens), span.cells.get(span.position, NO_CELL))
+        for position, cell in span.cells.items():
+            if position > span.position:
+                struct.pack_into("<I", data, runs_bytes(row + position - span.position - 1), cell)
+        row += len(span.tokens)
     return data
 
 

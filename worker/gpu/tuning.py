@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from minicpm_runtime.worker.gpu.shapes import AttentionShape, GemmShape, MatvecShape, largest_divisor
+from minicpm_runtime.worker.gpu.shapes import AttentionShape, DeltaShape, GemmShape, MatvecShape, largest_divisor
 from minicpm_runtime.worker.options import AdapterInfo
 
 
@@ -24,6 +24,9 @@ class Tuning:
 
     def __init__(self, integer_dots: bool = True) -> None:
         self._integer_dots = integer_dots
+
+    def delta(self, tokens: int, spans: int) -> DeltaShape:
+        return DeltaShape(128, 4, 1) if tokens <= 4 * spans else DeltaShape(16, 8, 16)
 
     def product(self, tokens: int, quads: int, quantised: bool) -> GemmShape | MatvecShape:
         if quantised and self._integer_dots:
@@ -73,6 +76,9 @@ class SoftwareTuning(Tuning):
 
     max_tokens = 128
     steps_in_flight = 1
+
+    def delta(self, tokens: int, spans: int) -> DeltaShape:
+        return DeltaShape(128, 1, 1)
 
     def product(self, tokens: int, quads: int, quantised: bool) -> GemmShape | MatvecShape:
         return MatvecShape("float", 1 if tokens <= 2 else 8, 1, 16, 1, 1)

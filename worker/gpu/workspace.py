@@ -2,10 +2,11 @@
 
 import wgpu
 
+from minicpm_runtime.worker.files.hybrid import HybridConfig
 from minicpm_runtime.worker.files.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
 from minicpm_runtime.worker.gpu.memory import Memory
-from minicpm_runtime.worker.gpu.step_buffer import OUTCOME, step_bytes
+from minicpm_runtime.worker.gpu.step_buffer import OUTCOME, runs_bytes, step_bytes
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS
 from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, pages_for
@@ -19,7 +20,9 @@ def vocabulary_bins(vocab: int) -> int:
 
 
 def max_step_tokens(config: LlamaConfig, tuning: Tuning, limits: Limits) -> int:
-    fitting = limits.buffer_bytes // (4 * _widest(config)) // TOKEN_ALIGNMENT * TOKEN_ALIGNMENT
+    fitting = (
+        limits.buffer_bytes // (4 * max(_widest(config), _projected_width(config))) // TOKEN_ALIGNMENT * TOKEN_ALIGNMENT
+    )
     return max(TOKEN_ALIGNMENT, min(tuning.max_tokens, fitting))
 
 
@@ -28,13 +31,14 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
     attention_width = config.heads * config.head_size
     split_rows = min(tuning.max_split_rows, limits.buffer_bytes // (4 * attention_width))
     bins = vocabulary_bins(config.vocab)
-    return {
+    projected = _projected_width(config)
+    return ({"projected": 4 * tokens * projected, "spans": runs_bytes(tokens)} if projected else {}) | {
         "batch": step_bytes(tokens),
         "page_table": 4 * SLOTS * pages_for(config.context),
         "rotations": 4 * tokens * config.head_size,
         "residual": 4 * tokens * config.hidden,
         "queries": 4 * tokens * attention_width,
-        "attended": 4 * tokens * attention_width,
+        "attended": 4 * tokens * _mixed_width(config),
         "gated": 4 * tokens * config.ffn,
         "staged": tokens * max(4 * config.hidden, _widest(config)),
         "staged_scales": tokens * _widest(config) // 4,
@@ -51,7 +55,19 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
 
 
 def _widest(config: LlamaConfig) -> int:
-    return max(config.hidden, config.ffn, config.heads * config.head_size)
+    return max(config.hidden, config.ffn, _mixed_width(config))
+
+
+def _mixed_width(config: LlamaConfig) -> int:
+    return max(config.heads * config.head_size, config.delta_width if isinstance(config, HybridConfig) else 0)
+
+
+def _projected_width(config: LlamaConfig) -> int:
+    """Of the widest product that a mixer reads as it is."""
+    if not isinstance(config, HybridConfig):
+        return 0
+    delta = 4 * config.delta_width + 4 * -(-config.delta_heads // 2)
+    return max(delta, 2 * (config.heads + config.kv_heads) * config.head_size)
 
 
 class Workspace:

@@ -1,0 +1,4 @@
+// WGSL leaves an overflowing exp undefined.
+fn sigmoid(x: vec4f) -> vec4f {
+    return 1.0 / (1.0 + exp(min(-x, vec4f(80.0))));
+}
