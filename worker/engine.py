@@ -118,7 +118,7 @@ class Engine:
             raise InvalidRequestError(f"top_logprobs must be from 0 to {MAX_TOP_LOGPROBS}.", "top_logprobs")
         if job.max_tokens is not None and job.max_tokens < 1:
             raise InvalidRequestError("max_tokens must be at least 1.", "max_tokens")
-        _check_embeddings(job, 4 * self._budget.config.hidden)
+        _check_embeddings(job, self._budget.config.hidden)
         self._scheduler.submit(job)
 
     def cancel(self, job: Job) -> None:
@@ -165,12 +165,11 @@ class Engine:
             raise self._failure
 
 
-def _check_embeddings(job: Job, row_bytes: int) -> None:
+def _check_embeddings(job: Job, hidden: int) -> None:
     end = 0
     for each in job.embeddings:
-        rows = each.buffer.size // row_bytes
-        if not (end <= each.position < each.end <= len(job.prompt) and 0 <= each.first_row <= rows - each.count):
-            raise InvalidRequestError("Embeddings must lie in order inside the prompt and their buffers.", "messages")
+        if not end <= each.position < each.end <= len(job.prompt) or each.rows.shape[1:] != (hidden,):
+            raise InvalidRequestError(f"Embeddings must be {hidden} wide, and in order inside the prompt.", "messages")
         end = each.end
 
 

@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import MiniCPMError
-
-if TYPE_CHECKING:
-    import wgpu
 
 MAX_TOP_LOGPROBS = 20
 GREEDY = Sampling()
@@ -53,19 +50,17 @@ class Listener(Protocol):
     def on_error(self, error: MiniCPMError) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Embedding:
     """Rows that take the place of the prompt's tokens from `position` on, such as those of one view of an image."""
 
     position: int
-    count: int
     digest: bytes  # of all that the rows depend on: prompts share cached work only where it is equal
-    buffer: "wgpu.GPUBuffer"  # f32 rows as wide as the model, on the engine's device, unchanged until the job ends
-    first_row: int = 0
+    rows: NDArray[np.float32]  # as wide as the model
 
     @property
     def end(self) -> int:
-        return self.position + self.count
+        return self.position + len(self.rows)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -21,7 +21,7 @@ class PageKeys:
     def __init__(self, embeddings: Iterable[Embedding] = ()) -> None:
         self._embedded: defaultdict[int, bytes] = defaultdict(bytes)  # by page
         for each in embeddings:
-            identity = b"%d %d %b" % (each.position, each.count, each.digest)
+            identity = b"%d %d %b" % (each.position, each.end, each.digest)
             self._embedded[each.position // PAGE_TOKENS] += sha256(identity).digest()
         self._digest = sha256()
         self._keys: list[bytes] = []

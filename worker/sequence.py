@@ -15,7 +15,7 @@ class Sequence:
         self.job = job
         self.tokens = list(job.prompt)
         for embedding in job.embeddings:
-            self.tokens[embedding.position : embedding.end] = [EMBEDDED] * embedding.count
+            self.tokens[embedding.position : embedding.end] = [EMBEDDED] * len(embedding.rows)
         self.pages: list[int] = []
         self.computed = 0
         self.slot = -1

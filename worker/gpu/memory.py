@@ -1,8 +1,5 @@
 """The GPU buffers of one model, counted and freed together."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
-
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
@@ -16,14 +13,6 @@ READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 
 class OutOfMemoryError(DeviceError):
     pass
-
-
-class Copy(NamedTuple):
-    source: wgpu.GPUBuffer
-    source_offset: int
-    destination: wgpu.GPUBuffer
-    destination_offset: int
-    size: int
 
 
 class Memory:
@@ -57,15 +46,11 @@ class Memory:
     def read(self, buffer: wgpu.GPUBuffer) -> memoryview:
         return memoryview(self.device.wgpu.queue.read_buffer(buffer))
 
-    def copy(self, copies: Iterable[Copy]) -> None:
-        encoder = self.device.wgpu.create_command_encoder()
-        for copy in copies:
-            encoder.copy_buffer_to_buffer(*copy)
-        self.device.wgpu.queue.submit([encoder.finish()])
-
     def enlarge(self, buffer: wgpu.GPUBuffer, size: int) -> wgpu.GPUBuffer:
         larger = self.allocate(size)
-        self.copy([Copy(buffer, 0, larger, 0, buffer.size)])
+        encoder = self.device.wgpu.create_command_encoder()
+        encoder.copy_buffer_to_buffer(buffer, 0, larger, 0, buffer.size)
+        self.device.wgpu.queue.submit([encoder.finish()])
         self.free(buffer)
         return larger
 

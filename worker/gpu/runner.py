@@ -1,7 +1,7 @@
 """Runs the scheduler's steps on the GPU."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -11,7 +11,7 @@ from minicpm_runtime.worker.gpu.attention import Tiling, tile
 from minicpm_runtime.worker.gpu.decoder import Decoder
 from minicpm_runtime.worker.gpu.flight import Flight
 from minicpm_runtime.worker.gpu.layer import Extent
-from minicpm_runtime.worker.gpu.memory import Copy, OutOfMemoryError
+from minicpm_runtime.worker.gpu.memory import OutOfMemoryError
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.sampler import Sampler
 from minicpm_runtime.worker.gpu.step_buffer import pack_runs, pack_step, unpack_outcomes
@@ -52,16 +52,17 @@ class Runner:
         """Puts the step where the kernels will read it."""
         tiling, split_keys = tile(self.workspace, step)
         self._serial = self._serial % 0xFFFFFFFF + 1  # never 0, which is what work left undone reads as
+        row = 0
         for span in step.spans:
             self._send_pages(span)
+            self._send_embeddings(span, row)
+            row += len(span.tokens)
             if span.choice:
                 self.sampler.prepare(span.slot, span.choice)
         batch = pack_step(step, self._serial, tiling.tile_tokens, tiling.splits, split_keys)
         self.workspace.memory.write(self.workspace.buffers["batch"], 0, batch)
         if step.spans[0].cells:
             self.workspace.memory.write(self.workspace.buffers["spans"], 0, pack_runs(step))
-        if any(span.embeddings for span in step.spans):
-            self.workspace.memory.copy(self._embedded_rows(step))
         return tiling
 
     def launch(self, step: Step) -> None:
@@ -84,17 +85,13 @@ class Runner:
         commands = self.model.commands(extent)
         return commands + self.sampler.commands(extent.choices, logprobs) if extent.choices else commands
 
-    def _embedded_rows(self, step: Step) -> Iterator[Copy]:
-        residual, row_bytes = self.workspace.buffers["residual"], 4 * self.workspace.config.hidden
-        row = 0
-        for span in step.spans:
-            for embedding in span.embeddings:
-                start, end = max(span.position, embedding.position), min(span.end, embedding.end)
-                source, destination = embedding.first_row + start - embedding.position, row + start - span.position
-                yield Copy(
-                    embedding.buffer, source * row_bytes, residual, destination * row_bytes, (end - start) * row_bytes
-                )
-            row += len(span.tokens)
+    def _send_embeddings(self, span: Span, first_row: int) -> None:
+        for embedding in span.embeddings:
+            start = max(span.position, embedding.position)
+            rows = embedding.rows[start - embedding.position : span.end - embedding.position]
+            offset = 4 * self.workspace.config.hidden * (first_row + start - span.position)
+            data = np.ascontiguousarray(rows, np.float32)
+            self.workspace.memory.write(self.workspace.buffers["residual"], offset, data)
 
     def _send_pages(self, span: Span) -> None:
         if span.known_pages < len(span.pages):
