@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+from fractions import Fraction
 
 import numpy as np
 from PIL import Image
@@ -95,3 +96,22 @@ def reference_embeddings(model, image, max_slices=9, mode="16x"):
     with torch.no_grad():
         found = model.get_image_features(inputs["pixel_values"], inputs["target_sizes"], downsample_mode=mode)
     return torch.cat(list(found.pooler_output)).numpy()
+
+
+def video(levels, fps=5, format="mp4", codec="libx264", size=(64, 48), times_ms=None, **options):
+    """Each frame is one grey level, so that it can be told which were picked."""
+    import av
+
+    stream = io.BytesIO()
+    with av.open(stream, "w", format=format) as container:
+        track = container.add_stream(codec, fps, options)
+        track.width, track.height = size
+        if times_ms:
+            track.codec_context.time_base = track.time_base = Fraction(1, 1000)
+        for index, level in enumerate(levels):
+            frame = av.VideoFrame.from_image(Image.new("RGB", size, (level,) * 3))
+            if times_ms:
+                frame.pts, frame.time_base = times_ms[index], Fraction(1, 1000)
+            container.mux(track.encode(frame))
+        container.mux(track.encode())
+    return stream.getvalue()

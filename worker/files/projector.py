@@ -104,6 +104,17 @@ class ProjectorConfig:
         }
 
 
+def matching_projector(projector: GgufFile, model: GgufFile) -> ProjectorConfig:
+    config = ProjectorConfig.from_gguf(projector)
+    embedding = model.tensors.get("token_embd.weight")
+    if model.metadata.get("general.architecture") != "qwen35" or not embedding or embedding.shape[-1] != config.output:
+        raise ModelFileError(
+            f"{model.path} is not the language model of the projector {projector.path}, which needs the architecture "
+            f"qwen35 and a width of {config.output}. Use the two files of one MiniCPM-V 4.6."
+        )
+    return config
+
+
 def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
     return len(shape) > 1 and name != "v.position_embd.weight"
 

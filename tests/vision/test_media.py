@@ -1,0 +1,202 @@
+"""Files as people save them decode to what a viewer shows, and bad ones are refused by name."""
+
+import io
+import socket
+import struct
+import zlib
+
+import numpy as np
+import pillow_heif
+import pytest
+from PIL import Image
+
+from minicpm_runtime.conversation import Media
+from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.worker.vision.attachments import Attachment, EmbeddingCache, blame, digest_of, name_of, survey
+from support.sight import data_url, encoded, picture, video
+
+SMOOTH = picture(7, 5).resize((96, 64), Image.Resampling.BICUBIC)
+
+
+def decoded(data, kind="image", detail=None):
+    url = data if isinstance(data, str) else data_url(data, "application/octet-stream")
+    media = Media(kind, url, detail, "sent.bin")
+    attachment = survey(media, b"", name_of(media, 1))
+    with blame(attachment.name):
+        pictures = list(attachment.reel.pictures())
+    assert [(each.mode, each.size) for each in pictures] == [("RGB", size) for size in attachment.reel.sizes]
+    return pictures
+
+
+def refusal(data, kind="image"):
+    with pytest.raises(InvalidRequestError, match=rf"^Attachment 1 \({kind} 'sent.bin'\) ") as error:
+        decoded(data, kind)
+    return str(error.value)
+
+
+def distance(image, other):
+    return np.abs(np.asarray(image, float) - np.asarray(other.convert("RGB"), float)).mean()
+
+
+def levels(pictures):
+    return pytest.approx([np.asarray(each).mean() for each in pictures], abs=3)
+
+
+def saved(image, format, **options):
+    if format != "HEIF":
+        return encoded(image, format, **options)
+    stream = io.BytesIO()
+    heif = pillow_heif.from_pillow(image)
+    heif.save(stream, quality=90, **{name: exif.tobytes() for name, exif in options.items()})
+    return stream.getvalue()
+
+
+def greys(*values, size=(60, 80)):
+    return [Image.new("RGB", size, (value,) * 3) for value in values]
+
+
+def joined(pages, format, **options):
+    return encoded(pages[0], format, save_all=True, append_images=pages[1:], **options)
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "HEIF"])
+def test_every_format(format):
+    [found] = decoded(saved(SMOOTH, format))
+    assert distance(found, SMOOTH) < (1e-9 if format in ("PNG", "BMP", "TIFF") else 8)
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "TIFF", "HEIF"])
+@pytest.mark.parametrize(("orientation", "stored"), [(6, "ROTATE_90"), (3, "ROTATE_180"), (5, "TRANSPOSE")])
+def test_a_photo_is_turned_upright(format, orientation, stored):
+    exif = Image.Exif()
+    exif[0x112] = orientation
+    [found] = decoded(saved(SMOOTH.transpose(Image.Transpose[stored]), format, exif=exif))
+    assert distance(found, SMOOTH) < 6
+
+
+@pytest.mark.parametrize(("mode", "format"), [("L", "JPEG"), ("1", "PNG"), ("P", "PNG"), ("CMYK", "JPEG")])
+def test_colour_modes(mode, format):
+    assert distance(decoded(encoded(SMOOTH.convert(mode), format))[0], SMOOTH.convert(mode)) < 3
+
+
+@pytest.mark.parametrize(("format", "kind"), [("PNG", "<u2"), ("TIFF", "<u2"), ("TIFF", ">u2"), ("TIFF", "<f4")])
+def test_deep_greys_are_scaled_and_not_clipped(format, kind):
+    grey = np.tile(np.arange(256), (4, 1))
+    [found] = decoded(encoded(Image.fromarray((grey * 257).astype(kind)), format))
+    assert np.array_equal(np.asarray(found)[..., 1], grey)
+
+
+def test_transparency_is_laid_on_white_as_the_reference_does():
+    from transformers.image_transforms import convert_to_rgb
+
+    alpha = Image.linear_gradient("L").resize(SMOOTH.size)
+    for image in Image.merge("RGBA", [*SMOOTH.split(), alpha]), Image.merge("LA", [SMOOTH.convert("L"), alpha]):
+        assert distance(decoded(encoded(image))[0], convert_to_rgb(image)) == 0
+    assert levels(decoded(encoded(Image.new("P", (8, 8)), "GIF", transparency=0))) == [255]
+
+
+def test_base64_may_be_wrapped_unpadded_or_url_safe():
+    header, payload = data_url(SMOOTH).split(",")
+    untidy = payload[:76] + "\r\n" + payload[76:].rstrip("=").replace("+", "-").replace("/", "_")
+    assert distance(decoded(f"{header},{untidy}")[0], SMOOTH) == 0
+
+
+@pytest.mark.parametrize("format", ["PDF", "TIFF", "GIF", "WEBP", "PNG"])
+def test_no_page_or_frame_is_dropped(format):
+    assert levels(decoded(joined(greys(20, 120, 220), format), "document")) == [20, 120, 220]
+
+
+def test_a_page_of_any_size_is_drawn_to_fit_its_slices():
+    [page] = decoded(encoded(Image.new("RGB", (100, 140)), "PDF", resolution=0.6), "document")
+    assert page.width * page.height == pytest.approx(9 * 448 * 448, rel=0.01)
+
+
+def test_a_frame_list_keeps_its_order():
+    frames = [data_url(frame).split(",")[1] for frame in greys(200, 10, 90)]
+    assert levels(decoded("data:video/jpeg;base64," + ",".join(frames), "video")) == [200, 10, 90]
+    assert "limit is 128" in refusal("data:video/jpeg;base64," + ",".join(frames * 43), "video")
+    assert "number 2" in refusal(f"data:video/jpeg;base64,{frames[0]},AAAA", "video")
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"),
+    [("mp4", "libx264"), ("webm", "libvpx"), ("avi", "mpeg4"), ("avi", "libx264"), ("mpegts", "libx264")],
+)
+def test_a_video_gives_a_frame_for_each_started_second(format, codec):
+    data = video(range(10, 230, 10), fps=5, format=format, codec=codec, g="7")
+    assert levels(decoded(data, "video")) == [10, 60, 110, 160, 210]
+
+
+def test_a_long_video_gives_the_references_128_frames():
+    shades = [20 + index * 37 % 200 for index in range(600)]
+    picked = [int(tenth / 10 * 2) for tenth in np.linspace(0, 2999, 128, dtype=int)]
+    assert levels(decoded(video(shades, fps=2, g="12", qp="1"), "video")) == [shades[index] for index in picked]
+
+
+def test_a_recording_with_no_steady_rate_gives_what_was_on_screen():
+    data = video([30, 90, 150, 210], 30, "matroska", times_ms=[0, 100, 2500, 3200])
+    assert levels(decoded(data, "video")) == [30, 90, 90, 150]
+
+
+def test_a_phones_video_is_turned_upright():
+    data, one = bytearray(video([50])), 0x10000
+    matrix = data.index(b"tkhd") + 44
+    data[matrix : matrix + 20] = struct.pack(">5i", 0, one, 0, -one, 0)
+    assert decoded(bytes(data), "video")[0].size == (48, 64)
+
+
+def png_declaring(width, height):
+    data = encoded(Image.new("RGB", (1, 1)))
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+@pytest.mark.parametrize("side", [9000, 50_000])
+def test_a_huge_image_is_refused_from_its_header(side):
+    assert "80,000,000 pixels" in refusal(png_declaring(side, side))
+
+
+def test_broken_files_are_refused():
+    for format in "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "HEIF", "PDF":
+        data = saved(picture(96, 64), format)
+        assert "damaged" in refusal(data[: len(data) // 2])
+    assert "not a PNG" in refusal(b"%!PS-Adobe-3.0 EPSF-3.0\n")
+    assert "not a PNG" in refusal(b"")
+    for format in "mp4", "matroska":
+        data = video([20 + index * 37 % 200 for index in range(200)], format=format)
+        refusal(data[: len(data) * 2 // 3], "video")
+    assert "cannot be heard" in refusal(b"RIFF", "audio")
+
+
+def test_long_and_encrypted_files_are_refused():
+    assert "101 pages" in refusal(joined(greys(*range(101), size=(8, 8)), "PDF"), "document")
+    assert "limit is 3,600" in refusal(video([0, 99], 1, "matroska", times_ms=[0, 4_000_000]), "video")
+    lock = b"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O <%s> /U <%s> >> /Root" % (b"ab" * 32, b"cd" * 32)
+    assert "encrypted" in refusal(encoded(SMOOTH, "PDF").replace(b"/Root", lock), "document")
+
+
+def test_no_address_or_local_file_is_ever_fetched(tmp_path):
+    (tmp_path / "a.png").write_bytes(encoded(SMOOTH))
+    (tmp_path / "a.ts").write_bytes(video([50] * 5, format="mpegts"))
+    with socket.create_server(("127.0.0.1", 0)) as mock:
+        address = f"http://127.0.0.1:{mock.getsockname()[1]}"
+        for url in f"{address}/a.png", (tmp_path / "a.png").as_uri(), str(tmp_path / "a.png"):
+            assert "none is ever fetched" in refusal(url)
+        for target in f"{address}/a.ts", tmp_path / "a.ts":
+            refusal(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{target}\n#EXT-X-ENDLIST\n".encode(), "video")
+            refusal(f"ffconcat version 1.0\nfile '{target}'\n".encode(), "video")
+        mock.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            mock.accept()
+
+
+def test_the_cache_tells_content_and_detail_apart_and_drops_the_least_used():
+    url = data_url(SMOOTH)
+    others = [Media("image", url), Media("image", url, "low"), Media("image", data_url(picture(96, 64)))]
+    digests = list(map(digest_of, others))
+    assert len(set(digests)) == 3 and digest_of(Media("image", url, filename="a.png")) == digests[0]
+    cache = EmbeddingCache(capacity_bytes=80)
+    for digest in digests:
+        cache.put(Attachment(digest, [], False, rows=[np.zeros(10, np.float32)]))
+        cache.get(digests[0])
+    assert [cache.get(digest) is not None for digest in digests] == [True, False, True]

@@ -1,0 +1,118 @@
+"""Video files, as the frames that the reference processor picks: one a second, or 128 spread over a longer one."""
+
+import io
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+import numpy as np
+from av.container import InputContainer
+from PIL import Image
+
+from minicpm_runtime.worker.vision.layout import MediaError, Size
+from minicpm_runtime.worker.vision.reel import MAX_FRAMES, MAX_PIXELS, Reel, checked_size
+
+MAX_SECONDS = 3600
+MAX_VIDEO_PIXELS = 500_000_000_000  # over all frames: an hour of 1080p at 60 a second
+_OPTIONS = {
+    # FFmpeg also reads playlists, which name other files and addresses.
+    "format_whitelist": "mov,matroska,avi,mpegts,mpeg,ogg,flv,asf",
+    "protocol_whitelist": "none",
+    "max_pixels": str(MAX_PIXELS),
+}
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """From the packets, which is quick, and right for screen recordings with no steady rate or stated length."""
+
+    frames: list[int]  # timestamps, in order of showing
+    keyframes: list[int]
+    time_base: Fraction
+    seconds: float
+
+    def shown_at(self, second: float) -> int:
+        return self.frames[bisect_right(self.frames, self.frames[0] + (second + 1e-6) / self.time_base) - 1]
+
+
+def read_video(data: bytes) -> Reel:
+    with _open(data) as container:
+        if not container.streams.video:
+            raise MediaError("has no video track")
+        stream = container.streams.video[0]
+        stored = checked_size(stream.width, stream.height)
+        timeline = _timeline(container)
+    if len(timeline.frames) * stored.width * stored.height > MAX_VIDEO_PIXELS:
+        raise MediaError(f"has more than the limit of {MAX_VIDEO_PIXELS:,} pixels in its frames. Send a shorter part")
+    wanted = [timeline.shown_at(second) for second in sample_times(timeline.seconds)]
+    [first] = _pictures(data, timeline, wanted[:1])  # only a decoded frame tells its rotation
+    return Reel([Size(*first.size)] * len(wanted), lambda: _pictures(data, timeline, wanted), is_video=True)
+
+
+def sample_times(seconds: float) -> list[float]:
+    if seconds <= MAX_FRAMES:
+        return list(range(max(1, math.ceil(seconds))))
+    return [tenth / 10 for tenth in np.linspace(0, int(seconds / 0.1) - 1, MAX_FRAMES, dtype=int).tolist()]
+
+
+def _open(data: bytes) -> InputContainer:
+    return av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="replace")
+
+
+def _timeline(container: InputContainer) -> Timeline:
+    stream = container.streams.video[0]
+    frames, keyframes = [], []
+    end, file_end = 0, 0.0
+    for packet in container.demux():
+        shown = packet.dts if packet.pts is None else packet.pts
+        if shown is None or packet.is_discard:
+            continue
+        file_end = max(file_end, float((shown + (packet.duration or 0)) * packet.time_base))
+        if packet.stream is stream:
+            if packet.is_corrupt:
+                raise MediaError("is damaged or cut short")
+            frames.append(shown)
+            keyframes += [shown] if packet.is_keyframe else []
+            end = max(end, shown + (packet.duration or 0))
+    if not frames or not stream.time_base:
+        raise MediaError("has no frames")
+    if file_end < (stated := (container.duration or 0) / av.time_base) - 1:
+        raise MediaError(f"is cut short: it holds {file_end:.0f} of its {stated:.0f} seconds")
+    frames.sort()
+    seconds = round(float((end - frames[0]) * stream.time_base), 2)
+    if seconds > MAX_SECONDS:
+        raise MediaError(f"is {seconds:,.0f} seconds long, and the limit is {MAX_SECONDS:,}. Send a shorter part")
+    return Timeline(frames, sorted(keyframes), stream.time_base, seconds)
+
+
+def _pictures(data: bytes, timeline: Timeline, wanted: list[int]) -> Iterator[Image.Image]:
+    with _open(data) as container:
+        stream = container.streams.video[0]
+        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        stream.thread_type = "AUTO"
+        # Other containers have no index, and a seek in them may land past its target.
+        can_seek = container.format.name.startswith(("mov", "matroska"))
+        decoded = container.decode(stream)
+        if container.format.name == "avi":
+            decoded = _restamped(decoded, timeline.frames)
+        frame: av.VideoFrame | None = None
+        for timestamp in wanted:
+            passed = bisect_right(timeline.keyframes, timestamp)
+            if can_seek and frame and passed and timeline.keyframes[passed - 1] > (frame.pts or 0):
+                container.seek(timeline.keyframes[passed - 1], stream=stream)
+                decoded, frame = container.decode(stream), None
+            while frame is None or (frame.pts or 0) < timestamp:
+                frame = next(decoded, None)
+                if frame is None or frame.is_corrupt:
+                    raise MediaError(f"is damaged near second {float(timestamp * timeline.time_base):.0f}")
+            yield frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[no-untyped-call]
+
+
+def _restamped(frames: Iterator[av.VideoFrame], timestamps: list[int]) -> Iterator[av.VideoFrame]:
+    """AVI has times for decoding alone, and frames come out in another order."""
+    for frame, timestamp in zip(frames, timestamps, strict=False):
+        frame.pts = timestamp
+        yield frame
