@@ -15,12 +15,15 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
+from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from support.divergence import PASSAGE, GemmTuning, divergences, llama_cpp_logits, logits_of_last, reference_logits
 from support.engines import loaded, logits_along, relative_error
+from support.hybrids import reference_hybrid
 from support.standins import reference_model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torch.backends.cudnn.allow_tf32 = False
 
 
 def compare_on_passage(path, gpu_kernels, positions):
@@ -39,7 +42,8 @@ def compare_on_passage(path, gpu_kernels, positions):
 
 
 def compare_on_random_tokens(path, length):
-    model = reference_model(path, DEVICE)
+    hybrid = GgufFile.open(path).metadata["general.architecture"] == "qwen35"
+    model = (reference_hybrid if hybrid else reference_model)(path, DEVICE)
     tokens = [0, *np.random.default_rng(0).integers(300, 130_000, length + 36).tolist()]
     reference = reference_logits(model, tokens)
     residual = model(torch.tensor([tokens[:1]], device=DEVICE), output_hidden_states=True).hidden_states[-2].abs().max()

@@ -1,4 +1,7 @@
-"""The scheduler and the page cache, on a model in plain Python that reads its context through the pages it is given."""
+"""The scheduler and the page cache, on a model in plain Python that reads its context through the pages it is given.
+
+As a recurrent model it also keeps the context in the cells it is given, and the two must agree.
+"""
 
 import random
 import zlib
@@ -8,10 +11,11 @@ import numpy as np
 import pytest
 
 from minicpm_runtime.errors import DeviceError, OverloadedError
-from minicpm_runtime.worker.job import Job, Steer
+from minicpm_runtime.worker.job import Embedding, Job, Steer
 from minicpm_runtime.worker.page_cache import PageCache
 from minicpm_runtime.worker.scheduler import DECODE_STEPS_PER_CHUNK, MAX_WAITING, Scheduler
-from minicpm_runtime.worker.step import LAST_CHOSEN, SLOTS, Outcome
+from minicpm_runtime.worker.state_trail import state_cache
+from minicpm_runtime.worker.step import EMBEDDED, LAST_CHOSEN, SLOTS, Outcome
 from support.engines import Recorder
 
 MASK = np.array([0b10], np.uint32)
@@ -24,16 +28,22 @@ def next_token(context, masked=False):
 class Machine:
     """Any page that is lost, shared too early or overwritten changes the tokens that follow."""
 
-    def __init__(self, pages=4096, window=100_000, chunk=40, depth=3, grows_to=None):
+    def __init__(self, pages=4096, window=100_000, chunk=40, depth=3, grows_to=None, cells=0, cells_grow_to=None):
         self.cache = PageCache(pages, lambda capacity: capacity <= (grows_to or pages))
-        self.scheduler = Scheduler(self.cache, window)
+        self.states = state_cache(cells, lambda capacity: capacity <= (cells_grow_to or cells)) if cells else None
+        self.scheduler = Scheduler(self.cache, window, self.states)
         self.chunk, self.depth = chunk, depth
-        self.cells, self.tables, self.last_chosen = {}, {}, {}
+        self.cells, self.tables, self.last_chosen, self.remembered = {}, {}, {}, {}
         self.outcomes = deque()
         self.computed = 0
 
-    def submit(self, prompt, max_tokens, steer=lambda reply: None):
-        job = Job(prompt, Recorder(steer), max_tokens=max_tokens)
+    def submit(self, prompt, max_tokens, steer=lambda reply: None, images=()):
+        """An image is a range of the prompt, which the scheduler sees only as zeros and an embedding."""
+        shown, embeddings = list(prompt), []
+        for start, end in images:
+            shown[start:end] = [0] * (end - start)
+            embeddings.append(Embedding(start, bytes(prompt[start:end]), np.array(prompt[start:end])))
+        job = Job(shown, Recorder(steer), max_tokens=max_tokens, embeddings=embeddings)
         self.scheduler.submit(job)
         return job
 
@@ -50,27 +60,46 @@ class Machine:
         for span in step.spans:
             table = self.tables[span.slot] = self.tables.get(span.slot, [])[: span.known_pages]
             table += span.pages[span.known_pages :]
-            for position, token in enumerate(span.tokens, span.position):
-                self.cells[table[position // 16], position % 16] = (
-                    self.last_chosen[span.slot] if token == LAST_CHOSEN else token
-                )
+            tokens = [self.token_at(span, position) for position in range(span.position, span.end)]
+            for position, token in enumerate(tokens, span.position):
+                self.cells[table[position // 16], position % 16] = token
+            if self.states:
+                self.recur(span, tokens)
+        cells = [(cell, position > span.position) for span in step.spans for position, cell in span.cells.items()]
+        assert all([cell for cell, _ in cells].count(each) == 1 for each, written in cells if written), "a race"
         outcomes = []
         for span in (span for span in step.spans if span.choice):
             context = [self.cells[self.tables[span.slot][at // 16], at % 16] for at in range(span.end)]
+            assert not self.states or self.remembered[span.cells[span.end]] == context
             self.last_chosen[span.slot] = next_token(context, span.choice.allowed is not None)
             outcomes.append(Outcome(self.last_chosen[span.slot]))
         return outcomes
+
+    def token_at(self, span, position):
+        token = span.tokens[position - span.position]
+        if token == EMBEDDED:
+            (image,) = (each for each in span.embeddings if each.position <= position < each.end)
+            return int(image.rows[position - image.position])
+        return self.last_chosen[span.slot] if token == LAST_CHOSEN else token
+
+    def recur(self, span, tokens):
+        before = self.remembered[span.cells[span.position]] if span.position else []
+        for position, cell in span.cells.items():
+            assert position <= span.end
+            assert cell < self.states.capacity
+            self.remembered[cell] = before + tokens[: position - span.position]
 
     def finish(self):
         for _ in range(100_000):
             if not self.scheduler.busy:
                 assert self.cache.counts()[2] == 0
+                assert not self.states or sum(self.states.counts()[:2]) == self.states.capacity
                 return
             self.step()
         pytest.fail("the scheduler never became idle")
 
-    def run(self, prompt, max_tokens=1):
-        job = self.submit(prompt, max_tokens)
+    def run(self, prompt, max_tokens=1, images=()):
+        job = self.submit(prompt, max_tokens, images=images)
         self.finish()
         return job.listener
 
@@ -100,31 +129,58 @@ def alone(prompt, max_tokens, steer):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(seed):
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(recurrent, seed):
     dice = random.Random(seed)
-    machine = Machine(pages=dice.choice([14, 30, 300]), chunk=dice.choice([8, 40, 128]), depth=dice.choice([1, 3]))
+    machine = Machine(
+        pages=dice.choice([14, 30, 300]),
+        chunk=dice.choice([8, 40, 128]),
+        depth=dice.choice([1, 3]),
+        cells=recurrent * dice.choice([8, 20, 165]),
+        cells_grow_to=dice.choice([16, None]),
+    )
     histories = [list(dice.randbytes(dice.randrange(1, 70))) for _ in range(3)]
-    jobs = []
+    prompts = {}
     for _ in range(60):
         history = dice.choice(histories)
         prompt = history[: dice.choice([120, dice.randrange(1, 120)])] + list(dice.randbytes(dice.choice([0, 3, 20])))
-        jobs.append(machine.submit(prompt, dice.randrange(1, 50), dice.choice([steering, lambda reply: None])))
+        images = [(start, end) for start, end in ((20, 37), (37, 48)) if seed % 2 and end <= len(prompt)]
+        if images and dice.random() < 0.3:
+            prompt[dice.randrange(20, 37)] ^= 1
+        steer = dice.choice([steering, lambda reply: None])
+        prompts[machine.submit(prompt, dice.randrange(1, 50), steer, images)] = prompt
         for _ in range(dice.choice([0, 0, 3, 40])):
             machine.step()
-        earlier = dice.choice(jobs)
-        histories.append(earlier.prompt + earlier.listener.tokens)
+        earlier = dice.choice(list(prompts))
+        histories.append(prompts[earlier] + earlier.listener.tokens)
         if dice.random() < 0.2:
             machine.scheduler.cancel(earlier)
     machine.finish()
-    for job in jobs:
+    for job, prompt in prompts.items():
         (ending,) = job.listener.endings
-        expected = alone(job.prompt, job.max_tokens, job.listener.steer)
+        expected = alone(prompt, job.max_tokens, job.listener.steer)
         assert job.listener.tokens == expected[: len(job.listener.tokens) if ending == "cancelled" else None]
-    assert any(job.listener.cached for job in jobs)
+    assert any(job.listener.cached for job in prompts)
 
 
-def test_side_requests_do_not_evict_a_conversation():
-    machine = Machine(chunk=1024)
+@pytest.mark.parametrize("length", range(700, 716))
+def test_a_recurrent_model_resumes_where_follow_ups_part_from_a_prompt(length):
+    machine, images = Machine(chunk=1024, cells=64), [(10, 600)]
+    prompt = list(random.Random(0).randbytes(length))
+    machine.run(prompt, 40, images)
+    assert machine.run(prompt[:-4] + [1] * 70, 1, images).cached > length - 24, "the next turn"
+    assert machine.run(prompt[:603] + [2] * 30, 1, images).cached == 592, "another question"
+    assert machine.run([*prompt[:599], prompt[599] ^ 1, *prompt[600:]], 1, images).cached == 0, "another image"
+
+
+def test_a_recurrent_model_learns_where_prompts_part():
+    machine = Machine(cells=64)
+    assert [machine.run([9] * 800 + [tail] * 50).cached for tail in range(3)] == [0, 0, 800]
+
+
+@pytest.mark.parametrize("cells", [0, 32])
+def test_side_requests_do_not_evict_a_conversation(cells):
+    machine = Machine(chunk=1024, cells=cells)
     conversation = list(random.Random(0).randbytes(20_000))
     conversation += machine.run(conversation, 40).tokens
     for side in range(5):
@@ -165,8 +221,9 @@ def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_request():
 
 
 @pytest.mark.parametrize("steps", [0, 2, 40], ids=["queued", "reading", "generating"])
-def test_cancelling_frees_everything_at_once_and_keeps_what_was_read(steps):
-    machine = Machine()
+@pytest.mark.parametrize("cells", [0, 8])
+def test_cancelling_frees_everything_at_once_and_keeps_what_was_read(steps, cells):
+    machine = Machine(cells=cells)
     job = machine.submit([4] * 200, 1000)
     for _ in range(steps):
         machine.step()

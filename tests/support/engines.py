@@ -35,6 +35,7 @@ class Recorder:
         steer = self.steer(self.tokens)
         if steer and steer.retract:
             self.tokens.pop()
+            self.logprobs.pop()
         self.tokens += steer.forced if steer else ()
         return steer
 
