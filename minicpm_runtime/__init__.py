@@ -20,6 +20,7 @@ _EXPORTS = {
     "library.events": ["RunEvent", "RunResult", "TurnEvent", "TurnResult"],
     "library.loading": ["Availability", "LoadProgress"],
     "library.loop": ["Run", "run_agent"],
+    "library.media": ["image", "video"],
     "library.model": ["MiniCPM5ForCausalLM"],
     "library.session": ["Session", "Turn"],
     "library.tools": ["Tool", "ToolContext", "ToolOutput"],
@@ -46,6 +47,8 @@ if TYPE_CHECKING:
     from minicpm_runtime.library.loading import LoadProgress as LoadProgress
     from minicpm_runtime.library.loop import Run as Run
     from minicpm_runtime.library.loop import run_agent as run_agent
+    from minicpm_runtime.library.media import image as image
+    from minicpm_runtime.library.media import video as video
     from minicpm_runtime.library.model import MiniCPM5ForCausalLM as MiniCPM5ForCausalLM
     from minicpm_runtime.library.session import Session as Session
     from minicpm_runtime.library.session import Turn as Turn

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
+FRAME_LIST = "data:video/jpeg;base64,"  # starts a video that is images with commas between, as vLLM takes them
 
 
 class Text(Struct, tag=True):

@@ -6,8 +6,10 @@ from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.profile import Profile
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
+from minicpm_runtime.worker.files.architectures import read_config
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.files.llama import STOP_IDS_KEY, LlamaConfig
+from minicpm_runtime.worker.files.projector import matching_projector
 
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
@@ -15,10 +17,7 @@ _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "mi
 def admit_text(file: GgufFile) -> Profile:
     """Checks tensors, tokenizer and chat template, from the header alone."""
     LlamaConfig.from_gguf(file)
-    try:
-        ChatFormat(file.metadata)
-    except ModelFileError as error:
-        raise ModelFileError(f"{file.path}: {error}") from error
+    _check_chat(file)
     return declared_profile(file)
 
 
@@ -29,7 +28,17 @@ def admit_vision(file: GgufFile, projector: GgufFile) -> Profile:
                 f"{each.path} has the architecture {architecture!r:.80}, so it is not the {part} of MiniCPM-V 4.6. "
                 "Use --mmproj with that model only."
             )
+    read_config(file)
+    matching_projector(projector, file)
+    _check_chat(file)
     return declared_profile(file)
+
+
+def _check_chat(file: GgufFile) -> None:
+    try:
+        ChatFormat(file.metadata)
+    except ModelFileError as error:
+        raise ModelFileError(f"{file.path}: {error}") from error
 
 
 def declared_profile(file: GgufFile) -> Profile:

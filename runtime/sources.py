@@ -37,6 +37,7 @@ class Source(ABC):
     def __init__(self, name: str, sha256: str | None) -> None:
         self.name = name
         self.profile = Profile()  # complete once fetched
+        self.mmproj: Path | None = None  # a stored vision model's projector, once fetched
         self._sha256 = sha256
 
     @abstractmethod
@@ -49,7 +50,7 @@ class Source(ABC):
         model = self._fetch(store, progress)
         if self._sha256 and (found := store.digests.sha256(model.path, progress)) != self._sha256:
             raise ModelFileError(f"{self.name} has the SHA-256 {found}, not {self._sha256}. Check the file and digest.")
-        self.profile = model.profile
+        self.profile, self.mmproj = model.profile, model.mmproj
         return model.path
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, MiniCPMError
@@ -33,7 +33,13 @@ class LocalModel:
         profile: Profile,
         options: EngineOptions,
         on_progress: Callable[[int, int], None] | None = None,
-    ) -> Self:
+        projector: str | os.PathLike[str] | None = None,
+    ) -> "LocalModel":
+        """With the path of its projector, a vision model takes media."""
+        if projector:
+            from minicpm_runtime.worker.vision.model import VisionModel
+
+            return VisionModel.load_pair(path, projector, profile, options, on_progress or (lambda *_: None))
         from minicpm_runtime.worker.engine import Engine  # only the process that owns a device loads wgpu
 
         file = GgufFile.open(path)

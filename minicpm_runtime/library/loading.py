@@ -45,6 +45,7 @@ class Availability:
 
 class LoadOptions(TypedDict, total=False):
     file: str | None
+    mmproj: str | Path | None
     revision: str | None
     access_token: str | None
     sha256: str | None
@@ -83,7 +84,7 @@ def load(name: str | Path | None, options: LoadOptions) -> Resident:
     with ExitStack() as cleanup:
         folder = None if options.get("cache", True) else Path(cleanup.enter_context(TemporaryDirectory()))
         path = source.fetch(progress.weights, folder)
-        return _upload(path, source, engine_options, progress)
+        return _upload(path, options.get("mmproj") or source.mmproj, source, engine_options, progress)
 
 
 def _check_support(header: GgufFile | None, options: EngineOptions) -> None:
@@ -112,7 +113,7 @@ def _engine_options(source: Source, options: LoadOptions) -> EngineOptions:
         adapter=options.get("adapter"),
         gpu_memory_mb=options.get("gpu_memory_mb"),
         max_context=options.get("max_length"),
-        checked_shaders=not source.trusted,
+        checked_shaders=not source.trusted or bool(options.get("mmproj")),
     )
 
 
@@ -142,7 +143,9 @@ class _Progress:
         self.report(LoadProgress("weights", self._fraction, loaded, total, stage))
 
 
-def _upload(path: Path, source: Source, options: EngineOptions, progress: _Progress) -> Resident:
+def _upload(
+    path: Path, projector: str | Path | None, source: Source, options: EngineOptions, progress: _Progress
+) -> Resident:
     thread = DeviceThread.get()
     uploaded: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
 
@@ -150,7 +153,9 @@ def _upload(path: Path, source: Source, options: EngineOptions, progress: _Progr
         progress.stop_if_cancelled()
         uploaded.put((loaded, total))
 
-    loading = thread.call(lambda: Resident(thread, LocalModel.load(path, source.profile, options, on_progress)))
+    loading = thread.call(
+        lambda: Resident(thread, LocalModel.load(path, source.profile, options, on_progress, projector))
+    )
     try:
         while not (loading.done() and uploaded.empty()):
             try:

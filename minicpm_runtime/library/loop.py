@@ -104,7 +104,7 @@ class Run(Stream[RunEvent, RunResult]):
             calls = reply.message.get("tool_calls") or []
             for call in calls:
                 output = yield from self._answer(call, number, runnable=reply.finish_reason == "tool_calls")
-                message = _tool_message(call, output.content)
+                message = _tool_message(call, output.content, output.media)
                 self._add(message)
                 yield ToolEndEvent(call, message, output.is_error, output.details, round=number)
             if reply.finish_reason == "length":
@@ -179,7 +179,8 @@ def _counts(usage: object) -> list[int]:
     return [getattr(usage, name, 0) for name in Usage.__struct_fields__]
 
 
-def _tool_message(call: JsonObject, content: str) -> JsonObject:
+def _tool_message(call: JsonObject, text: str, media: Sequence[JsonObject] = ()) -> JsonObject:
+    content = [*([{"type": "text", "text": text}] if text else []), *media] if media else text
     return {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": content}
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import msgspec
 
 from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.library.background import BackgroundLoop, unless_cancelled
+from minicpm_runtime.library.media import as_media
 from minicpm_runtime.library.signals import Signal
 from minicpm_runtime.library.signatures import TypedFunction
 from minicpm_runtime.library.waiting import Wait, Waiting
@@ -26,11 +27,12 @@ class ToolContext:
 
 @dataclass(frozen=True)
 class ToolOutput:
-    """The model sees `content`. `details` reaches only the tool_end event."""
+    """The model sees `content` and `media`. `details` reaches only the tool_end event."""
 
     content: str
     details: Any = None
     is_error: bool = False
+    media: Sequence[JsonObject] = ()  # parts made by `image` and `video`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +125,12 @@ def _accepts(function: Callable[..., Any], given: tuple[object, ...]) -> bool:
 
 def _as_output(returned: object) -> ToolOutput:
     if isinstance(returned, ToolOutput):
-        return ToolOutput(_as_text(returned.content), returned.details, returned.is_error)
+        return ToolOutput(_as_text(returned.content), returned.details, returned.is_error, returned.media)
+    items = returned if isinstance(returned, list | tuple) else [returned]
+    parts = list(map(as_media, items))
+    if any(parts):
+        texts = [_as_text(item) for item, part in zip(items, parts, strict=True) if not part]
+        return ToolOutput("\n".join(texts), media=list(filter(None, parts)))
     if isinstance(returned, Mapping) and returned and returned.keys() <= {"content", "details"}:
         return ToolOutput(_as_text(returned.get("content")), returned.get("details"))
     return ToolOutput(_as_text(returned))

@@ -3,16 +3,25 @@
 import base64
 import io
 import re
+import struct
+import zlib
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.files.projector import ProjectorConfig
+from minicpm_runtime.worker.files.standin_projector import write_random_projector
+from support.hybrids import tiny_hybrid
 
-TINY_PROJECTOR = ProjectorConfig(layers=2, hidden=24, ffn=40, heads=2, merge_after=0, output=256)
+TINY_PROJECTOR = ProjectorConfig(layers=2, hidden=24, ffn=40, heads=2, merge_after=0, output=64)
 
+_PUBLISHED_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _RENAMES = [
     (r"v\.patch_embd", "vision_tower.embeddings.patch_embedding"),
     (r"v\.position_embd", "vision_tower.embeddings.position_embedding"),
@@ -41,6 +50,12 @@ def encoded(image, format="PNG", **options):
     stream = io.BytesIO()
     image.save(stream, format, **options)
     return stream.getvalue()
+
+
+def png_declaring(width, height):
+    data = encoded(Image.new("RGB", (1, 1)))
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
 def data_url(data, media_type="image/png"):
@@ -115,3 +130,43 @@ def video(levels, fps=5, format="mp4", codec="libx264", size=(64, 48), times_ms=
             container.mux(track.encode(frame))
         container.mux(track.encode())
     return stream.getvalue()
+
+
+def tiny_pair(folder, template=None):
+    """The paths of a tiny language model and its projector."""
+    shape = {"hidden": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "delta_heads": 1, "tied_output": False}
+    write_random_projector(folder / "mmproj.gguf", TINY_PROJECTOR)
+    return tiny_hybrid(folder / "model.gguf", template=template, context=8192, **shape), folder / "mmproj.gguf"
+
+
+def published_template():
+    """None where it is not at hand, which leaves the stand-in's own."""
+    path = Path(__file__).parents[3] / "shared/models/vision/upstream/chat_template.jinja"
+    return path.read_text("utf-8") if path.exists() else None
+
+
+def reference_prompter(model_path):
+    """transformers' processor, on the file's vocabulary and template. Its video half needs torchvision."""
+    import tokenizers
+    from transformers import MiniCPMV4_6Processor, PreTrainedTokenizerFast
+
+    metadata = GgufFile.open(model_path).metadata
+    tokens, types, merges = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type", "merges"))
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [tuple(merge.split(" ")) for merge in merges]))
+    bpe.normalizer = tokenizers.normalizers.NFC()
+    words = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_PUBLISHED_SPLIT), "isolated")
+    as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([words, as_bytes])
+    bpe.add_special_tokens([token for token, kind in zip(tokens, types, strict=True) if kind != 1])
+    named = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
+    for tag in "image", "slice", "image_id":
+        named |= {f"{tag}_start_token": f"<{tag}>", f"{tag}_end_token": f"</{tag}>"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, pad_token="<|endoftext|>", extra_special_tokens=named)
+    tokenizer.chat_template = metadata["tokenizer.chat_template"]
+
+    class WithoutVideo(MiniCPMV4_6Processor):
+        def check_argument_for_proper_class(self, *_):
+            pass
+
+    return WithoutVideo(reference_processor(), reference_processor(), tokenizer)

@@ -3,7 +3,6 @@
 import io
 import socket
 import struct
-import zlib
 
 import numpy as np
 import pillow_heif
@@ -13,7 +12,7 @@ from PIL import Image
 from minicpm_runtime.conversation import Media
 from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.worker.vision.attachments import Attachment, EmbeddingCache, blame, digest_of, name_of, survey
-from support.sight import data_url, encoded, picture, video
+from support.sight import data_url, encoded, picture, png_declaring, video
 
 SMOOTH = picture(7, 5).resize((96, 64), Image.Resampling.BICUBIC)
 
@@ -143,12 +142,6 @@ def test_a_phones_video_is_turned_upright():
     matrix = data.index(b"tkhd") + 44
     data[matrix : matrix + 20] = struct.pack(">5i", 0, one, 0, -one, 0)
     assert decoded(bytes(data), "video")[0].size == (48, 64)
-
-
-def png_declaring(width, height):
-    data = encoded(Image.new("RGB", (1, 1)))
-    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
-    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
 @pytest.mark.parametrize("side", [9000, 50_000])

@@ -12,7 +12,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from minicpm_runtime.conversation import Media
+from minicpm_runtime.conversation import FRAME_LIST, Media
 from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.worker.vision.images import read_image
 from minicpm_runtime.worker.vision.layout import Detail, Layout, MediaError
@@ -20,7 +20,6 @@ from minicpm_runtime.worker.vision.reel import MAX_FRAMES, Reel
 
 MAX_FILE_BYTES = 256 << 20
 CACHE_BYTES = 512 << 20  # twice what one request can hold
-FRAME_LIST = "data:video/jpeg;base64,"  # then images with commas between, as vLLM takes them
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 

@@ -14,6 +14,7 @@ import wgpu
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import DeviceError, DeviceLostError, MiniCPMError, OverloadedError
 from minicpm_runtime.events import Event, Failed, Finished, Usage
+from minicpm_runtime.profile import Profile
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.engine import Engine, Hardware
@@ -46,16 +47,17 @@ class VisionModel(LocalModel):
     @classmethod
     def load_pair(
         cls,
-        file: GgufFile,
+        path: str | os.PathLike[str],
         projector_path: str | os.PathLike[str],
-        chat: ChatFormat,
+        profile: Profile,
         options: EngineOptions,
         on_progress: Callable[[int, int], None],
     ) -> Self:
-        projector = GgufFile.open(projector_path)
+        file, projector = GgufFile.open(path), GgufFile.open(projector_path)
         hardware = Hardware.detect(options)
         reserved = tower_bytes(projector, matching_projector(projector, file), hardware.limits)
         projector_bytes = sum(tensor.size for tensor in projector.tensors.values())
+        chat = ChatFormat(file.metadata, profile)
         loaded = total = 0
 
         def on_engine_progress(done: int, weight_bytes: int) -> None:

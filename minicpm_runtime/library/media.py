@@ -1,0 +1,59 @@
+"""Pictures, documents and video as the content parts that messages hold."""
+
+import base64
+import io
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from minicpm_runtime.conversation import FRAME_LIST, JsonObject
+
+Content = str | os.PathLike[str] | bytes | Image.Image  # a path, a file's bytes, or a picture
+
+
+def image(content: Content, /, *, detail: str | None = None) -> JsonObject:
+    """An image or a PDF. A path is read here and now, in the caller's process."""
+    return _part("image_url", f"data:{_image_type(data := _bytes(content))};base64,{_base64(data)}", detail)
+
+
+def video(content: Content | Sequence[Content], /, *, detail: str | None = None) -> JsonObject:
+    """A video file, or a list of its frames in order."""
+    if isinstance(content, str | os.PathLike | bytes | Image.Image):
+        return _part("video_url", f"data:video/mp4;base64,{_base64(_bytes(content))}", detail)
+    return _part("video_url", FRAME_LIST + ",".join(_base64(_bytes(frame)) for frame in content), detail)
+
+
+def as_media(value: object) -> JsonObject | None:
+    """What a tool returned, if that is something to look at."""
+    if isinstance(value, Image.Image):
+        return image(value)
+    if isinstance(value, Mapping) and value.get("type") in ("image_url", "video_url") and value["type"] in value:
+        return dict(value)
+    return None
+
+
+def _part(kind: str, url: str, detail: str | None) -> JsonObject:
+    return {"type": kind, kind: {"url": url} | ({"detail": detail} if detail else {})}
+
+
+def _bytes(content: Content) -> bytes:
+    if isinstance(content, bytes):
+        return content
+    if not isinstance(content, Image.Image):
+        return Path(content).expanduser().read_bytes()
+    stream = io.BytesIO()
+    format = "PNG" if content.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
+    content.save(stream, format, compress_level=1, exif=content.getexif())
+    return stream.getvalue()
+
+
+def _image_type(data: bytes) -> str:
+    """The local model goes by the bytes, but a cloud model behind the daemon goes by this."""
+    known = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
+    return next((name for start, name in known.items() if data.startswith(start)), "application/octet-stream")
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
