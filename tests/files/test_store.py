@@ -16,6 +16,7 @@ from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS
 from minicpm_runtime.runtime import verification
 from minicpm_runtime.runtime.home import api_key, home
 from minicpm_runtime.runtime.store import Store
+from support.sight import tiny_pair
 from support.standins import tiny_model
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="POSIX file semantics")
@@ -175,14 +176,13 @@ def test_the_published_file_from_elsewhere_can_take_its_manifest_name(store, hub
 
 
 def test_a_vision_pair_is_verified_together(store, own_file, tmp_path):
-    model = tiny_model(tmp_path / "v.gguf", metadata={"general.architecture": "qwen35"})
-    projector = tiny_model(tmp_path / "p.gguf", metadata={"general.architecture": "clip"})
+    model, projector = tiny_pair(tmp_path)
     with pytest.raises(ModelFileError, match="not the projector"):
         store.approve(model, "eyes", mmproj=own_file)
     assert store.approve(model, "eyes", mmproj=projector).mmproj == projector
     assert store.role("eyes") == "vision"
     flip_last_byte(projector)
-    with pytest.raises(ModelFileError, match=r"p\.gguf has changed"):
+    with pytest.raises(ModelFileError, match=r"mmproj\.gguf has changed"):
         store.verify("eyes")
 
 

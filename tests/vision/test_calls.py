@@ -69,7 +69,7 @@ def test_a_call_that_would_break_its_schema_is_steered(chat, written):
 
 def test_an_eager_tool_streams_its_arguments(chat):
     write = Tool("write", "", tool("write", text=TEXT).parameters, eager=True)
-    answer = reply_to(chat, call("write", text="one\ntwo <b>\nthree"), tools=[write])
+    answer = reply_to(chat, call("write", text="one\ntwo <b>\nthree"), tools=[write], stream=True)
     pieces = [event.arguments for event in answer.events if isinstance(event, ToolCallDelta)]
     assert len(pieces) > 3 and json.loads("".join(pieces)) == {"text": "one\ntwo <b>\nthree"}
 

@@ -78,9 +78,9 @@ def first_token(model, *messages):
     return answer.end.usage
 
 
-def reference_inputs(prompter, messages, images, **options):
+def reference_inputs(prompter, messages, images):
     text = prompter.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    return prompter(images=images, text=text, **options)
+    return prompter(images=images, text=text)
 
 
 def assert_same(seen, reference_model, inputs, pad):
@@ -129,7 +129,8 @@ def test_video_matches_transformers(model, reference, seen):
         "grids_videos": np.array(stills["grids"]),
     }
     content = f"{prompter.replace_video_token(layout, 0, video_token_divisor=16)}\n{QUESTION}"
-    inputs = reference_inputs(prompter, [{"role": "user", "content": content}], None)
+    messages = [{"role": "user", "content": content}]
+    inputs = prompter.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     assert_same(seen, reference_model, {**inputs, **stills}, prompter.video_token_id)
 
 
@@ -203,7 +204,8 @@ def test_bad_input_is_refused_before_the_tower_runs_and_the_next_request_works(m
     first_token(model, showing(good))
 
 
-def test_cancelling_stops_the_tower_and_keeps_nothing(model, encoded_views):
+def test_cancelling_stops_the_tower_and_keeps_nothing(model, encoded_views, monkeypatch):
+    monkeypatch.setattr(model._reader._tower, "_share", 1)  # or so small a tower would be one submission
     asked = request([showing(picture(9, 9, 30))], max_tokens=1)
     model.submit("leaver", asked)
     while not encoded_views:
