@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ from minicpm_runtime.gateway.metrics import Metrics
 from minicpm_runtime.gateway.policy.gate import Gate, Purpose
 from minicpm_runtime.gateway.protocols.codec import random_id
 from minicpm_runtime.gateway.routing.catalogue import window_of
-from minicpm_runtime.gateway.routing.history import with_system_prompt
+from minicpm_runtime.gateway.routing.history import with_system_prompt, without_media
 from minicpm_runtime.gateway.routing.session import Session
 from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, Surroundings, TargetState, another_may_answer
 from minicpm_runtime.gateway.routing_log import RoutingLog
@@ -51,6 +52,7 @@ class Run(Surroundings):
         self.started = perf_counter()
         self.target = ""  # the one called last
         self.detours = ""  # the targets passed over on the way to it
+        self.sent_to: list[str] = []  # the models outside the trust boundary that were called
         self._consulted: list[tuple[Reply, float]] = []
 
     @cached_property
@@ -64,6 +66,11 @@ class Run(Surroundings):
 
     def redact(self, request: Request) -> "Redacted | None":
         return self.fleet.gate.redact(self.route, request)
+
+    def learn_secrets(self, request: Request) -> None:
+        if self.route.data_policy == "cloud_redacted":
+            with suppress(MiniCPMError):
+                self.redact(without_media(request))
 
     def elapsed_ms(self) -> float:
         return (perf_counter() - self.started) * 1000
@@ -90,6 +97,7 @@ class Run(Surroundings):
             try:
                 purpose: Purpose = "control" if consulting else "answer"
                 events = self.fleet.gate.generate(self, name, with_system_prompt(request, prompt), purpose)
+                self._note_departure(name)
                 async for batch in events:
                     if batch and type(batch[0]) is Prefill:
                         batch = [event for event in batch if type(event) is not Prefill]
@@ -154,6 +162,10 @@ class Run(Surroundings):
             return Finished("stop", Usage(await self.fleet.gate.count_tokens(self, name, request)))
         except MiniCPMError as error:
             return Failed.from_error(error)
+
+    def _note_departure(self, name: str) -> None:
+        if self.fleet.gate.crosses(self.route, name) and (model := self.fleet.settings[name].id) not in self.sent_to:
+            self.sent_to.append(model)
 
     def _candidates(self, names: Sequence[str]) -> Sequence[str]:
         living = self.living(names) or names

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from itertools import accumulate
+from urllib.parse import quote
 
 from msgspec import Struct
 
@@ -29,7 +30,13 @@ class Compressed(Struct):
     summary: str
     recent: list[Message]
     replaced: int  # messages
+    model: str
     usage: Usage | None = None  # None for a summary from an earlier turn
+
+    @property
+    def headers(self) -> dict[str, str]:
+        report = f"messages={self.replaced}; by={quote(self.model, safe='@/:')}; reused={str(not self.usage).lower()}"
+        return {"x-minicpm-compressed": report}
 
     def applied_to(self, request: Request) -> Request:
         notes, recent = Text(SUMMARY_HEADING + self.summary), self.recent
@@ -106,7 +113,7 @@ class Compression:
         source = [Message("user", [Text(SUMMARY_HEADING + earlier)])] if earlier else []
         source += [message for message in messages if message.role != "system"]
         # Quoting or cutting a secret could hide it from the detectors, so it is masked first, in its own context.
-        redacted = job.in_cloud and turn.live.redact(turn.request) and turn.live.redact(Request("", source))
+        redacted = turn.live.redact(Request("", source)) if job.in_cloud else None
         entries = [transcript.entry(message) for message in (redacted.request.messages if redacted else source)]
         room = int((job.window - 2 * limit - PROMPT_TOKENS) / job.scale * 0.8)
         lines = deque(_lines(entries, max(room // 2, 100)))
@@ -142,6 +149,7 @@ class Compression:
 def compact(turn: Turn, route: Route, target: str) -> Steps[Compressed | None]:
     """For a caller who asks for it, on a route of any type."""
     keys = route if isinstance(route, LocalFirstRoute) else LocalFirstRoute  # whose attributes are the defaults
+    turn.live.learn_secrets(turn.request)
     job = Job(turn, target, turn.live.state(target).window or ASSUMED_WINDOW, (yield from count(turn.request, target)))
     return (yield from Compression(keys.control_budget, keys.keep_recent_messages).on_request(job))
 
@@ -173,7 +181,8 @@ def _keeping(job: Job, cut: int, summary: str, usage: Usage | None = None) -> Co
     instructions = [message for message in older if message.role == "system"]
     task = [] if any(m.role == "user" for m in recent) else [m for m in older if m.role == "user"][-1:]
     task = [message for message in task if estimate_parts(message.parts) <= job.window // 4]
-    return Compressed(instructions, summary, task + recent, len(older) - len(instructions) - len(task), usage)
+    replaced = len(older) - len(instructions) - len(task)
+    return Compressed(instructions, summary, task + recent, replaced, job.turn.targets[job.target].id, usage)
 
 
 def _lines(entries: list[transcript.Entry], chars: int) -> list[str]:

@@ -5,7 +5,6 @@ This only chooses. The policy is enforced again, and finally, by the gate that e
 
 from collections.abc import Hashable
 from functools import cached_property
-from urllib.parse import quote
 
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import ContextOverflowError, MiniCPMError
@@ -21,7 +20,6 @@ from minicpm_runtime.gateway.routing.local_first.size import count, estimate
 from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
 from minicpm_runtime.gateway.routing.strategy import Decision, Steps, Turn, another_may_answer
 
-COMPRESSED = "x-minicpm-compressed"
 REPLY_TOKENS = 1024  # a prompt that leaves less room than this is moved or compressed, where the route can
 
 
@@ -71,8 +69,8 @@ class Flow:
             rating = yield from self._memory.classifier.rate(self._turn)
             reason, detail = rating.label, rating.detail
             if rating.label != "simple":
-                failure = rating.failure if rating.failure and _is_passing(rating.failure) else None
-                return (yield from self._take_over(reason, detail, failure))
+                passing = rating.failure if rating.failure and _is_passing(rating.failure) else None
+                return (yield from self._take_over(reason, detail, passing))
         if excess:
             return (yield from self._compress_locally(excess, reason, detail))
         return self._local(text, reason, detail)
@@ -109,6 +107,7 @@ class Flow:
                 return self._compress_locally(excess, reason, detail)
             return self._take_over(*_describe(failure)) if self._cloud else None
 
+        self._turn.live.learn_secrets(self._request)
         decision = self._decision("local", target, reason, detail, compressed)
         decision.screen = Screen(self._request, local=True, replaceable=self._cloud is not None).feed
         decision.otherwise = otherwise
@@ -162,6 +161,7 @@ class Flow:
 
         if self._turn.live.rehearsal:
             return self._in_cloud(cloud, reason, f"{detail}; the strong model would compress it first")
+        self._turn.live.redact(self._request)  # what is found in any turn stays masked in all, and in the summary
         job = Job(self._turn, cloud, window, tokens, in_cloud=True)
         compressed = yield from self._memory.cloud_compression.to_fit(job, fits)
         return self._in_cloud(cloud, reason, detail, compressed)
@@ -174,10 +174,9 @@ class Flow:
     def _decision(self, tier: str, target: str, reason: str, detail: str, compressed: Compressed | None) -> Decision:
         decision = Decision((target,), self._rationale(tier, reason, detail), self._request)
         if compressed:
-            model, reused = quote(self._turn.targets[target].id, safe="@/:"), compressed.usage is None
             decision.request = compressed.applied_to(self._request)
             decision.rationale += f"; {compressed.replaced} messages compressed"
-            decision.headers = {COMPRESSED: f"messages={compressed.replaced}; by={model}; reused={str(reused).lower()}"}
+            decision.headers = compressed.headers
         return decision
 
     def _rationale(self, tier: str, reason: str, detail: str) -> str:
