@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from minicpm_runtime.runtime.specs import WEBGPU_SEES, Placement
+from minicpm_runtime.runtime.specs import Placement
 from minicpm_runtime.runtime.store import Listing
 
 VISION_WORKING_BYTES = 1 << 30  # the tower's activations, the cache and state snapshots
@@ -12,8 +12,7 @@ def place(
     text: Sequence[str], vision: Sequence[str], adapters: Sequence[str | None], models: Mapping[str, Listing]
 ) -> dict[str, Placement]:
     """Every text model on every adapter, sharing it by size; the vision models on the first."""
-    loadable = [models[name] for name in vision if WEBGPU_SEES or models[name].role == "text"]
-    spare = sum(model.size + VISION_WORKING_BYTES for model in loadable)
+    spare = sum(models[name].size + VISION_WORKING_BYTES for name in vision)
     total = sum(models[name].size for name in text) or 1
     workers = {}
     for name in text:

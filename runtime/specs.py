@@ -10,7 +10,6 @@ from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.wire import ProcessStatus, Reload
 from minicpm_runtime.worker.options import EngineOptions
 
-WEBGPU_SEES = False  # whether our kernels can run a model that has a projector
 BACKEND_VARIABLE = "MINICPM_RUNTIME_BACKEND"
 
 

@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.runtime.slot import StoredModel
-from minicpm_runtime.runtime.specs import WEBGPU_SEES, WorkerSpec
+from minicpm_runtime.runtime.specs import WorkerSpec
 from minicpm_runtime.worker.engine import Hardware
 from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.worker.files.projector import PUBLISHED
 from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.self_test import self_test
+from minicpm_runtime.worker.gpu.tower_space import tower_bytes
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE
@@ -32,11 +34,13 @@ class WebGpu:
         self_test(device, hardware.tuning, self.adapter.name)
 
     def require_vision(self) -> None:
-        if not WEBGPU_SEES:
-            raise DeviceError("vision is unavailable: this version runs no vision model on WebGPU")
+        """Every adapter that runs text runs the tower."""
 
     def check_fit(self, header: GgufFile) -> int:
-        return self._hardware.budget(header, self._share(header)).config.context
+        """A vision model is checked only before its download, so its projector is the published one."""
+        sees = self._spec.placement.role == "vision"
+        reserved = tower_bytes(PUBLISHED, self._hardware.limits) if sees else 0
+        return self._hardware.budget(header, self._share(header), reserved).config.context
 
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
         if self.adapter.software:
@@ -47,7 +51,7 @@ class WebGpu:
         spec = self._spec
         alone = spec.placement.share == 1 and not (spec.placement.spare_bytes or spec.taken_bytes)
         options = spec.options if alone else self._share(GgufFile.open(stored.path))
-        return LocalModel.load(stored.path, stored.profile, options, on_progress)
+        return LocalModel.load(stored.path, stored.profile, options, on_progress, stored.mmproj)
 
     def _share(self, header: GgufFile) -> EngineOptions:
         """The cache grows and never shrinks, so each worker's limit is fixed before it loads."""

@@ -8,8 +8,10 @@ import openai
 import psutil
 import pytest
 
+from minicpm_runtime.manifests import MODELS
 from support.daemon import is_gone, wait_for
 from support.hub import running_hub
+from support.hybrids import tiny_hybrid
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}]
 
@@ -52,10 +54,12 @@ def test_it_loads_once_on_first_need_and_unloads_when_idle_though_polled(install
         assert vision(daemon)["failures"] == 1
 
 
-def test_a_vision_model_that_cannot_run_is_refused_before_any_download(installation):
+def test_a_vision_model_that_cannot_run_is_refused_from_its_header(installation, tmp_path):
     with running_hub() as hub, installation.start("--gpu-memory-mb", 300, HF_ENDPOINT=hub.url) as daemon:
-        with pytest.raises(openai.InternalServerError, match="vision is unavailable") as refusal:
+        name = MODELS["minicpm-v-4.6"].files[0].name
+        hub.files[name] = tiny_hybrid(tmp_path / name).read_bytes()  # which would fit, but for its projector
+        with pytest.raises(openai.InternalServerError, match="MB of GPU memory") as refusal:
             daemon.ask(model="minicpm", messages=IMAGE)
-        assert refusal.value.status_code == 503 and not hub.requests
+        assert refusal.value.status_code == 503 and not any("mmproj" in path for path, _ in hub.requests)
         assert vision(daemon)["state"] == "unloaded"
         assert daemon.ask(model="minicpm").usage.completion_tokens == 4

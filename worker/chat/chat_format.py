@@ -11,7 +11,7 @@ from minicpm_runtime.profile import Profile
 from minicpm_runtime.worker.chat.call_format import CallFormat
 from minicpm_runtime.worker.chat.constraint import Grammars
 from minicpm_runtime.worker.chat.json_calls import JsonCalls
-from minicpm_runtime.worker.chat.markup_calls import MarkupCalls
+from minicpm_runtime.worker.chat.markup_calls import MarkupCalls, VisionMarkupCalls
 from minicpm_runtime.worker.chat.messages import template_messages
 from minicpm_runtime.worker.chat.template import ChatTemplate
 from minicpm_runtime.worker.chat.tokenizer import Tokenizer
@@ -114,8 +114,11 @@ class ChatFormat:
             tools=[{"type": "function", "function": _TOOL}],
             add_generation_prompt=True,
         )
-        if '<function name="probe"><param name="key">text</param></function>' in self.template.unmark(marked):
+        shown = self.template.unmark(marked)
+        if '<function name="probe"><param name="key">text</param></function>' in shown:
             return MarkupCalls()
+        if "<tool_call>\n<function=probe>\n<parameter=key>\ntext\n</parameter>\n</function>\n</tool_call>" in shown:
+            return VisionMarkupCalls()
         return JsonCalls(self.template.mark)
 
 

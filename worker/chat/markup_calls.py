@@ -1,25 +1,22 @@
-"""MiniCPM5's calls: <function name="N"><param name="K">V</param></function>.
+"""Tool calls as tags around each parameter, in MiniCPM5's markup or MiniCPM-V's.
 
-A string stands bare or in CDATA, and nothing in it is escaped. Only the schema tells the string 007 from a number.
+Nothing in a string is escaped, and only the schema tells the string 007 from a number.
 """
 
 import ast
 import json
 import math
-import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.worker.chat.formats import FORMATS
-from minicpm_runtime.worker.chat.lark import ANYTHING, fault_in, json_rule, literal, search_terminal
+from minicpm_runtime.worker.chat.lark import fault_in, json_rule, literal, search_terminal
+from minicpm_runtime.worker.chat.markups import MINICPM5, MINICPM_V, Markup
 from minicpm_runtime.worker.chat.schemas import arguments_schema, resolve, scan_json, standalone, violation
 from minicpm_runtime.worker.chat.toolbox import Call
 
-_CDATA, _CDATA_END, _END = "<![CDATA[", "]]></param>", "</param>"
-_FUNCTION = re.compile(r'<function name="([^"]*)">')
-_PARAM = re.compile(r'<param name="(.*?)">', re.DOTALL)
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _UNORDERED_PARAMETERS = 64  # llguidance tracks those already written in one 64-bit word
@@ -27,47 +24,55 @@ _MAX_SUBSCHEMAS = 1024
 # Each counted character costs the lexer states, and far more for a minimum or beside a pattern.
 # Lengths past these are left to ReplyRules, which watches the call as it is written.
 _MAX_COUNT, _COSTLY_COUNT = 4096, 128
-_SEVERAL_CALLS = r'calls: block ("\n"? "</tool_call>"? "\n"? block)* "\n"? "</tool_call>"?'
-_COMMON_RULES = [
-    r'block: ("<tool_call>" "\n"?)? call',  # the 1B sometimes wraps its calls
-    rf"BARE: {ANYTHING} & ~/(?s:.*)<\/param>(?s:.*)/ & ~/<!\[CDATA\[(?s:.*)/",
-    rf"WRAPPED: {ANYTHING} & ~/(?s:.*)\]\]><\/param>(?s:.*)/",
-]
 
 
 class MarkupCalls:
     openers: ClassVar[tuple[str, ...]] = ("<function", "<tool_call>")
-    tags: ClassVar[tuple[str, ...]] = (*openers, "</function>", "<param", _END, "</tool_call>")
+    tags: ClassVar[tuple[str, ...]] = (*openers, "</function>", "<param", "</param>", "</tool_call>")
+    markup: ClassVar[Markup] = MINICPM5
 
     def present(self, messages: list[JsonObject], tools: list[JsonObject]) -> tuple[list[JsonObject], list[JsonObject]]:
         return messages, tools
 
     def grammar(self, schemas: Mapping[str, JsonObject], several: bool) -> str:
-        rules = [_SEVERAL_CALLS if several else "calls: block", *_COMMON_RULES]
+        markup = self.markup
+        rules = [markup.several_calls if several else "calls: block", *markup.rules]
         calls = []
         terminals: dict[str, str] = {}
         for index, (name, schema) in enumerate(schemas.items()):
-            calls.append(literal(f'<function name="{name}">') + f' tool{index} "</function>"')
-            rules += _tool_rules(f"tool{index}", schema, terminals)
+            calls.append(literal(markup.function.format(name)) + f' tool{index} "</function>"')
+            rules += _tool_rules(f"tool{index}", schema, markup, terminals)
         rules += [f"{name}: {body}" for body, name in terminals.items()]
         return "\n".join([*rules, f"call: {' | '.join(calls)}"])
 
     def parse(self, text: str, schemas: Mapping[str, JsonObject]) -> list[Call]:
         calls = []
         position = 0
-        while function := _FUNCTION.search(text, position):
+        while function := self.markup.function_pattern.search(text, position):
             root = schemas[function[1]]
             declared, _, others = _parameters(root)
             values = {}
             is_closed = True
             position = function.end()
-            while param := _PARAM.match(text, position):
-                values[param[1]], end = _read_value(text, param.end(), declared.get(param[1], others), root)
+            while param := self.markup.parameter_pattern.match(text, position):
+                schema = declared.get(param[1], others)
+                values[param[1]], end = _read_value(text, param.end(), schema, root, self.markup)
                 position, is_closed = end or len(text), end is not None
             members = (f"{json.dumps(name, ensure_ascii=False)}: {value}" for name, value in values.items())
             closer = "}" if text.startswith("</function>", position) else ""
             calls.append(Call(function[1], "{" + ", ".join(members) + closer, ends_in_value=not is_closed))
         return calls
+
+
+class VisionMarkupCalls(MarkupCalls):
+    openers: ClassVar[tuple[str, ...]] = ("<tool_call>",)
+    tags: ClassVar[tuple[str, ...]] = (*openers, "</tool_call>")
+    markup: ClassVar[Markup] = MINICPM_V
+
+    def present(self, messages: list[JsonObject], tools: list[JsonObject]) -> tuple[list[JsonObject], list[JsonObject]]:
+        """Its template refuses a system message that is not the first, and agents send those."""
+        later = [message | {"role": "user"} if message["role"] == "system" else message for message in messages[1:]]
+        return messages[:1] + later, tools
 
 
 def _parameters(root: JsonObject) -> tuple[JsonObject, list[str], Any]:
@@ -125,12 +130,13 @@ def _listed_values(schema: JsonObject) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
-def _tool_rules(rule: str, root: JsonObject, terminals: dict[str, str]) -> Iterator[str]:
+def _tool_rules(rule: str, root: JsonObject, markup: Markup, terminals: dict[str, str]) -> Iterator[str]:
     """Parameters come in any order, each at most once."""
     declared, required, others = _parameters(root)
-    values = {name: _value_rule(schema, root, terminals) for name, schema in declared.items() if '">' not in name}
+    writable = filter(markup.can_name, declared)
+    values = {name: _value_rule(declared[name], root, markup, terminals) for name in writable}
     names = sorted(filter(values.get, values), key=lambda name: name not in required)
-    openers = [literal(f'<param name="{name}">') for name in names]
+    openers = [literal(markup.parameter.format(name)) for name in names]
     steps, ordered = [], []
     for bit, (name, opener) in enumerate(zip(names, openers, strict=True)):
         yield f"{rule}_{bit}: {opener} ({values[name]})"
@@ -138,8 +144,8 @@ def _tool_rules(rule: str, root: JsonObject, terminals: dict[str, str]) -> Itera
             steps.append(f"{rule}_{bit} {rule}_rest::set_bit({bit}) %if bit_clear({bit})")
         else:
             ordered.append(f"{rule}_{bit}" + ("" if name in required else "?"))
-    if other_value := _value_rule(others, root, terminals):
-        yield " & ~".join([rf'{rule.upper()}_OTHER: /<param name="[A-Za-z_][A-Za-z0-9_.\-]{{0,63}}">/', *openers])
+    if other_value := _value_rule(others, root, markup, terminals):
+        yield " & ~".join([f"{rule.upper()}_OTHER: {markup.any_parameter}", *openers])
         ordered.append(f"({rule.upper()}_OTHER ({other_value}))*")
     if steps:
         needed = sum(name in required for name in names[:_UNORDERED_PARAMETERS])
@@ -148,11 +154,12 @@ def _tool_rules(rule: str, root: JsonObject, terminals: dict[str, str]) -> Itera
     yield f"{rule}: {' '.join(ordered) or literal('')}"
 
 
-def _value_rule(schema: Any, root: JsonObject, terminals: dict[str, str]) -> str:
+def _value_rule(schema: Any, root: JsonObject, markup: Markup, terminals: dict[str, str]) -> str:
     """A value with its closing tag. Empty if no value fits. `terminals` gains a name for each kind of string."""
     branches = _branches(schema, root)
     options = []
-    if strings := [form for branch in branches if branch["type"] == "string" for form in _string_forms(branch)]:
+    texts = [branch for branch in branches if branch["type"] == "string"]
+    if strings := [form for branch in texts for form in _string_forms(branch, markup)]:
         options.append(terminals.setdefault(" | ".join(strings), f"STRING{len(terminals)}"))
     if typed := [branch for branch in branches if branch["type"] != "string"]:
         whole = standalone({"anyOf": typed}, root)
@@ -160,17 +167,15 @@ def _value_rule(schema: Any, root: JsonObject, terminals: dict[str, str]) -> str
             # The template prints Python's constants, so the model has learned those.
             constants = [literal(text) for text, value in _PYTHON_CONSTANTS.items() if not violation(whole, value)]
             value = f"({' | '.join([json_rule(whole), *constants])})"
-            options += [f'{value} "{_END}"', f'"{_CDATA}" {value} "{_CDATA_END}"']
+            options += [quoting.around(value) for quoting in markup.quotings]
     return " | ".join(options)
 
 
-def _string_forms(schema: JsonObject) -> Iterator[str]:
+def _string_forms(schema: JsonObject, markup: Markup) -> Iterator[str]:
     if (values := _listed_values(schema)) is not None:
         for value in values:
-            if isinstance(value, str) and _CDATA_END not in value and not violation(schema, value):
-                yield literal(_CDATA + value + _CDATA_END)
-                if _END not in value and not value.startswith(_CDATA):
-                    yield literal(value + _END)
+            if isinstance(value, str) and not violation(schema, value):
+                yield from map(literal, markup.spellings(value))
         return
     if schema.keys() & {"minLength", "maxLength", "pattern"} and fault_in(f"start: {json_rule(schema)}"):
         return  # no string fits
@@ -183,17 +188,16 @@ def _string_forms(schema: JsonObject) -> Iterator[str]:
         limits.append(f"/(?s:.{{{shortest},{longest}}})/")
     if "pattern" in schema and (terminal := search_terminal(schema["pattern"])):
         limits.append(terminal)
-    yield f'({" & ".join(["BARE", *limits])}) "{_END}"'
-    yield f'"{_CDATA}" ({" & ".join(["WRAPPED", *limits])}) "{_CDATA_END}"'
+    for quoting in markup.quotings:
+        yield quoting.around(f"({' & '.join([quoting.terminal, *limits])})")
 
 
-def _read_value(text: str, start: int, schema: Any, root: JsonObject) -> tuple[str, int | None]:
+def _read_value(text: str, start: int, schema: Any, root: JsonObject, markup: Markup) -> tuple[str, int | None]:
     """A parameter's value as JSON text, and the position after its closing tag. With no tag yet, what is sure of it."""
-    closer = _END
-    if text.startswith(_CDATA, start):
-        start, closer = start + len(_CDATA), _CDATA_END
-    elif _CDATA.startswith(text[start : start + len(_CDATA)]):
+    quoting = markup.quoting_at(text, start)
+    if quoting is None:
         return "", None
+    start, closer = start + len(quoting.opener), quoting.closer
     end = text.find(closer, start)
     branches = _branches(schema, root)
     typed = [branch for branch in branches if branch["type"] != "string"]

@@ -104,6 +104,9 @@ class ProjectorConfig:
         }
 
 
+PUBLISHED = ProjectorConfig(layers=27, hidden=1152, ffn=4304, heads=16, merge_after=6, output=1024)
+
+
 def matching_projector(projector: GgufFile, model: GgufFile) -> ProjectorConfig:
     config = ProjectorConfig.from_gguf(projector)
     embedding = model.tensors.get("token_embd.weight")

@@ -11,10 +11,9 @@ from gguf import GGML_QUANT_VERSION, LlamaFileType
 from numpy.typing import NDArray
 
 from minicpm_runtime.worker.files.gguf_writer import TensorSource, write_gguf
-from minicpm_runtime.worker.files.projector import ProjectorConfig, is_matrix
+from minicpm_runtime.worker.files.projector import PUBLISHED, ProjectorConfig, is_matrix
 from minicpm_runtime.worker.files.standin import random_rows
 
-PUBLISHED = ProjectorConfig(layers=27, hidden=1152, ffn=4304, heads=16, merge_after=6, output=1024)
 _CHUNK_WEIGHTS = 1 << 20
 
 

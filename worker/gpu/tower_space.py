@@ -16,8 +16,7 @@ from minicpm_runtime.worker.gpu.step_buffer import step_bytes
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.gpu.workspace import TOKEN_ALIGNMENT, Buffers
 from minicpm_runtime.worker.step import SLOTS
-from minicpm_runtime.worker.vision.layout import MAX_VIEW_PATCHES
-from minicpm_runtime.worker.vision.patches import PATCH_RECORD
+from minicpm_runtime.worker.vision.layout import MAX_VIEW_PATCHES, PATCH_RECORD
 
 PATCH_WIDTH = PATCH_RECORD.itemsize
 BATCH_PATCHES = 10_240  # the nine views of a screenshot together
@@ -32,10 +31,12 @@ def batch_patches(config: ProjectorConfig, limits: Limits) -> int:
     return min(BATCH_PATCHES, fitting)
 
 
-def tower_bytes(file: GgufFile, config: ProjectorConfig, limits: Limits) -> int:
-    """From the header alone. Embeddings wait in two more buffers on their way to the host."""
+def tower_bytes(config: ProjectorConfig, limits: Limits, weight_bytes: int | None = None) -> int:
+    """Matrices are taken to be F16, unless the file's own size is known."""
+    shapes = config.tensor_shapes().items()
+    weights = weight_bytes or sum(math.prod(shape) * (2 if is_matrix(name, shape) else 4) for name, shape in shapes)
     sizes = _buffer_sizes(config, limits)
-    return sum(tensor.size for tensor in file.tensors.values()) + sum(sizes.values()) + 2 * sizes["embeddings"]
+    return weights + sum(sizes.values()) + 2 * sizes["embeddings"]  # which go to the host through two more buffers
 
 
 def _widest(config: ProjectorConfig) -> int:

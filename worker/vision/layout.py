@@ -5,12 +5,15 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from minicpm_runtime.worker.files.projector import PATCH
 
 VIEW_SIDE = 448
 UNIT = 4 * PATCH  # in both modes, as in the release that the model shipped with
 MAX_SLICES = 36
 MAX_VIEW_PATCHES = 4096  # only an image over a thousand times as long as it is wide has more
+PATCH_RECORD = np.dtype([("pixels", np.uint8, (PATCH, 3 * PATCH)), ("position", "<u4")])  # see wgsl/patches.wgsl
 _DETAIL = re.compile(r"([1-9][0-9]?)(?:@(4|16)x)?")
 _NAMED_DETAILS = {"low": "1", "medium": "9", "high": "36", "original": "36@4x"}
 

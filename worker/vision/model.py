@@ -25,6 +25,7 @@ from minicpm_runtime.worker.gpu.tower import Tower
 from minicpm_runtime.worker.gpu.tower_space import tower_bytes
 from minicpm_runtime.worker.model import IDLE_WAIT_SECONDS, LocalModel
 from minicpm_runtime.worker.options import EngineOptions
+from minicpm_runtime.worker.vision.attachments import Attachment
 from minicpm_runtime.worker.vision.placeholders import Placeholders, media_in
 from minicpm_runtime.worker.vision.reader import Reader, Task
 
@@ -55,8 +56,8 @@ class VisionModel(LocalModel):
     ) -> Self:
         file, projector = GgufFile.open(path), GgufFile.open(projector_path)
         hardware = Hardware.detect(options)
-        reserved = tower_bytes(projector, matching_projector(projector, file), hardware.limits)
         projector_bytes = sum(tensor.size for tensor in projector.tensors.values())
+        reserved = tower_bytes(matching_projector(projector, file), hardware.limits, projector_bytes)
         chat = ChatFormat(file.metadata, profile)
         loaded = total = 0
 
@@ -113,15 +114,17 @@ class VisionModel(LocalModel):
         super().close()
 
     def _read(self, key: Hashable, request: Request) -> Task[Generation]:
-        """Whatever can refuse the request from its headers does so before a picture is decoded."""
-        attachments = yield from self._reader.survey_aside(list(media_in(request)))
-        request, attachments = self._placeholders.fill(request, attachments)
-        emit, window = partial(self._emit, key), self.engine.context_window
-        generation = Generation(self.chat, request, window, emit, not self.deliver_invalid_calls)
+        generation, attachments = yield from self._reader.aside(lambda: self._prepare(key, request))
         yield from self._reader.read(attachments)
         embeddings = self._placeholders.embeddings(generation.job.prompt, attachments)
         generation.job = replace(generation.job, embeddings=embeddings)
         return generation
+
+    def _prepare(self, key: Hashable, request: Request) -> tuple[Generation, list[Attachment]]:
+        """Whatever can refuse the request from its headers does so here, before a picture is decoded."""
+        request, attachments = self._placeholders.fill(request, self._reader.survey(list(media_in(request))))
+        emit, window = partial(self._emit, key), self.engine.context_window
+        return Generation(self.chat, request, window, emit, not self.deliver_invalid_calls), attachments
 
     def _advance_readings(self) -> None:
         awaited = [reading.awaited for reading in self._readings.values() if reading.awaited]

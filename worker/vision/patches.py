@@ -7,9 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from minicpm_runtime.worker.files.projector import PATCH, POSITION_SIDE
-from minicpm_runtime.worker.vision.layout import Layout, Size
-
-PATCH_RECORD = np.dtype([("pixels", np.uint8, (PATCH, 3 * PATCH)), ("position", "<u4")])  # see wgsl/patches.wgsl
+from minicpm_runtime.worker.vision.layout import PATCH_RECORD, Layout, Size
 
 Patches = NDArray[np.void]
 

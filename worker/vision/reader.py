@@ -1,7 +1,7 @@
 """Turns media into embeddings: threads decode them, and the thread that owns the device runs the tower."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -26,15 +26,25 @@ def result_of(future: Future[T]) -> Task[T]:
         future.cancel()
 
 
+class _Pool(ThreadPoolExecutor):
+    """Executors take no more work once the main thread has ended, while a program's other threads may go on."""
+
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
+        try:
+            return super().submit(work, *arguments, **options)
+        except RuntimeError:
+            done: Future[T] = Future()
+            done.set_result(work(*arguments, **options))
+            return done
+
+
 class Reader:
     def __init__(self, tower: Tower) -> None:
         self._tower = tower
         self._cache = EmbeddingCache()
         self._tower_line: deque[Batch] = deque()
         # Apart, so that a long video never holds up a question about a picture that has been read.
-        self._surveyors, self._decoders, self._resizers = (
-            ThreadPoolExecutor(2, name) for name in ("survey", "decode", "resize")
-        )
+        self._surveyors, self._decoders, self._resizers = (_Pool(2, name) for name in ("survey", "decode", "resize"))
 
     def survey(self, media: Sequence[Media]) -> list[Attachment]:
         """One attachment for each, the same one for equal content. Safe from any thread."""
@@ -53,8 +63,9 @@ class Reader:
                 )
         return attachments
 
-    def survey_aside(self, media: Sequence[Media]) -> Task[list[Attachment]]:
-        return result_of(self._surveyors.submit(self.survey, media))
+    def aside(self, work: Callable[[], T]) -> Task[T]:
+        """Runs a survey, and what goes with it, off the device's thread."""
+        return result_of(self._surveyors.submit(work))
 
     def read(self, attachments: Iterable[Attachment]) -> Task[None]:
         """Gives every attachment its rows. Decoding stays one batch ahead of the tower, however long the file."""
