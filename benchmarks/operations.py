@@ -1,6 +1,6 @@
 """Times each operation of a model on the GPU, and whole steps on the host. With --sweep, tries other shapes too.
 
-    python benchmarks/operations.py MODEL.gguf [--tokens 1 8 1024] [--context 128 8192] [--sweep products attention]
+    python benchmarks/operations.py MODEL.gguf [--tokens 1 8 1024] [--context 128 8192] [--sweep products delta ...]
 
 An operation is timed as a chain through all the layers, so that its weights come from memory and not from a cache.
 """
@@ -17,9 +17,9 @@ from minicpm_runtime.worker.engine import Engine
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu import native
 from minicpm_runtime.worker.gpu.attention import tile
-from minicpm_runtime.worker.gpu.llama import Extent
+from minicpm_runtime.worker.gpu.layer import Extent
 from minicpm_runtime.worker.gpu.product import Product
-from minicpm_runtime.worker.gpu.shapes import AttentionShape, GemmShape, MatvecShape
+from minicpm_runtime.worker.gpu.shapes import AttentionShape, DeltaShape, GemmShape, MatvecShape
 from minicpm_runtime.worker.gpu.tuning import Split
 from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.step import SLOTS, Choice, Span, Step, pages_for
@@ -63,12 +63,21 @@ def attention_ways(tokens, group):
     return [Split(AttentionShape(*s), 1, n) for s in shapes for n in (1, 128, 256, 512)]
 
 
+def delta_shapes(tokens):
+    if tokens <= SLOTS:
+        return [DeltaShape(128, lanes, 1) for lanes in (1, 2, 4, 8)] + [DeltaShape(16, 8, 1), DeltaShape(32, 8, 1)]
+    sizes = [(8, 16), (16, 8), (16, 16), (32, 4), (32, 8), (64, 2), (64, 4), (128, 2), (128, 4)]
+    return [DeltaShape(*size, chunk) for size in sizes for chunk in (4, 8, 16)]
+
+
 class Profiler:
     def __init__(self, engine, shown):
         self.shown = shown
         self.runner = engine.runner
         self.workspace = engine.runner.workspace
         self.layers = engine.runner.model.layers
+        self.attending = [layer for layer in self.layers if not layer.recurrent]
+        self.recurring = [layer for layer in self.layers if layer.recurrent]
         self.device = self.workspace.memory.device.wgpu
 
     def step(self, tokens, context):
@@ -80,11 +89,18 @@ class Profiler:
         own_pages = [list(range(slot * pages, (slot + 1) * pages)) for slot in range(sequences)]
         ids = list(range(300, 300 + length))
         step = Step([Span(slot, context, ids, own_pages[slot], 0, Choice(SAMPLED, slot)) for slot in range(sequences)])
+        if self.recurring:
+            self.runner.grow_cache(2 * sequences, recurrent=True)
+            for span in step.spans:
+                span.cells = {span.position: 2 * span.slot, span.end: 2 * span.slot + 1}
         self.runner.launch(step)
         self.runner.collect()
         for span in step.spans:
             span.known_pages = pages
         return step
+
+    def extent(self, step):
+        return Extent(step.tokens, len(step.spans), len(step.spans), tile(self.workspace, step)[0])
 
     def seconds(self, commands):
         """From one submission's end to a later one's, which leaves out the host's part."""
@@ -106,7 +122,8 @@ class Profiler:
         for name, layer in itertools.product(PRODUCTS, self.layers):
             product = getattr(layer, name)
             formats = "+".join(str(4 * each.format.planes + each.format.high_bits) for each in product.matrix.pieces)
-            groups.setdefault(f"{name}/{formats}", []).append(product)
+            kind = "delta " if layer.recurrent and name == "qkv" else ""
+            groups.setdefault(f"{kind}{name}/{formats}", []).append(product)
         return groups | ({"head": [self.runner.model.head]} if tokens <= SLOTS else {})
 
     def profile(self, tokens, context):
@@ -114,7 +131,7 @@ class Profiler:
         warm = time.perf_counter() + 0.5  # an idle GPU takes this long to raise its clocks
         while time.perf_counter() < warm:
             self.steady(step)
-        tiling = tile(self.workspace, step)[0]
+        extent = self.extent(step)
         parts = []
         for name, products in self.product_groups(tokens).items():
             seconds = self.each([product.commands(tokens) for product in products])
@@ -124,10 +141,12 @@ class Profiler:
             else:
                 rate = f"{8 * matrix.quads * matrix.width * tokens / seconds / 1e12:.0f} Top/s"
             parts.append(f"{name} {seconds * 1e6:.1f} ({rate})")
-        attention = self.each([layer.attention.commands(tokens, tiling) for layer in self.layers])
+        for name, layers in (f"attention/{extent.tiling.splits}", self.attending), ("delta", self.recurring):
+            if layers:
+                parts.append(f"{name} {self.each([layer.mixer_commands(extent) for layer in layers]) * 1e6:.1f}")
         sampling = self.each([self.runner.sampler.commands(len(step.spans), False)])
-        parts += [f"attention/{tiling.splits} {attention * 1e6:.1f}", f"sampling {sampling * 1e6:.1f}"]
-        whole = self.each([self.runner.model.commands(Extent(tokens, len(step.spans), tiling))])
+        parts.append(f"sampling {sampling * 1e6:.1f}")
+        whole = self.each([self.runner.model.commands(extent)])
         host, wall = self.steady(step)
         print(f"{tokens} tokens after {context}: GPU {whole * 1e6:.0f} us, launch {host * 1e6:.0f} us, ", end="")
         print(f"{tokens / wall:.0f} tokens/s\n    us: {', '.join(parts)}", flush=True)
@@ -149,7 +168,7 @@ class Profiler:
         return host / count, (time.perf_counter() - start) / count
 
     def sweep_products(self, tokens, context):
-        tiling = tile(self.workspace, self.step(tokens, context))[0]
+        extent = self.extent(self.step(tokens, context))
         for name in PRODUCTS:
             products = [getattr(layer, name) for layer in self.layers]
             matrix = products[0].matrix
@@ -165,15 +184,15 @@ class Profiler:
             for shape in shapes:
                 for product in products:
                     product.commands = partial(Product.commands, product, shape=shape)
-                times[shape] = self.layer_seconds(tokens, tiling)
+                times[shape] = self.layer_seconds(extent, self.layers)
             self.report(f"{name} x{tokens}", {tuple(vars(shape).values()): each for shape, each in times.items()})
             for product in products:
                 del product.commands
 
-    def layer_seconds(self, tokens, tiling):
+    def layer_seconds(self, extent, layers):
         """Shapes are compared within whole layers, since a long kernel also pays for being loaded each time."""
-        layers = self.layers[2 : 14 if tokens <= 128 else 6]
-        return self.each([layer.commands(Extent(tokens, 0, tiling)) for layer in layers])
+        layers = layers[2 : 14 if extent.tokens <= 128 else 6] or layers
+        return self.each([layer.commands(extent) for layer in layers])
 
     def sweep_attention(self, tokens, context):
         config, tuning = self.workspace.config, self.workspace.tuning
@@ -184,15 +203,27 @@ class Profiler:
             tilings.setdefault(tile(self.workspace, step)[0], way)
         with ThreadPoolExecutor() as pool:
             by_shape = {tiling.shape: tiling for tiling in tilings}
-            list(pool.map(partial(self.layers[0].attention.commands, tokens), by_shape.values()))
+            list(pool.map(partial(self.attending[0].attention.commands, tokens), by_shape.values()))
         times = {}
         for tiling, way in tilings.items():
             tuning.attention = lambda *_, way=way: way
             self.runner.describe(step)
             label = (*vars(tiling.shape).values(), f"{way.workgroups}/{tiling.splits}")
-            times[label] = self.layer_seconds(tokens, tiling)
+            times[label] = self.layer_seconds(self.extent(step), self.attending)
         del tuning.attention
         self.report(f"attention x{tokens} after {context}", times)
+
+    def sweep_delta(self, tokens):
+        extent, tuning = self.extent(self.step(tokens, 0)), self.workspace.tuning
+        shapes = {shape.fitted(self.workspace.limits) for shape in delta_shapes(tokens)}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(partial(self.recurring[0].mixer_commands, extent), shapes))
+        times = {}
+        for shape in shapes:
+            tuning.delta = lambda *_, shape=shape: shape
+            times[tuple(vars(shape).values())] = self.layer_seconds(extent, self.recurring)
+        del tuning.delta
+        self.report(f"delta x{tokens}", times)
 
     def report(self, title, times):
         best = sorted(times, key=times.get)[: self.shown]
@@ -204,7 +235,7 @@ def main():
     parser.add_argument("model", type=Path)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 16, 64, 1024])
     parser.add_argument("--context", type=int, nargs="+", default=[128])
-    parser.add_argument("--sweep", choices=["products", "attention"], nargs="+", default=[])
+    parser.add_argument("--sweep", choices=["products", "attention", "delta"], nargs="+", default=[])
     parser.add_argument("--show", type=int, default=5, help="how many shapes of a sweep to list")
     options = parser.parse_args()
 
@@ -218,6 +249,8 @@ def main():
             profiler.profile(tokens, context)
             if "attention" in options.sweep:
                 profiler.sweep_attention(tokens, context)
+        if "delta" in options.sweep:
+            profiler.sweep_delta(tokens)
         if "products" in options.sweep:
             profiler.sweep_products(tokens, options.context[0])
 

@@ -44,9 +44,8 @@ async def own_daemon(plan: Plan) -> AsyncIterator[Server]:
     """The same processes as `start` runs, without its lock, so that a running daemon is no obstacle."""
     spec = plan.gateway_spec(Listening(port=0).checked(), secrets.token_urlsafe())
     async with Supervisor(spec, plan.options) as supervisor:
-        adapter = next(iter(supervisor.workers.values())).status.adapter
-        assert adapter
-        yield Server(spec.listening.url, spec.key, f"{adapter.name}, {adapter.backend}")
+        adapter = next(iter(supervisor.workers.values())).status.adapter  # a vision worker has none until it is needed
+        yield Server(spec.listening.url, spec.key, f"{adapter.name}, {adapter.backend}" if adapter else None)
 
 
 @asynccontextmanager

@@ -7,6 +7,7 @@ from typing import Literal, Self
 from minicpm_runtime.worker.gpu.device import Limits
 
 Arithmetic = Literal["float", "rounded", "staged"]  # names a wgsl/arithmetic_*.wgsl file
+MAX_ATTENTION_THREADS = 512  # with more, each has too few registers for a page of values
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class AttentionShape(Shape):
         lanes = head_size // 8
         keys = max(16, lanes, min(self.keys, 8 * lanes))
         team_bytes = 4 * (self.rows * (keys + lanes) + head_size + 40)
-        teams = min(limits.workgroup_threads // lanes, limits.workgroup_bytes // team_bytes)
+        teams = min(min(limits.workgroup_threads, MAX_ATTENTION_THREADS) // lanes, limits.workgroup_bytes // team_bytes)
         bands = largest_divisor(self.bands, teams)
         slices = largest_divisor(self.slices, teams // bands)
         return replace(self, bands=bands, slices=slices, keys=keys, unroll=min(self.unroll, lanes))
