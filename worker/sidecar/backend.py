@@ -11,8 +11,8 @@ from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.runtime.slot import StoredModel
 from minicpm_runtime.runtime.specs import WorkerSpec
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
+from minicpm_runtime.worker.files.architectures import read_config
 from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.llama import LlamaConfig
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.options import AdapterInfo
 from minicpm_runtime.worker.sidecar.engine import SidecarEngine
@@ -27,7 +27,7 @@ INSTALL_ADVICE = (
 DEFAULT_WINDOW = 32_768  # its cache is allocated whole, and a CPU takes many minutes to read more
 LEAST_WINDOW = 512
 MEMORY_SHARE = 0.75
-# It is given tokens, never text, so any label that it knows will do; build 9222 does not know minicpm5.
+# A text model is given tokens, never text, so any known label will do; build 9222 does not know minicpm5.
 ANY_PRE_TOKENIZER = ("--override-kv", "tokenizer.ggml.pre=str:llama-bpe")
 
 
@@ -49,12 +49,12 @@ class Sidecar:
         """None of our kernels run."""
 
     def require_vision(self) -> None:
-        raise DeviceError("vision is unavailable: this version runs no vision model on llama.cpp")
+        """Builds since 9049 have it."""
 
     def check_fit(self, header: GgufFile) -> int:
-        config = LlamaConfig.from_gguf(header)
+        config = read_config(header)
         weights = sum(tensor.size for tensor in header.tensors.values())
-        token_bytes = 4 * config.layers * config.kv_heads * config.head_size  # keys and values, in f16
+        token_bytes = 4 * config.attention_layers * config.kv_heads * config.head_size  # keys and values, in f16
         if (needed := weights + LEAST_WINDOW * token_bytes) > self._budget:
             raise DeviceError(
                 f"{header.path.name} needs {needed >> 20:,} MB of memory, and {self._budget >> 20:,} MB is available. "
@@ -66,7 +66,12 @@ class Sidecar:
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
         file = GgufFile.open(stored.path)
         chat, window = ChatFormat(file.metadata, stored.profile), self.check_fit(file)
-        flags = ["--model", stored.path, *ANY_PRE_TOKENIZER, "--no-jinja", "--chat-template", "chatml"]
-        server = LlamaServer(self._program, flags + SidecarEngine.flags(window), lambda: on_progress(0, 1))
+        flags = ["--model", stored.path, "--no-jinja", "--chat-template", "chatml", *SidecarEngine.flags(window)]
+        flags += ["--mmproj", stored.mmproj, "--no-mmproj-offload"] if stored.mmproj else ANY_PRE_TOKENIZER
+        server = LlamaServer(self._program, flags, lambda: on_progress(0, 1))
         engine = SidecarEngine(server, self.adapter, window, chat.tokenizer.size, self._budget)
-        return LocalModel(chat, cast("Engine", engine))
+        if not stored.mmproj:
+            return LocalModel(chat, cast("Engine", engine))
+        from minicpm_runtime.worker.sidecar.vision import SidecarVisionModel
+
+        return SidecarVisionModel(chat, engine, server)

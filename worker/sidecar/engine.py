@@ -17,9 +17,11 @@ from minicpm_runtime.worker.job import Ending, Job, Logprobs
 from minicpm_runtime.worker.options import AdapterInfo, MemoryStats
 from minicpm_runtime.worker.sidecar.sampling import sampling_fields
 from minicpm_runtime.worker.sidecar.server import LlamaServer
+from minicpm_runtime.worker.sidecar.spelling import PictureJob
 
 SLOTS = 4
 BURST = 4  # tokens a request
+PICTURE_BURST = 16  # since each request sends the pictures again
 SPARE_TOKENS = 256  # in the server's cache, beyond one window
 MAX_JOBS = 256
 STEP_SECONDS, LEAST_CHUNK, LARGEST_CHUNK = 1.0, 32, 512
@@ -99,7 +101,7 @@ class SidecarEngine:
         replies = [self._threads.submit(self._server.post, "/completion", request) for _, request in asked]
         for (run, request), reply in zip(asked, replies, strict=True):
             try:
-                self._take(run, request["prompt"], reply.result())
+                self._take(run, run.tokens.copy() if request["n_predict"] else request["prompt"], reply.result())
             except InvalidRequestError as error:
                 self._slots[request["id_slot"]].tokens = []
                 del self._runs[run.job]
@@ -144,15 +146,19 @@ class SidecarEngine:
     def _request(self, run: Run, chunk: int) -> JsonObject:
         assert run.slot
         request: JsonObject = {"id_slot": run.slot.index, **_PLAIN}
-        if len(run.tokens) - run.read > chunk + BURST:
+        prompt: object = run.tokens.copy()
+        burst = BURST
+        if isinstance(run.job, PictureJob):
+            prompt, burst = run.job.speller.prompt(run.tokens, run.job.pictures), PICTURE_BURST
+        elif len(run.tokens) - run.read > chunk + BURST:
             return request | {"prompt": run.tokens[: run.read + chunk], "n_predict": 0}
         written, top = len(run.tokens) - len(run.job.prompt), run.job.top_logprobs
-        single = run.allowed is not None or top is not None or not written
+        single = run.allowed is not None or top is not None or (not written and burst == BURST)
         return {
             **request,
             **sampling_fields(run.sampling, run.allowed, self._vocabulary, written),
-            "prompt": run.tokens.copy(),
-            "n_predict": 1 if single else min(BURST, run.limit - len(run.tokens)),
+            "prompt": prompt,
+            "n_predict": 1 if single else min(burst, run.limit - len(run.tokens)),
             "n_probs": 0 if top is None else max(top, 1),
             "seed": (run.seed * 1_000_003 + written) % 2**31,
         }
@@ -162,6 +168,8 @@ class SidecarEngine:
         assert slot
         chosen: list[int] = reply["tokens"] if len(prompt) == len(run.tokens) else []
         slot.tokens, slot.used_at, run.read = prompt + chosen[:-1], time.monotonic(), len(prompt)
+        if isinstance(run.job, PictureJob):
+            chosen = run.job.speller.whole_characters(chosen)
         if len(run.tokens) == total:
             listener.on_prefill(len(prompt), total)
         for token in chosen:

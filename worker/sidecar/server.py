@@ -48,13 +48,19 @@ class LlamaServer:
                 time.sleep(0.02)
 
     def post(self, path: str, body: object) -> Any:
-        try:
-            status, reply = self._ask("POST", path, msgspec.json.encode(body))
-        except (OSError, http.client.HTTPException) as error:
-            raise DeviceLostError(f"llama-server stopped answering ({type(error).__name__})") from error
+        status, reply = self._call("POST", path, body)
         if status != 200:  # its own words may quote the prompt
             raise InvalidRequestError(f"llama-server refused the request with status {status}.")
-        return msgspec.json.decode(reply)
+        return reply
+
+    def media_marker(self) -> str:
+        return str(self._call("GET", "/props")[1]["media_marker"])
+
+    def refused_length(self, overlong_prompt: object) -> int:
+        _, reply = self._call("POST", "/completion", {"prompt": overlong_prompt, "n_predict": 0})
+        if not (tokens := reply.get("error", {}).get("n_prompt_tokens")):
+            raise InvalidRequestError("llama-server could not read a picture.", "messages")
+        return int(tokens)
 
     def resident_bytes(self) -> int:
         if (code := self._process.poll()) is not None:
@@ -63,6 +69,13 @@ class LlamaServer:
 
     def close(self) -> None:
         self._process.communicate()
+
+    def _call(self, method: str, path: str, body: object = None) -> tuple[int, Any]:
+        try:
+            status, reply = self._ask(method, path, msgspec.json.encode(body) if body else None)
+        except (OSError, http.client.HTTPException) as error:
+            raise DeviceLostError(f"llama-server stopped answering ({type(error).__name__})") from error
+        return status, msgspec.json.decode(reply)
 
     def _is_serving(self) -> bool:
         """The port is read from the process itself, so that no other listener is ever taken for it."""

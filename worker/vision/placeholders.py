@@ -54,7 +54,7 @@ class Placeholders:
         for attachment in attachments:
             pad = self._ids[VIDEO_PAD if attachment.is_video else IMAGE_PAD]
             for view, rows in enumerate(attachment.rows):
-                position = _find_run(prompt, pad, len(rows), found[-1].end if found else 0)
+                position = find_run(prompt, pad, len(rows), found[-1].end if found else 0)
                 found.append(Embedding(position, hashlib.sha256(attachment.digest + b"%d" % view).digest(), rows))
         return found
 
@@ -75,7 +75,7 @@ class Placeholders:
         return self._mark[f"<{tag}>"] + text + self._mark[f"</{tag}>"]
 
 
-def _find_run(prompt: Sequence[int], token: int, length: int, start: int) -> int:
+def find_run(prompt: Sequence[int], token: int, length: int, start: int) -> int:
     """A reply that comes back as history may hold a stray placeholder that the model wrote."""
     run = [token] * length
     try:
