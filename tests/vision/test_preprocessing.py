@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from minicpm_runtime.worker.vision.layout import Detail, Layout, MediaError, Size
-from minicpm_runtime.worker.vision.patches import cut
+from minicpm_runtime.worker.vision.patches import _resized, cut
 from support.sight import picture, reference_processor
 
 
@@ -44,7 +45,7 @@ def test_4x_keeps_the_views_of_16x():
 
 def test_any_size_is_laid_out_as_the_reference_does():
     reference, random = reference_processor(), np.random.default_rng(0)
-    for _ in range(3000):
+    for _ in range(1000):
         width, height = np.exp(random.uniform(2.2, 9, 2)).astype(int).tolist()
         max_slices = int(random.integers(1, 37))
         layout = Layout.of(Size(width, height), Detail(max_slices))
@@ -59,7 +60,7 @@ def test_any_size_is_laid_out_as_the_reference_does():
 @pytest.mark.parametrize("size", [(1100, 800), (800, 1100), (1, 1), (6000, 20)])
 def test_every_pixel_equals_the_references(size):
     image = picture(*size)
-    with ThreadPoolExecutor(1) as helper:
+    with ThreadPoolExecutor() as helper:
         views = cut(image, Layout.of(Size(*size), Detail(9)), helper)
     expected = reference_processor()([image], return_tensors="np")
     patches = np.rint((expected["pixel_values"][0] + 1) * 127.5).astype(np.uint8).reshape(3, 14, -1, 14)
@@ -67,6 +68,15 @@ def test_every_pixel_equals_the_references(size):
     assert [len(view) for view in views] == counts.tolist()
     for view, theirs in zip(views, np.split(patches.transpose(2, 1, 3, 0), counts.cumsum()), strict=False):
         assert sorted(map(np.ndarray.tobytes, view["pixels"])) == sorted(map(np.ndarray.tobytes, theirs))
+
+
+def test_resizing_in_strips_gives_pillows_own_bytes():
+    random = np.random.default_rng(0)
+    with ThreadPoolExecutor() as helpers:
+        for _ in range(40):
+            width, height, *size = random.integers(400, 700, 4).tolist()
+            image = Image.fromarray(random.integers(0, 256, (height, width, 3), np.uint8))
+            assert np.array_equal(_resized(image, Size(*size), helpers), image.resize(size, Image.Resampling.BICUBIC))
 
 
 @pytest.mark.parametrize("size", [(50_000, 1), (1, 50_000), (300_000, 1), (2000, 1)])

@@ -42,15 +42,15 @@ def assert_matches(towers, size, max_slices=9, patches_per_token=16):
     np.testing.assert_allclose(np.concatenate(end.value.value), expected, atol=3e-4, rtol=0)
 
 
-@pytest.fixture(scope="module", params=[SoftwareTuning(), Tuning()], ids=["software shapes", "GPU shapes"])
+@pytest.fixture(scope="module", params=[Tuning, pytest.param(SoftwareTuning, marks=pytest.mark.slow)])
 def tiny(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("tower") / "mmproj.gguf"
     write_random_projector(path, TINY_PROJECTOR)
-    with loaded(path, request.param) as towers:
+    with loaded(path, request.param()) as towers:
         yield towers
 
 
-@pytest.mark.parametrize("size", [(1, 1), (1000, 100), (449, 600)], ids=["tiny", "wide", "tall and sliced"])
+@pytest.mark.parametrize("size", [(1000, 100), (449, 600)], ids=["wide", "tall and sliced"])
 def test_embeddings_match_transformers(tiny, size):
     assert_matches(tiny, size)
 
@@ -60,7 +60,7 @@ def test_4x_skips_the_window_merger(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [(448, 448), (1920, 1080), (6000, 20), (20, 6000)])
+@pytest.mark.parametrize("size", [(1, 1), (448, 448), (1920, 1080), (6000, 20), (20, 6000)])
 def test_more_shapes_match_transformers(tiny, size):
     assert_matches(tiny, size)
 

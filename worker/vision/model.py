@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -58,7 +58,6 @@ class VisionModel(LocalModel):
         hardware = Hardware.detect(options)
         projector_bytes = sum(tensor.size for tensor in projector.tensors.values())
         reserved = tower_bytes(matching_projector(projector, file), hardware.limits, projector_bytes)
-        chat = ChatFormat(file.metadata, profile)
         loaded = total = 0
 
         def on_engine_progress(done: int, weight_bytes: int) -> None:
@@ -71,10 +70,12 @@ class VisionModel(LocalModel):
             loaded += count
             on_progress(min(loaded, total), total)
 
-        with ExitStack() as on_failure:
+        with ThreadPoolExecutor(1, "vocabulary") as helper, ExitStack() as on_failure:
+            chat = helper.submit(ChatFormat, file.metadata, profile)  # a second's work, and a caller is waiting
             engine = Engine.load(file, options, on_engine_progress, hardware, reserved_bytes=reserved)
             on_failure.callback(engine.close)
-            model = cls(chat, engine, Tower(engine.runner.workspace.memory, hardware.tuning, projector, on_bytes))
+            tower = Tower(engine.runner.workspace.memory, hardware.tuning, projector, on_bytes)
+            model = cls(chat.result(), engine, tower)
             on_failure.pop_all()
         return model
 

@@ -7,23 +7,43 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from minicpm_runtime.worker.files.projector import PATCH, POSITION_SIDE
-from minicpm_runtime.worker.vision.layout import PATCH_RECORD, Layout, Size
+from minicpm_runtime.worker.vision.layout import PATCH_RECORD, VIEW_SIDE, Layout, Size
+
+STRIPS = 6
+_FILTER = Image.Resampling.BICUBIC
 
 Patches = NDArray[np.void]
 
 
-def cut(picture: Image.Image, layout: Layout, helper: Executor) -> list[Patches]:
-    """The overview, and then the slices row by row. Pillow resizes without the GIL, so `helper` takes a share."""
-    overview = helper.submit(_resized, picture, layout.overview)
-    slices = []
+def cut(picture: Image.Image, layout: Layout, helpers: Executor) -> list[Patches]:
+    """The overview, and then the slices row by row."""
+    views = [_resized(picture, layout.overview, helpers)]
     if layout.rows:
-        whole = _resized(picture, Size(layout.slice.width * layout.columns, layout.slice.height * layout.rows))
-        slices = [piece for band in np.vsplit(whole, layout.rows) for piece in np.hsplit(band, layout.columns)]
-    return [_patches(view, layout.patches_per_token) for view in (overview.result(), *slices)]
+        size = Size(layout.slice.width * layout.columns, layout.slice.height * layout.rows)
+        bands = np.vsplit(_resized(picture, size, helpers), layout.rows)
+        views += [piece for band in bands for piece in np.hsplit(band, layout.columns)]
+    return [_patches(view, layout.patches_per_token) for view in views]
 
 
-def _resized(picture: Image.Image, size: Size) -> NDArray[np.uint8]:
-    return np.asarray(picture.resize(size, Image.Resampling.BICUBIC))
+def _resized(picture: Image.Image, size: Size, helpers: Executor) -> NDArray[np.uint8]:
+    """Pillow resizes across and then down, without the GIL. Sharing out each pass in strips gives the same bytes."""
+    width, height = picture.size
+    may_go_down_first = height - size.height > max(0, 2 * (width - size.width))  # as its later releases do
+    if may_go_down_first or height > 100 * width or width * height <= VIEW_SIDE**2:
+        return np.asarray(picture.resize(size, _FILTER))
+    across = Image.new("RGB", (size.width, height), None)
+    resized = np.empty((size.height, size.width, 3), np.uint8)
+
+    def resize_rows(top: int, bottom: int) -> None:
+        across.paste(picture.crop((0, top, width, bottom)).resize((size.width, bottom - top), _FILTER), (0, top))
+
+    def resize_columns(left: int, right: int) -> None:
+        resized[:, left:right] = across.crop((left, 0, right, height)).resize((right - left, size.height), _FILTER)
+
+    for resize_strip, length in (resize_rows, height), (resize_columns, size.width):
+        edges = sorted({length * strip // STRIPS for strip in range(STRIPS + 1)})
+        list(helpers.map(resize_strip, edges, edges[1:]))
+    return resized
 
 
 def _patches(view: NDArray[np.uint8], patches_per_token: int) -> Patches:

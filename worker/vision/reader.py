@@ -9,7 +9,7 @@ from minicpm_runtime.conversation import Media
 from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.worker.gpu.tower import Rows, Tower
 from minicpm_runtime.worker.vision.attachments import Attachment, EmbeddingCache, blame, digest_of, name_of, survey
-from minicpm_runtime.worker.vision.patches import Patches, cut
+from minicpm_runtime.worker.vision.patches import STRIPS, Patches, cut
 
 MAX_VISUAL_TOKENS = 65_536  # in one request
 
@@ -44,7 +44,8 @@ class Reader:
         self._cache = EmbeddingCache()
         self._tower_line: deque[Batch] = deque()
         # Apart, so that a long video never holds up a question about a picture that has been read.
-        self._surveyors, self._decoders, self._resizers = (_Pool(2, name) for name in ("survey", "decode", "resize"))
+        self._surveyors, self._decoders = _Pool(2, "survey"), _Pool(2, "decode")
+        self._resizers = _Pool(STRIPS, "resize")
 
     def survey(self, media: Sequence[Media]) -> list[Attachment]:
         """One attachment for each, the same one for equal content. Safe from any thread."""
