@@ -19,12 +19,13 @@ from minicpm_runtime.worker.vision.patches import Patches
 SUBMISSION_MULTIPLICATIONS = 30e9  # 2 ms on an H100, and 60 ms at one Tflop/s
 SOFTWARE_SUBMISSION_MULTIPLICATIONS = 0.5e9
 SUBMISSIONS_IN_FLIGHT = 2
-_TYPICAL_EXTENTS = (Extent(1, 1024, 1024), Extent(9, 9248, 1056))  # a thumbnail and a screenshot
 
 Rows = NDArray[np.float32]
 
 
 class Tower:
+    """Kernels compile on first use: a vision model is loaded for a request that waits, and needs only its own."""
+
     def __init__(self, memory: Memory, tuning: Tuning, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
         self.config = ProjectorConfig.from_gguf(file)
         self.max_patches = batch_patches(self.config, memory.device.limits)
@@ -35,10 +36,6 @@ class Tower:
         self._readback = cache(self._make_readback)
         software = isinstance(tuning, SoftwareTuning)
         self._share = SOFTWARE_SUBMISSION_MULTIPLICATIONS if software else SUBMISSION_MULTIPLICATIONS
-        for extent in () if software else _TYPICAL_EXTENTS:  # software compiles on first use whatever is done here
-            for operation in self._operations(16):
-                operation(extent)
-            on_bytes(0)
 
     def encode(self, views: Sequence[Patches], patches_per_token: int) -> Generator[None, None, list[Rows]]:
         """Each view's embeddings. Yields after every submission; until it ends or is dropped, the tower is its own."""

@@ -117,8 +117,8 @@ class SidecarVisionModel(LocalModel):
             first, end = REST_OF_PICTURE - 1 - hash(picture.data) % 2**62, start + picture.tokens
             prompt[start:end] = [first] + [REST_OF_PICTURE] * (picture.tokens - 1)
             files[first] = picture.data
-        rest = {field.name: getattr(job, field.name) for field in fields(job)}
-        return PictureJob(**rest | {"prompt": prompt}, pictures=files, speller=self._speller)
+        rest = {field.name: getattr(job, field.name) for field in fields(job) if field.name != "prompt"}
+        return PictureJob(prompt, **rest, pictures=files, speller=self._speller)
 
 
 def _encoded(picture: Image.Image, layout: Layout) -> str:

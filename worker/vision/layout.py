@@ -12,7 +12,8 @@ from minicpm_runtime.worker.files.projector import PATCH
 VIEW_SIDE = 448
 UNIT = 4 * PATCH  # in both modes, as in the release that the model shipped with
 MAX_SLICES = 36
-MAX_VIEW_PATCHES = 4096  # only an image over a thousand times as long as it is wide has more
+MAX_ASPECT = 1000
+MAX_VIEW_PATCHES = 4096  # which that allows
 PATCH_RECORD = np.dtype([("pixels", np.uint8, (PATCH, 3 * PATCH)), ("position", "<u4")])  # see wgsl/patches.wgsl
 _DETAIL = re.compile(r"([1-9][0-9]?)(?:@(4|16)x)?")
 _NAMED_DETAILS = {"low": "1", "medium": "9", "high": "36", "original": "36@4x"}
@@ -68,8 +69,10 @@ class Layout:
         rows, columns = _grid(size, detail.max_slices)
         if rows:
             piece = _fit(_snap(width, columns) / columns, _snap(height, rows) / rows)
-        if max(overview.patches, piece.patches) > MAX_VIEW_PATCHES or max(size) > 1024 * min(size):
-            raise MediaError(f"is {width} x {height} pixels, and one side may be at most 1,000 times the other")
+        if max(overview.patches, piece.patches) > MAX_VIEW_PATCHES or max(size) > MAX_ASPECT * min(size):
+            raise MediaError(
+                f"is {width} x {height} pixels, and one side may be at most {MAX_ASPECT:,} times the other"
+            )
         return cls(overview, piece, rows, columns, detail.patches_per_token)
 
     @property

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -144,6 +144,8 @@ class VisionModel(LocalModel):
             self._start(key, lambda: generation)
         except (wgpu.GPUError, DeviceLostError) as error:
             shared_device.cache_clear()
+            with suppress(DeviceLostError):
+                self.engine.step()  # so that it ends its own jobs
             raise DeviceLostError("The GPU device was lost while it read an image. Load the model again.") from error
         except Exception as error:
             self._end_reading(key, Failed.from_error(self._explained(error)))

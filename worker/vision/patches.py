@@ -38,7 +38,8 @@ def _resized(picture: Image.Image, size: Size, helpers: Executor) -> NDArray[np.
         across.paste(picture.crop((0, top, width, bottom)).resize((size.width, bottom - top), _FILTER), (0, top))
 
     def resize_columns(left: int, right: int) -> None:
-        resized[:, left:right] = across.crop((left, 0, right, height)).resize((right - left, size.height), _FILTER)
+        strip = across.crop((left, 0, right, height)).resize((right - left, size.height), _FILTER)
+        resized[:, left:right] = np.asarray(strip)
 
     for resize_strip, length in (resize_rows, height), (resize_columns, size.width):
         edges = sorted({length * strip // STRIPS for strip in range(STRIPS + 1)})
