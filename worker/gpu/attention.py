@@ -1,6 +1,5 @@
 """Attention for one layer, and how a step's context is split for it."""
 
-from functools import partial
 from typing import NamedTuple
 
 import wgpu
@@ -49,14 +48,17 @@ class Attention:
 
     def __init__(self, workspace: Workspace, cache: wgpu.GPUBuffer, gated: bool = False) -> None:
         self._workspace = workspace
-        self._bind = partial(workspace.bind, buffers={"cache": cache}, gated=gated)
+        self._cache = cache
+        self._gated = gated
         self._kernels: dict[AttentionShape, BoundKernel] = {}
-        self._merge = self._bind("merge", WAYS=MERGE_WAYS)
+        self._merge = workspace.bind("merge", WAYS=MERGE_WAYS, gated=gated)
 
     def commands(self, tokens: int, tiling: Tiling) -> list[Command]:
         shape = tiling.shape
         if shape not in self._kernels:
-            self._kernels[shape] = self._bind("attention", **shape.parameters())
+            self._kernels[shape] = self._workspace.bind(
+                "attention", {"cache": self._cache}, gated=self._gated, **shape.parameters()
+            )
         commands = [self._kernels[shape].over(tiling.tile_workgroups, tiling.tiles, tiling.splits)]
         if tiling.splits > 1:
             config = self._workspace.config
