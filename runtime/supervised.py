@@ -94,8 +94,9 @@ class Supervised:
     def _patience(self) -> float:
         if self.status.state not in ("ready", "unloading"):
             return LOADING_HANG_SECONDS
-        compiles_on_first_use = self.status.adapter and self.status.adapter.software
-        return self._hang_seconds or (LOADING_HANG_SECONDS if compiles_on_first_use else HANG_SECONDS)
+        # A software adapter compiles each kernel on first use, and a CPU may take minutes over one image.
+        on_cpu = self.status.adapter and self.status.adapter.kind == "CPU"
+        return self._hang_seconds or (LOADING_HANG_SECONDS if on_cpu else HANG_SECONDS)
 
     def _serve(self, ready: Ready) -> None:
         self.address = ready.address
