@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ import wgpu
 
 from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
+from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.adapters import AdapterChoice, choose_adapter
 from minicpm_runtime.worker.gpu.budget import Budget, make_budget
@@ -90,8 +92,11 @@ class Engine:
             on_failure.callback(memory.close)
             engine = cls(Runner(Workspace(memory, budget.config, hardware.tuning), file, on_bytes), hardware, budget)
             if not engine.adapter.software:  # which compiles on first use whatever is done here
-                for step in _typical_steps(engine.runner.workspace.max_tokens):
-                    engine.runner.prepare(step)
+                steps = _typical_steps(engine.runner.workspace.max_tokens)
+                compiling = [in_background(partial(engine.runner.prepare, step)) for step in steps]
+                on_failure.callback(wait, compiling)
+                for each in compiling:
+                    each.result()
                     on_bytes(0)
             on_failure.pop_all()
         return engine

@@ -4,7 +4,7 @@ import os
 import traceback
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, MiniCPMError, OverloadedError
 from minicpm_runtime.events import Event, Failed, Finished, Usage
 from minicpm_runtime.profile import Profile
+from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.chat.chat_format import ChatFormat, PromptTooLargeError
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.files.gguf_file import GgufFile
@@ -53,9 +54,19 @@ class LocalModel:
         from minicpm_runtime.worker.engine import Engine  # only the process that owns a device loads wgpu
 
         file = GgufFile.open(path)
-        chat = ChatFormat(file.metadata, profile)
-        chat.grammars.tokenizer()  # building it holds the GIL, so later it would pause every reply
-        return cls(chat, Engine.load(file, options, on_progress))
+
+        def read_chat_format() -> ChatFormat:
+            chat = ChatFormat(file.metadata, profile)
+            chat.grammars.tokenizer()  # building it holds the GIL, so later it would pause every reply
+            return chat
+
+        with ExitStack() as on_failure:
+            chat = in_background(read_chat_format)
+            engine = Engine.load(file, options, on_progress)
+            on_failure.callback(engine.close)
+            model = cls(chat.result(), engine)
+            on_failure.pop_all()
+        return model
 
     @property
     def busy(self) -> bool:

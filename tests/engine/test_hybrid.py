@@ -2,18 +2,21 @@
 
 import random
 import re
+from contextlib import closing
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 
 from minicpm_runtime.errors import DeviceError, InvalidRequestError, ModelFileError
 from minicpm_runtime.manifests import MODELS
-from minicpm_runtime.worker.engine import check_fit
+from minicpm_runtime.worker.engine import Engine, Hardware, check_fit
 from minicpm_runtime.worker.files import standin
 from minicpm_runtime.worker.files.architectures import read_config
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.files.llama import is_matrix
-from minicpm_runtime.worker.gpu.device import Limits
+from minicpm_runtime.worker.gpu.device import Device, Limits
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
 from minicpm_runtime.worker.job import Embedding, Job, Steer
 from minicpm_runtime.worker.options import EngineOptions
@@ -164,3 +167,20 @@ def test_the_stand_in_matches_transformers_and_llama_cpp_at_full_width(llama_cpp
         found = logits_along(engine, ids, [len(ids) - 1, 1])
     assert relative_error(found, reference_logits(reference_hybrid(path), ids)[-2:]) < 1e-3
     assert relative_error(found, peer[-2:]) < 0.05
+
+
+@pytest.mark.slow
+def test_a_gpu_compiles_its_kernels_side_by_side_before_the_first_request(tmp_path):
+    options = EngineOptions(checked_shaders=True)
+    found = Hardware.detect(options)
+    adapter = replace(found.adapter, info=msgspec.structs.replace(found.adapter.info, software=False))
+    path = tiny_hybrid(tmp_path / "m.gguf", "Q8_0", layers=4, **SMALL)
+    hardware = Hardware(adapter, Limits(), Tuning())
+    with closing(Engine.load(GgufFile.open(path), options, hardware=hardware)) as engine:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(Device, "_compile")
+            job = Job(tokens(0, 30), Recorder(), max_tokens=3, top_logprobs=0)
+            engine.submit(job)
+            finish(engine)
+        chosen = expected_logprobs(reference_hybrid(path), job)[np.arange(3), job.listener.tokens]
+        np.testing.assert_allclose([each.chosen for each in job.listener.logprobs], chosen, atol=0.1)

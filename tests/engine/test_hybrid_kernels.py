@@ -7,6 +7,7 @@ from minicpm_runtime.worker.files.hybrid import HybridConfig
 from minicpm_runtime.worker.gpu.attention import tile
 from minicpm_runtime.worker.gpu.hybrid import DeltaLayer, GatedAttentionLayer
 from minicpm_runtime.worker.gpu.layer import Extent
+from minicpm_runtime.worker.gpu.matrix import Matrix
 from minicpm_runtime.worker.gpu.shapes import AttentionShape, DeltaShape
 from minicpm_runtime.worker.gpu.step_buffer import pack_runs
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Split, Tuning
@@ -29,7 +30,7 @@ def mixer(kind, workspace, tensors, units):
     """A layer without its products, and with a cache that is all NaN."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("minicpm_runtime.worker.gpu.layer.Product", lambda *_, **__: None)
-        layer = kind(workspace, tensors, dict.fromkeys(["qkv", "out", "gate_up", "down"]))
+        layer = kind(workspace, tensors, dict.fromkeys(["qkv", "out", "gate_up", "down"], Matrix([])))
     layer.grow_cache(units)
     workspace.memory.write(layer.cache, 0, np.full(layer.cache.size, 0xFF, np.uint8))
     return layer

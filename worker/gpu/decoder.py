@@ -8,7 +8,7 @@ from minicpm_runtime.worker.files.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.hybrid import DeltaLayer, GatedAttentionLayer
 from minicpm_runtime.worker.gpu.layer import Extent, Layer, Tensors
 from minicpm_runtime.worker.gpu.llama import AttentionLayer, rope_frequencies
-from minicpm_runtime.worker.gpu.matrix import Rows, Uploader, piece_buffers, piece_parameters
+from minicpm_runtime.worker.gpu.matrix import READ_AHEAD, Rows, Uploader, piece_buffers, piece_parameters
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.product import Product
 from minicpm_runtime.worker.gpu.workspace import Workspace
@@ -32,7 +32,7 @@ def matrix_rows(file: GgufFile, config: LlamaConfig) -> list[dict[str, list[Rows
 class Decoder:
     def __init__(self, workspace: Workspace, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
         config, memory = workspace.config, workspace.memory
-        uploader = Uploader(memory, on_bytes)
+        uploader = Uploader(memory, on_bytes, READ_AHEAD)
         outer, *layers = (
             {name: uploader.matrix(parts) for name, parts in group.items()} for group in matrix_rows(file, config)
         )
@@ -51,6 +51,12 @@ class Decoder:
         ]
         norm = memory.upload(file.read("output_norm.weight"))
         self.head = Product(workspace, outer.get("output", outer["token_embd"]), "residual", "logits", norm)
+
+    def compile(self, extent: Extent) -> None:
+        """Layers of one make share their kernels, so one of each is enough."""
+        for layer in {layer.make: layer for layer in self.layers}.values():
+            layer.commands(extent)
+        self.head.commands(extent.choices)
 
     def commands(self, extent: Extent) -> list[Command]:
         commands = [embed.over(extent.tokens) for embed in self._embed]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from threading import Lock
 from typing import Self
 
 import wgpu
@@ -79,11 +80,13 @@ class Device:
         self.limits = limits
         self._checked = checked
         self._kernels: dict[object, Kernel] = {}
+        self._compiling: dict[object, Lock] = {}
 
     def kernel(self, name: str, **parameters: object) -> Kernel:
         key = (name, *parameters.items())
-        if key not in self._kernels:
-            self._kernels[key] = self._compile(name, parameters)
+        with self._compiling.setdefault(key, Lock()):
+            if key not in self._kernels:
+                self._kernels[key] = self._compile(name, parameters)
         return self._kernels[key]
 
     def run(self, commands: Iterable[native.Command]) -> None:

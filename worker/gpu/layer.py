@@ -51,6 +51,7 @@ class Layer(ABC):
 
     def __init__(self, workspace: Workspace, tensors: Tensors, matrices: Mapping[str, Matrix]) -> None:
         self._workspace = workspace
+        self.make = type(self), *(str(piece) for matrix in matrices.values() for piece in matrix.pieces)
         mixer_norm, ffn_norm = (
             workspace.memory.upload(tensors.floats(f"{name}.weight")) for name in ("attn_norm", self.ffn_norm)
         )

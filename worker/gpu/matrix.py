@@ -1,19 +1,25 @@
 """Weight matrices on the GPU, in the layout that wgsl/format.wgsl describes."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from minicpm_runtime.worker.gpu.device import MAX_WORKGROUPS
+from minicpm_runtime.worker.background import in_background
+from minicpm_runtime.worker.gpu.device import MAX_WORKGROUPS, BoundKernel
 from minicpm_runtime.worker.gpu.memory import Memory
 
 WORD_BYTES = 16
 UPLOAD_BYTES = 16 << 20
+READ_AHEAD = 4  # chunks, while a whole model loads
 REPACK_THREADS = 64
 PIECE_ALIGNMENT = 8  # quads; no thread's quads then lie in two pieces
 MAX_PIECE_QUADS = MAX_WORKGROUPS // 2  # a dispatch takes two pieces, and may give each quad a workgroup
@@ -147,12 +153,24 @@ def piece_buffers(pieces: Sequence[Piece]) -> dict[str, wgpu.GPUBuffer]:
     return {f"weights{index}": piece.buffer for index, piece in enumerate(pieces)}
 
 
-class Uploader:
-    """Sends rows to the GPU a few megabytes at a time, and has it repack them."""
+class Chunk(NamedTuple):
+    data: Future[NDArray[np.uint8]]
+    repack: BoundKernel
+    piece: Piece
+    first_quad: int
 
-    def __init__(self, memory: Memory, on_bytes: Callable[[int], None] = lambda _: None) -> None:
+
+class Uploader:
+    """Sends rows to the GPU a few megabytes at a time, and has it repack them.
+
+    With `read_ahead`, so many chunks are being read meanwhile, and matrices are whole only after `close`.
+    """
+
+    def __init__(self, memory: Memory, on_bytes: Callable[[int], None] = lambda _: None, read_ahead: int = 0) -> None:
         self._memory = memory
         self._on_bytes = on_bytes
+        self._read_ahead = read_ahead
+        self._chunks: deque[Chunk] = deque()
         self._upload = memory.allocate(min(UPLOAD_BYTES, memory.device.limits.buffer_bytes))
 
     def matrix(self, parts: Sequence[Rows]) -> Matrix:
@@ -170,28 +188,35 @@ class Uploader:
         return Matrix(pieces)
 
     def close(self) -> None:
+        while self._chunks:
+            self._send(self._chunks.popleft())
         self._memory.free(self._upload)
 
     def _fill(self, piece: Piece, rows: Rows, source_quad: int) -> None:
-        device = self._memory.device
-        stripe = piece.format.stripe_words(rows.width)
-        repack = device.kernel(
+        repack = self._memory.device.kernel(
             "repack",
             type=rows.type,
             format=piece.format,
             WIDTH=rows.width,
             ROW_BYTES=rows.row_bytes,
-            STRIPE=stripe,
+            STRIPE=piece.format.stripe_words(rows.width),
             THREADS=REPACK_THREADS,
         ).bind({"upload": self._upload, "stripes": piece.buffer})
         most = (self._upload.size - 4) // (4 * rows.row_bytes)
         for start in range(0, piece.quads, most):
             quads = min(most, piece.quads - start)
-            data = rows.read(4 * (source_quad + start), 4 * quads)
-            if missing := 4 * quads - len(data):
-                data = np.pad(data, ((0, missing), (0, 0)))
-            device.wait()  # else the whole model would queue up in host memory
-            self._memory.write(self._upload, 0, np.array([start], np.uint32))
-            self._memory.write(self._upload, 4, data)
-            device.run([repack.over(-(-rows.width // 8 // REPACK_THREADS), quads)])
-            self._on_bytes(quads * stripe * WORD_BYTES)
+            data = in_background(partial(rows.read, 4 * (source_quad + start), 4 * quads))
+            self._chunks.append(Chunk(data, repack, piece, start))
+            if len(self._chunks) > self._read_ahead:
+                self._send(self._chunks.popleft())
+
+    def _send(self, chunk: Chunk) -> None:
+        device, piece, data = self._memory.device, chunk.piece, chunk.data.result()
+        if missing := -len(data) % 4:
+            data = np.pad(data, ((0, missing), (0, 0)))
+        quads = len(data) // 4
+        device.wait()  # else the whole model would queue up in host memory
+        self._memory.write(self._upload, 0, np.array([chunk.first_quad], np.uint32))
+        self._memory.write(self._upload, 4, data)
+        device.run([chunk.repack.over(-(-piece.width // 8 // REPACK_THREADS), quads)])
+        self._on_bytes(quads * piece.format.stripe_words(piece.width) * WORD_BYTES)

@@ -44,9 +44,9 @@ class Runner:
         return True
 
     def prepare(self, step: Step) -> None:
-        """Compiles what a step of this shape needs."""
+        """Compiles what a step of this shape needs. Before the first launch, several threads may do so at once."""
         choices = sum(span.choice is not None for span in step.spans)
-        self._plan(Extent(step.tokens, len(step.spans), choices, tile(self.workspace, step)[0]), False)
+        self.model.compile(Extent(step.tokens, len(step.spans), choices, tile(self.workspace, step)[0]))
 
     def describe(self, step: Step) -> Tiling:
         """Puts the step where the kernels will read it."""

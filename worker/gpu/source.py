@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import count
+from threading import Lock
 
 import jinja2
 
@@ -19,6 +20,7 @@ _templates = jinja2.Environment(
     keep_trailing_newline=True,
     undefined=jinja2.StrictUndefined,
 )
+_rendering = Lock()  # or threads that want one template would each compile it
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ def render(name: str, parameters: dict[str, object]) -> Source:
         for key, value in parameters.items()
         if key.isupper()
     )
-    code = constants + _templates.get_template(f"{name}.wgsl").render(parameters)
+    with _rendering:
+        code = constants + _templates.get_template(f"{name}.wgsl").render(parameters)
     numbers = count()
     return Source(
         STORAGE.sub(lambda found: f"@group(0) @binding({next(numbers)}) {found[0]}", code),

@@ -10,7 +10,7 @@ from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.files.projector import ProjectorConfig, is_matrix
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
-from minicpm_runtime.worker.gpu.matrix import Matrix, Rows, Uploader, stacked
+from minicpm_runtime.worker.gpu.matrix import READ_AHEAD, Matrix, Rows, Uploader, stacked
 from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.step_buffer import step_bytes
 from minicpm_runtime.worker.gpu.tuning import Tuning
@@ -72,7 +72,7 @@ class TowerSpace:
 
     def upload(self, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
         """Matrices go in `matrices`, and the rest in `buffers` by tensor name. Q, K and V are stacked as attn_qkv."""
-        uploader = Uploader(self.memory, on_bytes)
+        uploader = Uploader(self.memory, on_bytes, READ_AHEAD)
         for name, tensor in file.tensors.items():
             if ".attn_k." in name or ".attn_v." in name:
                 continue
