@@ -29,10 +29,24 @@ _LAST_TOKENS = [
 _PUBLISHED_IDS = {"user": 8448, "system": 17261, "ĊĊ": 130063, "assistant": 130071}
 # By their distance from the first. The published tokens in the gaps serve nothing here.
 _VISION_TOKENS = {
-    0: "<|endoftext|>", 1: "<|im_start|>", 2: "<|im_end|>", 12: "<|image_pad|>", 13: "<|video_pad|>",
-    14: "<tool_call>", 15: "</tool_call>", 22: "<tool_response>", 23: "</tool_response>",
-    24: "<think>", 25: "</think>", 33: "<unk>", 34: "<image>", 35: "</image>", 44: "<slice>", 45: "</slice>",
-    46: "<image_id>", 47: "</image_id>",
+    0: "<|endoftext|>",
+    1: "<|im_start|>",
+    2: "<|im_end|>",
+    12: "<|image_pad|>",
+    13: "<|video_pad|>",
+    14: "<tool_call>",
+    15: "</tool_call>",
+    22: "<tool_response>",
+    23: "</tool_response>",
+    24: "<think>",
+    25: "</think>",
+    33: "<unk>",
+    34: "<image>",
+    35: "</image>",
+    44: "<slice>",
+    45: "</slice>",
+    46: "<image_id>",
+    47: "</image_id>",
 }
 _VISION_ADDED = 50
 _TRAINING_CHARACTERS_PER_TOKEN = 32
