@@ -51,6 +51,19 @@ class Listener(Protocol):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Embedding:
+    """Rows that take the place of the prompt's tokens from `position` on, such as those of one view of an image."""
+
+    position: int
+    digest: bytes  # of all that the rows depend on: prompts share cached work only where it is equal
+    rows: NDArray[np.float32]  # as wide as the model
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.rows)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Job:
     prompt: Sequence[int]
     listener: Listener
@@ -58,3 +71,4 @@ class Job:
     max_tokens: int | None = None
     top_logprobs: int | None = None
     allowed: TokenMask | None = None  # for the first token
+    embeddings: Sequence[Embedding] = ()  # in order, and apart

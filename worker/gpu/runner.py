@@ -8,12 +8,13 @@ import numpy as np
 
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.attention import Tiling, tile
+from minicpm_runtime.worker.gpu.decoder import Decoder
 from minicpm_runtime.worker.gpu.flight import Flight
-from minicpm_runtime.worker.gpu.llama import Extent, Llama
+from minicpm_runtime.worker.gpu.layer import Extent
 from minicpm_runtime.worker.gpu.memory import OutOfMemoryError
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.sampler import Sampler
-from minicpm_runtime.worker.gpu.step_buffer import pack_step, unpack_outcomes
+from minicpm_runtime.worker.gpu.step_buffer import pack_runs, pack_step, unpack_outcomes
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.step import Choice, Outcome, Span, Step
 
@@ -23,44 +24,53 @@ PLANS_KEPT = 128
 class Runner:
     def __init__(self, workspace: Workspace, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
         self.workspace = workspace
-        self.model = Llama(workspace, file, on_bytes)
+        self.model = Decoder(workspace, file, on_bytes)
         self.sampler = Sampler(workspace)
         self._plan = lru_cache(PLANS_KEPT)(self._make_plan)
         self._serial = 0
         self.flight = Flight(workspace.memory, workspace.buffers["outcomes"], workspace.tuning.steps_in_flight)
         self._awaited: deque[tuple[int, list[Choice]]] = deque()
 
-    def grow_cache(self, pages: int) -> bool:
+    def grow_cache(self, units: int, recurrent: bool = False) -> bool:
+        """To so many pages or, if `recurrent`, cells of state."""
         self.flight.drop_ahead()
         self._plan.cache_clear()
         try:
             for layer in self.model.layers:
-                layer.grow_cache(pages)
+                if layer.recurrent == recurrent:
+                    layer.grow_cache(units)
         except OutOfMemoryError:
             return False
         return True
 
     def prepare(self, step: Step) -> None:
-        """Compiles what a step of this shape needs."""
+        """Compiles what a step of this shape needs. Before the first launch, several threads may do so at once."""
         choices = sum(span.choice is not None for span in step.spans)
-        self._plan(Extent(step.tokens, choices, tile(self.workspace, step)[0]), False)
+        self.model.compile(Extent(step.tokens, len(step.spans), choices, tile(self.workspace, step)[0]))
 
     def describe(self, step: Step) -> Tiling:
         """Puts the step where the kernels will read it."""
         tiling, split_keys = tile(self.workspace, step)
         self._serial = self._serial % 0xFFFFFFFF + 1  # never 0, which is what work left undone reads as
+        row = 0
         for span in step.spans:
             self._send_pages(span)
+            self._send_embeddings(span, row)
+            row += len(span.tokens)
             if span.choice:
                 self.sampler.prepare(span.slot, span.choice)
         batch = pack_step(step, self._serial, tiling.tile_tokens, tiling.splits, split_keys)
         self.workspace.memory.write(self.workspace.buffers["batch"], 0, batch)
+        if step.spans[0].cells:
+            self.workspace.memory.write(self.workspace.buffers["spans"], 0, pack_runs(step))
         return tiling
 
     def launch(self, step: Step) -> None:
         choices = [span.choice for span in step.spans if span.choice]
         logprobs = any(choice.top_logprobs is not None for choice in choices)
-        self.flight.launch(self._plan(Extent(step.tokens, len(choices), self.describe(step)), logprobs))
+        self.flight.launch(
+            self._plan(Extent(step.tokens, len(step.spans), len(choices), self.describe(step)), logprobs)
+        )
         self._awaited.append((self._serial, choices))
 
     def collect(self) -> list[Outcome]:
@@ -79,6 +89,14 @@ class Runner:
     def _make_plan(self, extent: Extent, logprobs: bool) -> list[Command]:
         commands = self.model.commands(extent)
         return commands + self.sampler.commands(extent.choices, logprobs) if extent.choices else commands
+
+    def _send_embeddings(self, span: Span, first_row: int) -> None:
+        for embedding in span.embeddings:
+            start = max(span.position, embedding.position)
+            rows = embedding.rows[start - embedding.position : span.end - embedding.position]
+            offset = 4 * self.workspace.config.hidden * (first_row + start - span.position)
+            data = np.ascontiguousarray(rows, np.float32)
+            self.workspace.memory.write(self.workspace.buffers["residual"], offset, data)
 
     def _send_pages(self, span: Span) -> None:
         if span.known_pages < len(span.pages):

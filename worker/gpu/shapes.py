@@ -7,6 +7,7 @@ from typing import Literal, Self
 from minicpm_runtime.worker.gpu.device import Limits
 
 Arithmetic = Literal["float", "rounded", "staged"]  # names a wgsl/arithmetic_*.wgsl file
+MAX_ATTENTION_THREADS = 512  # with more, each has too few registers for a page of values
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,24 @@ class AttentionShape(Shape):
         lanes = head_size // 8
         keys = max(16, lanes, min(self.keys, 8 * lanes))
         team_bytes = 4 * (self.rows * (keys + lanes) + head_size + 40)
-        teams = min(limits.workgroup_threads // lanes, limits.workgroup_bytes // team_bytes)
+        teams = min(min(limits.workgroup_threads, MAX_ATTENTION_THREADS) // lanes, limits.workgroup_bytes // team_bytes)
         bands = largest_divisor(self.bands, teams)
         slices = largest_divisor(self.slices, teams // bands)
         return replace(self, bands=bands, slices=slices, keys=keys, unroll=min(self.unroll, lanes))
+
+
+@dataclass(frozen=True)
+class DeltaShape(Shape):
+    columns: int
+    lanes: int  # with the columns, 128 threads or more
+    chunk: int
+
+    def fitted(self, limits: Limits) -> Self:
+        lanes = largest_divisor(self.lanes, limits.workgroup_threads // self.columns)
+        threads = self.columns * lanes
+        token_bytes = 1064 + 5 * self.columns + 4 * threads
+        chunk = min(self.chunk, 4 * lanes, (limits.workgroup_bytes - 8 * threads - 64) // token_bytes)
+        return replace(self, lanes=lanes, chunk=chunk)
 
 
 def largest_divisor(number: int, at_most: int) -> int:
