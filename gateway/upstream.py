@@ -198,6 +198,8 @@ class Upstream:
         return result
 
     async def _open(self, response: HttpResponse, request: Request, outgoing: Outgoing) -> Opened | Failed:
+        if response.headers.get("content-encoding", "identity") != "identity":
+            return Failed(502, "upstream_error", "The upstream compressed its reply, though it was asked not to")
         reader = self.client.codec.reader(request)
         content_type = response.headers.get("content-type", "")
         streamed = "event-stream" in content_type or (request.stream and "/json" not in content_type)

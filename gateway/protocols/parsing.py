@@ -25,6 +25,7 @@ Fields = dict[str, Raw]
 FIELDS = msgspec.json.Decoder(Fields)
 LOCATION = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
 MISSING = re.compile(r"missing required field `(.*?)`")
+HALF_A_CHARACTER = re.compile(rb"\\(?<!\\\\)u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 
 T = TypeVar("T")
 
@@ -35,7 +36,11 @@ def parse(decoder: msgspec.json.Decoder[T], body: bytes) -> T:
     except msgspec.ValidationError as error:
         raise _naming_the_field(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidRequestError(f"The body is not valid JSON in UTF-8: {error}") from None
+        half = HALF_A_CHARACTER.search(body)
+        cause = (
+            f"{half[0].decode()} at byte {half.start()} is half of a character that was cut in two" if half else error
+        )
+        raise InvalidRequestError(f"The body is not valid JSON in UTF-8: {cause}") from None
     except RecursionError:
         raise InvalidRequestError(TOO_DEEP) from None
 

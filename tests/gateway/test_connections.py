@@ -15,7 +15,7 @@ from minicpm_runtime.gateway.connections import Connections
 from minicpm_runtime.gateway.exchange import MAX_UNREAD_BYTES
 from minicpm_runtime.gateway.upstream_client import read_body
 from support.gateway import CHAT, MESSAGES, greeting, running_gateway, upstream_config
-from support.upstreams import MockUpstream
+from support.upstreams import MockUpstream, refusal
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
@@ -86,6 +86,13 @@ async def test_an_https_upstream_answers_on_one_connection(secure, stream):
         replies = [await gateway.post(MESSAGES, greeting(MESSAGES, CHAT, stream=stream)) for _ in range(2)]
     assert [reply.status for reply in replies] == [200, 200] and '"end_turn"' in replies[1].text
     assert len({request.connection for request in secure.received}) == 1
+
+
+async def test_a_reply_compressed_against_our_wish_is_named(gateway, upstream):
+    upstream.script = [refusal(200, headers={"content-encoding": "gzip"})]
+    reply = await gateway.post(CHAT, greeting(CHAT, CHAT))
+    assert upstream.received[0].headers["accept-encoding"] == "identity"
+    assert reply.status == 502 and "compressed" in reply.text
 
 
 async def test_a_certificate_that_nobody_vouches_for_gets_nothing(secure, monkeypatch):

@@ -382,3 +382,38 @@ async def test_limits_that_anthropic_refuses_become_words(gateway, upstream):
 async def test_a_wish_to_think_that_cannot_be_passed_on_is_reported(gateway, served):
     reply = await gateway.post(MESSAGES, greeting(MESSAGES, served, thinking={"type": "adaptive"}))
     assert reply.headers["x-minicpm-dropped"] == "thinking"
+
+
+async def test_a_note_between_a_call_and_its_result_follows_the_result(gateway, upstream):
+    calls = [{"type": "function_call", "call_id": name, "name": "f", "arguments": "{}"} for name in "ab"]
+    first, second = ({"type": "function_call_output", "call_id": name, "output": name} for name in "ab")
+    items = [
+        *calls,
+        {"role": "developer", "content": "Approved."},
+        first,
+        {"role": "user", "content": "Hurry."},
+        second,
+    ]
+    await gateway.post(RESPONSES, greeting(RESPONSES, CHAT, items))
+    assert [message["content"] for message in upstream.last["messages"]] == [None, "a", "b", "Approved.", "Hurry."]
+
+
+async def test_the_older_form_of_calls_passes_through_and_is_otherwise_reported(gateway, upstream):
+    call = {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": "{}"}}
+    history = [{"role": "user", "content": "hi"}, call, {"role": "function", "name": "f", "content": "42"}]
+    await gateway.post(CHAT, {"model": CHAT, "messages": history})
+    assert upstream.last["messages"] == history
+    reply = await gateway.post(CHAT, {"model": MESSAGES, "messages": history})
+    assert "messages.function_call" in reply.headers["x-minicpm-dropped"] and "42" in json.dumps(upstream.last)
+
+
+async def test_loose_chat_requests_reach_messages_whole(gateway, upstream):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {}}}}]
+    await gateway.post(CHAT, greeting(CHAT, MESSAGES, [{"type": "input_text", "text": "plum"}], tools=tools))
+    check_request(MESSAGES, upstream.last)
+    assert upstream.last["messages"][0]["content"][0]["text"] == "plum"
+
+
+async def test_half_an_emoji_is_named_as_the_cause(gateway):
+    reply = await gateway.post(CHAT, greeting(CHAT, words="whole \U0001f600, cut \ud83d"))
+    assert reply.status == 400 and "is half of a character" in reply.text

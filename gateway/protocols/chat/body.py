@@ -4,9 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from minicpm_runtime.conversation import (
-    JsonObject,
-)
+from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.gateway.protocols.parsing import (
     Alternatives,
     Count,
@@ -68,7 +66,7 @@ class Call(Struct):
 
 
 class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
     refusal: str | None = None
@@ -76,9 +74,10 @@ class ChatMessage(Struct):
     reasoning: Any = None
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
+    function_call: Any = None
 
     def __post_init__(self) -> None:
-        if self.role != "assistant":
+        if self.role not in ("assistant", "function"):
             require(self, ("tool_call_id",) if self.role == "tool" else ("content",))
 
 

@@ -10,6 +10,7 @@ from minicpm_runtime.conversation import (
     Part,
     Reasoning,
     Request,
+    Role,
     Sampling,
     Text,
     Tool,
@@ -31,15 +32,17 @@ from minicpm_runtime.gateway.protocols.chat.body import (
 )
 from minicpm_runtime.gateway.protocols.codec import Decoded
 from minicpm_runtime.gateway.protocols.content import arrange, data_url, openai_media, thinks_at
-from minicpm_runtime.gateway.protocols.parsing import (
-    FIELDS,
-    limit_nesting,
-    parse,
-    unread_fields,
-)
+from minicpm_runtime.gateway.protocols.parsing import FIELDS, limit_nesting, parse, unread_fields
 
 BODY = msgspec.json.Decoder(Body)
 KNOWN = frozenset(Body.__struct_fields__)
+ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "assistant": "assistant",
+    "user": "user",
+    "function": "user",
+}
 UNSET_THINKING = Thinking()
 UNSET_TEMPLATE = TemplateArguments()
 
@@ -150,6 +153,8 @@ def _message(message: ChatMessage, dropped: list[str]) -> Message:
     content = _content(message.content or message.refusal, dropped)
     if message.role == "tool":
         return Message("tool", [ToolResult(message.tool_call_id or "", content)])
+    if message.role == "function" or message.function_call:  # the form of calls that `tools` replaced
+        dropped.append("messages.function_call")
     if message.name:
         dropped.append("messages.name")
     parts: list[Part] = [*content]
@@ -158,7 +163,7 @@ def _message(message: ChatMessage, dropped: list[str]) -> Message:
         if reasoning and isinstance(reasoning, str):
             parts.insert(0, Reasoning(reasoning))
         parts += [_call(call) for call in message.tool_calls or ()]
-    return Message("system" if message.role == "developer" else message.role, parts)
+    return Message(ROLES[message.role], parts)
 
 
 def _call(call: Call) -> ToolCall:
@@ -179,7 +184,7 @@ def _content(content: str | list[ContentPart] | None, dropped: list[str]) -> lis
         return [Text(content)]
     parts: list[Text | Media] = []
     for part in content:
-        if part.type in ("text", "refusal"):
+        if part.type in ("text", "refusal", "input_text", "output_text"):
             parts.append(Text(part.text or part.refusal or ""))
         elif address := part.image_url or part.video_url:
             address = Address(address) if isinstance(address, str) else address

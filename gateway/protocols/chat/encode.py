@@ -88,20 +88,23 @@ def _tool(tool: Tool) -> JsonObject:
 def _messages(messages: list[Message], local_fields: bool, dropped: list[str]) -> list[JsonObject]:
     encoded: list[JsonObject] = []
     attachments: list[Text | Media] = []  # tool messages hold only text, so their media follow in a user message
+    next_result: int | None = None  # results must follow their calls directly, ahead of any note sent meanwhile
     for message in messages:
         if attachments and message.role != "tool":
             encoded.append({"role": "user", "content": _content(attachments)})
             attachments = []
         if message.role == "assistant":
             encoded.append(_assistant(message.parts, local_fields, dropped))
-        elif message.role == "system" and all(isinstance(part, Text) for part in message.parts):
-            encoded.append({"role": "system", "content": joined_text(message.parts)})
-        elif message.role != "tool":
-            encoded.append({"role": message.role, "content": _content(message.parts)})
-        else:
+            next_result = len(encoded) if "tool_calls" in encoded[-1] else None
+        elif message.role == "tool":
             for part in message.parts:
                 if isinstance(part, ToolResult):
-                    encoded.append(_result(part, attachments))
+                    encoded.insert(next_result or len(encoded), _result(part, attachments))
+                    next_result = next_result and next_result + 1
+        elif message.role == "system" and all(isinstance(part, Text) for part in message.parts):
+            encoded.append({"role": "system", "content": joined_text(message.parts)})
+        else:
+            encoded.append({"role": message.role, "content": _content(message.parts)})
     if attachments:
         encoded.append({"role": "user", "content": _content(attachments)})
     return encoded

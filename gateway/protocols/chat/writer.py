@@ -29,7 +29,7 @@ REASONS: dict[FinishReason, str] = {
     "repetition": "length",
     "refusal": "content_filter",
 }
-NO_CHOICES = re.compile(rb'\[\](?:(?<="choices":\[\])|(?<="choices": \[\]))')  # begins with what is rare, for speed
+NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 
 
 class ChatWriter(Writer):
@@ -93,11 +93,10 @@ class ChatWriter(Writer):
 
     def relay(self, frames: bytes) -> bytes:
         # We always ask for usage, but a caller who did not would trip on a chunk with no choices.
-        start = 0
-        while not self.decoded.stream_usage and (found := NO_CHOICES.search(frames, start)):
-            before = frames.rfind(b"\n\n", 0, found.start())
-            start = before + 2 if before >= 0 else 0
-            frames = frames[:start] + frames[frames.index(b"\n\n", found.end()) + 2 :]
+        last = -1 if self.decoded.stream_usage else frames.rfind(b'"choices"')
+        if last >= 0 and NO_CHOICES.match(frames, last):
+            before = frames.rfind(b"\n\n", 0, last)
+            frames = frames[: before + 2 if before >= 0 else 0] + frames[frames.index(b"\n\n", last) + 2 :]
         return sse.with_model(frames, self.model)
 
 

@@ -131,7 +131,8 @@ def _sampling(request: Request, thinking: bool, dropped: list[str]) -> JsonObjec
 
 
 def _tool(tool: Tool, dropped: list[str]) -> JsonObject:
-    schema = with_limits_in_words(flat_parameters(tool), dropped) if tool.strict else flat_parameters(tool)
+    schema = {"type": "object", **flat_parameters(tool)}
+    schema = with_limits_in_words(schema, dropped) if tool.strict else schema
     return present(name=flat_name(tool), description=tool.description, input_schema=schema, strict=tool.strict)
 
 

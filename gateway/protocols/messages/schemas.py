@@ -16,7 +16,8 @@ def with_limits_in_words(schema: Any, dropped: list[str]) -> Any:
         return [with_limits_in_words(member, dropped) for member in schema]
     if not isinstance(schema, dict):
         return schema
-    kept, limits = {}, {}
+    kept: dict[str, Any] = {}
+    limits = {}
     for key, value in schema.items():
         if key in LIMITS and not (key == "minItems" and value in (0, 1)):
             limits[key] = value
