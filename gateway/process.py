@@ -14,6 +14,7 @@ from aiohttp import web
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.gateway.app import Gateway
 from minicpm_runtime.gateway.config import Config, parse_config
+from minicpm_runtime.gateway.proxy import MAX_IN_FLIGHT
 from minicpm_runtime.gateway.workers import SupervisedWorkers
 from minicpm_runtime.runtime.home import home
 from minicpm_runtime.runtime.specs import GatewaySpec
@@ -78,7 +79,19 @@ async def serve(tether: Tether, spec: GatewaySpec) -> None:
     await gateway.close()
 
 
+def allow_more_sockets() -> None:
+    """A request in flight takes two, and a shell allows as few as 256."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 8 * MAX_IN_FLIGHT if hard == resource.RLIM_INFINITY else min(8 * MAX_IN_FLIGHT, hard)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 def main(tether: Tether, spec: GatewaySpec) -> None:
+    allow_more_sockets()
     new_event_loop().run_until_complete(serve(tether, spec))
 
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import resource
 import signal
 import ssl
 import subprocess
+import sys
 
 import openai
 import pytest
@@ -26,6 +28,18 @@ def config(url, route="first"):
     type = "passthrough"
     target = "strong"
     """
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells another process's limits")
+def test_a_shells_limit_on_open_files_does_not_limit_requests(tmp_path):
+    (path := tmp_path / "routes.toml").write_text('[routes.only]\nid = "quiet"\ntype = "noop"')
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+    try:
+        with Installation(tmp_path).start("--config", path, model=None) as daemon:
+            assert daemon.children()[0].rlimit(resource.RLIMIT_NOFILE)[0] >= min(2048, hard)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 async def test_sighup_swaps_the_config_without_dropping_a_stream(tmp_path):
