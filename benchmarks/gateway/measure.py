@@ -117,6 +117,13 @@ def row(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
+def cell(rounds, column):
+    """The median, and for a peer the median of its ratio to the first server in the same round."""
+    cost = statistics.median(figures[column] for figures in rounds)
+    times = statistics.median(figures[column] / figures[0] for figures in rounds)
+    return f"{cost:.3g} ({times:.1f}x)" if column else f"{cost:.3g}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="a virtual environment that holds both peers")
@@ -143,7 +150,7 @@ def main():
                 [uvloop.run(cpu_ms_a_request(server, workload, options.seconds)) for server in servers]
                 for _ in range(options.rounds)
             ]
-            row(workload.name, *(f"{statistics.median(figures):.3g}" for figures in zip(*rounds, strict=True)))
+            row(workload.name, *(cell(rounds, column) for column in range(len(servers))))
 
 
 if __name__ == "__main__":
