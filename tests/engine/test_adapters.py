@@ -1,6 +1,7 @@
 import pytest
 
 from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.worker.gpu import quick_types
 from minicpm_runtime.worker.gpu.adapters import pick
 
 
@@ -33,3 +34,8 @@ def test_no_adapter_says_what_to_install():
 def test_an_unknown_name_lists_the_adapters():
     with pytest.raises(DeviceError, match=r"1: Intel Iris \(Vulkan\)"):
         pick(LAPTOP, "radeon")
+
+
+@pytest.mark.parametrize("declaration", ["WGPULimits *", "WGPUAdapter[]", "WGPUBufferMapCallback", "uint8_t *"])
+def test_types_looked_up_equal_those_that_cffi_parses(declaration):
+    assert quick_types.parse_quickly(declaration) == quick_types.parse_slowly(declaration)

@@ -16,6 +16,7 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.worker.gpu import quick_types
 from minicpm_runtime.worker.options import AdapterInfo
 
 Description = Mapping[str, Any]
@@ -69,6 +70,7 @@ def pick(adapters: Sequence[Description], wanted: str | None) -> int:
 
 @cache
 def _enumerate() -> tuple[int, list[wgpu.GPUAdapter]]:
+    quick_types.install()
     # OpenGL and Mesa's layer for sorting devices both look for a display, and complain where there is none.
     os.environ.setdefault("NODEVICE_SELECT", "1")
     with suppress(RuntimeError):  # raised where the host program has set wgpu up already
