@@ -98,6 +98,12 @@ def first_token(address: str, *messages: dict[str, Any]) -> tuple[float, str]:
     return elapsed, f"{usage['prompt_tokens']} tokens, {usage['prompt_tokens_details']['cached_tokens']} cached"
 
 
+def after_unload(address: str, message: dict[str, Any]) -> tuple[float, str]:
+    while call(address, "/v1/status")[1]["workers"][0]["state"] != "unloaded":
+        time.sleep(0.2)
+    return first_token(address, message)
+
+
 def report(name: str, runs: list[tuple[float, str]]) -> None:
     each = " ".join(f"{elapsed:.0f}" for elapsed, _ in runs)
     print(f"{name}: {statistics.median(elapsed for elapsed, _ in runs):.1f} ms ({runs[-1][1]}; runs: {each})")
@@ -121,9 +127,7 @@ def main() -> None:
         report(f"{size[0]} x {size[1]} screenshot, to first token", [first for first, _ in pairs])
         report("follow-up, to first token", [second for _, second in pairs])
         report("448 x 448 image, to first token", [first_token(address, each) for each in thumbnails])
-        while call(address, "/v1/status")[1]["workers"][0]["state"] != "unloaded":
-            time.sleep(0.2)
-        report("unloaded worker, to first token", [first_token(address, screens[0])])
+        report("unloaded worker, to first token", [after_unload(address, each) for each in screens[:3]])
 
 
 if __name__ == "__main__":
