@@ -9,9 +9,11 @@ from minicpm_runtime.gateway.redaction.values import (
     LONGEST_JUDGED,
     Strength,
     bare_is_secret,
+    is_argument,
     is_path,
     is_reference,
     is_setting,
+    qualified_is_secret,
     quoted_is_secret,
 )
 
@@ -19,35 +21,53 @@ FIELD_QUOTE = b"\x01"  # stands round a JSON string that is scanned behind its k
 BLANK = b"\x02"  # covers a placeholder, which is no secret whatever it is given to
 
 _PASSWORD = (
-    "pass(?:word|wd|phrase|code|wort)|kennwort|contraseña|mot de passe|senha|пароль|密码|密碼|口令|パスワード|비밀번호"
+    "pass(?:words?|wd|phrase|code|wort)|kennwort|contraseña|mot de passe|senha"
+    "|пароль|Пароль|密码|密碼|口令|パスワード|비밀번호|كلمة المرور"
 )
-_WORD = f"{_PASSWORD}|secret|pass|pwd?|psk|token|key|auth|authorization|credentials?|cookie|sig|sessionid|密钥|令牌"
+# Every name that _SAID begins with is here too, or `api_key = x` would be read as prose that ends before its `=`.
+_WORD = (
+    f"{_PASSWORD}|secret(?:string)?|api[ _-]?key|(?:--[\\w-]*|_)?token|pass|pwd?|psk|key(?:-data)?|auth|authorization"
+    "|credentials?|cookie|sig|signature|sessionid|salt|pepper|mnemonic|seed[ _-]?phrase|密钥|令牌"
+    "|(?:github|gitlab|gh|devops)_pat"
+)
 _SUFFIX = r"(?:[_.-]?(?:\d{1,2}|prod|production|dev|staging|test|live|value|hash|base|b64|new|old|confirm|admin|root))?"
+_QUALIFIED = r"(?:password|secret|api_?key|(?-i:_TOKEN|_KEY|_PASS))(?:_[a-z\d]+){1,3}"  # DB_PASSWORD_READONLY
 _QUOTE = r"""\\*["'`]"""
-_TYPE = r": *(?:str|string|String|&str|bytes|SecretStr|Optional\[str\]|str \| None) *="
-_ASSIGNS = rf"(?:{_QUOTE})?\]?\**[ \t]*(?:{_TYPE}|:=|=>|\?=|===?|=|:\**|：)|>|(?:{_QUOTE})?\s+value[:=]"
+_TYPE = r"(?:: *(?:str|string|&str|bytes|SecretStr|(?:Optional|Final)(?:\[str\])?|str \| None)|string|\[\d*\]) *="
+_ASSIGNS = rf"(?:{_QUOTE})?\]?\**[ \t]*(?:{_TYPE}|:=|<-|=>|\?=|===?|=|:\**|：)|>|(?:{_QUOTE})?\s+value[:=]"
 _SAID = rf"{_PASSWORD}|secret|--[\w-]*token|api[ _-]?key|(?-i:_TOKEN|IDENTIFIED BY)"
-_LOOSELY = rf"(?:{_SAID})(?:(?: for \S{{1,30}}| \(\w+\))(?: is|:)| is| was| to|是|为|[ \t])|token is|password\("
-_AS_ARGUMENT = rf"(?-i:_(?:PASSWORD|SECRET|TOKEN|KEY)){_QUOTE},"
-CANDIDATE = rf"(?i)(?:(?:{_WORD}){_SUFFIX}(?:{_ASSIGNS})|{_LOOSELY}[:：]?|{_AS_ARGUMENT}|\bbearer )[ \t]*"
-IN_A_COMMAND = r"""\b(?:mysql\w*(?: [\w.=-]+){0,8} -p|sshpass -p ?)['"]?(?P<value>[^\0- '"$<\\][^\0- '"\\]{2,})"""
+_IS = " is| was| to| ist| lautet| est| es| é|是|为|は|는"
+_LOOSELY = rf"(?:{_SAID})(?:(?: for \S{{1,30}}| \(\w+\))(?: is|:)|{_IS}| +\||[ \t])|token is|password\("
+_AS_ARGUMENT = rf"(?:(?-i:_(?:PASSWORD|SECRET|TOKEN|KEY|SALT))|password|api[_-]?key)(?:{_QUOTE},| (?:\|\||\?\?))"
+_NAMED = rf"(?:(?:{_WORD}){_SUFFIX}|{_QUALIFIED})(?:{_ASSIGNS})"
+CANDIDATE = rf"(?i)(?:{_NAMED}|{_AS_ARGUMENT}|(?:{_LOOSELY})[:：]?|\bbearer )[ \t]*"
 
 _NAME_BEFORE = re.compile(rb"[\w-]{0,40}")
-_NAME = re.compile(
-    f"(?i)(?:{_WORD}|--[\\w-]*token|api[ _-]?key|identified by|bearer|_[A-Z]+)(?={_SUFFIX}(?![A-Za-z]))".encode()
+_NAME = re.compile(f"(?i)(?P<word>{_WORD}|identified by|bearer|_[A-Z]+){_SUFFIX}(?![A-Za-z])".encode())
+_LATER_NAME = re.compile(f"(?i)(?:{_WORD}){_SUFFIX}(?!\\w)".encode())
+_QUALIFIER = re.compile(rb"(?:_[A-Za-z\d]+)*")
+_DESCRIBES = re.compile(
+    rb"(?i)_(?:ids?|names?|file|path|dir|ur[il]|arn|env|var|field|header|type|prefix|pattern|regex|re|format|hasher"
+    rb"|algorithm|version|len|length|size|expiry|ttl|timeout|error|label)$"
 )
 _SURELY_SECRET = re.compile(
-    f"(?:{_PASSWORD}|secret|密钥|令牌|identified by|(?<![a-z])(?:pass|pwd?|psk)|(?:db|user|admin)(?:pass|pwd?)"
+    f"(?:{_PASSWORD}|secret(?:_?string)?|密钥|令牌|identified by|(?<![a-z])(?:pass|pwd?|psk)"
+    "|(?:db|user|admin)(?:pass|pwd?)|seed[ _-]?phrase"
     "|(?:api|access|secret|private|auth|licen[sc]e|encryption|signing|master|account|app|subscription)[ _-]?key"
     "|(?:api|access|secret|private|auth|refresh|bearer|session|bot)[_-]?token)$".encode()
 )
+# What an editor, grep or a diff puts before a line.
+_GUTTER = re.compile(r"(?:\A|[\n\x01])(?: *\d+(?:\t|→|: ?|\| ?)|[\w./-]+:(?:\d+:)?|[+-])?(?:[\w-]+\.)*\Z".encode())
 _PASSES = re.compile(rb"(?:first|second|single|multi|one|two|forward|backward|graph|pre|post|custom|_to)\w*pass$")
 _OPENING = re.compile(rb"""(?:[bur]|@)?(\\*)("{3}|'{3}|["'`\x01])""")
 _SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|bot|apikey) +")
 _COOKIES = re.compile(rb"(?i)cookie\W{0,3}:")
 _COOKIE_LIST = re.compile(rb"""[\w.-]{1,64}=[^\0- "'\\;{$]++(?:; ?[\w.-]++=[^\0- "'\\;]*+)*+""")
 _WRAPPER = re.compile(rb"""(?:new )?(?:String::from|String|SecretStr|Secret|Some|str|bytes|\[\]byte)\((?=\\*["'])""")
-_BLOCK = re.compile(rb"[|>][-+]?\r?\n +")
+_BLOCK = re.compile(
+    rb"""[|>][-+]?\r?\n +|(?:!!\w+|&[a-z][\w-]*) (?=\S{6})|(?:\[\s*|\(?\r?\n +)(?=["'][^\0\n"']+["'](?!:))"""
+)
+_APP_PASSWORD = re.compile(rb"[a-z]{4}(?: [a-z]{4}){3}(?![\w ])")  # as mail providers issue them
 # An unquoted value ends at a space, at a quote that closes something, at the next parameter, or where CJK text resumes.
 _BARE = re.compile(
     rb"""(?:(?!\\*["'`](?:[\s,;:)\]}\x01]|\\+[nr]|$)|[&;,][A-Za-z_][\w ]{1,30}=|</)[^\0- \xe3-\xe9\xef])++"""
@@ -61,16 +81,20 @@ LONGEST_QUOTED = 8192
 
 
 @lru_cache(maxsize=4096)
-def _meaning(reversed_stem: bytes, candidate: bytes) -> tuple[Strength, bytes]:
-    """How surely the name is a secret's, and what stands between it and the value."""
-    word = found[0] if (found := _NAME.match(candidate)) else b""
+def _meaning(reversed_stem: bytes, candidate: bytes) -> tuple[Strength | None, bytes]:
+    """How surely the name is a secret's, if at all, and what stands between it and the value."""
+    word, rest = (found["word"], candidate[found.end() :]) if (found := _NAME.match(candidate)) else (b"", candidate)
     name = re.sub(rb"(?<=[a-z])(?=[A-Z])", b"_", reversed_stem[::-1] + word).decode().lower().encode()
-    between = candidate[len(word) :]
+    between = _QUALIFIER.sub(b"", rest, count=1)
     is_sure = _SURELY_SECRET.search(name.replace(b"pass_word", b"password")) and not _PASSES.search(name)
-    if between == b"=" and word.isupper() and (is_sure or word == b"TOKEN"):
+    if qualifier := rest.removesuffix(between):
+        if (later := _LATER_NAME.search(candidate, len(word))) and later.end() == len(candidate) - len(between):
+            return _meaning(candidate[: later.start()][::-1] + reversed_stem, candidate[later.start() :])  # SECRET_KEY
+        return None if _DESCRIBES.search(qualifier) else "qualified" if is_sure else "maybe", between
+    if between == b"=" and word.isupper() and (is_sure or word.endswith((b"TOKEN", b"MNEMONIC"))):
         return "variable", between
     if is_sure:
-        return "sure", between
+        return "variable" if word == b"_PASSWORD" else "sure", between  # define('DB_PASSWORD', ...)
     return "token" if name.endswith((b"token", b"authorization", b"bearer", b"sessionid")) else "maybe", between
 
 
@@ -78,6 +102,9 @@ def _assignment(text: bytes, start: int, end: int) -> Span | None:
     stem = _NAME_BEFORE.match(text[max(start - 40, 0) : start][::-1])
     assert stem
     strength, between = _meaning(stem[0], text[start : min(end, start + 80)])
+    is_in_a_url = between == b":" and (text.startswith(b"//", end) or text.endswith(b"://", 0, start - len(stem[0])))
+    if strength is None or is_in_a_url:
+        return None
     if lead := _BLOCK.match(text, end) or _WRAPPER.match(text, end):
         end = lead.end()
     opening = _OPENING.match(text, end)
@@ -93,14 +120,22 @@ def _assignment(text: bytes, start: int, end: int) -> Span | None:
     value = text[first : min(last, first + LONGEST_JUDGED)].replace(BLANK, b"")
     if len(value.strip(b"`")) < 3 or is_reference(value) or is_path(value):
         return None
+    if strength == "qualified":
+        return (first, last) if qualified_is_secret(value) else None
     if quoted:
         return (first, last) if quoted_is_secret(value, strength, between) else None
-    starts_line = start == len(stem[0]) or text[start - len(stem[0]) - 1] in b"\n\x01"
-    if starts_line and strength == "sure" and between == b" = " and is_setting(value, text[last : last + 1]):
-        strength = "variable"
-    if strength != "variable" and not bare_is_secret(value, strength, between, text[last : last + 8]):
+    if strength in ("variable", "sure") and between.strip() and (groups := _APP_PASSWORD.match(text, first)):
+        return groups.span()
+    if strength == "sure" and between == b" = " and is_setting(value, text[last : last + 1]):
+        strength = "variable" if _starts_line(text, start - len(stem[0])) else strength
+    may_be_code = strength != "variable" or is_argument(between)
+    if may_be_code and not bare_is_secret(value, strength, between, text[last : last + 8]):
         return None
     return first, _bare_end(text, start, first, len(text)) if last - first > LONGEST_JUDGED // 2 else last
+
+
+def _starts_line(text: bytes, name: int) -> bool:
+    return _GUTTER.search(text[max(name - LOOKS_BACK, 0) : name]) is not None
 
 
 def _closing(text: bytes, position: int, opening: re.Match[bytes]) -> int | None:
@@ -132,7 +167,4 @@ def _bare_end(text: bytes, name: int, first: int, limit: int) -> int:
     return first + end + bool(is_balanced)
 
 
-DETECTORS = (
-    Detector("assignment", compile_pattern(CANDIDATE), _assignment),
-    Detector("assignment", compile_pattern(IN_A_COMMAND)),
-)
+DETECTORS = (Detector("assignment", compile_pattern(CANDIDATE), _assignment),)

@@ -1,8 +1,9 @@
 """Credentials known by their shape: providers' keys and tokens, JWTs, private keys, and passwords in URLs."""
 
 import re
+from collections.abc import Iterator
 
-from minicpm_runtime.gateway.redaction.findings import Detector, Span
+from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Span
 from minicpm_runtime.gateway.redaction.settings import compile_pattern
 from minicpm_runtime.gateway.redaction.values import LONGEST_JUDGED, is_reference, looks_random
 
@@ -40,7 +41,11 @@ _BASE64 = re.compile(rb"[A-Za-z0-9+/=]*")
 _KEY_LINE = re.compile(rb"(?:(?!-----)[^\0]){0,160}?[A-Za-z0-9+/]{40,}={0,2}")
 _SHORT_KEY_LINE = re.compile(rb"(?:\s|\\+[nr]){1,16}[A-Za-z0-9+/]{8,}={0,2}(?![^\s\\\x01\"'])")
 _KEY_END = re.compile(rb"[^\0]{0,160}?-----? ?END [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)? ?-----?")
+_LINE_NUMBER = re.compile(r"(?:\r?\n|\\+n) *\d+(?:\t|\\+t|→|: ?|\| ?)".encode())
+_DIFF_SIGN = re.compile(rb"(?:\r?\n|\\+n)[+-]")
 _UP_TO_HOST = re.compile(rb"""(?:(?!://)[^\s\x01"]){1,4096}?(?=@[\w.\[${-][^\s@/\x01"']{0,256}+(?!@))""")
+# A password that nobody escaped may hold `@word/`, which is no host when a dotted one follows.
+_PAST_A_FALSE_HOST = re.compile(rb"""@\w+/[^\s\x01"'@/?]{1,64}(?=@[\w-]+[.:])""")
 _PORT = re.compile(rb"\d{2,5}[/?#,;'\\)]")
 _OPTION_VALUE = re.compile(rb"""[^\s\x01"']{3,256}""")
 
@@ -72,11 +77,26 @@ def _private_key(text: bytes, start: int, end: int) -> Span | None:
     return start, footer.end() if footer else position
 
 
+def between_gutters(text: bytes, found: Finding) -> Iterator[Finding]:
+    """An editor's line numbers and a diff's signs stay in the clear, or restoring a key would write them into it."""
+    start, end, kind = found
+    if kind == "private_key":
+        gutter = _DIFF_SIGN if text.endswith((b"+", b"-"), 0, start) else _LINE_NUMBER
+        for gap in gutter.finditer(text, start, end):
+            if start < gap.start():
+                yield Finding(start, gap.start(), kind)
+            start = gap.end()
+    if start < end:
+        yield Finding(start, end, kind)
+
+
 def _url_password(text: bytes, start: int, end: int) -> Span | None:
     if text.endswith(b"@", start, end):  # a token in place of the user
         return (start + 3, end - 1) if looks_random(text[start + 3 : end - 1]) else None
     if text.startswith(b"://", start):
         password = None if _PORT.match(text, end) else _UP_TO_HOST.match(text, end)
+        if password and (more := _PAST_A_FALSE_HOST.match(text, password.end())):
+            return end, more.end()
     else:
         password = _OPTION_VALUE.match(text, end) if text.find(b"curl", max(start - 300, 0), start) >= 0 else None
     return password.span() if password and not is_reference(password[0]) else None

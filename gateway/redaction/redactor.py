@@ -9,6 +9,7 @@ import msgspec
 from minicpm_runtime.conversation import Reasoning, Request
 from minicpm_runtime.events import Event
 from minicpm_runtime.gateway.caller import current_caller
+from minicpm_runtime.gateway.redaction.credentials import between_gutters
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind, RedactionError
 from minicpm_runtime.gateway.redaction.memory import PROCESS_MEMORY, SHORTEST_INSIDE_WORDS, Memory, Values
 from minicpm_runtime.gateway.redaction.placeholders import placeholder_for, stored_key
@@ -115,7 +116,7 @@ class Redactor:
 
     def _mask(self, text: bytes, findings: list[Finding], vault: Vault, counts: Counter[Kind]) -> str:
         pieces, position = [], 0
-        for start, end, kind in findings:
+        for start, end, kind in (piece for found in findings for piece in between_gutters(text, found)):
             value = text[start:end]
             # One placeholder for a value, however it was found this time.
             placeholder = vault.keep(

@@ -5,7 +5,7 @@ from itertools import chain
 
 import re2
 
-from minicpm_runtime.gateway.redaction import assignments, credentials, personal
+from minicpm_runtime.gateway.redaction import assignments, credentials, layouts, personal
 from minicpm_runtime.gateway.redaction.assignments import BLANK, FIELD_QUOTE
 from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, RedactionError
 from minicpm_runtime.gateway.redaction.memory import Values
@@ -23,7 +23,8 @@ _MASK = compile_pattern(rf"\[\[{BARE}\]\]|{BARE}")
 class Scanner:
     def __init__(self, settings: RedactionSettings) -> None:
         self.allowed = {value.strip().encode() for value in settings.allow}
-        self._built_in = (*credentials.DETECTORS, *assignments.DETECTORS, *personal.detectors(settings.phone_regions))
+        secrets = (*credentials.DETECTORS, *assignments.DETECTORS, *layouts.DETECTORS)
+        self._built_in = (*secrets, *personal.detectors(settings.phone_regions))
         self._operators = [Detector("operator", pattern) for pattern in settings.compiled()]
         # One pass says which detectors have a candidate at all. The empty pattern shows that the pass did not give up.
         self._sieve = re2.Set.SearchSet(self._built_in[0].pattern.options)

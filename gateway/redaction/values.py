@@ -17,14 +17,16 @@ _CHANGES_OF_CLASS = re.compile(rb"[a-z](?=[A-Z\d])|\d(?=[A-Za-z])|[A-Z](?=\d)")
 _SEPARATED_WORDS = re.compile(rb"(?:[A-Za-z]{2,}\d{0,3}|\d{1,4})(?:[-_./:]+(?:[A-Z]?[a-z]+\d{0,3}|[A-Z]+|\d{1,4})){2,}")
 _PIECES = re.compile(rb"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _DIGIT = re.compile(rb"\d")
+_LETTERS = re.compile(rb"[A-Za-z]{2}")
 _MORE_WORDS = re.compile(rb" +[A-Za-z(|`]")
 _CAMEL_CASE = re.compile(rb"[A-Z][a-z]+\d*[A-Z][a-z]")
 _TYPE_ENDS = re.compile(rb"[,);]| [=|]")
 _UNLIKE_CODE = re.compile(rb"[!@#$^~?]|^[A-Z][a-z]+\(\d{2,}\)$")
 LONGEST_JUDGED = 128
 
-# How surely a name is a secret's. "variable" is a sure name in a place where no code can stand.
-Strength = Literal["variable", "sure", "token", "maybe"]
+# How surely a name is a secret's. "variable" is a sure name in a place where no code can stand, and "qualified" is one
+# with more words after it.
+Strength = Literal["variable", "sure", "qualified", "token", "maybe"]
 
 
 def looks_random(value: bytes) -> bool:
@@ -42,10 +44,22 @@ def is_path(value: bytes) -> bool:
     return _PATH.fullmatch(value) is not None
 
 
+def is_argument(between: bytes) -> bool:
+    """The value only follows the name, as a call's next argument, a fallback or a table's next cell."""
+    return b"," in between or b"|" in between or b"??" in between
+
+
+def qualified_is_secret(value: bytes) -> bool:
+    is_mixed = _DIGIT.search(value) and _LETTERS.search(value) and not _NAMES_A_SECRET.search(value)
+    return b" " not in value and not _CALL.match(value) and (looks_random(value) or bool(len(value) >= 8 and is_mixed))
+
+
 def quoted_is_secret(value: bytes, strength: Strength, between: bytes) -> bool:
     if value.startswith((b" ", b", ", b") ", b"); ", b"), ")):  # the quote closed a string, as in "password=" + given
         return False
-    if strength in ("token", "maybe") or b"," in between:
+    if is_argument(between) and strength == "variable" and value.isalpha() and value.islower():
+        return not _NAMES_A_SECRET.search(value)
+    if strength in ("token", "maybe") or is_argument(between):
         return _stands_out(value, strength)
     if not _PHRASE.fullmatch(value):
         return bool(between.strip()) or b" " not in value

@@ -31,10 +31,27 @@ FOUND = [
     ("cookie {};", JWT, "SECRET"),
     ("key:\n{}\nnext", PEM, "SECRET"),
     ('{{"private_key": "{}"}}', PEM.replace("\n", "\\n"), "SECRET"),
-    ("     1\t{}", "\n     2\t".join(PEM.split("\n")), "SECRET"),
     ("cut short: {}\n[truncated]", "\n".join(PEM.split("\n")[:3]), "SECRET"),
     ("tls.data {}", base64.b64encode(PEM.encode()).decode(), "SECRET"),
     *(("postgres://app:{}@db.example.test:5432/x", word, "SECRET") for word in (WORD, "p%2Fq@r", "a/b#c9", "lower")),
+    ("postgres://app:{}@db.example.test/x", "p@ss/w0rd#1", "SECRET"),
+    ("https://oauth2:{}@git.example.test/a.git", WORD, "SECRET"),
+    ("SMTP_PASSWORD={}", "abcd efgh ijkl mnop", "SECRET"),
+    ("root:{}:19000:0:::", f"$6${noise(8)}${noise(86)}", "SECRET"),
+    *((form, noise(32), "SECRET") for form in ("?X-Amz-Signature={}&next=1", "HASH_SALT={}", "GITHUB_PAT={}")),
+    *(
+        (form, "marmalade", "SECRET")
+        for form in (
+            "define('DB_PASSWORD', '{}');",
+            "     3→password = {}",
+            "+password = {}",
+            "app.ini:7:password = {}",
+            "JWT_SECRET_KEY={}",
+            "DB_PASSWORD_PROD={} ./run",
+            "machine example.test\n  login kim\n  password {}",
+            "mongosh --password {}",
+        )
+    ),
     ("redis://:{}@cache", WORD, "SECRET"),
     ("https://{}@git.example.test/a.git", noise(32), "SECRET"),
     ("curl -u admin:{} localhost", WORD, "SECRET"),
@@ -55,6 +72,21 @@ FOUND = [
             "/login?user=a&password={}&next=b",
             'os.system("PGPASSWORD={}")',
             "mysql --password {} -h db",
+            "mysql -u root -p{} app",
+            "docker login -u kim -p {} example.test",
+            "redis-cli -h cache \\\n  -a {} ping",
+            "echo '{}' | sudo -S true",
+            "aws configure set aws_secret_access_key {}",
+            'requests.get(url, auth=("kim", "{}"))',
+            "process.env.JWT_SECRET || '{}'",
+            'variable "db_password" {{\n  default = "{}"\n}}',
+            '{{"Name": "/db/password", "Type": "SecureString", "Value": "{}"}}',
+            "db:5432:app:kim:{}",
+            "DB_PASSWORD_READONLY={}",
+            '"passwords": ["{}"]',
+            "| password | {} |",
+            "パスワードは{}です",
+            "Пароль: {}",
             "my password is {}.",
             "我的密码是{}，谢谢",
             "CREATE USER a IDENTIFIED BY '{}';",
@@ -95,6 +127,10 @@ UNTOUCHED = [
     'eos_token = "<|im_end|>"',
     'cache_key = "layers.0.attention"',
     "max_tokens=4096",
+    "PASSWORD_MIN_LENGTH=12 PASSWORD_FILE=secrets2.txt API_KEY_HEADER=X-Api-V2",
+    'env.get("DB_PASSWORD", fallback) or process.env.DB_PASSWORD || config.db',
+    'fields = ("password", "username")',
+    "docker run -p 8080:80 app; docker login -p $TOKEN; the --password option is needed",
     "postgres://app:${PASSWORD}@localhost/x",
     "http://localhost:8080/@scope/package",
     "git@github.com:a/b.git icon@2x.png react@18.2.0",
@@ -107,6 +143,29 @@ UNTOUCHED = [
 @pytest.mark.parametrize(("form", "value", "label"), FOUND, ids=range(len(FOUND)))
 def test_exactly_the_value_is_masked(form, value, label):
     assert masked(form.format(value)) == form.format(f"<{label}>")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("N=V", "N = V", 'N = "V"', "N : V", "'N' => 'V'", '"N": "V"', "--N=V", "<N>V</N>", "N: &a V", 'N <- "V"'),
+        *('N: Final = "V"', 'var N string = "V"', 'char N[] = "V";', 'N = (\n    "V"\n)', "    12\tN = V", "-  N: V"),
+    ],
+)
+def test_every_name_works_in_every_form(form):
+    redactor = new_redactor()
+    for name in ("password", "api_key", "apiKey", "GITHUB_TOKEN", "accessToken", "SECRET_KEY_BASE", "API_TOKEN_CI"):
+        redactor.memory = Memory()
+        named = form.replace("V", "{}").replace("N", name)
+        assert masked(named.format(noise(24)), redactor) == named.format("<SECRET>")
+
+
+@pytest.mark.parametrize("gutter", ["     7\t", "    12→", "+", "-"])
+def test_a_key_is_restored_without_the_gutter_that_it_was_shown_in(gutter):
+    redacted = new_redactor().redact(saying("\n".join(gutter + line for line in PEM.split("\n"))))
+    (shown,) = texts_of(redacted)
+    assert not any(line in shown for line in PEM.split("\n"))
+    assert redacted.restore_text("\n".join(line.removeprefix(gutter) for line in shown.split("\n"))) == PEM
 
 
 @pytest.mark.parametrize("text", UNTOUCHED, ids=range(len(UNTOUCHED)))
