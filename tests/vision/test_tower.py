@@ -73,7 +73,7 @@ def test_the_published_widths_match_transformers(tmp_path, patches_per_token):
     software = adapter.info.software
     write_standin_projector(tmp_path / "mmproj.gguf", layers=2 if software else None)
     with loaded(tmp_path / "mmproj.gguf", Tuning(), None if software else Limits.of(adapter)) as towers:
-        assert_matches(towers, (300, 200) if software else (640, 480), patches_per_token=patches_per_token)
+        assert_matches(towers, (300, 200) if software else (448, 448), patches_per_token=patches_per_token)
 
 
 def test_the_full_layout_adds_up_to_the_published_file():
