@@ -11,6 +11,7 @@ from minicpm_runtime.runtime.slot import StoredModel
 from minicpm_runtime.runtime.specs import WorkerSpec
 from minicpm_runtime.worker.engine import Hardware
 from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.worker.files.hybrid import HybridConfig
 from minicpm_runtime.worker.files.projector import PUBLISHED
 from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.self_test import self_test
@@ -38,7 +39,7 @@ class WebGpu:
 
     def check_fit(self, header: GgufFile) -> int:
         """A vision model is checked only before its download, so its projector is the published one."""
-        sees = self._spec.placement.role == "vision"
+        sees = header.metadata.get("general.architecture") == HybridConfig.architecture
         reserved = tower_bytes(PUBLISHED, self._hardware.limits) if sees else 0
         return self._hardware.budget(header, self._share(header), reserved).config.context
 
