@@ -121,7 +121,7 @@ def _assignment(text: bytes, start: int, end: int) -> Span | None:
     if len(value.strip(b"`")) < 3 or is_reference(value) or is_path(value):
         return None
     if strength == "qualified":
-        return (first, last) if qualified_is_secret(value) else None
+        return (first, last) if qualified_is_secret(value, not quoted and between.startswith(b" ")) else None
     if quoted:
         return (first, last) if quoted_is_secret(value, strength, between) else None
     if strength in ("variable", "sure") and between.strip() and (groups := _APP_PASSWORD.match(text, first)):

@@ -26,6 +26,7 @@ AFTER = {
     r"\bgh secret set": rf"{_OPTIONS}(?:-b|--body) +{_ARGUMENT}",
     r"\bvault login|\bConvertTo-SecureString": rf"(?: -String)? {_ARGUMENT}",
     r" --password|-(?:store|key)pass|\brequirepass|\bmasterauth|\baws_secret_access_key": _LAST_WORD,
+    r"\bENV |\bset(?:x|env| -g?x) ": rf"\w{{0,60}}(?:PASSWORD|SECRET){_LAST_WORD}",
     r"\bmachine ": rf"\S+\s+login \S+\s+password {_ARGUMENT}",  # .netrc
     r"\bauth ?= ?\(|BasicAuth\(|\.login\(": rf"""[^\0\n,()=]{{1,80}}, ?{_QUOTED}\)""",
     r'\bvariable "': rf'{_SECRET_NAME}" \{{[^{{}}]*?default += {_QUOTED}',  # Terraform

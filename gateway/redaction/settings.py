@@ -1,4 +1,4 @@
-"""A route's `redaction` table: what the operator adds to the built-in detectors, and exempts from them."""
+"""The `[redaction]` table: what the operator adds to the built-in detectors, and exempts from them."""
 
 import unicodedata
 from dataclasses import field

@@ -49,7 +49,9 @@ def is_argument(between: bytes) -> bool:
     return b"," in between or b"|" in between or b"??" in between
 
 
-def qualified_is_secret(value: bytes) -> bool:
+def qualified_is_secret(value: bytes, may_be_code: bool) -> bool:
+    if may_be_code:
+        return looks_random(value) and not _is_made_of_words(value)
     is_mixed = _DIGIT.search(value) and _LETTERS.search(value) and not _NAMES_A_SECRET.search(value)
     return b" " not in value and not _CALL.match(value) and (looks_random(value) or bool(len(value) >= 8 and is_mixed))
 

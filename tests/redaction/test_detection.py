@@ -50,6 +50,7 @@ FOUND = [
             "DB_PASSWORD_PROD={} ./run",
             "machine example.test\n  login kim\n  password {}",
             "mongosh --password {}",
+            "ENV DB_PASSWORD {}",
         )
     ),
     ("redis://:{}@cache", WORD, "SECRET"),
@@ -127,6 +128,7 @@ UNTOUCHED = [
     'eos_token = "<|im_end|>"',
     'cache_key = "layers.0.attention"',
     "max_tokens=4096",
+    "password_input = widget2.value\nsecret_key_bytes = sha256_digest",
     "PASSWORD_MIN_LENGTH=12 PASSWORD_FILE=secrets2.txt API_KEY_HEADER=X-Api-V2",
     'env.get("DB_PASSWORD", fallback) or process.env.DB_PASSWORD || config.db',
     'fields = ("password", "username")',
