@@ -21,8 +21,6 @@ class Backend(Protocol):
 
     def self_test(self) -> None: ...
 
-    def require_vision(self) -> None: ...
-
     def check_fit(self, header: GgufFile) -> int:
         """The window that the model would have."""
 
@@ -60,8 +58,6 @@ def fitting_window(backend: Backend, name: str) -> int | None:
 def load_model(spec: WorkerSpec, progress: Progress) -> LocalModel:
     """The files are verified before every load. Only a vision model is downloaded this late."""
     backend, store, name = choose_backend(spec), Store(), spec.placement.model
-    if store.role(name) == "vision":
-        backend.require_vision()
     if spec.placement.role == "vision" and not store.is_stored(name):
         fitting_window(backend, name)
         store.ensure(name, progress)

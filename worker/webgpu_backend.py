@@ -34,9 +34,6 @@ class WebGpu:
         device = shared_device(hardware.adapter.handle, hardware.limits, self._spec.options.checked_shaders)
         self_test(device, hardware.tuning, self.adapter.name)
 
-    def require_vision(self) -> None:
-        """Every adapter that runs text runs the tower."""
-
     def check_fit(self, header: GgufFile) -> int:
         """A vision model is checked only before its download, so its projector is the published one."""
         sees = header.metadata.get("general.architecture") == HybridConfig.architecture

@@ -48,9 +48,6 @@ class Sidecar:
     def self_test(self) -> None:
         """None of our kernels run."""
 
-    def require_vision(self) -> None:
-        """Builds since 9049 have it."""
-
     def check_fit(self, header: GgufFile) -> int:
         config = read_config(header)
         weights = sum(tensor.size for tensor in header.tensors.values())
