@@ -2,6 +2,7 @@
 
 from aiohttp import web
 from multidict import CIMultiDict
+from yarl import URL
 
 from minicpm_runtime.errors import RequestFailedError
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
@@ -18,7 +19,14 @@ async def forward(http: web.BaseRequest, client: UpstreamClient, gateway_key: st
     sent = [(name, value) for name, value in http.headers.items() if name.lower() not in NEVER_SENT]
     headers = CIMultiDict((name, value) for name, value in sent if gateway_key not in value)
     verdict = Verdict(LOOSEST, client)  # a config with any stricter route has no fallback_client
-    upstream = await client.send(http.method, http.rel_url, headers, await read_body(http), client.deadline(), verdict)
+    url = URL.build(
+        scheme=client.url.scheme,
+        authority=client.url.raw_authority,
+        path=http.rel_url.raw_path,
+        query_string=http.rel_url.raw_query_string,
+        encoded=True,
+    )
+    upstream = await client.send(http.method, url, headers, await read_body(http), client.deadline(), verdict)
     returned = [(name, value) for name, value in upstream.headers.items() if name.lower() not in NEVER_RETURNED]
     response = web.StreamResponse(status=upstream.status, headers=returned)
     try:

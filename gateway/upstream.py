@@ -15,7 +15,7 @@ from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Event, Failed, UpstreamReply, Verbatim
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config_tables import TargetSettings
-from minicpm_runtime.gateway.exchange import TIMED_OUT, HttpResponse
+from minicpm_runtime.gateway.connections import TIMED_OUT, HttpResponse
 from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
 from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.protocols.messages import MESSAGES

@@ -12,8 +12,7 @@ from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.events import Failed
 from minicpm_runtime.gateway.caller import Caller
 from minicpm_runtime.gateway.config_tables import ClientSettings
-from minicpm_runtime.gateway.connections import Connections
-from minicpm_runtime.gateway.exchange import HttpResponse
+from minicpm_runtime.gateway.connections import Connections, HttpResponse
 from minicpm_runtime.gateway.metrics import Metrics
 from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
 from minicpm_runtime.gateway.protocols.failures import read_error_body
@@ -74,10 +73,10 @@ class UpstreamClient:
         deadline: float | None,
         verdict: Verdict | None,
     ) -> HttpResponse:
-        """Of `url`, only the path and query count. The deadline, on the monotonic clock, covers the response too."""
+        """The deadline, on the monotonic clock, covers the response too."""
         self.check(verdict, headers, body)
         try:
-            response = await self._connections.request(method, url.raw_path_qs, headers, body, deadline)
+            response = await self._connections.request(method, url, headers, body, deadline)
         except RequestFailedError:
             self.metrics.upstream_attempt(None)
             raise
@@ -95,7 +94,7 @@ class UpstreamClient:
             verdict.inspect(body, {name: value for name, value in callers.items() if name not in CREDENTIALS})
 
     async def close(self) -> None:
-        self._connections.close()
+        await self._connections.close()
 
     def deadline(self) -> float | None:
         return None if self.settings.timeout_ms is None else time.monotonic() + self.settings.timeout_ms / 1000

@@ -12,7 +12,7 @@ import msgspec
 
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.gateway.config_tables import ClientSettings
-from minicpm_runtime.gateway.exchange import TIMED_OUT
+from minicpm_runtime.gateway.connections import TIMED_OUT
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
 from minicpm_runtime.gateway.upstream_client import ENDPOINTS, UpstreamClient
 from minicpm_runtime.runtime.home import api_key, home

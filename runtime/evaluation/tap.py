@@ -12,7 +12,7 @@ from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import RequestFailedError
 from minicpm_runtime.events import Finished
 from minicpm_runtime.gateway.config_tables import ClientSettings
-from minicpm_runtime.gateway.exchange import HttpResponse
+from minicpm_runtime.gateway.connections import HttpResponse
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, Verdict
 from minicpm_runtime.gateway.upstream_client import UpstreamClient, read_body
 

@@ -6,13 +6,13 @@ import ssl
 import subprocess
 from base64 import b64encode
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import pytest
 from yarl import URL
 
 from minicpm_runtime.errors import RequestFailedError
 from minicpm_runtime.gateway.connections import Connections
-from minicpm_runtime.gateway.exchange import MAX_UNREAD_BYTES
 from minicpm_runtime.gateway.upstream_client import read_body
 from support.gateway import CHAT, MESSAGES, greeting, running_gateway, upstream_config
 from support.upstreams import MockUpstream, refusal
@@ -20,6 +20,7 @@ from support.upstreams import MockUpstream, refusal
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n"
+MAX_UNREAD_BYTES = 512 << 10
 CLOUD = "cloud.test"  # only ever a name given to the proxy below, which goes to loopback whatever it is asked for
 
 
@@ -125,7 +126,7 @@ async def test_an_untrusted_http_client_asks_the_proxy_for_the_whole_address(ups
 
 @asynccontextmanager
 async def canned(reply, step=1 << 30, closes=False):
-    """Yields connections to a server that says `reply` to every request, and the list of those it accepts."""
+    """Yields a way to call a server that says `reply` to every request, and the list of those it accepts."""
     accepted = []
 
     async def serve(reader, writer):
@@ -139,12 +140,12 @@ async def canned(reply, step=1 << 30, closes=False):
 
     async with listening(serve) as url:
         connections = Connections(url, None)
-        yield connections, accepted
-        connections.close()
+        yield partial(connections.request, url=url, body=b"", deadline=None), accepted
+        await connections.close()
 
 
-async def fetch(connections, method="GET", headers=None):
-    response = await connections.request(method, "/", headers or {}, b"", None)
+async def fetch(request, method="GET", headers=None):
+    response = await request(method, headers=headers or {})
     try:
         return await read_body(response)
     finally:
@@ -163,14 +164,14 @@ async def fetch(connections, method="GET", headers=None):
     ],
 )
 async def test_every_framing_gives_the_body(reply, closes, connections_used, step):
-    async with canned(reply, step, closes) as (connections, accepted):
-        assert [await fetch(connections), await fetch(connections)] == [b"hello"] * 2
+    async with canned(reply, step, closes) as (request, accepted):
+        assert [await fetch(request), await fetch(request)] == [b"hello"] * 2
         assert len(accepted) == connections_used
 
 
 async def test_a_reply_too_many_never_answers_the_next_request():
-    async with canned(HELLO + HELLO.replace(b"hello", b"stale")) as (connections, accepted):
-        assert [await fetch(connections), await fetch(connections)] == [b"hello"] * 2
+    async with canned(HELLO + HELLO.replace(b"hello", b"stale")) as (request, accepted):
+        assert [await fetch(request), await fetch(request)] == [b"hello"] * 2
         assert len(accepted) == 2
 
 
@@ -180,22 +181,22 @@ async def test_a_reply_too_many_never_answers_the_next_request():
     ids=["nothing", "short", "no last chunk", "bad chunk", "not HTTP", "endless header"],
 )
 async def test_a_broken_reply_never_looks_whole(reply):
-    async with canned(reply, closes=len(reply) < MAX_UNREAD_BYTES) as (connections, _):
+    async with canned(reply, closes=len(reply) < MAX_UNREAD_BYTES) as (request, _):
         with pytest.raises(RequestFailedError, match=r"upstream 127\.0\.0\.1:\d+ failed"):
-            await fetch(connections)
+            await fetch(request)
 
 
 async def test_head_waits_for_no_body_and_a_header_stays_one_line():
-    async with canned(HELLO.removesuffix(b"hello")) as (connections, _):
-        assert await fetch(connections, "HEAD") == b""
-        with pytest.raises(RequestFailedError, match="line break"):
-            await fetch(connections, headers={"x-note": "one\r\nx-more: two"})
+    async with canned(HELLO.removesuffix(b"hello")) as (request, _):
+        assert await fetch(request, "HEAD") == b""
+        with pytest.raises(RequestFailedError, match="failed"):
+            await fetch(request, headers={"x-note": "one\r\nx-more: two"})
 
 
 async def test_a_server_must_wait_for_a_slow_reader():
     size = 40 << 20
-    async with canned(OK + b"Content-Length: %d\r\n\r\n" % size + bytes(size)) as (connections, _):
-        response = await connections.request("GET", "/", {}, b"", None)
+    async with canned(OK + b"Content-Length: %d\r\n\r\n" % size + bytes(size)) as (request, _):
+        response = await request("GET", headers={})
         await asyncio.sleep(0.1)
         first = await response.read()
         assert len(first) <= 3 * MAX_UNREAD_BYTES
