@@ -44,6 +44,10 @@ class Source(ABC):
     def header(self) -> GgufFile | None:
         """Downloads no weights. None for a remote checkpoint that is not converted yet."""
 
+    def projector_header(self) -> GgufFile | None:
+        """Only a named vision model brings its own."""
+        return None
+
     def fetch(self, progress: Progress | None = None, folder: Path | None = None) -> Path:
         """The verified GGUF file. Anything new is written into `folder`, if given, in place of the store."""
         store, progress = Store(folder), progress or no_progress
@@ -133,11 +137,17 @@ class _Named(Source):
         self._token = token
 
     def header(self) -> GgufFile | None:
+        return self._header(0)
+
+    def projector_header(self) -> GgufFile | None:
+        return self._header(1) if Store().role(self.name) == "vision" else None
+
+    def _header(self, index: int) -> GgufFile | None:
         store = Store()
         if store.is_stored(self.name):
-            return GgufFile.open(store.unverified_path(self.name))
+            return GgufFile.open(store.unverified_path(self.name, index))
         entry = MODELS[self.name]
-        return None if entry.is_checkpoint else pinned_files(entry, self._token)[0].header()
+        return None if entry.is_checkpoint else pinned_files(entry, self._token)[index].header()
 
     def _fetch(self, store: Store, progress: Progress) -> StoredModel:
         return (Store() if Store().is_stored(self.name) else store).ensure(self.name, progress, self._token)

@@ -55,9 +55,9 @@ class Store:
             return MODELS[name].role
         return "vision" if len(self._record(name).files) > 1 else "text"
 
-    def unverified_path(self, name: str) -> Path:
-        """For a look at the header. Load only what `verify` gives."""
-        return self._slot(name).paths(self._record(name))[0]
+    def unverified_path(self, name: str, index: int = 0) -> Path:
+        """For a look at the header. Load only what `verify` gives. A projector is the second file."""
+        return self._slot(name).paths(self._record(name))[index]
 
     def verify(self, name: str, progress: Progress | None = None) -> StoredModel:
         """Never touches the network."""

@@ -61,8 +61,8 @@ def check_availability(name: str | Path | None, options: LoadOptions) -> Availab
     try:
         source = _locate(name, options)
         engine_options = _engine_options(source, options)
-        _check_support(None, engine_options)  # a machine with no GPU is told so even offline
-        _check_support(source.header(), engine_options)
+        _check_support(None, None, engine_options)  # a machine with no GPU is told so even offline
+        _check_support(*_headers(source, options), engine_options)
     except (DeviceError, ModelFileError, InvalidRequestError) as refusal:
         return Availability(False, str(refusal))
     except Exception:  # the check itself failed, so the load gets to report the real error
@@ -77,9 +77,9 @@ def load(name: str | Path | None, options: LoadOptions) -> Resident:
     source = _locate(name, options)
     engine_options = _engine_options(source, options)
     progress.report(LoadProgress("config"))
-    header = source.header()
+    headers = _headers(source, options)
     progress.report(LoadProgress("support"))
-    _check_support(header, engine_options)
+    _check_support(*headers, engine_options)
     progress.report(LoadProgress("tokenizer"))
     with ExitStack() as cleanup:
         folder = None if options.get("cache", True) else Path(cleanup.enter_context(TemporaryDirectory()))
@@ -87,11 +87,21 @@ def load(name: str | Path | None, options: LoadOptions) -> Resident:
         return _upload(path, options.get("mmproj") or source.mmproj, source, engine_options, progress)
 
 
-def _check_support(header: GgufFile | None, options: EngineOptions) -> None:
-    from minicpm_runtime.worker.engine import check_fit  # the GPU driver is loaded only when it is needed
-    from minicpm_runtime.worker.gpu.adapters import choose_adapter
+def _headers(source: Source, options: LoadOptions) -> tuple[GgufFile | None, GgufFile | None]:
+    mmproj = options.get("mmproj")
+    return source.header(), GgufFile.open(mmproj) if mmproj else source.projector_header()
 
-    DeviceThread.get().call(lambda: check_fit(header, options) if header else choose_adapter(options.adapter)).result()
+
+def _check_support(header: GgufFile | None, projector: GgufFile | None, options: EngineOptions) -> None:
+    from minicpm_runtime.worker.engine import Hardware, check_fit  # the GPU driver is loaded only when it is needed
+    from minicpm_runtime.worker.gpu.tower_space import reserved_for
+
+    def check() -> None:
+        limits = Hardware.detect(options).limits
+        if header:
+            check_fit(header, options, reserved_for(projector, header, limits) if projector else 0)
+
+    DeviceThread.get().call(check).result()
 
 
 def _locate(name: str | Path | None, options: LoadOptions) -> Source:

@@ -122,3 +122,15 @@ def test_the_library_takes_the_pair_of_files(pair, tmp_path):
 
     with MiniCPM5ForCausalLM.from_pretrained(pair[0]) as blind, pytest.raises(InvalidRequestError, match="vision"):
         blind.create_session().generate(history).result()
+
+
+def test_availability_counts_the_projector(pair, tmp_path, monkeypatch):
+    check = MiniCPM5ForCausalLM.check_availability
+    enough = next(size for size in range(1, 999) if check(pair[0], gpu_memory_mb=size))
+    installation = Installation(tmp_path)
+    assert installation.run("approve", pair[0], "--name", "eyes", "--mmproj", pair[1]).returncode == 0
+    monkeypatch.setenv("MINICPM_RUNTIME_HOME", str(installation.home))
+    for name, options in (pair[0], {"mmproj": pair[1]}), ("eyes", {}):
+        assert check(name, **options)
+        assert "MB" in check(name, gpu_memory_mb=enough, **options).reason
+    assert not check(pair[0], mmproj=tmp_path / "missing.gguf")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.projector import ProjectorConfig, is_matrix
+from minicpm_runtime.worker.files.projector import ProjectorConfig, is_matrix, matching_projector
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
 from minicpm_runtime.worker.gpu.matrix import READ_AHEAD, Matrix, Rows, Uploader, stacked
 from minicpm_runtime.worker.gpu.memory import Memory
@@ -37,6 +37,12 @@ def tower_bytes(config: ProjectorConfig, limits: Limits, weight_bytes: int | Non
     weights = weight_bytes or sum(math.prod(shape) * (2 if is_matrix(name, shape) else 4) for name, shape in shapes)
     sizes = _buffer_sizes(config, limits)
     return weights + sum(sizes.values()) + 2 * sizes["embeddings"]  # which go to the host through two more buffers
+
+
+def reserved_for(projector: GgufFile, model: GgufFile, limits: Limits) -> int:
+    """What this projector takes of its model's budget, from their headers. Raises if they are no pair."""
+    weight_bytes = sum(tensor.size for tensor in projector.tensors.values())
+    return tower_bytes(matching_projector(projector, model), limits, weight_bytes)
 
 
 def _widest(config: ProjectorConfig) -> int:

@@ -19,10 +19,9 @@ from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.engine import Engine, Hardware
 from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.projector import matching_projector
 from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.tower import Tower
-from minicpm_runtime.worker.gpu.tower_space import tower_bytes
+from minicpm_runtime.worker.gpu.tower_space import reserved_for
 from minicpm_runtime.worker.model import IDLE_WAIT_SECONDS, LocalModel
 from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.vision.attachments import Attachment
@@ -57,7 +56,7 @@ class VisionModel(LocalModel):
         file, projector = GgufFile.open(path), GgufFile.open(projector_path)
         hardware = Hardware.detect(options)
         projector_bytes = sum(tensor.size for tensor in projector.tensors.values())
-        reserved = tower_bytes(matching_projector(projector, file), hardware.limits, projector_bytes)
+        reserved = reserved_for(projector, file, hardware.limits)
         loaded = total = 0
 
         def on_engine_progress(done: int, weight_bytes: int) -> None:
