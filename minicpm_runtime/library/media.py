@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from PIL import Image
+from PIL import ExifTags, Image, ImageSequence
 
 from minicpm_runtime.conversation import FRAME_LIST, JsonObject
 
@@ -19,10 +19,11 @@ def image(content: Content, /, *, detail: str | None = None) -> JsonObject:
 
 
 def video(content: Content | Sequence[Content], /, *, detail: str | None = None) -> JsonObject:
-    """A video file, or a list of its frames in order."""
-    if isinstance(content, str | os.PathLike | bytes | Image.Image):
+    """A video file, an animation, or a list of frames in order."""
+    if isinstance(content, str | os.PathLike | bytes):
         return _part("video_url", f"data:video/mp4;base64,{_base64(_bytes(content))}", detail)
-    return _part("video_url", FRAME_LIST + ",".join(_base64(_bytes(frame)) for frame in content), detail)
+    frames = ImageSequence.Iterator(content) if isinstance(content, Image.Image) else content
+    return _part("video_url", FRAME_LIST + ",".join(_base64(_bytes(frame)) for frame in frames), detail)
 
 
 def as_media(value: object) -> JsonObject | None:
@@ -43,9 +44,12 @@ def _bytes(content: Content) -> bytes:
         return content
     if not isinstance(content, Image.Image):
         return Path(content).expanduser().read_bytes()
-    stream = io.BytesIO()
+    content.load()  # which turns a TIFF upright
+    stream, exif = io.BytesIO(), Image.Exif()
+    if orientation := content.getexif().get(ExifTags.Base.Orientation):  # other tags describe the file it came from
+        exif[ExifTags.Base.Orientation] = orientation
     format = "PNG" if content.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else "TIFF"
-    content.save(stream, format, compress_level=1, exif=content.getexif())
+    content.save(stream, format, compress_level=1, compression="raw", exif=exif)
     return stream.getvalue()
 
 

@@ -114,7 +114,7 @@ def reference_embeddings(model, image, max_slices=9, mode="16x"):
 
 
 def video(levels, fps=5, format="mp4", codec="libx264", size=(64, 48), times_ms=None, **options):
-    """Each frame is one grey level, so that it can be told which were picked."""
+    """Each frame is a picture, or one grey level so that it can be told which were picked."""
     import av
 
     stream = io.BytesIO()
@@ -124,7 +124,7 @@ def video(levels, fps=5, format="mp4", codec="libx264", size=(64, 48), times_ms=
         if times_ms:
             track.codec_context.time_base = track.time_base = Fraction(1, 1000)
         for index, level in enumerate(levels):
-            frame = av.VideoFrame.from_image(Image.new("RGB", size, (level,) * 3))
+            frame = av.VideoFrame.from_image(Image.new("RGB", size, (level,) * 3) if isinstance(level, int) else level)
             if times_ms:
                 frame.pts, frame.time_base = times_ms[index], Fraction(1, 1000)
             container.mux(track.encode(frame))
@@ -145,7 +145,7 @@ def published_template():
     return path.read_text("utf-8") if path.exists() else None
 
 
-def reference_prompter(model_path):
+def reference_prompter(model_path, video_processor=None):
     """transformers' processor, on the file's vocabulary and template. Its video half needs torchvision."""
     import tokenizers
     from transformers import MiniCPMV4_6Processor, PreTrainedTokenizerFast
@@ -169,4 +169,4 @@ def reference_prompter(model_path):
         def check_argument_for_proper_class(self, *_):
             pass
 
-    return WithoutVideo(reference_processor(), reference_processor(), tokenizer)
+    return WithoutVideo(reference_processor(), video_processor or reference_processor(), tokenizer)

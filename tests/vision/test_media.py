@@ -7,14 +7,16 @@ import struct
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
+import minicpm_runtime
 from minicpm_runtime.conversation import Media
 from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.worker.vision.attachments import Attachment, EmbeddingCache, blame, digest_of, name_of, survey
 from support.sight import data_url, encoded, picture, png_declaring, video
 
 SMOOTH = picture(7, 5).resize((96, 64), Image.Resampling.BICUBIC)
+STORED_AS = ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_90", "TRANSVERSE", "ROTATE_270"]
 
 
 def decoded(data, kind="image", detail=None):
@@ -65,12 +67,45 @@ def test_every_format(format):
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "TIFF", "HEIF"])
-@pytest.mark.parametrize(("orientation", "stored"), [(6, "ROTATE_90"), (3, "ROTATE_180"), (5, "TRANSPOSE")])
+@pytest.mark.parametrize(("orientation", "stored"), list(enumerate(STORED_AS, 2)))
 def test_a_photo_is_turned_upright(format, orientation, stored):
     exif = Image.Exif()
     exif[0x112] = orientation
     [found] = decoded(saved(SMOOTH.transpose(Image.Transpose[stored]), format, exif=exif))
     assert distance(found, SMOOTH) < 6
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_odd_metadata_do_not_spoil_a_picture(format):
+    text_for_a_number = struct.pack("<H" + "HHI4s" * 2, 2, 0x112, 3, 1, b"\6", 0x11A, 2, 3, b"72")
+    odd = b"Exif\0\0II*\0\x08\0\0\0" + text_for_a_number + bytes(4)
+    assert distance(decoded(encoded(SMOOTH.rotate(90, expand=True), format, exif=odd))[0], SMOOTH) < 6
+    assert distance(decoded(encoded(SMOOTH, format, exif=b"Exif\0\0not a table"))[0], SMOOTH) < 6
+
+
+def test_a_png_may_carry_an_editors_long_history():
+    history = PngImagePlugin.PngInfo()
+    history.add_itxt("XML:com.adobe.xmp", "x" * 3_000_000, zip=True)
+    assert distance(decoded(encoded(SMOOTH, pnginfo=history))[0], SMOOTH) == 0
+
+
+def test_a_deep_scan_whose_zero_is_white():
+    data = encoded(Image.fromarray(np.full((9, 9), 55 * 257, "<u2")), "TIFF")
+    assert levels(decoded(data.replace(*(struct.pack("<HHIH", 262, 3, 1, zero) for zero in (1, 0))))) == [200]
+
+
+@pytest.mark.parametrize(("mode", "format"), [("RGB", "JPEG"), ("CMYK", "JPEG"), ("RGB", "TIFF"), ("CMYK", "TIFF")])
+def test_an_opened_picture_is_shown_as_its_file_is(mode, format):
+    exif = Image.Exif()
+    exif[0x112] = 6
+    data = encoded(SMOOTH.convert(mode), format, exif=exif)
+    part = minicpm_runtime.image(Image.open(io.BytesIO(data)))
+    assert distance(decoded(part["image_url"]["url"])[0], decoded(data)[0]) == 0
+
+
+def test_an_opened_animation_keeps_its_frames():
+    part = minicpm_runtime.video(Image.open(io.BytesIO(joined(greys(20, 120, 220), "GIF"))))
+    assert levels(decoded(part["video_url"]["url"], "video")) == [20, 120, 220]
 
 
 @pytest.mark.parametrize(("mode", "format"), [("L", "JPEG"), ("1", "PNG"), ("P", "PNG"), ("CMYK", "JPEG")])
@@ -137,11 +172,22 @@ def test_a_recording_with_no_steady_rate_gives_what_was_on_screen():
     assert levels(decoded(data, "video")) == [30, 90, 90, 150]
 
 
-def test_a_phones_video_is_turned_upright():
-    data, one = bytearray(video([50])), 0x10000
+@pytest.mark.parametrize(
+    ("a", "b", "c", "d", "shown"),
+    [
+        (0, 1, -1, 0, "ROTATE_270"),
+        (-1, 0, 0, -1, "ROTATE_180"),
+        (-1, 0, 0, 1, "FLIP_LEFT_RIGHT"),
+        (1, 0, 0, -1, "FLIP_TOP_BOTTOM"),
+        (0, 1, 1, 0, "TRANSPOSE"),
+    ],
+)
+def test_a_phones_video_is_turned_upright(a, b, c, d, shown):
+    data = bytearray(video([SMOOTH] * 6, size=SMOOTH.size))
     matrix = data.index(b"tkhd") + 44
-    data[matrix : matrix + 20] = struct.pack(">5i", 0, one, 0, -one, 0)
-    assert decoded(bytes(data), "video")[0].size == (48, 64)
+    data[matrix : matrix + 20] = struct.pack(">5i", a << 16, b << 16, 0, c << 16, d << 16)
+    first, last = decoded(bytes(data), "video")
+    assert max(distance(frame, SMOOTH.transpose(Image.Transpose[shown])) for frame in (first, last)) < 8
 
 
 @pytest.mark.parametrize("side", [9000, 50_000])
@@ -159,6 +205,29 @@ def test_broken_files_are_refused():
         data = video([20 + index * 37 % 200 for index in range(200)], format=format)
         refusal(data[: len(data) * 2 // 3], "video")
     assert "cannot be heard" in refusal(b"RIFF", "audio")
+
+
+def test_a_pdf_cut_in_its_added_pages_is_refused(tmp_path):
+    path = tmp_path / "scan.pdf"
+    for index, page in enumerate(greys(20, 120)):
+        page.save(path, append=bool(index))
+    data = path.read_bytes()
+    assert levels(decoded(data + bytes(2000), "document")) == [20, 120]
+    assert "cut short" in refusal(data[: data.rindex(b"JFIF")], "document")
+
+
+def test_a_gif_cut_between_frames_is_refused():
+    data = joined(greys(20, 120, 220), "GIF", duration=100)
+    assert "cut short" in refusal(data[: data.rindex(b"\x21\xf9\x04")])
+    assert levels(decoded(data + b"\r\n")) == [20, 120, 220]
+
+
+@pytest.mark.parametrize(("format", "codec"), [("asf", "wmv2"), ("webm", "libvpx"), ("avi", "mpeg4"), ("flv", "flv")])
+def test_a_video_that_lacks_its_end_is_refused(format, codec):
+    data = video([20 + index * 37 % 200 for index in range(60)], format=format, codec=codec)
+    assert len(decoded(data, "video")) == 12
+    for eighths in range(1, 8):
+        refusal(data[: len(data) * eighths // 8], "video")
 
 
 def test_long_and_encrypted_files_are_refused():

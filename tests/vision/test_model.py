@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from fractions import Fraction
 
 import aiohttp
 import numpy as np
@@ -18,6 +19,7 @@ from minicpm_runtime.worker.gpu.tower import Tower
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.vision import reader
+from minicpm_runtime.worker.vision.videos import read_video
 from support.hybrids import reference_hybrid
 from support.replies import ask, ask_all, request, say
 from support.sight import (
@@ -88,11 +90,11 @@ def assert_same(seen, reference_model, inputs, pad):
 
     job, logprobs = seen[-1]
     assert list(job.prompt) == inputs["input_ids"][0].tolist()
-    reference_model.config.image_token_id = pad
+    config = reference_model.config
+    config.image_token_id = config.video_token_id = pad
+    names = ("input_ids", "pixel_values", "target_sizes", "pixel_values_videos", "target_sizes_videos")
     with torch.no_grad():
-        logits = reference_model(
-            **{name: inputs[name] for name in ("input_ids", "pixel_values", "target_sizes")}
-        ).logits
+        logits = reference_model(**{name: inputs[name] for name in names if name in inputs}).logits
     tokens, values = zip(*logprobs.top, strict=True)
     np.testing.assert_allclose(values, logits[0, -1].log_softmax(-1)[list(tokens)], atol=5e-3)
 
@@ -132,6 +134,36 @@ def test_video_matches_transformers(model, reference, seen):
     messages = [{"role": "user", "content": content}]
     inputs = prompter.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     assert_same(seen, reference_model, {**inputs, **stills}, prompter.video_token_id)
+
+
+@pytest.mark.parametrize(("size", "slices"), [((320, 180), 1), ((640, 480), 9)])
+def test_a_video_file_matches_transformers_video_processor(pair, model, reference, seen, tmp_path, size, slices):
+    pytest.importorskip("torchvision")
+    from transformers import MiniCPMV4_6VideoProcessor
+    from transformers.video_utils import load_video
+
+    data = video([picture(*size, seed) for seed in range(12)], size=size)
+    (tmp_path / "clip.mp4").write_bytes(data)
+    first_token(model, Message("user", [Media("video", data_url(data, "video/mp4"), str(slices)), Text(QUESTION)]))
+    processor = MiniCPMV4_6VideoProcessor(image_mean=[0.5] * 3, image_std=[0.5] * 3, max_slice_nums=slices)
+    frames, _ = load_video(str(tmp_path / "clip.mp4"), backend="pyav", sample_indices_fn=processor.sample_frames)
+    prompter = reference_prompter(pair[0], processor)
+    messages = [{"role": "user", "content": f"<|video_pad|>\n{QUESTION}"}]
+    text = prompter.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    inputs = prompter(videos=[frames], text=text, do_sample_frames=False, use_image_id=False)
+    assert_same(seen, reference[1], inputs, prompter.video_token_id)
+
+
+@pytest.mark.parametrize(("fps", "count"), [(25, 50), (Fraction(30000, 1001), 200), (2, 256), (3, 700)], ids=str)
+def test_frames_are_picked_as_transformers_video_processor_does(tmp_path, fps, count):
+    pytest.importorskip("torchvision")
+    from transformers import MiniCPMV4_6VideoProcessor
+    from transformers.video_utils import load_video
+
+    path, sample = tmp_path / "clip.mp4", MiniCPMV4_6VideoProcessor().sample_frames
+    path.write_bytes(video([20 + index * 37 % 200 for index in range(count)], fps, g="12"))
+    theirs, _ = load_video(str(path), backend="pyav", sample_indices_fn=sample)
+    np.testing.assert_array_equal(list(map(np.asarray, read_video(path.read_bytes()).pictures())), theirs)
 
 
 def test_images_in_tool_results_are_seen_in_the_order_of_their_calls(model, reference, seen):

@@ -22,6 +22,8 @@ def is_pdf(data: bytes) -> bool:
 
 def read_pdf(data: bytes, max_slices: int) -> Reel:
     """A page of any size is drawn with about as many pixels as its slices hold."""
+    if b" obj" in data.rpartition(b"%%EOF")[2]:  # PDFium would make do with the pages before the cut
+        raise MediaError("is damaged: the PDF is cut short")
     with _opened(data) as document:
         check_pages(len(document))
         points = [document.get_page_size(index) for index in range(len(document))]

@@ -2,6 +2,8 @@
 
 import io
 import math
+import re
+import struct
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from fractions import Fraction
 import av
 import numpy as np
 from av.container import InputContainer
-from PIL import Image
+from PIL import Image, ImageOps
 
 from minicpm_runtime.worker.vision.layout import MediaError, Size
 from minicpm_runtime.worker.vision.reel import MAX_FRAMES, MAX_PIXELS, Reel, checked_size
@@ -23,6 +25,8 @@ _OPTIONS = {
     "protocol_whitelist": "none",
     "max_pixels": str(MAX_PIXELS),
 }
+_ASF_SIZE = re.compile(rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8})", re.DOTALL)  # in its file properties
+_MATROSKA_SIZE = re.compile(rb"\x18\x53\x80\x67\x01(?!\xff{7})(.{7})", re.DOTALL)  # of its segment, unless live
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,9 @@ class Timeline:
 def read_video(data: bytes) -> Reel:
     with _open(data) as container:
         if not container.streams.video:
-            raise MediaError("has no video track")
+            raise MediaError("is cut short, or has no video track")
+        if len(data) < (stated := _stated_bytes(container.format.name, data[:4096])):
+            raise MediaError(f"is cut short: it holds {len(data):,} of its {stated:,} bytes")
         stream = container.streams.video[0]
         stored = checked_size(stream.width, stream.height)
         timeline = _timeline(container)
@@ -60,6 +66,15 @@ def sample_times(seconds: float) -> list[float]:
 
 def _open(data: bytes) -> InputContainer:
     return av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="replace")
+
+
+def _stated_bytes(format: str, start: bytes) -> int:
+    """FFmpeg reads these two as far as they go, and says nothing of the rest."""
+    if format == "asf" and (found := _ASF_SIZE.search(start)):
+        return int.from_bytes(found[1], "little")
+    if format.startswith("matroska") and (found := _MATROSKA_SIZE.search(start)):
+        return found.end() + int.from_bytes(found[1], "big")
+    return 0
 
 
 def _timeline(container: InputContainer) -> Timeline:
@@ -99,6 +114,7 @@ def _pictures(data: bytes, timeline: Timeline, wanted: list[int]) -> Iterator[Im
         if container.format.name == "avi":
             decoded = _restamped(decoded, timeline.frames)
         frame: av.VideoFrame | None = None
+        mirrored = None
         for timestamp in wanted:
             passed = bisect_right(timeline.keyframes, timestamp)
             if can_seek and frame and passed and timeline.keyframes[passed - 1] > (frame.pts or 0):
@@ -108,7 +124,18 @@ def _pictures(data: bytes, timeline: Timeline, wanted: list[int]) -> Iterator[Im
                 frame = next(decoded, None)
                 if frame is None or frame.is_corrupt:
                     raise MediaError(f"is damaged near second {float(timestamp * timeline.time_base):.0f}")
-            yield frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[no-untyped-call]
+            mirrored = _is_mirrored(frame) if mirrored is None else mirrored
+            picture = frame.to_image()  # type: ignore[no-untyped-call]
+            yield (ImageOps.flip(picture) if mirrored else picture).rotate(frame.rotation, expand=True)
+
+
+def _is_mirrored(frame: av.VideoFrame) -> bool:
+    """The angle of such a frame is right once it has been flipped top to bottom."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    return bool(a * d < b * c)
 
 
 def _restamped(frames: Iterator[av.VideoFrame], timestamps: list[int]) -> Iterator[av.VideoFrame]:
