@@ -26,10 +26,10 @@ async def test_an_approved_turn_is_released(serve, models, review):
 @pytest.mark.parametrize("stream", [False, True])
 async def test_redo_discards_the_turn_and_passes_on_the_advice(serve, models, stream):
     site = await serve(ADVISOR + 'redo_feedback_prefix = "Advice: "', weak='system_prompt = "Work."')
-    models.say(weak=("bad", "good"), judge="REDO: run the tests")
+    models.say(weak=("wrong", "good"), judge="REDO: run the tests")
     reply = await site.ask(stream=stream)
-    assert "good" in reply.text and "bad" not in reply.text
-    assert models.last["messages"] == [system("Work."), user("hi"), assistant("bad"), user("Advice: run the tests")]
+    assert "good" in reply.text and "wrong" not in reply.text
+    assert models.last["messages"] == [system("Work."), user("hi"), assistant("wrong"), user("Advice: run the tests")]
 
 
 async def test_tool_calls_and_early_chatter_are_not_reviewed(serve, models):
