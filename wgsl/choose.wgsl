@@ -19,7 +19,9 @@ fn score_quad(row: u32, quad: u32) -> vec4f {
     return scores[row * BINS * BIN_QUADS + quad];
 }
 
+#if not compact
 #include "shortlist.wgsl"
+#endif
 
 // How many tokens score more than the bar, and their mass.
 fn survey(row: u32, bar: f32, peak: f32, thread: u32) -> vec2f {
@@ -81,8 +83,10 @@ fn filtered(row: u32, first_draw: u32, peak: f32, own_peak: f32, thread: u32) ->
     var token = first_draw;
     var score = score_of(row, token, thread);
     if score >= peak { return token; }
+#if not compact
     let listed = from_shortlist(row, peak, own_peak, thread);
     if listed != NO_SHORTLIST { return listed; }
+#endif
 
     var bar = EXCLUDED;
     var mass: f32;
@@ -118,8 +122,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let row = group.x;
     let choice = batch.choices[row];
     var own = NOTHING;
-    for (var first = thread; first < BINS; first += 16u * THREADS) {
-#for i in range(16)
+#set at_once = 1 if compact else 16
+    for (var first = thread; first < BINS; first += {{ at_once }}u * THREADS) {
+#for i in range(at_once)
         let bin{{ i }} = bins[row * BINS + select(first, first + {{ i }}u * THREADS, first + {{ i }}u * THREADS < BINS)];
         own = combine(own, Tally(Best(bin{{ i }}.best_draw, bin{{ i }}.best_token), bin{{ i }}.peak, vec2f()));
 #endfor

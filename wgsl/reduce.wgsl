@@ -21,6 +21,12 @@ fn reduce(own: Tally, thread: u32) -> Tally {
     var tally = own;
     tallies[thread] = tally;
     workgroupBarrier();
+#if compact
+    if thread == 0u {
+        for (var i = 1u; i < THREADS; i++) { tally = combine(tally, tallies[i]); }
+        combined = tally;
+    }
+#else
     if thread < 16u {
         for (var i = 1u; i < 16u; i++) { tally = combine(tally, tallies[thread + i * 16u]); }
         tallies[thread] = tally;
@@ -30,5 +36,6 @@ fn reduce(own: Tally, thread: u32) -> Tally {
         for (var i = 1u; i < 16u; i++) { tally = combine(tally, tallies[i]); }
         combined = tally;
     }
+#endif
     return workgroupUniformLoad(&combined);
 }

@@ -7,6 +7,7 @@ from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.worker.gpu.sampler import Sampler
 from minicpm_runtime.worker.gpu.step_buffer import OUTCOME, unpack_outcomes
+from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
 from minicpm_runtime.worker.step import SLOTS, Choice, Span, Step
 from support.divergence import log_softmax
 from support.operations import describe, put, workspace_for
@@ -14,9 +15,9 @@ from support.operations import describe, put, workspace_for
 VOCAB = 9001
 
 
-@pytest.fixture
-def choose(memory):
-    workspace = workspace_for(memory, vocab=VOCAB)
+@pytest.fixture(params=[Tuning, SoftwareTuning])
+def choose(memory, request):
+    workspace = workspace_for(memory, request.param(), vocab=VOCAB)
     sampler = Sampler(workspace)
 
     def choose(logits, choices):

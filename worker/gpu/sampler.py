@@ -15,8 +15,8 @@ class Sampler:
         self._workspace = workspace
         self._bins = vocabulary_bins(workspace.config.vocab)
         self._score = workspace.bind("score", THREADS=SCORE_THREADS)
-        self._choose = workspace.bind("choose")
-        self._logprobs = workspace.bind("logprobs")
+        self._choose = workspace.bind("choose", compact=workspace.tuning.compact_sampler)
+        self._logprobs = workspace.bind("logprobs", compact=workspace.tuning.compact_sampler)
 
     def commands(self, choices: int, logprobs: bool) -> list[Command]:
         commands = [self._score.over(-(-self._bins // SCORE_THREADS), choices), self._choose.over(choices)]

@@ -20,6 +20,7 @@ class Tuning:
 
     max_tokens = 1024
     steps_in_flight = 3
+    compact_sampler = False
     max_split_rows = 2048  # tokens times splits
 
     def __init__(self, integer_dots: bool = True) -> None:
@@ -81,6 +82,7 @@ class SoftwareTuning(Tuning):
 
     max_tokens = 128
     steps_in_flight = 1
+    compact_sampler = True  # the unrolled one takes it 20 s to compile
 
     def delta(self, tokens: int, spans: int) -> DeltaShape:
         return DeltaShape(128, 1, 1)
