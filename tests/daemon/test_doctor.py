@@ -7,7 +7,7 @@ from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.runtime.doctor import known_answers
 from minicpm_runtime.runtime.plan import probe
-from minicpm_runtime.runtime.specs import KnownAnswer, ProbeSpec
+from minicpm_runtime.runtime.specs import KnownAnswer, Placement, ProbeSpec
 from minicpm_runtime.worker.options import EngineOptions
 from support.daemon import Installation
 from support.upstreams import MockUpstream, refusal
@@ -48,7 +48,7 @@ async def test_every_fault_is_found_in_one_run(tmp_path):
 def test_a_wrong_known_answer_is_a_fault(installation, monkeypatch):
     monkeypatch.setenv("MINICPM_RUNTIME_HOME", str(installation.home))
     with pytest.raises(MiniCPMError, match="was continued with"):
-        probe(ProbeSpec(EngineOptions(), "tiny", [KnownAnswer(["tiny"], "Hi", greedy_ids=[1, 2, 3])]))
+        probe(ProbeSpec(EngineOptions(), Placement("tiny"), [KnownAnswer(["tiny"], "Hi", greedy_ids=[1, 2, 3])]))
     assert {name for answer in known_answers() for name in answer.models} <= MODELS.keys()
 
 
