@@ -191,6 +191,7 @@ def test_a_reload_uses_the_same_device(tiny):
         assert first.runner.workspace.memory.device is second.runner.workspace.memory.device
 
 
+@pytest.mark.slow  # forking beside other tests' threads can deadlock; the library's tests fork in a fresh process
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_gets_a_clear_error(engine, tiny):
     def child():

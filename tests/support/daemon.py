@@ -26,6 +26,10 @@ COMMAND = Path(sys.executable).with_name("minicpm-runtime")
 HELLO = [{"role": "user", "content": "Hello"}]
 PATIENCE_SECONDS = 120
 
+# A shell that runs the tests in the background has them ignore Ctrl-C, and the daemon would inherit that. It is undone
+# here rather than in the child, because Python code between fork and exec can deadlock in a process with threads.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 def wait_for(condition, seconds=PATIENCE_SECONDS):
     deadline = time.monotonic() + seconds
@@ -102,8 +106,6 @@ class Daemon:
                 stdout=out,
                 stderr=log,
                 start_new_session=True,
-                # A shell that runs the tests in the background has them ignore Ctrl-C.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property
