@@ -102,3 +102,4 @@ class Request(Struct):
     loop_guard: bool = True  # end a reply that repeats itself
     effort: str | None = None  # how hard to think, in the caller's word: "low", "high", ...
     stream: bool = False  # whether anyone reads the reply before it is whole
+    transient: bool = False  # the gateway's own, which must evict no conversation from a local model's cache

@@ -18,6 +18,7 @@ from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.adapters import AdapterChoice, choose_adapter
 from minicpm_runtime.worker.gpu.budget import Budget, make_budget
 from minicpm_runtime.worker.gpu.device import Limits, shared_device
+from minicpm_runtime.worker.gpu.llama import AttentionLayer
 from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.self_test import self_test
@@ -26,10 +27,13 @@ from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Job
 from minicpm_runtime.worker.options import EngineOptions, MemoryStats
 from minicpm_runtime.worker.pace import CHUNK_SECONDS, Pace
-from minicpm_runtime.worker.page_cache import PageCache
+from minicpm_runtime.worker.page_cache import FIRST_PAGES, PageCache
 from minicpm_runtime.worker.scheduler import Scheduler
 from minicpm_runtime.worker.state_trail import state_cache
 from minicpm_runtime.worker.step import Choice, Span, Step
+
+FIRST_CACHE_BYTES = 384 << 20
+TRANSIENT_PAGES = 96  # three of the router's ratings at once
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class Engine:
         self._budget = budget
         grow_states = partial(runner.grow_cache, recurrent=True)
         states = state_cache(budget.state_cells, grow_states) if budget.state_cells else None
-        self._scheduler = Scheduler(PageCache(budget.cache_pages, runner.grow_cache), self.context_window, states)
+        self._scheduler = Scheduler(_page_cache(budget, runner), self.context_window, states)
         self._pace = Pace(budget.config, runner.workspace.max_tokens, 1e10 if self.adapter.software else 1e12)
         self._process = os.getpid()
         self._failure: DeviceError | None = None
@@ -88,7 +92,7 @@ class Engine:
                 on_progress(loaded, budget.weight_bytes)
 
         with ExitStack() as on_failure:
-            memory = Memory(device)
+            memory = Memory(device, budget.total_bytes)
             on_failure.callback(memory.close)
             engine = cls(Runner(Workspace(memory, budget.config, hardware.tuning), file, on_bytes), hardware, budget)
             if not engine.adapter.software:  # which compiles on first use whatever is done here
@@ -170,6 +174,13 @@ class Engine:
             raise DeviceError("A model cannot be used after a fork. Load it in a process started with 'spawn'.")
         if self._failure:
             raise self._failure
+
+
+def _page_cache(budget: Budget, runner: Runner) -> PageCache:
+    page_bytes = budget.config.attention_layers * AttentionLayer.unit_bytes(budget.config)
+    first = min(FIRST_PAGES, FIRST_CACHE_BYTES // page_bytes)
+    reserve = min(TRANSIENT_PAGES, budget.cache_pages // 4)
+    return PageCache(budget.cache_pages, runner.grow_cache, first, reserve=reserve)
 
 
 def _check_embeddings(job: Job, hidden: int) -> None:

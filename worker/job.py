@@ -72,3 +72,4 @@ class Job:
     top_logprobs: int | None = None
     allowed: TokenMask | None = None  # for the first token
     embeddings: Sequence[Embedding] = ()  # in order, and apart
+    transient: bool = False  # it evicts only what other transient jobs left, and is refused if that is too little

@@ -10,7 +10,7 @@ from minicpm_runtime.worker.job import Embedding
 from minicpm_runtime.worker.step import PAGE_TOKENS
 
 PAGE_BYTES = 4 * PAGE_TOKENS
-FIRST_PAGES = 256
+FIRST_PAGES = 528  # 8,192 tokens and a short reply
 # Up to here the cache grows rather than forget. Past it, only running sequences make it grow.
 MEMORY_PAGES = 16_384
 
@@ -38,20 +38,30 @@ class PageKeys:
 class PageCache:
     """A page is free, held by one or more sequences, or idle: held by none, and kept in case its prefix returns.
 
+    Transient jobs evict only each other's pages. So that they find room, the others evict `reserve` pages early.
+
     A recurrent model has a second of these, whose pages are the cells that hold its states.
     """
 
     def __init__(
-        self, limit: int, grow: Callable[[int], bool], first: int = FIRST_PAGES, remembered: int = MEMORY_PAGES
+        self,
+        limit: int,
+        grow: Callable[[int], bool],
+        first: int = FIRST_PAGES,
+        remembered: int = MEMORY_PAGES,
+        reserve: int = 0,
     ) -> None:
         self._first = first
         self._remembered = remembered
+        self._reserve = reserve
         self.limit = limit
         self.capacity = 0
         self._grow_storage = grow
         self._free: list[int] = []
         self._holders: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._transient_idle: OrderedDict[int, None] = OrderedDict()
+        self._lasting: set[int] = set()  # published, and of use to a job that is not transient
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
         self._grow()
@@ -60,20 +70,24 @@ class PageCache:
     def available(self) -> int:
         return self.limit - len(self._holders)
 
+    @property
+    def transient_room(self) -> int:
+        return max(self.capacity, min(self._remembered, self.limit)) - len(self._holders) - len(self._idle)
+
     def counts(self) -> tuple[int, int, int]:
         """Free, idle and held pages, which add up to the capacity."""
-        return len(self._free), len(self._idle), len(self._holders)
+        return len(self._free), len(self._idle) + len(self._transient_idle), len(self._holders)
 
-    def take(self) -> int | None:
-        if not self._free and (self.capacity < self._remembered or not self._idle):
+    def take(self, transient: bool = False) -> int | None:
+        if not self._free and (self.capacity < self._remembered or len(self._holders) == self.capacity):
             self._grow()
-        if self._free:
-            page = self._free.pop()
-        elif self._idle:
-            page, _ = self._idle.popitem(last=False)
-            del self._pages[self._keys.pop(page)]
-        else:
+        while not transient and self._idle and self.transient_room <= self._reserve:
+            self._evict(self._idle)
+        if not self._free and self._transient_idle:
+            self._evict(self._transient_idle)
+        if not self._free:
             return None
+        page = self._free.pop()
         self._holders[page] = 1
         return page
 
@@ -87,6 +101,7 @@ class PageCache:
         self._holders.update(pages)
         for page in pages:
             self._idle.pop(page, None)
+            self._transient_idle.pop(page, None)
         return pages
 
     def publish(self, page: int, key: bytes) -> None:
@@ -95,7 +110,9 @@ class PageCache:
             self._pages[key] = page
             self._keys[page] = key
 
-    def release(self, pages: Sequence[int]) -> None:
+    def release(self, pages: Sequence[int], transient: bool = False) -> None:
+        if not transient:
+            self._lasting.update(filter(self._keys.__contains__, pages))
         # A sequence's end goes first, since a page is of no use without those before it.
         for page in reversed(pages):
             self._holders[page] -= 1
@@ -103,16 +120,21 @@ class PageCache:
                 continue
             self._holders.pop(page)
             if page in self._keys:
-                self._idle[page] = None
+                (self._idle if page in self._lasting else self._transient_idle)[page] = None
             else:
                 self._free.append(page)
 
     def forget(self) -> None:
         """Stops all reuse of what has been computed so far."""
-        self._free += self._idle
-        self._idle.clear()
-        self._pages.clear()
-        self._keys.clear()
+        self._free += [*self._idle, *self._transient_idle]
+        for known in (self._idle, self._transient_idle, self._lasting, self._pages, self._keys):
+            known.clear()
+
+    def _evict(self, idle: OrderedDict[int, None]) -> None:
+        page, _ = idle.popitem(last=False)
+        del self._pages[self._keys.pop(page)]
+        self._lasting.discard(page)
+        self._free.append(page)
 
     def _grow(self) -> None:
         capacity = min(max(2 * self.capacity, self._first), self.limit)

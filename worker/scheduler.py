@@ -9,7 +9,7 @@ from minicpm_runtime.worker.job import Ending, Job
 from minicpm_runtime.worker.page_cache import PageCache
 from minicpm_runtime.worker.sequence import Sequence
 from minicpm_runtime.worker.state_trail import CELLS_PER_SEQUENCE
-from minicpm_runtime.worker.step import SLOTS, Outcome, Step, pages_for
+from minicpm_runtime.worker.step import SLOTS, Outcome, Step
 
 MAX_WAITING = 512
 SHORT_SPAN = 4  # so few tokens ride along with the decoding sequences
@@ -122,15 +122,17 @@ class Scheduler:
         while self._waiting and self._slots and len(self._running) < max(most, 1):
             sequence = self._waiting[0]
             sequence.reuse_prefix(self._cache)
-            wanted = sum(max(0, pages_for(len(each.tokens)) - len(each.pages)) for each in (*self._running, sequence))
-            if wanted <= self._cache.available:
+            transient = sequence.job.transient
+            rivals = [each for each in self._running if each.job.transient or not transient]
+            room = self._cache.transient_room if transient else self._cache.available
+            if sum(each.missing_pages for each in (*rivals, sequence)) <= room:
                 sequence.slot = self._slots.pop()
                 self._running.append(self._waiting.popleft())
-            elif self._running:
+            elif rivals:
                 sequence.release(self._cache)
                 return
             else:
-                self._fail(sequence, _out_of_cache())
+                self._fail(sequence, _out_of_cache(sequence.job))
 
     def _add(self, step: Step, launched: list[Launched], sequence: Sequence, most: int) -> None:
         count = min(sequence.unread, most)
@@ -148,8 +150,9 @@ class Scheduler:
         """When the cache is full, younger sequences go back to the queue to make room."""
         while not sequence.reserve(self._cache, count):
             youngest = self._running[-1]
-            if len(self._running) == 1:
-                self._fail(sequence, _out_of_cache())
+            if len(self._running) == 1 or sequence.job.transient:
+                self._fail(sequence, _out_of_cache(sequence.job))
+                return False
             if youngest is sequence or any(each.sequence is youngest for each in launched):
                 return False
             self._leave(youngest)
@@ -173,7 +176,9 @@ class Scheduler:
         sequence.job.listener.on_error(error)
 
 
-def _out_of_cache() -> DeviceError:
+def _out_of_cache(job: Job) -> MiniCPMError:
+    if job.transient:
+        return OverloadedError("Conversations fill the model's cache, and this request may evict none of them.")
     return DeviceError(
         "The GPU has no memory left for a conversation this long. Close other programs that use it, or shorten it."
     )

@@ -41,6 +41,10 @@ class Sequence:
         # After a masked token the listener will most likely steer again, so running ahead would be wasted.
         return int(self._allowed is None and self.computed + 1 < self.limit)
 
+    @property
+    def missing_pages(self) -> int:
+        return max(0, pages_for(len(self.tokens)) - len(self.pages))
+
     def reuse_prefix(self, cache: PageCache) -> None:
         """Skips pages that are cached. The last token is always computed, for its logits."""
         if self.computed != len(self.pages) * PAGE_TOKENS:
@@ -57,7 +61,7 @@ class Sequence:
         """Takes what the next `count` tokens need. If it succeeds, `advance` must follow."""
         end = self.computed + count
         while len(self.pages) < pages_for(end):
-            if (page := cache.take()) is None:
+            if (page := cache.take(self.job.transient)) is None:
                 return False
             self.pages.append(page)
         return not self._trail or self._trail.reserve(self.computed, end, end >= len(self.tokens))
@@ -111,7 +115,7 @@ class Sequence:
     def release(self, cache: PageCache) -> None:
         """Gives up the pages, and whatever is in flight. The sequence can start again from its tokens."""
         self.publish(cache)
-        cache.release(self.pages)
+        cache.release(self.pages, self.job.transient)
         if self._trail:
             self._trail.release(min(self.computed, len(self.tokens)))
         self.pages = []

@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from minicpm_runtime.worker.engine import Engine, check_fit
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu import self_test
 from minicpm_runtime.worker.gpu.device import Limits
+from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
 from minicpm_runtime.worker.job import Job, Steer
 from minicpm_runtime.worker.options import EngineOptions
@@ -98,6 +100,17 @@ def test_the_cache_keeps_its_contents_as_it_grows(tiny):
         again = generate(engine, tokens(3, 100), 5)
     assert (again.cached, again.tokens) == (96, first.tokens)
     assert engine.memory().held_bytes == 0
+
+
+def test_growth_waits_for_the_gpu_only_to_keep_within_the_budget(memory, monkeypatch):
+    for budget, expected_waits in ((12_000, 0), (9_000, 2)):
+        waits, tight = [], Memory(memory.device, budget)
+        monkeypatch.setattr(memory.device, "wait", partial(waits.append, None))
+        for buffer in [tight.allocate(1000) for _ in range(4)]:
+            tight.enlarge(buffer, 2000)
+        tight.drop_outgrown()
+        assert (len(waits), tight.held_bytes) == (expected_waits, 8000)
+        assert tight.peak_bytes <= budget
 
 
 def test_decoding_creates_nothing(engine, monkeypatch):

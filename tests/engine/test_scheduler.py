@@ -28,8 +28,10 @@ def next_token(context, masked=False):
 class Machine:
     """Any page that is lost, shared too early or overwritten changes the tokens that follow."""
 
-    def __init__(self, pages=4096, window=100_000, chunk=40, depth=3, grows_to=None, cells=0, cells_grow_to=None):
-        self.cache = PageCache(pages, lambda capacity: capacity <= (grows_to or pages))
+    def __init__(
+        self, pages=4096, window=100_000, chunk=40, depth=3, grows_to=None, cells=0, cells_grow_to=None, reserve=0
+    ):
+        self.cache = PageCache(pages, lambda capacity: capacity <= (grows_to or pages), 256, reserve=reserve)
         self.states = state_cache(cells, lambda capacity: capacity <= (cells_grow_to or cells)) if cells else None
         self.scheduler = Scheduler(self.cache, window, self.states)
         self.chunk, self.depth = chunk, depth
@@ -37,13 +39,13 @@ class Machine:
         self.outcomes = deque()
         self.computed = 0
 
-    def submit(self, prompt, max_tokens, steer=lambda reply: None, images=()):
+    def submit(self, prompt, max_tokens, steer=lambda reply: None, images=(), **job):
         """An image is a range of the prompt, which the scheduler sees only as zeros and an embedding."""
         shown, embeddings = list(prompt), []
         for start, end in images:
             shown[start:end] = [0] * (end - start)
             embeddings.append(Embedding(start, bytes(prompt[start:end]), np.array(prompt[start:end])))
-        job = Job(shown, Recorder(steer), max_tokens=max_tokens, embeddings=embeddings)
+        job = Job(shown, Recorder(steer), max_tokens=max_tokens, embeddings=embeddings, **job)
         self.scheduler.submit(job)
         return job
 
@@ -98,8 +100,8 @@ class Machine:
             self.step()
         pytest.fail("the scheduler never became idle")
 
-    def run(self, prompt, max_tokens=1, images=()):
-        job = self.submit(prompt, max_tokens, images=images)
+    def run(self, prompt, max_tokens=1, **job):
+        job = self.submit(prompt, max_tokens, **job)
         self.finish()
         return job.listener
 
@@ -167,10 +169,10 @@ def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(recurrent, seed
 def test_a_recurrent_model_resumes_where_follow_ups_part_from_a_prompt(length):
     machine, images = Machine(chunk=1024, cells=64), [(10, 600)]
     prompt = list(random.Random(0).randbytes(length))
-    machine.run(prompt, 40, images)
-    assert machine.run(prompt[:-4] + [1] * 70, 1, images).cached > length - 24, "the next turn"
-    assert machine.run(prompt[:603] + [2] * 30, 1, images).cached == 592, "another question"
-    assert machine.run([*prompt[:599], prompt[599] ^ 1, *prompt[600:]], 1, images).cached == 0, "another image"
+    machine.run(prompt, 40, images=images)
+    assert machine.run(prompt[:-4] + [1] * 70, images=images).cached > length - 24, "the next turn"
+    assert machine.run(prompt[:603] + [2] * 30, images=images).cached == 592, "another question"
+    assert machine.run([*prompt[:599], prompt[599] ^ 1, *prompt[600:]], images=images).cached == 0, "another image"
 
 
 def test_a_recurrent_model_learns_where_prompts_part():
@@ -188,6 +190,28 @@ def test_side_requests_do_not_evict_a_conversation(cells):
     machine.computed = 0
     assert machine.run(conversation + [1] * 50).cached > len(conversation) - 16
     assert machine.computed < 50 + 16
+
+
+def test_transient_jobs_find_room_in_a_full_cache_and_evict_no_conversation():
+    machine = Machine(pages=40, reserve=10)
+    for old in range(10):
+        machine.run([old] * 100)
+    conversation = [50] * 30 * 16
+    machine.run(conversation)
+    ratings = [machine.submit([60] * 64 + [view] * 40, 2, transient=True).listener for view in range(8)]
+    machine.finish()
+    assert [rating.endings for rating in ratings] == [["max_tokens"]] * 8
+    assert ratings[-1].cached == 64
+    assert machine.run([*conversation, 1]).cached == len(conversation)
+
+
+def test_a_transient_job_is_refused_while_one_conversation_needs_the_reserve():
+    machine, conversation = Machine(pages=40, reserve=10), [50] * 39 * 16
+    machine.run(conversation)
+    assert isinstance(machine.run([60] * 100, transient=True).endings[0], OverloadedError)
+    assert machine.run([*conversation, 1]).cached == len(conversation)
+    machine.run([51] * 20)
+    assert machine.run([60] * 100, transient=True).endings == ["max_tokens"]
 
 
 def test_the_least_recently_used_conversation_is_evicted_from_its_end():

@@ -90,7 +90,17 @@ class Generation:
             elif wants_thinking(self._request) is not False:
                 self._phase, also_allowed = self._undecided, [think.open]
         allowed = self._mask(*also_allowed) if self._constraint and self._phase != self._reasoning else None
-        return Job(self._prompt.tokens, self, sampling, self._request.max_tokens, self._request.top_logprobs, allowed)
+        request = self._request
+        return Job(
+            self._prompt.tokens,
+            self,
+            sampling,
+            request.max_tokens,
+            request.top_logprobs,
+            allowed,
+            (),
+            request.transient,
+        )
 
     def on_start(self, cached_tokens: int) -> None:
         self._started_at = time.perf_counter()

@@ -1,5 +1,8 @@
 """The GPU buffers of one model, counted and freed together."""
 
+import math
+from contextlib import suppress
+
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
@@ -16,10 +19,12 @@ class OutOfMemoryError(DeviceError):
 
 
 class Memory:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, budget_bytes: float = math.inf) -> None:
         self.device = device
+        self._budget_bytes = budget_bytes
         self.held_bytes = self.peak_bytes = 0
         self._buffers: set[wgpu.GPUBuffer] = set()
+        self._outgrown: list[wgpu.GPUBuffer] = []
 
     def allocate(self, size: int, usage: int = STORAGE) -> wgpu.GPUBuffer:
         try:
@@ -47,19 +52,35 @@ class Memory:
         return memoryview(self.device.wgpu.queue.read_buffer(buffer))
 
     def enlarge(self, buffer: wgpu.GPUBuffer, size: int) -> wgpu.GPUBuffer:
-        larger = self.allocate(size)
+        """Waits for the GPU only when memory is short. `drop_outgrown` must follow."""
+        larger = self._allocate_beside_outgrown(size)
         encoder = self.device.wgpu.create_command_encoder()
         encoder.copy_buffer_to_buffer(buffer, 0, larger, 0, buffer.size)
         self.device.wgpu.queue.submit([encoder.finish()])
-        self.free(buffer)
+        self._outgrown.append(buffer)
         return larger
 
+    def drop_outgrown(self) -> None:
+        while self._outgrown:
+            self._destroy(self._outgrown.pop())
+
     def free(self, buffer: wgpu.GPUBuffer) -> None:
-        self._buffers.remove(buffer)
-        self.held_bytes -= buffer.size
-        buffer.destroy()
+        self._destroy(buffer)
         self.device.wait()  # the memory goes back only once the work that uses it is seen to be done
 
     def close(self) -> None:
         for buffer in list(self._buffers):
             self.free(buffer)
+
+    def _allocate_beside_outgrown(self, size: int) -> wgpu.GPUBuffer:
+        if self.held_bytes + size <= self._budget_bytes:
+            with suppress(OutOfMemoryError):
+                return self.allocate(size)
+        self.drop_outgrown()
+        self.device.wait()
+        return self.allocate(size)
+
+    def _destroy(self, buffer: wgpu.GPUBuffer) -> None:
+        self._buffers.remove(buffer)
+        self.held_bytes -= buffer.size
+        buffer.destroy()

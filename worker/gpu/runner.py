@@ -41,6 +41,8 @@ class Runner:
                     layer.grow_cache(units)
         except OutOfMemoryError:
             return False
+        finally:
+            self.workspace.memory.drop_outgrown()
         return True
 
     def prepare(self, step: Step) -> None:

@@ -82,6 +82,7 @@ class Classifier:
         request = Request(turn.request.model, [*messages, _question(view)], sampling=Sampling(0), thinking=False)
         if own_worker:
             request.output_format, request.max_tokens, request.top_logprobs = _WORD, WORD_TOKENS, ALTERNATIVES
+            request.transient = True
         else:  # another server may think whatever it is told, so it gets the rest of the budget
             budget = min(route.control_budget, turn.live.state(route.text_target).window or route.control_budget)
             request.output_format, request.max_tokens = _OBJECT, max(budget - 2 * estimate(request), 64)
