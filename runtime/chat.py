@@ -1,22 +1,32 @@
 """`chat`. Heavy imports wait inside the function, so that `--help` is quick."""
 
 import sys
-from typing import Annotated
 
-from typer import Argument, Option
+from click import FloatRange, argument, command, option
 
 from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.runtime.flags import POSITIVE
 
 
+@command
+@argument("prompt", required=False)
+@option("--model", help="A route of the daemon, or a model's name, repo id, URL or path.")
+@option("--system", help="The system prompt.")
+@option("--think/--no-think", default=None, help="Think before answering. Left out, the model decides.")
+@option("--temperature", type=FloatRange(min=0), help="0 is greedy. Left out, the model's own.")
+@option("--max-tokens", type=POSITIVE, help="The most tokens in one reply.")
 def chat(
-    prompt: Annotated[str | None, Argument(help="Answer this and exit. Piped input is added to it.")] = None,
-    model: Annotated[str | None, Option(help="A route of the daemon, or a model's name, repo id, URL or path.")] = None,
-    system: Annotated[str | None, Option(help="The system prompt.")] = None,
-    think: Annotated[bool | None, Option(help="Think before answering. Left out, the model decides.")] = None,
-    temperature: Annotated[float | None, Option(min=0, help="0 is greedy. Left out, the model's own.")] = None,
-    max_tokens: Annotated[int | None, Option(min=1, help="The most tokens in one reply.")] = None,
+    prompt: str | None,
+    model: str | None,
+    system: str | None,
+    think: bool | None,
+    temperature: float | None,
+    max_tokens: int | None,
 ) -> None:
-    """Chat in the terminal: through the daemon if one is running, or else with a model loaded here."""
+    """Chat in the terminal: through the daemon if one is running, or else with a model loaded here.
+
+    With a PROMPT, it answers and exits. Piped input is added to the prompt.
+    """
     from minicpm_runtime.library.options import TurnOptions
     from minicpm_runtime.library.terminal import Chat, answer_once, open_model
 

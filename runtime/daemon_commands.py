@@ -1,40 +1,57 @@
-"""`start`, `status` and `stop`. Heavy imports wait inside the functions, so that `--help` is quick."""
+"""`start`, `status` and `stop`."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
 
-from typer import Exit, Option
+from click import IntRange, command, option
 
 from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.runtime.flags import (
+    PATH,
+    POSITIVE,
+    config_flag,
+    host_flag,
+    json_flag,
+    memory_flag,
+    model_flag,
+    port_flag,
+)
 
-ConfigFlag = Annotated[Path | None, Option(help="A TOML file of clients, targets and routes.")]
-ModelFlag = Annotated[str | None, Option(help="A text model to serve; `models` lists them.")]
-HostFlag = Annotated[str, Option(help="The address to listen on.")]
-PortFlag = Annotated[int, Option("--port", "-p", min=0, max=65535, help="0 picks a free one.")]
-AdapterFlag = Annotated[str | None, Option(help="The GPU to use: its index, or part of its name.")]
-MemoryFlag = Annotated[int | None, Option(min=1, help="The memory that the workers may use in all, on each GPU.")]
-JsonFlag = Annotated[bool, Option("--json", help="Print JSON.")]
 
-
+@command
+@config_flag
+@model_flag
+@option("--vision-model", help="A model for images, loaded on first need.")
+@host_flag
+@port_flag
+@option("--dry-run", is_flag=True, help="Check the config and the stored models, then exit.")
+@option("--adapter", multiple=True, help="The GPU to use: its index, or part of its name. Repeat it for several.")
+@memory_flag
+@option("--max-context", type=POSITIVE, help="A smaller window than the model's, in tokens.")
+@option("--tls-cert", type=PATH, help="Serve HTTPS with this PEM certificate.")
+@option("--tls-key", type=PATH, help="The certificate's PEM key.")
+@option("--routing-log-file", type=PATH, help="Append a JSON line for each routed call.")
+@option("--backlog", type=IntRange(1, 2**31 - 1), default=65535, help="Connections that may wait to be accepted.")
+@option("--shutdown-timeout", default="30s", help="How long SIGTERM waits for requests in flight.")
+@option("--hang-timeout", help="How long a silent process is left before a restart.")
+@option("--environment-file", type=PATH, hidden=True)  # written by `service install`
 def start(
-    config: ConfigFlag = None,
-    model: ModelFlag = None,
-    vision_model: Annotated[str | None, Option(help="A model for images, loaded on first need.")] = None,
-    host: HostFlag = "127.0.0.1",
-    port: PortFlag = 4000,
-    dry_run: Annotated[bool, Option("--dry-run", help="Check the config and the stored models, then exit.")] = False,
-    adapter: Annotated[
-        list[str] | None, Option(help="The GPU to use: its index, or part of its name. Repeat it for several.")
-    ] = None,
-    gpu_memory_mb: MemoryFlag = None,
-    max_context: Annotated[int | None, Option(min=1, help="A smaller window than the model's, in tokens.")] = None,
-    tls_cert: Annotated[Path | None, Option(help="Serve HTTPS with this PEM certificate.")] = None,
-    tls_key: Annotated[Path | None, Option(help="The certificate's PEM key.")] = None,
-    routing_log_file: Annotated[Path | None, Option(help="Append a JSON line for each routed call.")] = None,
-    backlog: Annotated[int, Option(min=1, max=2**31 - 1, help="Connections that may wait to be accepted.")] = 65535,
-    shutdown_timeout: Annotated[str, Option(help="How long SIGTERM waits for requests in flight.")] = "30s",
-    hang_timeout: Annotated[str | None, Option(help="How long a silent process is left before a restart.")] = None,
-    environment_file: Annotated[Path | None, Option(hidden=True)] = None,  # written by `service install`
+    config: Path | None,
+    model: str | None,
+    vision_model: str | None,
+    host: str,
+    port: int,
+    dry_run: bool,
+    adapter: tuple[str, ...],
+    gpu_memory_mb: int | None,
+    max_context: int | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    routing_log_file: Path | None,
+    backlog: int,
+    shutdown_timeout: str,
+    hang_timeout: str | None,
+    environment_file: Path | None,
 ) -> None:
     """Serve models and routes over HTTP, in the foreground."""
     from minicpm_runtime.runtime.logs import configure_logs  # first, since it makes structlog lighter
@@ -48,7 +65,7 @@ def start(
     if environment_file:
         restore_environment(environment_file)
     configure_logs("supervisor")
-    wishes = Wishes(config, model, vision_model, adapter, gpu_memory_mb, max_context)
+    wishes = Wishes(config, model, vision_model, list(adapter), gpu_memory_mb, max_context)
     cert, key = (str(path.absolute()) if path else None for path in (tls_cert, tls_key))
     listening = Listening(host, port, backlog, cert, key, seconds("--shutdown-timeout", shutdown_timeout))
     hang_seconds = seconds("--hang-timeout", hang_timeout, least=2) if hang_timeout else None
@@ -58,7 +75,9 @@ def start(
         daemon.run(wishes, listening, routing_log_file, hang_seconds)
 
 
-def status(as_json: JsonFlag = False) -> None:
+@command
+@json_flag
+def status(as_json: bool) -> None:
     """Show the running daemon and its workers. Exits with 1 when there is none."""
     import msgspec
 
@@ -69,9 +88,10 @@ def status(as_json: JsonFlag = False) -> None:
         print(msgspec.json.encode(record or {"state": "not_running", "workers": []}).decode())
     else:
         print(record.describe() if record else "No daemon is running. Start one with `minicpm-runtime start`.")
-    raise Exit(0 if record else 1)
+    sys.exit(0 if record else 1)
 
 
+@command
 def stop() -> None:
     """Stop the running daemon, once its requests in flight have ended."""
     import time

@@ -1,35 +1,20 @@
-"""`doctor`, `connect` and `service`. Heavy imports wait inside the functions, so that `--help` is quick."""
+"""`doctor`, `connect`, `service` and `completion`."""
 
 import sys
-from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
 
-from typer import Argument, Exit, Option
+from click import Choice, argument, command, get_current_context, option
 
-from minicpm_runtime.runtime.daemon_commands import AdapterFlag, ConfigFlag, HostFlag, ModelFlag, PortFlag
-
-
-class Client(StrEnum):
-    CLAUDE_CODE = "claude-code"
-    CODEX = "codex"
-    OPENCODE = "opencode"
-    OPENAI = "openai"
-    ANTHROPIC = "anthropic"
+from minicpm_runtime.runtime.flags import adapter_flag, config_flag, host_flag, model_flag, port_flag
 
 
-class Action(StrEnum):
-    INSTALL = "install"
-    UNINSTALL = "uninstall"
-    PRINT = "print"
-
-
-def doctor(
-    config: ConfigFlag = None,
-    model: ModelFlag = None,
-    host: HostFlag = "127.0.0.1",
-    port: PortFlag = 4000,
-    adapter: AdapterFlag = None,
-) -> None:
+@command
+@config_flag
+@model_flag
+@host_flag
+@port_flag
+@adapter_flag
+def doctor(config: Path | None, model: str | None, host: str, port: int, adapter: str | None) -> None:
     """Check the config, port, GPU, stored models and upstreams, and say how to mend each fault."""
     from minicpm_runtime.runtime.doctor import examine
     from minicpm_runtime.runtime.listening import Listening
@@ -39,12 +24,13 @@ def doctor(
     for finding in examine(Wishes(config, model, adapter=adapter), Listening(host, port)):
         print(f"{finding.grade:<4}  {finding.subject}: {finding.detail}".replace("\n", "\n      "), flush=True)
         healthy &= finding.grade != "FAIL"
-    raise Exit(0 if healthy else 1)
+    sys.exit(0 if healthy else 1)
 
 
-def connect(
-    client: Client, model: Annotated[str | None, Option(help="The route to use; the daemon's default.")] = None
-) -> None:
+@command
+@argument("client", type=Choice(["claude-code", "codex", "opencode", "openai", "anthropic"]))
+@option("--model", help="The route to use; the daemon's default if left out.")
+def connect(client: str, model: str | None) -> None:
     """Print the shell command that points a client at the running daemon."""
     from minicpm_runtime.runtime.connect import CLIENTS, find_connection
 
@@ -54,19 +40,22 @@ def connect(
     print(" \\\n  ".join(CLIENTS[client](connection)))
 
 
-def service(
-    action: Action,
-    flags: Annotated[list[str] | None, Argument(help="More flags for `start`, such as --model NAME.")] = None,
-    config: ConfigFlag = None,
-) -> None:
-    """Run the daemon at login, under systemd or launchd."""
+@command(context_settings={"ignore_unknown_options": True})
+@argument("action", type=Choice(["install", "uninstall", "print"]))
+@argument("start_flags", nargs=-1)
+@config_flag
+def service(action: str, start_flags: tuple[str, ...], config: Path | None) -> None:
+    """Run the daemon at login, under systemd or launchd.
+
+    START_FLAGS are those of `start`, such as --model NAME.
+    """
     from minicpm_runtime.runtime.service import manager, service_command
 
     system = manager()
-    flags = [*(["--config", str(config.absolute())] if config else []), *(flags or [])]
-    if action is Action.PRINT:
+    flags = [*(["--config", str(config.absolute())] if config else []), *start_flags]
+    if action == "print":
         print(system.definition(service_command(flags)), end="")
-    elif action is Action.INSTALL:
+    elif action == "install":
         system.install(flags, config)
         print(f"Installed {system.path}, and asked for it to start. {system.advice}")
     elif system.path.exists():
@@ -74,3 +63,16 @@ def service(
         print(f"Stopped the service and removed {system.path}.")
     else:
         print("No service is installed.")
+
+
+@command
+@argument("shell", type=Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes commands and flags in a shell."""
+    from click.shell_completion import shell_complete
+
+    root = get_current_context().find_root().command
+    shell_complete(root, {}, "minicpm-runtime", "_MINICPM_RUNTIME_COMPLETE", f"{shell}_source")
+
+
+COMMANDS = (doctor, connect, service, completion)

@@ -1,26 +1,36 @@
 """The flags of `bench`."""
 
 import os
-from typing import Annotated
+import sys
 
-from typer import Exit, Option
+from click import IntRange, command, option
 
 from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.runtime.daemon_commands import AdapterFlag, JsonFlag, MemoryFlag
+from minicpm_runtime.runtime.flags import POSITIVE, adapter_flag, json_flag, memory_flag
 
 DEFAULT_SCENARIOS = "decode,prefill:4096,depth:8192,depth:32768,streams:8,streams:16,cached:20000"
 
 
+@command
+@option("--model", help="The model to measure; the daemon's default if left out.")
+@option("--scenarios", "-s", default=DEFAULT_SCENARIOS, help="Any of these, in any size.")
+@option("--tokens", type=IntRange(min=2), default=128, help="The length of each decoded reply.")
+@option("--runs", type=POSITIVE, default=5, help="Timed runs of each scenario, after one to warm up.")
+@option("--peer", is_flag=True, help="Also run the llama-server on PATH, on the same file.")
+@option("--url", help="Measure a daemon that is already running, with your key.")
+@adapter_flag
+@memory_flag
+@json_flag
 def bench(
-    model: Annotated[str | None, Option(help="The model to measure; the daemon's default if left out.")] = None,
-    scenarios: Annotated[str, Option("--scenarios", "-s", help="Any of these, in any size.")] = DEFAULT_SCENARIOS,
-    tokens: Annotated[int, Option(min=2, help="The length of each decoded reply.")] = 128,
-    runs: Annotated[int, Option(min=1, help="Timed runs of each scenario, after one to warm up.")] = 5,
-    peer: Annotated[bool, Option("--peer", help="Also run the llama-server on PATH, on the same file.")] = False,
-    url: Annotated[str | None, Option(help="Measure a daemon that is already running, with your key.")] = None,
-    adapter: AdapterFlag = None,
-    gpu_memory_mb: MemoryFlag = None,
-    as_json: JsonFlag = False,
+    model: str | None,
+    scenarios: str,
+    tokens: int,
+    runs: int,
+    peer: bool,
+    url: str | None,
+    adapter: str | None,
+    gpu_memory_mb: int | None,
+    as_json: bool,
 ) -> None:
     """Measure speed over HTTP, alone or beside llama.cpp."""
     import asyncio
@@ -57,4 +67,4 @@ def bench(
     if llama:
         asyncio.run(measuring.run_llama(llama, Store().verify(model).path))
     print(msgspec.json.encode(measuring.report).decode() if as_json else measuring.table())
-    raise Exit(0 if measuring.complete else 1)
+    sys.exit(0 if measuring.complete else 1)

@@ -2,26 +2,33 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
 
-from typer import Exit, Option
+from click import IntRange, command, option
 
 from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.runtime.daemon_commands import AdapterFlag, JsonFlag, MemoryFlag
+from minicpm_runtime.runtime.flags import PATH, POSITIVE, adapter_flag, json_flag, memory_flag
 
 
+@command("eval")
+@option("--config", type=PATH, required=True, help="A TOML file with a capability_router route.")
+@option("--route", help="The route's id, if the file has more than one.")
+@option("--tasks", type=PATH, help="A JSON Lines file of tasks, in place of the shipped ones.")
+@option("--limit", type=POSITIVE, help="Run only this many, spread evenly over the file.")
+@option("--send-tasks-to-cloud", is_flag=True, help="Let the cloud-only side see your tasks, whatever the policy.")
+@option("--reasoning-tokens", type=IntRange(min=0), default=3000, help="Room to think, added to each max_tokens.")
+@adapter_flag
+@memory_flag
+@json_flag
 def evaluate(
-    config: Annotated[Path, Option(help="A TOML file with a capability_router route.")],
-    route: Annotated[str | None, Option(help="The route's id, if the file has more than one.")] = None,
-    tasks: Annotated[Path | None, Option(help="A JSON Lines file of tasks, in place of the shipped ones.")] = None,
-    limit: Annotated[int | None, Option(min=1, help="Run only this many, spread evenly over the file.")] = None,
-    send_tasks_to_cloud: Annotated[
-        bool, Option("--send-tasks-to-cloud", help="Let the cloud-only side see your tasks, whatever the policy.")
-    ] = False,
-    reasoning_tokens: Annotated[int, Option(min=0, help="Room to think, added to each task's max_tokens.")] = 3000,
-    adapter: AdapterFlag = None,
-    gpu_memory_mb: MemoryFlag = None,
-    as_json: JsonFlag = False,
+    config: Path,
+    route: str | None,
+    tasks: Path | None,
+    limit: int | None,
+    send_tasks_to_cloud: bool,
+    reasoning_tokens: int,
+    adapter: str | None,
+    gpu_memory_mb: int | None,
+    as_json: bool,
 ) -> None:
     """Compare a route with its strong model alone. Exits with 1 on a policy violation."""
     import asyncio
@@ -56,4 +63,4 @@ def evaluate(
         task.max_tokens += reasoning_tokens
     report = asyncio.run(Evaluation(plan, chosen).run(spread, show))
     print(msgspec.json.encode(report).decode() if as_json else table(report))
-    raise Exit(1 if report.routed.violations else 0)
+    sys.exit(1 if report.routed.violations else 0)
