@@ -46,6 +46,7 @@ class RuntimeSettings(Table):
     adapters: list[Name] = field(default_factory=list)  # a text worker on each
     gpu_memory_mb: Positive | None = None
     max_context: Positive | None = None
+    drafts: bool = True
     vision_idle_seconds: Annotated[float, Meta(gt=0)] = 300
     allowed_hosts: list[Name] = field(default_factory=list)
 

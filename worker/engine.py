@@ -14,6 +14,7 @@ import wgpu
 from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
 from minicpm_runtime.worker.background import in_background
+from minicpm_runtime.worker.drafts import STEP_SIZES
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.adapters import AdapterChoice, choose_adapter
 from minicpm_runtime.worker.gpu.budget import Budget, make_budget
@@ -57,15 +58,16 @@ def check_fit(file: GgufFile, options: EngineOptions, reserved_bytes: int = 0) -
 
 
 class Engine:
-    def __init__(self, runner: Runner, hardware: Hardware, budget: Budget) -> None:
+    def __init__(self, runner: Runner, hardware: Hardware, budget: Budget, drafts: bool) -> None:
         self.adapter = hardware.adapter.info
         self.context_window = budget.config.context
         self.runner = runner
         self._budget = budget
         grow_states = partial(runner.grow_cache, recurrent=True)
         states = state_cache(budget.state_cells, grow_states) if budget.state_cells else None
-        self._scheduler = Scheduler(_page_cache(budget, runner), self.context_window, states)
-        self._pace = Pace(budget.config, runner.workspace.max_tokens, 1e10 if self.adapter.software else 1e12)
+        self._pace = Pace(budget.config, runner.workspace.max_tokens, self.adapter.software)
+        step_seconds = self._pace.step_seconds if drafts else None
+        self._scheduler = Scheduler(_page_cache(budget, runner), self.context_window, states, step_seconds)
         self._process = os.getpid()
         self._failure: DeviceError | None = None
 
@@ -94,10 +96,11 @@ class Engine:
         with ExitStack() as on_failure:
             memory = Memory(device, budget.total_bytes)
             on_failure.callback(memory.close)
-            engine = cls(Runner(Workspace(memory, budget.config, hardware.tuning), file, on_bytes), hardware, budget)
+            runner = Runner(Workspace(memory, budget.config, hardware.tuning), file, on_bytes)
+            engine = cls(runner, hardware, budget, options.drafts)
             if not engine.adapter.software:  # which compiles on first use whatever is done here
-                steps = _typical_steps(engine.runner.workspace.max_tokens)
-                compiling = [in_background(partial(engine.runner.prepare, step)) for step in steps]
+                steps = _typical_steps(runner.workspace.max_tokens)
+                compiling = [in_background(partial(runner.prepare, step)) for step in steps]
                 on_failure.callback(wait, compiling)
                 for each in compiling:
                     each.result()
@@ -197,9 +200,11 @@ def _first_line(error: Exception) -> str:
 
 def _typical_steps(max_tokens: int) -> Iterator[Step]:
     choice = Choice(Sampling(), 0)
-    for sequences in (1, 2, 4, 8, 16):
-        for position in (0, 400, 1000, 4000, 30_000):
+    for position in (0, 400, 1000, 4000, 30_000):
+        for sequences in (1, 2, 4, 8, 16):
             yield Step([Span(0, position, [0], [], 0, choice)] * sequences)
+        for tokens in STEP_SIZES:
+            yield Step([Span(0, position, [0] * tokens, [], 0, choice, drafted=tokens - 1)])
     for tokens in (32, 64, 128, 256, 512, 1024, 2048):
         if tokens <= max_tokens:
             yield Step([Span(0, 0, [0] * tokens, [], 0, choice)])

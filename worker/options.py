@@ -8,6 +8,7 @@ class EngineOptions(Struct, frozen=True):
     gpu_memory_mb: int | None = None
     max_context: int | None = None
     checked_shaders: bool = False  # keeps wgpu's bounds checks, for files that nobody has approved
+    drafts: bool = True
 
 
 class AdapterInfo(Struct, frozen=True):

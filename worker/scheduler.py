@@ -2,30 +2,38 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from minicpm_runtime.errors import DeviceError, MiniCPMError, OverloadedError
+from minicpm_runtime.worker.drafts import share_out
 from minicpm_runtime.worker.job import Ending, Job
 from minicpm_runtime.worker.page_cache import PageCache
 from minicpm_runtime.worker.sequence import Sequence
 from minicpm_runtime.worker.state_trail import CELLS_PER_SEQUENCE
-from minicpm_runtime.worker.step import SLOTS, Outcome, Step
+from minicpm_runtime.worker.step import SLOTS, Outcome, Step, pages_for
 
 MAX_WAITING = 512
 SHORT_SPAN = 4  # so few tokens ride along with the decoding sequences
 DECODE_STEPS_PER_CHUNK = 4
+
+StepSeconds = Callable[[int, int, int], float]  # given the sequences, their positions in all, and the step's tokens
 
 
 class Launched(NamedTuple):
     sequence: Sequence
     epoch: int
     end: int
-    chooses: bool
+    choices: int
 
 
 class Scheduler:
-    def __init__(self, cache: PageCache, window: int, states: PageCache | None = None) -> None:
-        """`states` is for a recurrent model."""
+    def __init__(
+        self, cache: PageCache, window: int, states: PageCache | None = None, step_seconds: StepSeconds | None = None
+    ) -> None:
+        """`states` is for a recurrent model. Without `step_seconds` nothing is drafted."""
+        self._step_seconds = step_seconds
         self._cache = cache
         self._states = states
         self._window = window
@@ -66,6 +74,8 @@ class Scheduler:
 
         `chunk_tokens` says how many tokens a chunk may have at a given position.
         """
+        if any(sequence.unverified for sequence in self._running):
+            return None  # where a draft ends decides the next step, and the others would leave its sequence behind
         for sequence in self._running:
             sequence.settle()
         self._admit()
@@ -74,8 +84,8 @@ class Scheduler:
         step, launched = Step(), list[Launched]()
         if decoding and (self._decode_steps_owed or not reading):
             self._decode_steps_owed = max(0, self._decode_steps_owed - 1)
-            for sequence in decoding:
-                self._add(step, launched, sequence, SHORT_SPAN)
+            for sequence, drafted in zip(decoding, self._draft_sizes(decoding), strict=True):
+                self._add(step, launched, sequence, SHORT_SPAN, drafted)
         elif reading:
             # The shortest goes first, so that a small request never waits for a long prompt.
             for sequence in sorted(reading, key=lambda sequence: sequence.unread):
@@ -92,14 +102,12 @@ class Scheduler:
     def deliver(self, outcomes: Iterable[Outcome]) -> None:
         """Takes the outcomes of the oldest step in flight."""
         remaining = iter(outcomes)
-        for sequence, epoch, end, chooses in self._in_flight.popleft():
-            outcome = next(remaining, None) if chooses else None
-            if sequence.epoch != epoch:
-                continue
-            if end <= len(sequence.job.prompt):
+        for sequence, epoch, end, choices in self._in_flight.popleft():
+            if sequence.epoch == epoch and end <= len(sequence.job.prompt):
                 sequence.job.listener.on_prefill(end, len(sequence.job.prompt))
-            if outcome and sequence.epoch == epoch:
-                self._accept(sequence, outcome)
+            for outcome in islice(remaining, choices):
+                if sequence.epoch == epoch:
+                    self._accept(sequence, outcome)
 
     def _accept(self, sequence: Sequence, outcome: Outcome) -> None:
         if outcome.fault:
@@ -134,17 +142,27 @@ class Scheduler:
             else:
                 self._fail(sequence, _out_of_cache(sequence.job))
 
-    def _add(self, step: Step, launched: list[Launched], sequence: Sequence, most: int) -> None:
+    def _draft_sizes(self, decoding: list[Sequence]) -> list[int]:
+        """Guesses take neither time from a prompt that is being read, nor pages from another sequence."""
+        crowded = self._cache.available < pages_for(SLOTS) * len(decoding)
+        if self._step_seconds and not crowded and all(each.unread <= 1 for each in self._running):
+            chances = [sequence.draft_chances() for sequence in decoding]
+            if any(chances):
+                positions = sum(sequence.computed for sequence in decoding)
+                return share_out(chances, partial(self._step_seconds, len(decoding), positions))
+        return [0] * len(decoding)
+
+    def _add(self, step: Step, launched: list[Launched], sequence: Sequence, most: int, drafted: int = 0) -> None:
         count = min(sequence.unread, most)
-        if sequence not in self._running or not self._reserve(sequence, count, launched):
+        if sequence not in self._running or not self._reserve(sequence, count + drafted, launched):
             return
         if not sequence.started:
             sequence.started = True
             sequence.job.listener.on_start(sequence.computed)
-        span = sequence.advance(count)
+        span = sequence.advance(count, drafted)
         sequence.publish(self._cache)
         step.spans.append(span)
-        launched.append(Launched(sequence, sequence.epoch, span.end, span.choice is not None))
+        launched.append(Launched(sequence, sequence.epoch, span.end, len(span.chosen_positions)))
 
     def _reserve(self, sequence: Sequence, count: int, launched: list[Launched]) -> bool:
         """When the cache is full, younger sequences go back to the queue to make room."""

@@ -1,11 +1,13 @@
 """One job's progress through the model."""
 
 import secrets
+from collections import deque
 
+from minicpm_runtime.worker.drafts import Drafter
 from minicpm_runtime.worker.job import Ending, Job, Steer
 from minicpm_runtime.worker.page_cache import PageCache, PageKeys
 from minicpm_runtime.worker.state_trail import StateTrail
-from minicpm_runtime.worker.step import EMBEDDED, LAST_CHOSEN, PAGE_TOKENS, Choice, Span, pages_for
+from minicpm_runtime.worker.step import EMBEDDED, LAST_CHOSEN, PAGE_TOKENS, SLOTS, Choice, Span, is_penalised, pages_for
 
 
 class Sequence:
@@ -29,6 +31,10 @@ class Sequence:
         self._allowed = job.allowed
         self._keys = PageKeys(job.embeddings)
         self._trail = StateTrail(states, job, self._key_at) if states else None
+        # A recurrent state cannot go back to a wrong guess, and an embedding's rows are no tokens to copy.
+        self._drafter = None if states or job.embeddings else Drafter(self.tokens)
+        self.unverified: deque[int] = deque()  # the guesses in flight
+        self._first_guess = 0
         self._published = 0
         self._known_pages = 0
         self._counts_known = False
@@ -44,6 +50,13 @@ class Sequence:
     @property
     def missing_pages(self) -> int:
         return max(0, pages_for(len(self.tokens)) - len(self.pages))
+
+    def draft_chances(self) -> list[float]:
+        """For each guess that could follow the next token to the GPU, the chance that it would be kept."""
+        # The GPU holds one mask and one count of the reply's tokens for a sequence, not one for each guess.
+        if not self._drafter or self._unknown < 0 or self._allowed is not None or is_penalised(self._sampling):
+            return []
+        return self._drafter.chances(self._unknown, min(SLOTS - 1, self.limit - self.computed - 2))
 
     def reuse_prefix(self, cache: PageCache) -> None:
         """Skips pages that are cached. The last token is always computed, for its logits."""
@@ -66,15 +79,19 @@ class Sequence:
             self.pages.append(page)
         return not self._trail or self._trail.reserve(self.computed, end, end >= len(self.tokens))
 
-    def advance(self, count: int) -> Span:
+    def advance(self, count: int, drafted: int = 0) -> Span:
         tokens = self.tokens[self.computed : self.computed + count] or [LAST_CHOSEN]
-        span = Span(self.slot, self.computed, tokens, self.pages, self._known_pages)
+        if drafted and self._drafter:
+            self.unverified += self._drafter.guesses(self._unknown, drafted)
+            self._first_guess = self.computed + 1
+            tokens += self.unverified
+        span = Span(self.slot, self.computed, tokens, self.pages, self._known_pages, drafted=drafted)
         if self.computed < len(self.job.prompt):
             ahead = (each for each in self.job.embeddings if each.end > span.position)
             span.embeddings = [each for each in ahead if each.position < span.end]
         if self._trail:
             span.cells = self._trail.cells(self.computed)
-        self.computed += count
+        self.computed = span.end
         self._known_pages = len(self.pages)
         if self.computed >= len(self.tokens):
             reply = None if self._counts_known else self.tokens[len(self.job.prompt) :]
@@ -97,6 +114,8 @@ class Sequence:
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self._allowed = None
+        if self.unverified and len(self.tokens) > self._first_guess and self.unverified.popleft() != token:
+            self._go_back(len(self.tokens) - 1)
 
     def steer(self, steer: Steer) -> None:
         """Follows the listener's answer to the token just appended."""
@@ -104,8 +123,7 @@ class Sequence:
             self.tokens.pop()
         if steer.forced or steer.sampling or self.computed >= len(self.tokens):
             self._counts_known = False
-        self.epoch += 1
-        self.computed = len(self.tokens) - 1
+        self._go_back(len(self.tokens) - 1)
         if self._trail:
             self._trail.rewind(self.computed)
         self.tokens += steer.forced
@@ -119,9 +137,19 @@ class Sequence:
         if self._trail:
             self._trail.release(min(self.computed, len(self.tokens)))
         self.pages = []
-        self.epoch += 1
-        self.computed = self._published = self._known_pages = 0
+        self._go_back(0)
+        self._published = self._known_pages = 0
         self._counts_known = False
+
+    @property
+    def _unknown(self) -> int:
+        """How many tokens the host has yet to see, up to the next that goes to the GPU."""
+        return self.computed + 1 - len(self.tokens)
+
+    def _go_back(self, position: int) -> None:
+        self.epoch += 1
+        self.computed = position
+        self.unverified.clear()
 
     def _key_at(self, position: int) -> bytes:
         return self._keys.between(self.tokens, position // PAGE_TOKENS - 1, position // PAGE_TOKENS)[0]

@@ -7,7 +7,7 @@ from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.worker.job import Embedding, Logprobs, TokenMask
 
 PAGE_TOKENS = 16
-SLOTS = 32  # sequences that run at once
+SLOTS = 32  # sequences that run at once, and choices in one step
 LAST_CHOSEN = 0xFFFFFFFF  # stands for the token that the slot's previous step chose, still on the GPU
 EMBEDDED = 0xFFFFFFFE  # stands for a row of an Embedding
 
@@ -36,10 +36,15 @@ class Span:
     embeddings: Sequence[Embedding] = ()  # those that reach into it
     # For a recurrent model, by position: the cell of the state to start from, and those to leave later states in.
     cells: Mapping[int, int] = field(default_factory=dict)
+    drafted: int = 0  # so many of the last tokens are guesses, and the choice is made before each of them too
 
     @property
     def end(self) -> int:
         return self.position + len(self.tokens)
+
+    @property
+    def chosen_positions(self) -> range:
+        return range(self.end - self.drafted, self.end + 1) if self.choice else range(0)
 
 
 @dataclass(slots=True)
@@ -50,12 +55,20 @@ class Step:
     def tokens(self) -> int:
         return sum(len(span.tokens) for span in self.spans)
 
+    @property
+    def choices(self) -> list[Choice]:
+        return [span.choice for span in self.spans if span.choice for _ in range(1 + span.drafted)]
+
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
     token: int
     logprobs: Logprobs | None = None
     fault: str | None = None
+
+
+def is_penalised(sampling: Sampling) -> bool:
+    return bool(sampling.presence_penalty or sampling.frequency_penalty or (sampling.repetition_penalty or 1) != 1)
 
 
 def pages_for(tokens: int) -> int:

@@ -53,6 +53,7 @@ class LoadOptions(TypedDict, total=False):
     max_length: int | None
     gpu_memory_mb: int | None
     adapter: str | None
+    drafts: bool
     on_progress: Callable[[LoadProgress], object] | None
     signal: SignalLike | None
 
@@ -124,6 +125,7 @@ def _engine_options(source: Source, options: LoadOptions) -> EngineOptions:
         gpu_memory_mb=options.get("gpu_memory_mb"),
         max_context=options.get("max_length"),
         checked_shaders=not source.trusted or bool(options.get("mmproj")),
+        drafts=bool(options.get("drafts", True)),
     )
 
 

@@ -18,6 +18,7 @@ DEFAULT_SCENARIOS = "decode,prefill:4096,depth:8192,depth:32768,streams:8,stream
 @option("--runs", type=POSITIVE, default=5, help="Timed runs of each scenario, after one to warm up.")
 @option("--peer", is_flag=True, help="Also run the llama-server on PATH, on the same file.")
 @option("--url", help="Measure a daemon that is already running, with your key.")
+@option("--drafts", is_flag=True, help="Guess ahead, as a daemon does by default. One at --url keeps its own setting.")
 @adapter_flag
 @memory_flag
 @json_flag
@@ -28,6 +29,7 @@ def bench(
     runs: int,
     peer: bool,
     url: str | None,
+    drafts: bool,
     adapter: str | None,
     gpu_memory_mb: int | None,
     as_json: bool,
@@ -38,6 +40,7 @@ def bench(
     import signal
 
     import msgspec
+    from msgspec.structs import replace
 
     from minicpm_runtime.manifests import DAEMON_DEFAULT
     from minicpm_runtime.runtime.bench.run import Bench
@@ -62,6 +65,7 @@ def bench(
     else:
         os.environ[BACKEND_VARIABLE] = wanted_backend() or "webgpu"  # or the peer would be measured twice
         plan = make_plan(Wishes(model=model, adapter=adapter, gpu_memory_mb=gpu_memory_mb))
+        plan = replace(plan, options=replace(plan.options, drafts=drafts))
         obtain_models(plan)
         asyncio.run(measuring.run_own(plan))
     if llama:

@@ -8,10 +8,12 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import wgpu
+from msgspec.structs import replace
 
 from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
@@ -23,6 +25,7 @@ from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
 from minicpm_runtime.worker.job import Job, Steer
 from minicpm_runtime.worker.options import EngineOptions
+from minicpm_runtime.worker.pace import Pace
 from support.divergence import log_softmax, reference_logits
 from support.engines import Recorder, finish, generate, loaded
 from support.standins import reference_model
@@ -79,6 +82,27 @@ def test_a_seed_gives_one_reply_alone_or_in_a_batch(engine):
     finish(engine)
     assert len({tuple(each.listener.tokens) for each in jobs}) == 5
     assert generate(engine, jobs[0].prompt, 12, sampling=jobs[0].sampling).tokens == jobs[0].listener.tokens
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=0.9, top_k=3, seed=1)], ids=["greedy", "seeded"])
+def test_drafts_change_neither_a_reply_nor_its_logprobs(tiny, monkeypatch, sampling):
+    """A few tokens are favoured, so that the random model repeats itself, though not always."""
+    sampling = replace(sampling, logit_bias={5: 100, 6: 100, 7: 100})
+    monkeypatch.setattr(Pace, "step_seconds", lambda _, sequences, positions, tokens: 1 + tokens / 50)
+    replies, launched = [], []
+    for drafts in (False, True):
+        with loaded(tiny, tuning=RunsAhead(), drafts=drafts) as engine:
+            monkeypatch.setattr(engine.runner, "launch", spy := Mock(wraps=engine.runner.launch))
+            jobs = [Job(tokens(seed, 9), Recorder(), sampling, 40 + 60 * seed, top_logprobs=2) for seed in range(2)]
+            for job in jobs:
+                engine.submit(job)
+            finish(engine)
+        replies.append([pair for job in jobs for pair in zip(job.listener.tokens, job.listener.logprobs, strict=True)])
+        launched.append([call.args[0] for call in spy.call_args_list])
+    assert len(launched[1]) < len(launched[0]), "no guess was kept"
+    assert sum(step.tokens for step in launched[1]) > sum(step.tokens for step in launched[0]), "none was wrong"
+    for (plain, plain_logprobs), (drafted, logprobs) in zip(*replies, strict=True):
+        assert (drafted, logprobs.chosen) == (plain, pytest.approx(plain_logprobs.chosen, abs=0.01))
 
 
 def test_steps_dropped_by_a_steer_leave_no_mark_on_the_penalties(engine):

@@ -10,7 +10,7 @@ CONFIG = LlamaConfig(**TINY | {"layers": 42, "hidden": 2048, "ffn": 6144, "heads
 
 def read_a_long_prompt(multiplications_per_second):
     """Each chunk's size and duration, on a simulated adapter."""
-    pace, position, now, chunks = Pace(CONFIG, 1024, 1e12), 0, 0.0, []
+    pace, position, now, chunks = Pace(CONFIG, 1024), 0, 0.0, []
     while position < 32_000:
         tokens = pace.chunk_tokens(position)
         seconds = 0.002 + tokens * (2e9 + 42 * 2048 * 6 * (position + tokens / 2)) / multiplications_per_second

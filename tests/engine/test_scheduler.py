@@ -10,6 +10,7 @@ from collections import deque
 import numpy as np
 import pytest
 
+from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import DeviceError, OverloadedError
 from minicpm_runtime.worker.job import Embedding, Job, Steer
 from minicpm_runtime.worker.page_cache import PageCache
@@ -22,22 +23,37 @@ MASK = np.array([0b10], np.uint32)
 
 
 def next_token(context, masked=False):
-    return 1 if masked else zlib.crc32(bytes(context)) % 200
+    """Mostly a copy of what came a little earlier, so that drafts are made, and some of them are wrong."""
+    digest = zlib.crc32(bytes(context))
+    return 1 if masked else context[-9] if len(context) > 9 and digest % 11 else digest % 200
+
+
+def cheap_drafts(sequences, positions, tokens):
+    return 1 + tokens / 50
 
 
 class Machine:
     """Any page that is lost, shared too early or overwritten changes the tokens that follow."""
 
     def __init__(
-        self, pages=4096, window=100_000, chunk=40, depth=3, grows_to=None, cells=0, cells_grow_to=None, reserve=0
+        self,
+        pages=4096,
+        window=100_000,
+        chunk=40,
+        depth=3,
+        grows_to=None,
+        cells=0,
+        cells_grow_to=None,
+        reserve=0,
+        drafts=None,
     ):
         self.cache = PageCache(pages, lambda capacity: capacity <= (grows_to or pages), 256, reserve=reserve)
         self.states = state_cache(cells, lambda capacity: capacity <= (cells_grow_to or cells)) if cells else None
-        self.scheduler = Scheduler(self.cache, window, self.states)
+        self.scheduler = Scheduler(self.cache, window, self.states, drafts)
         self.chunk, self.depth = chunk, depth
         self.cells, self.tables, self.last_chosen, self.remembered = {}, {}, {}, {}
         self.outcomes = deque()
-        self.computed = 0
+        self.computed = self.drafted = self.steps = 0
 
     def submit(self, prompt, max_tokens, steer=lambda reply: None, images=(), **job):
         """An image is a range of the prompt, which the scheduler sees only as zeros and an embedding."""
@@ -59,6 +75,9 @@ class Machine:
 
     def compute(self, step):
         self.computed += step.tokens
+        self.drafted += sum(span.drafted for span in step.spans)
+        self.steps += 1
+        assert len(step.choices) <= SLOTS
         for span in step.spans:
             table = self.tables[span.slot] = self.tables.get(span.slot, [])[: span.known_pages]
             table += span.pages[span.known_pages :]
@@ -70,11 +89,11 @@ class Machine:
         cells = [(cell, position > span.position) for span in step.spans for position, cell in span.cells.items()]
         assert all([cell for cell, _ in cells].count(each) == 1 for each, written in cells if written), "a race"
         outcomes = []
-        for span in (span for span in step.spans if span.choice):
-            context = [self.cells[self.tables[span.slot][at // 16], at % 16] for at in range(span.end)]
-            assert not self.states or self.remembered[span.cells[span.end]] == context
-            self.last_chosen[span.slot] = next_token(context, span.choice.allowed is not None)
-            outcomes.append(Outcome(self.last_chosen[span.slot]))
+        for span, end in [(each, end) for each in step.spans for end in each.chosen_positions]:
+            context = [self.cells[self.tables[span.slot][at // 16], at % 16] for at in range(end)]
+            assert not self.states or self.remembered[span.cells[end]] == context
+            outcomes.append(Outcome(next_token(context, span.choice.allowed is not None)))
+            self.last_chosen[span.slot] = None if span.drafted else outcomes[-1].token  # several choices race for it
         return outcomes
 
     def token_at(self, span, position):
@@ -131,15 +150,16 @@ def alone(prompt, max_tokens, steer):
 
 
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.parametrize("recurrent", [False, True])
-def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(recurrent, seed):
+@pytest.mark.parametrize("kind", ["plain", "drafting", "recurrent"])
+def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(kind, seed):
     dice = random.Random(seed)
     machine = Machine(
         pages=dice.choice([14, 30, 300]),
         chunk=dice.choice([8, 40, 128]),
         depth=dice.choice([1, 3]),
-        cells=recurrent * dice.choice([8, 20, 165]),
+        cells=(kind == "recurrent") * dice.choice([8, 20, 165]),
         cells_grow_to=dice.choice([16, None]),
+        drafts=None if kind == "plain" else cheap_drafts,
     )
     histories = [list(dice.randbytes(dice.randrange(1, 70))) for _ in range(3)]
     prompts = {}
@@ -163,6 +183,35 @@ def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(recurrent, seed
         expected = alone(prompt, job.max_tokens, job.listener.steer)
         assert job.listener.tokens == expected[: len(job.listener.tokens) if ending == "cancelled" else None]
     assert any(job.listener.cached for job in prompts)
+    assert seed % 2 or bool(machine.drafted) == (kind == "drafting")  # a prompt with an image gets none
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_reply_that_ends_on_a_wrong_guess_leaves_no_wrong_page(seed):
+    machine, prompt = Machine(drafts=cheap_drafts), list(random.Random(seed).randbytes(12))
+    for length in range(20, 120, 16):  # each reply ends as it fills a page
+        job = machine.submit(
+            prompt, 500, lambda reply, length=length: Steer(stop=True) if len(reply) == length else None
+        )
+        machine.finish()
+        longer = [*prompt, *job.listener.tokens, 7]
+        assert machine.run(longer, 3).tokens == alone(longer, 3, lambda reply: None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "step_seconds", "drafts"),
+    [
+        ({}, cheap_drafts, True),
+        ({"top_logprobs": 0, "sampling": Sampling(logit_bias={3: 1})}, cheap_drafts, True),
+        ({"sampling": Sampling(presence_penalty=1)}, cheap_drafts, False),
+        ({}, lambda sequences, positions, tokens: tokens, False),
+    ],
+    ids=["plain", "logprobs and bias", "a penalty", "an adapter on which they do not pay"],
+)
+def test_drafts_save_steps_where_they_are_sound_and_pay(settings, step_seconds, drafts):
+    machine = Machine(drafts=step_seconds)
+    machine.run(list(range(20)), 300, **settings)
+    assert machine.steps < 200 if drafts else (machine.steps, machine.drafted) == (300, 0)
 
 
 @pytest.mark.parametrize("length", range(700, 716))

@@ -47,8 +47,7 @@ class Runner:
 
     def prepare(self, step: Step) -> None:
         """Compiles what a step of this shape needs. Before the first launch, several threads may do so at once."""
-        choices = sum(span.choice is not None for span in step.spans)
-        self.model.compile(Extent(step.tokens, len(step.spans), choices, tile(self.workspace, step)[0]))
+        self.model.compile(Extent(step.tokens, len(step.spans), len(step.choices), tile(self.workspace, step)[0]))
 
     def describe(self, step: Step) -> Tiling:
         """Puts the step where the kernels will read it."""
@@ -68,7 +67,7 @@ class Runner:
         return tiling
 
     def launch(self, step: Step) -> None:
-        choices = [span.choice for span in step.spans if span.choice]
+        choices = step.choices
         logprobs = any(choice.top_logprobs is not None for choice in choices)
         self.flight.launch(
             self._plan(Extent(step.tokens, len(step.spans), len(choices), self.describe(step)), logprobs)

@@ -8,7 +8,7 @@ from hashlib import blake2s
 from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Logprobs
-from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, Choice, Outcome, Span, Step
+from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, Choice, Outcome, Step, is_penalised
 
 HEADER = struct.Struct("<5I12x")
 CHOICE = struct.Struct("<2I8sfI5f3I")
@@ -32,8 +32,7 @@ def runs_bytes(tokens: int) -> int:
 
 
 def is_adjusted(sampling: Sampling) -> bool:
-    penalised = sampling.presence_penalty or sampling.frequency_penalty or (sampling.repetition_penalty or 1) != 1
-    return bool(penalised or sampling.logit_bias)
+    return is_penalised(sampling) or bool(sampling.logit_bias)
 
 
 def pack_step(step: Step, serial: int, tile_tokens: int, splits: int, split_keys: int) -> bytearray:
@@ -49,8 +48,13 @@ def pack_step(step: Step, serial: int, tile_tokens: int, splits: int, split_keys
             HALF_ENTRY.pack_into(data, step_bytes(row), token, position, span.slot, span.pages[position // PAGE_TOKENS])
             row += 1
         if span.choice:
-            CHOICE.pack_into(data, HEADER.size + choices * CHOICE.size, row - 1, *_choice_fields(span, span.choice))
-            choices += 1
+            settings = _settings(span.choice)
+            for position in span.chosen_positions:
+                # Keyed by position, so that a seed gives one reply however the steps were batched or drafted.
+                noise_key = blake2s(b"%d %d" % (span.choice.seed, position), digest_size=8).digest()
+                fields = row - 1 - (span.end - position), span.slot, noise_key, *settings
+                CHOICE.pack_into(data, HEADER.size + choices * CHOICE.size, *fields)
+                choices += 1
     HEADER.pack_into(data, 0, serial, row, choices, splits, split_keys)
     return data
 
@@ -68,13 +72,10 @@ def pack_runs(step: Step) -> bytearray:
     return data
 
 
-def _choice_fields(span: Span, choice: Choice) -> tuple[object, ...]:
+def _settings(choice: Choice) -> tuple[object, ...]:
     sampling = choice.sampling
     temperature = sampling.temperature or 0
     return (
-        span.slot,
-        # Keyed by position, so that a seed gives one reply however the steps were batched.
-        blake2s(b"%d %d" % (choice.seed, span.end), digest_size=8).digest(),
         1 / temperature if temperature >= COLDEST else 0,
         min(max(sampling.top_k or 0, 0), 1 << 24),
         1 if sampling.top_p is None else sampling.top_p,

@@ -1,0 +1,132 @@
+"""How often drafts are right, on real weights; and apart from that, what they cost and gain on this adapter.
+
+    python benchmarks/drafts.py record REAL.gguf REPLIES.json    # greedy replies, by llama-server
+    python benchmarks/drafts.py acceptance REPLIES.json
+    python benchmarks/drafts.py speed ANY.gguf REPLIES.json [--contexts 0 8192]
+
+`speed` runs the real engine, but swaps each token that the GPU chooses for the recorded one. So a stand-in does the
+work of its full size, and guesses hold or fail as they would have for the recorded model.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import sys
+import time
+from collections import deque
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.worker.drafts import STEP_SIZES, Drafter
+from minicpm_runtime.worker.step import Choice, Outcome, Span, Step, pages_for
+from support.engines import generate, loaded
+
+SAMPLED = Sampling(temperature=1.0, top_k=40, top_p=0.95)
+FIXED_DRAFT = 7
+
+
+def acceptance(replies):
+    """With no regard to cost: every step drafts seven tokens if there is any match."""
+    print(f"{'':24}{'tokens':>8}{'next guess right':>18}{f'tokens a step with {FIXED_DRAFT} guesses':>30}")
+    for kind, tasks in replies.items():
+        total = right = steps = 0
+        for task in tasks:
+            tokens, reply, next_step = list(task["prompt"]), task["reply"], 0
+            drafter = Drafter(tokens)
+            for index, token in enumerate(reply):
+                guesses = drafter.guesses(0, FIXED_DRAFT) if drafter.chances(0, 1) else []
+                kept = next((n for n, guess in enumerate(guesses) if [guess] != reply[index + n :][:1]), len(guesses))
+                right += kept > 0
+                if index == next_step:
+                    steps, next_step = steps + 1, index + kept + 1
+                tokens.append(token)
+            total += len(reply)
+        print(f"{kind:24}{total:8,}{right / total:18.0%}{total / steps:30.2f}")
+
+
+def step_milliseconds(runner, context, tokens, runs):
+    """From launch to results, with nothing else in flight."""
+    pages = range(pages_for(context + tokens))
+    runner.grow_cache(len(pages))
+    times = []
+    for run in range(runs + 2):
+        span = Span(0, context, [0] * tokens, pages, len(pages) * bool(run), Choice(SAMPLED, 0), drafted=tokens - 1)
+        started = time.perf_counter()
+        runner.launch(Step([span]))
+        runner.collect()
+        times.append(time.perf_counter() - started)
+    return 1000 * statistics.median(times[2:])
+
+
+class Replay:
+    """Stands between the engine and its runner."""
+
+    def __init__(self, engine):
+        self._engine, self._launch, self._collect = engine, engine.runner.launch, engine.runner.collect
+        engine.runner.launch, engine.runner.collect = self.launch, self.collect
+        self._positions = deque()
+
+    def launch(self, step):
+        self._positions.append([position for span in step.spans for position in span.chosen_positions])
+        self._launch(step)
+
+    def collect(self):
+        self._collect()
+        return [Outcome(self._tokens[position]) for position in self._positions.popleft()]
+
+    def speed(self, tasks, context):
+        """Tokens a second after the first of each reply."""
+        count = seconds = 0
+        for task in tasks:
+            prompt, times = random.Random(0).choices(range(1000), k=context) + task["prompt"], []
+            self._tokens = prompt + task["reply"]
+            note_time = lambda _, times=times: times.append(time.perf_counter())  # noqa: E731
+            reply = generate(self._engine, prompt, len(task["reply"]), note_time, sampling=SAMPLED)
+            assert reply.tokens == task["reply"]
+            count, seconds = count + len(times) - 1, seconds + times[-1] - times[0]
+        return count / seconds
+
+
+def speed(model, replies, contexts, runs):
+    speeds = {}
+    for drafts in (False, True):
+        with loaded(model, checked_shaders=False, drafts=drafts) as engine:
+            replay = Replay(engine)
+            for context in contexts:
+                replay.speed(next(iter(replies.values()))[:1], context)  # kernels compile, and steps are timed
+                for kind, tasks in replies.items():
+                    speeds.setdefault((kind, context), []).append(replay.speed(tasks, context))
+            if drafts:
+                print(f"{engine.adapter.name}: ms for a step of {', '.join(map(str, (1, *STEP_SIZES)))} tokens")
+                for context in contexts:
+                    times = [step_milliseconds(engine.runner, context + 128, size, runs) for size in (1, *STEP_SIZES)]
+                    print(f"after {context + 128:<8,}" + "".join(f"{each:8.2f}" for each in times))
+    print(f"\n{'tokens a second':24}{'context':>8}{'plain':>10}{'drafts':>10}")
+    for (kind, context), (plain, drafted) in speeds.items():
+        print(f"{kind:24}{context:8,}{plain:10,.1f}{drafted:10,.1f}{drafted / plain:8.2f}x")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=["record", "acceptance", "speed"])
+    parser.add_argument("model", type=Path, nargs="?")
+    parser.add_argument("replies", type=Path)
+    parser.add_argument("--contexts", type=int, nargs="+", default=[0, 8192], help="random tokens before each prompt")
+    parser.add_argument("--runs", type=int, default=15, help="of each timed step")
+    options = parser.parse_args()
+    if options.command == "record":
+        from draft_tasks import record
+
+        options.replies.write_text(json.dumps(asyncio.run(record(options.model))))
+    elif options.command == "acceptance":
+        acceptance(json.loads(options.replies.read_text()))
+    else:
+        speed(options.model, json.loads(options.replies.read_text()), options.contexts, options.runs)
+
+
+if __name__ == "__main__":
+    main()
