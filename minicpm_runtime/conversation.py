@@ -6,6 +6,7 @@ from msgspec import Struct
 
 JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
+MediaKind = Literal["image", "document", "video", "audio"]
 FRAME_LIST = "data:video/jpeg;base64,"  # starts a video that is images with commas between, as vLLM takes them
 
 
@@ -19,7 +20,7 @@ class Reasoning(Struct, tag=True):
 
 
 class Media(Struct, tag=True):
-    kind: Literal["image", "document", "video", "audio"]
+    kind: MediaKind
     url: str  # a data: URL when the bytes came with the request
     detail: str | None = None
     filename: str | None = None
@@ -56,6 +57,7 @@ class Tool(Struct):
     strict: bool | None = None
     grammar: JsonObject | None = None  # a freeform tool's "syntax" and "definition"
     eager: bool = False  # the caller takes arguments as they are written, and copes with a call that is cut short
+    deferred: bool = False  # a message defines it where it is needed, so the start of a local prompt need not change
 
 
 class NamedTool(Struct):

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal
 
-from minicpm_runtime.conversation import Media, Message, Part, Text
+from minicpm_runtime.conversation import Media, MediaKind, Message, Part, Text
 from minicpm_runtime.errors import InvalidRequestError
 
 BILLING_HEADER = "x-anthropic-billing-header:"
@@ -62,7 +61,7 @@ def split_data_url(url: str) -> tuple[str, str]:
 
 
 def openai_media(
-    kind: Literal["image", "document"], url: str | None, file_id: str | None, detail: str | None, filename: str | None
+    kind: MediaKind, url: str | None, file_id: str | None, detail: str | None = None, filename: str | None = None
 ) -> Media:
     return Media(kind, url or f"{OPENAI_FILE}{file_id}", detail, filename)
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections import deque
+from collections import Counter
 from functools import cached_property
 
 import msgspec
@@ -14,6 +14,7 @@ from minicpm_runtime.gateway.protocols.parsing import FIELDS
 MAX_NAME_CHARS = 64
 LEGAL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 ID_FIELD = re.compile(rb'("(?:id|call_id)": ?)("(?:[^"\\]|\\.)*")')
+RESPONSES_FRAME = re.compile(rb'"type": ?"response\.([\w.]+)"')
 NO_PARAMETERS: JsonObject = {"type": "object", "properties": {}}
 
 
@@ -67,33 +68,35 @@ class CallIds:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._unwritten: dict[bytes, deque[str]] = {}  # both by the upstream's id, as JSON
-        self._latest: dict[bytes, str] = {}
-        self._renamed = False
+        self._given: dict[bytes, list[str]] = {}  # by the upstream's id as JSON, which several calls may share
+        self._mentions: Counter[tuple[bytes, bytes]] = Counter()
 
     @cached_property
     def _taken(self) -> set[str]:
         return {part.id for message in self._request.messages for part in message.parts if isinstance(part, ToolCall)}
 
     def claim(self, wanted: str) -> str:
-        call_id = wanted
-        if wanted in self._taken or not LEGAL_ID.fullmatch(wanted):
-            call_id = f"call_{os.urandom(12).hex()}"
-            self._renamed = True
+        usable = wanted not in self._taken and LEGAL_ID.fullmatch(wanted)
+        call_id = wanted if usable else f"call_{os.urandom(12).hex()}"
         self._taken.add(call_id)
-        quoted = msgspec.json.encode(wanted)
-        self._unwritten.setdefault(quoted, deque()).append(call_id)
-        self._latest[quoted] = call_id
+        self._given.setdefault(msgspec.json.encode(wanted), []).append(call_id)
         return call_id
 
     def rewrite(self, data: bytes) -> bytes:
         """Makes the same changes in the upstream's own bytes. Call it on each piece, once that piece is read."""
-        if self._renamed:
-            data = ID_FIELD.sub(self._substitute, data)
-        self._unwritten.clear()
-        return data
+        if not any(wanted in data for wanted in self._given):
+            return data
+        return b"".join(map(self._rewrite_line, data.splitlines(keepends=True)))
 
-    def _substitute(self, field: re.Match[bytes]) -> bytes:
-        queue = self._unwritten.get(field[2])
-        call_id = queue.popleft() if queue else self._latest.get(field[2])
-        return field[1] + msgspec.json.encode(call_id) if call_id else field[0]
+    def _rewrite_line(self, line: bytes) -> bytes:
+        """Responses goes through its calls three times, each in its own kind of frame: added, done and completed."""
+        kind = RESPONSES_FRAME.search(line)
+
+        def substitute(field: re.Match[bytes]) -> bytes:
+            if not (given := self._given.get(field[2])):
+                return field[0]
+            place = kind[1] if kind else b"", field[0]
+            self._mentions[place] += 1
+            return field[1] + msgspec.json.encode(given[min(self._mentions[place], len(given)) - 1])
+
+        return ID_FIELD.sub(substitute, line)

@@ -51,7 +51,8 @@ class Toolbox:
 
     def definitions(self) -> list[JsonObject]:
         """In the form that transformers gives to chat templates."""
-        return [{"type": "function", "function": _definition(name, tool)} for name, tool in self.tools.items()]
+        listed = [_definition(name, tool) for name, tool in self.tools.items() if not tool.deferred]
+        return [{"type": "function", "function": definition} for definition in listed]
 
     def to_tool_call(self, call: Call) -> ToolCall:
         tool = self.tools[call.name]

@@ -1,12 +1,10 @@
 """A Messages request to the neutral conversation."""
 
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Struct
 
 from minicpm_runtime.conversation import (
-    JsonObject,
     Media,
     Message,
     NamedTool,
@@ -24,122 +22,8 @@ from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.gateway.protocols import signatures
 from minicpm_runtime.gateway.protocols.codec import Decoded
 from minicpm_runtime.gateway.protocols.content import ANTHROPIC_FILE, arrange, data_url, thinks_at
-from minicpm_runtime.gateway.protocols.parsing import (
-    FIELDS,
-    Count,
-    NonNegative,
-    Positive,
-    Probability,
-    limit_nesting,
-    parse,
-    require,
-    unread_fields,
-)
-
-BLOCK_FIELDS = {
-    "text": ("text",),
-    "image": ("source",),
-    "document": ("source",),
-    "video": ("source",),
-    "thinking": ("thinking",),
-    "redacted_thinking": ("data",),
-    "tool_use": ("id", "name", "input"),
-    "tool_result": ("tool_use_id",),
-}
-SOURCE_FIELDS = {"base64": ("media_type", "data"), "text": ("data",), "url": ("url",), "file": ("file_id",)}
-
-
-class Source(Struct):
-    type: str
-    media_type: str | None = None
-    data: str | None = None
-    url: str | None = None
-    file_id: str | None = None
-    content: "str | list[Block] | None" = None
-
-    def __post_init__(self) -> None:
-        require(self, SOURCE_FIELDS.get(self.type, ("content",)))
-
-
-class Block(Struct):
-    """Every kind in one, so that a kind we have never seen still decodes."""
-
-    type: str
-    text: str | None = None
-    source: Source | str | None = None
-    title: str | None = None
-    thinking: str | None = None
-    signature: str | None = None
-    data: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: JsonObject | None = None
-    tool_use_id: str | None = None
-    content: "str | list[Block] | JsonObject | None" = None
-    is_error: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.text is None:
-            require(self, BLOCK_FIELDS.get(self.type, ()))
-
-
-class Turn(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
-
-
-class WireTool(Struct):
-    type: str | None = None
-    name: str | None = None
-    description: str | None = None
-    input_schema: JsonObject | None = None
-    strict: bool | None = None
-    eager_input_streaming: bool | None = None
-
-    def __post_init__(self) -> None:
-        if self.name is None and self.type in (None, "custom"):
-            require(self, ("name",))
-
-
-class ToolChoice(Struct):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
-
-    def __post_init__(self) -> None:
-        require(self, ("name",) if self.type == "tool" else ())
-
-
-class Thinking(Struct):
-    type: str
-    budget_tokens: Count | None = None
-
-
-class Format(Struct):
-    schema: JsonObject
-
-
-class OutputConfig(Struct):
-    effort: str | None = None
-    format: Format | None = None
-
-
-class Body(Struct):
-    model: str
-    messages: Annotated[list[Turn], Meta(min_length=1)]
-    system: str | list[Block] | None = None
-    max_tokens: Positive | None = None
-    tools: list[WireTool] | None = None
-    tool_choice: ToolChoice | None = None
-    stop_sequences: list[str] | None = None
-    stream: bool | None = None
-    temperature: NonNegative | None = None
-    top_k: Count | None = None
-    top_p: Probability | None = None
-    thinking: Thinking | None = None
-    output_config: OutputConfig | None = None
-    output_format: Format | None = None  # the beta's name for output_config.format
-
+from minicpm_runtime.gateway.protocols.messages.body import Block, Body, OutputConfig, Source, Turn, WireTool
+from minicpm_runtime.gateway.protocols.parsing import FIELDS, limit_nesting, parse, unread_fields
 
 BODY = msgspec.json.Decoder(Body)
 KNOWN = frozenset(Body.__struct_fields__)
@@ -149,15 +33,12 @@ NO_CONFIG = OutputConfig()
 def decode_request(data: bytes) -> Decoded:
     body, fields = parse(BODY, data), parse(FIELDS, data)
     dropped = unread_fields(fields, KNOWN)
-    messages = [Message("system", [*_content(body.system, dropped)])] if body.system else []
-    inputs: list[Any] = []
-    for turn in body.messages:
-        _add_turn(messages, turn, inputs, dropped)
-    limit_nesting(inputs, "messages")
+    history = _History(body, dropped)
     config = body.output_config or NO_CONFIG
     request = Request(
         body.model,
-        arrange(messages, "messages"),
+        arrange(history.messages, "messages"),
+        list(history.tools.values()),
         max_tokens=body.max_tokens,
         stop=body.stop_sequences or [],
         sampling=Sampling(temperature=body.temperature, top_k=body.top_k, top_p=body.top_p),
@@ -170,74 +51,120 @@ def decode_request(data: bytes) -> Decoded:
     if output := config.format or body.output_format:
         limit_nesting([output.schema], "output_config.format")
         request.output_format = OutputFormat(output.schema)
-    _set_tools(request, body, dropped)
-    return Decoded(request, fields, dropped)
-
-
-def _set_tools(request: Request, body: Body, dropped: list[str]) -> None:
-    for tool in body.tools or ():
-        if tool.name is not None and tool.type in (None, "custom"):
-            description, eager = tool.description or "", bool(tool.eager_input_streaming)
-            request.tools.append(Tool(tool.name, description, tool.input_schema, strict=tool.strict, eager=eager))
-        else:
-            dropped.append(f"tools.{tool.type}")
-    limit_nesting([tool.parameters for tool in request.tools], "tools")
     if choice := body.tool_choice:
         request.parallel_tool_calls = not choice.disable_parallel_tool_use
         if choice.type == "tool":
             request.tool_choice = NamedTool(choice.name or "")
         else:
             request.tool_choice = "required" if choice.type == "any" else choice.type
+    return Decoded(request, fields, dropped)
 
 
-def _add_turn(messages: list[Message], turn: Turn, inputs: list[Any], dropped: list[str]) -> None:
-    if isinstance(turn.content, str):
-        messages.append(Message(turn.role, [Text(turn.content)] if turn.content else []))
-        return
-    parts: list[Part] = []
-    before = len(messages)
-    for block in turn.content:
-        kind = block.type
-        if kind == "tool_result":
-            if isinstance(block.content, dict):
-                raise InvalidRequestError("messages: a tool_result's content must be text or a list", "messages")
-            result = ToolResult(block.tool_use_id or "", _content(block.content, dropped), bool(block.is_error))
-            messages.append(Message("tool", [result]))
-        elif kind == "tool_use":
-            inputs.append(block.input)
-            parts.append(ToolCall(block.id or "", block.name or "", msgspec.json.encode(block.input).decode()))
-        elif kind == "thinking":
-            parts.append(Reasoning(block.thinking or "", signatures.from_wire(block.signature, signatures.ANTHROPIC)))
-        elif kind == "redacted_thinking":
-            parts.append(Reasoning("", signatures.from_wire(block.data, signatures.ANTHROPIC_REDACTED)))
-        else:
-            parts += _block(block, dropped)
-    if parts or len(messages) == before:
-        messages.append(Message(turn.role, parts))
+class _History:
+    """The messages and the tools together, since a message can bring in a tool."""
 
+    def __init__(self, body: Body, dropped: list[str]) -> None:
+        self.messages: list[Message] = []
+        self.tools: dict[str, Tool] = {}
+        self._dropped = dropped
+        self._inputs: list[Any] = []
+        self._unseen: dict[str, Tool] = {}
+        # The search that Anthropic itself runs is left out, so nothing would bring in a deferred tool.
+        hosted_search = any(tool.type and tool.type.startswith("tool_search") for tool in body.tools or ())
+        for tool in body.tools or ():
+            self._add_tool(tool, deferred=bool(tool.defer_loading) and not hosted_search)
+        limit_nesting([tool.parameters for tool in self.tools.values()], "tools")
+        if body.system:
+            self.messages.append(Message("system", [*self._content(body.system)]))
+        for turn in body.messages:
+            self._add_turn(turn)
+        limit_nesting(self._inputs, "messages")
 
-def _content(content: str | list[Block] | None, dropped: list[str]) -> list[Text | Media]:
-    if isinstance(content, str):
-        return [Text(content)] if content else []
-    return [part for block in content or () for part in _block(block, dropped)]
+    def _add_tool(self, given: WireTool, deferred: bool) -> None:
+        if given.name is None or given.type not in (None, "custom"):
+            self._dropped.append(f"tools.{given.type}")
+            return
+        if given.input_examples:
+            self._dropped.append("tools.input_examples")
+        tool = self.tools[given.name] = Tool(
+            given.name,
+            given.description or "",
+            given.input_schema,
+            strict=given.strict,
+            eager=bool(given.eager_input_streaming),
+            deferred=deferred,
+        )
+        if deferred:
+            self._unseen[tool.name] = tool
 
+    def _add_turn(self, turn: Turn) -> None:
+        messages = self.messages
+        if isinstance(turn.content, str):
+            messages.append(Message(turn.role, [Text(turn.content)] if turn.content else []))
+            return
+        parts: list[Part] = []
+        before = len(messages)
+        for block in turn.content:
+            kind = block.type
+            if kind == "tool_result":
+                if isinstance(block.content, dict):
+                    raise InvalidRequestError("messages: a tool_result's content must be text or a list", "messages")
+                result = ToolResult(block.tool_use_id or "", self._content(block.content), bool(block.is_error))
+                messages.append(Message("tool", [result]))
+            elif kind == "tool_use":
+                self._inputs.append(block.input)
+                parts.append(ToolCall(block.id or "", block.name or "", msgspec.json.encode(block.input).decode()))
+            elif kind == "thinking":
+                seal = signatures.from_wire(block.signature, signatures.ANTHROPIC)
+                parts.append(Reasoning(block.thinking or "", seal))
+            elif kind == "redacted_thinking":
+                parts.append(Reasoning("", signatures.from_wire(block.data, signatures.ANTHROPIC_REDACTED)))
+            else:
+                parts += self._block(block)
+        if parts or len(messages) == before:
+            messages.append(Message(turn.role, parts))
 
-def _block(block: Block, dropped: list[str]) -> list[Text | Media]:
-    if block.type == "text":
-        return [Text(block.text or "")]
-    if block.type == "search_result" and isinstance(block.content, list):
-        return [Text(f"{block.title} ({block.source})"), *_content(block.content, dropped)]
-    source = block.source
-    if block.type not in ("image", "document", "video"):
-        dropped.append(f"content.{block.type}")
+    def _content(self, content: str | list[Block] | None) -> list[Text | Media]:
+        if isinstance(content, str):
+            return [Text(content)] if content else []
+        return [part for block in content or () for part in self._block(block)]
+
+    def _block(self, block: Block) -> list[Text | Media]:
+        match block.type:
+            case "text":
+                return [Text(block.text or "")]
+            case "image" | "document" | "video":
+                return [*self._content(block.context), *self._attachment(block)]
+            case "search_result" if isinstance(block.content, list):
+                return [Text(f"{block.title} ({block.source})"), *self._content(block.content)]
+            case "compaction" if isinstance(block.content, str):
+                return [Text(block.content)]
+            case "tool_reference":
+                return [self._definition(block.tool_name)]
+            case "tool_addition" if block.tool and (given := block.tool.definition):
+                limit_nesting([given.input_schema], "messages")
+                self._add_tool(given, deferred=True)
+                return [self._definition(given.name)]
+            case "tool_addition" if block.tool:
+                return [self._definition(block.tool.name)]
+        self._dropped.append(f"content.{block.type}")
         return []
-    if not isinstance(source, Source):
-        raise InvalidRequestError(f"messages: the source of a {block.type} block must be an object", "messages")
-    if source.type == "base64":
-        url = data_url(source.media_type or "", source.data or "")
-    elif source.type in ("url", "file"):
-        url = source.url or f"{ANTHROPIC_FILE}{source.file_id}"
-    else:
-        return [*_content(block.title, dropped), *_content(source.content or source.data, dropped)]
-    kind: Any = block.type
-    return [Media(kind, url, filename=block.title)]
+
+    def _definition(self, name: str | None) -> Text:
+        """Whole only once, so that references cannot multiply a request's size."""
+        tool = self._unseen.pop(name or "", None)
+        whole = {"description": tool.description, "parameters": tool.parameters} if tool else {}
+        return Text(msgspec.json.encode({"name": name, **whole}).decode())
+
+    def _attachment(self, block: Block) -> list[Text | Media]:
+        source = block.source
+        if not isinstance(source, Source):
+            raise InvalidRequestError(f"messages: the source of a {block.type} block must be an object", "messages")
+        if source.type == "base64":
+            url = data_url(source.media_type or "", source.data or "")
+        elif source.type in ("url", "file"):
+            url = source.url or f"{ANTHROPIC_FILE}{source.file_id}"
+        else:
+            return [*self._content(block.title), *self._content(source.content or source.data)]
+        kind: Any = block.type
+        return [Media(kind, url, filename=block.title)]

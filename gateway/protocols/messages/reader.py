@@ -9,7 +9,7 @@ from minicpm_runtime.conversation import Request
 from minicpm_runtime.events import FinishReason, ReasoningDelta, ReasoningSignature, TextDelta, Usage
 from minicpm_runtime.gateway.protocols import signatures
 from minicpm_runtime.gateway.protocols.failures import read_error
-from minicpm_runtime.gateway.protocols.messages.decode import Block
+from minicpm_runtime.gateway.protocols.messages.body import Block
 from minicpm_runtime.gateway.protocols.reader import Reader
 
 REASONS: dict[str | None, FinishReason] = {

@@ -207,7 +207,11 @@ def _add_items(messages: list[Message], tools: list[WireTool], items: list[Item]
     for item in items:
         kind = item.type
         if kind in TOOL_OUTPUTS and not isinstance(item.output, dict):
-            messages.append(Message("tool", [ToolResult(item.call_id or "", _content(item.output, dropped))]))
+            output = _content(item.output, dropped)
+            if item.call_id is None:
+                messages.append(Message("user", [Text(f"Output of {item.name}:"), *output]))
+            else:
+                messages.append(Message("tool", [ToolResult(item.call_id, output)]))
             turn = None
         elif kind == "message" and item.role != "assistant":
             messages.append(Message("user" if item.role == "user" else "system", [*_content(item.content, dropped)]))
@@ -219,9 +223,9 @@ def _add_items(messages: list[Message], tools: list[WireTool], items: list[Item]
                 turn += _content(item.content, dropped)
             else:
                 turn.append(item.reasoning() if kind == "reasoning" else item.call())
-        elif kind in ("additional_tools", "tool_search_output"):
-            tools += item.tools or ()
-        elif kind in ("compaction", "item_reference"):
+        elif kind in ("additional_tools", "tool_search_output") and isinstance(item.tools, list):
+            tools += item.tools
+        elif kind in ("compaction", "compaction_trigger", "item_reference"):
             refers_back = True
         else:
             dropped.append(f"input.{kind}")
@@ -237,12 +241,14 @@ def _content(content: str | list[Content] | None, dropped: list[str]) -> list[Te
             parts.append(Text(part.text or part.refusal or ""))
         elif part.type == "input_image":
             detail = None if part.detail == "auto" else part.detail
-            parts.append(openai_media("image", part.image_url, part.file_id, detail, None))
+            parts.append(openai_media("image", part.image_url, part.file_id, detail))
         elif part.type == "input_file":
             url = data_url("application/pdf", part.file_data) if part.file_data else part.file_url
             parts.append(openai_media("document", url, part.file_id, None, part.filename))
-        elif part.video_url:
-            parts.append(Media("video", part.video_url))
+        elif part.type == "input_audio":
+            parts.append(openai_media("audio", part.audio_url, part.file_id))
+        elif part.video_url or part.type == "input_video_reference":
+            parts.append(openai_media("video", part.video_url, part.file_id))
         else:
             dropped.append(f"content.{part.type}")
     return parts

@@ -172,11 +172,13 @@ def _content(parts: Sequence[Part]) -> list[JsonObject]:
 
 
 def _media(media: Media) -> JsonObject:
-    if media.kind not in ("image", "document") or media.url.startswith(ANTHROPIC_FILE):
+    if media.kind == "video" or media.url.startswith(ANTHROPIC_FILE):
         raise unsendable(media, "OpenAI Responses")
     stored = {"file_id": media.url.removeprefix(OPENAI_FILE)} if media.url.startswith(OPENAI_FILE) else None
     if media.kind == "image":
         return {"type": "input_image", "detail": media.detail or "auto", **(stored or {"image_url": media.url})}
+    if media.kind == "audio":
+        return {"type": "input_audio", **(stored or {"audio_url": media.url})}
     if media.url.startswith("data:"):
         return {"type": "input_file", "file_data": media.url, "filename": media.filename or "document.pdf"}
     return {"type": "input_file", **(stored or {"file_url": media.url})}

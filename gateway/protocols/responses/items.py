@@ -14,7 +14,7 @@ ITEM_FIELDS = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name", "arguments"),
     "custom_tool_call": ("call_id", "name", "input"),
-    "function_call_output": ("call_id", "output"),
+    "function_call_output": ("output",),
     "custom_tool_call_output": ("call_id", "output"),
     "additional_tools": ("tools",),
     "item_reference": ("id",),
@@ -48,6 +48,7 @@ class Content(Struct, gc=False):
     logprobs: list[WireLogprob] | None = None
     image_url: str | None = None
     video_url: str | None = None
+    audio_url: str | None = None
     detail: str | None = None
     file_id: str | None = None
     file_data: str | None = None
@@ -80,7 +81,7 @@ class Item(Struct, gc=False):
     output: str | list[Content] | JsonObject | None = None
     summary: list[Content] | None = None
     encrypted_content: str | None = None
-    tools: list[WireTool] | None = None
+    tools: list[WireTool] | JsonObject | None = None  # an object belongs to a change of settings
 
     def __post_init__(self) -> None:
         kind = self.type = self.type or ("item_reference" if self.id and not self.role else "message")
@@ -92,6 +93,8 @@ class Item(Struct, gc=False):
         if kind == "function_call_output" and self.call_id and type(self.output) is str:
             return
         require(self, ITEM_FIELDS.get(kind, ()))
+        if kind == "function_call_output" and not self.name:  # with a name, it may answer no call
+            require(self, ("call_id",))
         if kind == "function_call" and isinstance(self.arguments, dict):
             raise ValueError("`arguments` must be a string of JSON")
         if kind == "function_call_output" and isinstance(self.output, dict):
