@@ -1,0 +1,104 @@
+"""Claude Code, Codex CLI and opencode at work. `scripts/test-agents` installs them and runs this with no network."""
+
+import shutil
+import socket
+from pathlib import Path
+
+import aiohttp
+import pytest
+
+from minicpm_runtime.worker.files.standin import write_standin
+from support.agents import AGENTS, EDITED, ENDINGS, SECRET, SETTINGS, PlayedTask
+from support.daemon import Installation
+from support.upstreams import FORMATS, MockUpstream
+
+pytestmark = pytest.mark.slow
+
+TEMPLATE = Path(__file__).parents[3] / "shared" / "models" / "text" / "chat_template-2B.jinja"
+CONFIG = """
+schema_version = 1
+[llm_clients.rater]
+format = "openai_chat"
+base_url = "{rater}/v1"
+trusted = true
+[llm_clients.cloud]
+format = "{protocol}"
+base_url = "{cloud}"
+[targets.small]
+id = "a-small-model"
+llm_client = "rater"
+context_window = 131072
+[targets.strong]
+id = "a-strong-model"
+llm_client = "cloud"
+context_window = 131072
+[routes.plain]
+id = "plain"
+type = "passthrough"
+target = "strong"
+[routes.redacted]
+id = "redacted"
+type = "capability_router"
+policy = "cloud_redacted"
+text_target = "small"
+strong_target = "strong"
+"""
+
+
+@pytest.fixture(params=AGENTS, ids=lambda agent: agent.client)
+def agent(request):
+    if [name for _, name in socket.if_nameindex()] != ["lo"] or not shutil.which(request.param.program):
+        pytest.skip("run scripts/test-agents")
+    return request.param
+
+
+async def do_the_task(agent, protocol, route, folder):
+    """Returns the agent's turns as the cloud got them, and every request that it got."""
+    file = folder / "project" / "settings.ini"
+    file.parent.mkdir()
+    file.write_text(SETTINGS)
+    task, installation = PlayedTask(agent, file), Installation(folder)
+    async with MockUpstream([task]) as cloud, MockUpstream([['{"simple": false, "confidence": 1}']]) as rater:
+        address = cloud.url if protocol == "anthropic_messages" else f"{cloud.url}/v1"
+        (folder / "config.toml").write_text(CONFIG.format(rater=rater.url, cloud=address, protocol=protocol))
+        with installation.start("--config", "config.toml", model=None) as daemon:
+            printed = await agent.run(installation, route, file.parent)
+            activity = daemon.get("/v1/activity")[1]["requests"]
+    assert [output.splitlines()[-1] for output in printed] == ENDINGS
+    assert file.read_text() == EDITED
+    assert {request["outcome"] for request in activity} == {"ok"}  # an agent hides some refusals by trying again
+    return task.turns, cloud.received
+
+
+@pytest.mark.parametrize("route", ["plain", "redacted"])
+@pytest.mark.parametrize("protocol", FORMATS)
+async def test_an_agent_reads_and_edits_a_file(agent, protocol, route, tmp_path):
+    turns, received = await do_the_task(agent, protocol, route, tmp_path)
+    assert len(turns) == 5
+    assert (SECRET in repr(received)) == (route == "plain")
+
+
+@pytest.fixture(scope="module")
+def standin(tmp_path_factory):
+    if not TEMPLATE.exists():
+        pytest.skip("MiniCPM5's chat template is absent")
+    path = tmp_path_factory.mktemp("standin") / "model.gguf"
+    write_standin("minicpm5-2b@q4_k_m", path, layers=1, template=TEMPLATE.read_text("utf-8"))
+    return path
+
+
+async def test_later_turns_come_from_the_cache(agent, standin, tmp_path):
+    """The requests are recorded in the agent's own protocol, which the gateway passes through."""
+    turns, _ = await do_the_task(agent, agent.protocol, "plain", tmp_path)
+    limit = "max_output_tokens" if agent.protocol == "openai_responses" else "max_tokens"
+    with Installation(tmp_path).with_model(path=standin).start() as daemon:
+        headers, unlimited = {"x-api-key": daemon.key}, aiohttp.ClientTimeout()
+        async with aiohttp.ClientSession(daemon.url, headers=headers, timeout=unlimited, raise_for_status=True) as http:
+            for body in turns:
+                async with http.post(agent.path, json=body | {"model": "tiny", limit: 1}) as reply:
+                    await reply.read()
+        usages = [request["usage"] for request in daemon.get("/v1/activity")[1]["requests"]]
+    counts = [(usage["cached_tokens"], usage["prompt_tokens"]) for usage in usages]
+    print(agent.client, *(f"{cached}/{whole}" for cached, whole in counts))
+    assert len(counts) == len(turns)
+    assert all(cached >= 0.95 * whole for cached, whole in counts[1:])
