@@ -1,4 +1,4 @@
-"""From `minicpm-runtime start` to the first token, and what the daemon then costs while idle."""
+"""From `minicpm-runtime start` to the first token, step by step, and what the daemon then costs while idle."""
 
 import argparse
 import http.client
@@ -9,7 +9,9 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import closing
+from datetime import datetime
 from urllib.parse import urlsplit
 
 import psutil
@@ -24,44 +26,65 @@ def first_token(url: str, key: str, model: str) -> None:
 
 
 def report_idle(supervisor: psutil.Process, seconds: float) -> None:
-    def used() -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in family)
-
-    family = [supervisor, *supervisor.children(recursive=True)]
-    time.sleep(2)
-    before = used()
+    children = {child.cmdline()[-1].split(".")[1]: child for child in supervisor.children()}
+    family = {"supervisor": supervisor, **children}
+    time.sleep(5)
+    before = {name: sum(process.cpu_times()[:2]) for name, process in family.items()}
     time.sleep(seconds)
-    sizes = " + ".join(f"{process.memory_info().rss / 1e6:.0f}" for process in family)
-    print(f"idle: {100 * (used() - before) / seconds:.2f}% of a core over {seconds:g} s; {sizes} MB resident")
+    print(f"idle for {seconds:g} s:")
+    for name, process in family.items():
+        share = 100 * (sum(process.cpu_times()[:2]) - before[name]) / seconds
+        files = sum(mapped.rss for mapped in process.memory_maps() if mapped.path.startswith("/"))
+        resident = f"{process.memory_info().rss / 1e6:.0f} MB resident, {files / 1e6:.0f} of them mapped files"
+        print(f"  {name}: {share:.2f}% of a core; {resident}", flush=True)
 
 
-def run(model: str, idle_seconds: float) -> float:
+def logged_moments(log: str) -> dict[str, float]:
+    moments = {}
+    for entry in (json.loads(line) for line in log.splitlines() if line.startswith("{")):
+        if entry["level"] == "debug":
+            moments.setdefault(
+                f"{entry['process']}: {entry['event']}", datetime.fromisoformat(entry["timestamp"]).timestamp()
+            )
+    return moments
+
+
+def run(model: str, idle_seconds: float = 0) -> dict[str, float]:
+    """The seconds from the command to each step."""
     key = secrets.token_urlsafe()
     command = [sys.executable, "-m", "minicpm_runtime.runtime.cli", "start", "--model", model, "--port", "0"]
-    settings = {"MINICPM_RUNTIME_API_KEY": key, "MINICPM_RUNTIME_LOG": "error"}
+    settings = {"MINICPM_RUNTIME_API_KEY": key, "MINICPM_RUNTIME_LOG": "debug"}
     environment = {"MINICPM_RUNTIME_BACKEND": "webgpu", **os.environ, **settings}
-    started = time.perf_counter()
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as daemon:
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start would compile every module again
+    started = time.time()
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as daemon:
         try:
             assert daemon.stdout
-            greeting = daemon.stdout.readline() or sys.exit("the daemon did not start")
-            serving = time.perf_counter() - started
+            greeting = daemon.stdout.readline() or sys.exit(daemon.communicate()[1])
+            moments = {"serving": time.time()}
             first_token(greeting.split()[-1], key, model)
-            answered = time.perf_counter() - started
-            print(f"serving after {serving:.2f} s, first token after {answered:.2f} s", flush=True)
+            moments["first token"] = time.time()
             if idle_seconds:
                 report_idle(psutil.Process(daemon.pid), idle_seconds)
         finally:
             daemon.terminate()
-            daemon.communicate()
-    return answered
+        moments |= logged_moments(daemon.communicate()[1])
+    return {step: moment - started for step, moment in moments.items()}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--runs", type=int, default=5, help="after one that fills the system's caches")
-    parser.add_argument("--idle-seconds", type=float, default=20)
+    parser.add_argument("--idle-seconds", type=float, default=60, help="measured in the last run")
     arguments = parser.parse_args()
-    run(arguments.model, arguments.idle_seconds)
-    print(f"median to first token: {statistics.median(run(arguments.model, 0) for _ in range(arguments.runs)):.2f} s")
+    run(arguments.model)
+    seconds = defaultdict(list)
+    for left in reversed(range(arguments.runs)):
+        for step, elapsed in run(arguments.model, 0 if left else arguments.idle_seconds).items():
+            seconds[step].append(elapsed)
+    print("seconds from the command: median (least to most)")
+    for step, runs in sorted(seconds.items(), key=lambda item: statistics.median(item[1])):
+        print(f"  {statistics.median(runs):.2f} ({min(runs):.2f} to {max(runs):.2f})  {step}")

@@ -22,7 +22,12 @@ def commands() -> None:
 
 def main() -> None:
     try:
-        commands(prog_name="minicpm-runtime")
+        commands(prog_name="minicpm-runtime", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)  # as a shell reports Ctrl-C
     except (MiniCPMError, OSError) as error:
         sys.exit(f"error: {error}")
 

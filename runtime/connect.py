@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import shlex
 import ssl
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from urllib.parse import urlsplit
 
 from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.runtime.home import KEY_VARIABLE, api_key, home
+from minicpm_runtime.runtime.home import KEY_VARIABLE, api_key, key_expression
 from minicpm_runtime.runtime.instance import Record, running_daemon
 
 LONGEST_REPLY = 32_000
@@ -28,12 +27,6 @@ class Connection:
     def reply_tokens(self) -> int:
         """Clients set this much of the window aside."""
         return min(LONGEST_REPLY, self.window // 4) if self.window else LONGEST_REPLY
-
-
-def key_expression() -> str:
-    if os.environ.get(KEY_VARIABLE, "").strip():
-        return f"${KEY_VARIABLE}"
-    return f"$(cat {shlex.quote(str(home() / 'key'))})"
 
 
 def assignments(key_variable: str, **variables: object) -> list[str]:

@@ -11,20 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-import structlog
-
 from minicpm_runtime.errors import ConfigError, MiniCPMError
 from minicpm_runtime.runtime import systemd
-from minicpm_runtime.runtime.connect import key_expression
-from minicpm_runtime.runtime.home import api_key
+from minicpm_runtime.runtime.home import api_key, key_expression
 from minicpm_runtime.runtime.instance import Record, claim
 from minicpm_runtime.runtime.listening import Listening
+from minicpm_runtime.runtime.logs import log
 from minicpm_runtime.runtime.plan import Plan, Wishes, make_plan, obtain_models
 from minicpm_runtime.runtime.specs import GatewaySpec
 from minicpm_runtime.runtime.store import Store
 from minicpm_runtime.runtime.supervisor import Supervisor
-
-log = structlog.get_logger()
 
 
 def dry_run(wishes: Wishes, listening: Listening) -> None:
@@ -38,11 +34,12 @@ def dry_run(wishes: Wishes, listening: Listening) -> None:
     print(f"server OK: {', '.join(sorted(plan.config.routes))}")
 
 
-def run(wishes: Wishes, listening: Listening, routing_log: Path | None, hang_seconds: float | None) -> None:
+def run(
+    runner: asyncio.Runner, wishes: Wishes, listening: Listening, routing_log: Path | None, hang_seconds: float | None
+) -> None:
     """Every quick check comes before the download, which may take an hour."""
     plan = make_plan(wishes)
     listening.tls()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with claim():
         listening = listening.checked()
         spec = plan.gateway_spec(listening, api_key(), routing_log)
@@ -51,7 +48,7 @@ def run(wishes: Wishes, listening: Listening, routing_log: Path | None, hang_sec
         if not (listening.tls_cert or listening.loopback):
             log.warning(f"the key and prompts will reach {listening.host} unencrypted; add --tls-cert and --tls-key")
         obtain_models(plan)
-        asyncio.run(Daemon(wishes, plan, spec, record).serve(hang_seconds))
+        runner.run(Daemon(wishes, plan, spec, record).serve(hang_seconds))
 
 
 class Daemon:

@@ -1,6 +1,10 @@
 """`start`, `status` and `stop`."""
 
+import re
+import signal
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from click import IntRange, command, option
@@ -54,25 +58,31 @@ def start(
     environment_file: Path | None,
 ) -> None:
     """Serve models and routes over HTTP, in the foreground."""
-    from minicpm_runtime.runtime.logs import configure_logs  # first, since it makes structlog lighter
+    from minicpm_runtime.runtime.child import head_start
 
-    # isort: split
-    from minicpm_runtime.runtime import daemon
-    from minicpm_runtime.runtime.listening import Listening
-    from minicpm_runtime.runtime.plan import Wishes
-    from minicpm_runtime.runtime.service import restore_environment
-
-    if environment_file:
-        restore_environment(environment_file)
-    configure_logs("supervisor")
-    wishes = Wishes(config, model, vision_model, list(adapter), gpu_memory_mb, max_context)
-    cert, key = (str(path.absolute()) if path else None for path in (tls_cert, tls_key))
-    listening = Listening(host, port, backlog, cert, key, seconds("--shutdown-timeout", shutdown_timeout))
+    shutdown_seconds = seconds("--shutdown-timeout", shutdown_timeout)
     hang_seconds = seconds("--hang-timeout", hang_timeout, least=2) if hang_timeout else None
-    if dry_run:
-        daemon.dry_run(wishes, listening)
-    else:
-        daemon.run(wishes, listening, routing_log_file, hang_seconds)
+    if environment_file:
+        from minicpm_runtime.runtime.service import restore_environment
+
+        restore_environment(environment_file)
+    surely_needed = [] if dry_run else ["gateway", "worker"] if model or not config else ["gateway"]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    told_to_stop = suppress() if dry_run else suppress(KeyboardInterrupt)
+    with told_to_stop, head_start(surely_needed) as runner:
+        from minicpm_runtime.runtime import daemon
+        from minicpm_runtime.runtime.listening import Listening
+        from minicpm_runtime.runtime.logs import configure_logs
+        from minicpm_runtime.runtime.plan import Wishes
+
+        configure_logs("supervisor")
+        wishes = Wishes(config, model, vision_model, list(adapter), gpu_memory_mb, max_context)
+        cert, key = (str(path.absolute()) if path else None for path in (tls_cert, tls_key))
+        listening = Listening(host, port, backlog, cert, key, shutdown_seconds)
+        if dry_run:
+            daemon.dry_run(wishes, listening)
+        else:
+            daemon.run(runner, wishes, listening, routing_log_file, hang_seconds)
 
 
 @command
@@ -94,9 +104,6 @@ def status(as_json: bool) -> None:
 @command
 def stop() -> None:
     """Stop the running daemon, once its requests in flight have ended."""
-    import time
-    from contextlib import suppress
-
     import psutil
 
     from minicpm_runtime.runtime.instance import running_daemon
@@ -114,8 +121,6 @@ def stop() -> None:
 
 def seconds(flag: str, duration: str, least: float = 0) -> float:
     """Reads "30", "500ms", "45s" or "1m 30s"."""
-    import re
-
     units = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
     part = r"(\d{1,9}(?:\.\d{1,9})?)(?: *(ms|s|m|h) *|$)"
     if not re.fullmatch(f"(?:{part})+", duration.strip()):

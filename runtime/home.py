@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shlex
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,13 @@ def api_key() -> str:
         if path.stat().st_mode & 0o077:
             path.chmod(0o600)
         return _checked(_stored_key(path), str(path))
+
+
+def key_expression() -> str:
+    """Shell text that reads the key when it is run."""
+    if os.environ.get(KEY_VARIABLE, "").strip():
+        return f"${KEY_VARIABLE}"
+    return f"$(cat {shlex.quote(str(home() / 'key'))})"
 
 
 def write_atomically(path: Path, data: bytes) -> None:

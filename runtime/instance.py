@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Literal
 
 import msgspec
-import structlog
 from filelock import FileLock, Timeout
 
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.runtime.home import home
+from minicpm_runtime.runtime.logs import log
 from minicpm_runtime.wire import ProcessStatus
 
 LOCK_NAME, RECORD_NAME = "daemon.lock", "daemon.json"
@@ -48,7 +48,7 @@ class Record(msgspec.Struct):
             draft.write_bytes(msgspec.json.encode(self))
             draft.replace(home() / RECORD_NAME)
         except OSError as error:  # a full disk is no reason to stop serving
-            structlog.get_logger().warning("`status` will be out of date", cause=str(error))
+            log.warning("`status` will be out of date", cause=str(error))
 
 
 @contextmanager

@@ -6,16 +6,17 @@ import sys
 
 from minicpm_runtime.errors import ConfigError
 
-# structlog loads rich where it can, for tracebacks that we do not use: 6 MB and 50 ms in each process that logs.
-if hiding_rich := "rich" not in sys.modules:
-    sys.modules["rich"] = None  # type: ignore[assignment]
-import structlog
-from structlog.typing import Processor
+# structlog loads these where it can, for features that we do not use: 9 MB and 70 ms in each process that logs.
+_hidden = dict.fromkeys({"rich", "greenlet"} - sys.modules.keys())
+sys.modules.update(_hidden)  # type: ignore[arg-type]
+import structlog  # noqa: E402
 
-if hiding_rich:
-    del sys.modules["rich"]
+for _name in _hidden:
+    del sys.modules[_name]
 
 LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
+
+log = structlog.get_logger()
 
 
 def configure_logs(process: str) -> None:
@@ -24,12 +25,12 @@ def configure_logs(process: str) -> None:
         raise ConfigError(f"MINICPM_RUNTIME_LOG is {level!r}; use one of {', '.join(LEVELS)}")
     terminal = sys.stderr.isatty()
     # Tracebacks are plain text: the richer kinds print local variables, and so keys and prompts.
-    renderer: Processor = (
+    renderer: structlog.typing.Processor = (
         structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
         if terminal
         else structlog.processors.JSONRenderer()
     )
-    stamps: list[Processor] = [
+    stamps: list[structlog.typing.Processor] = [
         lambda _logger, _method, entry: {"process": process, **entry},
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper("%H:%M:%S" if terminal else "iso", utc=not terminal),
@@ -44,4 +45,4 @@ def configure_logs(process: str) -> None:
     handler = logging.StreamHandler()  # which carries on when the disk is full or the reader has gone
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=stamps))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)  # for libraries
-    logging.getLogger("minicpm_runtime").setLevel(logging.DEBUG)
+    logging.getLogger("minicpm_runtime").setLevel(LEVELS[level.lower()])

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 from pathlib import Path
 
-import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -12,6 +11,7 @@ from minicpm_runtime.gateway.config import Config, parse_config, read_config
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
 from minicpm_runtime.runtime.child import spawn
 from minicpm_runtime.runtime.listening import Listening
+from minicpm_runtime.runtime.logs import log
 from minicpm_runtime.runtime.placement import place
 from minicpm_runtime.runtime.progress import terminal_progress
 from minicpm_runtime.runtime.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
@@ -72,6 +72,7 @@ def make_plan(wishes: Wishes) -> Plan:
         adapter=adapters[0],
         gpu_memory_mb=wishes.gpu_memory_mb or config.runtime.gpu_memory_mb,
         max_context=wishes.max_context or config.runtime.max_context,
+        drafts=config.runtime.drafts,
     )
     # A download that was begun has less than its whole size.
     rows = (
@@ -88,7 +89,7 @@ def obtain_models(plan: Plan) -> None:
     for placement in residents:
         if not store.is_stored(placement.model):
             adapter, _ = probe(ProbeSpec(replace(plan.options, adapter=placement.adapter), placement))
-            structlog.get_logger().info("downloading", model=placement.model, adapter=adapter.name)
+            log.info("downloading", model=placement.model, adapter=adapter.name)
     for name in dict.fromkeys(placement.model for placement in residents):
         with terminal_progress() as progress:
             store.ensure(name, progress)
@@ -98,7 +99,7 @@ def probe(spec: ProbeSpec) -> tuple[AdapterInfo, int | None]:
     """The adapter, and the model's window on it where the model's header can be had."""
 
     async def ask() -> Report:
-        async with spawn("adapter check", "minicpm_runtime.worker.probe", spec) as child:
+        async with spawn("adapter check", spec) as child:
             return await child.next_report(PROBE_SECONDS)
 
     report = asyncio.run(ask())

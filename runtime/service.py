@@ -15,7 +15,6 @@ import msgspec
 import platformdirs
 
 from minicpm_runtime.errors import ConfigError, MiniCPMError
-from minicpm_runtime.gateway.config import load_config
 from minicpm_runtime.runtime.home import HOME_VARIABLE, KEY_VARIABLE, home, write_atomically
 
 NAME = "minicpm-runtime"
@@ -38,6 +37,8 @@ def environment_file() -> Path:
 
 def save_environment(config: Path | None) -> None:
     """Keys go into an owner-only file, and never into the unit, which any process of the user may ask to see."""
+    from minicpm_runtime.gateway.config import load_config  # slow to import, and a service starts without it
+
     keys = [client.api_key_env for client in load_config(config).clients.values() if client.api_key_env]
     variables = {name: os.environ[name] for name in (*CARRIED, *keys) if name in os.environ}
     write_atomically(environment_file(), msgspec.json.encode(Environment(1, variables)))

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-import structlog
 from msgspec.structs import replace
 
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.runtime.child import Child
+from minicpm_runtime.runtime.logs import log
 from minicpm_runtime.wire import Address, Demand, Loading, ProcessStatus, Pulse, Ready
 
 HANG_SECONDS = 30.0
@@ -19,8 +19,6 @@ STABLE_SECONDS = 10.0  # a process that served this long has its earlier failure
 CRASH_LOOP_FAILURES = 3
 FIRST_DELAY, LONGEST_DELAY = 0.125, 30.0
 LONGEST_DELAY_AFTER_SERVING = 2.0  # one bad request must not keep a model that loads well away for long
-
-log = structlog.get_logger()
 
 
 class Supervised:

@@ -65,7 +65,7 @@ class Supervisor:
             self.gateway.child.send(order)
 
     def _launch_gateway(self) -> AbstractAsyncContextManager[Child]:
-        return spawn("gateway", "minicpm_runtime.gateway.process", self._spec)
+        return spawn("gateway", self._spec)
 
     @asynccontextmanager
     async def _launch_worker(self, placement: Placement) -> AsyncIterator[Child]:
@@ -78,7 +78,7 @@ class Supervisor:
             taken = sum(self.workers[name].budget_bytes for name in residents)
         with tempfile.TemporaryDirectory(prefix="minicpm-") as folder:
             spec = WorkerSpec(placement, replace(self._options, adapter=placement.adapter), folder, taken)
-            async with spawn("worker", "minicpm_runtime.worker.process", spec) as child:
+            async with spawn("worker", spec) as child:
                 yield child
 
     def _on_demand(self, demand: Demand) -> None:

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 import msgspec
-import structlog
 
 from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.runtime.logs import configure_logs
+from minicpm_runtime.runtime.logs import configure_logs, log
 from minicpm_runtime.wire import Fatal, Order, Report
 
 Spec = TypeVar("Spec")
@@ -50,7 +49,7 @@ class Tether:
             self.report(Fatal(str(error)))
             self._exit(1)
         except Exception as error:
-            structlog.get_logger().exception("unexpected error")
+            log.exception("unexpected error")
             self.report(Fatal(f"unexpected {type(error).__name__} in the {process}; its log has the details"))
             self._exit(1)
         self._exit(0)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.runtime.home import write_atomically
@@ -84,6 +83,8 @@ def _settle(path: Path, fingerprint: _Fingerprint) -> bool:
 
 def in_memory(path: Path) -> bool:
     """Such a file system stamps no write through a memory map."""
+    import psutil  # a model that is already verified starts without it
+
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)]
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return innermost is not None and innermost.fstype in ("tmpfs", "ramfs")

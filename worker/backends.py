@@ -1,19 +1,26 @@
-"""What runs a worker's model, and the order in which it is checked, fetched and loaded."""
+"""What runs a worker's model, and the order in which it is checked, fetched and loaded.
+
+The slow imports are placed so that they run while the GPU's driver loads, which leaves the GIL free.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import wait
 from functools import partial
-from typing import Protocol
-
-import structlog
+from typing import TYPE_CHECKING, Protocol
 
 from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.runtime.logs import log
 from minicpm_runtime.runtime.progress import Progress
 from minicpm_runtime.runtime.specs import WorkerSpec, wanted_backend
-from minicpm_runtime.runtime.store import Store, StoredModel
-from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.model import LocalModel
+from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.options import AdapterInfo
-from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE, Sidecar, find_llama_server
+
+if TYPE_CHECKING:
+    from minicpm_runtime.runtime.store import StoredModel
+    from minicpm_runtime.worker.files.gguf_file import GgufFile
+    from minicpm_runtime.worker.model import LocalModel
 
 
 class Backend(Protocol):
@@ -31,9 +38,19 @@ def choose_backend(spec: WorkerSpec) -> Backend:
     """Our kernels; but llama.cpp, if it is installed, where they would run in software and no adapter was named."""
     wanted = wanted_backend()
     if wanted == "llama.cpp":
+        from minicpm_runtime.worker.sidecar.backend import Sidecar
+
         return Sidecar(spec)
+    from minicpm_runtime.worker.gpu.adapters import choose_adapter
+
+    log.debug("wgpu imported")
+    driver = in_background(partial(choose_adapter, spec.options.adapter))
+    from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE, Sidecar, find_llama_server
     from minicpm_runtime.worker.webgpu_backend import WebGpu
 
+    log.debug("engine imported")
+    wait([driver])
+    log.debug("driver loaded")
     if wanted or spec.options.adapter:
         return WebGpu(spec)
     try:
@@ -44,7 +61,7 @@ def choose_backend(spec: WorkerSpec) -> Backend:
     else:
         if not (webgpu.adapter.software and find_llama_server()):
             return webgpu
-    structlog.get_logger().warning("No GPU was found, so llama.cpp runs the model on the CPU.")
+    log.warning("No GPU was found, so llama.cpp runs the model on the CPU.")
     return Sidecar(spec)
 
 
@@ -57,7 +74,10 @@ def fitting_window(backend: Backend, name: str) -> int | None:
 
 def load_model(spec: WorkerSpec, progress: Progress) -> LocalModel:
     """The files are verified before every load. Only a vision model is downloaded this late."""
-    backend, store, name = choose_backend(spec), Store(), spec.placement.model
+    backend = choose_backend(spec)
+    from minicpm_runtime.runtime.store import Store
+
+    store, name = Store(), spec.placement.model
     if spec.placement.role == "vision" and not store.is_stored(name):
         fitting_window(backend, name)
         store.ensure(name, progress)

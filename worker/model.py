@@ -1,5 +1,6 @@
 """A loaded text model: requests in, events out. One thread owns it, as it does the engine."""
 
+import logging
 import os
 import traceback
 from collections.abc import Callable, Hashable
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 IDLE_WAIT_SECONDS = 0.005  # for a prompt that is being prepared, before the caller may look for other work
 
+log = logging.getLogger(__name__)
+
 
 class LocalModel:
     def __init__(self, chat: ChatFormat, engine: "Engine") -> None:
@@ -40,24 +43,23 @@ class LocalModel:
     @classmethod
     def load(
         cls,
-        path: str | os.PathLike[str],
+        file: GgufFile | str | os.PathLike[str],
         profile: Profile,
         options: EngineOptions,
         on_progress: Callable[[int, int], None] | None = None,
         projector: str | os.PathLike[str] | None = None,
     ) -> "LocalModel":
         """With the path of its projector, a vision model takes media."""
+        file = file if isinstance(file, GgufFile) else GgufFile.open(file)
         if projector:
             from minicpm_runtime.worker.vision.model import VisionModel
 
-            return VisionModel.load_pair(path, projector, profile, options, on_progress or (lambda *_: None))
+            return VisionModel.load_pair(file.path, projector, profile, options, on_progress or (lambda *_: None))
         from minicpm_runtime.worker.engine import Engine  # only the process that owns a device loads wgpu
-
-        file = GgufFile.open(path)
 
         def read_chat_format() -> ChatFormat:
             chat = ChatFormat(file.metadata, profile)
-            chat.grammars.tokenizer()  # building it holds the GIL, so later it would pause every reply
+            log.debug("tokenizer built")
             return chat
 
         with ExitStack() as on_failure:
@@ -107,6 +109,10 @@ class LocalModel:
             return len(self.chat.prompt(request).tokens)
         except RecursionError as error:
             raise _too_deep() from error
+
+    def rest(self) -> None:
+        """For an idle moment. This holds the GIL, so if it is left until a grammar is needed, all replies pause."""
+        self.chat.grammars.tokenizer()
 
     def close(self) -> None:
         self._preparer.shutdown(cancel_futures=True)

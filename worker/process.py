@@ -1,20 +1,25 @@
 """The worker process: one model on one device, behind two ZeroMQ sockets."""
 
+from __future__ import annotations
+
+import ctypes
 import gc
 import shutil
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
-import structlog
 import zmq
 
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Failed, Finished
+from minicpm_runtime.runtime.logs import log
 from minicpm_runtime.runtime.progress import Progress
 from minicpm_runtime.runtime.specs import WorkerSpec
 from minicpm_runtime.runtime.tether import Tether
@@ -32,7 +37,9 @@ from minicpm_runtime.wire import (
     TokenCount,
 )
 from minicpm_runtime.worker.backends import load_model
-from minicpm_runtime.worker.model import LocalModel
+
+if TYPE_CHECKING:
+    from minicpm_runtime.worker.model import LocalModel
 
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they are passed to.
 EVENTS, POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
@@ -42,7 +49,6 @@ RETRY_MS = 20
 decode_command = msgspec.json.Decoder(Command).decode
 decode_request = msgspec.json.Decoder(Request).decode
 encode_replies = msgspec.msgpack.Encoder().encode
-log = structlog.get_logger()
 
 
 class Generator:
@@ -55,11 +61,12 @@ class Generator:
         self._open: set[int] = set()
         self._unsent: Replies = []
 
-    def turn(self) -> None:
+    def turn(self) -> bool:
+        """False if nothing came for a whole pulse."""
         if self._unsent:
             self._socket.poll(RETRY_MS)
-        elif not self._model.busy:
-            self._socket.poll(int(PULSE_SECONDS * 1000))
+        elif not self._model.busy and not self._socket.poll(int(PULSE_SECONDS * 1000)):
+            return False
         for gateway, command in self._commands():
             self._obey(gateway, command)
         # While the gateway is not reading, generation pauses: nothing is lost and nothing piles up.
@@ -67,6 +74,7 @@ class Generator:
             self._unsent = [(key, event) for key, event in self._model.step() if key in self._open]
         if self._unsent:
             self._send()
+        return True
 
     def _commands(self) -> Iterator[tuple[bytes, Command]]:
         while self._socket.get(EVENTS) & POLLIN:  # type: ignore[operator]
@@ -106,6 +114,12 @@ class Generator:
             self._model.cancel(key)
         self._open.clear()
         self._unsent = []
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what each thread has freed, which after a load is hundreds of megabytes."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def answer_counts(model: LocalModel, socket: zmq.Socket[bytes]) -> None:
@@ -156,6 +170,8 @@ def progress_reports(tether: Tether) -> Progress:
 
     def report(stage: str, done: int, total: int) -> None:
         nonlocal next_report
+        if not next_report or done == total > 0:
+            log.debug(f"{stage} {'done' if done == total else 'begun'}")
         if (now := time.monotonic()) >= next_report:
             tether.report(Loading(stage, 100 * done // total if total else 0))
             next_report = now + PULSE_SECONDS / 10
@@ -166,16 +182,24 @@ def progress_reports(tether: Tether) -> Progress:
 def serve(tether: Tether, spec: WorkerSpec) -> None:
     tether.on_exit = lambda: shutil.rmtree(spec.socket_folder, ignore_errors=True)
     tether.follow()
+    log.debug("started")
+    gc.disable()  # loading makes a million objects and no cycles, and collections would walk them over and over
     model = load_model(spec, progress_reports(tether))
     engine = model.engine
     generate, count, address = bind(Path(spec.socket_folder))
     threading.Thread(target=answer_counts, args=(model, count), name="counts", daemon=True).start()
     tether.report(Ready(address, engine.adapter, engine.context_window, engine.memory()))
+    log.debug("ready")
     gc.freeze()  # or a full collection would walk the whole vocabulary between two tokens
+    gc.enable()
     generator = Generator(model, generate)
-    next_pulse = 0.0
+    next_pulse, worked = 0.0, True
     while True:
-        generator.turn()
+        had_worked, worked = worked, generator.turn()
+        if had_worked and not worked:
+            tether.report(Pulse(engine.memory()))
+            model.rest()
+            release_freed_memory()
         # The pulse comes from the thread that owns the device, so that a stuck driver shows as silence.
         if (now := time.monotonic()) >= next_pulse:
             tether.report(Pulse(engine.memory()))

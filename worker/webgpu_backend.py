@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-import structlog
 from msgspec.structs import replace
 
 from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.runtime.logs import log
 from minicpm_runtime.runtime.slot import StoredModel
 from minicpm_runtime.runtime.specs import WorkerSpec
 from minicpm_runtime.worker.engine import Hardware
@@ -42,14 +42,15 @@ class WebGpu:
 
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
         if self.adapter.software:
-            structlog.get_logger().warning(
+            log.warning(
                 f"{self.adapter.name} is a software adapter: the model runs on the CPU, and slowly. "
                 f"If this machine has a GPU, install its driver; if not, {INSTALL_ADVICE}, which is far quicker."
             )
-        spec = self._spec
+        spec, file = self._spec, GgufFile.open(stored.path)
+        log.debug("header read")
         alone = spec.placement.share == 1 and not (spec.placement.spare_bytes or spec.taken_bytes)
-        options = spec.options if alone else self._share(GgufFile.open(stored.path))
-        return LocalModel.load(stored.path, stored.profile, options, on_progress, stored.mmproj)
+        options = spec.options if alone else self._share(file)
+        return LocalModel.load(file, stored.profile, options, on_progress, stored.mmproj)
 
     def _share(self, header: GgufFile) -> EngineOptions:
         """The cache grows and never shrinks, so each worker's limit is fixed before it loads."""

@@ -78,7 +78,7 @@ def test_stopping_while_the_hub_is_silent_leaves_nothing(installation, ending):
         with installation.start(model=None, wait=False, HF_ENDPOINT=endpoint) as daemon, hub.accept()[0]:
             children = daemon.children()
             daemon.process.send_signal(ending)
-            assert daemon.process.wait(30) == 130
+            assert daemon.process.wait(30) == 0
     assert all(map(is_gone, children))
     assert "Traceback" not in daemon.log
 

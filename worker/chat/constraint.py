@@ -93,6 +93,7 @@ class Grammars:
             if self._tokenizer is None:
                 view = _GrammarVocabulary(self._vocabulary, min(self.stop_ids), self._tags)
                 self._tokenizer = LLTokenizer(TokenizerWrapper(view))
+                view.tokens.clear()  # llguidance has made its own copy
             return self._tokenizer
 
     def _compile(self, grammar: str) -> LLMatcher:
