@@ -4,7 +4,7 @@ import re
 import signal
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from click import IntRange, command, option
@@ -68,7 +68,7 @@ def start(
         restore_environment(environment_file)
     surely_needed = [] if dry_run else ["gateway", "worker"] if model or not config else ["gateway"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    told_to_stop = suppress() if dry_run else suppress(KeyboardInterrupt)
+    told_to_stop = nullcontext() if dry_run else suppress(KeyboardInterrupt)
     with told_to_stop, head_start(surely_needed) as runner:
         from minicpm_runtime.runtime import daemon
         from minicpm_runtime.runtime.listening import Listening
@@ -103,7 +103,7 @@ def status(as_json: bool) -> None:
 
 @command
 def stop() -> None:
-    """Stop the running daemon, once its requests in flight have ended."""
+    """Stop the daemon, once its requests in flight have ended."""
     import psutil
 
     from minicpm_runtime.runtime.instance import running_daemon

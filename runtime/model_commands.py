@@ -24,9 +24,9 @@ def pull(name: str) -> None:
 @option("--name", required=True, help="The name to serve it under.")
 @option("--mmproj", type=PATH, help="The projector of a vision model.")
 def approve(path: Path, name: str, mmproj: Path | None) -> None:
-    """Check a model of your own, and let the daemon load it while it stays unchanged.
+    """Check a model of your own, and let the daemon load it.
 
-    PATH is a .gguf file, or the folder of a safetensors checkpoint.
+    PATH is a .gguf file, or the folder of a safetensors checkpoint. The approval holds while it stays unchanged.
     """
     from minicpm_runtime.runtime.progress import terminal_progress
     from minicpm_runtime.runtime.store import Store
@@ -40,7 +40,7 @@ def approve(path: Path, name: str, mmproj: Path | None) -> None:
 @command
 @json_flag
 def models(as_json: bool) -> None:
-    """List the manifest's models, your approved ones, and unfinished downloads."""
+    """List the models: the manifest's, yours, and partial ones."""
     import msgspec
 
     from minicpm_runtime.runtime.store import Store
@@ -58,7 +58,7 @@ def models(as_json: bool) -> None:
 @command
 @argument("name")
 def remove(name: str) -> None:
-    """Delete a downloaded or converted model, or withdraw an approval. Your own files stay."""
+    """Delete a stored model, or withdraw an approval. Your own files stay."""
     from minicpm_runtime.runtime.progress import terminal_progress
     from minicpm_runtime.runtime.store import Store
 

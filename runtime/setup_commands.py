@@ -15,7 +15,7 @@ from minicpm_runtime.runtime.flags import adapter_flag, config_flag, host_flag, 
 @port_flag
 @adapter_flag
 def doctor(config: Path | None, model: str | None, host: str, port: int, adapter: str | None) -> None:
-    """Check the config, port, GPU, stored models and upstreams, and say how to mend each fault."""
+    """Check the config, port, GPU, models and upstreams. Each fault comes with its remedy."""
     from minicpm_runtime.runtime.doctor import examine
     from minicpm_runtime.runtime.listening import Listening
     from minicpm_runtime.runtime.plan import Wishes
@@ -31,7 +31,7 @@ def doctor(config: Path | None, model: str | None, host: str, port: int, adapter
 @argument("client", type=Choice(["claude-code", "codex", "opencode", "openai", "anthropic"]))
 @option("--model", help="The route to use; the daemon's default if left out.")
 def connect(client: str, model: str | None) -> None:
-    """Print the shell command that points a client at the running daemon."""
+    """Print the command that points a client at the daemon."""
     from minicpm_runtime.runtime.connect import CLIENTS, find_connection
 
     connection = find_connection(model)
