@@ -1,8 +1,11 @@
+import math
+
 import pytest
 
+from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.worker.files.llama import LlamaConfig
 from minicpm_runtime.worker.pace import Pace
-from minicpm_runtime.worker.step import Span, Step
+from minicpm_runtime.worker.step import Choice, Span, Step
 from support.standins import TINY
 
 CONFIG = LlamaConfig(**TINY | {"layers": 42, "hidden": 2048, "ffn": 6144, "heads": 16, "head_size": 128})
@@ -29,3 +32,15 @@ def test_submissions_stay_short(speed):
 
 def test_a_fast_gpu_soon_gets_whole_chunks():
     assert [tokens for tokens, _ in read_a_long_prompt(3e13)[2:6]] == [1024] * 4
+
+
+def test_a_draft_is_priced_by_measurement_and_not_by_its_first_run():
+    pace, now = Pace(CONFIG, 1024), 0.0
+    assert pace.step_seconds(1, 100, 8) == math.inf
+    for tokens, seconds in [(1, 2.0), (1, 0.01), (1, 0.01), (8, 5.0), (8, 0.07), (8, 0.07)]:
+        pace.launched(Step([Span(0, 100, [0] * tokens, [], 0, Choice(Sampling(), 0), drafted=tokens - 1)]), now)
+        now += seconds
+        pace.done(now)
+    assert pace.step_seconds(1, 100, 8) == pytest.approx(0.07, rel=0.01)
+    assert 0.01 < pace.step_seconds(1, 100, 4) < 0.02, "a size that has not run yet"
+    assert pace.step_seconds(1, 30_000, 8) == math.inf

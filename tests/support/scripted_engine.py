@@ -1,6 +1,7 @@
 """The real scheduler and prefix cache, with a script in place of the GPU."""
 
 import itertools
+from copy import copy
 from functools import cache
 from importlib import resources
 
@@ -39,8 +40,8 @@ class ScriptedEngine(Scheduler):
 
     adapter = AdapterInfo("script", "none", "cpu", True, None)
 
-    def __init__(self, chat, replies, window):
-        super().__init__(PageCache(1 << 14, lambda pages: True), window)
+    def __init__(self, chat, replies, window, step_seconds=None):
+        super().__init__(PageCache(1 << 14, lambda pages: True), window, None, step_seconds)
         self.context_window = window
         self.jobs, self.choices = [], []
         self._chat = chat
@@ -59,13 +60,17 @@ class ScriptedEngine(Scheduler):
             return
         sequences = {sequence.slot: sequence for sequence in self._running}
         spans = [span for span in step.spans if span.choice]
-        self.deliver([self._choose(sequences[span.slot], span.choice) for span in spans])
+        self.deliver([outcome for span in spans for outcome in self._choose(sequences[span.slot], span)])
 
-    def _choose(self, sequence, choice):
+    def _choose(self, sequence, span):
+        choice, script = span.choice, self._scripts[sequence.job]
         self.choices.append(choice)
-        token = self._scripts[sequence.job].next_token(sequence.tokens, len(sequence.job.prompt), choice.allowed)
-        top = [(token, -0.25), *((100 + rank, -2.0 - rank) for rank in range(19))][: choice.top_logprobs]
-        return Outcome(token, None if choice.top_logprobs is None else Logprobs(-0.25, top))
+        for guesses in range(span.drafted + 1):
+            tokens = sequence.tokens + span.tokens[1 : 1 + guesses] if guesses else sequence.tokens
+            token = script.next_token(tokens, len(sequence.job.prompt), choice.allowed)
+            top = [(token, -0.25), *((100 + rank, -2.0 - rank) for rank in range(19))][: choice.top_logprobs]
+            yield Outcome(token, None if choice.top_logprobs is None else Logprobs(-0.25, top))
+            script = copy(script)  # which does not follow a guess for good
 
     def memory(self):
         return MemoryStats(0, 0, 0)
