@@ -1,15 +1,13 @@
 """Measures redaction: `python benchmarks/redaction/measure.py [recall] [false-positives] [cost] [--show]`."""
 
-import json
 import statistics
 import sys
-import sysconfig
 import time
-import zlib
 from collections import Counter
-from pathlib import Path
+from itertools import count, islice
 
 import msgspec
+from workloads import WORKLOADS, sources
 
 from minicpm_runtime.conversation import Message, Request, Text, Tool, ToolCall, ToolResult
 from minicpm_runtime.gateway.protocols.chat import CHAT
@@ -19,15 +17,16 @@ from minicpm_runtime.gateway.redaction.scanner import Scan, Scanner
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 
 SHOW = "--show" in sys.argv
+ROUNDS = 4
 SETTINGS = RedactionSettings()
 SCANNER = Scanner(SETTINGS)
 REDACTOR = Redactor(SETTINGS, key=b"a key for measuring")
 
 
 def findings(text):
-    scan = Scan([("", text)], SCANNER)
-    scan.look(SCANNER)
-    return scan.findings.get(0, [])
+    scan = Scan([("", text)], set())
+    scan.look(SCANNER.wanted)
+    return scan.findings().get(0, [])
 
 
 def recall():
@@ -47,15 +46,6 @@ def recall():
         print(f"{kind:40} {found[kind]:5}/{total[kind]:<5} {found[kind] / total[kind]:7.1%}")
 
 
-def sources(half=1):
-    """The detectors were tuned on the packages of half 0."""
-    root = Path(sysconfig.get_path("purelib"))
-    for path in sorted(root.rglob("*.py")):
-        package = path.relative_to(root).parts[0]
-        if zlib.crc32(package.encode()) % 2 == half and package not in ("faker", "phonenumbers", "stdnum"):
-            yield package, path.read_text("utf-8", "replace")
-
-
 def false_positives():
     """Every mask in published code is counted, though the addresses are mostly real ones."""
     masks, packages, size, files, touched = Counter(), set(), 0, 0, 0
@@ -70,8 +60,8 @@ def false_positives():
                     f"  {kind}: {data[max(start - 30, 0) : start]!r} {data[start:end][:50]!r} {data[end : end + 8]!r}"
                 )
     print(f"{len(packages)} packages, {files} files, {size / 1e6:.1f} MB; {touched} files have a mask but for e-mail")
-    for kind, count in masks.most_common():
-        print(f"{kind:16} {count:5} {count / size * 1e6:6.2f} a MB")
+    for kind, number in masks.most_common():
+        print(f"{kind:16} {number:5} {number / size * 1e6:6.2f} a MB")
 
 
 def agent_request(text, number):
@@ -99,23 +89,19 @@ def milliseconds(request):
 
 
 def cost():
-    code = "".join(text for index, (_, text) in enumerate(sources()) if index % 4 == 0)
-    log = "2026-03-{0:02} 10:{0:02}:07 INFO 10.0.{0}.7 GET /api/items/{1} 200 {0}.{1} ms\n"
-    workloads = {
-        "source code": lambda size, run: code[run * size : (run + 1) * size],
-        "the same, in JSON strings": lambda size, run: json.dumps(code[run * size : (run + 1) * size])[:size],
-        "a server log": lambda size, run: "".join(log.format(n % 28, n + run) for n in range(size // 50))[:size],
-        "a secret on every line": lambda size, run: "".join(
-            f"user{n}@example.test password=pw-{run}-{n}x\n" for n in range(size // 30)
-        )[:size],
-    }
-    milliseconds(agent_request(code[-100_000:], 0))
-    for name, text_of in workloads.items():
-        for size, runs in ((100_000, 50), (1_000_000, 5)):
-            times = sorted(milliseconds(agent_request(text_of(size, run), run)) for run in range(runs))
-            print(
-                f"{name:28} {size // 1000:5} KB  median {statistics.median(times):7.2f} ms  worst {times[-1]:7.2f} ms"
-            )
+    """Every request is new to the process. Other work on the machine only ever adds, so the best round counts."""
+    seeds = count()
+    for name, text_of in WORKLOADS.items():
+        best = [
+            min(median_milliseconds(text_of, size, islice(seeds, requests)) for _ in range(ROUNDS))
+            for size, requests in ((100_000, 11), (1_000_000, 1))
+        ]
+        print(f"{name:42} 100 KB {best[0]:6.1f} ms   1 MB {best[1]:6.0f} ms")
+
+
+def median_milliseconds(text_of, size, seeds):
+    requests = [agent_request(text_of(size, seed), seed) for seed in seeds]
+    return statistics.median(map(milliseconds, requests))
 
 
 if __name__ == "__main__":

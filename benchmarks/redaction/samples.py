@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from faker import Faker
 
 EACH = 500
-RANDOM = random.Random(21)
-Faker.seed(21)
+RANDOM = random.Random(22)
+Faker.seed(22)
 LOCALES = ("en_US", "en_GB", "de_DE", "fr_FR", "zh_CN", "ja_JP", "en_IN", "pt_BR", "es_ES", "ru_RU")
 PEOPLE = [Faker(locale) for locale in LOCALES]
 BANKS = [Faker(locale) for locale in ("en_GB", "de_DE", "fr_FR", "es_ES", "it_IT", "nl_NL", "pl_PL")]
@@ -53,6 +53,44 @@ KEY_FORMS = (
     "cli deploy --api-token={}",
     "-H 'authorization: bearer {}'",
     "<apiKey>{}</apiKey>",
+)
+SAID_FORMS = (
+    "FYI the password on the staging VM is {} if you need it",
+    "Our guest network's password is {}.",
+    "Thanks! The new password was {}, right?",
+    "I've updated the admin password to {} this morning",
+    "username is kim and the password is {}",
+    "(password: {})",
+    "Its password should be {}\n",
+    "use the password {} when it asks",
+    "账号 kim，密码是{}。",
+    "{} is the password for the laptop",
+)
+SETTING_FORMS = (
+    "smtp:\n  password: {}\n  port: 25",
+    "key_passphrase: {}\r\n",
+    "[db]\npassword = {}\n",
+    "- password: {} # old",
+)
+TABLE_FORMS = (
+    "Title,Username,Password,URL\nMail,kim,x8y7z6,a.test\nShop,lee,{},b.test\n",
+    "login_uri;login_username;login_password\r\na.test;kim;{}\r\n",
+    "Here are the accounts:\n\n| Service | Login | Password |\n| --- | --- | --- |\n| CRM | kim | {} |\n",
+    "host\tsecret\tnote\ndb\t{}\tnew\n",
+    " login |  password  \n-------+------------\n kim   | {}\n(1 row)\n",
+    "INSERT INTO account(id,password,active)\nVALUES\n  (7, '{}', true);",
+    "name, password, role\nkim, {}, admin\n",
+    "<tr><th>user</th><th>password</th></tr>\n<tr><td>kim</td><td>{}</td></tr>",
+)
+LOOSE_KEY_FORMS = (
+    "302 Found -> https://app.example.test/oauth/done?code={}&state=af0",
+    "client_id=web&code={}&grant_type=authorization_code",
+    "Here is the token I generated: {}",
+    "our API key for the sandbox is {}.",
+    "MAPS_SERVICE={}\n",
+    "service,api key\nmaps,{}\n",
+    "Copy your secret now.\n\n    {}\n",
+    "Client('{}').ping()",
 )
 URL_FORMS = ("mysql+pymysql://etl:{}@warehouse/db", 'url: "rediss://default:{}@cache.test:6380"', "ftp://u1:{}@[::1]/")
 PHONE_FORMS = ("Mobile: {}", '{{"telephone": "{}"}}', "My phone number is {}.", "电话：{}")
@@ -115,6 +153,10 @@ def chosen_password():
     return RANDOM.choice(("", "-", "_")).join(RANDOM.choice((words, [word.title() for word in words]))) + ending
 
 
+def coined_password():
+    return "".join(PEOPLE[0].words(2))
+
+
 def phone():
     """Without an extension, which is no secret."""
     return RANDOM.choice(PEOPLE).phone_number().partition("x")[0].strip()
@@ -135,6 +177,10 @@ def samples():
         "assigned keys with no prefix": (lambda: chars(RANDOM.choice((HEX, ALNUM, URL_SAFE)), 32), KEY_FORMS),
         "assigned passwords, generated": (generated_password, PASSWORD_FORMS),
         "assigned passwords, made of words": (chosen_password, PASSWORD_FORMS),
+        "passwords in sentences": (lambda: RANDOM.choice((generated_password, coined_password))(), SAID_FORMS),
+        "unquoted passwords of several words": (lambda: " ".join(PEOPLE[0].words(RANDOM.randint(3, 5))), SETTING_FORMS),
+        "passwords in tables": (lambda: RANDOM.choice((generated_password, coined_password))(), TABLE_FORMS),
+        "keys with no prefix, loosely named": (lambda: chars(RANDOM.choice((HEX, ALNUM)), 32), LOOSE_KEY_FORMS),
         "e-mail addresses": (lambda: RANDOM.choice(PEOPLE).email(safe=False), ANYWHERE),
         "phone numbers, labelled": (phone, PHONE_FORMS),
         "phone numbers, unlabelled": (phone, ANYWHERE),

@@ -7,7 +7,8 @@ from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.events import Event, Failed, Finished, Usage
 from minicpm_runtime.gateway.config import Config
 from minicpm_runtime.gateway.policy.audit import AuditLog
-from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, scanning
+from minicpm_runtime.gateway.routing.local_first.size import size_of
 from minicpm_runtime.gateway.routing.strategy import Route
 from minicpm_runtime.gateway.target import Target
 
@@ -51,12 +52,12 @@ class Gate:
         self._redactor = redactor
         self._trusted = {name for name in config.targets if config.trusts(name)}
 
-    def generate(
+    async def generate(
         self, errand: Errand, name: str, request: Request, purpose: Purpose
     ) -> AsyncGenerator[list[Event], None]:
         if not self.crosses(errand.route, name):
             return self._targets[name].generate(request)
-        verdict, redacted = self._clear(errand, name, request, purpose)
+        verdict, redacted = await self._clear(errand, name, request, purpose)
         if redacted is None:
             return self._upstream(name).generate(request, verdict)
         return redacted.restore(self._upstream(name).generate(redacted.request, verdict))
@@ -64,21 +65,26 @@ class Gate:
     async def count_tokens(self, errand: Errand, name: str, request: Request) -> int:
         if not self.crosses(errand.route, name):
             return await self._targets[name].count_tokens(request)
-        verdict, redacted = self._clear(errand, name, request, "count")
+        verdict, redacted = await self._clear(errand, name, request, "count")
         return await self._upstream(name).count_tokens(redacted.request if redacted else request, verdict)
 
     async def compact(self, errand: Errand, name: str, request: Request) -> bytes:
-        verdict = self._clear(errand, name, request, "compact")[0] if self.crosses(errand.route, name) else None
+        verdict = None
+        if self.crosses(errand.route, name):
+            verdict, _ = await self._clear(errand, name, request, "compact")
         return await self._upstream(name).compact(request, verdict)
 
-    def preview(self, route: Route, name: str, request: Request) -> JsonObject:
+    async def preview(self, route: Route, name: str, request: Request) -> JsonObject:
         """The body that `generate` would send, without sending it."""
-        verdict, redacted = self._verdict(route, name, request)
-        body = self._upstream(name).preview(redacted.request if redacted else request, verdict)
+        verdict, redacted = await self._verdict(route, name, request)
+        sent = redacted.request if redacted else request
+        body = await scanning(size_of(sent), lambda: self._upstream(name).preview(sent, verdict))
         return {"target": name, "body": body, "redactions": dict(redacted.counts) if redacted else {}}
 
-    def redact(self, route: Route, request: Request) -> "Redacted | None":
-        return self._redactor.redact(request) if self._redactor and route.data_policy == "cloud_redacted" else None
+    async def redact(self, route: Route, request: Request) -> "Redacted | None":
+        if (redactor := self._redactor) is None or route.data_policy != "cloud_redacted":
+            return None
+        return await scanning(size_of(request), lambda: redactor.redact(request))
 
     def crosses(self, route: Route, name: str) -> bool:
         """A policy's strong target counts as the cloud even on a trusted client, unless it is one of our workers."""
@@ -105,19 +111,19 @@ class Gate:
                 completion_tokens=usage.completion_tokens,
             )
 
-    def _verdict(self, route: Route, name: str, request: Request) -> tuple[Verdict, "Redacted | None"]:
+    async def _verdict(self, route: Route, name: str, request: Request) -> tuple[Verdict, "Redacted | None"]:
         policy, client = route.data_policy or LOOSEST, self._upstream(name).client
-        if redacted := self.redact(route, request):
+        if redacted := await self.redact(route, request):
             return Verdict(policy, client, redacted.request, redacted.check), redacted
         return Verdict(policy, client, request), None
 
-    def _clear(
+    async def _clear(
         self, errand: Errand, name: str, request: Request, purpose: Purpose
     ) -> tuple[Verdict, "Redacted | None"]:
         route = errand.route
         if errand.rehearsal and route.data_policy:
             raise PolicyError("/v1/decision sends nothing to the cloud.")
-        verdict, redacted = self._verdict(route, name, request)
+        verdict, redacted = await self._verdict(route, name, request)
         if self.audit and route.data_policy:
             self.audit.require(
                 "cloud_call",

@@ -1,7 +1,8 @@
 """The data policies, and the permission without which nothing is sent outside the trust boundary."""
 
+import asyncio
 from collections.abc import Callable, Mapping
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 from msgspec import Struct
 
@@ -10,6 +11,9 @@ from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 
 Policy = Literal["cloud_allowed", "cloud_redacted", "local_only"]  # loosest first
 LOOSEST: Policy = "cloud_allowed"  # also that of every route which declares none
+
+SCANNED_IN_PLACE = 64 << 10  # bytes, which take a few milliseconds
+T = TypeVar("T")
 
 Inspection = Callable[[bytes, Mapping[str, str]], None]  # of a body and the caller's headers; raises to refuse
 
@@ -32,6 +36,11 @@ def check_continuation(history: Policy, policy: Policy, route: str) -> None:
             "Continue it on a route that is at least as strict.",
             "model",
         )
+
+
+async def scanning(size: int, scan: Callable[[], T]) -> T:
+    """A long scan runs beside the event loop, so that other callers' streams go on."""
+    return await asyncio.to_thread(scan) if size > SCANNED_IN_PLACE else scan()
 
 
 class Verdict(Struct, frozen=True):

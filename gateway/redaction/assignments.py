@@ -3,8 +3,9 @@
 import re
 from functools import lru_cache
 
-from minicpm_runtime.gateway.redaction.findings import Detector, Span
-from minicpm_runtime.gateway.redaction.settings import compile_pattern
+from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Span, end_of
+from minicpm_runtime.gateway.redaction.names import KEY, PASSWORD, PHRASE, TOKEN
 from minicpm_runtime.gateway.redaction.values import (
     LONGEST_JUDGED,
     Strength,
@@ -17,31 +18,35 @@ from minicpm_runtime.gateway.redaction.values import (
     quoted_is_secret,
 )
 
-FIELD_QUOTE = b"\x01"  # stands round a JSON string that is scanned behind its key, and so may hold any other quote
-BLANK = b"\x02"  # covers a placeholder, which is no secret whatever it is given to
-
-_PASSWORD = (
-    "pass(?:words?|wd|phrase|code|wort)|kennwort|contraseña|mot de passe|senha"
-    "|пароль|Пароль|密码|密碼|口令|パスワード|비밀번호|كلمة المرور"
-)
 # Every name that _SAID begins with is here too, or `api_key = x` would be read as prose that ends before its `=`.
-_WORD = (
-    f"{_PASSWORD}|secret(?:string)?|api[ _-]?key|(?:--[\\w-]*|_)?token|pass|pwd?|psk|key(?:-data)?|auth|authorization"
-    "|credentials?|cookie|sig|signature|sessionid|salt|pepper|mnemonic|seed[ _-]?phrase|密钥|令牌"
-    "|(?:github|gitlab|gh|devops)_pat"
+_STRONG = (
+    rf"{PASSWORD}|{PHRASE}|{KEY}|secret(?:string)?|(?:--[\w-]*|_)?token|pass|pwd?|psk|authorization|cookie|sessionid"
+    "|mnemonic|密钥|令牌"
 )
+_WEAK = (
+    "key(?:-data|_id)?|auth|credentials?|sig|sas|hmac|signature|salt|pepper|session(?:_id)?|sid|ticket|verifier"
+    "|(?:github|gitlab|gh|devops)_pat|(?:[?&]|(?:auth|authorization|device|access|recovery|invite)_?)code"
+)
+_WORD = f"{_STRONG}|{_WEAK}"
 _SUFFIX = r"(?:[_.-]?(?:\d{1,2}|prod|production|dev|staging|test|live|value|hash|base|b64|new|old|confirm|admin|root))?"
 _QUALIFIED = r"(?:password|secret|api_?key|(?-i:_TOKEN|_KEY|_PASS))(?:_[a-z\d]+){1,3}"  # DB_PASSWORD_READONLY
 _QUOTE = r"""\\*["'`]"""
-_TYPE = r"(?:: *(?:str|string|&str|bytes|SecretStr|(?:Optional|Final)(?:\[str\])?|str \| None)|string|\[\d*\]) *="
-_ASSIGNS = rf"(?:{_QUOTE})?\]?\**[ \t]*(?:{_TYPE}|:=|<-|=>|\?=|===?|=|:\**|：)|>|(?:{_QUOTE})?\s+value[:=]"
-_SAID = rf"{_PASSWORD}|secret|--[\w-]*token|api[ _-]?key|(?-i:_TOKEN|IDENTIFIED BY)"
+_TYPE_NAME = r"str|string\??|&str|bytes|SecretStr|(?:Optional|Final)(?:\[str\])?|str \| None"
+_TYPE = rf"(?:: *(?:{_TYPE_NAME})|string|\[\d*\]) *="
+_VALUE_FOLLOWS = rf"""(?:{_QUOTE})?(?:>|,?\s*(?:\s|{_QUOTE})value(?:{_QUOTE})?[:=])|</key>\s*<string>"""
+_ASSIGNS = rf"(?:{_QUOTE})?\]?\**[ \t]*(?:{_TYPE}|:=|<-|=>|\?=|===?|=|:\**|：)|{_VALUE_FOLLOWS}"
+_SAID = rf"{PASSWORD}|secret|--[\w-]*token|api[ _-]?key|(?-i:_TOKEN|IDENTIFIED BY)"
 _IS = " is| was| to| ist| lautet| est| es| é|是|为|は|는"
 _LOOSELY = rf"(?:{_SAID})(?:(?: for \S{{1,30}}| \(\w+\))(?: is|:)|{_IS}| +\||[ \t])|token is|password\("
 _AS_ARGUMENT = rf"(?:(?-i:_(?:PASSWORD|SECRET|TOKEN|KEY|SALT))|password|api[_-]?key)(?:{_QUOTE},| (?:\|\||\?\?))"
-_NAMED = rf"(?:(?:{_WORD}){_SUFFIX}|{_QUALIFIED})(?:{_ASSIGNS})"
+_NAMED = rf"(?:(?:{_STRONG}){_SUFFIX}|{_QUALIFIED})(?:{_ASSIGNS})"
 CANDIDATE = rf"(?i)(?:{_NAMED}|{_AS_ARGUMENT}|(?:{_LOOSELY})[:：]?|\bbearer )[ \t]*"
+_WEAKLY_NAMED = rf"(?i:(?:{_WEAK}){_SUFFIX}(?:{_ASSIGNS})[ \t]*)"
+# Data is full of names such as `key`, so theirs are candidates only if the value mixes cases, or letters and digits.
+_CHANGE = r"""[^\s"'&,]*(?:[a-z][A-Z\d]|\d[A-Za-z]|[A-Z]\d)"""
+WEAK_CANDIDATE = rf"""{_WEAKLY_NAMED}(?:[\w:]+[ (]|[|>(\[][-+]?\s*)?[bur@]?[\\"'`]*(?:{_CHANGE}){{2}}"""
 
+_WEAK_NAME = re.compile(_WEAKLY_NAMED.encode())
 _NAME_BEFORE = re.compile(rb"[\w-]{0,40}")
 _NAME = re.compile(f"(?i)(?P<word>{_WORD}|identified by|bearer|_[A-Z]+){_SUFFIX}(?![A-Za-z])".encode())
 _LATER_NAME = re.compile(f"(?i)(?:{_WORD}){_SUFFIX}(?!\\w)".encode())
@@ -51,14 +56,13 @@ _DESCRIBES = re.compile(
     rb"|algorithm|version|len|length|size|expiry|ttl|timeout|error|label)$"
 )
 _SURELY_SECRET = re.compile(
-    f"(?:{_PASSWORD}|secret(?:_?string)?|密钥|令牌|identified by|(?<![a-z])(?:pass|pwd?|psk)"
-    "|(?:db|user|admin)(?:pass|pwd?)|seed[ _-]?phrase"
-    "|(?:api|access|secret|private|auth|licen[sc]e|encryption|signing|master|account|app|subscription)[ _-]?key"
-    "|(?:api|access|secret|private|auth|refresh|bearer|session|bot)[_-]?token)$".encode()
+    f"(?:{PASSWORD}|secret(?:_?string)?|密钥|令牌|identified by|(?<![a-z])(?:pass|pwd?|psk)"
+    f"|(?:db|user|admin)(?:pass|pwd?)|{PHRASE}|{KEY}|{TOKEN})$".encode()
 )
 # What an editor, grep or a diff puts before a line.
 _GUTTER = re.compile(r"(?:\A|[\n\x01])(?: *\d+(?:\t|→|: ?|\| ?)|[\w./-]+:(?:\d+:)?|[+-])?(?:[\w-]+\.)*\Z".encode())
 _PASSES = re.compile(rb"(?:first|second|single|multi|one|two|forward|backward|graph|pre|post|custom|_to)\w*pass$")
+_MASKED = re.compile(rb"""\x02++(?![^\n\r])|(["'\x01])\x02++\1""")
 _OPENING = re.compile(rb"""(?:[bur]|@)?(\\*)("{3}|'{3}|["'`\x01])""")
 _SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|bot|apikey) +")
 _COOKIES = re.compile(rb"(?i)cookie\W{0,3}:")
@@ -99,6 +103,8 @@ def _meaning(reversed_stem: bytes, candidate: bytes) -> tuple[Strength | None, b
 
 
 def _assignment(text: bytes, start: int, end: int) -> Span | None:
+    if _MASKED.match(text, end):
+        return None
     stem = _NAME_BEFORE.match(text[max(start - 40, 0) : start][::-1])
     assert stem
     strength, between = _meaning(stem[0], text[start : min(end, start + 80)])
@@ -167,4 +173,11 @@ def _bare_end(text: bytes, name: int, first: int, limit: int) -> int:
     return first + end + bool(is_balanced)
 
 
-DETECTORS = (Detector("assignment", compile_pattern(CANDIDATE), _assignment),)
+def _weak_assignment(text: bytes, start: int, _: int) -> Span | None:
+    return _assignment(text, start, end_of(_WEAK_NAME, text, start))
+
+
+DETECTORS = (
+    Detector("assignment", compile_pattern(CANDIDATE), _assignment),
+    Detector("assignment", compile_pattern(WEAK_CANDIDATE), _weak_assignment),
+)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Span
-from minicpm_runtime.gateway.redaction.settings import compile_pattern
+from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, Span, end_of
 from minicpm_runtime.gateway.redaction.values import LONGEST_JUDGED, is_reference, looks_random
 
 # Issuers change the length of their keys more often than the prefix, so only the prefix is held to.
@@ -50,24 +50,19 @@ _PORT = re.compile(rb"\d{2,5}[/?#,;'\\)]")
 _OPTION_VALUE = re.compile(rb"""[^\s\x01"']{3,256}""")
 
 
-def _end_of(run: re.Pattern[bytes], text: bytes, start: int, limit: int) -> int:
-    found = run.match(text, start, limit)
-    return found.end() if found else start
-
-
 def _token(text: bytes, start: int, end: int) -> Span | None:
     start += text.startswith(b"_", start)
-    sample = text[start : _end_of(_TOKEN_REST, text, end, start + LONGEST_JUDGED)]
+    sample = text[start : end_of(_TOKEN_REST, text, end, start + LONGEST_JUDGED)]
     if not _UNMISTAKABLE.match(sample) and (_WORDS.fullmatch(sample) or not looks_random(sample[3:])):
         return None
-    return start, _end_of(_TOKEN_REST, text, end, len(text))
+    return start, end_of(_TOKEN_REST, text, end)
 
 
 def _private_key(text: bytes, start: int, end: int) -> Span | None:
     """A header alone is code that handles keys. A key that was cut short is still masked."""
     if text.startswith(b"LS0t", start):  # a whole PEM file in base64, as Kubernetes keeps it
         is_key = any(text.find(word, start, start + 60) > 0 for word in (b"UFJJVkFU", b"BSSVZBVE", b"QUklWQVR"))
-        return (start, _end_of(_BASE64, text, end, len(text))) if is_key else None
+        return (start, end_of(_BASE64, text, end)) if is_key else None
     position = end
     while line := _KEY_LINE.match(text, position) or _SHORT_KEY_LINE.match(text, position):
         position = line.end()
@@ -77,17 +72,17 @@ def _private_key(text: bytes, start: int, end: int) -> Span | None:
     return start, footer.end() if footer else position
 
 
-def between_gutters(text: bytes, found: Finding) -> Iterator[Finding]:
+def between_gutters(text: bytes, findings: list[Finding]) -> Iterator[tuple[int, int, Kind]]:
     """An editor's line numbers and a diff's signs stay in the clear, or restoring a key would write them into it."""
-    start, end, kind = found
-    if kind == "private_key":
-        gutter = _DIFF_SIGN if text.endswith((b"+", b"-"), 0, start) else _LINE_NUMBER
-        for gap in gutter.finditer(text, start, end):
-            if start < gap.start():
-                yield Finding(start, gap.start(), kind)
-            start = gap.end()
-    if start < end:
-        yield Finding(start, end, kind)
+    for start, end, kind in findings:
+        if kind == "private_key":
+            gutter = _DIFF_SIGN if text.endswith((b"+", b"-"), 0, start) else _LINE_NUMBER
+            for gap in gutter.finditer(text, start, end):
+                if start < gap.start():
+                    yield start, gap.start(), kind
+                start = gap.end()
+        if start < end:
+            yield start, end, kind
 
 
 def _url_password(text: bytes, start: int, end: int) -> Span | None:

@@ -1,15 +1,21 @@
 """What detectors report, and the form that they share."""
 
+import re
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
 
 from minicpm_runtime.errors import MiniCPMError
 
 Kind = Literal[
     "private_key", "jwt", "token", "url_credential", "assignment", "card", "bank", "email", "phone", "operator"
 ]
-MAX_CANDIDATES = 100_000  # each is judged in Python, while the gateway's other requests wait
 Span = tuple[int, int]
+
+MAX_VALUES = 100_000  # in one request
+FIELD_QUOTE = b"\x01"  # stands round a JSON string that is scanned behind its key, and so may hold any other quote
+BLANK = b"\x02"  # covers a placeholder, which is no secret whatever it is given to
 
 
 class Finding(NamedTuple):
@@ -18,25 +24,31 @@ class Finding(NamedTuple):
     kind: Kind
 
 
-class Detector(NamedTuple):
+@dataclass(frozen=True)
+class Detector:
     """RE2 finds candidates in linear time. `judge` looks around each, and gives the span to mask if there is one."""
 
     kind: Kind
     pattern: Any
     judge: Callable[[bytes, int, int], Span | None] | None = None
     overlapping: bool = False  # a rejected candidate may hide the start of a true one; only for short patterns
+    landmarks: tuple[str, ...] = ()  # simpler patterns, of which every candidate holds one
 
     def find(self, text: bytes) -> Iterator[Finding]:
-        position = candidates = 0
-        while position < len(text) and (match := self.pattern.search(text, position)):
-            limit_candidates(candidates := candidates + 1)
+        position, search, judge = 0, self.pattern.search, self.judge
+        group = 0 if judge else self.pattern.groupindex.get(b"value", 0)
+        while position < len(text) and (match := search(text, position)):
             start, end = match.span()
-            span = self.judge(text, start, end) if self.judge else match.span(self.pattern.groupindex.get(b"value", 0))
+            span = judge(text, start, end) if judge else match.span(group)
             if span and span[0] < span[1]:
                 yield Finding(span[0], span[1], self.kind)
                 position = max(end, span[1])
             else:
                 position = start + 1 if self.overlapping else max(end, start + 1)
+
+
+class Finder(Protocol):
+    def find(self, text: bytes) -> Iterator[Finding]: ...
 
 
 class RedactionError(MiniCPMError):
@@ -46,6 +58,11 @@ class RedactionError(MiniCPMError):
     status = 400
 
 
-def limit_candidates(count: int) -> None:
-    if count > MAX_CANDIDATES:
-        raise RedactionError(f"The request has over {MAX_CANDIDATES:,} possible values of one kind to mask; send less")
+def limit_values(count: int) -> None:
+    if count > MAX_VALUES:
+        raise RedactionError(f"The request has over {MAX_VALUES:,} values to mask; send less")
+
+
+def end_of(run: re.Pattern[bytes], text: bytes, start: int, limit: int = sys.maxsize) -> int:
+    found = run.match(text, start, limit)
+    return found.end() if found else start

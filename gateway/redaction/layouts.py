@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
+from minicpm_runtime.gateway.config_patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import Detector, Span
-from minicpm_runtime.gateway.redaction.settings import compile_pattern
 from minicpm_runtime.gateway.redaction.values import is_path, is_reference
 
 REACH = 400  # bytes on either side of a landmark
@@ -20,15 +20,28 @@ AFTER = {
     r"\bmysql\w{0,8}|\bmariadb": rf"{_OPTIONS}-p{_ARGUMENT}",
     r"\bsshpass": rf" -p ?{_ARGUMENT}",
     r"\b(?:docker|podman|az|oc|registry) login|\bmongo(?:sh|dump|restore)": rf"{_OPTIONS}-p +{_ARGUMENT}",
+    r"\b(?:un)?zip": rf"{_OPTIONS}-P +{_ARGUMENT}",
+    r"\b7za? [aetx]|\b(?:un)?rar [aetx]": rf"{_OPTIONS}-p{_ARGUMENT}",
+    r"\bopenssl enc": rf"{_OPTIONS}-k +{_ARGUMENT}",
+    r"\bldap(?:search|add|modify|delete|whoami)": rf"{_OPTIONS}-w +{_ARGUMENT}",
+    r"\b(?:smb|rpc)client": rf"{_OPTIONS}-U ?[^\s%]+%{_ARGUMENT}",
+    r"\b(?:https?|xh) (?:-a|--auth)": rf"[ =][^\s:]+:{_ARGUMENT}",
+    r"\b[xw]freerdp": rf"{_OPTIONS}/p:{_ARGUMENT}",
+    r"\bbcrypt\.(?:hash\w*|checkpw|compare\w*)\(": rf"b?{_QUOTED}",
+    r"\bnet user": rf" \S+ (?!/){_ARGUMENT} /",
+    r"\bsqlplus |jdbc:oracle:\w+:": r"(?:-\w+ )*\w+/(?P<bare>[^\0- @]{3,})",
+    r"\bsnmp-server community|\benable (?:secret|password)(?: \d)?": rf" {_ARGUMENT}",
     r"\bredis-cli": rf"{_OPTIONS}-a +{_ARGUMENT}",
-    r"\bsqlcmd|\bmosquitto_[ps]ub": rf"{_OPTIONS}-P +{_ARGUMENT}",
+    r"\bsqlcmd|\bipmitool|\bmosquitto_[ps]ub": rf"{_OPTIONS}-P +{_ARGUMENT}",
     r"\bhtpasswd": rf" -\w*b\w* \S+ \S+ {_ARGUMENT}",
     r"\bgh secret set": rf"{_OPTIONS}(?:-b|--body) +{_ARGUMENT}",
     r"\bvault login|\bConvertTo-SecureString": rf"(?: -String)? {_ARGUMENT}",
     r" --password|-(?:store|key)pass|\brequirepass|\bmasterauth|\baws_secret_access_key": _LAST_WORD,
     r"\bENV |\bset(?:x|env| -g?x) ": rf"\w{{0,60}}(?:PASSWORD|SECRET){_LAST_WORD}",
     r"\bmachine ": rf"\S+\s+login \S+\s+password {_ARGUMENT}",  # .netrc
-    r"\bauth ?= ?\(|BasicAuth\(|\.login\(": rf"""[^\0\n,()=]{{1,80}}, ?{_QUOTED}\)""",
+    r"\bauth ?= ?\(|BasicAuth\(|\.login\(|Credentials?\(|\.getConnection\(": (
+        rf"""(?:[^\0\n,()]{{1,120}}, ?){{1,2}}{_QUOTED}\)"""
+    ),
     r'\bvariable "': rf'{_SECRET_NAME}" \{{[^{{}}]*?default += {_QUOTED}',  # Terraform
     r'"(?:ParameterKey|Name)": ?"': rf'{_SECRET_NAME}",[^{{}}]*?"(?:Parameter)?Value": ?{_QUOTED}',  # AWS
     r":5432:": r"[\w*-]+:[\w*-]+:(?P<bare>[^\0- ]{3,})",  # .pgpass

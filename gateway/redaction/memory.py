@@ -1,10 +1,11 @@
 """Values that were found once, so that they are masked where they recur with nothing to give them away."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 
-from minicpm_runtime.gateway.redaction.findings import Finding, Kind, limit_candidates
+from minicpm_runtime.gateway.redaction.findings import Finding, Kind
 from minicpm_runtime.gateway.redaction.placeholders import LABELS, SECRET
 from minicpm_runtime.gateway.redaction.spelling import plainly
 from minicpm_runtime.gateway.redaction.vocabulary import PROTOCOL_WORDS
@@ -27,7 +28,6 @@ class Values:
 
     def find(self, text: bytes) -> Iterator[Finding]:
         matches = self._automaton.find_matches_as_indexes(text) if self.entries else []
-        limit_candidates(len(matches))
         for index, start, end in matches:
             value, kind = self.entries[index]
             is_short = len(value) < SHORTEST_INSIDE_WORDS or value.isalpha()
@@ -43,12 +43,17 @@ class Memory:
         self.held_bytes = 0
         self._kinds: dict[bytes, Kind] = {}  # least recently seen first
         self._levels: list[Values] = []
+        self._lock = threading.Lock()  # large requests are scanned off the event loop
 
     def kind_of(self, value: bytes) -> Kind | None:
         return self._kinds.get(value)
 
     def learn(self, found: Iterable[tuple[bytes, Kind]]) -> list[Values]:
         """Gives all that is known, these values included even if there is no room to keep them."""
+        with self._lock:
+            return self._learn(found)
+
+    def _learn(self, found: Iterable[tuple[bytes, Kind]]) -> list[Values]:
         new: dict[bytes, Kind] = {}
         for written, kind in found:
             for value in {written, plainly(written)}:

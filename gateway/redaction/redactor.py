@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import msgspec
 
-from minicpm_runtime.conversation import Reasoning, Request
+from minicpm_runtime.conversation import Reasoning, Request, ToolCall
 from minicpm_runtime.events import Event
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.redaction.credentials import between_gutters
@@ -22,12 +23,13 @@ from minicpm_runtime.gateway.redaction.vault import Vault
 UNREAD_BLOCKS = ("content.", "input.")
 
 
+@dataclass(repr=False)
 class Redacted:
-    def __init__(self, request: Request, vault: Vault, counts: dict[Kind, int], inspector: "Inspector") -> None:
-        self.request = request
-        self.counts = counts
-        self._vault = vault
-        self._inspector = inspector
+    request: Request
+    counts: dict[Kind, int]
+    _original: Request
+    _vault: Vault
+    _inspector: "Inspector"
 
     def check(self, body: bytes, forwarded_headers: Mapping[str, str] | None = None) -> None:
         """Reads the very bytes that are about to leave, whatever made them, and raises if anything is left to mask."""
@@ -35,7 +37,7 @@ class Redacted:
             self._inspector.inspect(body, forwarded_headers or {}, self.request)
 
     def restore(self, batches: AsyncGenerator[list[Event], None]) -> AsyncGenerator[list[Event], None]:
-        return restored_batches(batches, self._vault, in_json=self.request.output_format is not None)
+        return restored_batches(batches, self._vault, self._original)
 
     def restore_text(self, text: str) -> str:
         return self._vault.restore(text)
@@ -59,11 +61,12 @@ class Inspector:
         decoded.pop("logit_bias", None)  # token ids
         edit_json(_with_arguments_read(decoded), note)
         seals = _seals(request)
-        scan = Scan([field for field in fields if field not in self._clean and field[1] not in seals], self._scanner)
-        scan.look(self._scanner)
-        for values in self._known:
-            scan.look(values)
-        if kinds := sorted({found.kind for findings in scan.findings.values() for found in findings}):
+        scan = Scan(
+            [field for field in fields if field not in self._clean and field[1] not in seals], self._scanner.allowed
+        )
+        scan.look(self._scanner.wanted)
+        scan.look(lambda _: self._known)
+        if kinds := sorted({kind for _, kind in scan.found_values()}):
             raise RedactionError(f"After masking, the request still held a value ({', '.join(kinds)}); it was not sent")
 
 
@@ -96,27 +99,27 @@ class Redactor:
 
         unchanged = RequestEditor(note, lambda name: note("", name)).request(request)
         fields = list(seen)
-        scan = Scan(fields, self._scanner)
-        scan.look(self._scanner)
+        scan = Scan(fields, self._scanner.allowed)
+        scan.look(self._scanner.wanted)
         # An address gives itself away wherever it stands, and a list of them would crowd out the rest.
         known = [self._own, *self.memory.learn(found for found in scan.found_values() if found[1] != "email")]
-        for values in known:
-            scan.look(values)
-        vault, counts = Vault([text for _, text in fields]), Counter[Kind]()
+        scan.look(lambda _: known)
+        arguments = [part.arguments for message in request.messages for part in message.parts if type(part) is ToolCall]
+        vault, counts = Vault([*(text for _, text in fields), *arguments]), Counter[Kind]()
         masked = {
             fields[index]: self._mask(scan.values[index], findings, vault, counts)
-            for index, findings in scan.findings.items()
+            for index, findings in scan.findings().items()
         }
         editor = RequestEditor(
             lambda name, text: masked.get((name, text), text),
             lambda name: vault.mask_name(name, masked.get(("", name), name)),
         )
         inspector = Inspector(self._scanner, known, seen.keys() - masked.keys())
-        return Redacted(editor.request(request) if masked else unchanged, vault, dict(counts), inspector)
+        return Redacted(editor.request(request) if masked else unchanged, dict(counts), request, vault, inspector)
 
     def _mask(self, text: bytes, findings: list[Finding], vault: Vault, counts: Counter[Kind]) -> str:
         pieces, position = [], 0
-        for start, end, kind in (piece for found in findings for piece in between_gutters(text, found)):
+        for start, end, kind in between_gutters(text, findings):
             value = text[start:end]
             # One placeholder for a value, however it was found this time.
             placeholder = vault.keep(

@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
+from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.events import (
     Event,
     Failed,
@@ -16,6 +17,7 @@ from minicpm_runtime.events import (
     UpstreamReply,
     Verbatim,
 )
+from minicpm_runtime.gateway.redaction.numbers import with_numbers
 from minicpm_runtime.gateway.redaction.placeholders import DIGEST_CHARS, LABELS, PLACEHOLDER
 from minicpm_runtime.gateway.redaction.strings import edit_json_text
 from minicpm_runtime.gateway.redaction.vault import OPENING, UndeliverableError, Vault, in_json_string, start_of_word
@@ -34,9 +36,8 @@ UNKNOWN_HOST = "://unknown.invalid/"
 class TextRestorer:
     """Holds back only what may be the start of a placeholder, or one whose URL has not yet named its host."""
 
-    def __init__(self, vault: Vault, in_json: bool) -> None:
+    def __init__(self, vault: Vault) -> None:
         self._vault = vault
-        self._spell = in_json_string if in_json else str
         self._before = ""  # as much of the text given out as says whether a URL is open, and to where
         self._held = ""
 
@@ -49,11 +50,11 @@ class TextRestorer:
                 cut = waiting.start() if len(text) - waiting.start() <= LONGEST_URL else cut
         given, self._held = text[:cut], text[cut:]
         self._before = _context(given)
-        return self._vault.restore(given, start, self._spell)
+        return self._vault.restore(given, start)
 
     def flush(self) -> str:
         held, self._held = self._held, ""
-        return self._vault.restore(self._before + held, len(self._before), self._spell) if held else ""
+        return self._vault.restore(self._before + held, len(self._before)) if held else ""
 
 
 def _context(text: str) -> str:
@@ -63,12 +64,36 @@ def _context(text: str) -> str:
     return text[max(url.start() - 1, 0) :] if len(text) - url.start() <= LONGEST_URL else UNKNOWN_HOST
 
 
+class OutputRestorer:
+    """Structured output is of use only whole, so all of it is held."""
+
+    def __init__(self, vault: Vault, schema: JsonObject | None) -> None:
+        self._vault = vault
+        self._schema = schema
+        self._held: list[str] = []
+
+    def feed(self, more: str) -> str:
+        self._held.append(more)
+        return ""
+
+    def flush(self) -> str:
+        held, self._held = "".join(self._held), []
+        return _typed(self._vault.restore(held, spell=in_json_string), self._schema, self._vault)
+
+
+def _typed(text: str, schema: JsonObject | None, vault: Vault) -> str:
+    return with_numbers(text, schema, vault.numbers) if text and vault.numbers else text
+
+
 class ReplyRestorer:
     """Reasoning stays masked: its seal is over the masked text, and it returns to the cloud as it came."""
 
-    def __init__(self, vault: Vault, in_json: bool) -> None:
+    def __init__(self, vault: Vault, request: Request) -> None:
+        """`request` is the caller's, before masking."""
         self._vault = vault
-        self._text = TextRestorer(vault, in_json)
+        self._schemas = {(tool.namespace, tool.name): tool.parameters for tool in request.tools}
+        output = request.output_format
+        self._text = OutputRestorer(vault, output.schema) if output else TextRestorer(vault)
         self._head: list[Event] = []
         self._from_first_call: list[Event] = []  # no call is delivered until all are known to be sound
 
@@ -121,22 +146,23 @@ class ReplyRestorer:
         for event in self._from_first_call:
             if isinstance(event, ToolCallStart):
                 call = replace(event, name=name(event.name), namespace=event.namespace and name(event.namespace))
-                restored += [call, ToolCallDelta(self._arguments(next(arguments), event.freeform))]
+                restored += [call, ToolCallDelta(self._arguments(call, next(arguments)))]
             elif not isinstance(event, ToolCallDelta):
                 restored.append(event)
         return restored
 
-    def _arguments(self, text: str, freeform: bool) -> str:
+    def _arguments(self, call: ToolCallStart, text: str) -> str:
         restore = self._vault.restore_argument
-        if freeform:
+        if call.freeform:
             return restore(text)
-        return edit_json_text(text, lambda _, string: restore(string), lambda _, cut: restore(cut, in_json_string))
+        text = edit_json_text(text, lambda _, string: restore(string), lambda _, cut: restore(cut, in_json_string))
+        return _typed(text, self._schemas.get((call.namespace, call.name)), self._vault)
 
 
 async def restored_batches(
-    batches: AsyncGenerator[list[Event], None], vault: Vault, in_json: bool
+    batches: AsyncGenerator[list[Event], None], vault: Vault, request: Request
 ) -> AsyncGenerator[list[Event], None]:
-    restorer = ReplyRestorer(vault, in_json)
+    restorer = ReplyRestorer(vault, request)
     async with aclosing(batches):
         async for batch in batches:
             ready = restorer.feed(batch)

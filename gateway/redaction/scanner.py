@@ -1,105 +1,136 @@
-"""Runs every detector over a request's strings, as written and as plainly read."""
+"""Runs the detectors over a request's strings."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 
 import re2
+from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
-from minicpm_runtime.gateway.redaction import assignments, credentials, layouts, personal
-from minicpm_runtime.gateway.redaction.assignments import BLANK, FIELD_QUOTE
-from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, RedactionError
-from minicpm_runtime.gateway.redaction.memory import Values
+from minicpm_runtime.gateway.redaction import (
+    assignments,
+    credentials,
+    layouts,
+    mentions,
+    personal,
+    phones,
+    sentences,
+    tables,
+)
+from minicpm_runtime.gateway.redaction.findings import (
+    BLANK,
+    FIELD_QUOTE,
+    Detector,
+    Finder,
+    Finding,
+    Kind,
+    RedactionError,
+    limit_values,
+)
 from minicpm_runtime.gateway.redaction.placeholders import BARE, LABELS
-from minicpm_runtime.gateway.redaction.settings import RedactionSettings, compile_pattern
-from minicpm_runtime.gateway.redaction.spelling import Joined, PlainReading
+from minicpm_runtime.gateway.redaction.settings import RedactionSettings
+from minicpm_runtime.gateway.redaction.spelling import Reading
 
 Field = tuple[str, str]  # the name that a string was given to, or "", and the string
 
 MAX_TEXT_BYTES = 8 << 20  # about two million tokens
+BLOCK_BYTES = 2048
+SEPARATOR = b"\n\0\n"
 _RANK = {kind: rank for rank, kind in enumerate(LABELS)}
-_MASK = compile_pattern(rf"\[\[{BARE}\]\]|{BARE}")
+_MASK_LABELS = BytesAhoCorasick({f"{label}_".encode() for label in LABELS.values()}, MatchKind.LeftmostFirst)
+_MASK = re.compile(rf"\[\[{BARE}\]\]|{BARE}".encode())
+
+
+class Sieve:
+    """One pass says which of some detectors may have a candidate at all."""
+
+    def __init__(self, *detectors: Detector) -> None:
+        self._detectors = detectors
+        by_landmark: dict[bytes, set[int]] = {b"": set()}  # the empty pattern shows that a pass did not give up
+        for index, detector in enumerate(detectors):
+            for landmark in [f"(?i){words}".encode() for words in detector.landmarks] or [detector.pattern.pattern]:
+                by_landmark.setdefault(landmark, set()).add(index)
+        self._woken_by = list(by_landmark.values())
+        self._landmarks = re2.Set.SearchSet(detectors[0].pattern.options)
+        for landmark in by_landmark:
+            self._landmarks.Add(landmark)
+        self._landmarks.Compile()
+
+    def wanted(self, text: bytes) -> Sequence[Detector]:
+        if not (matched := self._landmarks.Match(text)):
+            return self._detectors
+        return [self._detectors[index] for index in {index for found in matched for index in self._woken_by[found]}]
 
 
 class Scanner:
     def __init__(self, settings: RedactionSettings) -> None:
         self.allowed = {value.strip().encode() for value in settings.allow}
-        secrets = (*credentials.DETECTORS, *assignments.DETECTORS, *layouts.DETECTORS)
-        self._built_in = (*secrets, *personal.detectors(settings.phone_regions))
         self._operators = [Detector("operator", pattern) for pattern in settings.compiled()]
-        # One pass says which detectors have a candidate at all. The empty pattern shows that the pass did not give up.
-        self._sieve = re2.Set.SearchSet(self._built_in[0].pattern.options)
-        for detector in self._built_in:
-            self._sieve.Add(detector.pattern.pattern)
-        self._completed = self._sieve.Add(b"")
-        self._sieve.Compile()
+        # One sieve for all would have so many states that RE2 would never be done building them.
+        self._sieves = (
+            Sieve(*assignments.DETECTORS, *sentences.DETECTORS, *mentions.DETECTORS, *tables.DETECTORS),
+            Sieve(*credentials.DETECTORS, *layouts.DETECTORS),
+            Sieve(*personal.DETECTORS, *phones.detectors(settings.phone_regions)),
+        )
 
-    def find(self, text: bytes) -> Iterable[Finding]:
-        matched = self._sieve.Match(text) or ()
-        wanted = [
-            detector
-            for index, detector in enumerate(self._built_in)
-            if index in matched or self._completed not in matched
-        ]
-        return chain.from_iterable(detector.find(text) for detector in (*wanted, *self._operators))
+    def wanted(self, text: bytes) -> list[Detector]:
+        return [detector for sieve in self._sieves for detector in sieve.wanted(text)] + self._operators
 
 
 class Scan:
-    """One set of strings under scrutiny. Each `look` adds to `findings`, which are by index of string."""
+    """One set of strings under scrutiny. Each `look` adds to what was found."""
 
-    def __init__(self, fields: Sequence[Field], scanner: Scanner) -> None:
+    def __init__(self, fields: Sequence[Field], allowed: set[bytes]) -> None:
         self.values = [text.encode() for _, text in fields]
         if sum(map(len, self.values)) > MAX_TEXT_BYTES:
             raise RedactionError(f"The request has over {MAX_TEXT_BYTES >> 20} MiB of text to scan; send less")
-        self.findings: dict[int, list[Finding]] = {}
-        self._allowed = scanner.allowed
-        self._labelled = Joined(
-            [
-                b"%s: %s%s%s" % (name.encode(), FIELD_QUOTE, value, FIELD_QUOTE) if name else value
-                for (name, _), value in zip(fields, self.values, strict=True)
-            ]
-        )
-        self._text = _MASK.sub(lambda mask: BLANK * (mask.end() - mask.start()), self._labelled.text)
-        self._plain = PlainReading(self._text)
+        self._allowed = allowed
+        self._found: dict[tuple[int, int, int], Kind] = {}  # by the index of a string, and a span in it
+        leads = [b"%s: %s" % (name.encode(), FIELD_QUOTE) if name else b"" for name, _ in fields]
+        parts = [lead + value + FIELD_QUOTE if lead else value for lead, value in zip(leads, self.values, strict=True)]
+        starts = list(accumulate((len(part) + len(SEPARATOR) for part in parts), initial=0))
+        self._starts = [start + len(lead) for start, lead in zip(starts, leads, strict=False)]
+        # Short strings are read together, and long ones apart, so that a detector runs only where it has a candidate.
+        self._blocks: list[tuple[int, Reading]] = []
+        first = 0
+        while first < len(parts):
+            last = bisect_right(starts, starts[first] + BLOCK_BYTES)
+            self._blocks.append((starts[first], Reading(_without_masks(SEPARATOR.join(parts[first:last])))))
+            first = last
 
-    def look(self, finder: Scanner | Values) -> None:
-        text = self._text
-        plain = [
-            Finding(*span, found.kind)
-            for found in (finder.find(self._plain.text) if self._plain.text else ())
-            for span in self._plain.in_source(found.start, found.end)
-        ]
-        # Read as written, `\nkim@...` begins with the n. The plain reading knows better.
-        ends = {found.end for found in plain}
-        written = [found for found in finder.find(text) if found.end not in ends or text[found.start - 1] not in b"\\%"]
-        touched = set()
-        for found in (*plain, *written):
-            if not text[found.start : found.end].strip(BLANK + FIELD_QUOTE):
-                continue
-            for index, start, end in self._labelled.locate(found.start, found.end):
-                self._add(index, start, end, found)
-                touched.add(index)
-        for index in touched & self.findings.keys():
-            self.findings[index] = _merged(self.findings[index])
+    def look(self, finders_for: Callable[[bytes], Sequence[Finder]]) -> None:
+        for offset, reading in self._blocks:
+            for start, end, kind in reading.find(finders_for(reading.plain)):
+                if reading.source[start:end].strip(BLANK + FIELD_QUOTE):
+                    self._add(offset + start, offset + end, kind)
+            limit_values(len(self._found))
 
     def found_values(self) -> Iterator[tuple[bytes, Kind]]:
-        for index, findings in self.findings.items():
-            yield from ((self.values[index][start:end], kind) for start, end, kind in findings)
+        return ((self.values[index][start:end], kind) for (index, start, end), kind in self._found.items())
 
-    def _add(self, index: int, start: int, end: int, found: Finding) -> None:
-        value = self.values[index]
-        if extra := len(self._labelled.parts[index]) - len(value):
-            name_bytes = extra - len(FIELD_QUOTE)
-            start, end = max(start - name_bytes, 0), min(end - name_bytes, len(value))
-        if start < end and value[start:end] not in self._allowed:
-            self.findings.setdefault(index, []).append(Finding(start, end, found.kind))
+    def findings(self) -> dict[int, list[Finding]]:
+        """By index of string, in order. Those that overlap become one."""
+        findings: dict[int, list[Finding]] = {}
+        for (index, start, end), kind in sorted(self._found.items()):
+            merged = findings.setdefault(index, [])
+            if merged and start < merged[-1].end:
+                before = merged.pop()
+                start, end, kind = before.start, max(end, before.end), min(kind, before.kind, key=_RANK.__getitem__)
+            merged.append(Finding(start, end, kind))
+        return findings
+
+    def _add(self, start: int, end: int, kind: Kind) -> None:
+        """To each string that the span touches: an operator's pattern may run from one into the next."""
+        index = max(bisect_right(self._starts, start) - 1, 0)
+        while index < len(self.values) and (offset := self._starts[index]) < end:
+            first = max(start - offset, 0)
+            if (value := self.values[index][first : end - offset]) and value not in self._allowed:
+                place = index, first, first + len(value)
+                if _RANK[kind] <= _RANK[self._found.get(place, kind)]:
+                    self._found[place] = kind
+            index += 1
 
 
-def _merged(findings: list[Finding]) -> list[Finding]:
-    merged: list[Finding] = []
-    for found in sorted(findings, key=lambda found: (found.start, -found.end, _RANK[found.kind])):
-        if not merged or found.start >= merged[-1].end:
-            merged.append(found)
-        elif found.end > merged[-1].end or _RANK[found.kind] < _RANK[merged[-1].kind]:
-            start, end, kind = merged[-1]
-            merged[-1] = Finding(start, max(end, found.end), min(kind, found.kind, key=_RANK.__getitem__))
-    return merged
+def _without_masks(text: bytes) -> bytes:
+    return _MASK.sub(lambda mask: BLANK * len(mask[0]), text) if _MASK_LABELS.find_matches_as_indexes(text) else text

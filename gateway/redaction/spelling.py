@@ -1,15 +1,19 @@
-"""A second reading of text, with its escapes, invisible characters and look-alikes undone."""
+"""Reads text plainly: with its escapes, invisible characters and look-alikes undone."""
 
 import html
 import json
 import re
 import unicodedata
-from bisect import bisect_right
-from functools import cached_property, lru_cache
-from itertools import accumulate
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain, islice
 
-from minicpm_runtime.gateway.redaction.findings import Span
-from minicpm_runtime.gateway.redaction.settings import compile_pattern
+from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.findings import MAX_VALUES, Finder, Finding, end_of, limit_values
+
+# A disguise is replaced in place, filled out to its own length with bytes that UTF-8 never holds.
+PADDING = b"\xff"  # before the character that a disguise stands for
+NOTHING = b"\xfe"  # where it stands for none
 
 # Soft hyphen and odd spaces; digits of Arabic and Indic scripts; zero-width marks, dashes and quotes; full-width forms.
 _CHARACTERS = (
@@ -21,80 +25,93 @@ _HEX = "[0-9a-fA-F]"
 _COLOUR = r"\[[\d;]{0,20}[mK]"
 _SURROGATE = rf"(?:u[dD][89abAB]{_HEX}{{2}}\\{{1,8}})?"
 _ENCODED = rf"%(?:25)?{_HEX}{{2}}|&(?:#\d{{2,5}}|#x{_HEX}{{2,4}}|quot|apos|amp|lt|gt|nbsp|commat);|\x1b{_COLOUR}"
-# A whole run of backslashes is one escape, so that JSON nested to any depth reads the same.
-_ESCAPED = rf"""\\\\*(?:u001[bB]{_COLOUR}|{_SURROGATE}u{_HEX}{{4}}|x{_HEX}{{2}}|[nrt"'/@])?"""
+# A run of backslashes is one escape, so that JSON nested within JSON reads the same.
+_ESCAPED = rf"""\\\\{{0,63}}(?:u001[bB]{_COLOUR}|{_SURROGATE}u{_HEX}{{4}}|x{_HEX}{{2}}|['/@\xff])?"""
 _DISGUISE = re.compile(f"({_ESCAPED}|{_ENCODED}|{_CHARACTERS})".encode())
-_FIRST_OF_A_LINE = compile_pattern(rf"\\|{_ENCODED}|{_CHARACTERS}", latin1=True)
+_ANY_DISGUISE = compile_pattern(rf"\\|{_ENCODED}|{_CHARACTERS}", latin1=True)
+# These come by the thousand, and are replaced much faster than they are matched.
+_COMMON = {
+    r"\n": "\n",
+    r"\r": "\r",
+    r"\t": "\t",
+    r"\"": '"',
+    "%20": " ",
+    "，": ",",
+    "’": "'",
+    "“": '"',
+    "”": '"',
+    "—": "-",
+}
+_REPLACEMENTS = [(old.encode(), new.encode().rjust(len(old.encode()), PADDING)) for old, new in _COMMON.items()]
 _LOOK_ALIKES = str.maketrans("‐‑‒–—―−‘’“”", "-------''\"\"", "\u034f" + "".join(map(chr, range(0xFE00, 0xFE10))))
-_LETTERS = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"": b"\\"}
-_LONGEST_CACHED = 32
+_FILLERS = PADDING + NOTHING
+_PAST_NOTHING = re.compile(NOTHING + b"*")
 
 
-class Joined:
-    """Many texts as one, so that a pattern runs once over them all."""
-
-    SEPARATOR = b"\n\0\n"
-
-    def __init__(self, parts: list[bytes]) -> None:
-        self.parts = parts
-        self.text = self.SEPARATOR.join(parts)
-
-    @cached_property
-    def _starts(self) -> list[int]:
-        return list(accumulate((len(part) + len(self.SEPARATOR) for part in self.parts), initial=0))
-
-    def locate(self, start: int, end: int) -> list[tuple[int, int, int]]:
-        """Each part that a span touches, as its index and the span within it."""
-        located, index = [], bisect_right(self._starts, start) - 1
-        while index < len(self.parts) and (offset := self._starts[index]) < end:
-            first, last = max(start - offset, 0), min(end - offset, len(self.parts[index]))
-            if first < last:
-                located.append((index, first, last))
-            index += 1
-        return located
-
-
-class PlainReading:
-    """Only the lines that would change, so that ordinary text is scanned once."""
-
+class Reading:
     def __init__(self, source: bytes) -> None:
-        self._line_starts: list[int] = []
-        lines, end = [], 0
-        while match := _FIRST_OF_A_LINE.search(source, end):
-            start = source.rfind(b"\n", 0, match.start()) + 1
-            end = source.find(b"\n", match.end())
-            end = len(source) if end < 0 else end
-            self._line_starts.append(start)
-            lines.append(source[start:end])
-        self._lines = Joined(lines)
-        self._written = _DISGUISE.split(self._lines.text)  # every other piece is a disguise
-        self._read = _read(self._written)
-        self.text = b"".join(self._read)
+        self.source = self.plain = source
+        self._padded = padded = _padded(source)
+        self._changed = slice(0)
+        if firsts := [first for filler in _FILLERS if (first := padded.find(filler)) >= 0]:
+            self.plain = padded.translate(None, _FILLERS)
+            end = source.find(b"\n", max(map(padded.rfind, _FILLERS)))
+            self._changed = slice(source.rfind(b"\n", 0, min(firsts)) + 1, None if end < 0 else end)
 
-    @cached_property
-    def _offsets(self) -> tuple[list[int], list[int]]:
-        return list(accumulate(map(len, self._read), initial=0)), list(accumulate(map(len, self._written), initial=0))
+    def find(self, finders: Sequence[Finder]) -> list[Finding]:
+        """The lines that change are read as written too: a backslash or a `%41` may be part of a secret."""
+        plain = _find(finders, self.plain)
+        if self.plain is self.source or not finders:
+            return plain
+        plain, shift = plain and self._in_source(plain), self._changed.start
+        # Read as written, `\nkim@...` begins with the n. The plain reading knows better.
+        ends = {found.end for found in plain}
+        return plain + [
+            Finding(start + shift, end + shift, kind)
+            for start, end, kind in _find(finders, self.source[self._changed])
+            if end + shift not in ends or self.source[start + shift - 1] not in b"\\%"
+        ]
 
-    def in_source(self, start: int, end: int) -> list[Span]:
-        read, written = self._offsets
-        first, last = bisect_right(read, start) - 1, bisect_right(read, end - 1) - 1
-        start = written[first] + (0 if first % 2 else start - read[first])
-        end = written[last + 1] if last % 2 else written[last] + end - read[last]
-        starts = self._line_starts
-        return [(starts[line] + left, starts[line] + right) for line, left, right in self._lines.locate(start, end)]
+    def _in_source(self, findings: list[Finding]) -> list[Finding]:
+        padded, places, place, read = self._padded, {}, 0, 0
+        for offset in sorted({offset for found in findings for offset in found[:2]}):
+            ahead, read = offset - read, offset
+            while ahead:
+                passed, place = place, place + ahead
+                ahead = padded.count(PADDING, passed, place) + padded.count(NOTHING, passed, place)
+            places[offset] = place
+        return [
+            Finding(end_of(_PAST_NOTHING, padded, places[start]), places[end], kind) for start, end, kind in findings
+        ]
+
+
+def _find(finders: Sequence[Finder], text: bytes) -> list[Finding]:
+    found = list(islice(chain.from_iterable(finder.find(text) for finder in finders), MAX_VALUES + 1))
+    limit_values(len(found))
+    return found
 
 
 def plainly(value: bytes) -> bytes:
-    return b"".join(_read(_DISGUISE.split(value)))
+    return _padded(value).translate(None, _FILLERS) if _DISGUISE.search(value) else value
 
 
-def _read(written: list[bytes]) -> list[bytes]:
-    read = written.copy()
-    read[1::2] = [_meaning(piece[-_LONGEST_CACHED:]) for piece in written[1::2]]
-    return read
+def _padded(text: bytes) -> bytes:
+    for old, new in _REPLACEMENTS:
+        if old[0] in text:
+            text = text.replace(old, new)
+    if not (first := _ANY_DISGUISE.search(text)):
+        return text
+    pieces = _DISGUISE.split(text[first.start() :])
+    pieces[1::2] = map(_padded_meaning, pieces[1::2])
+    return text[: first.start()] + b"".join(pieces)
 
 
 @lru_cache(maxsize=8192)
+def _padded_meaning(disguise: bytes) -> bytes:
+    meaning = _meaning(disguise)[: len(disguise)]
+    return meaning.rjust(len(disguise), PADDING if meaning else NOTHING)
+
+
 def _meaning(disguise: bytes) -> bytes:
     if disguise.startswith(b"%"):
         return bytes.fromhex(disguise[-2:].decode())
@@ -106,7 +123,7 @@ def _meaning(disguise: bytes) -> bytes:
     elif escape.startswith((b"u", b"x")):
         character = json.loads(b'"%s"' % escape.replace(b"x", b"u00").replace(b"u", b"\\u"))
     else:
-        return _LETTERS.get(escape, escape)
+        return escape or b"\\"
     if len(character) != 1 or unicodedata.category(character) in ("Cf", "Cs"):
         return b""
     plain = str(unicodedata.decimal(character, "")) or unicodedata.normalize("NFKC", character).translate(_LOOK_ALIKES)

@@ -15,9 +15,10 @@ Edit = Callable[[str, str], str]  # takes the name that a string was given to, o
 N = TypeVar("N", str, str | None)
 
 SCHEMA_VALUES = frozenset(("default", "const", "enum", "examples", "example"))  # these belong to the property above
+NAMES_A_VALUE = ("name", "key", "Name", "Key")
 SHORTEST_SECRET_NUMBER = 1000
 LONGEST_NAME = 100
-_EXACT = msgspec.json.Decoder(float_hook=lambda digits: msgspec.Raw(digits.encode()))
+EXACT_JSON = msgspec.json.Decoder(float_hook=lambda digits: msgspec.Raw(digits.encode()))
 _SEAL_PUNCTUATION = str.maketrans("", "", "+/=_-:.")
 SEALERS = (signatures.ANTHROPIC, signatures.ANTHROPIC_REDACTED, signatures.OPENAI)
 
@@ -30,8 +31,10 @@ def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
         for key, member in value.items():
             if key in NUMERIC_SETTINGS and isinstance(member, int):
                 edited[key] = member
+            elif key in PROTOCOL_WORDS:
+                edited[key] = edit_json(member, edit, name if key in SCHEMA_VALUES else "")
             else:
-                edited[edit_json(key, edit)] = edit_json(member, edit, _name_of(key, value, name))
+                edited[edit("", key)] = edit_json(member, edit, _name_of(key, value))
         return edited
     if isinstance(value, list):
         return [edit_json(member, edit, name) for member in value]
@@ -41,18 +44,16 @@ def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
     return value
 
 
-def _name_of(key: str, parent: dict[str, Any], parents_name: str) -> str:
-    if key in SCHEMA_VALUES:
-        return parents_name
-    if key == "value" and isinstance(parent.get("name"), str):  # {"name": "DB_PASSWORD", "value": "..."}
-        key = parent["name"]
-    return "" if key in PROTOCOL_WORDS else key[-LONGEST_NAME:]
+def _name_of(key: str, parent: dict[str, Any]) -> str:
+    if key.lower() == "value":  # {"name": "DB_PASSWORD", "value": "..."}
+        key = next((parent[label] for label in NAMES_A_VALUE if isinstance(parent.get(label), str)), key)
+    return key[-LONGEST_NAME:]
 
 
 def edit_json_text(text: str, edit: Edit, edit_other: Edit | None = None) -> str:
     """Keeps the spelling of JSON that needs no change. What is not JSON is edited as one string."""
     try:
-        value = _EXACT.decode(text)
+        value = EXACT_JSON.decode(text)
     except ValueError:
         return (edit_other or edit)("", text)
     edited = msgspec.json.encode(edit_json(value, edit)).decode()

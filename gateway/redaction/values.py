@@ -6,9 +6,9 @@ from typing import Literal
 _REFERENCE = re.compile(
     rb"""(?x) \$\{.*|\$\(.*|\$[A-Z_][A-Z_\d]*|\$[a-z_]+|.*\{\{.*|\{[\w.\[\]'"()!:]*\}|%\(?\w*\)?s|%\w+%|<[^<>]*>|<[a-z]+
     |(?i: (.)\1*|\W{0,3}|.*(?:\*{3}|x{5}|\.{3})|your[_\ -][a-z_\ -]+|\[?redacted\]?|none|null|nil|true|false
-    |undefined|empty|required|optional|str|string|bytes|int|bool|boolean|any|object|password|passwd|pass|secret|token)"""
+    |undefined|empty|required|optional|str|string\??|bytes|int|bool|boolean|any|object|password|passwd|pass|secret|token)"""
 )
-_NAMES_A_SECRET = re.compile(rb"(?i)pass|secret|token|key|pwd|auth|cred")
+_NAMES_A_SECRET = re.compile(rb"(?i)(?<!com)pass(?!ion)|secret|token|(?<![md]on|tur|hoc|mic|his)key|pwd|auth|cred")
 _IDENTIFIER = re.compile(rb"[*&!$@:]{0,2}[A-Za-z_]\w*(?:(?:\.|::|->|\?\.)[A-Za-z_]\w*)*")
 _CALL = re.compile(rb"""[(\[{]*(?:[A-Za-z_][a-z_.]*(?:[A-Z][a-z_.]+)*\d{0,3}[\w.]{0,1}|[A-Z_.]+|\w+\.[\w.]+)?[(\[{]""")
 _PHRASE = re.compile(rb"[A-Za-z_.:/ ,'()-]+")
@@ -35,6 +35,15 @@ def looks_random(value: bytes) -> bool:
     return len(value) >= 12 and changes >= needed and not _SEPARATED_WORDS.fullmatch(value)
 
 
+def is_random_key(value: bytes) -> bool:
+    """With little else to go on: so not a name that code has made of words."""
+    return looks_random(value[:LONGEST_JUDGED]) and not _is_made_of_words(value[:LONGEST_JUDGED])
+
+
+def names_a_secret(value: bytes) -> bool:
+    return _NAMES_A_SECRET.search(value) is not None
+
+
 def is_reference(value: bytes) -> bool:
     """A variable, a template's slot or a stand-in, which says where the secret is and not what it is."""
     return _REFERENCE.fullmatch(value[:LONGEST_JUDGED]) is not None
@@ -51,8 +60,8 @@ def is_argument(between: bytes) -> bool:
 
 def qualified_is_secret(value: bytes, may_be_code: bool) -> bool:
     if may_be_code:
-        return looks_random(value) and not _is_made_of_words(value)
-    is_mixed = _DIGIT.search(value) and _LETTERS.search(value) and not _NAMES_A_SECRET.search(value)
+        return is_random_key(value)
+    is_mixed = _DIGIT.search(value) and _LETTERS.search(value) and not names_a_secret(value)
     return b" " not in value and not _CALL.match(value) and (looks_random(value) or bool(len(value) >= 8 and is_mixed))
 
 
@@ -60,16 +69,16 @@ def quoted_is_secret(value: bytes, strength: Strength, between: bytes) -> bool:
     if value.startswith((b" ", b", ", b") ", b"); ", b"), ")):  # the quote closed a string, as in "password=" + given
         return False
     if is_argument(between) and strength == "variable" and value.isalpha() and value.islower():
-        return not _NAMES_A_SECRET.search(value)
+        return not names_a_secret(value)
     if strength in ("token", "maybe") or is_argument(between):
         return _stands_out(value, strength)
     if not _PHRASE.fullmatch(value):
         return bool(between.strip()) or b" " not in value
     if b" " in value:
-        is_label = value.endswith((b".", b":", b": ")) or (value[:1].isupper() and _NAMES_A_SECRET.search(value))
+        is_label = value.endswith((b".", b":", b": ")) or (value[:1].isupper() and names_a_secret(value))
         return bool(between.strip()) and not is_label
     is_name = b"_" in value or b"." in value or value.lower().startswith(b"x-")
-    return strength == "variable" or not (is_name and _NAMES_A_SECRET.search(value))
+    return strength == "variable" or not (is_name and names_a_secret(value))
 
 
 def bare_is_secret(value: bytes, strength: Strength, between: bytes, after: bytes) -> bool:
@@ -84,10 +93,10 @@ def bare_is_secret(value: bytes, strength: Strength, between: bytes, after: byte
     if not (b"=" in between or b":" in between or b">" in between or "：".encode() in between):
         return len(value) >= 6 and bool(has_digit or looks_random(value) or _UNLIKE_CODE.search(value))
     if not _PHRASE.fullmatch(value):
-        return not (identifier and in_code and _NAMES_A_SECRET.search(value) and len(_DIGIT.findall(value)) == 1)
-    is_variable = identifier and (in_code or (b"=" in between and b"_" in value and _NAMES_A_SECRET.search(value)))
+        return not (identifier and in_code and names_a_secret(value) and len(_DIGIT.findall(value)) == 1)
+    is_variable = identifier and (in_code or (b"=" in between and b"_" in value and names_a_secret(value)))
     is_prose = between != b"=" and (_MORE_WORDS.match(after) or after.startswith(b".") or between == b":")
-    is_type = identifier and b":" in between and value[:1].isupper() and _NAMES_A_SECRET.search(value)
+    is_type = identifier and b":" in between and value[:1].isupper() and names_a_secret(value)
     return looks_random(value) or not (is_variable or is_prose or is_type)
 
 
@@ -126,5 +135,5 @@ def _stands_out(value: bytes, strength: Strength) -> bool:
         return False
     if strength == "maybe":
         return len(value) >= 16 and looks_random(value)
-    mixed = _DIGIT.search(value) and not value.isdigit() and value[:1].isalnum() and not _NAMES_A_SECRET.search(value)
+    mixed = _DIGIT.search(value) and not value.isdigit() and value[:1].isalnum() and not names_a_secret(value)
     return looks_random(value) or bool(len(value) >= 8 and mixed and not _SEPARATED_WORDS.fullmatch(value))

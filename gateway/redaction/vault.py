@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import accumulate
 
 import msgspec
 
@@ -14,6 +15,8 @@ _MASK_LIKE = re.compile(
     rf"\[\[(?:{ANY_LABEL})_[0-9a-f]*+(?![A-Za-z_])\]{{0,2}}|(?:{ANY_LABEL})\\?_[0-9a-f]{{12,}}|(?P<hex>[0-9a-fA-F]{{8,}})"
 )
 _NAME_MASK = re.compile(rf"\[\[({BARE})\]\]")
+_INTEGER = re.compile(r"[1-9][0-9]{0,99}")
+_JSON_NUMBER = re.compile(r"""(?:":|\[|[0-9],)\s{0,40}(-?[0-9]++)(?=\s{0,40}[,}\]])""")
 LONGEST_NAME = 64
 TELLING_DIGITS = 8
 
@@ -24,11 +27,12 @@ class UndeliverableError(Exception):
 
 class Vault:
     def __init__(self, sent: list[str]) -> None:
+        """`sent` is the caller's text, before masking."""
         self._sent = sent
         self._placeholders: dict[str, str] = {}
         self._values: dict[str, str] = {}
         self._names: dict[str, str] = {}
-        self._hosts: set[tuple[str, str]] = set()  # each placeholder, with the host of each URL that it stood in
+        self._masked: list[list[str]] = []  # texts, in pieces of which every other is a placeholder of ours
 
     def keep(self, value: str, placeholder: str) -> str:
         placeholder = self._placeholders.setdefault(value, placeholder)
@@ -36,14 +40,8 @@ class Vault:
         return placeholder
 
     def join(self, pieces: list[str]) -> str:
-        """Every other piece is a placeholder of ours. One that the text already held vouches for no host."""
-        text, ours, position = "".join(pieces), set(), 0
-        for index, piece in enumerate(pieces):
-            if index % 2:
-                ours.add(position)
-            position += len(piece)
-        self._hosts |= {(mask[0], host) for mask, host in masks_and_hosts(text) if host and mask.start() in ours}
-        return text
+        self._masked.append(pieces)
+        return "".join(pieces)
 
     def mask_name(self, name: str, masked: str) -> str:
         if masked == name:
@@ -76,6 +74,23 @@ class Vault:
             if found[0] not in self._values and found[0] not in self._mask_like_as_sent:
                 raise UndeliverableError("holds a damaged or unknown placeholder")
         return self.restore(text, spell=spell, strict=True)
+
+    @cached_property
+    def numbers(self) -> dict[str, bool]:
+        """The values that could be JSON numbers, and whether the caller wrote each as one."""
+        values = [value for value in self._values.values() if _INTEGER.fullmatch(value)]
+        written = {number for text in self._sent for number in _JSON_NUMBER.findall(text)} if values else set()
+        return {number: number in written for value in values for number in (value, f"-{value}")}
+
+    @cached_property
+    def _hosts(self) -> set[tuple[str, str]]:
+        """Each placeholder, with the host of each URL that it stood in. One that the text already held has none."""
+        hosts = set()
+        for pieces in self._masked:
+            ours = set(list(accumulate(map(len, pieces)))[::2])
+            placed = masks_and_hosts("".join(pieces))
+            hosts |= {(mask[0], host) for mask, host in placed if host and mask.start() in ours}
+        return hosts
 
     @cached_property
     def _digest_ends(self) -> set[str]:

@@ -1,5 +1,8 @@
-"""The words that the three protocols and JSON Schema are made of. A string that is just one of them is never masked."""
+"""Words that are no secrets: the protocols' own, and those that are merely said about secrets."""
 
+import re
+
+# The three protocols and JSON Schema are made of these. A string that is just one of them is never masked.
 _WORDS = """
     model messages role content system user assistant developer tool tools type text name id description input output
     function arguments parameters strict stream stream_options include_usage stop stop_sequences temperature top_k top_p
@@ -10,7 +13,7 @@ _WORDS = """
     reasoning reasoning_effort reasoning_content instructions include store message input_text output_text summary
     summary_text encrypted_content function_call function_call_output custom custom_tool_call custom_tool_call_output
     call_id namespace grammar syntax definition object array string number integer boolean null properties required
-    additionalProperties items enum const default examples title anyOf oneOf allOf minimum maximum pattern
+    additionalProperties items enum const default example examples title anyOf oneOf allOf minimum maximum pattern
 """
 PROTOCOL_WORDS = frozenset(_WORDS.split())
 
@@ -20,3 +23,38 @@ _NUMBERS = """
     minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength minItems maxItems
     """
 NUMERIC_SETTINGS = frozenset(_NUMBERS.split())
+
+# What is said of a password, as against what one is.
+_ORDINARY = """
+    about above absent again almost already also always an and another any as at available back bad bcrypt been being
+    below best blank both broken built by bytes can case changed chosen clear common complex correct correctly default
+    different does done due easy either else empty enough equal ever exactly expired fake false field fields file fine
+    first for forgotten found from given gone good great hard hash here hidden how in incorrect indeed input insecure
+    inside instead int invalid is it its just kept key known last left less like long longer lost low made manager match
+    mine more much must needed neither never new next nil no none not nothing now null number odd of off often ok okay
+    old on one only or ours out over part password passwords plain plaintext policy prefix present private prompt
+    protected public put random read ready really reset right run safe same secret secure seen sent set short shown
+    simple something still stolen str string strong such sure taken text than that the their then there therefore these
+    this token too true unique unknown unsafe unset up used usual valid very via visible weak weird what when where
+    which while will with without worse written wrong yours
+    falsch richtig leer ungültig abgelaufen nicht erforderlich zu incorrecte invalide requis vide trop incorrecta
+    obligatoria
+"""
+_ORDINARY_WORDS = frozenset(_ORDINARY.encode().split())
+_ORDINARY_ENDING = re.compile(rb"[a-z-]{3,}(?:[^e]ed|ing|ly|[ai]ble|[st]ive|nal|[ao]ry|tion|ment|less|ic|ous|[ae]nt)")
+_TECHNICAL = re.compile(
+    rb"(?i)(?:hmac|sha|md|aes|des|rsa|pbkdf|argon|blake|pkcs|base|b|utf|latin|iso|cp|rfc|pep|cve|x|oauth|tls|ssl|ipv|http"
+    rb"|u?int|float|win|python|py|urllib|boto|ed|curve|secp|[ehr]s|v|s|ec|k|ntlmv?|socks|krb|fido|i|gh|issue|scram-sha)"
+    rb"[-#]?\d+(?:[a-z]{0,7}\d?)(?:-\w+)*|\d+-?(?:bits?|bytes?|char\w*|digits?|days?|st|nd|rd|th|fa|password)|0x\w+"
+    rb"|\d{4}-\d\d-\d\dT\d+|(?-i:[A-Z]{2,}-\d+)|(?:user|host|server|node|db|test|arg|line|step|file|name|value|app)-?\d{1,2}"
+    rb"|(?:new|old)?password\d"
+)
+
+
+def is_ordinary_word(word: bytes) -> bool:
+    return (word := word.lower()) in _ORDINARY_WORDS or _ORDINARY_ENDING.fullmatch(word) is not None
+
+
+def is_technical_term(word: bytes) -> bool:
+    """Such as `sha256` or `32-byte`, which mix letters and digits as a password does."""
+    return _TECHNICAL.fullmatch(word) is not None

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-import re2
 from msgspec import Meta, Struct
 
 from minicpm_runtime.conversation import Message, Request, Sampling, Text, ToolCall, ToolResult
 from minicpm_runtime.events import Failed
+from minicpm_runtime.gateway.config_patterns import compile_pattern, fault_in
 from minicpm_runtime.gateway.config_tables import Count, Mistakes, Positive, TargetName
 from minicpm_runtime.gateway.routing.history import newest_first, with_messages
 from minicpm_runtime.gateway.routing.prompts import REDO_FEEDBACK, REVIEWER
@@ -48,10 +48,8 @@ class AdvisorRoute(Route):
             yield "gate_trigger_pattern", 'is required with gate_trigger = "pattern"; add a regular expression'
         elif self.gate_trigger != "pattern" and self.gate_trigger_pattern is not None:
             yield "gate_trigger_pattern", 'has no effect; set gate_trigger = "pattern", or remove it'
-        try:
-            self._pattern()
-        except re2.error as error:
-            yield "gate_trigger_pattern", f"is not a regular expression in RE2 syntax: {error.args[0].decode()}"
+        if self.gate_trigger_pattern and (fault := fault_in(self.gate_trigger_pattern)):
+            yield "gate_trigger_pattern", fault
 
     @property
     def answer_targets(self) -> Sequence[str]:
@@ -66,7 +64,8 @@ class AdvisorRoute(Route):
         return self.executor_target
 
     def strategy(self) -> Strategy:
-        ledgers, pattern = Memory[_Ledger](), self._pattern()
+        ledgers = Memory[_Ledger]()
+        pattern = compile_pattern(self.gate_trigger_pattern) if self.gate_trigger_pattern else None
 
         def decide(turn: Turn) -> Decision | Steps[Decision]:
             scope = turn.session.header("proxy_x_session_id") or turn.session.id or ""
@@ -128,7 +127,7 @@ class AdvisorRoute(Route):
 
     def _trigger(self, request: Request, draft: Reply, ledger: _Ledger, pattern: Any) -> str | None:
         if pattern is not None:
-            triggered = pattern.search(draft.text)
+            triggered = pattern.search(draft.text.encode())
         else:
             results = sum(1 for _ in newest_first(request, ToolResult))
             triggered = results >= self.gate_min_tool_results and ToolCall not in map(type, draft.message.parts)
@@ -146,8 +145,3 @@ class AdvisorRoute(Route):
         ]
         sampling = Sampling(temperature=self.advisor_temperature)
         return Request(request.model, messages, max_tokens=self.advisor_max_tokens, sampling=sampling)
-
-    def _pattern(self) -> Any:
-        options = re2.Options()
-        options.log_errors = False
-        return re2.compile(self.gate_trigger_pattern, options) if self.gate_trigger_pattern else None

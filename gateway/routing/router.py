@@ -62,9 +62,8 @@ class Router:
         audit = AuditLog(audit_log) if audit_log and config.policies else None
         self._gate = Gate(config, targets, audit, redactor or build_redactor(config))
         log = RoutingLog(routing_log) if routing_log else None
-        clients = {name for name, client in config.clients.items() if client.format == "openai_responses"}
-        responses_upstreams = {name for name, target in config.targets.items() if target.llm_client in clients}
-        self._fleet = Fleet(targets, config.targets, self.metrics, log, self._gate, Counter(), responses_upstreams)
+        formats = {name: config.clients[t.llm_client].format for name, t in config.targets.items() if not t.local}
+        self._fleet = Fleet(targets, config.targets, self.metrics, log, self._gate, Counter(), formats)
         self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     def answer(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS, pinned: str | None = None) -> Answer:
@@ -87,7 +86,7 @@ class Router:
         selected = targets[0] if targets else None
         explanation: JsonObject = {"selected": selected, "fallbacks": targets[1:], "rationale": decision.rationale}
         if run.route.data_policy:
-            explanation |= self._explain_policy(run, decision, request, names)
+            explanation |= await self._explain_policy(run, decision, request, names)
         return explanation, decision.reply.events if decision.reply else None
 
     async def count_tokens(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS) -> int:
@@ -107,7 +106,7 @@ class Router:
         able = run.able_to_continue(route.reachable_targets, request)
         local = route.local_targets or [name for name in able if settings[name].local]
         for name in () if route.data_policy else able:
-            if name in self._fleet.responses_upstreams:
+            if self._fleet.formats.get(name) == "openai_responses":
                 return await self._gate.compact(run, name, request)
         if not local:
             raise InvalidRequestError(f"model {route.id!r} has no local or Responses model to compact with", "model")
@@ -179,12 +178,12 @@ class Router:
         if type(latest) is not Failed:
             self.metrics.observe(run.elapsed_ms(), "time_to_first_token_ms", answer.model)
 
-    def _explain_policy(self, run: Run, decision: Decision, request: Request, names: list[str]) -> JsonObject:
+    async def _explain_policy(self, run: Run, decision: Decision, request: Request, names: list[str]) -> JsonObject:
         failure, sent = decision.reply and decision.reply.failure, None
         for name in (name for name in names if self._gate.crosses(run.route, name)):
             try:
                 prompt = self.config.targets[name].system_prompt
-                sent = self._gate.preview(run.route, name, with_system_prompt(request, prompt))
+                sent = await self._gate.preview(run.route, name, with_system_prompt(request, prompt))
             except MiniCPMError as error:
                 failure = Failed.from_error(error)
         refusal = failure and {"status": failure.status, "code": failure.code, "message": failure.message}
@@ -220,9 +219,7 @@ class Router:
 
     def _counting_order(self, name: str) -> tuple[bool, ...]:
         target, caller = self.config.targets[name], current_caller.get()
-        native = target.local or (
-            caller is not None and self.config.clients[target.llm_client].format == caller.codec.format
-        )
+        native = target.local or (caller is not None and self._fleet.formats[name] == caller.codec.format)
         return (
             not target.local,
             not native,

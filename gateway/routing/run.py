@@ -3,10 +3,8 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -19,15 +17,12 @@ from minicpm_runtime.gateway.metrics import Metrics
 from minicpm_runtime.gateway.policy.gate import Gate, Purpose
 from minicpm_runtime.gateway.protocols.codec import random_id
 from minicpm_runtime.gateway.routing.catalogue import window_of
-from minicpm_runtime.gateway.routing.history import with_system_prompt, without_media
+from minicpm_runtime.gateway.routing.history import with_system_prompt
 from minicpm_runtime.gateway.routing.session import Session
 from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, Surroundings, TargetState, another_may_answer
 from minicpm_runtime.gateway.routing_log import RoutingLog
 from minicpm_runtime.gateway.stats import CLASSIFIER
 from minicpm_runtime.gateway.target import Target
-
-if TYPE_CHECKING:
-    from minicpm_runtime.gateway.redaction.redactor import Redacted
 
 _LATE = Failed(504, "upstream_timeout", "the model did not answer in time")
 _NO_ENDING = Failed(502, "upstream_error", "the model's reply stopped without an ending")
@@ -42,7 +37,7 @@ class Fleet(Struct):
     log: RoutingLog | None
     gate: Gate
     answering: Counter[str]  # by target
-    responses_upstreams: set[str]
+    formats: Mapping[str, str]  # of the HTTP targets
 
 
 class Run(Surroundings):
@@ -66,14 +61,6 @@ class Run(Surroundings):
         window = window_of(fleet.settings[target], fleet.targets[target])
         return TargetState(fleet.targets[target].healthy, window, fleet.answering[target])
 
-    def redact(self, request: Request) -> "Redacted | None":
-        return self.fleet.gate.redact(self.route, request)
-
-    def learn_secrets(self, request: Request) -> None:
-        if self.route.data_policy == "cloud_redacted":
-            with suppress(MiniCPMError):
-                self.redact(without_media(request))
-
     def elapsed_ms(self) -> float:
         return (perf_counter() - self.started) * 1000
 
@@ -87,10 +74,10 @@ class Run(Surroundings):
             return names
         if self.route.data_policy:
             why = "which a route with a data policy cannot see"
-        elif request is caller.decoded.request and (able := [name for name in names if self._passes_through(name)]):
+        elif request is caller.decoded.request and (able := self._passing_through(names, caller.codec.format)):
             return able
         else:
-            why = "and this request would not pass through to a Responses upstream unedited"
+            why = "and this request would not pass through to an upstream of its own protocol unedited"
         raise InvalidRequestError(
             f"{field}: refers to history that an upstream holds, {why}; send the history itself", field
         )
@@ -100,8 +87,9 @@ class Run(Surroundings):
         if (caller := current_caller.get()) and caller.decoded.upstream_state:
             self.able_to_continue(self.route.reachable_targets, request)
 
-    def _passes_through(self, name: str) -> bool:
-        return name in self.fleet.responses_upstreams and not self.fleet.settings[name].system_prompt
+    def _passing_through(self, names: Sequence[str], protocol: str) -> list[str]:
+        formats, settings = self.fleet.formats, self.fleet.settings
+        return [name for name in names if formats.get(name) == protocol and not settings[name].system_prompt]
 
     async def batches(
         self, names: Sequence[str], request: Request, consulting: Call | None = None
@@ -128,7 +116,7 @@ class Run(Surroundings):
             self.fleet.answering[name] += 1
             try:
                 purpose: Purpose = "control" if consulting else "answer"
-                events = self.fleet.gate.generate(self, name, with_system_prompt(request, prompt), purpose)
+                events = await self.fleet.gate.generate(self, name, with_system_prompt(request, prompt), purpose)
                 self._note_departure(name)
                 async for batch in events:
                     if batch and type(batch[0]) is Prefill:
@@ -164,6 +152,8 @@ class Run(Surroundings):
             return
 
     async def consult(self, call: Call) -> Reply:
+        if call.masks:
+            return await self._mask(call.request)
         if call.dispensable and not self.living(call.targets):
             return Reply(call.targets[0], [[Failed(503, "unavailable", "the target is down")]])
         if call.counts:
@@ -187,6 +177,12 @@ class Run(Surroundings):
             if type(end) is Finished:
                 self._record_usage(model, end, duration_ms, "" if reply is answer else CLASSIFIER)
         self._consulted.clear()
+
+    async def _mask(self, request: Request) -> Reply:
+        try:
+            return Reply("", [[Finished("stop", Usage())]], await self.fleet.gate.redact(self.route, request))
+        except MiniCPMError as error:
+            return Reply("", [[Failed.from_error(error)]])
 
     async def _count(self, name: str, request: Request) -> Finished | Failed:
         try:

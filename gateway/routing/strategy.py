@@ -30,12 +30,14 @@ class Call(Struct):
     judge: bool = True
     dispensable: bool = True  # the strategy can go on without it, so a target that is down is not tried
     counts: bool = False  # only the prompt's tokens are wanted, and come as the reply's usage
+    masks: bool = False  # no model is called: the reply holds the request as a redacting policy would send it
     timeout: float | None = None  # seconds
 
 
 class Reply(Struct):
     target: str
     batches: list[list[Event]]
+    redacted: "Redacted | None" = None
 
     @classmethod
     def of_text(cls, target: str, text: str) -> "Reply":
@@ -98,13 +100,6 @@ class Surroundings:
 
     def state(self, target: str) -> TargetState:
         return TargetState()
-
-    def redact(self, request: Request) -> "Redacted | None":
-        """None unless the route's policy redacts."""
-        return None
-
-    def learn_secrets(self, request: Request) -> None:
-        """Of a turn that stays local: a later one may take a value to the cloud without the words that gave it away."""
 
 
 class Turn(Struct):

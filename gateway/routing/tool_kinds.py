@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any, Literal
 
 import msgspec
-import re2
 
 from minicpm_runtime.conversation import ToolCall
+from minicpm_runtime.gateway.config_patterns import compile_pattern
 from minicpm_runtime.gateway.config_tables import Mistakes, Name, Table
 
 Kind = Literal["observe", "mutate", "plan", "new"]
@@ -87,7 +87,7 @@ def lowered(text: str) -> bytes:
 @cache
 def pattern(source: str) -> Any:
     """For `lowered` text. RE2 takes linear time whatever a tool printed; each pattern is compiled on first use."""
-    return re2.compile(source.encode())
+    return compile_pattern(source)
 
 
 def _command(call: ToolCall) -> str:

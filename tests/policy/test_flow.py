@@ -9,7 +9,7 @@ import pytest
 
 from minicpm_runtime.events import Failed, ReasoningDelta, TextDelta, TokenLogprob
 from minicpm_runtime.gateway import delivery
-from support.gateway import CHAT, MESSAGES, RESPONSES
+from support.gateway import CHAT, MESSAGES, RESPONSES, running_gateway
 from support.policy import (
     ALLOWED,
     CALLED,
@@ -19,6 +19,7 @@ from support.policy import (
     PATH_SCHEMA,
     POLICIES,
     REDACTED,
+    PlayedWorker,
     body_of,
     call,
     ends_in_error,
@@ -257,3 +258,19 @@ async def test_the_clouds_failure_is_the_callers_and_is_counted(gateway, local, 
     assert (reply.status, who(reply), local.kinds) == (500, "strong", ["rating"])
     stats = (await gateway.send("GET", "/v1/stats")).json
     assert stats["algorithm_stats"]["capability_router"] == {"cloud": {"total": 1, "by_reason": {"hard": 1}}}
+
+
+@pytest.mark.parametrize(("policy", "evicts", "answerer"), [(LOCAL_ONLY, True, "local"), (ALLOWED, False, "strong")])
+async def test_a_rating_evicts_a_conversation_only_where_nobody_else_could_answer(policy, evicts, answerer):
+    class FullCache(PlayedWorker):
+        async def generate(self, request):
+            self.rating = [[Failed(429, "overloaded", "the cache is full")]] if request.transient else rated(True)
+            async for batch in super().generate(request):
+                yield batch
+
+    worker = FullCache()
+    async with MockUpstream([["Fine."]]) as cloud:
+        config = policy_config(cloud.url).replace('id = "eyes"', 'id = "local"')
+        async with running_gateway(config, worker) as callers:
+            assert who(await callers.post(CHAT, body_of(CHAT, policy))) == answerer
+    assert [request.transient for kind, request in worker.seen if kind == "rating"] == [True, False][: 1 + evicts]

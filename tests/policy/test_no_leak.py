@@ -237,9 +237,9 @@ def takes_over_regardless(monkeypatch):
 
 def clears_unchanged(policy):
     def sabotage(monkeypatch):
-        def verdict(gate, route, name, request, honest=Gate._verdict):
+        async def verdict(gate, route, name, request, honest=Gate._verdict):
             if route.data_policy != policy:
-                return honest(gate, route, name, request)
+                return await honest(gate, route, name, request)
             return Verdict(ALLOWED, gate._upstream(name).client, request), None
 
         takes_over_regardless(monkeypatch)

@@ -96,6 +96,40 @@ FOUND = [
             "\x1b[31mpassword\x1b[0m={}",
         )
     ),
+    *(
+        (form, "bluemonkey", "SECRET")
+        for form in (
+            "my password is {}, don't share it",
+            "The password for the shared drive is now {}.",
+            "Could you reset Dana's password to {}.",
+            "log in as kim with password {}",
+            "Password:\n{}\n",
+            "数据库密码为{}，请保密",
+            "     1\tpassword,user\n     2\t{},kim\n",
+            'site;notes;Passwort\r\na;"two;\nlines";x\r\nb;;"{}"\r\n',
+            '{{"rows":"user\\tpassword\\nkim\\t{}"}}',
+            "| user | password |\n|---|---|\n| kim | `{}` |\n",
+            "USER   PASSWORD    ROLE\nkim    {}  admin\n",
+            "INSERT INTO users (name, made, password) VALUES ('a', now(), NULL), ('o''k', now(), '{}');",
+            "COPY users (id, passwd) FROM stdin;\n1\t{}\n",
+        )
+    ),
+    *(
+        (form, "seven tigers jump quietly", "SECRET")
+        for form in ("wifi:\n  password: {}  # mine\n", "password = {}\n", "My passphrase is {}.")
+    ),
+    *(
+        (form, WORD, "SECRET")
+        for form in ("use {} as the password", "creds: kim/{}", 'find("password").send_keys("{}")', "zip -P {} a b")
+    ),
+    *(
+        (form, noise(32), "SECRET")
+        for form in ("/cb?state=1&code={}&scope=a", "the token for prod is {}", "id,token\n1,{}", "export WEATHER={}")
+    ),
+    ("my PIN is {}", "4821", "SECRET"),
+    *(("see {} ok", n, "PHONE") for n in ("8 (466) 355-71-14", "(11) 96233-7443", "07700900123", "0049 30 1234567")),
+    *((form, "2025550143", "PHONE") for form in ("reach her at {}", "name,phone\nkim,{}")),
+    ("paid by {}", "6759 1306 8812", "CARD"),
     ("password={}", 'a"b\\tc9', "SECRET"),
     ("PASSWORD={}", "sunshine", "SECRET"),
     ('passphrase = "{}"', "correct horse battery staple", "SECRET"),
@@ -128,6 +162,10 @@ UNTOUCHED = [
     'eos_token = "<|im_end|>"',
     'cache_key = "layers.0.attention"',
     "max_tokens=4096",
+    "My password is wrong. The password is hashed with sha256, and the password for db01-prod is required.",
+    "    password: secret to log in with\n    password = given or default\n",
+    "    user, password, host\n) = parts\n",
+    "?code=404 GIT_COMMIT=3f2a9c1e5b7d9f0a2c4e6b8d0f1a3c5e7b9d1f2a 2147483647",
     "password_input = widget2.value\nsecret_key_bytes = sha256_digest",
     "PASSWORD_MIN_LENGTH=12 PASSWORD_FILE=secrets2.txt API_KEY_HEADER=X-Api-V2",
     'env.get("DB_PASSWORD", fallback) or process.env.DB_PASSWORD || config.db',
@@ -204,6 +242,11 @@ def test_the_operators_own_patterns_and_literals():
     )
     assert masked(r"C:\users\nancy", redactor) == r"C:\users\<PRIVATE>"
     assert masked(f"{KIM} lee@example.test", redactor) == f"{KIM} <EMAIL>"
+
+
+def test_ungrouped_digits_are_a_phone_number_only_in_the_regions_named():
+    assert masked("2025550143 13800138000") == "2025550143 <PHONE>"
+    assert masked("2025550143 13800138000", new_redactor(phone_regions=["us"])) == "<PHONE> 13800138000"
 
 
 def test_the_gateways_own_keys_need_no_detector():

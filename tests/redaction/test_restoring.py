@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minicpm_runtime.conversation import OutputFormat
+from minicpm_runtime.conversation import OutputFormat, Tool
 from minicpm_runtime.events import Failed, Finished, TextDelta, ToolCallDelta, ToolCallStart, Usage
 from minicpm_runtime.gateway.protocols.reply import collect
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
@@ -64,7 +64,7 @@ WORDS = [
 @given(st.lists(st.sampled_from(WORDS), max_size=12).map("".join), st.data())
 def test_any_split_restores_as_the_whole_does(text, data):
     cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))))
-    restorer = ReplyRestorer(REDACTED._vault, in_json=False)
+    restorer = ReplyRestorer(REDACTED._vault, saying())
     deltas = [TextDelta(text[start:end]) for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
     events = [event for delta in (*deltas, DONE) for event in restorer.feed([delta])]
     assert collect(events).text == REDACTED.restore_text(text)
@@ -138,3 +138,23 @@ async def test_code_that_resembles_a_mask_is_delivered():
 async def test_numbers_in_a_call_keep_their_digits():
     arguments = '{"to":"%s","amount":0.12345678901234567890,"id":123456789012345678901234567890}'
     assert (await reply_to(calling(arguments % EMAIL))).calls[0].arguments == arguments % KIM
+
+
+@pytest.mark.parametrize(
+    ("sent", "schema", "restored"),
+    [
+        ("12345678", {}, 12345678),
+        ('"12345678"', {}, "12345678"),
+        ('"12345678"', {"type": "integer"}, 12345678),
+        ('"12345678"', {"anyOf": [{"$ref": "#/$defs/id"}, {"type": "null"}]}, 12345678),
+        ("12345678", {"type": "string"}, "12345678"),
+    ],
+)
+async def test_a_number_comes_back_as_it_was_sent_unless_the_schema_differs(sent, schema, restored):
+    whole = {"properties": {"to": {"items": schema}}, "$defs": {"id": {"type": "number"}}}
+    asked = f'{{"account_number": {sent}}}'
+    calls = new_redactor().redact(saying(asked, tools=[Tool("write", "", whole)]))
+    output = new_redactor().redact(saying(asked, output_format=OutputFormat(whole)))
+    written = json.dumps({"to": PLACEHOLDER.findall(texts_of(calls)[0])})
+    assert json.loads((await reply_to(calling(written), calls)).calls[0].arguments) == {"to": [restored]}
+    assert json.loads((await reply_to(map(TextDelta, written), output)).text) == {"to": [restored]}

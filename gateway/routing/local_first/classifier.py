@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from minicpm_runtime.conversation import Message, OutputFormat, Request, Sampling, Text
 from minicpm_runtime.events import Failed, Finished, TokenLogprob
@@ -55,7 +56,10 @@ class Classifier:
         view = task_view(turn.request, route.classifier_view_chars)
         if rating := self._ratings.recall(view, turn.now):
             return rating
-        reply = yield self._call(turn, view, compact=False)
+        reply = yield (call := self._call(turn, view, compact=False))
+        if call.request.transient and not route.cloud_target and reply.failure and reply.failure.status == 429:
+            # A conversation that needs the whole cache would be refused for good. It can better spare its last pages.
+            reply = yield replace(call, request=replace(call.request, transient=False))
         if _was_cut_off(reply):
             reply = yield self._call(turn, task_view(turn.request, route.classifier_view_chars // 2), compact=True)
         if reply.failure:

@@ -14,6 +14,7 @@ from minicpm_runtime.gateway.protocols.failures import OVERFLOW
 from minicpm_runtime.gateway.protocols.reply import collect
 from minicpm_runtime.gateway.routing import transcript
 from minicpm_runtime.gateway.routing.history import with_messages
+from minicpm_runtime.gateway.routing.local_first.masking import learn_secrets, masked
 from minicpm_runtime.gateway.routing.local_first.prompts import SUMMARISE, SUMMARY_HEADING
 from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
 from minicpm_runtime.gateway.routing.local_first.size import count, estimate, estimate_parts, estimate_text
@@ -109,11 +110,11 @@ class Compression:
 
     def _summarise(self, job: Job, earlier: str, messages: list[Message]) -> Steps[tuple[str, Usage]]:
         """Reads the turns a window at a time, carrying its notes forward."""
-        turn, limit, usage = job.turn, self._summary_tokens(job), Usage()
+        limit, usage = self._summary_tokens(job), Usage()
         source = [Message("user", [Text(SUMMARY_HEADING + earlier)])] if earlier else []
         source += [message for message in messages if message.role != "system"]
         # Quoting or cutting a secret could hide it from the detectors, so it is masked first, in its own context.
-        redacted = turn.live.redact(Request("", source)) if job.in_cloud else None
+        redacted = (yield from masked(Request("", source))) if job.in_cloud else None
         entries = [transcript.entry(message) for message in (redacted.request.messages if redacted else source)]
         room = int((job.window - 2 * limit - PROMPT_TOKENS) / job.scale * 0.8)
         lines = deque(_lines(entries, max(room // 2, 100)))
@@ -149,7 +150,7 @@ class Compression:
 def compact(turn: Turn, route: Route, target: str) -> Steps[Compressed | None]:
     """For a caller who asks for it, on a route of any type."""
     keys = route if isinstance(route, LocalFirstRoute) else LocalFirstRoute  # whose attributes are the defaults
-    turn.live.learn_secrets(turn.request)
+    yield from learn_secrets(turn.request)
     job = Job(turn, target, turn.live.state(target).window or ASSUMED_WINDOW, (yield from count(turn.request, target)))
     return (yield from Compression(keys.control_budget, keys.keep_recent_messages).on_request(job))
 

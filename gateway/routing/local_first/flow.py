@@ -14,6 +14,7 @@ from minicpm_runtime.gateway.protocols.failures import OVERFLOW
 from minicpm_runtime.gateway.routing.history import media_in, text_of
 from minicpm_runtime.gateway.routing.local_first.classifier import Classifier
 from minicpm_runtime.gateway.routing.local_first.compression import Compressed, Compression, Job
+from minicpm_runtime.gateway.routing.local_first.masking import learn_secrets, masked
 from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
 from minicpm_runtime.gateway.routing.local_first.screen import INVALID_OUTPUT, Screen
 from minicpm_runtime.gateway.routing.local_first.size import count, estimate
@@ -52,7 +53,7 @@ class Flow:
         if self._cloud and self._use_lease():
             return (yield from self._take_over("lease", "the task's last turn failed locally"))
         if self._media and route.vision_target and "audio" not in self._media:
-            return self._local(route.vision_target, "media", " and ".join(sorted(self._media)))
+            return (yield from self._local(route.vision_target, "media", " and ".join(sorted(self._media))))
         if lack := self._lack():
             failure = Failed(400, "unsupported_capability", f"{lack}, and {self._bar}.")
             return (yield from self._take_over("unsupported", lack, failure))
@@ -73,7 +74,7 @@ class Flow:
                 return (yield from self._take_over(reason, detail, passing))
         if excess:
             return (yield from self._compress_locally(excess, reason, detail))
-        return self._local(text, reason, detail)
+        return (yield from self._local(text, reason, detail))
 
     def _lack(self) -> str | None:
         route, request = self._route, self._request
@@ -99,7 +100,7 @@ class Flow:
     def _prompt_limit(self, window: int) -> int:
         return window - min(self._request.max_tokens or REPLY_TOKENS, REPLY_TOKENS, window // 8)
 
-    def _local(self, target: str, reason: str, detail: str, compressed: Compressed | None = None) -> Decision:
+    def _local(self, target: str, reason: str, detail: str, compressed: Compressed | None = None) -> Steps[Decision]:
         def otherwise(failure: Failed) -> Steps[Decision] | None:
             window = self._turn.live.state(target).window
             if failure.code == OVERFLOW and self._route.compress and window and not (compressed or self._media):
@@ -107,7 +108,8 @@ class Flow:
                 return self._compress_locally(excess, reason, detail)
             return self._take_over(*_describe(failure)) if self._cloud else None
 
-        self._turn.live.learn_secrets(self._request)
+        if self._route.policy == "cloud_redacted":
+            yield from learn_secrets(self._request)
         decision = self._decision("local", target, reason, detail, compressed)
         decision.screen = Screen(self._request, local=True, replaceable=self._cloud is not None).feed
         decision.otherwise = otherwise
@@ -125,7 +127,7 @@ class Flow:
             compressed = yield from self._memory.local_compression.to_fit(job, fits)
         except MiniCPMError:
             return (yield from self._overflowed(excess, ", and could not be compressed"))
-        return self._local(job.target, reason, detail, compressed)
+        return (yield from self._local(job.target, reason, detail, compressed))
 
     def _overflowed(self, excess: ContextOverflowError, more: str = "") -> Steps[Decision]:
         detail = f"{excess.required} tokens are too many for the local model{more}"
@@ -161,7 +163,7 @@ class Flow:
 
         if self._turn.live.rehearsal:
             return self._in_cloud(cloud, reason, f"{detail}; the strong model would compress it first")
-        self._turn.live.redact(self._request)  # what is found in any turn stays masked in all, and in the summary
+        yield from masked(self._request)  # what is found in any turn stays masked in all, and in the summary
         job = Job(self._turn, cloud, window, tokens, in_cloud=True)
         compressed = yield from self._memory.cloud_compression.to_fit(job, fits)
         return self._in_cloud(cloud, reason, detail, compressed)

@@ -25,6 +25,11 @@ def estimate(request: Request) -> int:
     return tools + estimate_parts(part for message in request.messages for part in message.parts)
 
 
+def size_of(request: Request) -> int:
+    """In bytes, roughly."""
+    return estimate(request) * BYTES_PER_TOKEN
+
+
 def count(request: Request, target: str) -> Steps[int]:
     """Exactly where the target can count, and by the estimate where it cannot."""
     reply = yield Call((target,), request, counts=True)

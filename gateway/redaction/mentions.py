@@ -1,0 +1,86 @@
+"""Values that look like a password or a key, and stand near the word for one, in whatever layout."""
+
+import re
+from collections.abc import Iterator
+
+from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.findings import Detector, Span, end_of
+from minicpm_runtime.gateway.redaction.names import PASSWORD
+from minicpm_runtime.gateway.redaction.values import is_path, is_random_key, is_reference
+from minicpm_runtime.gateway.redaction.vocabulary import is_technical_term
+
+REACH = 80  # bytes between the word and the value
+
+_LOGIN = r"\b(?:pwd?|the pass|(?-i:PASS)|cred(?:ential)?s|(?:log|sign) ?in (?:with|as|using|is))\b|\blogin:"
+_KEY = r"(?:\b|api|access)(?:key|token|secret|bearer|credential|recovery[ _]code|reset[_-]password)s?\b"
+_IS_THE = r" (?:is|as|for|into) (?:\w+ ){1,2}"  # where the value comes first
+_MIXED = r"(?:[\w+/-]*(?:[a-z]\d|\d[a-z])){2}"
+NEAR_A_PASSWORD = (
+    rf"(?i)(?:(?:{PASSWORD})(?:[^\w\n=:]|:\r?\n|: [^\d\s]* )|{_LOGIN})(?:[^\n=]*[:>]\r?\n)?[^\n\d]*[a-z!@#$%^&*-]\d"
+    rf"|{_IS_THE}(?:{PASSWORD}|{_LOGIN})"
+)
+NEAR_A_KEY = rf"""(?i){_KEY}(?:\r?\n|[a-z '"`*\[\]():=>/_-]*(?:\d?:\s*[`"']*)?){_MIXED}|\w{_IS_THE}{_KEY}"""
+# Whatever it is called, an environment variable or a header of one's own that holds random text is likely a key.
+VARIABLE = r"""(?:\b[A-Z][A-Z\d_]{2,}=|\bX-[\w-]+: )["']?[\w+/-]{20}"""
+PIN = r"""(?i)\b(?:pin|otp)(?:[ _]?(?:code|number))?["']?(?: is|:) *["'\x01]?(?P<value>\d{4,8})\b"""
+CARD_CODE = r"""(?i)(?:\b(?:cv[cv]2?|security code)|passcode)["']?(?: is)?[:= ]+["'\x01]?(?P<value>\d{3,8})\b"""
+
+_PASSWORD_WORD = re.compile(f"(?i){PASSWORD}|{_LOGIN}".encode())
+_KEY_WORD = re.compile(f"(?i){_KEY}".encode())
+_LIKE_A_PASSWORD = re.compile(
+    rb"""(?:(?<![^\s"'`>:/=])|(?<=CDATA\[))(?=[^\s\d]*\d)(?=[^\sA-Za-z]*[A-Za-z])"""
+    rb"""[A-Za-z\d][A-Za-z\d!@#$%^&*+?~-]{5,63}+(?=[.,;)]*(?:[\s\0\x01"'`<\x80-\xff]|]]>|\Z))"""
+)
+_LIKE_A_KEY = re.compile(rb"(?<![\w+.-])[\w+-][\w+/-]{19,}+=*+(?![.(]\w)")
+_INTRODUCES_ANOTHER_THING = re.compile(
+    rb"""(?i)(?:\b(?:for|on|at|in|of|from|by|via|see|user(?:name)?|host|server|account|database|id|commit|version)"""
+    rb"""["']?[:= ]+["'`]?|\w/\w+/|//)\Z"""
+)
+_VARIABLE = re.compile(rb"""(?P<name>[\w-]+)(?:=|: )["']?""")
+_NO_KEYS_NAME = re.compile(rb"(?i)(?:ID|SHA\d*|HASH|SUM|DIGEST|COMMIT|REV|REF|VERSION|TAG|NAME|PATH|DIR|MODEL|IMAGE)\Z")
+
+
+def _near(word: re.Pattern[bytes], shape: re.Pattern[bytes], text: bytes, start: int, end: int) -> Iterator[Span]:
+    """What has this shape, from the word to the end of the candidate's line, or else just before the candidate."""
+    if not word.match(text, start):
+        first, last = text.rfind(b" ", max(start - REACH, 0), start) + 1 or max(start - REACH, 0), start + 2
+    elif mention := word.search(text, max(start, end - REACH), end):
+        line_end = text.find(b"\n", end, end + REACH)
+        first, last = mention.end(), end + REACH if line_end < 0 else line_end
+    else:
+        return
+    for found in shape.finditer(text, first, last):
+        if not _INTRODUCES_ANOTHER_THING.search(text, max(found.start() - 16, 0), found.start()):
+            yield found.start(), max(found.end(), end_of(shape, text, found.start()))
+
+
+def _near_a_password(text: bytes, start: int, end: int) -> Span | None:
+    for first, last in _near(_PASSWORD_WORD, _LIKE_A_PASSWORD, text, start, end):
+        if not (is_technical_term(text[first:last]) or is_reference(text[first:last])):
+            return first, last
+    return None
+
+
+def _if_a_key(text: bytes, first: int, last: int) -> Span | None:
+    return (first, last) if is_random_key(text[first:last]) and not is_path(text[first:last]) else None
+
+
+def _near_a_key(text: bytes, start: int, end: int) -> Span | None:
+    span = next(_near(_KEY_WORD, _LIKE_A_KEY, text, start, end), None)
+    return span and _if_a_key(text, *span)
+
+
+def _variable(text: bytes, start: int, end: int) -> Span | None:
+    variable = _VARIABLE.match(text, start, end)
+    if not variable or _NO_KEYS_NAME.search(variable["name"][-8:]):
+        return None
+    return _if_a_key(text, variable.end(), end_of(_LIKE_A_KEY, text, variable.end()))
+
+
+DETECTORS = (
+    Detector("assignment", compile_pattern(NEAR_A_PASSWORD), _near_a_password, landmarks=(PASSWORD, _LOGIN)),
+    Detector("assignment", compile_pattern(NEAR_A_KEY), _near_a_key, landmarks=(_KEY,)),
+    Detector("assignment", compile_pattern(VARIABLE), _variable, landmarks=(r"""(?-i:[A-Z\d]=["']?[\w+/-]|\bX-)""",)),
+    Detector("assignment", compile_pattern(PIN)),
+    Detector("assignment", compile_pattern(CARD_CODE)),
+)

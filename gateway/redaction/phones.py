@@ -1,0 +1,86 @@
+"""Phone numbers, known by a country code, by the way that their digits are grouped, or by a label."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+
+from phonenumbers import PhoneMetadata, region_code_for_country_code
+
+from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.findings import Detector, Span
+from minicpm_runtime.gateway.redaction.personal import NUMBER, digits_of, group_ends, labelled
+
+INTERNATIONAL = r"\+\(?[1-9](?:[ ().-]{0,2}\d){7,16}|\b00[1-9]\d{0,2}[ .-](?:[ ().-]{0,2}\d){7,13}"
+NATIONAL = (
+    r"(?:\b1[ .-])?(?:\([2-9]\d\d\) ?|\b[2-9]\d\d[ .-])\d{3}[ .-]\d{4}\b",  # North America
+    r"\b8 ?\(?\d{3}(?:\) ?| )\d{3}[ -]\d\d[ -]?\d\d\b",  # Russia
+    r"(?:\(\d\d\) ?|\b\d\d[ -])\d{4,5}-\d{4}\b|\(\d\d\) ?\d{4,5} \d{4}\b",  # Brazil, Mexico
+    r"\b[6-9]\d\d(?:(?: \d\d){3}|(?: \d{3}){2})\b",  # Spain, Portugal, Poland
+    r"\b[6-9]\d{4}[ -]\d{5}\b",  # India
+    r"\b1[3-9]\d[ -]\d{4}[ -]\d{4}\b",  # China
+    # Most other countries begin with a 0.
+    r"(?:\(0\d{1,5}\) ?|\b0[1-9]\d{1,3}[ /-])(?:\d{5,8}|\d{2,8}(?:[ -]\d{2,5}){1,3})\b",
+    r"\b0[1-9](?:(?:[ .-]\d\d){4}|[ -]\d{3,4}[ -]\d{4}|\d{8,9})\b",
+)
+_NAME = (
+    r"phone|mobile|\b(?:tel\.?|fax|cell|mob\b|ph\b)|msisdn|whatsapp|tel[eé]fono?|téléphone|celular|телефон"
+    r"|电话|電話|手机号?码?|전화"
+)
+LABEL = rf"(?:{_NAME})(?:{NUMBER}|[ _-]?\(?(?:home|work|office|\d\b)\)?)?|call me"
+# After these, only a number of full length is taken for one.
+HINT = r"\b(?:call|ring|dial|text|sms|reach|contact|(?:my|his|her|their|our) number)(?: (?:me|us|him|her|them))?"
+
+_DECIMAL = re.compile(rb"\+\d+\.\d+")
+_IN_A_LONGER_NUMBER = re.compile(rb"(?:\d[.-]|[+/_]|[a-fA-F]-)\Z")
+_GOES_ON = re.compile(rb"[.:/-]\d|-[a-f]")
+_NO_PHONE = re.compile(rb"\d\d[/-]\d\d[/-]\d{2,4}\b.*|0123456789\d?|.* 000")  # a date, the digits, a round sum
+SHORTEST_NATIONAL = 9
+
+
+def _international(text: bytes, start: int, end: int) -> Span | None:
+    if _DECIMAL.fullmatch(text, start, end) or text[max(start - 1, 0) : start].isalnum():
+        return None
+    for last in group_ends(text, start, end)[:3]:
+        digits = digits_of(text[start:last]).lstrip(b"0")
+        # Ranges are opened faster than any list of them is updated, so the right length is enough.
+        if any(_is_possible(digits[:size], digits[size:]) for size in (1, 2, 3)):
+            return start, last
+    return None
+
+
+def _is_possible(country_code: bytes, national: bytes) -> bool:
+    lengths = _lengths(country_code)
+    return len(national) in lengths or len(national.removeprefix(b"0")) in lengths
+
+
+@cache
+def _lengths(country_code: bytes) -> Sequence[int]:
+    country = PhoneMetadata.metadata_for_region(region_code_for_country_code(int(country_code)))
+    return country.general_desc.possible_length if country and country.general_desc else ()
+
+
+def _national(text: bytes, start: int, end: int) -> Span | None:
+    is_phone = len(digits_of(text[start:end])) >= SHORTEST_NATIONAL and not _NO_PHONE.fullmatch(text, start, end)
+    return _alone(text, start, end) if is_phone else None
+
+
+def _ungrouped(region: str) -> str:
+    """Any digits could be an id, so these must be a mobile number that the region has issued."""
+    country = PhoneMetadata.metadata_for_region(region.upper())
+    issued = country and (country.mobile or country.general_desc)
+    return rf"\b(?:{issued and issued.national_number_pattern})\b"
+
+
+def _alone(text: bytes, start: int, end: int) -> Span | None:
+    is_inside = _IN_A_LONGER_NUMBER.search(text, max(start - 2, 0), start) or _GOES_ON.match(text, end)
+    return None if is_inside else (start, end)
+
+
+def detectors(regions: Sequence[str]) -> tuple[Detector, ...]:
+    return (
+        Detector("phone", compile_pattern(INTERNATIONAL), _international),
+        Detector("phone", compile_pattern("|".join(NATIONAL)), _national),
+        *(Detector("phone", compile_pattern(_ungrouped(region)), _alone) for region in regions),
+        labelled("phone", LABEL, 7),
+        labelled("phone", HINT, 10),
+    )

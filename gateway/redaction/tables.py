@@ -1,0 +1,148 @@
+"""Values known by the heading of their column: in CSV, TSV, Markdown, a command's output, or SQL."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.redaction import names, personal, phones
+from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, end_of
+from minicpm_runtime.gateway.redaction.values import LONGEST_JUDGED, is_random_key, is_reference
+
+_NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
+_KEY = re.compile(rb"[\w+/=.-]{16,}")
+Test = Callable[[bytes], object]
+# How a heading ends, what its column then holds, and which of the cells are such values.
+COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
+    (
+        rf"(?:{names.PASSWORD}|{names.PHRASE}|{names.KEY}|{names.TOKEN}|secret|(?:\b|_)(?:pass|pwd?))(?:[ _]?hash)?",
+        "assignment",
+        lambda cell: len(cell) >= 3 and not is_reference(cell),
+    ),
+    ("token|key|credentials?", "assignment", lambda cell: _KEY.fullmatch(cell) and is_random_key(cell)),
+    (r"\b(?:pin|cv[cv]2?)", "assignment", re.compile(rb"\d{3,8}\Z").match),
+    (rf"{personal.CARD_LABEL}|\bcard", "card", _NUMBER.fullmatch),
+    (personal.BANK_LABEL, "bank", _NUMBER.fullmatch),
+    (phones.LABEL, "phone", _NUMBER.match),
+)
+_HEADINGS = [(re.compile(f"(?i)(?:{name})\\Z".encode()), kind, test) for name, kind, test in COLUMNS]
+
+_NAMED = "|".join(name for name, _, _ in COLUMNS)
+_WORDS = r"""[^\0-\x08\n\r=(){}\[\]<>:]*"""
+_BETWEEN = r"""["'*`]*(?: ?[,;\t|│]|  )"""
+_NOT_LAST = rf"""(?:{_NAMED})(?:{_BETWEEN}{_WORDS}[^\0- ,=(){{}}\[\]<>:]|["'*`]* *[|│])"""
+_LAST = rf"""(?:[,;\t|│]|  )[\w "'*`-]*(?:{_NAMED})["'*`]*"""
+_HEADING = rf"""(?:{_NAMED})["'*`]*(?:, ?["\w]|[;\t]| ?[|│]|  | ?\r?\n)"""
+HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST}) *\r?\n"
+SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
+
+_LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin in a JSON string, or after a colon
+_GUTTER = re.compile(r" *\d+(?:\t|→)".encode())
+_RULE = re.compile(rb"(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,}+\r?\n)*+")
+_NEXT_LINE = re.compile(rb"\r?\n")
+_NEXT_TUPLE = re.compile(rb"\s*\)?\s*,?\s*\(")
+_SQL_CELL = re.compile(
+    rb"\s*(?:[EN]?'(?P<quoted>(?:[^'\0]|''){0,4096}+)'|(?P<bare>(?:[^,()\0]|\([^()\0]{0,200}\)){0,400}+))"
+    rb"\s*(?P<more>,)?"
+)
+_WORDS_OF_A_HEADING = re.compile(rb"""[*`]*(?:#|[\w\x80-\xff][\w\x80-\xff ./#'-]{0,40}(?: \([^()]*\))?)[*`]*\s*""")
+_CODE_OR_PROSE = re.compile(rb"\b(?:def|return|import|self|if|the|is)\b|\b[rfb]'|\xe3\x80|[\x80-\xff]{31}")
+LONGEST_HEADER = 2000
+
+
+def _cell_pattern(delimiter: str) -> re.Pattern[bytes]:
+    quoted = r'"(?P<quoted>(?:[^"\0]|""){0,4096}+)"'
+    bare = rf"""(?P<bare>(?:(?!{delimiter}|"[}}\]])[^\0\x01\r\n])*+)"""
+    return re.compile(rf" *(?:{quoted} *?(?={delimiter}|[\0\x01\r\n\"]|\Z)|{bare})(?P<more>{delimiter})?".encode())
+
+
+_CELLS = {delimiter.encode(): _cell_pattern(re.escape(delimiter)) for delimiter in ("|", "│", ",", ";", "\t", "  ")}
+
+
+def _row(cell: re.Pattern[bytes], text: bytes, position: int) -> list[re.Match[bytes]]:
+    cells = []
+    while found := cell.match(text, position):
+        cells.append(found)
+        position = found.end()
+        if not found["more"]:
+            break
+    return cells
+
+
+@lru_cache(maxsize=1024)
+def _column(heading: bytes) -> tuple[Kind, Test] | None:
+    heading = heading.strip(b" \t\r\n\"'*`")
+    return next(((kind, test) for name, kind, test in _HEADINGS if name.search(heading)), None)
+
+
+def _cells_under(headings: list[bytes], rows: Iterator[list[re.Match[bytes]]]) -> Iterator[Finding]:
+    columns = [(index, column) for index, heading in enumerate(headings) if (column := _column(heading[-60:]))]
+    for number, row in enumerate(rows if columns else ()):
+        if number == 0 and len(row) != len(headings):
+            return
+        for index, (kind, test) in columns:
+            if index < len(row):
+                group = "bare" if row[index]["quoted"] is None else "quoted"
+                written = row[index][group].rstrip()
+                if test((value := written.strip(b"`"))[:LONGEST_JUDGED]):
+                    start = row[index].start(group) + written.index(value)
+                    yield Finding(start, start + len(value), kind)
+
+
+def _lines(cell: re.Pattern[bytes], text: bytes, position: int, gutter: bool) -> Iterator[list[re.Match[bytes]]]:
+    """As far as a line with no delimiter."""
+    while True:
+        start = end_of(_GUTTER, text, position) if gutter else position
+        if (position := end_of(_RULE, text, start)) > start:
+            continue
+        if len(row := _row(cell, text, position)) < 2:
+            return
+        yield row
+        if (position := end_of(_NEXT_LINE, text, row[-1].end())) == row[-1].end():
+            return
+
+
+def _tuples(text: bytes, position: int) -> Iterator[list[re.Match[bytes]]]:
+    while opening := _NEXT_TUPLE.match(text, position):
+        row = _row(_SQL_CELL, text, opening.end())
+        yield row
+        position = row[-1].end()
+
+
+def _table(text: bytes, start: int, end: int) -> Iterator[Finding]:
+    earliest = max(start - LONGEST_HEADER, 0)
+    line = end_of(_LINE_START, text, text.rfind(b"\n", earliest, start) + 1 or earliest, start)
+    first = end_of(_GUTTER, text, line)
+    header = text[first:end].strip()
+    if (delimiter := next((delimiter for delimiter in _CELLS if delimiter in header), None)) is None:
+        return
+    headings = [cell["quoted"] or cell["bare"] or b"" for cell in _row(_CELLS[delimiter], text, first)]
+    named = [heading for heading in headings if heading.strip()]
+    if len(named) > 1 and all(map(_WORDS_OF_A_HEADING.fullmatch, named[1:])) and not _CODE_OR_PROSE.search(header):
+        yield from _cells_under(headings, _lines(_CELLS[delimiter], text, end, first > line))
+
+
+def _statement(text: bytes, start: int, end: int) -> Iterator[Finding]:
+    is_copy = text.endswith(b"\n", start, end)
+    rows = _lines(_CELLS[b"\t"], text, end, gutter=False) if is_copy else _tuples(text, end)
+    return _cells_under(text[start + 1 : text.rindex(b")", start, end)].split(b","), rows)
+
+
+@dataclass(frozen=True)
+class Tables(Detector):
+    read: Callable[[bytes, int, int], Iterator[Finding]] = _table
+
+    def find(self, text: bytes) -> Iterator[Finding]:
+        position = 0
+        while header := self.pattern.search(text, position):
+            position = header.end()
+            for found in self.read(text, *header.span()):
+                position = found.end
+                yield found
+
+
+DETECTORS = (
+    Tables("assignment", compile_pattern(HEADER), landmarks=(_HEADING,), read=_table),
+    Tables("assignment", compile_pattern(SQL_HEADER), landmarks=(r"\)\s*(?:values\b|from stdin;)",), read=_statement),
+)

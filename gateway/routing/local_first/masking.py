@@ -1,0 +1,22 @@
+"""The steps that redact a request without sending it. Under a policy that does not redact, they do nothing."""
+
+from typing import TYPE_CHECKING
+
+from minicpm_runtime.conversation import Request
+from minicpm_runtime.gateway.routing.history import without_media
+from minicpm_runtime.gateway.routing.strategy import Call, Steps
+
+if TYPE_CHECKING:
+    from minicpm_runtime.gateway.redaction.redactor import Redacted
+
+
+def masked(request: Request) -> Steps["Redacted | None"]:
+    reply = yield Call((), request, masks=True)
+    if reply.failure:
+        raise reply.failure.to_error()
+    return reply.redacted
+
+
+def learn_secrets(request: Request) -> Steps[None]:
+    """Of a turn that stays local: a later one may take a value to the cloud without the words that gave it away."""
+    yield Call((), without_media(request), masks=True)
