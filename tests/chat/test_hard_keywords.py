@@ -73,6 +73,23 @@ def test_a_good_value_passes_and_a_bad_one_cannot_be_written(kind, case):
         assert LONG.startswith(written[:190])
 
 
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"maxLength": 256},
+        {"maxLength": 4096},
+        {"maxLength": 128, "pattern": r"\S"},
+        {"pattern": r"^[\s\S]{0,300}$"},
+        {"pattern": "^.{1,5000}$"},
+        {"pattern": r"^(\S+ ?){1,50}$"},
+    ],
+    ids=str,
+)
+def test_a_counted_string_does_not_exhaust_the_lexer(limits):
+    model = scripted_model(['<function name="f"><param name="v"><![CDATA[a < b]]></param></function>'])
+    assert ask(model, tools=[tool("f", v={"type": "string", **limits})]).calls == [("f", {"v": "a < b"})]
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats_hold_in_markup(name):
     schema, (good, bad) = {"type": "string", "format": name}, FORMATS[name]

@@ -10,7 +10,7 @@ from minicpm_runtime.conversation import JsonObject
 
 ANYTHING = "/(?s:.*)/"
 LIMITS = LLParserLimits(
-    initial_lexer_fuel=10_000_000, step_lexer_fuel=2_000_000, precompute_large_lexemes=False, verbose_errors=False
+    initial_lexer_fuel=10_000_000, step_lexer_fuel=20_000_000, precompute_large_lexemes=False, verbose_errors=False
 )
 
 # Free whitespace would let a model pad for ever, and leaves no token to skip ahead over.

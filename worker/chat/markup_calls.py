@@ -6,6 +6,7 @@ Nothing in a string is escaped, and only the schema tells the string 007 from a 
 import ast
 import json
 import math
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -21,9 +22,10 @@ _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _UNORDERED_PARAMETERS = 64  # llguidance tracks those already written in one 64-bit word
 _MAX_SUBSCHEMAS = 1024
-# Each counted character costs the lexer states, and far more for a minimum or beside a pattern.
-# Lengths past these are left to ReplyRules, which watches the call as it is written.
-_MAX_COUNT, _COSTLY_COUNT = 4096, 128
+# Counting characters up to a closing tag is costly: the lexer can run out of fuel in the middle of a call.
+# Longer limits are left to ReplyRules, which watches the call as it is written.
+_MAX_COUNT = 128
+_LONG_REPEAT = re.compile(r"\{(\d*,)?\d{4}|\)\{(\d*,)?\d{2}")  # a character 1,000 times, or a group 10 times
 
 
 class MarkupCalls:
@@ -180,13 +182,12 @@ def _string_forms(schema: JsonObject, markup: Markup) -> Iterator[str]:
     if schema.keys() & {"minLength", "maxLength", "pattern"} and fault_in(f"start: {json_rule(schema)}"):
         return  # no string fits
     limits = [f"/({FORMATS[schema['format']]})/"] if schema.get("format") in FORMATS else []
-    shortest = min(int(schema.get("minLength", 0)), _COSTLY_COUNT)
-    longest = schema.get("maxLength", math.inf)
-    is_costly = limits or "pattern" in schema or shortest > 4
-    longest = int(longest) if longest <= (_COSTLY_COUNT if is_costly else _MAX_COUNT) else ""
+    shortest = min(int(schema.get("minLength", 0)), _MAX_COUNT)
+    longest = int(schema["maxLength"]) if schema.get("maxLength", math.inf) <= _MAX_COUNT else ""
     if shortest or longest != "":
         limits.append(f"/(?s:.{{{shortest},{longest}}})/")
-    if "pattern" in schema and (terminal := search_terminal(schema["pattern"])):
+    pattern = schema.get("pattern")
+    if pattern and not _LONG_REPEAT.search(pattern) and (terminal := search_terminal(pattern)):
         limits.append(terminal)
     for quoting in markup.quotings:
         yield quoting.around(f"({' & '.join([quoting.terminal, *limits])})")
