@@ -90,17 +90,8 @@ class Generation:
             elif wants_thinking(self._request) is not False:
                 self._phase, also_allowed = self._undecided, [think.open]
         allowed = self._mask(*also_allowed) if self._constraint and self._phase != self._reasoning else None
-        request = self._request
-        return Job(
-            self._prompt.tokens,
-            self,
-            sampling,
-            request.max_tokens,
-            request.top_logprobs,
-            allowed,
-            (),
-            request.transient,
-        )
+        prompt, asked = self._prompt.tokens, self._request
+        return Job(prompt, self, sampling, asked.max_tokens, asked.top_logprobs, allowed, transient=asked.transient)
 
     def on_start(self, cached_tokens: int) -> None:
         self._started_at = time.perf_counter()
