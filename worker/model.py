@@ -54,7 +54,7 @@ class LocalModel:
         if projector:
             from minicpm_runtime.worker.vision.model import VisionModel
 
-            return VisionModel.load_pair(file.path, projector, profile, options, on_progress or (lambda *_: None))
+            return VisionModel.load_pair(file, projector, profile, options, on_progress or (lambda *_: None))
         from minicpm_runtime.worker.engine import Engine  # only the process that owns a device loads wgpu
 
         def read_chat_format() -> ChatFormat:

@@ -1,11 +1,11 @@
 """A conversation with tools, kept for the caller."""
 
 from collections.abc import Iterable, Sequence
-from types import TracebackType
-from typing import Any, Protocol, Self, Unpack, runtime_checkable
+from typing import Any, Protocol, Unpack, runtime_checkable
 
 from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.errors import UnavailableError
+from minicpm_runtime.library.disposable import Disposable
 from minicpm_runtime.library.errors import BusyError
 from minicpm_runtime.library.loop import Run, RunOptions, SessionLike, check_run_options
 from minicpm_runtime.library.session import Turn
@@ -18,7 +18,7 @@ class ModelLike(Protocol):
     def create_session(self) -> Any: ...
 
 
-class Agent:
+class Agent(Disposable):
     """Runs a model until it answers, calling the tools that it asks for. Any turn option applies to every run."""
 
     def __init__(
@@ -102,12 +102,6 @@ class Agent:
         session, self._own_session = self._own_session, None
         if dispose := getattr(session, "dispose", None):
             dispose()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self.dispose()
 
     def _require_idle(self) -> None:
         if self._disposed:

@@ -5,8 +5,6 @@ import os
 import weakref
 from concurrent.futures import Future
 from contextlib import aclosing
-from types import TracebackType
-from typing import Self
 
 import aiohttp
 
@@ -16,6 +14,7 @@ from minicpm_runtime.events import Finished, Usage
 from minicpm_runtime.gateway.config_tables import ClientName, ClientSettings, Format, Name, TargetSettings
 from minicpm_runtime.gateway.upstream import Upstream, UpstreamClient
 from minicpm_runtime.library.background import BackgroundLoop, StoppedError, unless_cancelled
+from minicpm_runtime.library.disposable import Disposable
 from minicpm_runtime.library.errors import UnknownRouteError
 from minicpm_runtime.library.feed import Feed
 from minicpm_runtime.library.session import Session
@@ -28,7 +27,7 @@ CONNECT_SECONDS = 10
 _LOOP = BackgroundLoop("daemon")
 
 
-class DaemonModel:
+class DaemonModel(Disposable):
     """With no arguments, the local text model of this user's running daemon. `url` needs its own `api_key`."""
 
     def __init__(self, route: str | None = None, /, *, url: str | None = None, api_key: str | None = None) -> None:
@@ -54,12 +53,6 @@ class DaemonModel:
     def dispose(self) -> None:
         """Cancel every turn and close the connections. The daemon keeps running."""
         self._connection.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self.dispose()
 
 
 async def _list_routes(url: str, api_key: str) -> dict[str, JsonObject]:

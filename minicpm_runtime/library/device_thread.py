@@ -123,10 +123,11 @@ class Resident:
             self._fail(error)
 
     def watch(self) -> None:
-        """A step with nothing to do still finds out that the device is lost."""
+        """For idle moments. A step with nothing to do still finds out that the device is lost."""
         try:
             if not self._refusal:
                 self.model.engine.step()
+                self.model.rest()
         except Exception as error:
             self._fail(error)
 

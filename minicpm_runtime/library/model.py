@@ -3,7 +3,6 @@
 import os
 import weakref
 from pathlib import Path
-from types import TracebackType
 from typing import Self, Unpack
 
 from msgspec.structs import replace
@@ -12,6 +11,7 @@ from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import DeviceLostError
 from minicpm_runtime.library import loading
 from minicpm_runtime.library.device_thread import Resident
+from minicpm_runtime.library.disposable import Disposable
 from minicpm_runtime.library.feed import Feed
 from minicpm_runtime.library.loading import Availability, LoadOptions
 from minicpm_runtime.library.session import Session
@@ -19,7 +19,7 @@ from minicpm_runtime.library.waiting import Promise
 from minicpm_runtime.worker.options import AdapterInfo, MemoryStats
 
 
-class MiniCPM5ForCausalLM:
+class MiniCPM5ForCausalLM(Disposable):
     """Create one with `from_pretrained`. Any thread may use it."""
 
     def __init__(self, resident: Resident) -> None:
@@ -63,12 +63,6 @@ class MiniCPM5ForCausalLM:
         """Cancel every turn and free the GPU's memory."""
         if os.getpid() == self._resident.thread.pid:
             self._resident.thread.call(self._resident.close).result()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self.dispose()
 
 
 class _Lease:

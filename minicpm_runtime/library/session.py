@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Sequence
-from types import TracebackType
-from typing import Literal, Protocol, Self, Unpack
+from typing import Literal, Protocol, Unpack
 
 from minicpm_runtime import events
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import MiniCPMError, UnavailableError
 from minicpm_runtime.library.calls import parsed_call
+from minicpm_runtime.library.disposable import Disposable
 from minicpm_runtime.library.errors import BusyError, rebuild_error
 from minicpm_runtime.library.events import (
     Limit,
@@ -48,7 +48,7 @@ class Turn(Stream[TurnEvent, TurnResult]):
         super().__init__(_read_reply(feed, definitions), feed.signal)
 
 
-class Session:
+class Session(Disposable):
     """Takes one turn at a time. The turns of different sessions are batched."""
 
     def __init__(self, backend: Backend) -> None:
@@ -82,12 +82,6 @@ class Session:
         self._disposed = True
         if self._feed and not self._feed.closed:
             self._feed.signal.set()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self.dispose()
 
     def _require_idle(self) -> None:
         if self._disposed:

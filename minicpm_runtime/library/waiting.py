@@ -43,31 +43,24 @@ class Promise(Future[T]):
         return self.result() if self.done() else (yield from Wait(self.result, lambda: self))
 
 
+async def await_(steps: Waiting[T], *, blocking: bool = False) -> T:
+    resume: Callable[[Any], Wait[Any]] = steps.send
+    outcome: Any = None
+    while True:
+        try:
+            wait = resume(outcome)
+        except StopIteration as stop:
+            value: T = stop.value
+            return value
+        try:
+            resume, outcome = steps.send, wait.blocking() if blocking else await wait.awaiting()
+        except BaseException as error:
+            resume, outcome = steps.throw, error
+
+
 def block(steps: Waiting[T]) -> T:
-    resume: Callable[[Any], Wait[Any]] = steps.send
-    outcome: Any = None
-    while True:
-        try:
-            wait = resume(outcome)
-        except StopIteration as stop:
-            value: T = stop.value
-            return value
-        try:
-            resume, outcome = steps.send, wait.blocking()
-        except BaseException as error:
-            resume, outcome = steps.throw, error
-
-
-async def await_(steps: Waiting[T]) -> T:
-    resume: Callable[[Any], Wait[Any]] = steps.send
-    outcome: Any = None
-    while True:
-        try:
-            wait = resume(outcome)
-        except StopIteration as stop:
-            value: T = stop.value
-            return value
-        try:
-            resume, outcome = steps.send, await wait.awaiting()
-        except BaseException as error:
-            resume, outcome = steps.throw, error
+    try:
+        await_(steps, blocking=True).send(None)  # it never suspends, so it needs no event loop
+    except StopIteration as stop:
+        value: T = stop.value
+    return value

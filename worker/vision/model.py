@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +15,7 @@ from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import DeviceError, DeviceLostError, MiniCPMError, OverloadedError
 from minicpm_runtime.events import Event, Failed, Finished, Usage
 from minicpm_runtime.profile import Profile
+from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.engine import Engine, Hardware
@@ -47,13 +48,13 @@ class VisionModel(LocalModel):
     @classmethod
     def load_pair(
         cls,
-        path: str | os.PathLike[str],
+        file: GgufFile,
         projector_path: str | os.PathLike[str],
         profile: Profile,
         options: EngineOptions,
         on_progress: Callable[[int, int], None],
     ) -> Self:
-        file, projector = GgufFile.open(path), GgufFile.open(projector_path)
+        projector = GgufFile.open(projector_path)
         hardware = Hardware.detect(options)
         projector_bytes = sum(tensor.size for tensor in projector.tensors.values())
         reserved = reserved_for(projector, file, hardware.limits)
@@ -69,8 +70,8 @@ class VisionModel(LocalModel):
             loaded += count
             on_progress(min(loaded, total), total)
 
-        with ThreadPoolExecutor(1, "vocabulary") as helper, ExitStack() as on_failure:
-            chat = helper.submit(ChatFormat, file.metadata, profile)  # a second's work, and a caller is waiting
+        with ExitStack() as on_failure:
+            chat = in_background(partial(ChatFormat, file.metadata, profile))
             engine = Engine.load(file, options, on_engine_progress, hardware, reserved_bytes=reserved)
             on_failure.callback(engine.close)
             tower = Tower(engine.runner.workspace.memory, hardware.tuning, projector, on_bytes)

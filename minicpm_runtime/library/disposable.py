@@ -1,0 +1,15 @@
+"""What can be freed early, by `dispose` or by leaving a `with` block."""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+
+class Disposable(ABC):
+    @abstractmethod
+    def dispose(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.dispose()
