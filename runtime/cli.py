@@ -1,5 +1,6 @@
 """The `minicpm-runtime` command. Each subcommand imports what it needs when it runs, so that all start quickly."""
 
+import io
 import sys
 
 import click
@@ -21,6 +22,11 @@ def commands() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows a pipe would get a code page, in which most paths fail
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    for word in sys.argv[1:]:
+        if word.encode(errors="replace").decode() != word:
+            sys.exit(f"error: {word!a} is not UTF-8; rename or retype it")
     try:
         commands(prog_name="minicpm-runtime", standalone_mode=False)
     except click.ClickException as error:

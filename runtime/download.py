@@ -26,6 +26,9 @@ _REFUSALS = {
     404: "there is no such file or revision",
 }
 
+# Or the client would find out which coding agent runs it, and tell the hub.
+constants.HF_HUB_DISABLE_TELEMETRY = True
+
 
 class NetworkError(MiniCPMError):
     """The host could not be reached or broke off, so nothing is known about the file."""
@@ -49,11 +52,11 @@ class RemoteFile:
     def probed(self) -> Self:
         """With the size and version that the host reports."""
         with self._get("0-0") as response:
-            whole = response.headers.get("content-range", response.headers.get("content-length", "")).split("/")[-1]
+            size = _whole_size(response)
             validator = response.headers.get("etag", response.headers.get("last-modified"))
-        if not whole.isdecimal():
+        if size is None:
             raise RefusedError(f"{_host(self.url)} gives no size for {self.name}. Download it and load it by its path.")
-        return replace(self, size=int(whole), version=self.version or validator)
+        return replace(self, size=size, version=self.version or validator)
 
     def header(self) -> GgufFile:
         """Reads no more of a GGUF file than its header needs."""
@@ -88,6 +91,11 @@ class RemoteFile:
     def _append(self, partial: Path, size: int, on_bytes: Callable[[int], None]) -> None:
         start = partial.stat().st_size if partial.stat().st_size < size else 0
         with self._get(f"{start}-") as response, partial.open("ab") as stream:
+            if (offered := _whole_size(response)) not in (None, size):  # a Wi-Fi network's login page, say
+                raise RefusedError(
+                    f"{_host(self.url)} offered {offered:,} bytes for {self.name}, not {size:,}. "
+                    "Check that no proxy or login page answers in its place."
+                )
             if not response.headers.get("content-range", "").startswith(f"bytes {start}-"):
                 start = 0  # the host ignored the range
             stream.seek(stream.truncate(start))
@@ -155,6 +163,13 @@ def repo_files(repo: str, revision: str | None, token: str | None) -> dict[str, 
     }
 
 
+def _whole_size(response: httpx.Response) -> int | None:
+    if response.headers.get("content-encoding", "identity") != "identity":
+        return None
+    whole = response.headers.get("content-range", response.headers.get("content-length", "")).split("/")[-1]
+    return int(whole) if whole.isdecimal() else None
+
+
 def _hub_url(repo: str, name: str, revision: str | None) -> str:
     return f"{constants.ENDPOINT}/{repo}/resolve/{quote(revision or 'main', safe='')}/{quote(name)}"
 
@@ -166,6 +181,13 @@ def _host(url: str) -> str:
 @contextmanager
 def _explained(url: str, name: str) -> Iterator[None]:
     """Messages name the host alone, and causes are dropped, since a URL may hold a secret."""
+    try:
+        get_session()
+    except (ValueError, OSError, httpx.InvalidURL) as error:
+        raise NetworkError(
+            f"Cannot set up downloads: {error}. Check SSL_CERT_FILE, and that each proxy variable starts with "
+            "http://, https:// or socks5://."
+        ) from None
     try:
         yield
     except (httpx.HTTPStatusError, HfHubHTTPError) as error:

@@ -6,6 +6,7 @@ import plistlib
 import shutil
 import subprocess
 import sys
+import time
 from abc import ABC, abstractmethod
 from importlib import resources
 from pathlib import Path
@@ -16,14 +17,17 @@ import platformdirs
 
 from minicpm_runtime.errors import ConfigError, MiniCPMError
 from minicpm_runtime.runtime.home import HOME_VARIABLE, KEY_VARIABLE, home, write_atomically
+from minicpm_runtime.runtime.specs import BACKEND_VARIABLE
 
 NAME = "minicpm-runtime"
 START = [sys.executable, "-P", "-m", "minicpm_runtime.runtime.cli", "start"]
 # A service inherits nothing from the shell. These come along, with the keys that the config names.
 CARRIED = (
-    *(KEY_VARIABLE, "MINICPM_RUNTIME_LOG", "HF_TOKEN", "HF_ENDPOINT", "SSL_CERT_FILE", "VK_DRIVER_FILES"),
-    *(spelt for name in ("http_proxy", "https_proxy", "no_proxy") for spelt in (name, name.upper())),
+    *(KEY_VARIABLE, BACKEND_VARIABLE, "MINICPM_RUNTIME_LOG", "PATH", "VK_DRIVER_FILES", "VK_ICD_FILENAMES"),
+    *("HF_TOKEN", "HF_HOME", "HF_ENDPOINT", "HF_HUB_OFFLINE", "SSL_CERT_FILE", "SSL_CERT_DIR"),
+    *(spelt for kind in ("http", "https", "all", "no") for spelt in (f"{kind}_proxy", f"{kind.upper()}_PROXY")),
 )
+EXIT_SECONDS = 100  # a little over the agent's ExitTimeOut
 
 
 class Environment(msgspec.Struct):
@@ -82,10 +86,11 @@ class Manager(ABC):
         self.path.unlink()
         environment_file().unlink(missing_ok=True)
 
-    def _control(self, *arguments: str, check: bool = True) -> None:
+    def _control(self, *arguments: str, check: bool = True) -> bool:
         result = subprocess.run([self.program, *arguments], capture_output=True, text=True)
         if check and result.returncode:
             raise MiniCPMError(f"`{self.program} {' '.join(arguments)}` failed: {result.stderr.strip()}")
+        return not result.returncode
 
 
 class Systemd(Manager):
@@ -140,7 +145,11 @@ class Launchd(Manager):
         self._control("bootstrap", f"gui/{os.getuid()}", str(self.path))
 
     def deactivate(self) -> None:
-        self._control("bootout", f"gui/{os.getuid()}/{NAME}", check=False)
+        """`bootout` may return while the agent drains, and until it has gone `bootstrap` fails."""
+        agent, deadline = f"gui/{os.getuid()}/{NAME}", time.monotonic() + EXIT_SECONDS
+        self._control("bootout", agent, check=False)
+        while self._control("print", agent, check=False) and time.monotonic() < deadline:
+            time.sleep(0.2)
 
 
 def manager() -> Manager:

@@ -17,9 +17,10 @@ Spec = TypeVar("Spec")
 
 class Tether:
     def __init__(self) -> None:
-        self._orders = os.fdopen(0, "rb")
+        self._orders = os.fdopen(os.dup(0), "rb")
         self._reports = os.fdopen(os.dup(1), "wb", buffering=0)
         os.dup2(2, 1)  # what a driver prints must not land among the reports
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, a library that loads would wait for our read
         self.on_exit: Callable[[], None] = lambda: None
 
     def report(self, report: Report) -> None:

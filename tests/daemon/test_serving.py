@@ -127,7 +127,12 @@ def test_connect_tells_an_agent_the_address_key_and_real_window(daemon, installa
     assert all(fact in given for fact in (daemon.url, daemon.key, "4096", "minicpm"))
 
 
-@pytest.mark.slow
 def test_the_shell_completes_commands(installation):
-    words = {"_MINICPM_RUNTIME_COMPLETE": "complete_bash", "COMP_WORDS": "minicpm-runtime st", "COMP_CWORD": "1"}
-    assert installation.run(**words).stdout.split() == ["start", "status", "stop"]
+    script = """
+    eval "$(minicpm-runtime completion bash)"
+    COMP_WORDS=(minicpm-runtime st) COMP_CWORD=1
+    _minicpm_runtime_completion minicpm-runtime
+    echo "${COMPREPLY[@]}"
+    """
+    env = {"PATH": f"{installation.command.parent}:{os.defpath}"}
+    assert subprocess.check_output(["bash", "-c", script], env=env, text=True).split() == ["start", "status", "stop"]

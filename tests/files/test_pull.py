@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import pytest
 
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.manifests import MODELS
+from minicpm_runtime.runtime import download
 from minicpm_runtime.runtime.download import NetworkError
 from minicpm_runtime.runtime.home import home
 from minicpm_runtime.runtime.sources import locate
@@ -63,13 +65,35 @@ def test_a_host_that_ignores_ranges_gets_a_clean_restart(store, hub):
     assert store.pull("pinned").path.read_bytes() == hub.files["model.gguf"]
 
 
-@pytest.mark.parametrize("reason", ["SHA-256", "sent more"])
+@pytest.mark.parametrize("reason", ["SHA-256", "offered"])
 def test_other_bytes_than_the_pinned_ones_are_refused_and_not_kept(store, hub, reason):
     hub.flip_one_byte = reason == "SHA-256"
     hub.files["model.gguf"] += b"" if hub.flip_one_byte else b"extra"
     with pytest.raises(ModelFileError, match=reason):
         store.ensure("pinned")
     assert listed(store) == {}
+
+
+def test_a_login_page_in_the_hubs_place_costs_no_progress(store, hub):
+    break_off_at_60_percent(store, hub)
+    before = store.listing()
+    hub.files["model.gguf"], hub.ignore_range = b"<html>Log in to use this network</html>", True
+    with pytest.raises(ModelFileError, match="login page"):
+        store.pull("pinned")
+    assert store.listing() == before
+
+
+@pytest.mark.parametrize(("scheme", "advice"), [("socks5", "Check the connection"), ("socks", "socks5://")])
+def test_a_socks_proxy_is_used_or_explained(store, hub, monkeypatch, scheme, advice):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for name in ("http_proxy", "no_proxy"):
+            monkeypatch.setenv(name, "")
+        monkeypatch.setenv("all_proxy", f"{scheme}://me:CANARY@127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setattr(download, "get_session", download.httpx.Client)
+        with pytest.raises(NetworkError, match=advice) as refusal:
+            store.pull("pinned")
+    assert "CANARY" not in str(refusal.value) and not hub.requests
 
 
 def test_a_partial_download_can_be_removed(store, hub):
@@ -241,3 +265,10 @@ def test_the_commands_approve_list_and_remove(store, own_file):
     assert "left in place" in command("remove", "mine").stdout
     assert [line.split()[0] for line in command("models").stdout.splitlines()] == ["NAME", *MODELS]
     assert command("key").stdout == (home() / "key").read_text()
+
+
+def test_a_path_in_any_script_is_printed_whole_and_one_in_none_is_refused(store, own_file, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # as for a pipe on Windows
+    path = own_file.rename(own_file.with_name("模型 é.gguf"))
+    assert str(path) in command("approve", path, "--name", "mine").stdout
+    assert "is not UTF-8" in command("approve", b"caf\xe9.gguf", "--name", "other").stderr
