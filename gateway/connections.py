@@ -1,6 +1,7 @@
 """Pooled connections to one server, straight or through a proxy. Every failure comes out as a RequestFailedError."""
 
 import math
+import socket
 import ssl
 import time
 from collections.abc import Mapping
@@ -11,9 +12,22 @@ from yarl import URL
 from minicpm_runtime.errors import RequestFailedError
 
 CONNECT_SECONDS = 10
+MAX_HEADER_BYTES = 64 << 10
 TIMED_OUT = "upstream_timeout"
 NO_DEADLINE = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
 FAILURES = aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, ValueError
+# Seconds of silence before the first probe (macOS has its own name), seconds between probes, and probes.
+KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """After a sleep or a change of network a reply never ends, and our heartbeats would keep its caller waiting."""
+    probing = socket.socket(*address[:3])
+    probing.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in KEEP_ALIVE.items():
+        if hasattr(socket, name):
+            probing.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return probing
 
 
 def _failure(url: URL, error: Exception) -> RequestFailedError:
@@ -22,7 +36,9 @@ def _failure(url: URL, error: Exception) -> RequestFailedError:
         return RequestFailedError(504, TIMED_OUT, "The upstream did not finish within its timeout_ms")
     cause = error.__cause__ if isinstance(error, aiohttp.ClientConnectorError) else error
     reason = getattr(cause, "verify_message", type(cause).__name__)
-    message = f"The connection to the upstream {url.host_port_subcomponent} failed: {reason}"
+    by_proxy = isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError)
+    where = " at the proxy that the environment names" if by_proxy else ""
+    message = f"The connection to the upstream {url.host_port_subcomponent} failed{where}: {reason}"
     return RequestFailedError(502, "upstream_error", message)
 
 
@@ -41,8 +57,19 @@ class HttpResponse:
 
     async def read(self) -> bytes:
         """All that has arrived, which is nothing only at the end."""
+        content = self._response.content
         try:
-            return await self._response.content.readany()
+            first, _ = await content.readchunk()
+            while not (first or content.at_eof()):  # the bare end of a chunk
+                first, _ = await content.readchunk()
+            # aiohttp restarts its parser for each chunk that it hands over, a third of a burst's cost. So the rest
+            # become one chunk first. Were its buffer renamed, they would merely come one at a time.
+            if chunks := getattr(content, "_buffer", None):
+                rest = b"".join(chunks)
+                chunks.clear()
+                chunks.append(rest)
+                return first + content.read_nowait()
+            return first
         except FAILURES as error:
             raise _failure(self._response.url, error) from None
 
@@ -80,11 +107,14 @@ class Connections:
             await session.close()
 
     def _open(self) -> aiohttp.ClientSession:
-        tls = ssl.create_default_context() if self._url.scheme == "https" else True
+        secure = any(url and url.scheme == "https" for url in (self._url, self._proxy))
+        tls = ssl.create_default_context() if secure else True
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls),  # the front door limits requests in flight
+            # The front door limits requests in flight.
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls, socket_factory=_probing_socket),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"accept-encoding": "identity"},
             auto_decompress=False,
+            max_field_size=MAX_HEADER_BYTES,
             proxy=self._proxy,
         )

@@ -7,21 +7,19 @@ from contextlib import suppress
 from urllib.parse import quote
 
 import msgspec
-import structlog
 from aiohttp import web
 
 from minicpm_runtime.events import Event, Failed, Finished, UpstreamReply, Verbatim
 from minicpm_runtime.gateway.protocols.codec import Codec, Writer
 from minicpm_runtime.gateway.protocols.reply import CUT_SHORT, collect
 from minicpm_runtime.gateway.routing.router import Answer
+from minicpm_runtime.runtime.logs import log
 
 HEARTBEAT_SECONDS = 4.0  # a beat follows each interval with no write, so silence stays under twice this
 MAX_REPORT_CHARS = 2000
 DROPPED = "x-minicpm-dropped"
 JSON = {"Content-Type": "application/json"}
 EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-
-log = structlog.get_logger()
 
 
 def json_response(value: object) -> web.Response:

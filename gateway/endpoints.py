@@ -31,7 +31,7 @@ from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.stored_responses import StoredResponses, Turn
 from minicpm_runtime.gateway.target import Workers
 from minicpm_runtime.gateway.targets import build_targets
-from minicpm_runtime.gateway.upstream import UpstreamClient
+from minicpm_runtime.gateway.upstream_client import UpstreamClient
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 PROMETHEUS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}

@@ -8,13 +8,15 @@ from pathlib import Path
 from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.errors import ConfigError
 
+FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)  # Windows would rewrite line ends
+
 
 class JsonLines:
     def __init__(self, path: Path, title: str) -> None:
         self.path = path
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+            self._file = os.open(path, FLAGS, 0o600)
             self.size = os.fstat(self._file).st_size
             if self.size:
                 os.lseek(self._file, -1, os.SEEK_END)

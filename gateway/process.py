@@ -1,99 +1,31 @@
-"""The gateway process: the HTTP server, told by the supervisor where the workers are."""
+"""The gateway process's entry, which keeps its start short and its memory small."""
 
-import asyncio
 import gc
-import sys
-from pathlib import Path
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-import minicpm_runtime.runtime.logs  # noqa: F401 (first, since it makes structlog lighter)
-
-# isort: split
-import structlog
-from aiohttp import web
-
-from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.gateway.app import Gateway
-from minicpm_runtime.gateway.config import Config, parse_config
-from minicpm_runtime.gateway.proxy import MAX_IN_FLIGHT
-from minicpm_runtime.gateway.workers import SupervisedWorkers
-from minicpm_runtime.runtime.home import home
 from minicpm_runtime.runtime.specs import GatewaySpec
 from minicpm_runtime.runtime.tether import Tether
-from minicpm_runtime.wire import LAST_WORDS_SECONDS, PULSE_SECONDS, Drain, Order, Pulse, Ready, Reload, WorkerNews
-
-if sys.platform == "win32":
-    from asyncio import SelectorEventLoop as new_event_loop  # the default loop there cannot watch ZeroMQ's sockets
-else:
-    from uvloop import new_event_loop
-
-log = structlog.get_logger()
 
 
-async def serve(tether: Tether, spec: GatewaySpec) -> None:
-    loop = asyncio.get_running_loop()
-    listening = spec.listening
-    workers = SupervisedWorkers({name: worker.first_status for name, worker in spec.workers.items()}, tether.report)
-    routing_log = Path(spec.routing_log) if spec.routing_log else None
-    draining = asyncio.Event()
-
-    def configure(order: Reload) -> Config:
-        config = parse_config(order.config_text, spec.config_source).serving(order.text_model, order.vision_model)
-        workers.unload_after(config.runtime.vision_idle_seconds)
-        return config
-
-    def obey(order: Order) -> None:
-        match order:
-            case WorkerNews():
-                workers.update(order)
-            case Drain():
-                draining.set()
-            case Reload():
-                try:
-                    gateway.reload(configure(order))
-                    log.info("config reloaded")
-                except MiniCPMError as error:
-                    log.error("config not reloaded; the old one stays", cause=str(error))
-
-    def pulse() -> None:
-        tether.report(Pulse())
-        loop.call_later(PULSE_SECONDS, pulse)
-
-    config = configure(spec.serving)
-    logs = {"routing_log": routing_log, "audit_log": home() / "audit.jsonl"}
-    gateway = Gateway(config, workers, spec.key, host=listening.host, **logs)
-    tether.follow(lambda order: loop.call_soon_threadsafe(obey, order))
-    runner = gateway.runner(listening.shutdown_seconds + LAST_WORDS_SECONDS)
-    await runner.setup()
-    site = web.TCPSite(runner, listening.host, listening.port, backlog=listening.backlog, ssl_context=listening.tls())
-    try:
-        await site.start()
-    except OSError as error:
-        raise listening.refusal(error) from None
-    # A request makes thousands of short-lived objects and no cycles, so frequent collections only cost time.
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
-    tether.report(Ready())
-    pulse()
-    await draining.wait()
-    await runner.cleanup()
-    await gateway.close()
-
-
-def allow_more_sockets() -> None:
-    """A request in flight takes two, and a shell allows as few as 256."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 8 * MAX_IN_FLIGHT if hard == resource.RLIM_INFINITY else min(8 * MAX_IN_FLIGHT, hard)
-        if 0 <= soft < wanted:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def main(tether: Tether, spec: GatewaySpec) -> None:
-    allow_more_sockets()
-    new_event_loop().run_until_complete(serve(tether, spec))
+@contextmanager
+def without_certificates() -> Iterator[None]:
+    """aiohttp reads the system's twice as it loads, for defaults that we never use: 2 MB and a fifth of the start."""
+    given = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    yield
+    del os.environ["SSL_CERT_FILE"]
+    if given is not None:
+        os.environ["SSL_CERT_FILE"] = given
 
 
 if __name__ == "__main__":
+    gc.disable()
+    with without_certificates():
+        from minicpm_runtime.gateway.serving import main
+    # A request makes thousands of short-lived objects and no cycles, so frequent collections only cost time.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    gc.enable()
     Tether().run("gateway", GatewaySpec, main)

@@ -8,6 +8,7 @@ import ipaddress
 import re
 import sys
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Iterable
 
 from aiohttp import web
@@ -20,12 +21,11 @@ else:
     from backports import zstd
 
 MAX_BODY_BYTES = 32 << 20
-MAX_IN_FLIGHT = 1024
+MAX_IN_FLIGHT = 200 if sys.platform == "win32" else 1024  # each takes two sockets, and select() there takes 512
 MAX_HEADER_BYTES = 32 << 10
 ENCODINGS = ("identity", "gzip", "deflate", "zstd")
 KEY_HEADERS = ("authorization", "x-api-key", "x-minicpm-key")
 HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")
-BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -104,7 +104,7 @@ async def read_body(request: web.BaseRequest) -> bytes:
     body = b"".join(pieces)
     if encoding != "identity":
         body = await asyncio.to_thread(_decompressed, body, encoding)
-    return body.removeprefix(BYTE_ORDER_MARK)
+    return body.removeprefix(BOM_UTF8)
 
 
 def _decompressed(body: bytes, encoding: str) -> bytes:

@@ -6,7 +6,8 @@ from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.gateway.config import Config
 from minicpm_runtime.gateway.metrics import Metrics
 from minicpm_runtime.gateway.target import Target
-from minicpm_runtime.gateway.upstream import Upstream, UpstreamClient
+from minicpm_runtime.gateway.upstream import Upstream
+from minicpm_runtime.gateway.upstream_client import UpstreamClient
 
 
 def build_targets(

@@ -14,7 +14,7 @@ from minicpm_runtime.gateway.caller import Caller
 from minicpm_runtime.gateway.config_tables import ClientSettings
 from minicpm_runtime.gateway.connections import Connections, HttpResponse
 from minicpm_runtime.gateway.metrics import Metrics
-from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
+from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict, scanning
 from minicpm_runtime.gateway.protocols.failures import read_error_body
 from minicpm_runtime.gateway.protocols.messages import MESSAGES
 from minicpm_runtime.gateway.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE
@@ -74,7 +74,7 @@ class UpstreamClient:
         verdict: Verdict | None,
     ) -> HttpResponse:
         """The deadline, on the monotonic clock, covers the response too."""
-        self.check(verdict, headers, body)
+        await scanning(len(body) if verdict and verdict.redacted else 0, lambda: self.check(verdict, headers, body))
         try:
             response = await self._connections.request(method, url, headers, body, deadline)
         except RequestFailedError:

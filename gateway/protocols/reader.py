@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from functools import cached_property
 
@@ -48,7 +49,7 @@ class Reader(ABC):
 
     def feed(self, data: bytes) -> list[Event]:
         """Empty `data` is the end of the stream, which also completes a last frame that lacks its blank line."""
-        self._last_read = self._frames.feed(data or b"\n\n")
+        self._last_read = self._frames.feed(data or b"\n\n").removeprefix(BOM_UTF8)
         payloads, done = sse.payloads(self._last_read)
         events = self._read(self._read_payloads, payloads)
         if len(self._frames) > MAX_REPLY_BYTES:

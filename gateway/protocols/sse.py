@@ -1,6 +1,7 @@
 """Server-sent events, handled a whole read at a time."""
 
 import re
+from io import BytesIO
 
 import msgspec
 
@@ -40,11 +41,9 @@ class FrameBuffer:
 
 def payloads(frames: bytes) -> tuple[bytes, bool]:
     """The frames' JSON values one after another, for one `decode_lines` call to read, and whether [DONE] ends them."""
-    values = [line[5:] for line in frames.split(b"\n") if line and line[0] == DATA_INITIAL]
-    for done in (b" [DONE]", b"[DONE]"):
-        if done in values:
-            return b" ".join(values[: values.index(done)]), True
-    return b" ".join(values), False
+    lines = b"".join([line[5:] for line in BytesIO(frames) if line[0] == DATA_INITIAL])
+    values, done, _ = lines.partition(b"[DONE]\n")  # no line of JSON ends like this
+    return values.replace(b"\n", b" "), bool(done)
 
 
 def data_frame(value: object) -> bytes:
