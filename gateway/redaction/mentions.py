@@ -1,7 +1,8 @@
 """Values that look like a password or a key, and stand near the word for one, in whatever layout."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from minicpm_runtime.gateway.config_patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import Detector, Span, end_of
@@ -13,13 +14,13 @@ REACH = 80  # bytes between the word and the value
 
 _LOGIN = r"\b(?:pwd?|the pass|(?-i:PASS)|cred(?:ential)?s|(?:log|sign) ?in (?:with|as|using|is))\b|\blogin:"
 _KEY = r"(?:\b|api|access)(?:key|token|secret|bearer|credential|recovery[ _]code|reset[_-]password)s?\b"
-_IS_THE = r" (?:is|as|for|into) (?:\w+ ){1,2}"  # where the value comes first
 _MIXED = r"(?:[\w+/-]*(?:[a-z]\d|\d[a-z])){2}"
-NEAR_A_PASSWORD = (
+AFTER_PASSWORD = (
     rf"(?i)(?:(?:{PASSWORD})(?:[^\w\n=:]|:\r?\n|: [^\d\s]* )|{_LOGIN})(?:[^\n=]*[:>]\r?\n)?[^\n\d]*[a-z!@#$%^&*-]\d"
-    rf"|{_IS_THE}(?:{PASSWORD}|{_LOGIN})"
 )
-NEAR_A_KEY = rf"""(?i){_KEY}(?:\r?\n|[a-z '"`*\[\]():=>/_-]*(?:\d?:\s*[`"']*)?){_MIXED}|\w{_IS_THE}{_KEY}"""
+AFTER_KEY = rf"""(?i){_KEY}(?:\r?\n|[a-z '"`*\[\]():=>/_-]*(?:(?:\d?:|\.\r?\n)\s*[`"']*)?){_MIXED}"""
+_IS_THE = r"(?i)\d\S* (?:is|as|for|into) (?:\w+ ){1,2}"
+BEFORE_PASSWORD, BEFORE_KEY = rf"{_IS_THE}(?:{PASSWORD}|{_LOGIN})", rf"{_IS_THE}{_KEY}"
 # Whatever it is called, an environment variable or a header of one's own that holds random text is likely a key.
 VARIABLE = r"""(?:\b[A-Z][A-Z\d_]{2,}=|\bX-[\w-]+: )["']?[\w+/-]{20}"""
 PIN = r"""(?i)\b(?:pin|otp)(?:[ _]?(?:code|number))?["']?(?: is|:) *["'\x01]?(?P<value>\d{4,8})\b"""
@@ -40,34 +41,38 @@ _VARIABLE = re.compile(rb"""(?P<name>[\w-]+)(?:=|: )["']?""")
 _NO_KEYS_NAME = re.compile(rb"(?i)(?:ID|SHA\d*|HASH|SUM|DIGEST|COMMIT|REV|REF|VERSION|TAG|NAME|PATH|DIR|MODEL|IMAGE)\Z")
 
 
-def _near(word: re.Pattern[bytes], shape: re.Pattern[bytes], text: bytes, start: int, end: int) -> Iterator[Span]:
-    """What has this shape, from the word to the end of the candidate's line, or else just before the candidate."""
-    if not word.match(text, start):
-        first, last = text.rfind(b" ", max(start - REACH, 0), start) + 1 or max(start - REACH, 0), start + 2
-    elif mention := word.search(text, max(start, end - REACH), end):
-        line_end = text.find(b"\n", end, end + REACH)
-        first, last = mention.end(), end + REACH if line_end < 0 else line_end
-    else:
-        return
-    for found in shape.finditer(text, first, last):
+def _after(word: re.Pattern[bytes], text: bytes, start: int, end: int) -> Span:
+    """From the word to the end of the candidate's line."""
+    mention, line_end = word.search(text, max(start, end - REACH), end), text.find(b"\n", end, end + REACH)
+    return (mention.end(), end + REACH if line_end < 0 else line_end) if mention else (end, end)
+
+
+def _before(text: bytes, start: int, end: int) -> Span:
+    """The word in which the candidate begins."""
+    earliest = max(start - REACH, 0)
+    return text.rfind(b" ", earliest, start) + 1 or earliest, text.index(b" ", start, end)
+
+
+def _shaped(shape: re.Pattern[bytes], text: bytes, within: Span) -> Iterator[Span]:
+    for found in shape.finditer(text, *within):
         if not _INTRODUCES_ANOTHER_THING.search(text, max(found.start() - 16, 0), found.start()):
             yield found.start(), max(found.end(), end_of(shape, text, found.start()))
 
 
-def _near_a_password(text: bytes, start: int, end: int) -> Span | None:
-    for first, last in _near(_PASSWORD_WORD, _LIKE_A_PASSWORD, text, start, end):
+def _password(where: Callable[[bytes, int, int], Span], text: bytes, start: int, end: int) -> Span | None:
+    for first, last in _shaped(_LIKE_A_PASSWORD, text, where(text, start, end)):
         if not (is_technical_term(text[first:last]) or is_reference(text[first:last])):
             return first, last
     return None
 
 
+def _key(where: Callable[[bytes, int, int], Span], text: bytes, start: int, end: int) -> Span | None:
+    span = next(_shaped(_LIKE_A_KEY, text, where(text, start, end)), None)
+    return span and _if_a_key(text, *span)
+
+
 def _if_a_key(text: bytes, first: int, last: int) -> Span | None:
     return (first, last) if is_random_key(text[first:last]) and not is_path(text[first:last]) else None
-
-
-def _near_a_key(text: bytes, start: int, end: int) -> Span | None:
-    span = next(_near(_KEY_WORD, _LIKE_A_KEY, text, start, end), None)
-    return span and _if_a_key(text, *span)
 
 
 def _variable(text: bytes, start: int, end: int) -> Span | None:
@@ -78,8 +83,15 @@ def _variable(text: bytes, start: int, end: int) -> Span | None:
 
 
 DETECTORS = (
-    Detector("assignment", compile_pattern(NEAR_A_PASSWORD), _near_a_password, landmarks=(PASSWORD, _LOGIN)),
-    Detector("assignment", compile_pattern(NEAR_A_KEY), _near_a_key, landmarks=(_KEY,)),
+    *(
+        Detector("assignment", compile_pattern(pattern), judge, landmarks=landmarks)
+        for pattern, judge, landmarks in (
+            (AFTER_PASSWORD, partial(_password, partial(_after, _PASSWORD_WORD)), (PASSWORD, _LOGIN)),
+            (BEFORE_PASSWORD, partial(_password, _before), (PASSWORD, _LOGIN)),
+            (AFTER_KEY, partial(_key, partial(_after, _KEY_WORD)), (_KEY,)),
+            (BEFORE_KEY, partial(_key, _before), (rf" (?:the|my|our|your|a|api|access) {_KEY}",)),
+        )
+    ),
     Detector("assignment", compile_pattern(VARIABLE), _variable, landmarks=(r"""(?-i:[A-Z\d]=["']?[\w+/-]|\bX-)""",)),
     Detector("assignment", compile_pattern(PIN)),
     Detector("assignment", compile_pattern(CARD_CODE)),

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import msgspec
 
@@ -21,56 +20,12 @@ from minicpm_runtime.gateway.redaction.strings import RequestEditor, edit_json, 
 from minicpm_runtime.gateway.redaction.vault import Vault
 
 UNREAD_BLOCKS = ("content.", "input.")
-
-
-@dataclass(repr=False)
-class Redacted:
-    request: Request
-    counts: dict[Kind, int]
-    _original: Request
-    _vault: Vault
-    _inspector: "Inspector"
-
-    def check(self, body: bytes, forwarded_headers: Mapping[str, str] | None = None) -> None:
-        """Reads the very bytes that are about to leave, whatever made them, and raises if anything is left to mask."""
-        with _failing_closed():
-            self._inspector.inspect(body, forwarded_headers or {}, self.request)
-
-    def restore(self, batches: AsyncGenerator[list[Event], None]) -> AsyncGenerator[list[Event], None]:
-        return restored_batches(batches, self._vault, self._original)
-
-    def restore_text(self, text: str) -> str:
-        return self._vault.restore(text)
-
-
-class Inspector:
-    def __init__(self, scanner: Scanner, known: list[Values], clean: set[Field]) -> None:
-        self._scanner = scanner
-        self._known = known
-        self._clean = clean  # already scanned, with these same values known
-
-    def inspect(self, body: bytes, headers: Mapping[str, str], request: Request) -> None:
-        fields = dict.fromkeys(headers.items())
-
-        def note(name: str, text: str) -> str:
-            fields[name, text] = None
-            return text
-
-        decoded = msgspec.json.decode(body, type=dict)
-        decoded.pop("model", None)  # the operator's own name for the target
-        decoded.pop("logit_bias", None)  # token ids
-        edit_json(_with_arguments_read(decoded), note)
-        seals = _seals(request)
-        scan = Scan(
-            [field for field in fields if field not in self._clean and field[1] not in seals], self._scanner.allowed
-        )
-        scan.look(self._scanner.wanted)
-        scan.look(lambda _: self._known)
-        if kinds := sorted({kind for _, kind in scan.found_values()}):
-            raise RedactionError(f"After masking, the request still held a value ({', '.join(kinds)}); it was not sent")
+MAX_ROUNDS = 6
 
 
 class Redactor:
+    """What all requests share."""
+
     def __init__(
         self,
         settings: RedactionSettings,
@@ -84,51 +39,103 @@ class Redactor:
         self._key = key or stored_key()
         self._own = Values({secret.encode(): "token" for secret in known if len(secret) >= SHORTEST_INSIDE_WORDS})
 
-    def redact(self, request: Request) -> Redacted:
-        """The result is always a new request, so the caller's raw body is never sent in its place."""
+    def redact(self, request: Request) -> "Redacted":
         _refuse_unread_blocks()
         with _failing_closed():
-            return self._redact(request)
+            return Redacted(self, request)
 
-    def _redact(self, request: Request) -> Redacted:
-        seen: dict[Field, None] = {}
-
-        def note(name: str, text: str) -> str:
-            seen[name, text] = None
-            return text
-
-        unchanged = RequestEditor(note, lambda name: note("", name)).request(request)
-        fields = list(seen)
+    def scan(self, fields: list[Field], known: list[Values]) -> tuple[Scan, list[Values]]:
+        """Also gives the values known by now: these, which memory may since have let go, and any that are new."""
         scan = Scan(fields, self._scanner.allowed)
         scan.look(self._scanner.wanted)
         # An address gives itself away wherever it stands, and a list of them would crowd out the rest.
-        known = [self._own, *self.memory.learn(found for found in scan.found_values() if found[1] != "email")]
+        found = [found for found in scan.found_values() if found[1] != "email"]
+        if found or not known:
+            known = list(dict.fromkeys([self._own, *known, *self.memory.learn(found)]))
         scan.look(lambda _: known)
-        arguments = [part.arguments for message in request.messages for part in message.parts if type(part) is ToolCall]
-        vault, counts = Vault([*(text for _, text in fields), *arguments]), Counter[Kind]()
-        masked = {
-            fields[index]: self._mask(scan.values[index], findings, vault, counts)
-            for index, findings in scan.findings().items()
-        }
-        editor = RequestEditor(
-            lambda name, text: masked.get((name, text), text),
-            lambda name: vault.mask_name(name, masked.get(("", name), name)),
-        )
-        inspector = Inspector(self._scanner, known, seen.keys() - masked.keys())
-        return Redacted(editor.request(request) if masked else unchanged, dict(counts), request, vault, inspector)
+        return scan, known
 
-    def _mask(self, text: bytes, findings: list[Finding], vault: Vault, counts: Counter[Kind]) -> str:
-        pieces, position = [], 0
-        for start, end, kind in between_gutters(text, findings):
-            value = text[start:end]
-            # One placeholder for a value, however it was found this time.
-            placeholder = vault.keep(
-                value.decode(), placeholder_for(value, self.memory.kind_of(value) or kind, self._key)
+    def placeholder(self, value: bytes, kind: Kind) -> str:
+        """One for a value, however it was found this time."""
+        return placeholder_for(value, self.memory.kind_of(value) or kind, self._key)
+
+
+class Redacted:
+    """`request` is always a new one, so the caller's raw body is never sent in its place."""
+
+    def __init__(self, redactor: Redactor, original: Request) -> None:
+        self.counts = Counter[Kind]()
+        self._redactor = redactor
+        self._original = original
+        self._known: list[Values] = []
+        self._clean: set[Field] = set()  # scanned as they are, with nothing found
+        texts: dict[Field, str] = {}
+
+        def note(name: str, text: str) -> str:
+            texts[name, text] = text
+            return text
+
+        self.request = RequestEditor(note, lambda name: note("", name)).request(original)
+        calls = [part for message in original.messages for part in message.parts if type(part) is ToolCall]
+        self._vault = vault = Vault([*texts.values(), *(call.arguments for call in calls)])
+        self._mask_until_clean(texts)
+        if self.counts:
+            editor = RequestEditor(
+                lambda name, text: texts[name, text], lambda name: vault.mask_name(name, texts["", name])
             )
+            self.request = editor.request(original)
+
+    def check(self, body: bytes, forwarded_headers: Mapping[str, str] | None = None) -> None:
+        """Reads the very bytes that are about to leave, whatever made them, and raises if anything is left to mask."""
+        with _failing_closed():
+            unread = _fields_of(body).union((forwarded_headers or {}).items()) - self._clean
+            seals = _seals(self.request)
+            scan, _ = self._redactor.scan(sorted(field for field in unread if field[1] not in seals), self._known)
+        if kinds := sorted({kind for _, kind in scan.found_values()}):
+            raise RedactionError(f"After masking, the request still held a value ({', '.join(kinds)}); it was not sent")
+
+    def restore(self, batches: AsyncGenerator[list[Event], None]) -> AsyncGenerator[list[Event], None]:
+        return restored_batches(batches, self._vault, self._original)
+
+    def restore_text(self, text: str) -> str:
+        return self._vault.restore(text)
+
+    def _mask_until_clean(self, texts: dict[Field, str]) -> None:
+        """Masking one value can bring another within a detector's reach, so what has changed is read again."""
+        unread = list(texts)
+        for attempt in range(MAX_ROUNDS):
+            scan, self._known = self._redactor.scan([(field[0], texts[field]) for field in unread], self._known)
+            if not (findings := scan.findings()):
+                self._clean = {(name, text) for (name, _), text in texts.items()}
+                return
+            for index, found in findings.items():
+                texts[unread[index]] = self._mask(scan.values[index], found, again=attempt > 0)
+            # A value that came to light late may stand in any of the strings.
+            unread = list(texts) if attempt else [unread[index] for index in findings]
+
+    def _mask(self, text: bytes, findings: list[Finding], again: bool) -> str:
+        pieces, position, vault = [], 0, self._vault
+        for start, end, kind in between_gutters(text, findings):
+            value = vault.unmasked(text[start:end].decode()) if again else text[start:end].decode()
+            placeholder = vault.keep(value, self._redactor.placeholder(value.encode(), kind))
             pieces += [text[position:start].decode(), placeholder]
             position = end
-            counts[kind] += 1
+            self.counts[kind] += 1
         return vault.join([*pieces, text[position:].decode()])
+
+
+def _fields_of(body: bytes) -> set[Field]:
+    fields: set[Field] = set()
+
+    def note(name: str, text: str) -> str:
+        fields.add((name, text))
+        return text
+
+    decoded = msgspec.json.decode(body, type=dict)
+    decoded.pop("model", None)  # the operator's own name for the target
+    decoded.pop("logit_bias", None)  # token ids
+    edit_json(_with_arguments_read(decoded), note)
+    return fields
 
 
 def _with_arguments_read(body: dict[str, object]) -> dict[str, object]:

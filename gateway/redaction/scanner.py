@@ -47,7 +47,7 @@ class Sieve:
 
     def __init__(self, *detectors: Detector) -> None:
         self._detectors = detectors
-        by_landmark: dict[bytes, set[int]] = {b"": set()}  # the empty pattern shows that a pass did not give up
+        by_landmark: dict[bytes, set[int]] = {rb"\z": set()}  # the end of the text shows that a pass did not give up
         for index, detector in enumerate(detectors):
             for landmark in [f"(?i){words}".encode() for words in detector.landmarks] or [detector.pattern.pattern]:
                 by_landmark.setdefault(landmark, set()).add(index)

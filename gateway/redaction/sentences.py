@@ -1,11 +1,12 @@
-"""Passwords made of plain words, which only the sentence or the line round them gives away."""
+"""Passwords that only the sentence or the line round them gives away."""
 
 import re
 
 from minicpm_runtime.gateway.config_patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import Detector, Span
 from minicpm_runtime.gateway.redaction.names import PASSWORD, PHRASE
-from minicpm_runtime.gateway.redaction.vocabulary import is_ordinary_word
+from minicpm_runtime.gateway.redaction.values import is_path, is_reference
+from minicpm_runtime.gateway.redaction.vocabulary import is_ordinary_word, is_technical_term
 
 LOOKS_BACK = 80
 LOOKS_AHEAD = 400
@@ -15,16 +16,22 @@ _NAME = rf"{PASSWORD}|{PHRASE}|mnemonic"
 _IS = r"'s| is| was| will be| should be| to| ist| lautet| est| es| é| ?是|为|は|는| -+>?| →"
 _WHOSE = r"(?: (?:for|of|on|at|für|pour|de|para|от|для)(?: [^\s,;]+){1,4}?)?"
 _ASIDE = r"(?: (?:now|still|just|simply|actually|currently|literally|(?:set|changed|reset) to))?"
-SENTENCE = rf"(?i)(?:{_NAME})(?:{_WHOSE}(?:{_IS}){_ASIDE}|:? ?\r?\n|[ :])[: ]*[a-z]"
+SENTENCE = rf"(?i)(?:{_NAME})(?:{_WHOSE}(?:{_IS}){_ASIDE}[: ]*[!-~]|(?::? ?\r?\n|[ :])[: ]*[a-z])"
 SETTING = rf"""(?i)(?:{_NAME}|secret)(?:: +| ?= ?)(?:[|>][-+]?\r?\n +)?[^\0- "'(\[{{]+ [^\0- #]"""
 
 _SENTENCE = re.compile(
     rf"(?i)(?P<name>{_NAME})(?:{_WHOSE}(?P<verb>{_IS}){_ASIDE}|(?P<break>:? ?\r?\n)|[ :])[: ]*"
     r"(?P<words>[a-z][a-z-]{3,}+(?: (?!and |but |so |please|thanks)[a-z]++){0,23})(?![\w(\[=]|[.:]\w)".encode()
 )
+_TOLD = re.compile(
+    rf"(?i)(?:{_NAME}){_WHOSE}(?! to)(?:{_IS}){_ASIDE}:? ?"
+    r"(?P<value>(?=[!-~]*[a-z])(?=[!-~]*[\d@#$%^&+])[!#-&(-_a-~]{6,}?)"
+    r"""(?=[.,;]?(?:[\0- "'`\x80-\xff]|\Z))""".encode()
+)
 _CHANGED = re.compile(rb"(?i)\b(?:set|reset|changed?|updated?) (?:\S+ ){0,3}\Z")
 _AFTER_A_USER = re.compile(
-    r"(?i)(?:\b(?:user(?:name)?|login|in as):? (?!and |or |name )\S+(?:,| and| with(?: the)?)? |мой )\Z".encode()
+    r"(?i)(?:\b(?:user(?:name)?|login|in as):? (?!and |or |name )\S+(?:,| and| with(?: the)?)? "
+    r"|use the |мой )\Z".encode()
 )
 _BEGINS_A_LINE = re.compile(r"(?:\A|[\n\x01])(?: *\d+(?:\t|→))?[ \t+-]*[\w.-]*\Z".encode())
 _WORD = r"""[^\0- "(){}\[\]=|`]++"""
@@ -56,6 +63,9 @@ def _gives_a_value(said: re.Match[bytes], before: bytes, after: bytes) -> bool:
 
 def _sentence(text: bytes, start: int, _: int) -> Span | None:
     """As in `my password is bluegiraffe`, but not `my password is wrong`."""
+    if told := _TOLD.match(text, start, start + LOOKS_AHEAD):
+        value = told["value"]
+        return None if is_technical_term(value) or is_reference(value) or is_path(value) else told.span("value")
     said = _SENTENCE.match(text, start, start + LOOKS_AHEAD)
     if not said or not _gives_a_value(
         said, text[max(start - LOOKS_BACK, 0) : start], text[said.end() : said.end() + 1]

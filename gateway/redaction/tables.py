@@ -1,4 +1,4 @@
-"""Values known by the heading of their column: in CSV, TSV, Markdown, a command's output, or SQL."""
+"""Values known by the heading of their column: in CSV, TSV, Markdown, HTML, a command's output, or SQL."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -13,6 +13,9 @@ from minicpm_runtime.gateway.redaction.values import LONGEST_JUDGED, is_random_k
 _NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
 _KEY = re.compile(rb"[\w+/=.-]{16,}")
 Test = Callable[[bytes], object]
+Column = tuple[Kind, Test]
+Row = list[re.Match[bytes]]
+Table = tuple[list[bytes], Iterator[Row]]  # headings and rows
 # How a heading ends, what its column then holds, and which of the cells are such values.
 COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
     (
@@ -37,6 +40,13 @@ _HEADING = rf"""(?:{_NAMED})["'*`]*(?:, ?["\w]|[;\t]| ?[|│]|  | ?\r?\n)"""
 HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST}) *\r?\n"
 SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
 
+HTML_HEADER = rf"(?i)<th[^<>]*>[^<>]*(?:{_NAMED})\s*</th>"
+
+_HTML_ROW = re.compile(rb"(?i)(?:\s|</?(?:tr|thead|tbody)[^<>]{0,200}>){1,400}+")
+_HTML_CELL = re.compile(
+    rb"(?i)\s*<t[hd][^<>]{0,200}>\s*(?:<\w+>)?(?P<quoted>[^<\0]*+)"
+    rb"(?:<(?!/t[hd]>)[^<\0]*+){0,16}+</t[hd]>(?P<more>(?=\s*<t[hd]))?"
+)
 _LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin in a JSON string, or after a colon
 _GUTTER = re.compile(r" *\d+(?:\t|→)".encode())
 _RULE = re.compile(rb"(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,}+\r?\n)*+")
@@ -49,6 +59,7 @@ _SQL_CELL = re.compile(
 _WORDS_OF_A_HEADING = re.compile(rb"""[*`]*(?:#|[\w\x80-\xff][\w\x80-\xff ./#'-]{0,40}(?: \([^()]*\))?)[*`]*\s*""")
 _CODE_OR_PROSE = re.compile(rb"\b(?:def|return|import|self|if|the|is)\b|\b[rfb]'|\xe3\x80|[\x80-\xff]{31}")
 LONGEST_HEADER = 2000
+OVERLAPPING_TABLES = 4
 
 
 def _cell_pattern(delimiter: str) -> re.Pattern[bytes]:
@@ -60,37 +71,33 @@ def _cell_pattern(delimiter: str) -> re.Pattern[bytes]:
 _CELLS = {delimiter.encode(): _cell_pattern(re.escape(delimiter)) for delimiter in ("|", "│", ",", ";", "\t", "  ")}
 
 
-def _row(cell: re.Pattern[bytes], text: bytes, position: int) -> list[re.Match[bytes]]:
+def _row(cell: re.Pattern[bytes], text: bytes, position: int) -> Row:
     cells = []
     while found := cell.match(text, position):
         cells.append(found)
         position = found.end()
-        if not found["more"]:
+        if found["more"] is None:
             break
     return cells
 
 
 @lru_cache(maxsize=1024)
-def _column(heading: bytes) -> tuple[Kind, Test] | None:
+def _column(heading: bytes) -> Column | None:
     heading = heading.strip(b" \t\r\n\"'*`")
     return next(((kind, test) for name, kind, test in _HEADINGS if name.search(heading)), None)
 
 
-def _cells_under(headings: list[bytes], rows: Iterator[list[re.Match[bytes]]]) -> Iterator[Finding]:
-    columns = [(index, column) for index, heading in enumerate(headings) if (column := _column(heading[-60:]))]
-    for number, row in enumerate(rows if columns else ()):
-        if number == 0 and len(row) != len(headings):
-            return
-        for index, (kind, test) in columns:
-            if index < len(row):
-                group = "bare" if row[index]["quoted"] is None else "quoted"
-                written = row[index][group].rstrip()
-                if test((value := written.strip(b"`"))[:LONGEST_JUDGED]):
-                    start = row[index].start(group) + written.index(value)
-                    yield Finding(start, start + len(value), kind)
+def _cells_under(columns: dict[int, Column], row: Row) -> Iterator[Finding]:
+    for index, (kind, test) in columns.items():
+        if index < len(row):
+            group = "bare" if row[index]["quoted"] is None else "quoted"
+            written = row[index][group].rstrip()
+            if test((value := written.strip(b"`"))[:LONGEST_JUDGED]):
+                start = row[index].start(group) + written.index(value)
+                yield Finding(start, start + len(value), kind)
 
 
-def _lines(cell: re.Pattern[bytes], text: bytes, position: int, gutter: bool) -> Iterator[list[re.Match[bytes]]]:
+def _lines(cell: re.Pattern[bytes], text: bytes, position: int, gutter: bool) -> Iterator[Row]:
     """As far as a line with no delimiter."""
     while True:
         start = end_of(_GUTTER, text, position) if gutter else position
@@ -103,46 +110,67 @@ def _lines(cell: re.Pattern[bytes], text: bytes, position: int, gutter: bool) ->
             return
 
 
-def _tuples(text: bytes, position: int) -> Iterator[list[re.Match[bytes]]]:
+def _tuples(text: bytes, position: int) -> Iterator[Row]:
     while opening := _NEXT_TUPLE.match(text, position):
         row = _row(_SQL_CELL, text, opening.end())
         yield row
         position = row[-1].end()
 
 
-def _table(text: bytes, start: int, end: int) -> Iterator[Finding]:
+def _delimited(text: bytes, start: int, end: int) -> Table | None:
     earliest = max(start - LONGEST_HEADER, 0)
     line = end_of(_LINE_START, text, text.rfind(b"\n", earliest, start) + 1 or earliest, start)
     first = end_of(_GUTTER, text, line)
     header = text[first:end].strip()
     if (delimiter := next((delimiter for delimiter in _CELLS if delimiter in header), None)) is None:
-        return
+        return None
     headings = [cell["quoted"] or cell["bare"] or b"" for cell in _row(_CELLS[delimiter], text, first)]
     named = [heading for heading in headings if heading.strip()]
     if len(named) > 1 and all(map(_WORDS_OF_A_HEADING.fullmatch, named[1:])) and not _CODE_OR_PROSE.search(header):
-        yield from _cells_under(headings, _lines(_CELLS[delimiter], text, end, first > line))
+        return headings, _lines(_CELLS[delimiter], text, end, first > line)
+    return None
 
 
-def _statement(text: bytes, start: int, end: int) -> Iterator[Finding]:
+def _statement(text: bytes, start: int, end: int) -> Table:
     is_copy = text.endswith(b"\n", start, end)
     rows = _lines(_CELLS[b"\t"], text, end, gutter=False) if is_copy else _tuples(text, end)
-    return _cells_under(text[start + 1 : text.rindex(b")", start, end)].split(b","), rows)
+    return text[start + 1 : text.rindex(b")", start, end)].split(b","), rows
+
+
+def _html_rows(text: bytes, position: int) -> Iterator[Row]:
+    while row := _row(_HTML_CELL, text, end_of(_HTML_ROW, text, position)):
+        yield row
+        position = row[-1].end()
+
+
+def _html(text: bytes, start: int, _: int) -> Table:
+    earliest = max(start - LONGEST_HEADER, 0)
+    rows = _html_rows(text, earliest + text[earliest:start].lower().rfind(b"<tr"))
+    return [cell["quoted"] for cell in next(rows, ())], rows
 
 
 @dataclass(frozen=True)
 class Tables(Detector):
-    read: Callable[[bytes, int, int], Iterator[Finding]] = _table
+    read: Callable[[bytes, int, int], Table | None] = _delimited
 
     def find(self, text: bytes) -> Iterator[Finding]:
-        position = 0
-        while header := self.pattern.search(text, position):
-            position = header.end()
-            for found in self.read(text, *header.span()):
-                position = found.end
-                yield found
+        """A row may look like a header, and a header like a row, so a few tables are read over the same lines."""
+        ends = [0] * OVERLAPPING_TABLES
+        for header in self.pattern.finditer(text):
+            if ends[0] > header.start() or not (table := self.read(text, *header.span())):
+                continue
+            headings, rows = table
+            columns = {index: column for index, heading in enumerate(headings) if (column := _column(heading[-60:]))}
+            for number, row in enumerate(rows if columns else ()):
+                if number == 0 and len(row) != len(headings):
+                    break
+                ends[0] = row[-1].end()
+                yield from _cells_under(columns, row)
+            ends.sort()
 
 
 DETECTORS = (
-    Tables("assignment", compile_pattern(HEADER), landmarks=(_HEADING,), read=_table),
+    Tables("assignment", compile_pattern(HEADER), landmarks=(_HEADING,), read=_delimited),
     Tables("assignment", compile_pattern(SQL_HEADER), landmarks=(r"\)\s*(?:values\b|from stdin;)",), read=_statement),
+    Tables("assignment", compile_pattern(HTML_HEADER), landmarks=("</th>",), read=_html),
 )

@@ -39,6 +39,9 @@ class Vault:
         self._values[placeholder] = value
         return placeholder
 
+    def unmasked(self, text: str) -> str:
+        return PLACEHOLDER.sub(lambda mask: self._values.get(mask[0], mask[0]), text) if "[[" in text else text
+
     def join(self, pieces: list[str]) -> str:
         self._masked.append(pieces)
         return "".join(pieces)

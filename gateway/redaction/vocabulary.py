@@ -37,11 +37,12 @@ _ORDINARY = """
     simple something still stolen str string strong such sure taken text than that the their then there therefore these
     this token too true unique unknown unsafe unset up used usual valid very via visible weak weird what when where
     which while will with without worse written wrong yours
+    argument attribute authentication automatically column form keyword method option parameter property variable
     falsch richtig leer ungültig abgelaufen nicht erforderlich zu incorrecte invalide requis vide trop incorrecta
     obligatoria
 """
 _ORDINARY_WORDS = frozenset(_ORDINARY.encode().split())
-_ORDINARY_ENDING = re.compile(rb"[a-z-]{3,}(?:[^e]ed|ing|ly|[ai]ble|[st]ive|nal|[ao]ry|tion|ment|less|ic|ous|[ae]nt)")
+_ORDINARY_ENDING = re.compile(rb"[a-z-]{3,8}(?:[^e]ed|ing|ly|[ai]ble|[st]ive|nal|[ao]ry|tion|ment|less|ic|ous|[ae]nt)")
 _TECHNICAL = re.compile(
     rb"(?i)(?:hmac|sha|md|aes|des|rsa|pbkdf|argon|blake|pkcs|base|b|utf|latin|iso|cp|rfc|pep|cve|x|oauth|tls|ssl|ipv|http"
     rb"|u?int|float|win|python|py|urllib|boto|ed|curve|secp|[ehr]s|v|s|ec|k|ntlmv?|socks|krb|fido|i|gh|issue|scram-sha)"

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 from contextlib import asynccontextmanager
 from itertools import product
 from pathlib import Path
@@ -171,7 +172,7 @@ async def test_what_cannot_be_scanned_is_not_sent(protocol, monkeypatch):
         unknown = greeting(protocol, REDACTED, [{"role": "user", "content": "hi"}] if protocol == RESPONSES else [])
         (unknown.get("input") or unknown["messages"][0]["content"]).append({"type": "future_block", "data": KIM})
         replies = [await callers.post(protocol, body) for body in (unknown, body_of(protocol, REDACTED, image=True))]
-        monkeypatch.setattr(scanner.Scanner, "find", break_down)
+        monkeypatch.setattr(scanner.Scanner, "wanted", break_down)
         replies.append(await callers.post(protocol, greeting(protocol, REDACTED, KIM)))
     assert all(400 <= reply.status < 500 and KIM not in reply.text for reply in replies)
     assert upstream.received == []
@@ -241,3 +242,16 @@ async def test_a_pattern_of_digits_spares_settings_and_bounds():
     async with redacting(CHAT, table="[redaction]\npatterns = ['\\d{5}']") as (callers, upstream):
         await callers.post(CHAT, greeting(CHAT, REDACTED, "badge 12345", tools=tools, **settings))
     assert settings.items() <= upstream.last.items() and len(masks_in(upstream.last)) == 1
+
+
+async def test_a_long_scan_leaves_the_event_loop_free(monkeypatch):
+    threads = set()
+
+    def look(scan, finders_for, honest=scanner.Scan.look):
+        threads.add(threading.current_thread())
+        honest(scan, finders_for)
+
+    monkeypatch.setattr(scanner.Scan, "look", look)
+    async with redacting(CHAT) as (callers, upstream):
+        await callers.post(CHAT, greeting(CHAT, REDACTED, "word " * 20_000 + KIM))
+    assert masks_in(upstream.last) and threading.current_thread() not in threads
