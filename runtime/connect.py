@@ -50,6 +50,7 @@ def claude_code(connection: Connection) -> list[str]:
 
 def codex(connection: Connection) -> list[str]:
     settings = {
+        "analytics.enabled": False,
         "model": connection.model,
         "model_context_window": connection.window,
         "model_provider": "minicpm",
@@ -58,7 +59,7 @@ def codex(connection: Connection) -> list[str]:
         "model_providers.minicpm.env_key": KEY_VARIABLE,
         "model_providers.minicpm.wire_api": "responses",
     }
-    flags = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in settings.items() if value]
+    flags = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in settings.items() if value is not None]
     return [*assignments(KEY_VARIABLE), "codex", *(f"-c {shlex.quote(flag)}" for flag in flags)]
 
 

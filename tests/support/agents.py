@@ -66,7 +66,7 @@ def _patch(path, line, added):
 
 
 _CLAUDE = ("--print", "--permission-mode", "acceptEdits")
-_CODEX = ("-c", "analytics.enabled=false", "-c", "check_for_update_on_startup=false", "exec", "--skip-git-repo-check")
+_CODEX = ("-c", "check_for_update_on_startup=false", "exec", "--skip-git-repo-check")
 AGENTS = [
     Agent(
         "claude-code",
@@ -100,7 +100,7 @@ AGENTS = [
         ("run", "--continue"),
         lambda path: ("read", {"filePath": path}),
         lambda path, line, added: ("edit", {"filePath": path, "oldString": line, "newString": f"{line}\n{added}"}),
-        ("glob", {"pattern": "*.ini"}),
+        ("todowrite", {"todos": []}),
         {"OPENCODE_DISABLE_AUTOUPDATE": "1", "OPENCODE_DISABLE_MODELS_FETCH": "1"},
     ),
 ]
