@@ -132,3 +132,13 @@ def test_calls_that_share_an_id_are_relayed_with_ids_of_their_own(protocol, size
     if protocol == RESPONSES:
         assert [frame["item"]["call_id"] for frame in frames if frame["type"].endswith("item.done")] == ids
         assert [item["call_id"] for item in frames[-1]["response"]["output"]] == ids
+
+
+@pytest.mark.parametrize("served", FORMATS)
+async def test_a_thread_is_continued_only_where_it_is_held(gateway, upstream, served):
+    thread = {"type": "continue", "previous_message_id": "msg_1"}
+    reply = await gateway.post(MESSAGES, greeting(MESSAGES, thread=thread) | {"model": served})
+    held_there = served == MESSAGES
+    assert (reply.status, [each.body["thread"] for each in upstream.received]) == (
+        (200, [thread]) if held_there else (400, [])
+    )

@@ -109,6 +109,10 @@ class OutputConfig(Struct):
     format: Format | None = None
 
 
+class Thread(Struct):
+    previous_message_id: str | None = None
+
+
 class Body(Struct):
     model: str
     messages: Annotated[list[Turn], Meta(min_length=1)]
@@ -124,3 +128,4 @@ class Body(Struct):
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: Format | None = None  # the beta's name for output_config.format
+    thread: Thread | None = None

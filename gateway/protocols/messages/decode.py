@@ -26,7 +26,7 @@ from minicpm_runtime.gateway.protocols.messages.body import Block, Body, OutputC
 from minicpm_runtime.gateway.protocols.parsing import FIELDS, limit_nesting, parse, unread_fields
 
 BODY = msgspec.json.Decoder(Body)
-KNOWN = frozenset(Body.__struct_fields__)
+KNOWN = frozenset(Body.__struct_fields__) - {"thread"}
 NO_CONFIG = OutputConfig()
 
 
@@ -57,7 +57,8 @@ def decode_request(data: bytes) -> Decoded:
             request.tool_choice = NamedTool(choice.name or "")
         else:
             request.tool_choice = "required" if choice.type == "any" else choice.type
-    return Decoded(request, fields, dropped)
+    continues = body.thread and body.thread.previous_message_id
+    return Decoded(request, fields, dropped, upstream_state="thread" if continues else None)
 
 
 class _History:
