@@ -96,7 +96,7 @@ def parse_config(text: str, source: str = "config", local_models: Collection[str
     """Raises ConfigError with a line for each mistake. `local_models`, if given, are all that `runtime` can load."""
     try:
         document = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{source}: not valid TOML: {error}{_syntax_advice(text, error)}") from None
 
     def section(name: str) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from minicpm_runtime.gateway.redaction.strings import RequestEditor, edit_json, 
 from minicpm_runtime.gateway.redaction.vault import Vault
 
 UNREAD_BLOCKS = ("content.", "input.")
+MAX_TEXT_BYTES = 8 << 20  # about two million tokens
 MAX_ROUNDS = 6
 
 
@@ -76,6 +77,8 @@ class Redacted:
             return text
 
         self.request = RequestEditor(note, lambda name: note("", name)).request(original)
+        if sum(len(text.encode()) for text in texts.values()) > MAX_TEXT_BYTES:
+            raise RedactionError(f"The request has over {MAX_TEXT_BYTES >> 20} MiB of text to scan; send less")
         calls = [part for message in original.messages for part in message.parts if type(part) is ToolCall]
         self._vault = vault = Vault([*texts.values(), *(call.arguments for call in calls)])
         self._mask_until_clean(texts)

@@ -25,7 +25,6 @@ from minicpm_runtime.gateway.redaction.findings import (
     Finder,
     Finding,
     Kind,
-    RedactionError,
     limit_values,
 )
 from minicpm_runtime.gateway.redaction.placeholders import BARE, LABELS
@@ -34,7 +33,6 @@ from minicpm_runtime.gateway.redaction.spelling import Reading
 
 Field = tuple[str, str]  # the name that a string was given to, or "", and the string
 
-MAX_TEXT_BYTES = 8 << 20  # about two million tokens
 BLOCK_BYTES = 2048
 SEPARATOR = b"\n\0\n"
 _RANK = {kind: rank for rank, kind in enumerate(LABELS)}
@@ -83,8 +81,6 @@ class Scan:
 
     def __init__(self, fields: Sequence[Field], allowed: set[bytes]) -> None:
         self.values = [text.encode() for _, text in fields]
-        if sum(map(len, self.values)) > MAX_TEXT_BYTES:
-            raise RedactionError(f"The request has over {MAX_TEXT_BYTES >> 20} MiB of text to scan; send less")
         self._allowed = allowed
         self._found: dict[tuple[int, int, int], Kind] = {}  # by the index of a string, and a span in it
         leads = [b"%s: %s" % (name.encode(), FIELD_QUOTE) if name else b"" for name, _ in fields]

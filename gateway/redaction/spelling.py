@@ -1,6 +1,7 @@
 """Reads text plainly: with its escapes, invisible characters and look-alikes undone."""
 
 import html
+import io
 import json
 import re
 import unicodedata
@@ -103,7 +104,8 @@ def _padded(text: bytes) -> bytes:
         return text
     pieces = _DISGUISE.split(text[first.start() :])
     pieces[1::2] = map(_padded_meaning, pieces[1::2])
-    return text[: first.start()] + b"".join(pieces)
+    (rest := io.BytesIO()).writelines(pieces)  # `join` would take 80 bytes for each
+    return text[: first.start()] + rest.getvalue()
 
 
 @lru_cache(maxsize=8192)

@@ -41,9 +41,11 @@ class Expectation(Struct, forbid_unknown_fields=True):
             raise ValueError("give a check: equals, contains, excludes, pattern, number, json or tool")
         if self.arguments is not None and self.tool is None:
             raise ValueError("`arguments` needs the `tool` that they are for")
+        if not math.isfinite(self.number or 0):
+            raise ValueError("`number` must be finite")
         try:
             re.compile(self.pattern or "")
-        except re.error as error:
+        except (re.error, RecursionError, OverflowError) as error:
             raise ValueError(f"`pattern` is not a regular expression: {error}") from None
 
     def met_by(self, reply: Reply) -> bool:
@@ -119,7 +121,11 @@ def read_tasks(path: Path) -> list[Task]:
     mistakes = []
     for number, entry in enumerate(entries, 1):
         try:
+            json.dumps(entry, ensure_ascii=False).encode()
             task = msgspec.convert(entry, Task, strict=False)
+        except UnicodeEncodeError as error:
+            mistakes.append(f"{path}, task {number}: {error.object[error.start]!a} is half of a character; remove it")
+            continue
         except msgspec.ValidationError as error:
             mistakes.append(f"{path}, task {number}: {error}")
             continue

@@ -77,8 +77,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
         (b'{"prompt": "a", "prompt": "b"}', "given twice"),
         (f"{LINES}\n{LINES}".encode(), "task 4: the id '7' is already taken"),
         (b"\n", "no tasks"),
+        (b'{"prompt": "cut \\ud83d", "expect": {"number": 1}}', "half of a character"),
+        (b'{"prompt": "a", "expect": {"number": NaN}}', "finite"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_mistake_is_named(tmp_path, data, message):
     with pytest.raises(ConfigError, match=message):

@@ -309,7 +309,13 @@ def test_a_remembered_word_is_not_masked_inside_others():
     assert masked("dragon, snapdragon, postgres", redactor) == "<SECRET>, snapdragon, postgres"
 
 
-@pytest.mark.parametrize(("unit", "count"), [("a", (8 << 20) + 1), ("k@b.cd ", 100_001)])
-def test_too_much_to_scan_is_refused(unit, count):
+@pytest.mark.parametrize(("limit", "at_the_limit"), [("redactor.MAX_TEXT_BYTES", 70), ("findings.MAX_VALUES", 10)])
+def test_too_much_to_scan_is_refused(monkeypatch, limit, at_the_limit):
+    monkeypatch.setattr(f"minicpm_runtime.gateway.redaction.{limit}", at_the_limit)
+    assert masked("k@b.cd " * 10) == "<EMAIL> " * 10
     with pytest.raises(RedactionError, match="send less"):
-        masked(unit * count)
+        masked("k@b.cd " * 11)
+
+
+def test_a_value_that_masking_brings_to_light_is_masked_too():
+    assert masked("ACME-1corp", new_redactor(patterns=[r"ACME-\d+", r"\bcorp"])) == "<PRIVATE><PRIVATE>"
