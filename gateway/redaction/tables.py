@@ -11,6 +11,7 @@ from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, 
 from minicpm_runtime.gateway.redaction.values import LONGEST_JUDGED, is_random_key, is_reference
 
 _NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
+_QUANTITY = re.compile(rb"-?\d*\.\d+(?:e[-+]?\d+)?|\d{3}")
 _KEY = re.compile(rb"[\w+/=.-]{16,}")
 Test = Callable[[bytes], object]
 Column = tuple[Kind, Test]
@@ -21,7 +22,7 @@ COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
     (
         rf"(?:{names.PASSWORD}|{names.PHRASE}|{names.KEY}|{names.TOKEN}|secret|(?:\b|_)(?:pass|pwd?))(?:[ _]?hash)?",
         "assignment",
-        lambda cell: len(cell) >= 3 and not is_reference(cell),
+        lambda cell: len(cell) >= 3 and not is_reference(cell) and not _QUANTITY.fullmatch(cell),
     ),
     ("token|key|credentials?", "assignment", lambda cell: _KEY.fullmatch(cell) and is_random_key(cell)),
     (r"\b(?:pin|cv[cv]2?)", "assignment", re.compile(rb"\d{3,8}\Z").match),
@@ -57,7 +58,10 @@ _SQL_CELL = re.compile(
     rb"\s*(?P<more>,)?"
 )
 _WORDS_OF_A_HEADING = re.compile(rb"""[*`]*(?:#|[\w\x80-\xff][\w\x80-\xff ./#'-]{0,40}(?: \([^()]*\))?)[*`]*\s*""")
-_CODE_OR_PROSE = re.compile(rb"\b(?:def|return|import|self|if|the|is)\b|\b[rfb]'|\xe3\x80|[\x80-\xff]{31}")
+_CODE_OR_PROSE = re.compile(
+    rb"\b(?:def|return|import|self|if|the|is)\b|\b[rfb]'|\spass\Z|^(?:#|\.\.\.)  \s*[a-z]|"
+    rb"\xe3\x80|[\x80-\xff]{31}"
+)
 LONGEST_HEADER = 2000
 OVERLAPPING_TABLES = 4
 
