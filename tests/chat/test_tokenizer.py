@@ -127,3 +127,12 @@ def test_published_files_give_the_known_tokens(model_cache, name):
         assert chat.tokenizer.decode(vector["ids"]) == vector["text"]
         if "ids_special_as_text" in vector and "<think>" not in vector["text"]:  # here those tags stay text too
             assert chat.tokenizer.encode(vector["text"]) == vector["ids_special_as_text"]
+
+
+def test_a_token_too_long_for_grammars_is_left_out_of_them():
+    metadata = dict(standin_metadata())
+    metadata["tokenizer.ggml.tokens"] = [*metadata["tokenizer.ggml.tokens"], "x" * 1023, "x" * 1025]
+    metadata["tokenizer.ggml.token_type"] = [*metadata["tokenizer.ggml.token_type"], 1, 1]
+    chat = ChatFormat(metadata)
+    accepted = [chat.grammars.start("start: /x+/").accept(chat.tokenizer.size - back) for back in (2, 1)]
+    assert accepted == [True, False]

@@ -13,6 +13,8 @@ from minicpm_runtime.worker.chat.lark import LIMITS
 from minicpm_runtime.worker.chat.tokenizer import Tokenizer
 from minicpm_runtime.worker.job import TokenMask
 
+_LONGEST_TOKEN = 1023  # bytes; llguidance panics at a longer one, so no grammar allows it
+
 
 class Constraint:
     def __init__(self, matcher: LLMatcher, grammars: "Grammars") -> None:
@@ -110,7 +112,8 @@ class _GrammarVocabulary:
         self._tags = {tag: tokenizer.controls[tag] for tag in tags if tag in tokenizer.controls}
         self._tag_pattern = re.compile(f"({'|'.join(map(re.escape, self._tags)) or '(?!)'})")
         self.eos_token_id = eos
-        self.tokens = [tokenizer.piece(token) for token in range(tokenizer.size)]
+        pieces = map(tokenizer.piece, range(tokenizer.size))
+        self.tokens = [piece if len(piece) <= _LONGEST_TOKEN else b"" for piece in pieces]
         self.special_token_ids = sorted({eos, *tokenizer.controls.values()} - set(self._tags.values()))
 
     def __call__(self, text: bytes) -> list[int]:

@@ -22,12 +22,12 @@ def _words(digits: str, letters: str = r"\p{L}") -> str:
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3_LABELS = ("llama-bpe", "llama3", "llama-v3")
+LLAMA3_LABELS = ("llama-bpe", "llama3", "llama-v3")
 SPLITS = {
     "minicpm5": (r"\p{N}{1,3}", _words(r"\p{N}+")),
     "qwen2": (_words(r"\p{N}"),),
     "qwen35": (_words(r"\p{N}", letters=r"\p{L}\p{M}"),),
-    **dict.fromkeys([*_LLAMA3_LABELS, "smaug-bpe", "dbrx"], (_words(r"\p{N}{1,3}"),)),
+    **dict.fromkeys([*LLAMA3_LABELS, "smaug-bpe", "dbrx"], (_words(r"\p{N}{1,3}"),)),
     **dict.fromkeys(["smollm", "starcoder", "refact"], (r"\p{N}", _GPT2)),
     **dict.fromkeys(["gpt-2", "olmo", "mpt"], (_GPT2,)),
 }
@@ -64,7 +64,7 @@ class Tokenizer:
         self.bos = keys.bos_token_id
         self.eos = keys.eos_token_id
         self.declared_stops = {token for token in (self.eos, keys.eot_token_id, keys.eom_token_id) if token is not None}
-        wants_bos = label in _LLAMA3_LABELS if keys.add_bos_token is None else keys.add_bos_token
+        wants_bos = label in LLAMA3_LABELS if keys.add_bos_token is None else keys.add_bos_token
         self.needs_bos = self.bos is not None and (wants_bos or label == "minicpm5")
         self._bpe = _build_bpe(keys, label, self.controls)
         self._bpe.add_tokens([text for text in added if text.isspace()])
@@ -121,7 +121,7 @@ def _build_bpe(keys: _Keys, label: str, controls: Mapping[str, int]) -> tokenize
         for left, _, right in (merge.partition(" ") for merge in keys.merges)
         if left in vocabulary and right in vocabulary and left + right in vocabulary
     ]
-    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=label in _LLAMA3_LABELS))
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=label in LLAMA3_LABELS))
     bpe.pre_tokenizer = pre_tokenizer(label)
     if label == "qwen35":
         bpe.normalizer = tokenizers.normalizers.NFC()

@@ -24,7 +24,7 @@ class _Identity(msgspec.Struct):
 class CheckpointConfig(msgspec.Struct):
     """config.json, with transformers' defaults."""
 
-    vocab_size: Count
+    vocab_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
     hidden_size: Count
     intermediate_size: Count
     num_hidden_layers: Count
@@ -117,6 +117,7 @@ def read_settings(path: Path, schema: type[T], required: bool = True) -> T:
     try:
         # The json module, as in transformers: its files may hold NaN and Infinity.
         values = json.loads(read_text(path)) if required or path.exists() else {}
+        json.dumps(values, ensure_ascii=False).encode()  # refuses an escape that is half a character
     except (ValueError, RecursionError) as error:
         raise ModelFileError(f"{path} is not valid JSON: {error}. Fix it, or download it again.") from error
     settings: T = _converted(path, values, schema)

@@ -9,7 +9,7 @@ from gguf import TokenType
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from minicpm_runtime.errors import ModelFileError
-from minicpm_runtime.worker.chat.tokenizer import SPLITS, pre_tokenizer
+from minicpm_runtime.worker.chat.tokenizer import LLAMA3_LABELS, SPLITS, pre_tokenizer
 from minicpm_runtime.worker.files.checkpoint_config import CheckpointConfig, GenerationConfig, read_settings, read_text
 from minicpm_runtime.worker.files.llama import STOP_IDS_KEY, unsupported
 
@@ -22,6 +22,15 @@ class _AddedToken(msgspec.Struct):
     special: bool = False
     lstrip: bool = False
     rstrip: bool = False
+
+
+class _WordMarks(msgspec.Struct):
+    continuing_subword_prefix: str | None = None
+    end_of_word_suffix: str | None = None
+
+
+class _TokenizerFile(msgspec.Struct):
+    model: _WordMarks = msgspec.field(default_factory=_WordMarks)
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -95,6 +104,8 @@ def _load(folder: Path, settings: _TokenizerConfig) -> Tokenizer:
         raise unsupported(folder, "a SentencePiece tokenizer")
     in_parts = not whole.exists() and vocabulary.exists() and merges.exists()
     text = read_text(merges if in_parts else whole)
+    if not in_parts and any(msgspec.structs.astuple(read_settings(whole, _TokenizerFile).model)):
+        raise unsupported(folder, "a tokenizer that marks the parts of words")
     entries = read_settings(vocabulary, dict[str, int]) if in_parts else {}
     try:
         if not in_parts:
@@ -135,7 +146,8 @@ def _split_label(folder: Path, tokenizer: Tokenizer) -> str:
     if tokenizer.normalizer and tokenizer.normalizer.normalize_str(_PROBE) != _PROBE:
         raise unsupported(folder, f"a tokenizer that rewrites its text ({type(tokenizer.normalizer).__name__})")
     pieces = tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE) if tokenizer.pre_tokenizer else None
-    for label in SPLITS:
+    takes_whole_words = tokenizer.model.ignore_merges  # which is all that tells some labels apart
+    for label in sorted(SPLITS, key=lambda label: (label in LLAMA3_LABELS) != takes_whole_words):
         if pre_tokenizer(label).pre_tokenize_str(_PROBE) == pieces:
             return label
     raise unsupported(folder, f"a pre-tokenizer other than {', '.join(SPLITS)}")
