@@ -1,16 +1,20 @@
 """A model can write a placeholder only as a string. Where it stands for a number, this makes it one again."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from jsonschema import ValidationError
+from msgspec.structs import replace
 
-from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.conversation import JsonObject, OutputFormat, Request, Tool
 from minicpm_runtime.gateway.redaction.strings import EXACT_JSON
 from minicpm_runtime.worker.chat.schemas import schema_errors
 
 Path = tuple[str | int, ...]
+S = TypeVar("S", Tool, OutputFormat)
+_NUMERIC = re.compile(rb'"(?:integer|number)"')
 MAX_ERRORS = 10_000
 
 
@@ -28,6 +32,17 @@ def with_numbers(text: str, schema: JsonObject | None, sent_as_number: Mapping[s
     for path in numbers:
         _put(exact, path, int(places[path]))
     return msgspec.json.encode(exact[0]).decode() if numbers else text
+
+
+def allowing_placeholders(request: Request) -> Request:
+    """Held to a schema that wants a number, a model would have to make one up."""
+
+    def loosened(held: S, schema: JsonObject | None) -> S:
+        return replace(held, strict=False) if held.strict and _NUMERIC.search(msgspec.json.encode(schema)) else held
+
+    output = request.output_format
+    tools = [loosened(tool, tool.parameters) for tool in request.tools]
+    return replace(request, tools=tools, output_format=output and loosened(output, output.schema))
 
 
 def _places(value: Any, wanted: Mapping[str, bool], path: Path) -> Iterator[tuple[Path, str]]:

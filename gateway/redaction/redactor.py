@@ -12,6 +12,7 @@ from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.redaction.credentials import between_gutters
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind, RedactionError
 from minicpm_runtime.gateway.redaction.memory import PROCESS_MEMORY, SHORTEST_INSIDE_WORDS, Memory, Values
+from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders
 from minicpm_runtime.gateway.redaction.placeholders import placeholder_for, stored_key
 from minicpm_runtime.gateway.redaction.restoring import restored_batches
 from minicpm_runtime.gateway.redaction.scanner import Field, Scan, Scanner
@@ -87,6 +88,8 @@ class Redacted:
                 lambda name, text: texts[name, text], lambda name: vault.mask_name(name, texts["", name])
             )
             self.request = editor.request(original)
+        if vault.numbers:
+            self.request = allowing_placeholders(self.request)
 
     def check(self, body: bytes, forwarded_headers: Mapping[str, str] | None = None) -> None:
         """Reads the very bytes that are about to leave, whatever made them, and raises if anything is left to mask."""

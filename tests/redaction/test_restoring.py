@@ -158,3 +158,9 @@ async def test_a_number_comes_back_as_it_was_sent_unless_the_schema_differs(sent
     written = json.dumps({"to": PLACEHOLDER.findall(texts_of(calls)[0])})
     assert json.loads((await reply_to(calling(written), calls)).calls[0].arguments) == {"to": [restored]}
     assert json.loads((await reply_to(map(TextDelta, written), output)).text) == {"to": [restored]}
+
+
+def test_a_schema_is_not_strict_where_that_would_forbid_a_placeholder():
+    tools = [Tool(kind, "", {"properties": {"to": {"type": kind}}}, strict=True) for kind in ("integer", "string")]
+    for text, strict in ((KIM, [True, True]), ("account number: 12345678", [False, True])):
+        assert [tool.strict for tool in new_redactor().redact(saying(text, tools=tools)).request.tools] == strict
