@@ -83,6 +83,8 @@ def blame(name: str) -> Iterator[None]:
         yield
     except MediaError as error:
         raise InvalidRequestError(f"{name} {error}.", "messages") from error
+    except ImportError:  # no fault of the file
+        raise
     except Exception as error:  # a damaged file can provoke any exception in its decoder
         reason = str(getattr(error, "strerror", None) or error).rstrip(". \n")[:120]
         raise InvalidRequestError(f"{name} is damaged or of an unknown format: {reason}.", "messages") from error
