@@ -51,7 +51,7 @@ fn draw_above(row: u32, bar: f32, thread: u32) -> u32 {
         for (var quad = bin; quad < ALL_QUADS; quad += BINS) {
             let score = score_quad(row, quad);
             if highest(score) <= bar { continue; }
-            tally.best = better(tally.best, best_of(select(vec4f(EXCLUDED), score + gumbel(choice, quad), score > vec4f(bar)), quad));
+            tally.best = better(tally.best, best_of(select(vec4f(EXCLUDED), score + gumbel(choice, tokens_of(quad)), score > vec4f(bar)), quad));
         }
     }
     return reduce(tally, thread).best.token;

@@ -27,15 +27,14 @@ fn reduce(own: Tally, thread: u32) -> Tally {
         combined = tally;
     }
 #else
-    if thread < 16u {
-        for (var i = 1u; i < 16u; i++) { tally = combine(tally, tallies[thread + i * 16u]); }
-        tallies[thread] = tally;
+    for (var left = THREADS / 4u; left > 0u; left /= 4u) {
+        if thread < left {
+            for (var i = 1u; i < 4u; i++) { tally = combine(tally, tallies[thread + i * left]); }
+            tallies[thread] = tally;
+        }
+        workgroupBarrier();
     }
-    workgroupBarrier();
-    if thread == 0u {
-        for (var i = 1u; i < 16u; i++) { tally = combine(tally, tallies[i]); }
-        combined = tally;
-    }
+    if thread == 0u { combined = tally; }
 #endif
     return workgroupUniformLoad(&combined);
 }

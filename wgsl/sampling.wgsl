@@ -41,9 +41,9 @@ fn scramble(input: vec4u) -> vec4u {
     return x ^ (x >> vec4u(16u));
 }
 
-fn gumbel(choice: Choice, quad: u32) -> vec4f {
+fn gumbel(choice: Choice, tokens: vec4u) -> vec4f {
     if choice.inverse_temperature == 0.0 { return vec4f(); }
-    let bits = scramble(scramble(tokens_of(quad) + choice.noise_key.x) ^ vec4u(choice.noise_key.y));
+    let bits = scramble(scramble(tokens + choice.noise_key.x) ^ vec4u(choice.noise_key.y));
     let u = min((vec4f(bits) + 0.5) / 4294967296.0, vec4f(0.9999999));
     // Winners come from small u, where a GPU's log(1 - u) is too coarse.
     return -log(select(-log(1.0 - u), u * (1.0 + u * (0.5 + u / 3.0)), u < vec4f(0.03)));

@@ -1,4 +1,4 @@
-// Turns logits into scores (penalties, bias, mask, temperature) and summarises them. A thread takes one bin.
+// Turns logits into scores (penalties, bias, mask, temperature) and summarises them. A thread takes one quad.
 
 #include "sampling.wgsl"
 
@@ -34,27 +34,27 @@ fn score(choice: Choice, logit: vec4f, quad: u32) -> vec4f {
     return select(vec4f(BROKEN), select(vec4f(EXCLUDED), value, allowed), is_finite(logit));
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(global_invocation_id) id: vec3u) {
-    if id.x >= BINS { return; }
-    let choice = batch.choices[id.y];
-    var peak = EXCLUDED;
-    var best = Best(EXCLUDED, 0u);
-    // Past the end of the vocabulary the last quad is read again, and excluded.
-#for i in range(8)
-    let quad{{ i }} = id.x + {{ i }}u * BINS;
-    let logit{{ i }} = logits[id.y * ALL_QUADS + min(quad{{ i }}, ALL_QUADS - 1u)];
-#endfor
-#for i in range(8)
-    var score{{ i }} = vec4f(EXCLUDED);
-    if quad{{ i }} < ALL_QUADS { score{{ i }} = score(choice, logit{{ i }}, quad{{ i }}); }
-    scores[id.y * BINS * BIN_QUADS + quad{{ i }}] = score{{ i }};
-    peak = max(peak, highest(score{{ i }}));
-    best = better(best, best_of(score{{ i }} + gumbel(choice, quad{{ i }}), quad{{ i }}));
-#endfor
-    var mass = vec4f();
-#for i in range(8)
-    mass += exp(score{{ i }} - peak);
-#endfor
-    bins[id.y * BINS + id.x] = Bin(peak, dot(mass, vec4f(1.0)), best.value, best.token);
+var<workgroup> quads: array<Bin, GROUP_BINS * BIN_QUADS>;
+
+@compute @workgroup_size(GROUP_BINS, BIN_QUADS)
+fn main(@builtin(global_invocation_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let row = id.z;
+    let choice = batch.choices[row];
+    let quad = id.x + id.y * BINS;
+    var own = vec4f(EXCLUDED);
+    if quad < ALL_QUADS { own = score(choice, logits[row * ALL_QUADS + quad], quad); }
+    if id.x < BINS { scores[row * BINS * BIN_QUADS + quad] = own; }
+    let draw = best_of(own + gumbel(choice, tokens_of(quad)), quad);
+    quads[thread] = Bin(highest(own), dot(exp(own - highest(own)), vec4f(1.0)), draw.value, draw.token);
+    workgroupBarrier();
+    if id.y > 0u || id.x >= BINS { return; }
+
+    var bin = quads[thread];
+    for (var i = 1u; i < BIN_QUADS; i++) {
+        let other = quads[thread + i * GROUP_BINS];
+        let peak = max(bin.peak, other.peak);
+        let best = better(Best(bin.best_draw, bin.best_token), Best(other.best_draw, other.best_token));
+        bin = Bin(peak, bin.mass * exp(bin.peak - peak) + other.mass * exp(other.peak - peak), best.value, best.token);
+    }
+    bins[row * BINS + id.x] = bin;
 }

@@ -5,6 +5,7 @@ const NO_SHORTLIST = 0xFFFFFFFFu;
 var<workgroup> listed_scores: array<f32, THREADS>;
 var<workgroup> listed_tokens: array<u32, THREADS>;
 var<workgroup> list_length: atomic<u32>;
+var<workgroup> last_ranked: atomic<u32>;
 var<workgroup> settled_length: u32;
 var<workgroup> list_bar: f32;
 
@@ -12,12 +13,18 @@ var<workgroup> list_bar: f32;
 fn lowest_listed(k: u32, own_peak: f32, thread: u32) -> f32 {
     listed_scores[thread] = own_peak;
     atomicStore(&list_length, 0u);
+    atomicStore(&last_ranked, 0u);
     workgroupBarrier();
-    var rank = 0u;
-    for (var other = 0u; other < THREADS; other++) {
-        rank += u32(listed_scores[other] > own_peak || (listed_scores[other] == own_peak && other < thread));
+    var higher = vec4f();
+    for (var first = 0u; first < THREADS; first += 32u) {
+#for i in range(32)
+        higher[{{ i % 4 }}] += f32(listed_scores[first + {{ i }}u] > own_peak);
+#endfor
     }
-    if rank == k - 1u { list_bar = max(own_peak, 0.5 * EXCLUDED); }
+    let rank = u32(dot(higher, vec4f(1.0)));
+    if rank < k { atomicMax(&last_ranked, rank * THREADS + thread); }
+    workgroupBarrier();
+    if thread == 0u { list_bar = max(listed_scores[atomicLoad(&last_ranked) % THREADS], 0.5 * EXCLUDED); }
     return workgroupUniformLoad(&list_bar);
 }
 
@@ -66,7 +73,7 @@ fn from_shortlist(row: u32, peak: f32, own_peak: f32, thread: u32) -> u32 {
     var tally = NOTHING;
     if in_top_k && (score >= peak || (above.y < choice.top_p * mass && score > peak + choice.log_min_p)) {
         let token = listed_tokens[thread];
-        tally.best = Best(score + gumbel(choice, token / 4u)[token % 4u], token);
+        tally.best = Best(score + gumbel(choice, vec4u(token)).x, token);
     }
     return reduce(tally, thread).best.token;
 }

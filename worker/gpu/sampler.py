@@ -7,19 +7,19 @@ from minicpm_runtime.worker.gpu.step_buffer import is_adjusted
 from minicpm_runtime.worker.gpu.workspace import Workspace, vocabulary_bins
 from minicpm_runtime.worker.step import Choice
 
-SCORE_THREADS = 32
+GROUP_BINS = 32
 
 
 class Sampler:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._bins = vocabulary_bins(workspace.config.vocab)
-        self._score = workspace.bind("score", THREADS=SCORE_THREADS)
+        self._score = workspace.bind("score", GROUP_BINS=GROUP_BINS)
         self._choose = workspace.bind("choose", compact=workspace.tuning.compact_sampler)
         self._logprobs = workspace.bind("logprobs", compact=workspace.tuning.compact_sampler)
 
     def commands(self, choices: int, logprobs: bool) -> list[Command]:
-        commands = [self._score.over(-(-self._bins // SCORE_THREADS), choices), self._choose.over(choices)]
+        commands = [self._score.over(-(-self._bins // GROUP_BINS), 1, choices), self._choose.over(choices)]
         return [*commands, self._logprobs.over(choices)] if logprobs else commands
 
     def prepare(self, slot: int, choice: Choice) -> None:
