@@ -33,7 +33,7 @@ class Runner:
 
     def grow_cache(self, units: int, recurrent: bool = False) -> bool:
         """To so many pages or, if `recurrent`, cells of state."""
-        self.flight.drop_ahead()
+        self.flight.drop_spares()
         self._plan.cache_clear()
         try:
             for layer in self.model.layers:
