@@ -1,42 +1,36 @@
-// Causal attention over the paged cache, with a running softmax, for one split of one tile's context.
+// Causal attention over the paged cache, with a running softmax, for few rows or any head size.
 //
-// A row is one query head of one token; the rows that share a KV head are numbered token by token. A team of LANES
-// threads takes ROWS rows through KEYS keys at a time: its lanes share out the keys to score them, then the dimensions
-// to sum the values. A workgroup has BANDS teams side by side on different rows, for each of SLICES runs of keys.
+// A team of LANES threads takes ROWS rows through KEYS keys at a time: its lanes share out the keys to score them, then
+// the dimensions to sum the values. A workgroup has BANDS teams side by side on different rows, for each of SLICES runs
+// of keys.
 
-#include "step.wgsl"
-#include "cache.wgsl"
+#include "attending.wgsl"
+#include "part.wgsl"
 
-var<storage, read> queries: array<vec4f>;
-var<storage, read> cache: array<vec4u>;
-var<storage, read> page_table: array<u32>;
-var<storage, read_write> attended: array<vec4f>;
-var<storage, read_write> split_sums: array<vec4f>;
-var<storage, read_write> split_weights: array<vec2f>;  // the highest score, and the total weight relative to it
-
-const LANES = HEAD_OCTETS;
-const HEAD_QUADS = HEAD_SIZE / 4u;
 const TEAMS = BANDS * SLICES;
+const GROUP_ROWS = BANDS * ROWS;
 const THREADS = TEAMS * LANES;
-const GROUP = HEADS / KV_HEADS;
-const MASKED = -1e30;  // finite, so that a run with no visible key gives no NaN
 #set lane_keys = KEYS * 8 // HEAD_SIZE
 
-// Padded against bank conflicts.
-const WEIGHT_STRIDE = ROWS * KEYS + 16u;
+// The scratch space holds the teams' key weights, then each lane's highest score, and at the end the teams' sums.
+// Long runs of keys need several workgroups on a core, so there the sums take the place of the rest.
+const WEIGHT_STRIDE = ROWS * KEYS + 16u;  // padded against bank conflicts, as is the next
 const LANE_STRIDE = ROWS * LANES + 16u;
-var<workgroup> key_weights: array<f32, TEAMS * WEIGHT_STRIDE>;
-var<workgroup> by_lane: array<f32, TEAMS * LANE_STRIDE>;
-var<workgroup> team_sums: array<vec4f, TEAMS * HEAD_QUADS>;
-var<workgroup> team_weights: array<vec2f, TEAMS>;
+const HIGHEST = TEAMS * WEIGHT_STRIDE;
+const HIGHEST_END = HIGHEST + TEAMS * LANE_STRIDE;
+const SUMS = select(0u, HIGHEST_END, KEYS == PAGE_TOKENS);
+var<workgroup> scratch: array<f32, max(HIGHEST_END, SUMS + TEAMS * ROWS * HEAD_SIZE)>;
+var<workgroup> team_weights: array<vec2f, TEAMS * ROWS>;
 
-struct Eight { low: vec4f, high: vec4f }
+fn store_sum(quad: u32, sum: vec4f) {
+#for i in range(4)
+    scratch[SUMS + 4u * quad + {{ i }}u] = sum[{{ i }}];
+#endfor
+}
 
-fn widen(halves: vec4u) -> Eight {
-    return Eight(
-        vec4f(unpack2x16float(halves.x), unpack2x16float(halves.y)),
-        vec4f(unpack2x16float(halves.z), unpack2x16float(halves.w)),
-    );
+fn stored_sum(quad: u32) -> vec4f {
+    let first = SUMS + 4u * quad;
+    return vec4f(scratch[first], scratch[first + 1u], scratch[first + 2u], scratch[first + 3u]);
 }
 
 // What the page's last owner left past the end may be NaN, which a weight of 0 would not cancel, so it is not read.
@@ -51,39 +45,16 @@ fn page_values(pages: u32, kv_head: u32, first_key: u32, end: u32, octet: u32) -
     );
 }
 
-fn dot_add(a: vec4f, b: vec4f, sum: f32) -> f32 {
-    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
-}
-
-// The row's place among all the heads of all the step's tokens.
-fn head_index(tile: Tile, kv_head: u32, row: u32) -> u32 {
-    return (tile.first_token + min(row / GROUP, tile.tokens - 1u)) * HEADS + kv_head * GROUP + row % GROUP;
-}
-
-// Joins the slices of one row of each band, and writes the result.
-fn emit(tile: Tile, kv_head: u32, split: u32, first_row: u32, thread: u32) {
-    for (var task = thread; task < BANDS * HEAD_QUADS; task += THREADS) {
-        let band = task / HEAD_QUADS;
-        let quad = task % HEAD_QUADS;
-        let row = first_row + band * ROWS;
-        if row >= tile.tokens * GROUP { continue; }
-        var peak = MASKED;
-        for (var slice = 0u; slice < SLICES; slice++) { peak = max(peak, team_weights[slice * BANDS + band].x); }
-        var sum = vec4f();
-        var total = 0.0;
-        for (var slice = 0u; slice < SLICES; slice++) {
-            let team = slice * BANDS + band;
-            let share = exp2(team_weights[team].x - peak);
-            sum += share * team_sums[team * HEAD_QUADS + quad];
-            total += share * team_weights[team].y;
+fn join_slices(tile: Tile, kv_head: u32, split: u32, group_row: u32, slices: u32, thread: u32) {
+    for (var task = thread; task < GROUP_ROWS * HEAD_QUADS; task += THREADS) {
+        let row = task / HEAD_QUADS;
+        if group_row + row >= tile.tokens * GROUP { break; }
+        var joined = NO_KEYS;
+        for (var slice = 0u; slice < slices; slice++) {
+            let weight = team_weights[slice * GROUP_ROWS + row];
+            joined = join(joined, Part(stored_sum(slice * GROUP_ROWS * HEAD_QUADS + task), weight.x, weight.y));
         }
-        let head = head_index(tile, kv_head, row);
-        if batch.splits == 1u {
-            attended[head * HEAD_QUADS + quad] {{ "*=" if gated else "=" }} sum / total;
-        } else {
-            split_sums[(head * batch.splits + split) * HEAD_QUADS + quad] = sum;
-            if quad == 0u { split_weights[head * batch.splits + split] = vec2f(peak, total); }
-        }
+        emit(head_index(tile, kv_head, group_row + row), split, task % HEAD_QUADS, joined.sum, vec2f(joined.peak, joined.total));
     }
 }
 
@@ -93,10 +64,9 @@ fn main(
     @builtin(num_workgroups) groups: vec3u,
     @builtin(local_invocation_index) thread: u32,
 ) {
-    // Later tiles see more keys, so they start first.
-    let tile = batch.entries[groups.y - 1u - group.y].tile;
+    let tile = tile_of(group, groups);
     let kv_head = group.x % KV_HEADS;
-    let group_row = group.x / KV_HEADS * BANDS * ROWS;
+    let group_row = group.x / KV_HEADS * GROUP_ROWS;
     let split = group.z;
     let start = split * batch.split_keys;
     let end = min(start + batch.split_keys, tile.first_position + tile.tokens);
@@ -152,7 +122,7 @@ fn main(
             score[{{ r }}][{{ k }}] = select(2.0 * MASKED, score[{{ r }}][{{ k }}], key{{ k }} < visible);
             highest = max(highest, score[{{ r }}][{{ k }}]);
     #endfor
-            by_lane[team * LANE_STRIDE + {{ r }}u * LANES + lane] = highest;
+            scratch[HIGHEST + team * LANE_STRIDE + {{ r }}u * LANES + lane] = highest;
         }
 #endfor
         workgroupBarrier();
@@ -160,15 +130,13 @@ fn main(
 #for r in range(ROWS)
         {
             var highest = peak[{{ r }}];
-            for (var i = 0u; i < LANES; i++) { highest = max(highest, by_lane[team * LANE_STRIDE + {{ r }}u * LANES + i]); }
+            for (var i = 0u; i < LANES; i++) { highest = max(highest, scratch[HIGHEST + team * LANE_STRIDE + {{ r }}u * LANES + i]); }
             let decay = exp2(peak[{{ r }}] - highest);
             peak[{{ r }}] = highest;
             total[{{ r }}] *= decay;
             sum[{{ r }}] = Eight(sum[{{ r }}].low * decay, sum[{{ r }}].high * decay);
     #for k in range(lane_keys)
-            let weight{{ k }} = exp2(score[{{ r }}][{{ k }}] - highest);
-            total[{{ r }}] += weight{{ k }};
-            key_weights[team * WEIGHT_STRIDE + {{ r }}u * KEYS + {{ k }}u * LANES + lane] = weight{{ k }};
+            scratch[team * WEIGHT_STRIDE + {{ r }}u * KEYS + {{ k }}u * LANES + lane] = exp2(score[{{ r }}][{{ k }}] - highest);
     #endfor
         }
 #endfor
@@ -182,27 +150,21 @@ fn main(
             {
                 let value = widen(values[{{ k }}]);
     #for r in range(ROWS)
-                let w{{ r }} = vec4f(key_weights[team * WEIGHT_STRIDE + {{ r }}u * KEYS + offset + {{ k }}u]);
-                sum[{{ r }}] = Eight(fma(w{{ r }}, value.low, sum[{{ r }}].low), fma(w{{ r }}, value.high, sum[{{ r }}].high));
+                let weight{{ r }} = scratch[team * WEIGHT_STRIDE + {{ r }}u * KEYS + offset + {{ k }}u];
+                sum[{{ r }}] = add_weighted(sum[{{ r }}], weight{{ r }}, value);
+                total[{{ r }}] += weight{{ r }};
     #endfor
             }
 #endfor
         }
     }
 
+    if SUMS == 0u { workgroupBarrier(); }
 #for r in range(ROWS)
-    by_lane[team * LANE_STRIDE + {{ r }}u * LANES + lane] = total[{{ r }}];
+    store_sum((team * ROWS + {{ r }}u) * HEAD_QUADS + lane * 2u, sum[{{ r }}].low);
+    store_sum((team * ROWS + {{ r }}u) * HEAD_QUADS + lane * 2u + 1u, sum[{{ r }}].high);
+    if lane == 0u { team_weights[team * ROWS + {{ r }}u] = vec2f(peak[{{ r }}], total[{{ r }}]); }
 #endfor
-#for r in range(ROWS)
     workgroupBarrier();
-    team_sums[team * HEAD_QUADS + lane * 2u] = sum[{{ r }}].low;
-    team_sums[team * HEAD_QUADS + lane * 2u + 1u] = sum[{{ r }}].high;
-    if lane == 0u {
-        var all_lanes = 0.0;
-        for (var i = 0u; i < LANES; i++) { all_lanes += by_lane[team * LANE_STRIDE + {{ r }}u * LANES + i]; }
-        team_weights[team] = vec2f(peak[{{ r }}], all_lanes);
-    }
-    workgroupBarrier();
-    emit(tile, kv_head, split, group_row + {{ r }}u, thread);
-#endfor
+    join_slices(tile, kv_head, split, group_row, min(SLICES, (end - start + KEYS - 1u) / KEYS), thread);
 }

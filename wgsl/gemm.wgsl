@@ -80,7 +80,7 @@ fn block_input(block: u32, token: u32) -> Input {
 }
 #endif
 
-// Threads share out a stage's loads as tasks.
+// Threads share out a stage's loads as tasks: weights from the first thread on, and inputs from the last.
 #set threads = ROW_THREADS * TOKEN_THREADS
 #set weight_rounds = (ROW_THREADS * QUADS * DEPTH * block_octets + threads - 1) // threads
 #set input_rounds = (TOKEN_THREADS * TOKENS * DEPTH + threads - 1) // threads
@@ -106,7 +106,7 @@ fn fetch_stage(first_quad: u32, first_token: u32, first_block: u32, thread: u32)
 #endfor
 #for r in range(input_rounds)
     {
-        let task = thread + {{ r }}u * THREADS;
+        let task = THREADS - 1u - thread + {{ r }}u * THREADS;
         let block = (first_token + task / DEPTH) * BLOCKS + first_block + task % DEPTH;
         if {{ r + 1 }}u * THREADS <= INPUT_TASKS || task < INPUT_TASKS {
             stage.low[{{ r }}] = staged[block * 2u];
@@ -131,7 +131,7 @@ fn store_stage(stage: Stage, first_block: u32, thread: u32) {
 #endfor
 #for r in range(input_rounds)
     {
-        let task = thread + {{ r }}u * THREADS;
+        let task = THREADS - 1u - thread + {{ r }}u * THREADS;
         let low = task % DEPTH * 2u * HALF_STRIDE + task / DEPTH;
         if {{ r + 1 }}u * THREADS <= INPUT_TASKS || task < INPUT_TASKS {
             input_tile[low] = stage.low[{{ r }}];
@@ -152,8 +152,9 @@ fn finish_within_bounds(token: u32, quad: u32, product: vec4f) {
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let first_token = group.x * TILE_TOKENS;
     let first_quad = PIECE0.first_quad + group.y * TILE_QUADS;
-    let own_quad = thread % ROW_THREADS;
-    let own_token = thread / ROW_THREADS;
+    // Neighbouring threads that read the same word of workgroup memory are served together.
+    let own_quad = thread / 2u % ROW_THREADS;
+    let own_token = thread / (2u * ROW_THREADS) * 2u + thread % 2u;
     var sums: array<array<vec4f, QUADS>, TOKENS>;
 
     var stage = fetch_stage(first_quad, first_token, 0u, thread);

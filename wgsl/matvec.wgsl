@@ -147,6 +147,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let first_quad = PIECE0.first_quad + (group.y * TEAMS + team) * QUADS;
     let first_token = group.x * TOKENS;
     let tokens = token_count();
+#set reads_ahead = ending == "residual" and TOKENS * QUADS <= LANES
+#if reads_ahead
+    // The lane's own product is added to this. Read at the end, it would hold up the whole dispatch.
+    let address = (first_token + lane % PRODUCTS / QUADS) * ALL_QUADS + min(first_quad + lane % QUADS, END_QUAD - 1u);
+    let before = residual[address];
+#endif
     share(accumulate_in_piece(first_quad, first_token, lane), thread);
 
     for (var index = lane; index < PRODUCTS; index += LANES) {
@@ -157,6 +163,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 #if normed
         product *= inverseSqrt(total(PRODUCTS + t / 4u, team)[t % 4u] / f32(WIDTH) + EPSILON);
 #endif
+#if reads_ahead
+        residual[address] = before + product;
+#else
         finish(first_token + t, quad, product);
+#endif
     }
 }

@@ -1,69 +1,76 @@
 // Readies one token's row for a product: applies the RMS norm and, if `integer`, rounds each block of 32 to int8 with
-// a scale of its own, or with HALVES one for each half. A thread takes one block in each of its rounds.
+// a scale of its own, or with HALVES one for each half. A thread takes one octet, and a workgroup a stretch of the row.
 
 #include "rounding.wgsl"
 #include "rows.wgsl"
 
-var<storage, read> input: array<vec4f>;
-var<storage, read_write> staged: array<vec4u>;
-#if integer
-var<storage, read_write> staged_scales: array<vec2f>;  // the scale and the rounded block's sum, or two scales
-#endif
+const OCTETS = WIDTH / 8u;
+
+var<storage, read> input: array<mat2x4f>;
+
 #if normed
-var<storage, read> norm: array<vec4f>;
+const FAN = {{ 16 if THREADS % 16 == 0 else 4 }}u;
+var<storage, read> norm: array<mat2x4f>;
 var<workgroup> squares: array<f32, THREADS>;
 #endif
 
-const BLOCKS = WIDTH / 32u;
-alias Block = array<vec4f, 8>;
-
-fn store(index: u32, x: Block, factor: f32) {
 #if integer
-    var magnitudes: array<vec4u, 2>;
-    #for i in range(8)
-    magnitudes[{{ i // 4 }}] = larger_magnitudes(magnitudes[{{ i // 4 }}], x[{{ i }}]);
-    #endfor
-    let whole = max(magnitudes[0], magnitudes[1]);
-    let peaks = select(vec2f(peak_of(whole)), vec2f(peak_of(magnitudes[0]), peak_of(magnitudes[1])), HALVES == 1u);
-    var sum = 0;
-    var bytes: array<vec4u, 2>;
-    #for i in range(8)
-    bytes[{{ i // 4 }}][{{ i % 4 }}] = round_to_bytes(x[{{ i }}], peaks[{{ i // 4 }}]);
-    sum += byte_sum(bytes[{{ i // 4 }}][{{ i % 4 }}]);
-    #endfor
-    staged[index * 2u] = bytes[0];
-    staged[index * 2u + 1u] = bytes[1];
-    staged_scales[index] = factor / 127.0 * peaks * vec2f(1.0, select(f32(sum), 1.0, HALVES == 1u));
+var<storage, read_write> staged: array<vec2u>;
+var<storage, read_write> staged_scales: array<vec2f>;  // the scale and the rounded block's sum, or two scales
+var<workgroup> peaks: array<u32, THREADS>;
+var<workgroup> sums: array<i32, THREADS>;
 #else
-    #for i in range(8)
-    staged[index * 8u + {{ i }}u] = bitcast<vec4u>(x[{{ i }}] * factor);
-    #endfor
+var<storage, read_write> staged: array<mat2x4f>;
 #endif
-}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let row = input_row(group.x) * BLOCKS;
-    var blocks: array<Block, BLOCKS / THREADS>;
-    var own_squares = vec4f();
-    for (var round = 0u; round < BLOCKS / THREADS; round++) {
-        let block = round * THREADS + thread;
-#for i in range(8)
-        let x{{ i }} = input[(row + block) * 8u + {{ i }}u];
-        own_squares += x{{ i }} * x{{ i }};
-        blocks[round][{{ i }}] = x{{ i }}{{ " * norm[block * 8u + %du]" % i if normed }};
-#endfor
-    }
+    let row = input_row(group.x) * OCTETS;
+    let octet = group.y * THREADS + thread;
+    let index = group.x * OCTETS + octet;
+    var x = input[row + octet];
 #if normed
-    squares[thread] = dot(own_squares, vec4f(1.0));
-    workgroupBarrier();
-    var sum = 0.0;
-    for (var i = 0u; i < THREADS; i++) { sum += squares[i]; }
-    let factor = inverseSqrt(sum / f32(WIDTH) + EPSILON);
-#else
-    let factor = 1.0;
-#endif
-    for (var round = 0u; round < BLOCKS / THREADS; round++) {
-        store(group.x * BLOCKS + round * THREADS + thread, blocks[round], factor);
+    var own_squares = 0.0;
+    for (var first = 0u; first < OCTETS; first += THREADS) {
+        let each = input[row + (first + octet) % OCTETS];
+        own_squares += dot(each[0], each[0]) + dot(each[1], each[1]);
     }
+    squares[thread] = own_squares;
+    x = mat2x4f(x[0] * norm[octet][0], x[1] * norm[octet][1]);
+#endif
+#if integer
+    peaks[thread] = bitcast<u32>(peak_of(larger_magnitudes(larger_magnitudes(vec4u(), x[0]), x[1])));
+#endif
+    workgroupBarrier();
+
+#if integer
+    let block = thread / 4u * 4u;
+    var half_peaks = vec2u(max(peaks[block], peaks[block + 1u]), max(peaks[block + 2u], peaks[block + 3u]));
+    if HALVES == 0u { half_peaks = max(half_peaks, half_peaks.yx); }
+    let peak = bitcast<f32>(select(half_peaks.x, half_peaks.y, thread % 4u >= 2u));
+    let bytes = vec2u(round_to_bytes(x[0], peak), round_to_bytes(x[1], peak));
+    staged[index] = bytes;
+    sums[thread] = byte_sum(bytes.x) + byte_sum(bytes.y);
+#endif
+#if normed
+    if thread < FAN {
+        for (var i = FAN; i < THREADS; i += FAN) { own_squares += squares[thread + i]; }
+        squares[thread] = own_squares;
+    }
+#endif
+    workgroupBarrier();
+
+    var factor = 1.0;
+#if normed
+    var all_squares = 0.0;
+    for (var i = 0u; i < FAN; i++) { all_squares += squares[i]; }
+    factor = inverseSqrt(all_squares / f32(WIDTH) + EPSILON);
+#endif
+#if integer
+    if thread > block { return; }
+    let sum = sums[block] + sums[block + 1u] + sums[block + 2u] + sums[block + 3u];
+    staged_scales[index / 4u] = factor / 127.0 * bitcast<vec2f>(half_peaks) * vec2f(1.0, select(f32(sum), 1.0, HALVES == 1u));
+#else
+    staged[index] = x * factor;
+#endif
 }

@@ -2,8 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import wait
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +10,7 @@ from typing import Self
 
 import wgpu
 
-from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
-from minicpm_runtime.worker.background import in_background
-from minicpm_runtime.worker.drafts import STEP_SIZES
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.adapters import AdapterChoice, choose_adapter
 from minicpm_runtime.worker.gpu.budget import Budget, make_budget
@@ -23,6 +19,7 @@ from minicpm_runtime.worker.gpu.llama import AttentionLayer
 from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.self_test import self_test
+from minicpm_runtime.worker.gpu.tuner import Tuner
 from minicpm_runtime.worker.gpu.tuning import Tuning, tuning_for
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Job
@@ -31,7 +28,6 @@ from minicpm_runtime.worker.pace import CHUNK_SECONDS, Pace
 from minicpm_runtime.worker.page_cache import FIRST_PAGES, PageCache
 from minicpm_runtime.worker.scheduler import Scheduler
 from minicpm_runtime.worker.state_trail import state_cache
-from minicpm_runtime.worker.step import Choice, Span, Step
 
 FIRST_CACHE_BYTES = 384 << 20
 TRANSIENT_PAGES = 96  # three of the router's ratings at once
@@ -67,7 +63,8 @@ class Engine:
         states = state_cache(budget.state_cells, grow_states) if budget.state_cells else None
         self._pace = Pace(budget.config, runner.workspace.max_tokens, self.adapter.software)
         step_seconds = self._pace.step_seconds if drafts else None
-        self._scheduler = Scheduler(_page_cache(budget, runner), self.context_window, states, step_seconds)
+        self._cache = _page_cache(budget, runner)
+        self._scheduler = Scheduler(self._cache, self.context_window, states, step_seconds)
         self._process = os.getpid()
         self._failure: DeviceError | None = None
 
@@ -99,12 +96,7 @@ class Engine:
             runner = Runner(Workspace(memory, budget.config, hardware.tuning), file, on_bytes)
             engine = cls(runner, hardware, budget, options.drafts)
             if not engine.adapter.software:  # which compiles on first use whatever is done here
-                steps = _typical_steps(runner.workspace.max_tokens)
-                compiling = [in_background(partial(runner.prepare, step)) for step in steps]
-                on_failure.callback(wait, compiling)
-                for each in compiling:
-                    each.result()
-                    on_bytes(0)
+                Tuner(runner, engine._cache.capacity, partial(on_bytes, 0)).prepare()
             on_failure.pop_all()
         return engine
 
@@ -196,15 +188,3 @@ def _check_embeddings(job: Job, hidden: int) -> None:
 
 def _first_line(error: Exception) -> str:
     return " ".join(str(error).split())[:200]
-
-
-def _typical_steps(max_tokens: int) -> Iterator[Step]:
-    choice = Choice(Sampling(), 0)
-    for position in (0, 400, 1000, 4000, 30_000):
-        for sequences in (1, 2, 4, 8, 16):
-            yield Step([Span(0, position, [0], [], 0, choice)] * sequences)
-        for tokens in STEP_SIZES:
-            yield Step([Span(0, position, [0] * tokens, [], 0, choice, drafted=tokens - 1)])
-    for tokens in (32, 64, 128, 256, 512, 1024, 2048):
-        if tokens <= max_tokens:
-            yield Step([Span(0, 0, [0] * tokens, [], 0, choice)])

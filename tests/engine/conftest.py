@@ -15,6 +15,15 @@ def memory():
     memory.close()
 
 
+@pytest.fixture
+def roomy_memory():
+    """On a device with the adapter's own limits and no bounds checks, as the daemon has."""
+    hardware = Hardware.detect(EngineOptions())
+    memory = Memory(shared_device(hardware.adapter.handle, hardware.limits, False))
+    yield memory
+    memory.close()
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("tiny") / "model.gguf", "Q4_K_M")

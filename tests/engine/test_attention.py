@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 from minicpm_runtime.worker.gpu.attention import Attention, tile
-from minicpm_runtime.worker.gpu.shapes import AttentionShape
-from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Split, Tuning
+from minicpm_runtime.worker.gpu.shapes import AttentionShape, PromptAttentionShape
+from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Split, Tuning, attentions
 from minicpm_runtime.worker.step import Span, Step, pages_for
 from support.engines import relative_error
 from support.operations import cache_views, describe, get, put, workspace_for
 
 
-def fixed(*way):
+def fixed(shape, workgroups):
     tuning = SoftwareTuning()
-    tuning.attention = lambda *_: Split(AttentionShape(*way[:5]), *way[5:])
+    tuning.attention = lambda *_: Split(shape, workgroups)
     return tuning
 
 
@@ -57,10 +57,12 @@ def attend(memory, tuning, heads, kv_heads, head_size, spans):
     ("tuning", "sizes", "spans", "split"),
     [
         (SoftwareTuning(), (9, 3, 64), [(0, 37), (50, 1)], False),
-        (fixed(1, 1, 4, 16, 2, 1, 1), (2, 2, 32), [(0, 1), (15, 2), (130, 1)], False),
-        (fixed(2, 2, 2, 32, 1, 1, 200), (8, 1, 128), [(0, 1), (1201, 1), (62, 4)], True),
-        (fixed(2, 4, 1, 32, 1, 2, 400), (6, 2, 64), [(91, 41), (0, 9)], True),
-        (fixed(2, 2, 1, 32, 1, 3, 1), (2, 1, 256), [(20, 17)], False),
+        (fixed(AttentionShape(1, 1, 4, 16, 2), 1), (2, 2, 32), [(0, 1), (15, 2), (130, 1)], False),
+        (fixed(AttentionShape(2, 2, 2, 32, 1), 200), (8, 1, 128), [(0, 1), (1201, 1), (62, 4)], True),
+        (fixed(AttentionShape(2, 4, 1, 32, 1), 400), (6, 2, 64), [(91, 41), (0, 9)], True),
+        (fixed(AttentionShape(2, 2, 1, 32, 1), 1), (2, 1, 256), [(20, 17)], False),
+        (fixed(PromptAttentionShape(8, 8), 1), (9, 3, 64), [(0, 37), (150, 30)], False),
+        (fixed(PromptAttentionShape(4, 4), 200), (6, 2, 64), [(191, 41), (0, 9)], True),
         (Tuning(), (16, 2, 128), [(100, 1), (7, 1)], False),
         (Tuning(), (16, 2, 128), [(200, 21)], True),
     ],
@@ -74,3 +76,16 @@ def test_attention_matches_float64(memory, tuning, sizes, spans, split):
 def test_attention_over_a_full_window(memory):
     error, _ = attend(memory, SoftwareTuning(), 3, 1, 32, [(131_070, 2)])
     assert error < 1e-4
+
+
+KINDS = [
+    (kind, tokens, context) for kind in ("decoding", "prompt") for tokens in (1, 64) for context in (256, 1024, 4096)
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", list(dict.fromkeys(way for kind in KINDS for way in attentions(*kind, 8))), ids=str)
+@pytest.mark.parametrize("sizes", [(16, 2, 128), (8, 1, 64), (8, 1, 256)], ids=str)
+def test_every_way_that_the_tuner_may_pick(roomy_memory, way, sizes):
+    error, _ = attend(roomy_memory, fixed(way.shape, way.workgroups), *sizes, [(0, 1), (1201, 37), (62, 4)])
+    assert error < 1e-5

@@ -250,7 +250,7 @@ from minicpm_runtime.worker.gpu.tuning import Tuning
 from support.engines import loaded, logits_along
 
 with loaded(sys.argv[1], tuning=Tuning(), limits=Limits()) as engine:
-    assert not engine.runner.workspace.memory.device.wgpu.features - {"core-features-and-limits"}
+    assert not engine.runner.workspace.memory.device.wgpu.features - {"core-features-and-limits", "timestamp-query"}
     np.save(sys.argv[2], logits_along(engine, list(range(300, 306)), [1] * 6))
     print(engine.adapter.name)
 """

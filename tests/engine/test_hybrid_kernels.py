@@ -96,7 +96,7 @@ def test_the_delta_net_matches_float64_from_every_saved_state(memory, shape):
 def test_gated_attention_matches_float64(memory, size, workgroups, splits):
     random, tokens, heads, turning = np.random.default_rng(0), 40, 4, size // 8
     tuning = SoftwareTuning()
-    tuning.attention = lambda *_: Split(AttentionShape(1, 1, 1, 32, 1), 1, workgroups)
+    tuning.attention = lambda *_: Split(AttentionShape(1, 1, 1, 32, 1), workgroups)
     workspace = Workspace(memory, HybridConfig(**TINY_HYBRID | {"head_size": size}), tuning)
     norms = Floats({f"attn_{part}_norm.weight": normal(random, size) for part in "qk"})
     layer = mixer(GatedAttentionLayer, workspace, norms, 3)

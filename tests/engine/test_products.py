@@ -8,6 +8,7 @@ from minicpm_runtime.worker.gpu.llama import rope_frequencies
 from minicpm_runtime.worker.gpu.matrix import FORMATS, Uploader, interleaved, piece_buffers, piece_parameters, stacked
 from minicpm_runtime.worker.gpu.product import Product
 from minicpm_runtime.worker.gpu.shapes import GemmShape, MatvecShape
+from minicpm_runtime.worker.gpu.tuning import float_products, integer_products
 from minicpm_runtime.worker.step import LAST_CHOSEN, Choice, Span, Step
 from support.engines import relative_error
 from support.operations import cache_views, describe, get, put, random_rows, rms_norm, workspace_for
@@ -44,8 +45,27 @@ def normal(random, *shape):
 
 @pytest.mark.parametrize(("type", "shape"), CASES, ids=str)
 def test_a_product_is_added_to_the_residual(memory, type, shape):
-    random = np.random.default_rng(0)
-    tokens, count, width = 19, 148, 768 if type.endswith("_K") else 672
+    check_product(memory, type, shape, 19, 768 if type.endswith("_K") else 672)
+
+
+def candidates(listing):
+    lists = (listing(1 << power, quads) for power in range(12) for quads in (512, 3072))
+    return list(dict.fromkeys(shape for shapes in lists for shape in shapes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("type", "shape"),
+    [("F16", shape) for shape in candidates(float_products)]
+    + [(type, shape) for type in ("Q4_K", "Q6_K", "Q8_0") for shape in candidates(integer_products)],
+    ids=str,
+)
+def test_every_shape_that_the_tuner_may_pick(roomy_memory, type, shape):
+    check_product(roomy_memory, type, shape, 71, 6144)
+
+
+def check_product(memory, type, shape, tokens, width):
+    random, count = np.random.default_rng(0), 148
     workspace = workspace_for(memory, hidden=count, ffn=width)
     rows, weights = random_rows(random, type, count, width)
     x, before = normal(random, tokens, width), normal(random, tokens + 1, count)

@@ -26,8 +26,8 @@ before it can reach the quay. Passengers are told to allow an extra half hour, a
 class GemmTuning(Tuning):
     """Takes the prompt's kernels however few the tokens, so that every position's logits can be read."""
 
-    def product(self, tokens, quads, quantised):
-        return GemmShape("staged" if quantised else "float", 4, 1, 16, 8, 4)
+    def product(self, tokens, matrix):
+        return GemmShape("staged" if matrix.quantised else "float", 4, 1, 16, 8, 4)
 
 
 def log_softmax(logits):

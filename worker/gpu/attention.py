@@ -6,7 +6,7 @@ import wgpu
 
 from minicpm_runtime.worker.gpu.device import BoundKernel
 from minicpm_runtime.worker.gpu.native import Command
-from minicpm_runtime.worker.gpu.shapes import AttentionShape
+from minicpm_runtime.worker.gpu.shapes import AttentionShape, PromptAttentionShape
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.step import Step
 
@@ -16,7 +16,7 @@ MERGE_DIMENSIONS = 32  # for one workgroup
 
 
 class Tiling(NamedTuple):
-    shape: AttentionShape
+    shape: AttentionShape | PromptAttentionShape
     tile_tokens: int
     tiles: int
     tile_workgroups: int
@@ -31,16 +31,17 @@ def tile(workspace: Workspace, step: Step) -> tuple[Tiling, int]:
     group = config.heads // config.kv_heads
     way = workspace.tuning.attention(tokens, len(step.spans), context, group)
     shape = way.shape.fitted(config.head_size, workspace.limits)
-    tile_workgroups = config.kv_heads * -(-way.tile_tokens * group // (shape.bands * shape.rows))
-    tiles = [-(-len(span.tokens) // way.tile_tokens) for span in step.spans]
+    tile_tokens = max(1, shape.workgroup_rows // group)
+    tile_workgroups = config.kv_heads * -(-tile_tokens * group // shape.workgroup_rows)
+    tiles = [-(-len(span.tokens) // tile_tokens) for span in step.spans]
 
     # Rounded down, since a few workgroups more than the GPU holds at once would take a whole round of their own.
     all_keys = tile_workgroups * sum(count * span.end for count, span in zip(tiles, step.spans, strict=True))
     wanted = max(way.workgroups * context // all_keys, -(-context // MAX_SPLIT_KEYS))
     room = workspace.buffers["split_weights"].size // (8 * config.heads * tokens)
-    round_keys = shape.slices * shape.keys
+    round_keys = shape.round_keys(config.head_size)
     split_keys = -(-context // (max(1, min(wanted, room)) * round_keys)) * round_keys
-    return Tiling(shape, way.tile_tokens, sum(tiles), tile_workgroups, -(-context // split_keys)), split_keys
+    return Tiling(shape, tile_tokens, sum(tiles), tile_workgroups, -(-context // split_keys)), split_keys
 
 
 class Attention:
@@ -50,14 +51,17 @@ class Attention:
         self._workspace = workspace
         self._cache = cache
         self._gated = gated
-        self._kernels: dict[AttentionShape, BoundKernel] = {}
+        self._kernels: dict[object, BoundKernel] = {}
         self._merge = workspace.bind("merge", WAYS=MERGE_WAYS, gated=gated)
 
     def commands(self, tokens: int, tiling: Tiling) -> list[Command]:
         shape = tiling.shape
         if shape not in self._kernels:
             self._kernels[shape] = self._workspace.bind(
-                "attention", {"cache": self._cache}, gated=self._gated, **shape.parameters()
+                shape.kernel,
+                {"cache": self._cache},
+                gated=self._gated,
+                **shape.parameters(),
             )
         commands = [self._kernels[shape].over(tiling.tile_workgroups, tiling.tiles, tiling.splits)]
         if tiling.splits > 1:

@@ -1,6 +1,6 @@
 """A whole language model, as a list of dispatches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.files.hybrid import HybridConfig
@@ -54,12 +54,10 @@ class Decoder:
 
     def compile(self, extent: Extent) -> None:
         """Layers of one make share their kernels, so one of each is enough."""
-        for layer in {layer.make: layer for layer in self.layers}.values():
-            layer.commands(extent)
-        self.head.commands(extent.choices)
+        self.commands(extent, {layer.make: layer for layer in self.layers}.values())
 
-    def commands(self, extent: Extent) -> list[Command]:
+    def commands(self, extent: Extent, layers: Iterable[Layer] | None = None) -> list[Command]:
         commands = [embed.over(extent.tokens) for embed in self._embed]
-        for layer in self.layers:
+        for layer in layers or self.layers:
             commands += layer.commands(extent)
         return commands + self.head.commands(extent.choices) if extent.choices else commands

@@ -1,4 +1,4 @@
-"""A WebGPU device and the kernels compiled for it. No optional feature is requested: the kernels need none."""
+"""A WebGPU device and the kernels compiled for it, which need no optional feature."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -71,8 +71,10 @@ class Kernel:
 
 class Device:
     def __init__(self, adapter: wgpu.GPUAdapter, limits: Limits, checked: bool) -> None:
+        self.has_clock = wgpu.FeatureName.timestamp_query in adapter.features
+        features = [wgpu.FeatureName.timestamp_query] if self.has_clock else []
         try:
-            self.wgpu = adapter.request_device_sync(required_limits=limits.required())
+            self.wgpu = adapter.request_device_sync(required_features=features, required_limits=limits.required())
         except RuntimeError as error:
             raise DeviceError(
                 f"{adapter.summary} gave no device: {error}. Update its driver or name another."
@@ -94,6 +96,21 @@ class Device:
 
     def wait(self) -> None:
         native.wait(self.wgpu)
+
+    def seconds(self, commands: Iterable[native.Command]) -> float:
+        """How long the commands take, by the GPU's own clock."""
+        stamps = self.wgpu.create_query_set(type="timestamp", count=2)
+        ticks = self.wgpu.create_buffer(size=16, usage=wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC)
+        encoder = self.wgpu.create_command_encoder()
+        compute = encoder.begin_compute_pass(
+            timestamp_writes={"query_set": stamps, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
+        )
+        native.dispatch_all(native.handle(compute), commands)
+        compute.end()
+        encoder.resolve_query_set(stamps, 0, 2, ticks, 0)
+        self.wgpu.queue.submit([encoder.finish()])
+        start, end = memoryview(self.wgpu.queue.read_buffer(ticks)).cast("Q")
+        return (end - start) * native.tick_seconds(self.wgpu)
 
     def _compile(self, name: str, parameters: dict[str, object]) -> Kernel:
         source = render(name, parameters)

@@ -140,6 +140,11 @@ class Matrix:
         return self.pieces[-1].end_quad
 
     @property
+    def description(self) -> str:
+        """Matrices that differ only in their few further bits are tuned as one."""
+        return f"{4 * self.quads} x {self.width} in {4 * self.pieces[0].format.planes} bits"
+
+    @property
     def quantised(self) -> bool:
         return all(piece.format.quantised for piece in self.pieces)
 

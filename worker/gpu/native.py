@@ -25,20 +25,24 @@ def unchecked_shader(device: wgpu.GPUDevice, code: str) -> wgpu.GPUShaderModule:
     return GPUShaderModule("", libf.wgpuDeviceCreateShaderModuleTrusted(handle(device), descriptor, 0), device)
 
 
-def record(
-    device: wgpu.GPUDevice, commands: Iterable[Command], copy: tuple[Handle, Handle, int] | None = None
-) -> Handle:
-    """An encoder that holds one compute pass, then one copy: source, destination and size."""
+def dispatch_all(compute_pass: Handle, commands: Iterable[Command]) -> None:
     set_pipeline = lib.wgpuComputePassEncoderSetPipeline
     set_bind_group = lib.wgpuComputePassEncoderSetBindGroup
     dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
     null = ffi.NULL
-    encoder = libf.wgpuDeviceCreateCommandEncoder(handle(device), null)
-    compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
     for pipeline, bind_group, x, y, z in commands:
-        set_pipeline(compute, pipeline)
-        set_bind_group(compute, 0, bind_group, 0, null)
-        dispatch(compute, x, y, z)
+        set_pipeline(compute_pass, pipeline)
+        set_bind_group(compute_pass, 0, bind_group, 0, null)
+        dispatch(compute_pass, x, y, z)
+
+
+def record(
+    device: wgpu.GPUDevice, commands: Iterable[Command], copy: tuple[Handle, Handle, int] | None = None
+) -> Handle:
+    """An encoder that holds one compute pass, then one copy: source, destination and size."""
+    encoder = libf.wgpuDeviceCreateCommandEncoder(handle(device), ffi.NULL)
+    compute = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
+    dispatch_all(compute, commands)
     lib.wgpuComputePassEncoderEnd(compute)
     lib.wgpuComputePassEncoderRelease(compute)
     if copy:
@@ -62,6 +66,10 @@ def submit(device: wgpu.GPUDevice, command_buffer: Handle) -> int:
 def wait(device: wgpu.GPUDevice, submission: int | None = None) -> None:
     """Blocks until that submission is done, or all of them."""
     lib.wgpuDevicePoll(handle(device), True, ffi.NULL if submission is None else [submission])
+
+
+def tick_seconds(device: wgpu.GPUDevice) -> float:
+    return 1e-9 * float(lib.wgpuQueueGetTimestampPeriod(handle(device.queue)))
 
 
 class Readback:

@@ -8,11 +8,11 @@ import wgpu
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
 from minicpm_runtime.worker.gpu.matrix import FORMATS, Matrix, Piece, piece_buffers, piece_parameters
 from minicpm_runtime.worker.gpu.native import Command
-from minicpm_runtime.worker.gpu.shapes import GemmShape, MatvecShape, Shape, largest_divisor
+from minicpm_runtime.worker.gpu.shapes import GemmShape, MatvecShape, ProductShape, Shape, largest_divisor
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.gpu.workspace import Buffers
 
-STAGE_THREADS = 256
+STAGE_BLOCKS = 64  # for one workgroup
 
 
 class Space(Protocol):
@@ -52,8 +52,8 @@ class Product:
         self._halves = int(all(piece.format == FORMATS["Q8_0"] for piece in matrix.pieces))
         self._passes: dict[Shape, list[Pass]] = {}
 
-    def commands(self, tokens: int, shape: GemmShape | MatvecShape | None = None) -> list[Command]:
-        shape = shape or self._workspace.tuning.product(tokens, self.matrix.quads, self.matrix.quantised)
+    def commands(self, tokens: int, shape: ProductShape | None = None) -> list[Command]:
+        shape = shape or self._workspace.tuning.product(tokens, self.matrix)
         if shape not in self._passes:
             fitted = shape.fitted(self.matrix.width, self._workspace.limits)
             self._passes[shape] = self._gemm(fitted) if isinstance(fitted, GemmShape) else self._matvec(fitted)
@@ -82,17 +82,18 @@ class Product:
         return passes
 
     def _stage(self, integer: bool) -> Pass:
+        blocks = largest_divisor(self.matrix.width // 32, STAGE_BLOCKS)
         kernel = self._workspace.bind(
             "stage",
             self._buffers,
             WIDTH=self.matrix.width,
-            THREADS=largest_divisor(self.matrix.width // 32, STAGE_THREADS),
+            THREADS=4 * blocks,
             HALVES=self._halves,
             ending=self._ending,
             normed=self._normed,
             integer=integer,
         )
-        return Pass(kernel, 1, 1)
+        return Pass(kernel, 1, self.matrix.width // (32 * blocks))
 
     def _bind(
         self, kernel: str, pieces: Sequence[Piece], shape: Shape, buffers: Buffers, **more: object

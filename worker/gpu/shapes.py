@@ -53,6 +53,9 @@ class GemmShape(Shape):
         return replace(self, depth=largest_divisor(blocks, min(self.depth, limits.workgroup_bytes // block_bytes)))
 
 
+ProductShape = MatvecShape | GemmShape
+
+
 @dataclass(frozen=True)
 class AttentionShape(Shape):
     rows: int
@@ -61,14 +64,46 @@ class AttentionShape(Shape):
     keys: int
     unroll: int
 
+    kernel = "attention"
+
+    @property
+    def workgroup_rows(self) -> int:
+        return self.bands * self.rows
+
+    def round_keys(self, head_size: int) -> int:
+        return self.slices * self.keys
+
     def fitted(self, head_size: int, limits: Limits) -> Self:
         lanes = head_size // 8
         keys = max(16, lanes, min(self.keys, 8 * lanes))
-        team_bytes = 4 * (self.rows * (keys + lanes) + head_size + 40)
+        team_bytes = 4 * (self.rows * (keys + lanes + head_size + 2) + 32)
         teams = min(min(limits.workgroup_threads, MAX_ATTENTION_THREADS) // lanes, limits.workgroup_bytes // team_bytes)
         bands = largest_divisor(self.bands, teams)
         slices = largest_divisor(self.slices, teams // bands)
         return replace(self, bands=bands, slices=slices, keys=keys, unroll=min(self.unroll, lanes))
+
+
+@dataclass(frozen=True)
+class PromptAttentionShape(Shape):
+    rows: int
+    teams: int
+
+    kernel = "prompt_attention"
+
+    @property
+    def workgroup_rows(self) -> int:
+        return self.teams * self.rows
+
+    def round_keys(self, head_size: int) -> int:
+        return head_size
+
+    def fitted(self, head_size: int, limits: Limits) -> Self | AttentionShape:
+        lanes = head_size // 8
+        fitting = (limits.workgroup_bytes // (8 * lanes) - 8 - head_size) // self.rows
+        teams = largest_divisor(lanes, min(self.teams, fitting, limits.workgroup_threads // lanes))
+        if lanes < 8 or teams < 4:
+            return AttentionShape(4, self.workgroup_rows // 4, 1, 128, 1).fitted(head_size, limits)
+        return replace(self, teams=teams)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, pages_for
 
 Buffers = dict[str, wgpu.GPUBuffer]
 TOKEN_ALIGNMENT = 128  # kernels read whole tiles of tokens
+GUESTS = {"split_sums": "gated", "scores": "gated", "logits": "queries"}  # each uses a buffer that is idle meanwhile
 
 
 def vocabulary_bins(vocab: int) -> int:
@@ -32,7 +33,7 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
     split_rows = min(tuning.max_split_rows, limits.buffer_bytes // (4 * attention_width))
     bins = vocabulary_bins(config.vocab)
     projected = _projected_width(config)
-    return ({"projected": 4 * tokens * projected, "spans": runs_bytes(tokens)} if projected else {}) | {
+    sizes = ({"projected": 4 * tokens * projected, "spans": runs_bytes(tokens)} if projected else {}) | {
         "batch": step_bytes(tokens),
         "page_table": 4 * SLOTS * pages_for(config.context),
         "rotations": 4 * tokens * config.head_size,
@@ -52,6 +53,9 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
         "last_chosen": 4 * SLOTS,
         "outcomes": OUTCOME.size * SLOTS,
     }
+    for guest, host in GUESTS.items():
+        sizes[host] = max(sizes[host], sizes.pop(guest))
+    return sizes
 
 
 def _widest(config: LlamaConfig) -> int:
@@ -79,6 +83,7 @@ class Workspace:
         self.max_tokens = max_step_tokens(config, tuning, self.limits)
         self.table_pages = pages_for(config.context)
         self.buffers = {name: memory.allocate(size) for name, size in buffer_sizes(config, tuning, self.limits).items()}
+        self.buffers |= {guest: self.buffers[host] for guest, host in GUESTS.items()}
         self._constants = {
             "SLOTS": SLOTS,
             "PAGE_TOKENS": PAGE_TOKENS,

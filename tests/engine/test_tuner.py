@@ -1,0 +1,68 @@
+"""The tuner runs its trials on the real device, but a made-up clock says how long they took."""
+
+import pytest
+
+from minicpm_runtime.worker.gpu import tuner as tuner_module
+from minicpm_runtime.worker.gpu.device import Device
+from minicpm_runtime.worker.gpu.shapes import MatvecShape
+from minicpm_runtime.worker.gpu.tuner import Tuner
+from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
+from support.engines import generate, loaded
+
+PROMPT = list(range(300, 310))
+
+
+class TwoWays(SoftwareTuning):
+    """The second way needs half the workgroups."""
+
+    def product(self, tokens, matrix):
+        ways = [MatvecShape("float", 8, 2, teams, 1, 1) for teams in (8, 16)]
+        return self._pick(f"{tokens} x {matrix.description}", ways)
+
+
+@pytest.fixture
+def timings(monkeypatch, tmp_path):
+    """The seconds of each timed submission: a millisecond for each workgroup."""
+    timings, real_seconds = [], Device.seconds
+
+    def seconds(device, commands):
+        assert real_seconds(device, commands) > 0
+        timings.append(sum(x * y * z for *_, x, y, z in commands) / 1000)
+        return timings[-1]
+
+    monkeypatch.setenv("MINICPM_RUNTIME_HOME", str(tmp_path))
+    monkeypatch.setattr(Device, "seconds", seconds)
+    monkeypatch.setattr(tuner_module, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(Tuner, "typical_steps", lambda tuner: [tuner.probe(1, tokens, 20) for tokens in (1, 100)])
+    return timings
+
+
+def tune(model):
+    tuning = TwoWays()
+    with loaded(model, tuning=tuning) as engine:
+        Tuner(engine.runner, 4).prepare()
+        return tuning.picks, generate(engine, PROMPT, 3).tokens
+
+
+def test_the_quickest_is_picked_and_remembered(tiny, timings, tmp_path):
+    picks, reply = tune(tiny)
+    assert {pick for work, pick in picks.items() if work.startswith("1 x ") and "256 x 512" in work} == {1}
+    with loaded(tiny) as engine:
+        assert generate(engine, PROMPT, 3).tokens == reply, "the trials leave nothing behind"
+
+    timings.clear()
+    assert tune(tiny)[0] == picks
+    assert not timings
+
+    (memo,) = (tmp_path / "tuning").iterdir()
+    memo.write_text('{"cut off')
+    assert tune(tiny)[0] == picks
+    assert timings
+
+
+def test_a_slow_adapter_is_not_given_long_steps(tiny, timings, monkeypatch):
+    monkeypatch.setattr(Tuner, "typical_steps", lambda tuner: [tuner.probe(1, n, 0) for n in (*range(1, 9), 100)])
+    monkeypatch.setattr(Device, "seconds", lambda _, commands: timings.append(commands[0][2]) or 1.0)
+    picks, _ = tune(tiny)
+    assert set(timings) == set(range(1, 9)), "the tokens of each timed step"
+    assert any(work.startswith("100 x ") for work in picks), "or the next start would measure again"
