@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from pathlib import Path
 
 from aiohttp import web
@@ -9,6 +10,7 @@ from aiohttp import web
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.events import Failed
 from minicpm_runtime.gateway import ui
+from minicpm_runtime.gateway.bodies import Bodies
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config import Config
 from minicpm_runtime.gateway.delivery import error_response, unexpected, who_and_why
@@ -16,10 +18,12 @@ from minicpm_runtime.gateway.endpoints import Endpoints, Shared
 from minicpm_runtime.gateway.metrics import CLIENT_LEFT, Metrics
 from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.protocols.messages import MESSAGES
-from minicpm_runtime.gateway.proxy import MAX_HEADER_BYTES, MAX_IN_FLIGHT, FrontDoor
+from minicpm_runtime.gateway.proxy import FrontDoor
 from minicpm_runtime.gateway.stored_responses import StoredResponses
 from minicpm_runtime.gateway.target import Workers
 
+MAX_IN_FLIGHT = 200 if sys.platform == "win32" else 1024  # each takes two sockets, and select() there takes 512
+MAX_HEADER_BYTES = 32 << 10
 MODEL_PATHS = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
 FULL = Failed(429, "overloaded", f"{MAX_IN_FLIGHT} requests are in flight already; retry shortly", retry_after=1)
 LINGER_SECONDS = 2  # how long a refused body is still read, so that its sender gets to see the refusal
@@ -37,7 +41,7 @@ class Gateway:
         audit_log: Path | None = None,
     ) -> None:
         self._host = host
-        self._shared = Shared(workers, key, Metrics(), StoredResponses(), routing_log, audit_log)
+        self._shared = Shared(workers, key, Metrics(), Bodies(), StoredResponses(), routing_log, audit_log)
         self._door = FrontDoor(key, host, config.runtime.allowed_hosts)
         self._endpoints = Endpoints(config, self._shared)
         self._retired: list[Endpoints] = []
@@ -88,6 +92,7 @@ class Gateway:
             return response
         finally:
             self._in_flight -= 1
+            self._shared.bodies.release(http)
             current_caller.set(None)
             if path in MODEL_PATHS:
                 self._shared.metrics.client_response(status)

@@ -17,6 +17,8 @@ from minicpm_runtime.runtime.logs import log
 
 HEARTBEAT_SECONDS = 4.0  # a beat follows each interval with no write, so silence stays under twice this
 MAX_REPORT_CHARS = 2000
+ENDINGS = (Finished, Failed)
+MALFORMED = Failed(502, "upstream_error", "The upstream's reply does not follow its protocol")
 DROPPED = "x-minicpm-dropped"
 JSON = {"Content-Type": "application/json"}
 EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -107,11 +109,13 @@ class Delivery:
 
     async def _whole(self) -> web.Response:
         events = await self._next_batch()
-        while not isinstance(events[-1], Finished | Failed):
+        while not isinstance(events[-1], ENDINGS):
             events += await self._next_batch()
         if isinstance(events[-1], Failed):
             return error_response(self._codec, events[-1], self._headers())
-        body = self._writer.relay_whole(_relayed(events)) if self._verbatim else self._writer.whole(collect(events))
+        body = _relayed(self._writer.relay_whole, events) if self._verbatim else self._writer.whole(collect(events))
+        if body is None:
+            return error_response(self._codec, MALFORMED, self._headers())
         if self._on_finished:
             self._on_finished()
         return web.Response(body=body, headers=JSON | self._headers())
@@ -126,15 +130,17 @@ class Delivery:
                 late = self._headers().items() - self._stream.headers.items()
                 await self._write("".join(f": {name}: {value}\n\n" for name, value in sorted(late)).encode())
             end = batch[-1]
-            if self._stream is None and len(batch) == 1 and isinstance(end, Failed):
-                return error_response(self._codec, end, self._headers())
             relay = self._verbatim and not isinstance(end, Failed)
-            data = self._writer.relay(_relayed(batch)) if relay else self._writer.write(batch)
-            if isinstance(end, Finished | Failed):
+            data = _relayed(self._writer.relay, batch) if relay else self._writer.write(batch)
+            if data is None:
+                end, data = MALFORMED, self._writer.write(batch := [MALFORMED])
+            if isinstance(end, ENDINGS):
                 break
             if data:
                 await self._write(data)
         self._timer.cancel()
+        if self._stream is None and len(batch) == 1 and isinstance(end, Failed):
+            return error_response(self._codec, end, self._headers())
         if self._on_finished and isinstance(end, Finished):
             self._on_finished()
         if self._stream is None:
@@ -162,5 +168,9 @@ class Delivery:
         self._wrote_lately, self._beat = False, None
 
 
-def _relayed(events: list[Event]) -> bytes:
-    return b"".join([event.data for event in events if isinstance(event, Verbatim)])
+def _relayed(relay: Callable[[bytes], bytes], events: list[Event]) -> bytes | None:
+    """None for a fault in a part of the reply that its reader had no use for."""
+    try:
+        return relay(b"".join([event.data for event in events if isinstance(event, Verbatim)]))
+    except (ValueError, KeyError, RecursionError):
+        return None

@@ -12,6 +12,7 @@ from msgspec import Raw, Struct
 from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.events import Finished
 from minicpm_runtime.gateway import compaction, fallback_proxy
+from minicpm_runtime.gateway.bodies import Bodies
 from minicpm_runtime.gateway.caller import Caller, current_caller
 from minicpm_runtime.gateway.config import Config
 from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response, who_and_why
@@ -26,7 +27,6 @@ from minicpm_runtime.gateway.protocols.registry import CODECS
 from minicpm_runtime.gateway.protocols.reply import collect
 from minicpm_runtime.gateway.protocols.responses import RESPONSES
 from minicpm_runtime.gateway.protocols.responses.writer import ResponsesWriter
-from minicpm_runtime.gateway.proxy import read_body
 from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.stored_responses import StoredResponses, Turn
 from minicpm_runtime.gateway.target import Workers
@@ -51,6 +51,7 @@ class Shared(Struct):
     workers: Workers
     key: str
     metrics: Metrics
+    bodies: Bodies
     stored: StoredResponses
     routing_log: Path | None
     audit_log: Path | None
@@ -59,6 +60,7 @@ class Shared(Struct):
 class Endpoints:
     def __init__(self, config: Config, shared: Shared) -> None:
         self._shared = shared
+        self._body = shared.bodies.read
         self._targets, self._clients = build_targets(config, shared.workers.targets, shared.metrics)
         redactor = build_redactor(config, shared.key)
         self._router = Router(config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, redactor)
@@ -91,7 +93,7 @@ class Endpoints:
         if handler := methods.get("GET" if method == "HEAD" else method):
             return handler
         if self._fallback and path.startswith("/") and path not in self._paths:
-            return partial(fallback_proxy.forward, client=self._fallback, gateway_key=self._shared.key)
+            return partial(self._forward, self._fallback)
         if methods:
             raise RequestFailedError(405, "method_not_allowed", f"This path takes {' or '.join(methods)}")
         advice = "An OpenAI client's base URL ends in /v1, and an Anthropic client's does not"
@@ -123,7 +125,7 @@ class Endpoints:
         return self._router.route(decoded.request.model).data_policy or LOOSEST
 
     async def _complete(self, codec: Codec, http: web.BaseRequest) -> web.StreamResponse:
-        decoded = self._whole_request(http, codec, await read_body(http))
+        decoded = self._whole_request(http, codec, await self._body(http))
         answer = self._router.answer(decoded.request, http.headers)
         return await Delivery(http, codec, codec.writer(decoded), answer).run()
 
@@ -131,19 +133,22 @@ class Endpoints:
         def keep() -> None:
             self._shared.stored.keep(turn, writer, answer.target, self._policy(decoded))
 
-        turn = self._resume(http, await read_body(http))
+        turn = self._resume(http, await self._body(http))
         decoded = turn.decoded
         answer = self._router.answer(decoded.request, http.headers, turn.pinned_target(decoded.request.model))
         writer = ResponsesWriter(decoded)
         return await Delivery(http, RESPONSES, writer, answer, keep).run()
 
+    async def _forward(self, client: UpstreamClient, http: web.BaseRequest) -> web.StreamResponse:
+        return await fallback_proxy.forward(http, await self._body(http), client, self._shared.key)
+
     async def _count_tokens(self, codec: Codec, http: web.BaseRequest) -> web.Response:
-        request = self._whole_request(http, codec, await read_body(http)).request
+        request = self._whole_request(http, codec, await self._body(http)).request
         count = {"input_tokens": await self._router.count_tokens(request, http.headers)}
         return json_response({"object": "response.input_tokens", **count} if codec is RESPONSES else count)
 
     async def _compact(self, http: web.BaseRequest) -> web.Response:
-        decoded = self._whole_request(http, RESPONSES, await read_body(http))
+        decoded = self._whole_request(http, RESPONSES, await self._body(http))
         result = await self._router.compact(decoded.request, http.headers)
         if isinstance(result, bytes):
             return web.Response(body=result, headers=JSON)
@@ -153,7 +158,7 @@ class Endpoints:
         return response
 
     async def _decision(self, http: web.BaseRequest) -> web.Response:
-        body = parse(DECISION, await read_body(http))
+        body = parse(DECISION, await self._body(http))
         codec = CODECS[body.input_format]
         decoded = self._whole_request(http, codec, bytes(body.request))
         explanation, events = await self._router.explain(decoded.request, http.headers)

@@ -6,7 +6,6 @@ from yarl import URL
 
 from minicpm_runtime.errors import RequestFailedError
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
-from minicpm_runtime.gateway.proxy import read_body
 from minicpm_runtime.gateway.upstream_client import UpstreamClient
 
 HOP_BY_HOP = {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer", "upgrade"}
@@ -15,7 +14,7 @@ NEVER_SENT = HOP_BY_HOP | FRAMING | {"cookie", "x-minicpm-key"}
 NEVER_RETURNED = HOP_BY_HOP | {"content-length", "transfer-encoding", "set-cookie", "access-control-allow-origin"}
 
 
-async def forward(http: web.BaseRequest, client: UpstreamClient, gateway_key: str) -> web.StreamResponse:
+async def forward(http: web.BaseRequest, body: bytes, client: UpstreamClient, gateway_key: str) -> web.StreamResponse:
     sent = [(name, value) for name, value in http.headers.items() if name.lower() not in NEVER_SENT]
     headers = CIMultiDict((name, value) for name, value in sent if gateway_key not in value)
     verdict = Verdict(LOOSEST, client)  # a config with any stricter route has no fallback_client
@@ -26,7 +25,7 @@ async def forward(http: web.BaseRequest, client: UpstreamClient, gateway_key: st
         query_string=http.rel_url.raw_query_string,
         encoded=True,
     )
-    upstream = await client.send(http.method, url, headers, await read_body(http), client.deadline(), verdict)
+    upstream = await client.send(http.method, url, headers, body, client.deadline(), verdict)
     returned = [(name, value) for name, value in upstream.headers.items() if name.lower() not in NEVER_RETURNED]
     response = web.StreamResponse(status=upstream.status, headers=returned)
     try:

@@ -1,29 +1,14 @@
-"""The front door: who may come in, and how much they may bring."""
+"""The front door: who may come in."""
 
-import asyncio
-import gzip
 import hmac
-import io
 import ipaddress
 import re
-import sys
-import zlib
-from codecs import BOM_UTF8
 from collections.abc import Iterable
 
 from aiohttp import web
 
-from minicpm_runtime.errors import ConfigError, InvalidRequestError, RequestFailedError
+from minicpm_runtime.errors import ConfigError, RequestFailedError
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-MAX_BODY_BYTES = 32 << 20
-MAX_IN_FLIGHT = 200 if sys.platform == "win32" else 1024  # each takes two sockets, and select() there takes 512
-MAX_HEADER_BYTES = 32 << 10
-ENCODINGS = ("identity", "gzip", "deflate", "zstd")
 KEY_HEADERS = ("authorization", "x-api-key", "x-minicpm-key")
 HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")
 
@@ -43,10 +28,6 @@ def is_loopback(host: str) -> bool:
 def _host_name(header: str) -> str:
     found = HOST.fullmatch(header.lower())
     return (found[1] or found[2]).removesuffix(".") if found else header.lower()
-
-
-def too_large() -> RequestFailedError:
-    return RequestFailedError(413, "request_too_large", f"The request is over {MAX_BODY_BYTES >> 20} MiB, uncompressed")
 
 
 class FrontDoor:
@@ -80,43 +61,3 @@ class FrontDoor:
                     return
         advice = "send the one that `minicpm-runtime key` prints as a bearer token, x-api-key or x-minicpm-key"
         raise RequestFailedError(401, "invalid_api_key", f"The key is missing or wrong: {advice}")
-
-
-async def read_body(request: web.BaseRequest) -> bytes:
-    headers = request.headers
-    encoding = headers.get("content-encoding", "identity").lower()
-    if encoding not in ENCODINGS:
-        raise RequestFailedError(415, "unsupported_encoding", f"Content-Encoding must be one of {', '.join(ENCODINGS)}")
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise too_large()
-    if "expect" in headers:
-        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        request.writer.output_size = 0
-    pieces, size = [], 0
-    try:
-        while not request.content.at_eof():
-            pieces.append(await request.content.readany())
-            size += len(pieces[-1])
-            if size > MAX_BODY_BYTES:
-                raise too_large()
-    except web.RequestPayloadError:
-        raise InvalidRequestError("The body is cut off") from None
-    body = b"".join(pieces)
-    if encoding != "identity":
-        body = await asyncio.to_thread(_decompressed, body, encoding)
-    return body.removeprefix(BOM_UTF8)
-
-
-def _decompressed(body: bytes, encoding: str) -> bytes:
-    """Not left to aiohttp, which would unpack a refused body too. It stops at the limit, which bounds memory."""
-    try:
-        if encoding == "deflate":
-            body = zlib.decompressobj().decompress(body, MAX_BODY_BYTES + 1)
-        else:
-            with (gzip.open if encoding == "gzip" else zstd.open)(io.BytesIO(body), "rb") as unpacked:
-                body = unpacked.read(MAX_BODY_BYTES + 1)
-    except (OSError, EOFError, zlib.error, zstd.ZstdError):
-        raise InvalidRequestError("The body is cut off, or is not compressed as Content-Encoding says") from None
-    if len(body) > MAX_BODY_BYTES:
-        raise too_large()
-    return body

@@ -7,9 +7,8 @@ from pathlib import Path
 from aiohttp import web
 
 from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.gateway.app import Gateway
+from minicpm_runtime.gateway.app import MAX_IN_FLIGHT, Gateway
 from minicpm_runtime.gateway.config import Config, parse_config
-from minicpm_runtime.gateway.proxy import MAX_IN_FLIGHT
 from minicpm_runtime.gateway.workers import SupervisedWorkers
 from minicpm_runtime.runtime.home import home
 from minicpm_runtime.runtime.logs import log

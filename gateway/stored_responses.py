@@ -7,12 +7,12 @@ from msgspec import Raw, Struct
 
 from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.gateway import compaction
+from minicpm_runtime.gateway.bodies import MAX_BODY_BYTES, too_large
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, strictest
 from minicpm_runtime.gateway.protocols.codec import Decoded
 from minicpm_runtime.gateway.protocols.responses import RESPONSES
 from minicpm_runtime.gateway.protocols.responses.items import Item
 from minicpm_runtime.gateway.protocols.responses.writer import ResponsesWriter
-from minicpm_runtime.gateway.proxy import MAX_BODY_BYTES, too_large
 
 MAX_STORED_BYTES = 128 << 20
 ENTRY_BYTES = 1000  # Python's own objects, roughly

@@ -10,7 +10,7 @@ from yarl import URL
 
 from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.events import Failed
-from minicpm_runtime.gateway.caller import Caller
+from minicpm_runtime.gateway.caller import Caller, current_caller
 from minicpm_runtime.gateway.config_tables import ClientSettings
 from minicpm_runtime.gateway.connections import Connections, HttpResponse
 from minicpm_runtime.gateway.metrics import Metrics
@@ -75,11 +75,15 @@ class UpstreamClient:
     ) -> HttpResponse:
         """The deadline, on the monotonic clock, covers the response too."""
         await scanning(len(body) if verdict and verdict.redacted else 0, lambda: self.check(verdict, headers, body))
+        # A new connection keeps the context that it was made in, and must not keep a prompt and credentials with it.
+        hidden = current_caller.set(None)
         try:
             response = await self._connections.request(method, url, headers, body, deadline)
         except RequestFailedError:
             self.metrics.upstream_attempt(None)
             raise
+        finally:
+            current_caller.reset(hidden)
         self.metrics.upstream_attempt(response.status)
         return response
 

@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
+from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -133,7 +134,8 @@ class OnDemandTarget(WorkerTarget):
         self.users += change
         idle = self._address is not None and not self.users
         if idle and not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(self.idle_seconds, self._give_up)
+            # In the last request's context, the timer would keep its images.
+            self._timer = asyncio.get_running_loop().call_later(self.idle_seconds, self._give_up, context=Context())
         elif not idle and self._timer:
             self._timer.cancel()
             self._timer = None

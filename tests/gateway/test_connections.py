@@ -157,6 +157,7 @@ async def fetch(request, method="GET", headers=None):
     ("reply", "closes", "connections_used"),
     [
         (HELLO, False, 1),
+        (OK + b"Set-Cookie: " + b"x" * 9000 + HELLO.removeprefix(OK[:-2]), False, 1),
         (CHUNKED + b"0\r\nX-Trailer: late\r\n\r\n", False, 1),
         (b"HTTP/1.1 103 Early Hints\r\nContent-Language: en\r\n\r\n" + HELLO, False, 1),
         (OK + b"Connection: close\r\nContent-Length: 5\r\n\r\nhello", True, 2),
@@ -167,6 +168,13 @@ async def test_every_framing_gives_the_body(reply, closes, connections_used, ste
     async with canned(reply, step, closes) as (request, accepted):
         assert [await fetch(request), await fetch(request)] == [b"hello"] * 2
         assert len(accepted) == connections_used
+
+
+async def test_chunks_that_arrive_together_are_one_read():
+    async with canned(CHUNKED + b"1\r\n!\r\n") as (request, _):
+        response = await request("GET", headers={})
+        assert await response.read() == b"hello!"
+        response.release()
 
 
 async def test_a_reply_too_many_never_answers_the_next_request():

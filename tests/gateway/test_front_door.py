@@ -5,15 +5,17 @@ import gzip
 import json
 import sys
 import zlib
+from functools import partial
 
 import pytest
 from structlog.testing import capture_logs
 
 from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.gateway import app
+from minicpm_runtime.gateway import app, bodies
+from minicpm_runtime.gateway.bodies import MAX_BODY_BYTES
 from minicpm_runtime.gateway.config import parse_config
 from minicpm_runtime.gateway.protocols.parsing import MAX_NESTING
-from minicpm_runtime.gateway.proxy import MAX_BODY_BYTES, FrontDoor
+from minicpm_runtime.gateway.proxy import FrontDoor
 from support.gateway import CHAT, ENDPOINTS, KEY, MESSAGES, RESPONSES, greeting, running_gateway
 from support.upstreams import FORMATS
 
@@ -178,6 +180,20 @@ async def test_a_full_gateway_refuses_quickly_and_recovers(gateway, local, monke
     assert (await gateway.send("GET", "/health")).status == 200
     release.set()
     assert sorted(reply.status for reply in await asyncio.gather(*calls)) == [200, 200, 429]
+
+
+@pytest.mark.parametrize("compress", [None, "gzip"])
+async def test_the_bodies_in_flight_share_a_limit(gateway, local, monkeypatch, compress):
+    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 25_000)
+    release = asyncio.Event()
+    local.script.insert(0, release.wait)
+    body = greeting(CHAT, words="x" * 10_000)
+    send = partial(gateway.send, "POST", ENDPOINTS[CHAT], json=body, compress=compress)
+    calls = [asyncio.create_task(send()) for _ in range(3)]
+    assert (await next(asyncio.as_completed(calls))).json["error"]["code"] == "overloaded"
+    release.set()
+    assert sorted(reply.status for reply in await asyncio.gather(*calls)) == [200, 200, 429]
+    assert [reply.status for reply in await asyncio.gather(send(), send())] == [200, 200]
 
 
 async def test_a_bug_is_logged_without_the_prompt(gateway, local):

@@ -217,3 +217,10 @@ async def test_an_openai_agents_tool_loop(gateway, upstream, served, model_class
         result = await agents.Runner.run(agent, "Add three numbers")
     assert (result.final_output, sums) == ("The sum is known.", [(1200, 34), (1234, 4000)])
     assert "5234" in json.dumps(upstream.last)
+
+
+@pairs
+async def test_calls_that_share_an_id_reach_the_sdk_apart(gateway, upstream, caller, served):
+    upstream.script = [[Call("call_0", "read", f'{{"path":"{path}"}}') for path in "ab"]]
+    _, _, _, [first, second], _ = await AGENTS[caller](gateway, served).turn(stream=True)
+    assert first[0] != second[0] and (first[2], second[2]) == ({"path": "a"}, {"path": "b"})

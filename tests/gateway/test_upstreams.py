@@ -1,6 +1,7 @@
 """Retries, deadlines, health, credentials and addresses of HTTP upstreams."""
 
 import asyncio
+import gc
 import json
 import socket
 
@@ -9,11 +10,12 @@ from aiohttp import web
 from structlog.testing import capture_logs
 
 from minicpm_runtime.gateway import reliability
+from minicpm_runtime.gateway.caller import Caller
 from minicpm_runtime.gateway.config_tables import ClientSettings
 from minicpm_runtime.gateway.reliability import Breaker, read_retry_after, retry_wait
 from minicpm_runtime.gateway.upstream_client import UpstreamClient
 from support.gateway import CHAT, KEY, MESSAGES, RESPONSES, greeting, running_gateway, upstream_config
-from support.upstreams import FORMATS, MockUpstream, answer, broken_off, refusal
+from support.upstreams import FORMATS, REPLIES, MockUpstream, answer, broken_off, refusal, send_stream, sse
 
 upstreams = pytest.mark.parametrize("served", FORMATS)
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -290,3 +292,25 @@ async def test_other_paths_go_to_the_fallback_client_with_the_callers_credential
     assert (request.path, request.body) == ("/v1/embeddings?size=2", {"input": "hi"})
     assert request.headers["authorization"] == "Bearer theirs"
     assert not any(secret in str(request.headers) for secret in (KEY, "CANARY-K", "cookie"))
+
+
+async def test_a_pooled_connection_keeps_nothing_of_the_request_that_opened_it(gateway):
+    assert (await gateway.post(CHAT, greeting(CHAT, CHAT, "CANARY-HELD"))).status == 200
+    callers = [found for found in gc.get_objects() if type(found) is Caller]
+    assert not any("CANARY-HELD" in str(caller.decoded.request) for caller in callers)
+
+
+@pytest.mark.parametrize("pause", [0, 0.002])
+async def test_a_frame_that_cannot_be_relayed_is_the_upstreams_failure(gateway, upstream, pause):
+    frames = REPLIES[RESPONSES](["Hello there."])[1]
+    frames.insert(-1, {"type": "response.output_item.done"})
+    upstream.script = [lambda request, _: send_stream(request, sse(frames), pause)]
+    reply = await gateway.post(RESPONSES, greeting(RESPONSES, RESPONSES, stream=True))
+    assert reply.status == 502 or reply.frames[-1]["type"] == "response.failed"
+    assert "does not follow its protocol" in reply.text and "response.completed" not in reply.text
+
+
+async def test_a_byte_order_mark_costs_a_stream_nothing(gateway, upstream):
+    frames = sse(REPLIES[CHAT](["Hi"])[1][1:])
+    upstream.script = [lambda request, _: send_stream(request, [b"\xef\xbb\xbf", *frames])]
+    assert '"Hi"' in (await gateway.post(MESSAGES, greeting(MESSAGES, CHAT, stream=True))).text

@@ -1,0 +1,80 @@
+"""Request bodies, within a limit for each and a limit for all that are in flight."""
+
+import asyncio
+import gzip
+import io
+import sys
+import zlib
+from codecs import BOM_UTF8
+
+from aiohttp import web
+
+from minicpm_runtime.errors import InvalidRequestError, OverloadedError, RequestFailedError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MAX_BODY_BYTES = 32 << 20
+MAX_HELD_BYTES = 512 << 20
+ENCODINGS = ("identity", "gzip", "deflate", "zstd")
+
+
+def too_large() -> RequestFailedError:
+    return RequestFailedError(413, "request_too_large", f"The request is over {MAX_BODY_BYTES >> 20} MiB, uncompressed")
+
+
+class Bodies:
+    def __init__(self) -> None:
+        self._sizes: dict[int, int] = {}  # by the request's id()
+        self._held = 0
+
+    async def read(self, request: web.BaseRequest) -> bytes:
+        """The body counts against the limit until `release`."""
+        encoding = request.headers.get("content-encoding", "identity").lower()
+        if encoding not in ENCODINGS:
+            known = ", ".join(ENCODINGS)
+            raise RequestFailedError(415, "unsupported_encoding", f"Content-Encoding must be one of {known}")
+        declared = request.content_length or 0
+        self._hold(request, declared)
+        if "expect" in request.headers:
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0
+        pieces, size = [], 0
+        try:
+            while not request.content.at_eof():
+                pieces.append(await request.content.readany())
+                size += len(pieces[-1])
+                if size > declared:
+                    self._hold(request, size)
+        except web.RequestPayloadError:
+            raise InvalidRequestError("The body is cut off") from None
+        body = b"".join(pieces)
+        if encoding != "identity":
+            body = await asyncio.to_thread(_decompressed, body, encoding)
+            self._hold(request, len(body))
+        return body.removeprefix(BOM_UTF8)
+
+    def release(self, request: web.BaseRequest) -> None:
+        self._held -= self._sizes.pop(id(request), 0)
+
+    def _hold(self, request: web.BaseRequest, size: int) -> None:
+        self.release(request)
+        if size > MAX_BODY_BYTES:
+            raise too_large()
+        if self._held + size > MAX_HELD_BYTES:
+            raise OverloadedError(f"The requests in flight hold {MAX_HELD_BYTES >> 20} MiB already; retry shortly")
+        self._sizes[id(request)] = size
+        self._held += size
+
+
+def _decompressed(body: bytes, encoding: str) -> bytes:
+    """Not left to aiohttp, which would unpack a refused body too. It stops past the limit, which bounds memory."""
+    try:
+        if encoding == "deflate":
+            return zlib.decompressobj().decompress(body, MAX_BODY_BYTES + 1)
+        with (gzip.open if encoding == "gzip" else zstd.open)(io.BytesIO(body), "rb") as unpacked:
+            return unpacked.read(MAX_BODY_BYTES + 1)
+    except (OSError, EOFError, zlib.error, zstd.ZstdError):
+        raise InvalidRequestError("The body is cut off, or is not compressed as Content-Encoding says") from None
