@@ -1,7 +1,6 @@
 """From flags and a config file to what the daemon runs, with every model on disk and verified."""
 
 import asyncio
-import dataclasses
 from pathlib import Path
 
 from msgspec import Struct
@@ -74,11 +73,9 @@ def make_plan(wishes: Wishes) -> Plan:
         max_context=wishes.max_context or config.runtime.max_context,
         drafts=config.runtime.drafts,
     )
-    # A download that was begun has less than its whole size.
-    rows = (
-        dataclasses.replace(row, size=MODELS[row.name].size) if row.name in MODELS else row for row in store.listing()
-    )
-    workers = place(resident, vision, adapters, {row.name: row for row in rows})
+    # A manifest model counts whole, even while its download is not.
+    sizes = {row.name: MODELS.get(row.name, row).size for row in store.listing()}
+    workers = place(resident, vision, adapters, sizes)
     return Plan(config, text, source, text_model, vision_model, options, workers)
 
 

@@ -46,11 +46,9 @@ class WebGpu:
                 f"{self.adapter.name} is a software adapter: the model runs on the CPU, and slowly. "
                 f"If this machine has a GPU, install its driver; if not, {INSTALL_ADVICE}, which is far quicker."
             )
-        spec, file = self._spec, GgufFile.open(stored.path)
+        file = GgufFile.open(stored.path)
         log.debug("header read")
-        alone = spec.placement.share == 1 and not (spec.placement.spare_bytes or spec.taken_bytes)
-        options = spec.options if alone else self._share(file)
-        return LocalModel.load(file, stored.profile, options, on_progress, stored.mmproj)
+        return LocalModel.load(file, stored.profile, self._share(file), on_progress, stored.mmproj)
 
     def _share(self, header: GgufFile) -> EngineOptions:
         """The cache grows and never shrinks, so each worker's limit is fixed before it loads."""
