@@ -46,9 +46,11 @@ class Child:
     @classmethod
     async def start(cls, name: str) -> Self:
         """A fresh interpreter, never a fork: GPU drivers do not survive one. It waits for its spec."""
-        command = sys.executable, "-P", "-m", MODULES[name]  # -P keeps the working folder off its path
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "limit": 2**24}
-        return cls(name, await asyncio.create_subprocess_exec(*command, **pipes, **OWN_GROUP))
+        flags = "-P", "-m", MODULES[name]  # -P keeps the working folder off its path
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, *flags, stdin=subprocess.PIPE, stdout=subprocess.PIPE, limit=2**24, **OWN_GROUP
+        )
+        return cls(name, process)
 
     def send(self, message: msgspec.Struct) -> None:
         if not self._orders.is_closing():
