@@ -73,10 +73,6 @@ class HttpResponse:
         except FAILURES as error:
             raise _failure(self._response.url, error) from None
 
-    async def wait_for_end(self) -> None:
-        while await self.read():
-            pass
-
 
 class Connections:
     def __init__(self, url: URL, proxy: URL | None) -> None:

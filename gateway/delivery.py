@@ -133,7 +133,7 @@ class Delivery:
             relay = self._verbatim and not isinstance(end, Failed)
             data = _relayed(self._writer.relay, batch) if relay else self._writer.write(batch)
             if data is None:
-                end, data = MALFORMED, self._writer.write(batch := [MALFORMED])
+                batch, end, data = [MALFORMED], MALFORMED, self._writer.write([MALFORMED])
             if isinstance(end, ENDINGS):
                 break
             if data:

@@ -22,7 +22,7 @@ from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_contin
 from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.protocols.codec import Codec, Decoded
 from minicpm_runtime.gateway.protocols.messages import MESSAGES
-from minicpm_runtime.gateway.protocols.parsing import parse
+from minicpm_runtime.gateway.protocols.parsing import check_utf8, parse
 from minicpm_runtime.gateway.protocols.registry import CODECS
 from minicpm_runtime.gateway.protocols.reply import collect
 from minicpm_runtime.gateway.protocols.responses import RESPONSES
@@ -60,7 +60,6 @@ class Shared(Struct):
 class Endpoints:
     def __init__(self, config: Config, shared: Shared) -> None:
         self._shared = shared
-        self._body = shared.bodies.read
         self._targets, self._clients = build_targets(config, shared.workers.targets, shared.metrics)
         redactor = build_redactor(config, shared.key)
         self._router = Router(config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, redactor)
@@ -105,6 +104,11 @@ class Endpoints:
             if client:
                 await client.close()
 
+    async def _body(self, http: web.BaseRequest) -> bytes:
+        body = await self._shared.bodies.read(http)
+        check_utf8(body)
+        return body
+
     def _admit(self, http: web.BaseRequest, codec: Codec, decoded: Decoded) -> Decoded:
         current_caller.set(Caller(codec, decoded, http.headers, self._shared.key))
         return decoded
@@ -140,7 +144,7 @@ class Endpoints:
         return await Delivery(http, RESPONSES, writer, answer, keep).run()
 
     async def _forward(self, client: UpstreamClient, http: web.BaseRequest) -> web.StreamResponse:
-        return await fallback_proxy.forward(http, await self._body(http), client, self._shared.key)
+        return await fallback_proxy.forward(http, await self._shared.bodies.read(http), client, self._shared.key)
 
     async def _count_tokens(self, codec: Codec, http: web.BaseRequest) -> web.Response:
         request = self._whole_request(http, codec, await self._body(http)).request

@@ -131,11 +131,10 @@ class Upstream:
         if verdict and verdict.request is not request:
             raise PolicyError("The policy cleared another request than this one.")
         codec, caller, dropped = self.client.codec, current_caller.get(), list[str]()
-        if replayed := caller is not None and caller.codec is codec and caller.decoded.request is request:
-            assert caller
-            body = codec.replay_request(caller.decoded, dropped)
+        if caller and caller.codec is codec and caller.decoded.request is request:
+            body, replayed = codec.replay_request(caller.decoded, dropped), True
         else:
-            body = codec.encode_request(request, self.client.settings.trusted, dropped)
+            body, replayed = codec.encode_request(request, self.client.settings.trusted, dropped), False
         body["model"] = self.settings.id
         url = self.client.url
         if endpoint:
@@ -179,11 +178,7 @@ class Upstream:
             breaker.succeeded()
         return client.presentable(result, outgoing.headers)
 
-    async def _attempt(
-        self,
-        outgoing: Outgoing,
-        read: Callable[[HttpResponse], Awaitable[T | Failed]],
-    ) -> T | Failed:
+    async def _attempt(self, outgoing: Outgoing, read: Callable[[HttpResponse], Awaitable[T | Failed]]) -> T | Failed:
         response = result = None
         try:
             response = await self.client.send(
@@ -234,5 +229,5 @@ class Upstream:
             # The last frame often arrives just ahead of the body's end, without which the connection is not reused.
             with suppress(MiniCPMError, TimeoutError):
                 async with asyncio.timeout(LINGER_SECONDS):
-                    await response.wait_for_end()
+                    await read_body(response)
         return batch

@@ -1,4 +1,4 @@
-"""CPU time a request, idle memory and start-up of three gateways in front of one mock upstream, all on loopback."""
+"""CPU time a request, idle memory and start-up of gateways in front of one mock upstream, all on loopback."""
 
 import argparse
 import asyncio
@@ -86,6 +86,7 @@ def commands(folder, upstream, peers):
     return {
         "ours": [Path(sys.executable).with_name("minicpm-runtime"), "start", "--config", routes, "--port"],
         "Switchyard": [peers / "bin/python", "-c", SWITCHYARD, routes],
+        "bare": [sys.executable, Path(__file__).with_name("bare_proxy.py"), upstream],
         "LiteLLM": [peers / "bin/litellm", "--config", models, "--host", "127.0.0.1", "--port"],
     }
 
@@ -128,7 +129,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="a virtual environment that holds both peers")
     parser.add_argument("--only", default="", help="run the workloads whose names hold this text")
-    parser.add_argument("--servers", default="ours,Switchyard,LiteLLM")
+    parser.add_argument("--servers", default="ours,Switchyard,LiteLLM,bare")
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

@@ -22,12 +22,22 @@ NonNegative = Annotated[float, Meta(ge=0)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 
 Fields = dict[str, Raw]
+NULL = Raw(b"null")
 FIELDS = msgspec.json.Decoder(Fields)
 LOCATION = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
 MISSING = re.compile(r"missing required field `(.*?)`")
 HALF_A_CHARACTER = re.compile(rb"\\(?<!\\\\)u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 
 T = TypeVar("T")
+
+
+def check_utf8(body: bytes) -> None:
+    """A decoder checks only the fields that it reads, and the others may be passed on."""
+    try:
+        if not body.isascii():
+            body.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(f"The body is not valid JSON in UTF-8: {error}") from None
 
 
 def parse(decoder: msgspec.json.Decoder[T], body: bytes) -> T:
@@ -73,6 +83,3 @@ def unread_fields(fields: Fields, known: frozenset[str]) -> list[str]:
 
 def present(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-NULL = Raw(b"null")

@@ -150,6 +150,13 @@ async def test_compressed_bodies_are_read_up_to_the_limit(gateway, local, encodi
     assert await send(body[:100]) == 400
 
 
+@pytest.mark.parametrize("protocol", FORMATS)
+async def test_bytes_that_are_not_utf8_are_refused_in_an_unknown_field_too(gateway, upstream, protocol):
+    body = json.dumps(greeting(protocol, protocol, note="café"), ensure_ascii=False).encode("latin-1")
+    reply = await gateway.send("POST", ENDPOINTS[protocol], data=body)
+    assert reply.status == 400 and "UTF-8" in reply.text and not upstream.received
+
+
 async def test_a_refused_body_is_not_decompressed(gateway):
     """Bytes that are no gzip would end the connection, had anything tried to unpack them."""
     reader, writer = await asyncio.open_connection("127.0.0.1", int(gateway.url.rpartition(":")[2]))
