@@ -1,22 +1,23 @@
 """The work that benchmarks/drafts.py measures: prompts made from Python's own library, and a model's greedy replies."""
 
-import asyncio
 import colorsys
 import fnmatch
 import heapq
 import http
 import inspect
 import json
-import shutil
 import statistics
-import sys
 import textwrap
+from itertools import islice, takewhile
 
-from minicpm_runtime.runtime.bench.run import new_session
-from minicpm_runtime.runtime.bench.servers import llama_server
+import torch
+
+from minicpm_runtime.worker.chat.chat_format import ChatFormat
+from minicpm_runtime.worker.files.gguf_file import GgufFile
+from support.replies import request
+from support.standins import reference_model
 
 REPLY_TOKENS = 320
-SLOT_TOKENS = 1280
 
 
 def edit(function, change):
@@ -50,23 +51,15 @@ TASKS = {
 }
 
 
-async def record(model):
-    """For each kind of work, the tokens of its prompts and replies. llama-server is quick enough without a GPU."""
-    program = shutil.which("llama-server") or sys.exit("Recording needs llama-server on PATH.")
-    slots = sum(map(len, TASKS.values()))
-    async with new_session() as session, llama_server(session, program, model, slots, SLOT_TOKENS) as server:
-
-        async def post(path, **body):
-            headers = {"Authorization": f"Bearer {server.key}"}
-            async with session.post(server.url + path, json=body, headers=headers, raise_for_status=True) as reply:
-                return await reply.json()
-
-        async def answer(task):
-            text = (await post("/apply-template", messages=[{"role": "user", "content": task}]))["prompt"]
-            prompt = (await post("/tokenize", content=text))["tokens"]
-            greedy = {"temperature": 0, "n_predict": REPLY_TOKENS, "return_tokens": True}
-            reply = await post("/completion", prompt=prompt, **greedy)
-            return {"prompt": prompt, "reply": reply["tokens"], "text": reply["content"]}
-
-        kinds = {kind: asyncio.gather(*map(answer, tasks)) for kind, tasks in TASKS.items()}
-        return {kind: await replies for kind, replies in kinds.items()}
+def record(path):
+    """For each kind of work, the tokens of its prompts and replies. transformers is the quickest way without a GPU."""
+    chat = ChatFormat(GgufFile.open(path).metadata, None)
+    prompts = [list(chat.prompt(request(task)).tokens) for tasks in TASKS.values() for task in tasks]
+    longest, stops = max(map(len, prompts)), sorted(chat.stop_ids)
+    padded = torch.tensor([[-1] * (longest - len(prompt)) + prompt for prompt in prompts])
+    written = reference_model(path, dtype=torch.bfloat16).generate(
+        padded.clamp(min=0), attention_mask=padded >= 0, max_new_tokens=REPLY_TOKENS, eos_token_id=stops
+    )
+    replies = (list(takewhile(lambda token: token not in stops, row)) for row in written[:, longest:].tolist())
+    pairs = ({"prompt": prompt, "reply": reply} for prompt, reply in zip(prompts, replies, strict=True))
+    return {kind: list(islice(pairs, len(tasks))) for kind, tasks in TASKS.items()}

@@ -1,6 +1,6 @@
 """How often drafts are right, on real weights; and apart from that, what they cost and gain on this adapter.
 
-    python benchmarks/drafts.py record REAL.gguf REPLIES.json    # greedy replies, by llama-server
+    python benchmarks/drafts.py record REAL.gguf REPLIES.json    # greedy replies, by transformers
     python benchmarks/drafts.py acceptance REPLIES.json
     python benchmarks/drafts.py speed ANY.gguf REPLIES.json [--contexts 0 8192]
 
@@ -9,7 +9,6 @@ work of its full size, and guesses hold or fail as they would have for the recor
 """
 
 import argparse
-import asyncio
 import json
 import random
 import statistics
@@ -121,7 +120,7 @@ def main():
     if options.command == "record":
         from draft_tasks import record
 
-        options.replies.write_text(json.dumps(asyncio.run(record(options.model))))
+        options.replies.write_text(json.dumps(record(options.model)))
     elif options.command == "acceptance":
         acceptance(json.loads(options.replies.read_text()))
     else:
