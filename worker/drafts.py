@@ -13,7 +13,7 @@ LEAST_TABLE_BITS = 15
 MOST_FOLLOWED = 64  # a longer run of unseen tokens is indexed as a prompt is
 
 # How often the next guess is right, by the bit length of the match so far. Each reply then learns its own.
-FIRST_HIT_RATES = (0.0, 0.0, 0.35, 0.6, 0.8, 0.9, 0.95)
+FIRST_HIT_RATES = (0.0, 0.0, 0.45, 0.7, 0.85, 0.92, 0.97)
 LONGEST_MATCH = 1 << len(FIRST_HIT_RATES) - 2
 LEARNING_RATE = 1 / 16
 LEAST_CHANCE = 0.05
