@@ -66,7 +66,7 @@ _MASKED = re.compile(rb"""\x02++(?![^\n\r])|(["'\x01])\x02++\1""")
 _OPENING = re.compile(rb"""(?:[bur]|@)?(\\*)("{3}|'{3}|["'`\x01])""")
 _SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|bot|apikey) +")
 _COOKIES = re.compile(rb"(?i)cookie\W{0,3}:")
-_COOKIE_LIST = re.compile(rb"""[\w.-]{1,64}=[^\0- "'\\;{$]++(?:; ?[\w.-]++=[^\0- "'\\;]*+)*+""")
+_COOKIE_LIST = re.compile(rb"""[\w.-]{1,64}=[^\0- "'\\;{$]++(?:; ?[\w.-]++=[^\0- "'\\;]*+)*""")
 _WRAPPER = re.compile(rb"""(?:new )?(?:String::from|String|SecretStr|Secret|Some|str|bytes|\[\]byte)\((?=\\*["'])""")
 _BLOCK = re.compile(
     rb"""[|>][-+]?\r?\n +|(?:!!\w+|&[a-z][\w-]*) (?=\S{6})|(?:\[\s*|\(?\r?\n +)(?=["'][^\0\n"']+["'](?!:))"""
@@ -74,8 +74,8 @@ _BLOCK = re.compile(
 _APP_PASSWORD = re.compile(rb"[a-z]{4}(?: [a-z]{4}){3}(?![\w ])")  # as mail providers issue them
 # An unquoted value ends at a space, at a quote that closes something, at the next parameter, or where CJK text resumes.
 _BARE = re.compile(
-    rb"""(?:(?!\\*["'`](?:[\s,;:)\]}\x01]|\\+[nr]|$)|[&;,][A-Za-z_][\w ]{1,30}=|</)[^\0- \xe3-\xe9\xef])++"""
-    rb"""|[\xe4-\xe9](?:(?!\xe3\x80|\xef\xbc)[^\0- ])++"""
+    rb"""(?:\w++|(?!\\*["'`](?:[\s,;:)\]}\x01]|\\+[nr]|$)|[&;,][A-Za-z_][\w ]{1,30}=|</)[^\0- \xe3-\xe9\xef])+"""
+    rb"""|[\xe4-\xe9](?:(?!\xe3\x80|\xef\xbc)[^\0- ])+"""
 )
 _ESCAPED_LINE_END = re.compile(rb"\\[nr]")
 _QUOTED_BEFORE = re.compile(rb"""(?:["']|\\[nr])[^\n]*\Z""")

@@ -10,7 +10,7 @@ from minicpm_runtime.gateway.redaction.values import is_path, is_reference
 REACH = 400  # bytes on either side of a landmark
 
 _QUOTED = r"""(?P<quote>["'])(?P<quoted>[^\0\n]{3,200}?)(?P=quote)"""
-_ARGUMENT = rf"""(?:{_QUOTED}|(?P<bare>[^\0- "'\\`<|-](?:(?!;\s)[^\0- "'\\`]){{2,}}+))"""
+_ARGUMENT = rf"""(?:{_QUOTED}|(?P<bare>[^\0- "'\\`<|-](?>(?:(?!;\s)[^\0- "'\\`]){{2,}})))"""
 _LAST_WORD = rf" +(?![=:]){_ARGUMENT}(?! [a-z])"  # with more words after it, this is prose
 _OPTIONS = r"(?: +(?:\\\r?\n|[^\s|;&]+)){0,16}? +"
 _SECRET_NAME = r"[\w/.-]{0,80}(?i:password|secret|token|api_?key)[\w/.-]{0,40}"

@@ -37,7 +37,7 @@ _BEGINS_A_LINE = re.compile(r"(?:\A|[\n\x01])(?: *\d+(?:\t|→))?[ \t+-]*[\w.-]*
 _WORD = r"""[^\0- "(){}\[\]=|`]++"""
 _SETTING = re.compile(
     rf"(?i)(?:{_NAME}|secret)(?P<sign>: +| ?= ?)(?:[|>][-+]?\r?\n +)?"
-    rf"""(?P<words>{_WORD}(?: (?!#){_WORD}){{1,23}}+)(?= +#| *(?:[\0\x01\r\n"]|\Z))""".encode()
+    rf"""(?P<words>(?>{_WORD}(?: (?!#){_WORD}){{1,23}}))(?= +#| *(?:[\0\x01\r\n"]|\Z))""".encode()
 )
 # What a docstring or a program puts where a setting has its value.
 _NO_VALUE = re.compile(

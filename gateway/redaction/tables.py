@@ -43,18 +43,18 @@ SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:va
 
 HTML_HEADER = rf"(?i)<th[^<>]*>[^<>]*(?:{_NAMED})\s*</th>"
 
-_HTML_ROW = re.compile(rb"(?i)(?:\s|</?(?:tr|thead|tbody)[^<>]{0,200}>){1,400}+")
+_HTML_ROW = re.compile(rb"(?i)(?:\s|</?(?:tr|thead|tbody)[^<>]{0,200}>){1,400}")
 _HTML_CELL = re.compile(
     rb"(?i)\s*<t[hd][^<>]{0,200}>\s*(?:<\w+>)?(?P<quoted>[^<\0]*+)"
-    rb"(?:<(?!/t[hd]>)[^<\0]*+){0,16}+</t[hd]>(?P<more>(?=\s*<t[hd]))?"
+    rb"(?:<(?!/t[hd]>)[^<\0]*+){0,16}</t[hd]>(?P<more>(?=\s*<t[hd]))?"
 )
 _LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin in a JSON string, or after a colon
 _GUTTER = re.compile(r" *\d+(?:\t|→)".encode())
-_RULE = re.compile(rb"(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,}+\r?\n)*+")
+_RULE = re.compile(rb"(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,4096}\r?\n)?")
 _NEXT_LINE = re.compile(rb"\r?\n")
 _NEXT_TUPLE = re.compile(rb"\s*\)?\s*,?\s*\(")
 _SQL_CELL = re.compile(
-    rb"\s*(?:[EN]?'(?P<quoted>(?:[^'\0]|''){0,4096}+)'|(?P<bare>(?:[^,()\0]|\([^()\0]{0,200}\)){0,400}+))"
+    rb"\s*(?:[EN]?'(?P<quoted>(?>(?:[^'\0]|''){0,4096}))'|(?P<bare>(?:[^,()\0]|\([^()\0]{0,200}\)){0,400}))"
     rb"\s*(?P<more>,)?"
 )
 _WORDS_OF_A_HEADING = re.compile(rb"""[*`]*(?:#|[\w\x80-\xff][\w\x80-\xff ./#'-]{0,40}(?: \([^()]*\))?)[*`]*\s*""")
@@ -67,8 +67,8 @@ OVERLAPPING_TABLES = 4
 
 
 def _cell_pattern(delimiter: str) -> re.Pattern[bytes]:
-    quoted = r'"(?P<quoted>(?:[^"\0]|""){0,4096}+)"'
-    bare = rf"""(?P<bare>(?:(?!{delimiter}|"[}}\]])[^\0\x01\r\n])*+)"""
+    quoted = r'"(?P<quoted>(?>(?:[^"\0]|""){0,4096}))"'
+    bare = rf"""(?P<bare>(?:\w++|(?!{delimiter}|"[}}\]])[^\0\x01\r\n])*)"""
     return re.compile(rf" *(?:{quoted} *?(?={delimiter}|[\0\x01\r\n\"]|\Z)|{bare})(?P<more>{delimiter})?".encode())
 
 

@@ -27,7 +27,7 @@ _START = r"(?:^|[;&|(\n])\s*(?:(?:\w+=\S*|sudo|xargs|npx|uv run|python3? -m)\s+)
 _ARGUMENTS = r"(?:\s[^;&|\n]*)?\s"
 _GIT = r"git\s+(?:-c\s+\S+\s+|--no-pager\s+)*"
 _END = r"(?:[\s;&|)]|$)"
-_NOT_A_WRITE = re.compile(rb"""'[^']*+'?|"(?:[^"\\]|\\.)*+"?|>&\d|>>?\s?/dev/null|[-=]>""")  # never backtracks
+_NOT_A_WRITE = re.compile(rb"""'[^']*+'?|"(?:[^"\\]++|\\.)*"?|>&\d|>>?\s?/dev/null|[-=]>""")  # never backtracks
 _FORMATS = rf"{_START}(?:black|ruff format|cargo fmt){_END}"
 _WRITES = (
     rf">|<<|{_START}(?:tee|cp|mv|rm|mkdir|touch|install|patch|apply_patch"

@@ -1,11 +1,14 @@
 import base64
 import json
+import re
 import string
 import unicodedata
+from pathlib import Path
 
 import pytest
 
 from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.gateway import redaction
 from minicpm_runtime.gateway.config import parse_config
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.memory import Memory
@@ -319,3 +322,9 @@ def test_too_much_to_scan_is_refused(monkeypatch, limit, at_the_limit):
 
 def test_a_value_that_masking_brings_to_light_is_masked_too():
     assert masked("ACME-1corp", new_redactor(patterns=[r"ACME-\d+", r"\bcorp"])) == "<PRIVATE><PRIVATE>"
+
+
+def test_no_group_is_repeated_possessively():
+    """Before Python 3.11.5, `re` gets that wrong, and secrets go unfound. An atomic group does the same."""
+    sources = Path(redaction.__file__).parent.glob("*.py")
+    assert not [path.name for path in sources if re.search(r"\)([*+?]|\{+[\d,]+\}+)\+", path.read_text("utf-8"))]
