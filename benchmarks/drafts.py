@@ -94,16 +94,16 @@ def speed(model, replies, contexts, runs):
     speeds = {}
     for drafts in (False, True):
         with loaded(model, checked_shaders=False, drafts=drafts) as engine:
-            replay = Replay(engine)
-            for context in contexts:
-                replay.speed(next(iter(replies.values()))[:1], context)  # kernels compile, and steps are timed
-                for kind, tasks in replies.items():
-                    speeds.setdefault((kind, context), []).append(replay.speed(tasks, context))
             if drafts:
                 print(f"{engine.adapter.name}: ms for a step of {', '.join(map(str, (1, *STEP_SIZES)))} tokens")
                 for context in contexts:
                     times = [step_milliseconds(engine.runner, context + 128, size, runs) for size in (1, *STEP_SIZES)]
                     print(f"after {context + 128:<8,}" + "".join(f"{each:8.2f}" for each in times))
+            replay = Replay(engine)
+            for context in contexts:
+                replay.speed(next(iter(replies.values()))[:1], context)  # kernels compile, and steps are timed
+                for kind, tasks in replies.items():
+                    speeds.setdefault((kind, context), []).append(replay.speed(tasks, context))
     print(f"\n{'tokens a second':24}{'context':>8}{'plain':>10}{'drafts':>10}")
     for (kind, context), (plain, drafted) in speeds.items():
         print(f"{kind:24}{context:8,}{plain:10,.1f}{drafted:10,.1f}{drafted / plain:8.2f}x")
