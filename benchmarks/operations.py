@@ -54,18 +54,19 @@ class Profiler:
         print(f"{tokens} tokens after {context}: {tokens / wall:,.0f} a second, {host * 1e6:,.0f} us on the host")
         model, choices = self.runner.model, len(step.choices)
         extent = Extent(tokens, len(step.spans), choices, self.runner.describe(step))
+        commands = model.commands(extent)
+        sampled = commands + self.runner.sampler.commands(choices, False)  # whose code the rest evicts from every cache
+        rounds = [(self.microseconds([commands]), self.microseconds([sampled])) for _ in range(3)]
+        whole, with_choice = map(min, zip(*rounds, strict=True))
+        print(f"  {'layers and logits':24}{whole:10,.1f} us")
+        if tokens <= SLOTS:
+            print(f"  {'choosing tokens':24}{with_choice - whole:10,.1f} us")
         for name, products in self.product_groups(step).items():
             taken = self.microseconds([product.commands(tokens) for product in products])
             print(f"  {name:24}{taken:10,.1f} us {self.product_rates(products[0].matrix, tokens, taken)}")
         for name, recurrent in (f"attention in {extent.tiling.splits} splits", False), ("delta", True):
             if layers := [layer for layer in model.layers if layer.recurrent == recurrent]:
                 print(f"  {name:24}{self.microseconds([layer.mixer_commands(extent) for layer in layers]):10,.1f} us")
-        commands = model.commands(extent)
-        whole = self.microseconds([commands])
-        print(f"  {'layers and logits':24}{whole:10,.1f} us")
-        if tokens <= SLOTS:  # after the rest, which evicts its code from every cache
-            sampled = self.microseconds([commands + self.runner.sampler.commands(choices, False)])
-            print(f"  {'choosing tokens':24}{sampled - whole:10,.1f} us", flush=True)
 
     def steady(self, step):
         """The processor time of launching a step, and the time from one to the next."""
