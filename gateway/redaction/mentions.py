@@ -15,8 +15,10 @@ REACH = 80  # bytes between the word and the value
 _LOGIN = r"\b(?:pwd?|the pass|(?-i:PASS)|cred(?:ential)?s|(?:log|sign) ?in (?:with|as|using|is))\b|\blogin:"
 _KEY = r"(?:\b|api|access)(?:key|token|secret|bearer|credential|recovery[ _]code|reset[_-]password)s?\b"
 _MIXED = r"(?:[\w+/-]*(?:[a-z]\d|\d[a-z])){2}"
+# No part may run on past a digit, or each candidate would read to the end of a long line.
 AFTER_PASSWORD = (
-    rf"(?i)(?:(?:{PASSWORD})(?:[^\w\n=:]|:\r?\n|: [^\d\s]* )|{_LOGIN})(?:[^\n=]*[:>]\r?\n)?[^\n\d]*[a-z!@#$%^&*-]\d"
+    rf"(?i)(?:(?:{PASSWORD})(?:[^\w\n=:]|:\r?\n|: [^\d\s]* )|{_LOGIN})"
+    r"(?:[^\n=\d]*[:>]\r?\n)?[^\n\d]*[a-z!@#$%^&*-]\d"
 )
 AFTER_KEY = rf"""(?i){_KEY}(?:\r?\n|[a-z '"`*\[\]():=>/_-]*(?:(?:\d?:|\.\r?\n)\s*[`"']*)?){_MIXED}"""
 _IS_THE = r"(?i)\d\S* (?:is|as|for|into) (?:\w+ ){1,2}"

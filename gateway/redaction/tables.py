@@ -37,8 +37,8 @@ _WORDS = r"""[^\0-\x08\n\r=(){}\[\]<>:]*"""
 _BETWEEN = r"""["'*`]*(?: ?[,;\t|│]|  )"""
 _NOT_LAST = rf"""(?:{_NAMED})(?:{_BETWEEN}{_WORDS}[^\0- ,=(){{}}\[\]<>:]|["'*`]* *[|│])"""
 _LAST = rf"""(?:[,;\t|│]|  )[\w "'*`-]*(?:{_NAMED})["'*`]*"""
-_HEADING = rf"""(?:{_NAMED})["'*`]*(?:, ?["\w]|[;\t]| ?[|│]|  | ?\r?\n)"""
-HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST}) *\r?\n"
+_HEADING = rf"""(?:{_NAMED})["'*`]*(?:, ?["\w]|[;\t]| ?[|│]|  | ?\r*\n)"""
+HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST}) *\r*\n"
 SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
 
 HTML_HEADER = rf"(?i)<th[^<>]*>[^<>]*(?:{_NAMED})\s*</th>"
@@ -51,7 +51,7 @@ _HTML_CELL = re.compile(
 _LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin in a JSON string, or after a colon
 _GUTTER = re.compile(r" *\d+(?:\t|→)".encode())
 _RULE = re.compile(rb"(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,4096}\r?\n)?")
-_NEXT_LINE = re.compile(rb"\r?\n")
+_NEXT_LINE = re.compile(rb"\r*\n")
 _NEXT_TUPLE = re.compile(rb"\s*\)?\s*,?\s*\(")
 _SQL_CELL = re.compile(
     rb"\s*(?:[EN]?'(?P<quoted>(?>(?:[^'\0]|''){0,4096}))'|(?P<bare>(?:[^,()\0]|\([^()\0]{0,200}\)){0,400}))"
@@ -67,8 +67,8 @@ OVERLAPPING_TABLES = 4
 
 
 def _cell_pattern(delimiter: str) -> re.Pattern[bytes]:
-    quoted = r'"(?P<quoted>(?>(?:[^"\0]|""){0,4096}))"'
-    bare = rf"""(?P<bare>(?:\w++|(?!{delimiter}|"[}}\]])[^\0\x01\r\n])*)"""
+    quoted = r'"(?P<quoted>(?>(?:[^"\0]{1,64}+|""){0,512}))"'
+    bare = rf"""(?P<bare>(?:[^{delimiter}"\0\x01\r\n]++|(?!{delimiter}|"[}}\]])[^\0\x01\r\n])*)"""
     return re.compile(rf" *(?:{quoted} *?(?={delimiter}|[\0\x01\r\n\"]|\Z)|{bare})(?P<more>{delimiter})?".encode())
 
 
@@ -147,9 +147,11 @@ def _html_rows(text: bytes, position: int) -> Iterator[Row]:
         position = row[-1].end()
 
 
-def _html(text: bytes, start: int, _: int) -> Table:
+def _html(text: bytes, start: int, _: int) -> Table | None:
     earliest = max(start - LONGEST_HEADER, 0)
-    rows = _html_rows(text, earliest + text[earliest:start].lower().rfind(b"<tr"))
+    if (opening := text[earliest:start].lower().rfind(b"<tr")) < 0:
+        return None
+    rows = _html_rows(text, earliest + opening)
     return [cell["quoted"] for cell in next(rows, ())], rows
 
 

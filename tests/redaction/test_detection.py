@@ -112,6 +112,7 @@ FOUND = [
             'site;notes;Passwort\r\na;"two;\nlines";x\r\nb;;"{}"\r\n',
             '{{"rows":"user\\tpassword\\nkim\\t{}"}}',
             "| user | password |\n|---|---|\n| kim | `{}` |\n",
+            "<tr><th>user</th><th>Password</th></tr>\n<tr><td>kim</td><td><b>{}</b></td></tr>",
             "USER   PASSWORD    ROLE\nkim    {}  admin\n",
             "INSERT INTO users (name, made, password) VALUES ('a', now(), NULL), ('o''k', now(), '{}');",
             "COPY users (id, passwd) FROM stdin;\n1\t{}\n",
