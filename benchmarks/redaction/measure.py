@@ -13,19 +13,19 @@ from minicpm_runtime.conversation import Message, Request, Text, Tool, ToolCall,
 from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.redaction.memory import Memory
 from minicpm_runtime.gateway.redaction.redactor import Redactor
-from minicpm_runtime.gateway.redaction.scanner import Scan, Scanner
+from minicpm_runtime.gateway.redaction.scanner import Scan
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 
 SHOW = "--show" in sys.argv
-ROUNDS = 4
+ROUNDS = 5
 SETTINGS = RedactionSettings()
-SCANNER = Scanner(SETTINGS)
 REDACTOR = Redactor(SETTINGS, key=b"a key for measuring")
+SCANNER = REDACTOR.scanner
 
 
 def findings(text):
     scan = Scan([("", text)], set())
-    scan.look(SCANNER.wanted)
+    scan.look(SCANNER.find)
     return scan.findings().get(0, [])
 
 
@@ -76,9 +76,11 @@ def agent_request(text, number):
     return Request("model", messages, tools)
 
 
-def milliseconds(request):
+def milliseconds(request, afresh=True):
     """Of this process's CPU, to mask and then to check the outgoing bytes."""
-    REDACTOR.memory = Memory()
+    if afresh:
+        REDACTOR.memory = Memory()
+        SCANNER.judged.clear()
     started = time.process_time()
     redacted = REDACTOR.redact(request)
     masking = time.process_time() - started
@@ -89,19 +91,20 @@ def milliseconds(request):
 
 
 def cost():
-    """Every request is new to the process. Other work on the machine only ever adds, so the best round counts."""
+    """Other work on the machine only ever adds, so the best round counts. No round repeats another's text."""
     seeds = count()
+    print(f"{'ms':42} {'100 KB':>8} {'again':>8} {'1 MB':>8}")
     for name, text_of in WORKLOADS.items():
-        best = [
-            min(median_milliseconds(text_of, size, islice(seeds, requests)) for _ in range(ROUNDS))
-            for size, requests in ((100_000, 11), (1_000_000, 1))
-        ]
-        print(f"{name:42} 100 KB {best[0]:6.1f} ms   1 MB {best[1]:6.0f} ms")
+        small = [medians(text_of, 100_000, islice(seeds, 9)) for _ in range(ROUNDS)]
+        large = [medians(text_of, 1_000_000, islice(seeds, 1)) for _ in range(ROUNDS)]
+        print(f"{name:42} {min(small)[0]:8.1f} {min(again for _, again in small):8.1f} {min(large)[0]:8.0f}")
 
 
-def median_milliseconds(text_of, size, seeds):
+def medians(text_of, size, seeds):
+    """For requests that are new, and for the same again, as the history of a next turn is."""
     requests = [agent_request(text_of(size, seed), seed) for seed in seeds]
-    return statistics.median(map(milliseconds, requests))
+    times = [(milliseconds(request), milliseconds(request, afresh=False)) for request in requests]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
 if __name__ == "__main__":

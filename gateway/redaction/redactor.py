@@ -37,7 +37,7 @@ class Redactor:
     ) -> None:
         """`known` are secrets that need no detecting: the gateway's own keys."""
         self.memory = memory or PROCESS_MEMORY
-        self._scanner = Scanner(settings)
+        self.scanner = Scanner(settings)
         self._key = key or stored_key()
         self._own = Values({secret.encode(): "token" for secret in known if len(secret) >= SHORTEST_INSIDE_WORDS})
 
@@ -48,13 +48,13 @@ class Redactor:
 
     def scan(self, fields: list[Field], known: list[Values]) -> tuple[Scan, list[Values]]:
         """Also gives the values known by now: these, which memory may since have let go, and any that are new."""
-        scan = Scan(fields, self._scanner.allowed)
-        scan.look(self._scanner.wanted)
+        scan = Scan(fields, self.scanner.allowed)
+        scan.look(self.scanner.find)
         # An address gives itself away wherever it stands, and a list of them would crowd out the rest.
         found = [found for found in scan.found_values() if found[1] != "email"]
         if found or not known:
             known = list(dict.fromkeys([self._own, *known, *self.memory.learn(found)]))
-        scan.look(lambda _: known)
+        scan.look(lambda block: block.find(known))
         return scan, known
 
     def placeholder(self, value: bytes, kind: Kind) -> str:

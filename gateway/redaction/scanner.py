@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from hashlib import sha256
 from itertools import accumulate
 
 import re2
@@ -22,7 +23,6 @@ from minicpm_runtime.gateway.redaction.findings import (
     BLANK,
     FIELD_QUOTE,
     Detector,
-    Finder,
     Finding,
     Kind,
     limit_values,
@@ -34,6 +34,8 @@ from minicpm_runtime.gateway.redaction.spelling import Reading
 Field = tuple[str, str]  # the name that a string was given to, or "", and the string
 
 BLOCK_BYTES = 2048
+REMEMBERED_BLOCKS = 8192
+REMEMBERED_FINDINGS = 16  # in each
 SEPARATOR = b"\n\0\n"
 _RANK = {kind: rank for rank, kind in enumerate(LABELS)}
 _MASK_LABELS = BytesAhoCorasick({f"{label}_".encode() for label in LABELS.values()}, MatchKind.LeftmostFirst)
@@ -71,9 +73,18 @@ class Scanner:
             Sieve(*credentials.DETECTORS, *layouts.DETECTORS),
             Sieve(*personal.DETECTORS, *phones.detectors(settings.phone_regions)),
         )
+        self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
 
-    def wanted(self, text: bytes) -> list[Detector]:
-        return [detector for sieve in self._sieves for detector in sieve.wanted(text)] + self._operators
+    def find(self, block: Reading) -> list[Finding]:
+        digest = sha256(block.source).digest()
+        if (found := self.judged.get(digest)) is None:
+            wanted = [detector for sieve in self._sieves for detector in sieve.wanted(block.plain)]
+            found = block.find([*wanted, *self._operators])
+            if len(self.judged) >= REMEMBERED_BLOCKS:
+                self.judged.clear()
+            if len(found) <= REMEMBERED_FINDINGS:
+                self.judged[digest] = found
+        return found
 
 
 class Scan:
@@ -95,9 +106,9 @@ class Scan:
             self._blocks.append((starts[first], Reading(_without_masks(SEPARATOR.join(parts[first:last])))))
             first = last
 
-    def look(self, finders_for: Callable[[bytes], Sequence[Finder]]) -> None:
+    def look(self, find: Callable[[Reading], list[Finding]]) -> None:
         for offset, reading in self._blocks:
-            for start, end, kind in reading.find(finders_for(reading.plain)):
+            for start, end, kind in find(reading):
                 if reading.source[start:end].strip(BLANK + FIELD_QUOTE):
                     self._add(offset + start, offset + end, kind)
             limit_values(len(self._found))

@@ -253,6 +253,13 @@ def test_ungrouped_digits_are_a_phone_number_only_in_the_regions_named():
     assert masked("2025550143 13800138000", new_redactor(phone_regions=["us"])) == "<PHONE> 13800138000"
 
 
+def test_text_that_was_scanned_before_is_still_searched_for_values_learnt_since():
+    redactor, history = new_redactor(), f"login({WORD}) {KIM}"
+    assert masked(history, redactor) == f"login({WORD}) <EMAIL>"
+    masked(f"password={WORD}", redactor)
+    assert masked(history, redactor) == "login(<SECRET>) <EMAIL>"
+
+
 def test_the_gateways_own_keys_need_no_detector():
     assert masked("it is plain-old-words", new_redactor(known=["plain-old-words"])) == "it is <SECRET>"
 

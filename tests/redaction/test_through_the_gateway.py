@@ -165,14 +165,14 @@ async def test_a_damaged_placeholder_fails_the_reply():
 
 @pytest.mark.parametrize("protocol", FORMATS)
 async def test_what_cannot_be_scanned_is_not_sent(protocol, monkeypatch):
-    def break_down(self, text):
-        raise RuntimeError(text.decode())
+    def break_down(self, block):
+        raise RuntimeError(block.source.decode())
 
     async with redacting(protocol) as (callers, upstream):
         unknown = greeting(protocol, REDACTED, [{"role": "user", "content": "hi"}] if protocol == RESPONSES else [])
         (unknown.get("input") or unknown["messages"][0]["content"]).append({"type": "future_block", "data": KIM})
         replies = [await callers.post(protocol, body) for body in (unknown, body_of(protocol, REDACTED, image=True))]
-        monkeypatch.setattr(scanner.Scanner, "wanted", break_down)
+        monkeypatch.setattr(scanner.Scanner, "find", break_down)
         replies.append(await callers.post(protocol, greeting(protocol, REDACTED, KIM)))
     assert all(400 <= reply.status < 500 and KIM not in reply.text for reply in replies)
     assert upstream.received == []
@@ -247,9 +247,9 @@ async def test_a_pattern_of_digits_spares_settings_and_bounds():
 async def test_a_long_scan_leaves_the_event_loop_free(monkeypatch):
     threads = set()
 
-    def look(scan, finders_for, honest=scanner.Scan.look):
+    def look(scan, find, honest=scanner.Scan.look):
         threads.add(threading.current_thread())
-        honest(scan, finders_for)
+        honest(scan, find)
 
     monkeypatch.setattr(scanner.Scan, "look", look)
     async with redacting(CHAT) as (callers, upstream):
