@@ -1,5 +1,6 @@
 """The neutral request that every protocol decodes to and every target answers."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -105,3 +106,12 @@ class Request(Struct):
     effort: str | None = None  # how hard to think, in the caller's word: "low", "high", ...
     stream: bool = False  # whether anyone reads the reply before it is whole
     transient: bool = False  # the gateway's own, which must evict no conversation from a local model's cache
+
+
+def media_in(request: Request) -> Iterator[Media]:
+    for message in request.messages:
+        for part in message.parts:
+            if type(part) is Media:
+                yield part
+            elif type(part) is ToolResult:
+                yield from (inner for inner in part.parts if type(inner) is Media)

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from minicpm_runtime.conversation import Request
+from minicpm_runtime.conversation import Request, media_in
 from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.gateway.config_tables import TargetName
-from minicpm_runtime.gateway.routing.history import media_in
 from minicpm_runtime.gateway.routing.strategy import Decision, Route, Strategy
 
 

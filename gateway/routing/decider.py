@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
-from minicpm_runtime.conversation import Request
+from minicpm_runtime.conversation import Request, media_in
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Event, Failed
 from minicpm_runtime.gateway.config import Config
 from minicpm_runtime.gateway.config_tables import TargetSettings
 from minicpm_runtime.gateway.metrics import Metrics
-from minicpm_runtime.gateway.routing.history import media_in, with_system_prompt
+from minicpm_runtime.gateway.routing.history import with_system_prompt
 from minicpm_runtime.gateway.routing.session import Session
 from minicpm_runtime.gateway.routing.strategy import Call, Decision, Reply, Route, Steps, Strategy, Surroundings, Turn
 

@@ -10,15 +10,6 @@ from minicpm_runtime.conversation import Media, Message, Request, Text, ToolResu
 P = TypeVar("P")
 
 
-def media_in(request: Request) -> Iterator[Media]:
-    for message in request.messages:
-        for part in message.parts:
-            if type(part) is Media:
-                yield part
-            elif type(part) is ToolResult:
-                yield from (inner for inner in part.parts if type(inner) is Media)
-
-
 def with_messages(request: Request, messages: list[Message]) -> Request:
     return replace(request, messages=messages)
 

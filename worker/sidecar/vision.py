@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from minicpm_runtime.conversation import Media, Request
+from minicpm_runtime.conversation import Media, Request, media_in
 from minicpm_runtime.errors import ContextOverflowError, OverloadedError
 from minicpm_runtime.events import Failed
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
@@ -23,7 +23,7 @@ from minicpm_runtime.worker.sidecar.server import LlamaServer
 from minicpm_runtime.worker.sidecar.spelling import REST_OF_PICTURE, PictureJob, Speller
 from minicpm_runtime.worker.vision.attachments import Attachment, blame, digest_of, name_of, survey
 from minicpm_runtime.worker.vision.layout import VIEW_SIDE, Layout
-from minicpm_runtime.worker.vision.placeholders import IMAGE_PAD, Placeholders, find_run, media_in
+from minicpm_runtime.worker.vision.placeholders import IMAGE_PAD, Placeholders, find_run
 
 REMEMBERED_ATTACHMENTS = 32
 MAX_PREPARING = 64

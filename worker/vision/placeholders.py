@@ -19,14 +19,6 @@ IMAGE_PAD, VIDEO_PAD = "<|image_pad|>", "<|video_pad|>"
 MARKERS = (IMAGE_PAD, VIDEO_PAD, "<image>", "</image>", "<slice>", "</slice>", "<image_id>", "</image_id>")
 
 
-def media_in(request: Request) -> Iterator[Media]:
-    for message in request.messages:
-        for part in message.parts:
-            for inner in part.parts if isinstance(part, ToolResult) else [part]:
-                if isinstance(inner, Media):
-                    yield inner
-
-
 class Placeholders:
     def __init__(self, chat: ChatFormat) -> None:
         self._ids = chat.tokenizer.controls

@@ -6,12 +6,12 @@ This only chooses. The policy is enforced again, and finally, by the gate that e
 from collections.abc import Hashable
 from functools import cached_property
 
-from minicpm_runtime.conversation import Request
+from minicpm_runtime.conversation import Request, media_in
 from minicpm_runtime.errors import ContextOverflowError, MiniCPMError
 from minicpm_runtime.events import Failed
 from minicpm_runtime.gateway.policy.verdict import PolicyError
 from minicpm_runtime.gateway.protocols.failures import OVERFLOW
-from minicpm_runtime.gateway.routing.history import media_in, text_of
+from minicpm_runtime.gateway.routing.history import text_of
 from minicpm_runtime.gateway.routing.local_first.classifier import Classifier
 from minicpm_runtime.gateway.routing.local_first.compression import Compressed, Compression, Job
 from minicpm_runtime.gateway.routing.local_first.masking import learn_secrets, masked

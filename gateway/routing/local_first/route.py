@@ -5,10 +5,9 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
-from minicpm_runtime.conversation import Request
+from minicpm_runtime.conversation import Request, media_in
 from minicpm_runtime.gateway.config_tables import Count, Fraction, Mistakes, Positive, TargetName
 from minicpm_runtime.gateway.policy.verdict import Policy
-from minicpm_runtime.gateway.routing.history import media_in
 from minicpm_runtime.gateway.routing.strategy import Route, Strategy
 
 CONTROL_BUDGET = 4096
