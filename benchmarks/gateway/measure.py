@@ -21,7 +21,7 @@ from workloads import LAST_WORD, workloads
 
 CONNECTIONS = 32
 KEY = "sk-benchmark-0123456789abcdef"
-MODELS = ("joined", "framed", "paced")
+MODELS = ("joined", "framed", "padded", "paced")
 HEADERS = {"authorization": f"Bearer {KEY}", "content-type": "application/json", "anthropic-version": "2023-06-01"}
 SWITCHYARD = (
     "import sys, time, switchyard_rust.server as s; held = s.Server(sys.argv[1], int(sys.argv[2])); time.sleep(1e6)"

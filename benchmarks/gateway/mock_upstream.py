@@ -1,12 +1,14 @@
 """A Chat upstream with canned answers: `mock_upstream.py PORT`.
 
 A stream comes in one write, as one HTTP chunk under /joined and as one for each frame under /framed.
+Under /padded each frame also ends in random letters, as OpenAI's do.
 Under /paced it comes a frame at a time, as from a model.
 """
 
 import asyncio
 import json
 import re
+import secrets
 import sys
 
 import uvloop
@@ -30,6 +32,10 @@ def frames(count):
     return [f"data: {text}\n\n".encode() for text in (*texts, "[DONE]")]
 
 
+def padded(frame):
+    return frame.replace(b"}\n\n", b',"obfuscation":"%b"}\n\n' % secrets.token_hex(4).encode())
+
+
 def http_chunks(pieces):
     return [b"%x\r\n%b\r\n" % (len(piece), piece) for piece in (*pieces, b"")]
 
@@ -41,8 +47,11 @@ def whole():
 
 
 WHOLE = whole()
-JOINED = STREAM_HEAD + b"".join(http_chunks([b"".join(frames(BURST_CHUNKS))]))
-FRAMED = STREAM_HEAD + b"".join(http_chunks(frames(BURST_CHUNKS)))
+BURSTS = {
+    b"joined": STREAM_HEAD + b"".join(http_chunks([b"".join(frames(BURST_CHUNKS))])),
+    b"framed": STREAM_HEAD + b"".join(http_chunks(frames(BURST_CHUNKS))),
+    b"padded": STREAM_HEAD + b"".join(http_chunks(map(padded, frames(BURST_CHUNKS)))),
+}
 PACED = http_chunks(frames(50))
 
 
@@ -60,7 +69,7 @@ async def serve(reader, writer):
                     await asyncio.sleep(0.002)
                 writer.write(b"".join(PACED[50:]))
             else:
-                writer.write(FRAMED if head.startswith(b"POST /framed") else JOINED)
+                writer.write(BURSTS[head.split(b"/", 2)[1]])
     except (asyncio.IncompleteReadError, ConnectionError, RuntimeError):
         writer.close()
 

@@ -76,6 +76,7 @@ def workloads():
         Workload("Small Messages request", "/v1/messages", hello),
         Workload("Messages, burst of 200 chunks", "/v1/messages", burst),
         Workload("The same, an HTTP chunk each", "/v1/messages", {**burst, "model": "framed"}),
+        Workload("The same, and each padded", "/v1/messages", {**burst, "model": "padded"}),
         Workload("Chat, burst of 200 chunks", "/v1/chat/completions", burst),
         Workload("Responses, burst of 200 chunks", "/v1/responses", asked),
         Workload("Messages, 50 chunks 2 ms apart", "/v1/messages", {**burst, "model": "paced"}),

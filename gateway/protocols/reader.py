@@ -40,6 +40,10 @@ class Reader(ABC):
     @abstractmethod
     def _read_payloads(self, payloads: bytes) -> None: ...
 
+    def _condensed(self, frames: bytes) -> bytes:
+        """Frames that mean the same, and are cheaper to decode."""
+        return frames
+
     def _read_end(self, announced: bool) -> None:
         self.end = CUT_SHORT
 
@@ -50,7 +54,7 @@ class Reader(ABC):
     def feed(self, data: bytes) -> list[Event]:
         """Empty `data` is the end of the stream, which also completes a last frame that lacks its blank line."""
         self._last_read = self._frames.feed(data or b"\n\n").removeprefix(BOM_UTF8)
-        payloads, done = sse.payloads(self._last_read)
+        payloads, done = sse.payloads(self._condensed(self._last_read))
         events = self._read(self._read_payloads, payloads)
         if len(self._frames) > MAX_REPLY_BYTES:
             self.end = TOO_LARGE

@@ -1,5 +1,7 @@
 """A Chat upstream's reply to events."""
 
+import re
+from io import BytesIO
 from typing import Any
 
 import msgspec
@@ -85,6 +87,13 @@ class Call(Struct):
 
 CHUNK = msgspec.json.Decoder(Chunk)
 NO_DETAILS = TokenDetails()
+# Frames of one choice that differ only in their text. No other object, such as a call or logprobs, fits the pattern.
+TEXT_RUN = re.compile(
+    rb"""(?P<head>data:[ ]?\{ [^\n{}]* \[\{ [^\n{}]* "delta":\{"(?:content|reasoning_content|reasoning)":") TEXT
+         (?P<tail>"\} [^\n{]* \n\n)
+         (?: (?P=head) TEXT (?P=tail) )+""".replace(b"TEXT", rb'[^"\\\n]* (?:\\.[^"\\\n]*){0,20}'),
+    re.VERBOSE,
+)
 
 
 class ChatReader(Reader):
@@ -107,6 +116,14 @@ class ChatReader(Reader):
         self._read_chunk(chunk)
         if self.end is None:
             self._complete()
+
+    def _condensed(self, frames: bytes) -> bytes:
+        second = frames.find(b"\n\n") + 2  # a reply's first frame is unlike the rest
+        if not (run := TEXT_RUN.match(frames, second)):
+            return frames
+        text = slice(len(run["head"]), 1 - len(run["tail"]))  # of a frame's line; a blank line has none
+        texts = [line[text] for line in BytesIO(run[0])]
+        return b"".join([frames[:second], run["head"], *texts, run["tail"], frames[run.end() :]])
 
     def _read_payloads(self, payloads: bytes) -> None:
         texts: list[str] = []  # nearly every chunk is text alone, and a run of them is read without a call
