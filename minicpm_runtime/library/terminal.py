@@ -72,7 +72,7 @@ def answer_once(model: str | None, history: list[JsonObject], prompt: str, optio
     for event in turn:
         if event.type == "text":
             print(printable(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
-    print()
+    print(flush=True)
     if limit := turn.result().limit:
         print(f"The reply is not whole: {ENDINGS[limit]}.", file=sys.stderr)
 
