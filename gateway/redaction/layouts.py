@@ -44,7 +44,7 @@ AFTER = {
     ),
     r'\bvariable "': rf'{_SECRET_NAME}" \{{[^{{}}]*?default += {_QUOTED}',  # Terraform
     r'"(?:ParameterKey|Name)": ?"': rf'{_SECRET_NAME}",[^{{}}]*?"(?:Parameter)?Value": ?{_QUOTED}',  # AWS
-    r":5432:": r"[\w*-]+:[\w*-]+:(?P<bare>[^\0- ]{3,})",  # .pgpass
+    r":[56]43\d:": r"[\w*-]+:[\w*-]+:(?P<bare>(?:\\\\|(?!\\n)[^\0- ]){3,})",  # .pgpass
 }
 # A landmark, and what leads up to it from the secret.
 BEFORE = {

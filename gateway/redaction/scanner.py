@@ -27,6 +27,7 @@ from minicpm_runtime.gateway.redaction.findings import (
     Kind,
     limit_values,
 )
+from minicpm_runtime.gateway.redaction.gutters import without_gutters
 from minicpm_runtime.gateway.redaction.placeholders import BARE, LABELS
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from minicpm_runtime.gateway.redaction.spelling import Reading
@@ -63,6 +64,19 @@ class Sieve:
         return [self._detectors[index] for index in {index for found in matched for index in self._woken_by[found]}]
 
 
+class BehindGutters:
+    """Reads the text once more, as the file has it. What looks like a line number may be a table's first column."""
+
+    def __init__(self, *sieves: Sieve) -> None:
+        self._sieves = sieves
+
+    def find(self, text: bytes) -> Iterator[Finding]:
+        if bare := without_gutters(text):
+            for detector in (detector for sieve in self._sieves for detector in sieve.wanted(bare)):
+                if detector not in credentials.DETECTORS:  # their shapes give them away behind any gutter
+                    yield from detector.find(bare)
+
+
 class Scanner:
     def __init__(self, settings: RedactionSettings) -> None:
         self.allowed = {value.strip().encode() for value in settings.allow}
@@ -73,13 +87,14 @@ class Scanner:
             Sieve(*credentials.DETECTORS, *layouts.DETECTORS),
             Sieve(*personal.DETECTORS, *phones.detectors(settings.phone_regions)),
         )
+        self._behind_gutters = BehindGutters(*self._sieves[:2])
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
 
     def find(self, block: Reading) -> list[Finding]:
         digest = sha256(block.source).digest()
         if (found := self.judged.get(digest)) is None:
             wanted = [detector for sieve in self._sieves for detector in sieve.wanted(block.plain)]
-            found = block.find([*wanted, *self._operators])
+            found = list(dict.fromkeys(block.find([*wanted, *self._operators, self._behind_gutters])))
             if len(self.judged) >= REMEMBERED_BLOCKS:
                 self.judged.clear()
             if len(found) <= REMEMBERED_FINDINGS:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from minicpm_runtime.gateway.config_patterns import compile_pattern
 from minicpm_runtime.gateway.redaction import names, personal, phones
 from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, end_of
+from minicpm_runtime.gateway.redaction.gutters import LINE_NUMBER
 from minicpm_runtime.gateway.redaction.values import LONGEST_JUDGED, is_random_key, is_reference
 
 _NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
@@ -40,7 +41,7 @@ _LAST = rf"""(?:[,;\t|│]|  )[\w "'*`-]*(?:{_NAMED})["'*`]*"""
 _HEADING = rf"""(?:{_NAMED})["'*`]*(?:, ?["\w]|[;\t]| ?[|│]|  | ?\r*\n)"""
 HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST}) *\r*\n"
 SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
-
+LONE_HEADER = rf"(?i)(?:{_NAMED}) +\|?\r?\n *\+?-{{3,}}\+?\r?\n"
 HTML_HEADER = rf"(?i)<th[^<>]*>[^<>]*(?:{_NAMED})\s*</th>"
 
 _HTML_ROW = re.compile(rb"(?i)(?:\s|</?(?:tr|thead|tbody)[^<>]{0,200}>){1,400}")
@@ -49,8 +50,8 @@ _HTML_CELL = re.compile(
     rb"(?:<(?!/t[hd]>)[^<\0]*+){0,16}</t[hd]>(?P<more>(?=\s*<t[hd]))?"
 )
 _LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin in a JSON string, or after a colon
-_GUTTER = re.compile(r" *\d+(?:\t|→)".encode())
 _RULE = re.compile(rb"(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,4096}\r?\n)?")
+_LONE_CELL = re.compile(rb" *(?:\| +)?(?P<quoted>[^\0- ]++)(?: +\||(?= *[\0\x01\r\n]| *\Z))(?P<more>\|)?")
 _NEXT_LINE = re.compile(rb"\r*\n")
 _NEXT_TUPLE = re.compile(rb"\s*\)?\s*,?\s*\(")
 _SQL_CELL = re.compile(
@@ -101,13 +102,12 @@ def _cells_under(columns: dict[int, Column], row: Row) -> Iterator[Finding]:
                 yield Finding(start, start + len(value), kind)
 
 
-def _lines(cell: re.Pattern[bytes], text: bytes, position: int, gutter: bool) -> Iterator[Row]:
-    """As far as a line with no delimiter."""
+def _lines(cell: re.Pattern[bytes], text: bytes, position: int, fewest_cells: int = 2) -> Iterator[Row]:
+    """As far as a line with too few cells."""
     while True:
-        start = end_of(_GUTTER, text, position) if gutter else position
-        if (position := end_of(_RULE, text, start)) > start:
-            continue
-        if len(row := _row(cell, text, position)) < 2:
+        while (past_rule := end_of(_RULE, text, position)) > position:
+            position = past_rule
+        if len(row := _row(cell, text, position)) < fewest_cells:
             return
         yield row
         if (position := end_of(_NEXT_LINE, text, row[-1].end())) == row[-1].end():
@@ -123,21 +123,29 @@ def _tuples(text: bytes, position: int) -> Iterator[Row]:
 
 def _delimited(text: bytes, start: int, end: int) -> Table | None:
     earliest = max(start - LONGEST_HEADER, 0)
-    line = end_of(_LINE_START, text, text.rfind(b"\n", earliest, start) + 1 or earliest, start)
-    first = end_of(_GUTTER, text, line)
+    line = text.rfind(b"\n", earliest, start) + 1 or earliest
+    if LINE_NUMBER.match(text, end) and LINE_NUMBER.search(text, line, end):
+        return None  # it is read without them, or they would be masked with its first column
+    first = end_of(_LINE_START, text, line, start)
     header = text[first:end].strip()
     if (delimiter := next((delimiter for delimiter in _CELLS if delimiter in header), None)) is None:
         return None
     headings = [cell["quoted"] or cell["bare"] or b"" for cell in _row(_CELLS[delimiter], text, first)]
     named = [heading for heading in headings if heading.strip()]
     if len(named) > 1 and all(map(_WORDS_OF_A_HEADING.fullmatch, named[1:])) and not _CODE_OR_PROSE.search(header):
-        return headings, _lines(_CELLS[delimiter], text, end, first > line)
+        is_indexed = delimiter == b"  " and len(_row(_CELLS[delimiter], text, end)) == len(headings) + 1  # by pandas
+        return [b""] * is_indexed + headings, _lines(_CELLS[delimiter], text, end)
     return None
+
+
+def _one_column(text: bytes, start: int, end: int) -> Table:
+    """As a database's client prints it, under a rule."""
+    return [text[start:end].partition(b"\n")[0].rstrip(b" |\r")], _lines(_LONE_CELL, text, end, fewest_cells=1)
 
 
 def _statement(text: bytes, start: int, end: int) -> Table:
     is_copy = text.endswith(b"\n", start, end)
-    rows = _lines(_CELLS[b"\t"], text, end, gutter=False) if is_copy else _tuples(text, end)
+    rows = _lines(_CELLS[b"\t"], text, end) if is_copy else _tuples(text, end)
     return text[start + 1 : text.rindex(b")", start, end)].split(b","), rows
 
 
@@ -178,5 +186,6 @@ class Tables(Detector):
 DETECTORS = (
     Tables("assignment", compile_pattern(HEADER), landmarks=(_HEADING,), read=_delimited),
     Tables("assignment", compile_pattern(SQL_HEADER), landmarks=(r"\)\s*(?:values\b|from stdin;)",), read=_statement),
+    Tables("assignment", compile_pattern(LONE_HEADER), landmarks=(r" \|?\r?\n *\+?---",), read=_one_column),
     Tables("assignment", compile_pattern(HTML_HEADER), landmarks=("</th>",), read=_html),
 )

@@ -55,7 +55,7 @@ def is_path(value: bytes) -> bool:
 
 def is_argument(between: bytes) -> bool:
     """The value only follows the name, as a call's next argument, a fallback or a table's next cell."""
-    return b"," in between or b"|" in between or b"??" in between
+    return (b"," in between and b"value" not in between.lower()) or b"|" in between or b"??" in between
 
 
 def qualified_is_secret(value: bytes, may_be_code: bool) -> bool:

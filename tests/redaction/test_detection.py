@@ -204,6 +204,41 @@ def test_every_name_works_in_every_form(form):
         assert masked(named.format(noise(24)), redactor) == named.format("<SECRET>")
 
 
+SHOWN = {
+    "plainly": str,
+    "by cat -n": lambda text: numbered(text, "{:6}\t"),
+    "by an editor": lambda text: numbered(text, "{:05}| "),
+    "by grep": lambda text: numbered(text, "conf/app.txt:{}:"),
+    "in a diff": lambda text: "@@ -0,0 +1 @@\n" + numbered(text, "+"),
+    "in JSON": lambda text: json.dumps({"output": numbered(text, "{}: ")}),
+}
+
+
+def numbered(text, gutter):
+    return "".join(gutter.format(number) + line for number, line in enumerate(text.splitlines(keepends=True), 1))
+
+
+@pytest.mark.parametrize("how", SHOWN)
+def test_a_value_on_another_line_than_its_name_is_masked_behind_any_gutter(how):
+    redactor, show = new_redactor(), SHOWN[how]
+    for form in (
+        "env:\n  - name: DB_PASSWORD\n    value: V\n",
+        '{\n  "name": "DB_PASSWORD",\n  "value": "V"\n}\n',
+        "machine db.test\n  login kim\n  password V\n",
+        'API_KEY = (\n    "V"\n)\n',
+        "INSERT INTO users (id, password) values\n(1, 'V');\n",
+        "id\tpassword\tnote\n1\tV\tfirst\n2\tV\tsecond\n",
+        "user,password\nkim,V\n",
+        "   user  password\n0   kim  V\n",
+        "  password  \n------------\n V\n(1 row)\n",
+        "+----------+\n| password |\n+----------+\n| V |\n+----------+\n",
+        "db.test:6432:app:kim:V\nthe end\n",
+    ):
+        redactor.memory = Memory()
+        text = show(form)
+        assert masked(text.replace("V", WORD), redactor) == text.replace("V", "<SECRET>")
+
+
 @pytest.mark.parametrize("gutter", ["     7\t", "    12→", "+", "-"])
 def test_a_key_is_restored_without_the_gutter_that_it_was_shown_in(gutter):
     redacted = new_redactor().redact(saying("\n".join(gutter + line for line in PEM.split("\n"))))
