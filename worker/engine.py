@@ -14,9 +14,9 @@ from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLost
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.adapters import AdapterChoice, choose_adapter
 from minicpm_runtime.worker.gpu.budget import Budget, make_budget
-from minicpm_runtime.worker.gpu.device import Limits, shared_device
+from minicpm_runtime.worker.gpu.device import Limits, brief, shared_device
 from minicpm_runtime.worker.gpu.llama import AttentionLayer
-from minicpm_runtime.worker.gpu.memory import Memory
+from minicpm_runtime.worker.gpu.memory import Memory, OutOfMemoryError
 from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.self_test import self_test
 from minicpm_runtime.worker.gpu.tuner import Tuner
@@ -64,6 +64,11 @@ class Engine:
         self._pace = Pace(budget.config, runner.workspace.max_tokens, self.adapter.software)
         step_seconds = self._pace.step_seconds if drafts else None
         self._cache = _page_cache(budget, runner)
+        if not self._cache.capacity or (states and not states.capacity):
+            raise OutOfMemoryError(
+                "The GPU has no memory left for the model's cache. "
+                "Close other programs that use it, or choose a smaller model or quantisation."
+            )
         self._scheduler = Scheduler(self._cache, self.context_window, states, step_seconds)
         self._process = os.getpid()
         self._failure: DeviceError | None = None
@@ -140,7 +145,7 @@ class Engine:
                 self._collect()
         except (wgpu.GPUError, DeviceError) as error:
             shared_device.cache_clear()
-            self._failure = DeviceLostError(f"The GPU device was lost. Load the model again. ({_first_line(error)})")
+            self._failure = DeviceLostError(f"The GPU device was lost. Load the model again. ({brief(error)})")
             self._scheduler.fail_all(self._failure)
             raise self._failure from error
 
@@ -184,7 +189,3 @@ def _check_embeddings(job: Job, hidden: int) -> None:
         if not end <= each.position < each.end <= len(job.prompt) or each.rows.shape[1:] != (hidden,):
             raise InvalidRequestError(f"Embeddings must be {hidden} wide, and in order inside the prompt.", "messages")
         end = each.end
-
-
-def _first_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:200]

@@ -66,13 +66,11 @@ class PageCache:
         self._keys: dict[int, bytes] = {}
         self._grow()
 
-    @property
-    def available(self) -> int:
+    def room(self, transient: bool) -> int:
+        """How many more pages such a job could take."""
+        if transient:
+            return max(self.capacity, min(self._remembered, self.limit)) - len(self._holders) - len(self._idle)
         return self.limit - len(self._holders)
-
-    @property
-    def transient_room(self) -> int:
-        return max(self.capacity, min(self._remembered, self.limit)) - len(self._holders) - len(self._idle)
 
     def counts(self) -> tuple[int, int, int]:
         """Free, idle and held pages, which add up to the capacity."""
@@ -81,7 +79,7 @@ class PageCache:
     def take(self, transient: bool = False) -> int | None:
         if not self._free and (self.capacity < self._remembered or len(self._holders) == self.capacity):
             self._grow()
-        while not transient and self._idle and self.transient_room <= self._reserve:
+        while not transient and self._idle and self.room(transient=True) <= self._reserve:
             self._evict(self._idle)
         if not self._free and self._transient_idle:
             self._evict(self._transient_idle)

@@ -132,8 +132,7 @@ class Scheduler:
             sequence.reuse_prefix(self._cache)
             transient = sequence.job.transient
             rivals = [each for each in self._running if each.job.transient or not transient]
-            room = self._cache.transient_room if transient else self._cache.available
-            if sum(each.missing_pages for each in (*rivals, sequence)) <= room:
+            if sum(each.missing_pages for each in (*rivals, sequence)) <= self._cache.room(transient):
                 sequence.slot = self._slots.pop()
                 self._running.append(self._waiting.popleft())
             elif rivals:
@@ -144,7 +143,8 @@ class Scheduler:
 
     def _draft_sizes(self, decoding: list[Sequence]) -> list[int]:
         """Guesses take neither time from a prompt that is being read, nor pages from another sequence."""
-        crowded = self._cache.available < pages_for(SLOTS) * len(decoding)
+        transient = any(sequence.job.transient for sequence in decoding)
+        crowded = self._cache.room(transient) < pages_for(SLOTS) * len(decoding)
         if self._step_seconds and not crowded and all(each.unread <= 1 for each in self._running):
             chances = [sequence.draft_chances() for sequence in decoding]
             if any(chances):

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import pytest
+from msgspec import structs
 
 from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.worker.gpu import quick_types
-from minicpm_runtime.worker.gpu.adapters import pick
+from minicpm_runtime.worker.gpu.adapters import choose_adapter, pick
+from minicpm_runtime.worker.gpu.device import Limits
 
 
 def adapter(name, kind, backend):
@@ -24,6 +28,11 @@ def test_the_best_adapter_is_chosen_among_those_named(wanted, index):
 
 def test_a_mac_uses_metal():
     assert pick([adapter("Apple M4", "IntegratedGPU", backend) for backend in ("Vulkan", "Metal")], None) == 1
+
+
+def test_metal_gets_no_more_threads_than_any_kernel_can_have():
+    found = choose_adapter()
+    assert Limits.of(replace(found, info=structs.replace(found.info, backend="Metal"))).workgroup_threads == 256
 
 
 def test_no_adapter_says_what_to_install():

@@ -21,7 +21,7 @@ from minicpm_runtime.worker.engine import Engine, check_fit
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu import self_test
 from minicpm_runtime.worker.gpu.device import Limits
-from minicpm_runtime.worker.gpu.memory import Memory
+from minicpm_runtime.worker.gpu.memory import Memory, OutOfMemoryError
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
 from minicpm_runtime.worker.job import Job, Steer
 from minicpm_runtime.worker.options import EngineOptions
@@ -182,6 +182,12 @@ def test_a_buffer_limit_that_is_too_small_is_refused_with_both_sizes(tiny):
         pytest.raises(DeviceError, match=r"buffer of [\d,]+ bytes.* allows 65,536"),
         loaded(tiny, limits=Limits(65_536)),
     ):
+        pass
+
+
+def test_a_gpu_that_has_no_memory_left_for_the_cache_fails_the_load(tiny, monkeypatch):
+    monkeypatch.setattr(Memory, "enlarge", Mock(side_effect=OutOfMemoryError("refused")))
+    with pytest.raises(DeviceError, match="no memory left for the model's cache"), loaded(tiny):
         pass
 
 

@@ -329,3 +329,14 @@ def test_a_cache_that_cannot_grow_refuses_what_does_not_fit_and_serves_the_rest(
     assert isinstance(error, DeviceError)
     assert "no memory left" in str(error)
     assert machine.run([2] * 4000).endings == ["max_tokens"]
+
+
+def test_guesses_do_not_cost_a_transient_job_its_last_room():
+    def stop_soon(reply):
+        return Steer(stop=True) if len(reply) == 11 else None
+
+    machine = Machine(pages=40, depth=1, drafts=cheap_drafts)
+    machine.run([50] * 37 * 16)
+    rating = machine.submit([*range(9)] * 4, 100, stop_soon, transient=True).listener
+    machine.finish()
+    assert rating.endings == ["stopped"]

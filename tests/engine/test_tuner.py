@@ -1,10 +1,14 @@
 """The tuner runs its trials on the real device, but a made-up clock says how long they took."""
 
+import time
+
 import pytest
 
+from minicpm_runtime.worker.gpu import device as device_module
 from minicpm_runtime.worker.gpu import tuner as tuner_module
-from minicpm_runtime.worker.gpu.device import Device
+from minicpm_runtime.worker.gpu.device import Device, KernelError
 from minicpm_runtime.worker.gpu.shapes import MatvecShape
+from minicpm_runtime.worker.gpu.source import Source, render
 from minicpm_runtime.worker.gpu.tuner import Tuner
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
 from support.engines import generate, loaded
@@ -15,8 +19,10 @@ PROMPT = list(range(300, 310))
 class TwoWays(SoftwareTuning):
     """The second way needs half the workgroups."""
 
+    teams = (8, 16)
+
     def product(self, tokens, matrix):
-        ways = [MatvecShape("float", 8, 2, teams, 1, 1) for teams in (8, 16)]
+        ways = [MatvecShape("float", 8, 2, teams, 1, 1) for teams in self.teams]
         return self._pick(f"{tokens} x {matrix.description}", ways)
 
 
@@ -66,3 +72,33 @@ def test_a_slow_adapter_is_not_given_long_steps(tiny, timings, monkeypatch):
     picks, _ = tune(tiny)
     assert set(timings) == set(range(1, 9)), "the tokens of each timed step"
     assert any(work.startswith("100 x ") for work in picks), "or the next start would measure again"
+
+
+@pytest.mark.parametrize("ticks", [(0, 0), (5000, 0), (0, 1 << 50)])
+def test_the_hosts_clock_stands_in_for_stamps_that_cannot_be_right(memory, monkeypatch, ticks):
+    monkeypatch.setattr(Device, "_ticks", lambda *_: ticks)
+    kernel = memory.device.kernel("self_test").bind({"result": memory.allocate(4)})
+    started = time.perf_counter()
+    assert 0 < memory.device.seconds([kernel.over(1)]) < time.perf_counter() - started
+
+
+def test_a_candidate_that_does_not_compile_is_passed_over(tiny, timings, monkeypatch):
+    def refusing(name, parameters):
+        return Source("no WGSL", {}) if parameters.get("TEAMS") in (24, 32) else render(name, parameters)
+
+    monkeypatch.setattr(device_module, "render", refusing)
+    monkeypatch.setattr(TwoWays, "teams", (8, 32))
+    assert set(tune(tiny)[0].values()) == {0}
+    monkeypatch.setattr(TwoWays, "teams", (24, 32))
+    with pytest.raises(KernelError, match=r"could not compile the kernel matvec.*Update its driver"):
+        tune(tiny)
+
+
+def test_picks_that_another_worker_saves_meanwhile_are_kept(tiny, timings, monkeypatch):
+    def save_meanwhile(tuner):
+        tuner._memo().parent.mkdir(exist_ok=True)
+        tuner._memo().write_text('{"other work": 1}')
+
+    monkeypatch.setattr(Tuner, "warm_up", save_meanwhile)
+    own = tune(tiny)[0]
+    assert tune(tiny)[0] == own | {"other work": 1}

@@ -1,5 +1,6 @@
 """A WebGPU device and the kernels compiled for it, which need no optional feature."""
 
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +15,12 @@ from minicpm_runtime.worker.gpu.adapters import AdapterChoice
 from minicpm_runtime.worker.gpu.source import render
 
 MAX_WORKGROUPS = 65_535  # on one axis
+# Metal silently skips a dispatch whose threads need more registers than a core has. This many always fit.
+METAL_THREADS = 256
+
+
+class KernelError(DeviceError):
+    """The adapter's compiler refused a kernel."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +34,11 @@ class Limits:
     @classmethod
     def of(cls, adapter: AdapterChoice) -> Self:
         offered = adapter.handle.limits
+        threads = min(offered["max-compute-invocations-per-workgroup"], offered["max-compute-workgroup-size-x"])
         return cls(
             min(offered["max-storage-buffer-binding-size"], offered["max-buffer-size"], 1 << 31) // 256 * 256,
             offered["max-compute-workgroup-storage-size"],
-            min(offered["max-compute-invocations-per-workgroup"], offered["max-compute-workgroup-size-x"]),
+            min(threads, METAL_THREADS) if adapter.info.backend == "Metal" else threads,
         )
 
     def required(self) -> dict[str, int | None]:
@@ -88,7 +96,13 @@ class Device:
         key = (name, *parameters.items())
         with self._compiling.setdefault(key, Lock()):
             if key not in self._kernels:
-                self._kernels[key] = self._compile(name, parameters)
+                try:
+                    self._kernels[key] = self._compile(name, parameters)
+                except wgpu.GPUError as error:
+                    raise KernelError(
+                        f"{self.wgpu.adapter.summary} could not compile the kernel {name} ({brief(error)}). "
+                        "Update its driver, or name another with [runtime] adapter."
+                    ) from error
         return self._kernels[key]
 
     def run(self, commands: Iterable[native.Command]) -> None:
@@ -98,19 +112,29 @@ class Device:
         native.wait(self.wgpu)
 
     def seconds(self, commands: Iterable[native.Command]) -> float:
-        """How long the commands take, by the GPU's own clock."""
+        """How long the commands take: by the GPU's own clock or, where that reads nonsense, by the host's."""
         stamps = self.wgpu.create_query_set(type="timestamp", count=2)
-        ticks = self.wgpu.create_buffer(size=16, usage=wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC)
         encoder = self.wgpu.create_command_encoder()
         compute = encoder.begin_compute_pass(
             timestamp_writes={"query_set": stamps, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
         )
         native.dispatch_all(native.handle(compute), commands)
         compute.end()
+        command_buffer = encoder.finish()
+        submitted = time.perf_counter()
+        self.wgpu.queue.submit([command_buffer])
+        self.wait()  # Metal's stamps may read as zero if they are resolved any sooner
+        waited = time.perf_counter() - submitted
+        start, end = self._ticks(stamps)
+        seconds = (end - start) * native.tick_seconds(self.wgpu)
+        return seconds if 0 < seconds < waited else waited
+
+    def _ticks(self, stamps: wgpu.GPUQuerySet) -> list[int]:
+        ticks = self.wgpu.create_buffer(size=16, usage=wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC)
+        encoder = self.wgpu.create_command_encoder()
         encoder.resolve_query_set(stamps, 0, 2, ticks, 0)
         self.wgpu.queue.submit([encoder.finish()])
-        start, end = memoryview(self.wgpu.queue.read_buffer(ticks)).cast("Q")
-        return (end - start) * native.tick_seconds(self.wgpu)
+        return memoryview(self.wgpu.queue.read_buffer(ticks)).cast("Q").tolist()
 
     def _compile(self, name: str, parameters: dict[str, object]) -> Kernel:
         source = render(name, parameters)
@@ -132,6 +156,10 @@ class Device:
             compute={"module": module, "entry_point": "main"},
         )
         return Kernel(self.wgpu, pipeline, layout, tuple(source.bindings))
+
+
+def brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
 
 
 # Devices are kept, because drivers leak a little with each one. `cache_clear` forgets them after a loss.

@@ -40,7 +40,7 @@ def record(
     device: wgpu.GPUDevice, commands: Iterable[Command], copy: tuple[Handle, Handle, int] | None = None
 ) -> Handle:
     """An encoder that holds one compute pass, then one copy: source, destination and size."""
-    encoder = libf.wgpuDeviceCreateCommandEncoder(handle(device), ffi.NULL)
+    encoder = ffi.gc(libf.wgpuDeviceCreateCommandEncoder(handle(device), ffi.NULL), lib.wgpuCommandEncoderRelease)
     compute = lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
     dispatch_all(compute, commands)
     lib.wgpuComputePassEncoderEnd(compute)
@@ -52,10 +52,7 @@ def record(
 
 def finish(encoder: Handle) -> Handle:
     """The command buffer. wgpu does most of its work here, without the GIL."""
-    try:
-        return ffi.gc(libf.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
-    finally:
-        lib.wgpuCommandEncoderRelease(encoder)
+    return ffi.gc(libf.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
 
 
 def submit(device: wgpu.GPUDevice, command_buffer: Handle) -> int:

@@ -1,9 +1,10 @@
 """Measures which of a Tuning's candidates are quickest on this adapter, and remembers them."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from hashlib import sha256
 from importlib.resources import files
@@ -15,6 +16,7 @@ from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.runtime.home import home, write_atomically
 from minicpm_runtime.worker.background import in_background
+from minicpm_runtime.worker.gpu.device import KernelError
 from minicpm_runtime.worker.gpu.layer import Extent, Layer
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.runner import Runner
@@ -49,12 +51,14 @@ class Tuner:
 
     def prepare(self) -> None:
         """Compiles the kernels of typical steps, after measuring whatever this adapter has not yet been tried on."""
-        with suppress(ConfigError, OSError, msgspec.DecodeError):
-            self._picks |= msgspec.json.decode(self._memo().read_bytes(), type=Picks)
-        if self._device.has_clock and self.measure(self.typical_steps()):
+        self._picks |= self._remembered()
+        if not self._device.has_clock:
+            self._compile((step, {}) for step in self.typical_steps())
+        elif self.measure(self.typical_steps()):
             with suppress(ConfigError, OSError):
                 self._memo().parent.mkdir(exist_ok=True)
-                write_atomically(self._memo(), msgspec.json.encode(self._picks))
+                # Another worker may have added picks meanwhile.
+                write_atomically(self._memo(), msgspec.json.encode(self._remembered() | self._picks))
 
     def typical_steps(self) -> list[Step]:
         most, window = self._workspace.max_tokens, self._workspace.config.context
@@ -117,7 +121,10 @@ class Tuner:
         """Candidates are compared within whole layers, since a long kernel also pays for being loaded each time."""
         count = TIMED_LAYERS if step.tokens <= 128 else TIMED_LAYERS // 2
         layers = self._layers[max(0, len(self._layers) - count) // 2 :][:count]
-        commands = self._commands(step, layers, trial)
+        try:
+            commands = self._commands(step, layers, trial)
+        except KernelError:
+            return math.inf
         seconds = self._device.seconds(commands)
         if repeats := int(BUSY_SECONDS / max(seconds, BUSY_SECONDS / 16)):
             seconds = self._device.seconds(commands * repeats) / repeats
@@ -132,7 +139,8 @@ class Tuner:
         """Gives, for each trial, its kinds of work that have no pick yet."""
 
         def compile_one(step: Step, trial: Picks) -> Offers:
-            with trying(trial) as offered:
+            # A candidate that the adapter cannot compile is only never picked.
+            with trying(trial) as offered, suppress(KernelError) if trial else nullcontext():
                 self._runner.prepare(step)
             return {work: candidates for work, candidates in offered.items() if work not in self._picks}
 
@@ -144,6 +152,11 @@ class Tuner:
         finally:
             wait(compiling)
         return [each.result() for each in compiling]
+
+    def _remembered(self) -> Picks:
+        with suppress(ConfigError, OSError, msgspec.DecodeError):
+            return msgspec.json.decode(self._memo().read_bytes(), type=Picks)
+        return {}
 
     def _memo(self) -> Path:
         """Another adapter, driver, kernel or list of candidates gives another file."""
