@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import wgpu
 from msgspec.structs import replace
+from wgpu.backends.wgpu_native._helpers import generate_report
 
 from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
@@ -143,6 +144,18 @@ def test_decoding_creates_nothing(engine, monkeypatch):
     for name in ("create_buffer", "create_bind_group", "create_compute_pipeline"):
         monkeypatch.delattr(type(device), name)
     assert len(generate(engine, tokens(5, 9), 60).tokens) == 60
+
+
+def test_command_buffers_that_were_made_ahead_and_never_run_are_freed(engine):
+    def alive():
+        engine.runner.flight.drop_spares()
+        gc.collect()
+        return generate_report()["hub"]["commandBuffers"]["kept"]
+
+    before = alive()
+    for seed in range(3):
+        generate(engine, tokens(seed, 9), 6)
+        assert alive() <= before
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,16 @@ from typing import Any
 
 import wgpu
 from wgpu.backends.wgpu_native._api import GPUShaderModule, libf, to_c_string_view
-from wgpu.backends.wgpu_native._ffi import ffi, lib
+from wgpu.backends.wgpu_native._ffi import ffi, lib, lib_version_info
 
 from minicpm_runtime.errors import DeviceLostError
 
 Handle = Any
 Command = tuple[Handle, Handle, int, int, int]  # pipeline, bind group and workgroup counts
+
+# wgpu-native frees a command buffer only if a flag in it says that it was submitted, so each unused one would leak.
+# No call sets that flag alone. Its place is known for these releases, and a test fails on any other that leaks.
+SUBMITTED_FLAG_OFFSET = {(29, 0, 1, 1): 16}.get(lib_version_info)
 
 
 def handle(resource: wgpu.GPUObjectBase) -> Handle:
@@ -52,7 +56,10 @@ def record(
 
 def finish(encoder: Handle) -> Handle:
     """The command buffer. wgpu does most of its work here, without the GIL."""
-    return ffi.gc(libf.wgpuCommandEncoderFinish(encoder, ffi.NULL), lib.wgpuCommandBufferRelease)
+    command_buffer = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
+    if SUBMITTED_FLAG_OFFSET:
+        ffi.cast("uint8_t *", command_buffer)[SUBMITTED_FLAG_OFFSET] = 1
+    return ffi.gc(command_buffer, lib.wgpuCommandBufferRelease)
 
 
 def submit(device: wgpu.GPUDevice, command_buffer: Handle) -> int:
