@@ -13,8 +13,8 @@ Handle = Any
 Command = tuple[Handle, Handle, int, int, int]  # pipeline, bind group and workgroup counts
 
 # wgpu-native frees a command buffer only if a flag in it says that it was submitted, so each unused one would leak.
-# No call sets that flag alone. Its place is known for these releases, and a test fails on any other that leaks.
-SUBMITTED_FLAG_OFFSET = {(29, 0, 1, 1): 16}.get(lib_version_info)
+# No call sets that flag alone. Its place is known for this release on 64 bits, and a test fails on any that leaks.
+SUBMITTED_FLAG_OFFSET = 16 if lib_version_info == (29, 0, 1, 1) and ffi.sizeof("void *") == 8 else None
 
 
 def handle(resource: wgpu.GPUObjectBase) -> Handle:
