@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
 from contextlib import nullcontext, suppress
-from functools import partial
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
@@ -33,6 +32,8 @@ ROUNDS = 2
 LEAST_GAIN = 1.004  # a smaller one may be noise
 WARM_UP_SECONDS = 1
 BUSY_SECONDS = 0.004  # the least that is timed at once, or the GPU's clocks would fall again
+COMPILING_THREADS = 8  # each holds a driver's compiler in memory
+PROGRESS_SECONDS = 0.2
 
 Report = Callable[[str, dict[object, float]], None]  # a kind of work, and a layer's seconds with each candidate
 
@@ -137,21 +138,26 @@ class Tuner:
 
     def _compile(self, trials: Iterable[tuple[Step, Picks]]) -> list[Offers]:
         """Gives, for each trial, its kinds of work that have no pick yet."""
+        waiting = list(enumerate(trials))
+        new, remaining = [Offers() for _ in waiting], iter(waiting)
 
-        def compile_one(step: Step, trial: Picks) -> Offers:
-            # A candidate that the adapter cannot compile is only never picked.
-            with trying(trial) as offered, suppress(KernelError) if trial else nullcontext():
-                self._runner.prepare(step)
-            return {work: candidates for work, candidates in offered.items() if work not in self._picks}
+        def compile_some() -> None:
+            for index, (step, trial) in remaining:
+                # A candidate that the adapter cannot compile is only never picked.
+                with trying(trial) as offered, suppress(KernelError) if trial else nullcontext():
+                    self._runner.prepare(step)
+                new[index] = {work: candidates for work, candidates in offered.items() if work not in self._picks}
 
-        compiling = [in_background(partial(compile_one, *each)) for each in trials]
+        threads = [in_background(compile_some) for _ in range(COMPILING_THREADS)]
         try:
-            for each in compiling:
-                each.result()
+            while wait(threads, PROGRESS_SECONDS).not_done:
                 self._on_progress()
         finally:
-            wait(compiling)
-        return [each.result() for each in compiling]
+            waiting.clear()
+            wait(threads)
+        for thread in threads:
+            thread.result()
+        return new
 
     def _remembered(self) -> Picks:
         with suppress(ConfigError, OSError, msgspec.DecodeError):
