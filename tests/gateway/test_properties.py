@@ -236,3 +236,13 @@ def test_like_chat_frames_read_together_as_they_do_one_by_one(data):
         return reply.parts, reply.logprobs, reader.end
 
     assert read([b"".join(frames)]) == read(frames)
+
+
+@pytest.mark.parametrize("halves", [(rb"\ud83d", rb"\ude42"), (rb"\u00", b"e9"), (b"\xc3", b"\xa9")])
+def test_a_character_cut_between_chat_frames_ends_alike_however_they_are_read(halves):
+    frames = [b'data: {"choices":[{"index":0,"delta":{"content":"%b"}}]}\n\n' % text for text in (b"a", *halves)]
+    together, apart = (CODECS[CHAT].reader(Request("m", [])) for _ in range(2))
+    together.feed(b"".join(frames))
+    for frame in frames:
+        apart.feed(frame)
+    assert together.end.status == apart.end.status == 502

@@ -87,11 +87,13 @@ class Call(Struct):
 
 CHUNK = msgspec.json.Decoder(Chunk)
 NO_DETAILS = TokenDetails()
+# Text that is whole by itself: joining frames must not mend a character that is cut between two.
+WHOLE_TEXT = rb"""(?![\x80-\xbf]) [^"\\\n]* (?: \\(?:[^u\n] | u(?![dD][89a-fA-F])[0-9a-fA-F]{4}) [^"\\\n]* ){0,20}"""
 # Frames of one choice that differ only in their text. No other object, such as a call or logprobs, fits the pattern.
 TEXT_RUN = re.compile(
     rb"""(?P<head>data:[ ]?\{ [^\n{}]* \[\{ [^\n{}]* "delta":\{"(?:content|reasoning_content|reasoning)":") TEXT
          (?P<tail>"\} [^\n{]* \n\n)
-         (?: (?P=head) TEXT (?P=tail) )+""".replace(b"TEXT", rb'[^"\\\n]* (?:\\.[^"\\\n]*){0,20}'),
+         (?: (?P=head) TEXT (?P=tail) )+""".replace(b"TEXT", WHOLE_TEXT),
     re.VERBOSE,
 )
 
