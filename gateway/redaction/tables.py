@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain, islice
 
 from minicpm_runtime.gateway.config_patterns import compile_pattern
 from minicpm_runtime.gateway.redaction import names, personal, phones
@@ -53,6 +54,7 @@ _LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin 
 _RULE = re.compile(rb"(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,4096}\r?\n)?")
 _LONE_CELL = re.compile(rb" *(?:\| +)?(?P<quoted>[^\0- ]++)(?: +\||(?= *[\0\x01\r\n]| *\Z))(?P<more>\|)?")
 _NEXT_LINE = re.compile(rb"\r*\n")
+_BLANK_LINES = re.compile(rb"(?: {0,16}\r*\n){0,4}")
 _NEXT_TUPLE = re.compile(rb"\s*\)?\s*,?\s*\(")
 _SQL_CELL = re.compile(
     rb"\s*(?:[EN]?'(?P<quoted>(?>(?:[^'\0]|''){0,4096}))'|(?P<bare>(?:[^,()\0]|\([^()\0]{0,200}\)){0,400}))"
@@ -103,11 +105,14 @@ def _cells_under(columns: dict[int, Column], row: Row) -> Iterator[Finding]:
 
 
 def _lines(cell: re.Pattern[bytes], text: bytes, position: int, fewest_cells: int = 2) -> Iterator[Row]:
-    """As far as a line with too few cells."""
+    """As far as a line with too few cells. After a blank line, a row must be as wide as the one before."""
+    row: Row = []
     while True:
         while (past_rule := end_of(_RULE, text, position)) > position:
             position = past_rule
-        if len(row := _row(cell, text, position)) < fewest_cells:
+        start, width = end_of(_BLANK_LINES, text, position), len(row)
+        row = _row(cell, text, start)
+        if len(row) < fewest_cells or (start > position and not 2 <= len(row) == width):
             return
         yield row
         if (position := end_of(_NEXT_LINE, text, row[-1].end())) == row[-1].end():
@@ -175,9 +180,10 @@ class Tables(Detector):
                 continue
             headings, rows = table
             columns = {index: column for index, heading in enumerate(headings) if (column := _column(heading[-60:]))}
-            for number, row in enumerate(rows if columns else ()):
-                if number == 0 and len(row) != len(headings):
-                    break
+            first_rows = list(islice(rows, 2 if columns else 0))
+            if len(headings) not in map(len, first_rows):
+                continue
+            for row in chain(first_rows, rows):
                 ends[0] = row[-1].end()
                 yield from _cells_under(columns, row)
             ends.sort()

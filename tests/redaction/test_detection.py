@@ -229,6 +229,8 @@ def test_a_value_on_another_line_than_its_name_is_masked_behind_any_gutter(how):
         "INSERT INTO users (id, password) values\n(1, 'V');\n",
         "id\tpassword\tnote\n1\tV\tfirst\n2\tV\tsecond\n",
         "user,password\nkim,V\n",
+        "user,password\nann,\n\nkim,V\n",
+        "user,password,note\nkim,V\nann,,new\n",
         "   user  password\n0   kim  V\n",
         "  password  \n------------\n V\n(1 row)\n",
         "+----------+\n| password |\n+----------+\n| V |\n+----------+\n",
