@@ -86,7 +86,7 @@ class SoftwareTuning(Tuning):
     compact_sampler = True  # the unrolled one takes it 20 s to compile
 
     def product(self, tokens: int, matrix: Matrix) -> ProductShape:
-        return MatvecShape("float", 1 if tokens <= 2 else 8, 2, 8, 1, 1)
+        return MatvecShape("float", 1, 2, 8, 1, 1) if tokens <= 2 else MatvecShape("float", 8, 4, 8, 1, 1)
 
     def attention(self, tokens: int, spans: int, context: int, group: int) -> Split:
         return Split(AttentionShape(largest_divisor(group, 4), 1, 1, 64, 1), 1)
