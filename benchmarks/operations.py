@@ -53,7 +53,7 @@ class Profiler:
         host, wall = self.steady(step)
         print(f"{tokens} tokens after {context}: {tokens / wall:,.0f} a second, {host * 1e6:,.0f} us on the host")
         model, choices = self.runner.model, len(step.choices)
-        extent = Extent(tokens, len(step.spans), choices, self.runner.describe(step))
+        extent = Extent.of(step, self.runner.describe(step))
         commands = model.commands(extent)
         sampled = commands + self.runner.sampler.commands(choices, False)  # whose code the rest evicts from every cache
         rounds = [(self.microseconds([commands]), self.microseconds([sampled])) for _ in range(3)]

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from minicpm_runtime.worker.gpu.matrix import Matrix, Rows, interleaved
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.product import Product
 from minicpm_runtime.worker.gpu.workspace import Workspace
+from minicpm_runtime.worker.step import Step
 
 
 class Extent(NamedTuple):
@@ -25,6 +26,10 @@ class Extent(NamedTuple):
     spans: int
     choices: int
     tiling: Tiling
+
+    @classmethod
+    def of(cls, step: Step, tiling: Tiling) -> Self:
+        return cls(step.tokens, len(step.spans), len(step.choices), tiling)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class Runner:
 
     def prepare(self, step: Step) -> None:
         """Compiles what a step of this shape needs. Before the first launch, several threads may do so at once."""
-        self.model.compile(Extent(step.tokens, len(step.spans), len(step.choices), tile(self.workspace, step)[0]))
+        self.model.compile(Extent.of(step, tile(self.workspace, step)[0]))
 
     def describe(self, step: Step) -> Tiling:
         """Puts the step where the kernels will read it."""
@@ -69,9 +69,7 @@ class Runner:
     def launch(self, step: Step) -> None:
         choices = step.choices
         logprobs = any(choice.top_logprobs is not None for choice in choices)
-        self.flight.launch(
-            self._plan(Extent(step.tokens, len(step.spans), len(choices), self.describe(step)), logprobs)
-        )
+        self.flight.launch(self._plan(Extent.of(step, self.describe(step)), logprobs))
         self._awaited.append((self._serial, choices))
 
     def collect(self) -> list[Outcome]:

@@ -133,7 +133,7 @@ class Tuner:
 
     def _commands(self, step: Step, layers: list[Layer], trial: Picks) -> list[Command]:
         with trying(trial):
-            extent = Extent(step.tokens, len(step.spans), len(step.choices), self._runner.describe(step))
+            extent = Extent.of(step, self._runner.describe(step))
             return self._runner.model.commands(extent, layers)
 
     def _compile(self, trials: Iterable[tuple[Step, Picks]]) -> list[Offers]:
