@@ -79,6 +79,11 @@ class GgufFile:
         """The header of a file that is not here yet. Raises IncompleteHeaderError if it needs more bytes."""
         return cls(Path(name), *_HeaderReader(io.BytesIO(prefix), file_size, name).read())
 
+    def shape_fault(self, name: str, shape: tuple[int, ...]) -> str | None:
+        if (tensor := self.tensors.get(name)) is None:
+            return f"tensor {name} is missing"
+        return None if tensor.shape == shape else f"tensor {name} has the shape {tensor.shape}, not {shape}"
+
     def read(self, name: str, first_row: int = 0, row_count: int | None = None) -> NDArray[np.uint8]:
         """A tensor's raw rows, as (rows, row_bytes). A count that passes the last row stops there."""
         tensor = self.tensors[name]

@@ -170,11 +170,9 @@ def _check_tensors(file: GgufFile, config: LlamaConfig) -> None:
         name = min(unknown)
         raise unsupported(file.path, f"biases ({name!r:.80})" if name.endswith(".bias") else f"the tensor {name!r:.80}")
     for name, shape in shapes.items():
-        tensor = file.tensors.get(name)
-        if tensor is None:
-            raise _broken(file, f"tensor {name} is missing")
-        if tensor.shape != shape:
-            raise _broken(file, f"tensor {name} has the shape {tensor.shape}, not {shape}")
+        if fault := file.shape_fault(name, shape):
+            raise _broken(file, fault)
+        tensor = file.tensors[name]
         if tensor.type not in (types := MATRIX_TYPES if is_matrix(name, shape) else NORM_TYPES):
             raise ModelFileError(
                 f"{file.path} stores {name} as {tensor.type}, which is not supported. "

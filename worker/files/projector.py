@@ -126,11 +126,9 @@ def _check_tensors(file: GgufFile, shapes: dict[str, tuple[int, ...]]) -> None:
     if unknown := file.tensors.keys() - shapes.keys():
         raise _refused(file, f"it has the unknown tensor {min(unknown)!r:.80}")
     for name, shape in shapes.items():
-        tensor = file.tensors.get(name)
-        if tensor is None:
-            raise _refused(file, f"tensor {name} is missing")
-        if tensor.shape != shape:
-            raise _refused(file, f"tensor {name} has the shape {tensor.shape}, not {shape}")
+        if fault := file.shape_fault(name, shape):
+            raise _refused(file, fault)
+        tensor = file.tensors[name]
         if tensor.type not in (types := MATRIX_TYPES if is_matrix(name, shape) else ("F32",)):
             raise _refused(file, f"tensor {name} is {tensor.type}, not {' or '.join(types)}")
 
