@@ -12,10 +12,10 @@ from minicpm_runtime.events import Failed
 from minicpm_runtime.gateway import ui
 from minicpm_runtime.gateway.bodies import Bodies
 from minicpm_runtime.gateway.caller import current_caller
-from minicpm_runtime.gateway.config import Config
+from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.delivery import error_response, unexpected, who_and_why
 from minicpm_runtime.gateway.endpoints import Endpoints, Shared
-from minicpm_runtime.gateway.metrics import CLIENT_LEFT, Metrics
+from minicpm_runtime.gateway.monitoring.metrics import CLIENT_LEFT, Metrics
 from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.protocols.messages import MESSAGES
 from minicpm_runtime.gateway.proxy import FrontDoor

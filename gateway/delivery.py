@@ -13,7 +13,7 @@ from minicpm_runtime.events import Event, Failed, Finished, UpstreamReply, Verba
 from minicpm_runtime.gateway.protocols.codec import Codec, Writer
 from minicpm_runtime.gateway.protocols.reply import CUT_SHORT, collect
 from minicpm_runtime.gateway.routing.router import Answer
-from minicpm_runtime.runtime.logs import log
+from minicpm_runtime.logs import log
 
 HEARTBEAT_SECONDS = 4.0  # a beat follows each interval with no write, so silence stays under twice this
 MAX_REPORT_CHARS = 2000

@@ -14,9 +14,9 @@ from minicpm_runtime.events import Finished
 from minicpm_runtime.gateway import compaction, fallback_proxy
 from minicpm_runtime.gateway.bodies import Bodies
 from minicpm_runtime.gateway.caller import Caller, current_caller
-from minicpm_runtime.gateway.config import Config
+from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response, who_and_why
-from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.policy.gate import build_redactor
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
 from minicpm_runtime.gateway.protocols.chat import CHAT
@@ -31,7 +31,7 @@ from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.stored_responses import StoredResponses, Turn
 from minicpm_runtime.gateway.target import Workers
 from minicpm_runtime.gateway.targets import build_targets
-from minicpm_runtime.gateway.upstream_client import UpstreamClient
+from minicpm_runtime.gateway.upstream.client import UpstreamClient
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 PROMETHEUS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}

@@ -6,7 +6,7 @@ from yarl import URL
 
 from minicpm_runtime.errors import RequestFailedError
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
-from minicpm_runtime.gateway.upstream_client import UpstreamClient
+from minicpm_runtime.gateway.upstream.client import UpstreamClient
 
 HOP_BY_HOP = {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer", "upgrade"}
 FRAMING = {"content-encoding", "content-length", "transfer-encoding", "accept-encoding", "expect", "host"}

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from minicpm_runtime.runtime.specs import GatewaySpec
-from minicpm_runtime.runtime.tether import Tether
+from minicpm_runtime.runtime.supervision.specs import GatewaySpec
+from minicpm_runtime.runtime.supervision.tether import Tether
 
 
 @contextmanager

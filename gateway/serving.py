@@ -8,12 +8,12 @@ from aiohttp import web
 
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.gateway.app import MAX_IN_FLIGHT, Gateway
-from minicpm_runtime.gateway.config import Config, parse_config
+from minicpm_runtime.gateway.config.file import Config, parse_config
 from minicpm_runtime.gateway.workers import SupervisedWorkers
+from minicpm_runtime.logs import log
 from minicpm_runtime.runtime.home import home
-from minicpm_runtime.runtime.logs import log
-from minicpm_runtime.runtime.specs import GatewaySpec
-from minicpm_runtime.runtime.tether import Tether
+from minicpm_runtime.runtime.supervision.specs import GatewaySpec
+from minicpm_runtime.runtime.supervision.tether import Tether
 from minicpm_runtime.wire import LAST_WORDS_SECONDS, PULSE_SECONDS, Drain, Order, Pulse, Ready, Reload, WorkerNews
 
 if sys.platform == "win32":

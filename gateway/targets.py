@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.gateway.config import Config
-from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.config.file import Config
+from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.target import Target
-from minicpm_runtime.gateway.upstream import Upstream
-from minicpm_runtime.gateway.upstream_client import UpstreamClient
+from minicpm_runtime.gateway.upstream.client import UpstreamClient
+from minicpm_runtime.gateway.upstream.target import Upstream
 
 
 def build_targets(

@@ -1,4 +1,4 @@
-"""The `minicpm-runtime` command. Each subcommand imports what it needs when it runs, so that all start quickly."""
+"""The `minicpm-runtime` command."""
 
 import io
 import sys
@@ -6,14 +6,14 @@ import sys
 import click
 
 from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.runtime import daemon_commands, model_commands, setup_commands
 from minicpm_runtime.runtime.bench.command import bench
-from minicpm_runtime.runtime.chat import chat
+from minicpm_runtime.runtime.commands import daemon, models, setup
+from minicpm_runtime.runtime.commands.chat import chat
 from minicpm_runtime.runtime.evaluation.command import evaluate
 
 
 @click.group(
-    commands=[*daemon_commands.COMMANDS, *model_commands.COMMANDS, *setup_commands.COMMANDS, chat, bench, evaluate],
+    commands=[*daemon.COMMANDS, *models.COMMANDS, *setup.COMMANDS, chat, bench, evaluate],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
 )
 @click.version_option(None, "--version", "-V", package_name="minicpm-runtime", message="%(prog)s %(version)s")

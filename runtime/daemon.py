@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import cast
 
 from minicpm_runtime.errors import ConfigError, MiniCPMError
+from minicpm_runtime.logs import log
 from minicpm_runtime.runtime import systemd
 from minicpm_runtime.runtime.home import api_key, key_expression
 from minicpm_runtime.runtime.instance import Record, claim
 from minicpm_runtime.runtime.listening import Listening
-from minicpm_runtime.runtime.logs import log
+from minicpm_runtime.runtime.models.store import Store
 from minicpm_runtime.runtime.plan import Plan, Wishes, make_plan, obtain_models
-from minicpm_runtime.runtime.specs import GatewaySpec
-from minicpm_runtime.runtime.store import Store
-from minicpm_runtime.runtime.supervisor import Supervisor
+from minicpm_runtime.runtime.supervision.specs import GatewaySpec
+from minicpm_runtime.runtime.supervision.supervisor import Supervisor
 
 
 def dry_run(wishes: Wishes, listening: Listening) -> None:

@@ -11,16 +11,16 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.gateway.config_tables import ClientSettings
-from minicpm_runtime.gateway.connections import TIMED_OUT
+from minicpm_runtime.gateway.config.tables import ClientSettings
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
-from minicpm_runtime.gateway.upstream_client import ENDPOINTS, UpstreamClient
+from minicpm_runtime.gateway.upstream.client import ENDPOINTS, UpstreamClient
+from minicpm_runtime.gateway.upstream.connections import TIMED_OUT
 from minicpm_runtime.runtime.home import api_key, home
 from minicpm_runtime.runtime.instance import running_daemon
 from minicpm_runtime.runtime.listening import Listening
+from minicpm_runtime.runtime.models.store import Store
 from minicpm_runtime.runtime.plan import Wishes, make_plan, probe
-from minicpm_runtime.runtime.specs import KnownAnswer, Placement, ProbeSpec
-from minicpm_runtime.runtime.store import Store
+from minicpm_runtime.runtime.supervision.specs import KnownAnswer, Placement, ProbeSpec
 from minicpm_runtime.worker.options import EngineOptions
 
 UPSTREAM_SECONDS = 10

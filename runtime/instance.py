@@ -8,8 +8,8 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.logs import log
 from minicpm_runtime.runtime.home import home
-from minicpm_runtime.runtime.logs import log
 from minicpm_runtime.wire import ProcessStatus
 
 LOCK_NAME, RECORD_NAME = "daemon.lock", "daemon.json"

@@ -6,15 +6,15 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from minicpm_runtime.gateway.config import Config, parse_config, read_config
+from minicpm_runtime.gateway.config.file import Config, parse_config, read_config
+from minicpm_runtime.logs import log
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
-from minicpm_runtime.runtime.child import spawn
 from minicpm_runtime.runtime.listening import Listening
-from minicpm_runtime.runtime.logs import log
+from minicpm_runtime.runtime.models.progress import terminal_progress
+from minicpm_runtime.runtime.models.store import Store
 from minicpm_runtime.runtime.placement import place
-from minicpm_runtime.runtime.progress import terminal_progress
-from minicpm_runtime.runtime.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
-from minicpm_runtime.runtime.store import Store
+from minicpm_runtime.runtime.supervision.child import spawn
+from minicpm_runtime.runtime.supervision.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
 from minicpm_runtime.wire import Ready, Reload, Report
 from minicpm_runtime.worker.options import AdapterInfo, EngineOptions
 

@@ -17,7 +17,7 @@ import platformdirs
 
 from minicpm_runtime.errors import ConfigError, MiniCPMError
 from minicpm_runtime.runtime.home import HOME_VARIABLE, KEY_VARIABLE, home, write_atomically
-from minicpm_runtime.runtime.specs import BACKEND_VARIABLE
+from minicpm_runtime.runtime.supervision.specs import BACKEND_VARIABLE
 
 NAME = "minicpm-runtime"
 START = [sys.executable, "-P", "-m", "minicpm_runtime.runtime.cli", "start"]
@@ -41,7 +41,7 @@ def environment_file() -> Path:
 
 def save_environment(config: Path | None) -> None:
     """Keys go into an owner-only file, and never into the unit, which any process of the user may ask to see."""
-    from minicpm_runtime.gateway.config import load_config  # slow to import, and a service starts without it
+    from minicpm_runtime.gateway.config.file import load_config  # slow to import, and a service starts without it
 
     keys = [client.api_key_env for client in load_config(config).clients.values() if client.api_key_env]
     variables = {name: os.environ[name] for name in (*CARRIED, *keys) if name in os.environ}

@@ -11,14 +11,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from minicpm_runtime.errors import DeviceError
-from minicpm_runtime.runtime.logs import log
-from minicpm_runtime.runtime.progress import Progress
-from minicpm_runtime.runtime.specs import WorkerSpec, wanted_backend
+from minicpm_runtime.logs import log
+from minicpm_runtime.runtime.models.progress import Progress
+from minicpm_runtime.runtime.supervision.specs import WorkerSpec, wanted_backend
 from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.options import AdapterInfo
 
 if TYPE_CHECKING:
-    from minicpm_runtime.runtime.store import StoredModel
+    from minicpm_runtime.runtime.models.store import StoredModel
     from minicpm_runtime.worker.files.gguf_file import GgufFile
     from minicpm_runtime.worker.model import LocalModel
 
@@ -66,7 +66,7 @@ def choose_backend(spec: WorkerSpec) -> Backend:
 
 
 def fitting_window(backend: Backend, name: str) -> int | None:
-    from minicpm_runtime.runtime.outline import outline  # slow to import, and a stored model starts without it
+    from minicpm_runtime.runtime.models.outline import outline  # slow to import, and a stored model starts without it
 
     header = outline(name)
     return backend.check_fit(header) if header else None
@@ -75,7 +75,7 @@ def fitting_window(backend: Backend, name: str) -> int | None:
 def load_model(spec: WorkerSpec, progress: Progress) -> LocalModel:
     """The files are verified before every load. Only a vision model is downloaded this late."""
     backend = choose_backend(spec)
-    from minicpm_runtime.runtime.store import Store
+    from minicpm_runtime.runtime.models.store import Store
 
     store, name = Store(), spec.placement.model
     if spec.placement.role == "vision" and not store.is_stored(name):

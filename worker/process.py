@@ -19,10 +19,10 @@ import zmq
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Failed, Finished
-from minicpm_runtime.runtime.logs import log
-from minicpm_runtime.runtime.progress import Progress
-from minicpm_runtime.runtime.specs import WorkerSpec
-from minicpm_runtime.runtime.tether import Tether
+from minicpm_runtime.logs import log
+from minicpm_runtime.runtime.models.progress import Progress
+from minicpm_runtime.runtime.supervision.specs import WorkerSpec
+from minicpm_runtime.runtime.supervision.tether import Tether
 from minicpm_runtime.wire import (
     PULSE_SECONDS,
     Address,

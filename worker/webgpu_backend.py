@@ -6,9 +6,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from minicpm_runtime.errors import DeviceError
-from minicpm_runtime.runtime.logs import log
-from minicpm_runtime.runtime.slot import StoredModel
-from minicpm_runtime.runtime.specs import WorkerSpec
+from minicpm_runtime.logs import log
+from minicpm_runtime.runtime.models.slot import StoredModel
+from minicpm_runtime.runtime.supervision.specs import WorkerSpec
 from minicpm_runtime.worker.engine import Hardware
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.files.hybrid import HybridConfig

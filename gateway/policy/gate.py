@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, Protocol, cast
 
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.events import Event, Failed, Finished, Usage
-from minicpm_runtime.gateway.config import Config
+from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.policy.audit import AuditLog
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, scanning
 from minicpm_runtime.gateway.routing.local_first.size import size_of
@@ -14,7 +14,7 @@ from minicpm_runtime.gateway.target import Target
 
 if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redacted, Redactor
-    from minicpm_runtime.gateway.upstream import Upstream
+    from minicpm_runtime.gateway.upstream.target import Upstream
 
 Purpose = Literal["answer", "control", "count", "compact"]
 

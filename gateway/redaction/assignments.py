@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Span, end_of
 from minicpm_runtime.gateway.redaction.names import KEY, PASSWORD, PHRASE, TOKEN
 from minicpm_runtime.gateway.redaction.values import (

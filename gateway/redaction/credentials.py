@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, Span, end_of
 from minicpm_runtime.gateway.redaction.values import LONGEST_JUDGED, is_reference, looks_random
 

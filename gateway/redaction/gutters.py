@@ -2,7 +2,7 @@
 
 import re
 
-from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.patterns import compile_pattern
 
 _NUMBER = r"(?: {0,8}\d{1,6}(?:\t|→|: |\| )|[\w./-]{0,200}[./][A-Za-z]\w{0,40}[:-]\d{1,6}[:-])"
 LINE_NUMBER = re.compile(rf'(?<![^\n\x01"]){_NUMBER}'.encode())  # a first line may open a JSON string

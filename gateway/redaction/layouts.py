@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import Detector, Span
 from minicpm_runtime.gateway.redaction.values import is_path, is_reference
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import Detector, Span, end_of
 from minicpm_runtime.gateway.redaction.names import PASSWORD
 from minicpm_runtime.gateway.redaction.values import is_path, is_random_key, is_reference

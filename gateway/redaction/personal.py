@@ -4,7 +4,7 @@ import re
 
 from stdnum import iban, luhn
 
-from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import Detector, Kind, Span
 
 # Scripts that put spaces between words. In the others an address cannot be told from the sentence round it.

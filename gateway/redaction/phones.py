@@ -6,7 +6,7 @@ from functools import cache
 
 from phonenumbers import PhoneMetadata, region_code_for_country_code
 
-from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import Detector, Span
 from minicpm_runtime.gateway.redaction.personal import NUMBER, digits_of, group_ends, labelled
 

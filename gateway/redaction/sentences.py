@@ -2,7 +2,7 @@
 
 import re
 
-from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import Detector, Span
 from minicpm_runtime.gateway.redaction.names import PASSWORD, PHRASE
 from minicpm_runtime.gateway.redaction.values import is_path, is_reference

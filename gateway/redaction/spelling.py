@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain, islice
 
-from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import MAX_VALUES, Finder, Finding, end_of, limit_values
 
 # A disguise is replaced in place, filled out to its own length with bytes that UTF-8 never holds.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, islice
 
-from minicpm_runtime.gateway.config_patterns import compile_pattern
+from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction import names, personal, phones
 from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, end_of
 from minicpm_runtime.gateway.redaction.gutters import LINE_NUMBER

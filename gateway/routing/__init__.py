@@ -1,1 +1,1 @@
-"""One routing strategy a file."""
+"""Chooses who answers a request, makes the calls, and falls back."""

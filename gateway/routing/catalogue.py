@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.gateway.config import DEFAULT_ROUTE, Config
-from minicpm_runtime.gateway.config_tables import TargetSettings
+from minicpm_runtime.gateway.config.file import DEFAULT_ROUTE, Config
+from minicpm_runtime.gateway.config.tables import TargetSettings
 from minicpm_runtime.gateway.routing.strategy import Route
 from minicpm_runtime.gateway.target import Target
 

@@ -8,9 +8,9 @@ from msgspec import Struct
 from minicpm_runtime.conversation import Request, media_in
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Event, Failed
-from minicpm_runtime.gateway.config import Config
-from minicpm_runtime.gateway.config_tables import TargetSettings
-from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.config.file import Config
+from minicpm_runtime.gateway.config.tables import TargetSettings
+from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.routing.history import with_system_prompt
 from minicpm_runtime.gateway.routing.session import Session
 from minicpm_runtime.gateway.routing.strategy import Call, Decision, Reply, Route, Steps, Strategy, Surroundings, Turn

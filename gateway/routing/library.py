@@ -9,9 +9,9 @@ import msgspec
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.events import Event
-from minicpm_runtime.gateway.config import Config, load_config, parse_config
-from minicpm_runtime.gateway.config_tables import Format, TargetSettings
-from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.config.file import Config, load_config, parse_config
+from minicpm_runtime.gateway.config.tables import Format, TargetSettings
+from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.protocols.registry import CODECS
 from minicpm_runtime.gateway.protocols.reply import CUT_SHORT, collect
 from minicpm_runtime.gateway.routing.decider import Decider, Plan

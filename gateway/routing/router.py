@@ -12,10 +12,11 @@ from weakref import WeakValueDictionary
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Event, Failed, Finished
-from minicpm_runtime.gateway.activity import Activity
 from minicpm_runtime.gateway.caller import current_caller
-from minicpm_runtime.gateway.config import Config
-from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.config.file import Config
+from minicpm_runtime.gateway.monitoring.activity import Activity
+from minicpm_runtime.gateway.monitoring.metrics import Metrics
+from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog
 from minicpm_runtime.gateway.policy.audit import AuditLog
 from minicpm_runtime.gateway.policy.gate import Gate, build_redactor
 from minicpm_runtime.gateway.routing.catalogue import describe_models, describe_target
@@ -25,7 +26,6 @@ from minicpm_runtime.gateway.routing.local_first.compression import Compressed, 
 from minicpm_runtime.gateway.routing.run import Fleet, Run
 from minicpm_runtime.gateway.routing.session import Session
 from minicpm_runtime.gateway.routing.strategy import Decision, Reply, Route, Steps, T, Turn
-from minicpm_runtime.gateway.routing_log import RoutingLog
 from minicpm_runtime.gateway.target import Target
 
 if TYPE_CHECKING:

@@ -12,16 +12,16 @@ from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Delta, Event, Failed, Finished, Prefill, Usage
 from minicpm_runtime.gateway.caller import current_caller
-from minicpm_runtime.gateway.config_tables import TargetSettings
-from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.config.tables import TargetSettings
+from minicpm_runtime.gateway.monitoring.metrics import Metrics
+from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog
+from minicpm_runtime.gateway.monitoring.stats import CLASSIFIER
 from minicpm_runtime.gateway.policy.gate import Gate, Purpose
 from minicpm_runtime.gateway.protocols.codec import random_id
 from minicpm_runtime.gateway.routing.catalogue import window_of
 from minicpm_runtime.gateway.routing.history import with_system_prompt
 from minicpm_runtime.gateway.routing.session import Session
 from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, Surroundings, TargetState, another_may_answer
-from minicpm_runtime.gateway.routing_log import RoutingLog
-from minicpm_runtime.gateway.stats import CLASSIFIER
 from minicpm_runtime.gateway.target import Target
 
 _LATE = Failed(504, "upstream_timeout", "the model did not answer in time")

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from minicpm_runtime.conversation import Message, Request
 from minicpm_runtime.events import Event, Failed, Finished, TextDelta, Usage
-from minicpm_runtime.gateway.config_tables import Name, Positive, Table, TargetSettings
-from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.config.tables import Name, Positive, Table, TargetSettings
+from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.policy.verdict import Policy
 from minicpm_runtime.gateway.protocols.reply import collect
 from minicpm_runtime.gateway.routing.session import Session

@@ -11,9 +11,9 @@ import aiohttp
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import InvalidRequestError, UnavailableError
 from minicpm_runtime.events import Finished, Usage
-from minicpm_runtime.gateway.config_tables import ClientName, ClientSettings, Format, Name, TargetSettings
-from minicpm_runtime.gateway.upstream import Upstream
-from minicpm_runtime.gateway.upstream_client import UpstreamClient
+from minicpm_runtime.gateway.config.tables import ClientName, ClientSettings, Format, Name, TargetSettings
+from minicpm_runtime.gateway.upstream.client import UpstreamClient
+from minicpm_runtime.gateway.upstream.target import Upstream
 from minicpm_runtime.library.background import BackgroundLoop, StoppedError, unless_cancelled
 from minicpm_runtime.library.disposable import Disposable
 from minicpm_runtime.library.errors import UnknownRouteError

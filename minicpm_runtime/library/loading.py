@@ -14,7 +14,7 @@ from minicpm_runtime.library.errors import LoadCancelledError
 from minicpm_runtime.library.options import refuse_unknown
 from minicpm_runtime.library.signals import POLL_SECONDS, Signal, SignalLike
 from minicpm_runtime.manifests import LIBRARY_DEFAULT
-from minicpm_runtime.runtime.sources import Source, locate
+from minicpm_runtime.runtime.models.sources import Source, locate
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.options import EngineOptions

@@ -23,8 +23,8 @@ from minicpm_runtime.library.reply_view import printable, show_reply
 from minicpm_runtime.library.session import Session
 from minicpm_runtime.manifests import DAEMON_DEFAULT, LIBRARY_DEFAULT
 from minicpm_runtime.runtime.instance import running_daemon
-from minicpm_runtime.runtime.progress import terminal_progress
-from minicpm_runtime.runtime.store import Store
+from minicpm_runtime.runtime.models.progress import terminal_progress
+from minicpm_runtime.runtime.models.store import Store
 
 HELP = {
     "/think on|off|auto": "Think before answering, or not, or let the model decide",

@@ -19,7 +19,7 @@ from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.plan import Plan
-from minicpm_runtime.runtime.supervisor import Supervisor
+from minicpm_runtime.runtime.supervision.supervisor import Supervisor
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 
 LLAMA_START_SECONDS = 300

@@ -6,7 +6,7 @@ from pathlib import Path
 from click import IntRange, command, option
 
 from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.runtime.flags import PATH, POSITIVE, adapter_flag, json_flag, memory_flag
+from minicpm_runtime.runtime.commands.flags import PATH, POSITIVE, adapter_flag, json_flag, memory_flag
 
 
 @command("eval")
@@ -36,10 +36,10 @@ def evaluate(
 
     import msgspec
 
+    from minicpm_runtime.logs import configure_logs
     from minicpm_runtime.runtime.evaluation.report import Pair, table
     from minicpm_runtime.runtime.evaluation.run import Evaluation, choose_route
     from minicpm_runtime.runtime.evaluation.tasks import SHIPPED, read_tasks
-    from minicpm_runtime.runtime.logs import configure_logs
     from minicpm_runtime.runtime.plan import Wishes, make_plan, obtain_models
 
     def show(pair: Pair) -> None:

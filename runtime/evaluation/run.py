@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import ConfigError, MiniCPMError
 from minicpm_runtime.events import Event, Failed, Finished
-from minicpm_runtime.gateway.config import Config
+from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.policy.verdict import LOOSEST
 from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.protocols.failures import read_error_body
@@ -27,7 +27,7 @@ from minicpm_runtime.runtime.evaluation.tap import Tap, Traffic
 from minicpm_runtime.runtime.evaluation.tasks import Expectation, Task
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.plan import Plan
-from minicpm_runtime.runtime.supervisor import Supervisor
+from minicpm_runtime.runtime.supervision.supervisor import Supervisor
 
 BASELINE = "eval/cloud-only"
 SILENCE_SECONDS = 600

@@ -11,10 +11,10 @@ from aiohttp import web
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import RequestFailedError
 from minicpm_runtime.events import Finished
-from minicpm_runtime.gateway.config_tables import ClientSettings
-from minicpm_runtime.gateway.connections import HttpResponse
+from minicpm_runtime.gateway.config.tables import ClientSettings
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, Verdict
-from minicpm_runtime.gateway.upstream_client import UpstreamClient, read_body
+from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body
+from minicpm_runtime.gateway.upstream.connections import HttpResponse
 
 OWN_TO_A_HOP = frozenset(("host", "content-length", "connection", "accept-encoding"))
 RELAYED = ("content-type", "retry-after")

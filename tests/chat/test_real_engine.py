@@ -10,8 +10,8 @@ import pytest
 from minicpm_runtime.conversation import NamedTool, OutputFormat, Sampling, Tool
 from minicpm_runtime.events import Finished
 from minicpm_runtime.profile import Profile
-from minicpm_runtime.runtime.specs import KnownAnswer
-from minicpm_runtime.runtime.store import Store
+from minicpm_runtime.runtime.models.store import Store
+from minicpm_runtime.runtime.supervision.specs import KnownAnswer
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.probe import check_answer

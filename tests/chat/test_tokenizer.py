@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from minicpm_runtime.errors import ModelFileError
-from minicpm_runtime.runtime.store import Store
+from minicpm_runtime.runtime.models.store import Store
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.tokenizer import Tokenizer, pre_tokenizer
 from minicpm_runtime.worker.files.gguf_file import GgufFile

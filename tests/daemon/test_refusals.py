@@ -7,7 +7,7 @@ import pytest
 
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS
-from minicpm_runtime.runtime.daemon_commands import seconds
+from minicpm_runtime.runtime.commands.daemon import seconds
 from support.daemon import Installation
 from support.hub import running_hub
 

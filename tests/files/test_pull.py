@@ -12,11 +12,11 @@ import pytest
 
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.manifests import MODELS
-from minicpm_runtime.runtime import download
-from minicpm_runtime.runtime.download import NetworkError
 from minicpm_runtime.runtime.home import home
-from minicpm_runtime.runtime.sources import locate
-from minicpm_runtime.runtime.store import Store
+from minicpm_runtime.runtime.models import download
+from minicpm_runtime.runtime.models.download import NetworkError
+from minicpm_runtime.runtime.models.sources import locate
+from minicpm_runtime.runtime.models.store import Store
 from support.hub import running_hub
 from support.standins import tiny_model
 

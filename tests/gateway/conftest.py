@@ -1,7 +1,7 @@
 import pytest
 
 from minicpm_runtime.events import Finished, TextDelta, Usage
-from minicpm_runtime.gateway import reliability
+from minicpm_runtime.gateway.upstream import reliability
 from support.gateway import ScriptedTarget, running_gateway, upstream_config
 from support.upstreams import MockUpstream
 

@@ -12,8 +12,8 @@ import pytest
 from yarl import URL
 
 from minicpm_runtime.errors import RequestFailedError
-from minicpm_runtime.gateway.connections import Connections
-from minicpm_runtime.gateway.upstream_client import read_body
+from minicpm_runtime.gateway.upstream.client import read_body
+from minicpm_runtime.gateway.upstream.connections import Connections
 from support.gateway import CHAT, MESSAGES, greeting, running_gateway, upstream_config
 from support.upstreams import MockUpstream, refusal
 

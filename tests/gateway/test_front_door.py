@@ -13,7 +13,7 @@ from structlog.testing import capture_logs
 from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.gateway import app, bodies
 from minicpm_runtime.gateway.bodies import MAX_BODY_BYTES
-from minicpm_runtime.gateway.config import parse_config
+from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.protocols.parsing import MAX_NESTING
 from minicpm_runtime.gateway.proxy import FrontDoor
 from support.gateway import CHAT, ENDPOINTS, KEY, MESSAGES, RESPONSES, greeting, running_gateway

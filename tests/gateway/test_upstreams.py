@@ -9,11 +9,11 @@ import pytest
 from aiohttp import web
 from structlog.testing import capture_logs
 
-from minicpm_runtime.gateway import reliability
 from minicpm_runtime.gateway.caller import Caller
-from minicpm_runtime.gateway.config_tables import ClientSettings
-from minicpm_runtime.gateway.reliability import Breaker, read_retry_after, retry_wait
-from minicpm_runtime.gateway.upstream_client import UpstreamClient
+from minicpm_runtime.gateway.config.tables import ClientSettings
+from minicpm_runtime.gateway.upstream import reliability
+from minicpm_runtime.gateway.upstream.client import UpstreamClient
+from minicpm_runtime.gateway.upstream.reliability import Breaker, read_retry_after, retry_wait
 from support.gateway import CHAT, KEY, MESSAGES, RESPONSES, greeting, running_gateway, upstream_config
 from support.upstreams import FORMATS, REPLIES, MockUpstream, answer, broken_off, refusal, send_stream, sse
 

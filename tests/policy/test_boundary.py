@@ -8,15 +8,16 @@ import pytest
 
 from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.events import Failed, ReasoningDelta
-from minicpm_runtime.gateway import upstream_client
-from minicpm_runtime.gateway.config import parse_config
-from minicpm_runtime.gateway.config_tables import ClientSettings, TargetSettings
+from minicpm_runtime.gateway.config.file import parse_config
+from minicpm_runtime.gateway.config.tables import ClientSettings, TargetSettings
 from minicpm_runtime.gateway.json_lines import JsonLines
 from minicpm_runtime.gateway.policy import audit as audit_module
 from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
 from minicpm_runtime.gateway.routing.library import Decider, read_request
 from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.upstream import Upstream, UpstreamClient
+from minicpm_runtime.gateway.upstream import client as upstream_client
+from minicpm_runtime.gateway.upstream.client import UpstreamClient
+from minicpm_runtime.gateway.upstream.target import Upstream
 from support.gateway import CHAT, KEY, MESSAGES, RESPONSES
 from support.policy import (
     ALLOWED,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import aiohttp
 
-from minicpm_runtime.gateway.config import parse_config
+from minicpm_runtime.gateway.config.file import parse_config
 from support.daemon import Installation
 from support.gateway import CHAT, MESSAGES, Callers
 from support.policy import POLICIES, body_of, who, why

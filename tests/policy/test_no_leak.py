@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import pytest
 
 from minicpm_runtime.events import Failed, ReasoningDelta, TextDelta
-from minicpm_runtime.gateway import endpoints, reliability
+from minicpm_runtime.gateway import endpoints
 from minicpm_runtime.gateway.policy.gate import Gate
 from minicpm_runtime.gateway.policy.verdict import Verdict
 from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
 from minicpm_runtime.gateway.routing.local_first.screen import Screen
+from minicpm_runtime.gateway.upstream import reliability
 from support.gateway import ENDPOINTS, MESSAGES, RESPONSES, running_gateway
 from support.policy import (
     ALLOWED,

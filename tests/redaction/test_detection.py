@@ -9,7 +9,7 @@ import pytest
 
 from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.gateway import redaction
-from minicpm_runtime.gateway.config import parse_config
+from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.memory import Memory
 from minicpm_runtime.gateway.redaction.placeholders import stored_key

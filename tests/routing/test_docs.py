@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.gateway.config import parse_config
-from minicpm_runtime.gateway.config_reader import keys_of
-from minicpm_runtime.gateway.config_tables import Table
-from minicpm_runtime.gateway.metrics import Metrics
+from minicpm_runtime.gateway.config.file import parse_config
+from minicpm_runtime.gateway.config.reader import keys_of
+from minicpm_runtime.gateway.config.tables import Table
+from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from support.gateway import CHAT, greeting, running_gateway
 

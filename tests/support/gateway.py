@@ -18,7 +18,7 @@ from openai.types.responses.response_create_params import ResponseCreateParamsBa
 from pydantic import TypeAdapter
 
 from minicpm_runtime.gateway.app import Gateway
-from minicpm_runtime.gateway.config import parse_config
+from minicpm_runtime.gateway.config.file import parse_config
 from support.upstreams import FORMATS, PATHS
 
 KEY = "the-gateways-own-key"

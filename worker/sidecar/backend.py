@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, cast
 import psutil
 
 from minicpm_runtime.errors import DeviceError
-from minicpm_runtime.runtime.slot import StoredModel
-from minicpm_runtime.runtime.specs import WorkerSpec
+from minicpm_runtime.runtime.models.slot import StoredModel
+from minicpm_runtime.runtime.supervision.specs import WorkerSpec
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.files.architectures import read_config
 from minicpm_runtime.worker.files.gguf_file import GgufFile

@@ -14,11 +14,11 @@ from minicpm_runtime.events import Failed, Finished, TokenLogprob
 from minicpm_runtime.gateway.protocols.reply import collect
 from minicpm_runtime.gateway.routing import transcript
 from minicpm_runtime.gateway.routing.history import text_of
-from minicpm_runtime.gateway.routing.judge import without_fence
 from minicpm_runtime.gateway.routing.local_first import prompts
 from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
 from minicpm_runtime.gateway.routing.local_first.size import estimate
 from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
+from minicpm_runtime.gateway.routing.strategies.judge import without_fence
 from minicpm_runtime.gateway.routing.strategy import Call, Reply, Steps, Turn
 
 WORD_TOKENS = 8

@@ -1,0 +1,149 @@
+"""The config file: Switchyard's TOML, plus `[runtime]`, `[redaction]` and the built-in client `runtime`."""
+
+import re
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.gateway.config.checks import check_between_tables, is_trusted
+from minicpm_runtime.gateway.config.reader import INVALID, is_name, join
+from minicpm_runtime.gateway.config.routes import RouteReader
+from minicpm_runtime.gateway.config.tables import (
+    RUNTIME_CLIENT,
+    ClientName,
+    ClientSettings,
+    Name,
+    RuntimeSettings,
+    Table,
+    TargetName,
+    TargetSettings,
+)
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy
+from minicpm_runtime.gateway.redaction.settings import RedactionSettings
+from minicpm_runtime.gateway.routing.strategies.by_content import ByContentRoute
+from minicpm_runtime.gateway.routing.strategies.passthrough import PassthroughRoute
+from minicpm_runtime.gateway.routing.strategy import Route
+
+DEFAULT_ROUTE = Name("minicpm")
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    runtime: RuntimeSettings = RuntimeSettings()
+    redaction: RedactionSettings = RedactionSettings()
+    clients: dict[str, ClientSettings] = {}
+    targets: dict[str, TargetSettings] = {}
+    routes: dict[str, Route] = {}  # by the id that callers send
+    fallback_client: ClientSettings | None = None
+
+    @property
+    def local_models(self) -> list[str]:
+        return list(dict.fromkeys(target.id for target in self.targets.values() if target.local))
+
+    @property
+    def policies(self) -> set[Policy]:
+        return {route.data_policy for route in self.routes.values() if route.data_policy}
+
+    def trusts(self, target: str) -> bool:
+        return is_trusted(self.targets[target], self.clients)
+
+    def serving(self, text_model: str | None, vision_model: str | None = None) -> "Config":
+        """Adds a route for each of these local models, and one that picks between them. The file's routes win."""
+        targets, routes = dict(self.targets), dict[str, Route]()
+
+        def add(model: str) -> TargetName:
+            name = TargetName(f"{RUNTIME_CLIENT}/{model}")
+            target = TargetSettings(id=Name(model), llm_client=ClientName(RUNTIME_CLIENT))
+            if targets.setdefault(name, target) != target:
+                raise ConfigError(f'targets."{name}": is the name of the built-in target for {model}; rename it')
+            routes[model] = PassthroughRoute(id=Name(model), target=name)
+            return name
+
+        text, vision = (add(model) if model else None for model in (text_model, vision_model))
+        if text := text or vision:
+            routes[DEFAULT_ROUTE] = ByContentRoute(id=DEFAULT_ROUTE, text_target=text, vision_target=vision)
+        return replace(self, targets=targets, routes=routes | self.routes)
+
+
+class _TopLevel(Table):
+    schema_version: Literal[1] = 1
+    fallback_client: ClientName | None = None
+    runtime: RuntimeSettings = RuntimeSettings()
+    redaction: RedactionSettings = RedactionSettings()
+    llm_clients: dict[str, Any] | None = None
+    targets: dict[str, Any] | None = None
+    routes: dict[str, Any] | None = None
+
+
+def load_config(path: Path | str | None) -> Config:
+    return Config() if path is None else parse_config(read_config(path), str(path))
+
+
+def read_config(path: Path | str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read the config: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: the config is not UTF-8 text; save it as UTF-8") from None
+
+
+def parse_config(text: str, source: str = "config", local_models: Collection[str] | None = None) -> Config:
+    """Raises ConfigError with a line for each mistake. `local_models`, if given, are all that `runtime` can load."""
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{source}: not valid TOML: {error}{_syntax_advice(text, error)}") from None
+
+    def section(name: str) -> dict[str, Any]:
+        return document[name] if isinstance(document.get(name), dict) else {}
+
+    def tables(name: str, kind: type[Table]) -> dict[str, Any]:
+        for label in section(name):
+            if not is_name(label):
+                reader.note(join(name, label), "the table's name is empty or has stray spaces; remove them")
+        read = {label: reader.value(raw, kind, join(name, label)) for label, raw in section(name).items()}
+        return {label: table for label, table in read.items() if table is not INVALID}
+
+    reader = RouteReader({TargetName: section("targets"), ClientName: [*section("llm_clients"), RUNTIME_CLIENT]})
+    top = reader.table(document, _TopLevel, "")
+    clients, targets = tables("llm_clients", ClientSettings), tables("targets", TargetSettings)
+    routes = tables("routes", Route)
+    check_between_tables(reader, clients, targets, routes)
+    for name, target in targets.items():
+        if target.local and local_models is not None:
+            reader.choice(target.id, local_models, f"{join('targets', name)}.id")
+    if document.get("fallback_client") == RUNTIME_CLIENT:
+        reader.note("fallback_client", "must name an HTTP client from [llm_clients]")
+    if "fallback_client" in document and any(route.data_policy not in (None, LOOSEST) for route in routes.values()):
+        advice = "passes on whatever is sent to an unknown path, past any local_only or cloud_redacted route"
+        reader.note("fallback_client", f"{advice}; remove it")
+    if reader.mistakes:
+        raise ConfigError("\n".join(f"{source}: {mistake}" for mistake in reader.mistakes))
+    return Config(
+        runtime=top.runtime,
+        redaction=top.redaction,
+        clients=clients,
+        targets=targets,
+        routes={route.id: route for route in routes.values()},
+        fallback_client=clients[top.fallback_client] if top.fallback_client else None,
+    )
+
+
+def _syntax_advice(text: str, error: Exception) -> str:
+    """Text pasted from a page or a word processor holds characters that look right and are not."""
+    place = re.search(r"line (\d+), column (\d+)", str(error))
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found and found in "“”‘’":
+        return "; use straight quotes"
+    if found == "`":
+        return "; remove the Markdown fence"
+    if not found.isascii():
+        return f"; the character there is U+{ord(found):04X}, so retype it, or quote the text around it"
+    if "Invalid value" in str(error):
+        return "; text goes in quotes, and true and false in lower case"
+    return "; text with backslashes goes in 'single quotes'" if "\\" in str(error) else ""

@@ -1,0 +1,1 @@
+"""What the gateway counts and logs about its requests, never their content."""

@@ -1,0 +1,190 @@
+"""Counters and histograms under Switchyard's Prometheus names.
+
+A request updates some fifteen series, so they are plain dictionaries; prometheus_client only writes them out.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.gateway.monitoring.activity import KEPT, Activity
+from minicpm_runtime.gateway.monitoring.seen_prefixes import SeenPrefixes
+from minicpm_runtime.gateway.monitoring.stats import summarise
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+Series = tuple[str, ...]  # a name, then its labels' values
+RECENT_SAMPLES = 1000
+CLIENT_LEFT = 499
+
+_MS = (0, 5, 10, 25, 50, 75, 100, 250, 500, 750, 1000, 2500, 5000, 7500, 10000, 15000, 30000, 60000, 120000, 300000)
+_SHORT_MS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000)
+_SHARE = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
+_EIGHTHS = tuple(step / 8 for step in range(9))
+_CALL = "algorithm selected_model outcome"
+
+# name: (labels, help)
+_COUNTERS = {
+    "requests_total": ("model", "Answers completed"),
+    "errors_total": ("model", "Answer calls that failed"),
+    "prompt_tokens_total": ("model", "Prompt tokens of answers, cached ones included"),
+    "completion_tokens_total": ("model", "Tokens generated for answers, reasoning included"),
+    "cached_tokens_total": ("model", "Prompt tokens read from a cache"),
+    "cache_creation_tokens_total": ("model", "Prompt tokens written to a provider's cache"),
+    "reasoning_tokens_total": ("model", "Reasoning tokens of answers"),
+    "cache_hits_total": ("model", "Answers that reused a cached prefix"),
+    "llm_calls_total": (_CALL, "Model calls, judges included"),
+    "runs_total": ("algorithm outcome", "Routing runs"),
+    "decisions_total": ("algorithm selected_model", "Targets chosen"),
+    "routing_fallbacks_total": ("reason", "Targets passed over for the next one"),
+    "classifier_fail_open_total": ("judge_model reason", "Judge calls that gave no usable verdict"),
+    "client_responses_total": ("outcome", "Responses to callers"),
+    "upstream_attempts_total": ("outcome code", "HTTP attempts on upstreams"),
+    "router_retry_recovered_total": ("", "Calls that succeeded on a retry"),
+    "stage_router_routing_decisions_total": ("decision_source target_name", "Stage decisions by deciding rule"),
+    "capability_router_decisions_total": ("tier reason", "Local answers, takeovers and refusals, by reason"),
+    "advisor_gate_reviews_total": ("verdict trigger", "Advisor reviews"),
+    "advisor_gate_consult_failures_total": ("reason", "Advisor calls that failed"),
+    "advisor_gate_discarded_turns_total": ("", "Executor turns discarded"),
+    "advisor_gate_discarded_tokens_total": ("kind", "Tokens of discarded turns"),
+}
+# name: (labels, help, bucket bounds)
+_HISTOGRAMS: dict[str, tuple[str, str, tuple[float, ...]]] = {
+    "model_call_latency_ms": ("model", "Duration of an answer call", _MS),
+    "total_latency_ms": ("model", "Duration of a request, routing included", _MS),
+    "time_to_first_token_ms": ("model", "From a request's arrival to its first output", _MS),
+    "queue_wait_ms": ("model", "Wait in a local worker's queue", _SHORT_MS + _MS[-6:]),
+    "llm_call_duration_ms": (_CALL, "Duration of a model call, judges included", _MS),
+    "run_duration_ms": ("algorithm outcome", "Duration of a routing run", _MS),
+    "routing_overhead_ms": ("algorithm", "Time spent choosing a target", _SHORT_MS),
+    "stage_router_probability": ("", "Stage score, scaled to 0..1", _EIGHTHS),
+    "stage_router_confidence": ("", "Size of the stage score", _SHARE),
+    "stage_router_severity": ("", "Severity of recent tool failures", _SHARE),
+    "stage_router_spinning": ("", "Turns with no sign of progress", _SHARE),
+    "stage_router_exploring": ("", "Turns that only read or plan", _SHARE),
+    "stage_router_production_intensity": ("", "Share of recent tool calls that write", _SHARE),
+}
+
+
+class Histogram:
+    __slots__ = ("bounds", "buckets", "recent", "total")
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self.bounds = bounds
+        self.buckets = [0] * (len(bounds) + 1)
+        self.total = 0.0
+        self.recent: deque[float] = deque(maxlen=RECENT_SAMPLES)
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        both = Histogram(self.bounds)
+        both.buckets = [ours + theirs for ours, theirs in zip(self.buckets, other.buckets, strict=True)]
+        both.total = self.total + other.total
+        both.recent.extend([*self.recent, *other.recent])
+        return both
+
+
+class Metrics:
+    """Series that the tables above do not name appear in the stats alone."""
+
+    def __init__(self) -> None:
+        self.counters: defaultdict[Series, int] = defaultdict(int)
+        self.histograms: dict[Series, Histogram] = {}
+        self.in_flight: defaultdict[str, int] = defaultdict(int)  # by algorithm
+        self.activity: deque[Activity] = deque(maxlen=KEPT)
+        self.prefixes = SeenPrefixes.if_asked_for()
+        # Resetting the stats must not make Prometheus counters fall.
+        self._earlier_counters: Counter[Series] = Counter({("router_retry_recovered_total",): 0})
+        self._earlier_histograms: dict[Series, Histogram] = {}
+
+    def count(self, *series: str, amount: int = 1) -> None:
+        self.counters[series] += amount
+
+    def observe(self, value: float, *series: str) -> None:
+        histogram = self.histograms.get(series)
+        if histogram is None:
+            bounds = _HISTOGRAMS[series[0]][2] if series[0] in _HISTOGRAMS else ()
+            histogram = self.histograms[series] = Histogram(bounds)
+        histogram.buckets[bisect_left(histogram.bounds, value)] += 1
+        histogram.total += value
+        histogram.recent.append(value)
+
+    def observe_context(self, prefix: str, model: str, tokens: int) -> None:
+        series = prefix + "max_context_tokens", model
+        self.counters[series] = max(self.counters[series], tokens)
+
+    def upstream_attempt(self, status: int | None) -> None:
+        """None is an attempt that got no HTTP response."""
+        self.counters["upstream_attempts_total", _outcome(status or 502), str(status or "none")] += 1
+
+    def retry_recovered(self) -> None:
+        self.count("router_retry_recovered_total")
+
+    def client_response(self, status: int) -> None:
+        self.counters["client_responses_total", _outcome(status)] += 1
+
+    def stats(self) -> JsonObject:
+        return summarise(self)
+
+    def reset(self) -> None:
+        self._earlier_counters, self._earlier_histograms = self._since_start()
+        self.counters.clear()
+        self.histograms.clear()
+        self.prefixes = SeenPrefixes.if_asked_for()
+
+    def prometheus(self) -> bytes:
+        from prometheus_client import generate_latest  # loaded by the first scrape, not at start-up
+
+        return generate_latest(self)
+
+    def collect(self) -> Iterator["Metric"]:
+        from importlib.metadata import version
+
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+        counters, histograms = self._since_start()
+        answers, errors = (
+            sum(n for key, n in counters.items() if key[0] == name) for name in ("requests_total", "errors_total")
+        )
+        yield GaugeMetricFamily("switchyard_total_requests", "Answer calls", answers + errors)
+        yield GaugeMetricFamily("switchyard_total_errors", "Answer calls that failed", errors)
+        build = GaugeMetricFamily("switchyard_build_info", "The running version", labels=["version"])
+        build.add_metric([version("minicpm-runtime")], 1)
+        yield build
+        running = GaugeMetricFamily("switchyard_algorithms_in_flight", "Requests being routed", labels=["algorithm"])
+        for algorithm, count in self.in_flight.items():
+            running.add_metric([algorithm], count)
+        yield running
+        for name, (labels, meaning) in _COUNTERS.items():
+            counter = CounterMetricFamily(f"switchyard_{name}", meaning, labels=labels.split())
+            for series, count in counters.items():
+                if series[0] == name:
+                    counter.add_metric(series[1:], count)
+            yield counter
+        for name, (labels, meaning, bounds) in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"switchyard_{name}", meaning, labels=labels.split())
+            for series, histogram in histograms.items():
+                if series[0] == name:
+                    buckets = zip(
+                        [*(f"{bound:g}" for bound in bounds), "+Inf"], accumulate(histogram.buckets), strict=True
+                    )
+                    family.add_metric(series[1:], list(buckets), histogram.total)
+            yield family
+
+    def _since_start(self) -> tuple[Counter[Series], dict[Series, Histogram]]:
+        counters, histograms = self._earlier_counters.copy(), dict(self._earlier_histograms)
+        counters.update(self.counters)
+        for series, histogram in self.histograms.items():
+            histograms[series] = histograms[series] + histogram if series in histograms else histogram
+        return counters, histograms
+
+
+def _outcome(status: int) -> str:
+    if status < 400:
+        return "ok"
+    if status == CLIENT_LEFT:
+        return "client_disconnected"
+    return "retryable_error" if status in (408, 429) or status >= 500 else "other_error"

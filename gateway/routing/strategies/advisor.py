@@ -1,0 +1,147 @@
+"""`advisor`: a stronger model reviews the executor's turn, and may send it back once with advice."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+from minicpm_runtime.conversation import Message, Request, Sampling, Text, ToolCall, ToolResult
+from minicpm_runtime.events import Failed
+from minicpm_runtime.gateway.config.tables import Count, Mistakes, Positive, TargetName
+from minicpm_runtime.gateway.patterns import compile_pattern, fault_in
+from minicpm_runtime.gateway.routing.history import newest_first, with_messages
+from minicpm_runtime.gateway.routing.session import Memory
+from minicpm_runtime.gateway.routing.strategies.prompts import REDO_FEEDBACK, REVIEWER
+from minicpm_runtime.gateway.routing.strategy import Call, Decision, Reply, Route, Steps, Strategy, Turn
+from minicpm_runtime.gateway.routing.transcript import entry, render
+
+MAX_FAILED_REVIEWS = 3
+_VERDICT = re.compile(r"\W{0,20}(?:(?:final )?verdict\W{1,10})?(APPROVE|REDO)\b[\s*_`:.,\]-]*", re.IGNORECASE)
+
+
+class _Ledger(Struct):
+    reviews: int = 0
+    failures: int = 0
+    stall_reviewed: bool = False
+
+
+class AdvisorRoute(Route):
+    algorithm: ClassVar[str] = "advisor_gate"
+
+    executor_target: TargetName
+    advisor_target: TargetName
+    gate_trigger: Literal["no_tool_call", "pattern"] = "no_tool_call"
+    gate_trigger_pattern: str | None = None
+    max_reviews: Positive = 1
+    gate_stall_turns: Count = 0
+    gate_min_tool_results: Count = 0
+    advisor_max_tokens: Positive = 2048
+    advisor_temperature: float | None = None
+    transcript_max_chars: Annotated[int, Meta(ge=256)] = 200_000
+    fail_open: bool = True
+    reviewer_system_prompt: str | None = None
+    redo_feedback_prefix: str = REDO_FEEDBACK
+
+    def mistakes(self) -> Mistakes:
+        if self.gate_trigger == "pattern" and not self.gate_trigger_pattern:
+            yield "gate_trigger_pattern", 'is required with gate_trigger = "pattern"; add a regular expression'
+        elif self.gate_trigger != "pattern" and self.gate_trigger_pattern is not None:
+            yield "gate_trigger_pattern", 'has no effect; set gate_trigger = "pattern", or remove it'
+        if self.gate_trigger_pattern and (fault := fault_in(self.gate_trigger_pattern)):
+            yield "gate_trigger_pattern", fault
+
+    @property
+    def answer_targets(self) -> Sequence[str]:
+        return (self.executor_target,)
+
+    @property
+    def judge_targets(self) -> Sequence[str]:
+        return (self.advisor_target,)
+
+    @property
+    def drafting_target(self) -> str:
+        return self.executor_target
+
+    def strategy(self) -> Strategy:
+        ledgers = Memory[_Ledger]()
+        pattern = compile_pattern(self.gate_trigger_pattern) if self.gate_trigger_pattern else None
+
+        def decide(turn: Turn) -> Decision | Steps[Decision]:
+            scope = turn.session.header("proxy_x_session_id") or turn.session.id or ""
+            ledger = ledgers.recall(scope, turn.now) or _Ledger()
+            ledgers.keep(scope, ledger, turn.now)
+            if scope and turn.session.final:
+                ledgers.forget(scope)
+            if self._spent(ledger):
+                return Decision(self.answer_targets, "no reviews left", turn.request)
+            return self._gate(turn, ledger, pattern)
+
+        return decide
+
+    def _gate(self, turn: Turn, ledger: _Ledger, pattern: Any) -> Steps[Decision]:
+        request, executor = turn.request, self.answer_targets
+        draft = yield Call(executor, request, judge=False, dispensable=False)
+        # The session's other requests may have spent the budget meanwhile.
+        trigger = None if draft.failure or self._spent(ledger) else self._trigger(request, draft, ledger, pattern)
+        if trigger is None:
+            return Decision(executor, "not reviewed", request, draft)
+
+        ledger.reviews += 1
+        ledger.stall_reviewed |= trigger == "stall"
+        found = None
+        try:
+            review = yield Call(self.judge_targets, self._review_request(request, draft))
+            found = None if review.failure else _VERDICT.match(review.text.strip())
+        finally:
+            if found is None:  # also when the caller leaves meanwhile
+                ledger.reviews -= 1
+                ledger.stall_reviewed &= trigger != "stall"
+        if review.failure:
+            turn.metrics.count("advisor_gate_consult_failures_total", review.failure_kind)
+        else:
+            turn.metrics.count("advisor_gate_reviews_total", found[1].lower() if found else "unparseable", trigger)
+        if found is None:
+            if self.fail_open or not review.failure:
+                ledger.failures += 1
+            else:
+                message = (
+                    f"the advisor failed with status {review.failure.status}, and this route has fail_open = false"
+                )
+                draft = Reply(draft.target, [[Failed(502, "upstream_error", message)]])
+            return Decision(executor, "the review failed", request, draft)
+        if found[1].upper() == "APPROVE":
+            return Decision(executor, "the advisor approved", request, draft)
+
+        turn.metrics.count("advisor_gate_discarded_turns_total")
+        turn.metrics.count("advisor_gate_discarded_tokens_total", "input", amount=draft.usage.prompt_tokens)
+        turn.metrics.count("advisor_gate_discarded_tokens_total", "output", amount=draft.usage.completion_tokens)
+        # The draft's tool calls never ran, so they cannot stay in the history.
+        discarded = Message("assistant", [Text(draft.text or "(a turn with no text)")])
+        advice = Message("user", [Text(self.redo_feedback_prefix + (found.string[found.end() :] or found[1]))])
+        redo = with_messages(request, [*request.messages, discarded, advice])
+        return Decision(executor, "redone on the advisor's advice", redo)
+
+    def _spent(self, ledger: _Ledger) -> bool:
+        return ledger.reviews >= self.max_reviews or ledger.failures >= MAX_FAILED_REVIEWS
+
+    def _trigger(self, request: Request, draft: Reply, ledger: _Ledger, pattern: Any) -> str | None:
+        if pattern is not None:
+            triggered = pattern.search(draft.text.encode())
+        else:
+            results = sum(1 for _ in newest_first(request, ToolResult))
+            triggered = results >= self.gate_min_tool_results and ToolCall not in map(type, draft.message.parts)
+        if triggered:
+            return self.gate_trigger
+        turns = sum(message.role == "assistant" for message in request.messages)
+        return "stall" if 0 < self.gate_stall_turns <= turns and not ledger.stall_reviewed else None
+
+    def _review_request(self, request: Request, draft: Reply) -> Request:
+        limit = self.transcript_max_chars
+        transcript = render(list(map(entry, request.messages)), [entry(draft.message)], limit, opening_limit=limit // 4)
+        messages = [
+            Message("system", [Text(self.reviewer_system_prompt or REVIEWER)]),
+            Message("user", [Text(transcript)]),
+        ]
+        sampling = Sampling(temperature=self.advisor_temperature)
+        return Request(request.model, messages, max_tokens=self.advisor_max_tokens, sampling=sampling)

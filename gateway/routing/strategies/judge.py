@@ -1,0 +1,98 @@
+"""Asking a model for a verdict in JSON."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Literal, TypeVar
+
+import msgspec
+
+from minicpm_runtime.conversation import (
+    JsonObject,
+    Message,
+    OutputFormat,
+    Reasoning,
+    Request,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from minicpm_runtime.gateway.config.tables import Mistakes, Positive, Prose, Table
+from minicpm_runtime.gateway.routing.history import user_messages
+from minicpm_runtime.gateway.routing.strategies.prompts import WINDOW_REMINDER
+from minicpm_runtime.gateway.routing.strategy import Call, Steps, Turn
+
+V = TypeVar("V")
+
+_OPENING_FENCE = re.compile(r"\A```\w*")
+
+
+class NoVerdict(Enum):
+    FAILED = "the judge failed"
+    UNUSABLE = "the judge's verdict was unusable"
+
+
+class JudgeKeys(Table):
+    """The keys of every table that configures a judge."""
+
+    prompt: Prose | None = None
+    max_output_tokens: Positive = 4096
+    response_format_type: Literal["json_schema", "json_object"] = "json_schema"
+
+    def mistakes(self) -> Mistakes:
+        if self.prompt and "{{RESPONSE_SCHEMA}}" in self.prompt:
+            yield "prompt", "remove {{RESPONSE_SCHEMA}}; the schema is sent for you"
+
+
+class Judge(msgspec.Struct, frozen=True):
+    keys: JudgeKeys
+    targets: Sequence[str]
+    default_prompt: str
+    schema: JsonObject
+
+    def ask(self, turn: Turn, messages: list[Message], read: Callable[[str], V]) -> Steps[V | NoVerdict]:
+        """`read` turns the JSON text into a verdict, or raises ValueError."""
+        prompt, output = self.keys.prompt or self.default_prompt, OutputFormat(self.schema, "verdict", strict=True)
+        if self.keys.response_format_type == "json_object":
+            prompt += f"\n\nReply with one JSON object that fits this schema:\n{json.dumps(self.schema)}"
+            output = OutputFormat()
+        messages = [Message("system", [Text(prompt)]), *messages]
+        request = Request(turn.request.model, messages, output_format=output, max_tokens=self.keys.max_output_tokens)
+        reply = yield Call(self.targets, request)
+        judge_model = turn.targets[reply.target].id
+        if reply.failure:
+            turn.metrics.count("classifier_fail_open_total", judge_model, reply.failure_kind)
+            return NoVerdict.FAILED
+        try:
+            return read(without_fence(reply.text))
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            turn.metrics.count("classifier_fail_open_total", judge_model, "parse_error")
+            return NoVerdict.UNUSABLE
+
+
+def without_fence(text: str) -> str:
+    return _OPENING_FENCE.sub("", text.strip()).removesuffix("```")
+
+
+def task_view(request: Request, window: int | None) -> list[Message]:
+    """What a classifier is shown. Users' words stay in messages of their own, apart from our instructions."""
+    said = user_messages(request)
+    if window is None:
+        return said if len(said) < 2 else [said[0], said[-1]]
+    turns = [message for message in request.messages if message.role != "system"]
+    after_task = next((index + 1 for index, message in enumerate(turns) if message.role == "user"), 0)
+    recent = _whole_tool_pairs(turns[after_task:], window)
+    shown = (Message(m.role, [part for part in m.parts if type(part) is not Reasoning]) for m in recent)
+    return [*said[:1], *(message for message in shown if message.parts), Message("user", [Text(WINDOW_REMINDER)])]
+
+
+def _whole_tool_pairs(messages: list[Message], count: int) -> list[Message]:
+    """The last messages, and as many more as it takes to reach the call of each result among them."""
+    calls_wanted: set[str] = set()
+    start = len(messages)
+    while start > 0 and (len(messages) - start < count or calls_wanted):
+        start -= 1
+        calls_wanted.update(part.call_id for part in messages[start].parts if type(part) is ToolResult)
+        calls_wanted.difference_update(part.id for part in messages[start].parts if type(part) is ToolCall)
+    return messages[start:]

@@ -1,0 +1,50 @@
+"""`plan_execute`: the capable model plans, and the efficient one takes over after the first change."""
+
+from typing import ClassVar
+
+from minicpm_runtime.conversation import Message, Part, Reasoning, Request, Text, ToolCall
+from minicpm_runtime.gateway.config.tables import Prose
+from minicpm_runtime.gateway.routing.history import newest_first, with_messages, with_note, with_system_prompt
+from minicpm_runtime.gateway.routing.session import Memory
+from minicpm_runtime.gateway.routing.strategies.prompts import PLANNING
+from minicpm_runtime.gateway.routing.strategies.stage import Tiers
+from minicpm_runtime.gateway.routing.strategies.tool_kinds import kind_of
+from minicpm_runtime.gateway.routing.strategy import Decision, Route, Strategy, Turn
+
+
+class PlanExecuteRoute(Tiers, Route):
+    algorithm: ClassVar[str] = "plan_execute"
+
+    planning_prompt: Prose | None = None
+    handoff_prompt: Prose | None = None
+    planner_reasoning_as_text: bool = False
+
+    def strategy(self) -> Strategy:
+        executing = Memory[bool]()
+
+        def decide(turn: Turn) -> Decision:
+            key, request = turn.session.key, turn.request
+            if executing.recall(key, turn.now):
+                decision = Decision((self.efficient_target,), "executing", request)
+            elif any(kind_of(call) == "mutate" for call in newest_first(request, ToolCall)):
+                executing.keep(key, True, turn.now)
+                decision = Decision((self.efficient_target,), "handoff after the first change", self._handoff(request))
+            else:
+                planning = with_system_prompt(request, self.planning_prompt or PLANNING)
+                decision = Decision((self.capable_target,), "planning", planning)
+            if turn.session.final:
+                executing.forget(key)
+            return decision
+
+        return decide
+
+    def _handoff(self, request: Request) -> Request:
+        if self.planner_reasoning_as_text:
+            messages = (Message(message.role, _spoken(message.parts)) for message in request.messages)
+            request = with_messages(request, [message for message in messages if message.parts])
+        return with_note(request, self.handoff_prompt)
+
+
+def _spoken(parts: list[Part]) -> list[Part]:
+    readable = (part for part in parts if type(part) is not Reasoning or part.text)
+    return [Text(part.text) if type(part) is Reasoning else part for part in readable]

@@ -1,0 +1,1 @@
+"""Models behind HTTP: a target, its client, and that client's connections."""

@@ -1,0 +1,78 @@
+"""`doctor`, `connect`, `service` and `completion`."""
+
+import sys
+from pathlib import Path
+
+from click import Choice, argument, command, get_current_context, option
+
+from minicpm_runtime.runtime.commands.flags import adapter_flag, config_flag, host_flag, model_flag, port_flag
+
+
+@command
+@config_flag
+@model_flag
+@host_flag
+@port_flag
+@adapter_flag
+def doctor(config: Path | None, model: str | None, host: str, port: int, adapter: str | None) -> None:
+    """Check the config, port, GPU, models and upstreams. Each fault comes with its remedy."""
+    from minicpm_runtime.runtime.doctor import examine
+    from minicpm_runtime.runtime.listening import Listening
+    from minicpm_runtime.runtime.plan import Wishes
+
+    healthy = True
+    for finding in examine(Wishes(config, model, adapter=adapter), Listening(host, port)):
+        print(f"{finding.grade:<4}  {finding.subject}: {finding.detail}".replace("\n", "\n      "), flush=True)
+        healthy &= finding.grade != "FAIL"
+    sys.exit(0 if healthy else 1)
+
+
+@command
+@argument("client", type=Choice(["claude-code", "codex", "opencode", "openai", "anthropic"]))
+@option("--model", help="The route to use; the daemon's default if left out.")
+def connect(client: str, model: str | None) -> None:
+    """Print the command that points a client at the daemon."""
+    from minicpm_runtime.runtime.connect import CLIENTS, find_connection
+
+    connection = find_connection(model)
+    window = f"{connection.window:,} tokens" if connection.window else "unknown; give its target a context_window"
+    print(f"The model is {connection.model}, and its window is {window}. Paste this into a shell:\n", file=sys.stderr)
+    print(" \\\n  ".join(CLIENTS[client](connection)))
+
+
+@command(context_settings={"ignore_unknown_options": True})
+@argument("action", type=Choice(["install", "uninstall", "print"]))
+@argument("start_flags", nargs=-1)
+@config_flag
+def service(action: str, start_flags: tuple[str, ...], config: Path | None) -> None:
+    """Run the daemon at login, under systemd or launchd.
+
+    START_FLAGS are those of `start`, such as --model NAME.
+    """
+    from minicpm_runtime.runtime.service import manager, service_command
+
+    system = manager()
+    flags = [*(["--config", str(config.absolute())] if config else []), *start_flags]
+    if action == "print":
+        print(system.definition(service_command(flags)), end="")
+    elif action == "install":
+        system.install(flags, config)
+        print(f"Installed {system.path}, and asked for it to start. {system.advice}")
+    elif system.path.exists():
+        system.uninstall()
+        print(f"Stopped the service and removed {system.path}.")
+    else:
+        print("No service is installed.")
+
+
+@command
+@argument("shell", type=Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes commands and flags in a shell."""
+    from click.shell_completion import shell_complete
+
+    root = get_current_context().find_root().command
+    shell_complete(root, {}, "minicpm-runtime", "_MINICPM_RUNTIME_COMPLETE", f"{shell}_source")
+
+
+COMMANDS = (doctor, connect, service, completion)

@@ -1,0 +1,1 @@
+"""The model store: what is downloaded, converted, approved and verified."""

@@ -1,0 +1,1 @@
+"""The supervisor, its children, and the pipes between them."""
