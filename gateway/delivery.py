@@ -18,7 +18,7 @@ from minicpm_runtime.logs import log
 HEARTBEAT_SECONDS = 4.0  # a beat follows each interval with no write, so silence stays under twice this
 MAX_REPORT_CHARS = 2000
 ENDINGS = (Finished, Failed)
-MALFORMED = Failed(502, "upstream_error", "The upstream's reply does not follow its protocol")
+MALFORMED = Failed.of_upstream("The upstream's reply does not follow its protocol")
 DROPPED = "x-minicpm-dropped"
 JSON = {"Content-Type": "application/json"}
 EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

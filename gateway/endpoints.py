@@ -17,6 +17,7 @@ from minicpm_runtime.gateway.caller import Caller, current_caller
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response, who_and_why
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
+from minicpm_runtime.gateway.monitoring.stats import summarise
 from minicpm_runtime.gateway.policy.gate import build_redactor
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
 from minicpm_runtime.gateway.protocols.chat import CHAT
@@ -204,13 +205,13 @@ class Endpoints:
             {"name": name, "model": settings[name].id, "local": settings[name].local, "healthy": target.healthy}
             for name, target in self._targets.items()
         ]
-        return json_response({"ready": workers.ready, "workers": await workers.status(), "targets": targets})
+        return json_response({"ready": workers.ready, "workers": workers.status(), "targets": targets})
 
     async def _activity(self, http: web.BaseRequest) -> web.Response:
         return json_response({"requests": list(self._shared.metrics.activity)})
 
     async def _stats(self, http: web.BaseRequest) -> web.Response:
-        return json_response(self._shared.metrics.stats())
+        return json_response(summarise(self._shared.metrics))
 
     async def _reset_stats(self, http: web.BaseRequest) -> web.Response:
         self._shared.metrics.reset()
@@ -226,4 +227,6 @@ class Endpoints:
         return json_response(stats)
 
     async def _metrics(self, http: web.BaseRequest) -> web.Response:
-        return web.Response(body=self._shared.metrics.prometheus(), headers=PROMETHEUS)
+        from minicpm_runtime.gateway.monitoring.prometheus import exposition  # by the first scrape, not at start-up
+
+        return web.Response(body=exposition(self._shared.metrics), headers=PROMETHEUS)

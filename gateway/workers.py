@@ -1,7 +1,6 @@
 """The supervised workers as targets."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from contextvars import Context
@@ -9,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import msgspec
+from cachetools import LRUCache
 
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import UnavailableError
@@ -28,8 +28,8 @@ Links = tuple["Link", "Link"]  # to generate, and to count
 class WorkerTarget:
     """One model, across the restarts of its worker. A request that comes while it loads waits for it."""
 
-    def __init__(self, model: str) -> None:
-        self.status = ProcessStatus("text", model)
+    def __init__(self, status: ProcessStatus) -> None:
+        self.status = status
         self.users = 0
         self._address: Address | None = None
         self._links: Links | None = None
@@ -112,8 +112,7 @@ class OnDemandTarget(WorkerTarget):
     """Asks for its worker and gives it up. Only the gateway knows that no request is on its way, so it decides."""
 
     def __init__(self, status: ProcessStatus, demand: Callable[[Address | None], None]) -> None:
-        super().__init__("")
-        self.status = status
+        super().__init__(status)
         self.idle_seconds = 300.0
         self._demand = demand
         self._given_up: Address | None = None
@@ -161,7 +160,7 @@ class Replicas:
 
     def __init__(self, workers: list[WorkerTarget]) -> None:
         self._workers = workers
-        self._homes: OrderedDict[int, WorkerTarget] = OrderedDict()
+        self._homes = LRUCache[int, WorkerTarget](REMEMBERED_CONVERSATIONS)
 
     @property
     def context_window(self) -> int | None:
@@ -171,10 +170,8 @@ class Replicas:
     def healthy(self) -> bool:
         return any(worker.healthy for worker in self._workers)
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
-        async with aclosing(self._home(request).generate(request)) as batches:
-            async for batch in batches:
-                yield batch
+    def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+        return self._home(request).generate(request)
 
     async def count_tokens(self, request: Request) -> int:
         return await self._least_busy().count_tokens(request)
@@ -182,14 +179,11 @@ class Replicas:
     def _home(self, request: Request) -> WorkerTarget:
         opening = next((message for message in request.messages if message.role == "user"), None)
         conversation = hash(msgspec.msgpack.encode(opening))
-        home = self._homes.pop(conversation, None)
+        home = self._homes.get(conversation)
         if home is None or not home.healthy:
-            home = self._least_busy()
+            home = self._homes[conversation] = self._least_busy()
             self._workers.remove(home)
             self._workers.append(home)  # equals take turns, so that every adapter's cache is used
-        self._homes[conversation] = home
-        if len(self._homes) > REMEMBERED_CONVERSATIONS:
-            self._homes.popitem(last=False)
         return home
 
     def _least_busy(self) -> WorkerTarget:
@@ -204,10 +198,9 @@ class SupervisedWorkers:
         self._workers: dict[str, WorkerTarget] = {}
         by_model: dict[str, list[WorkerTarget]] = {}
         for name, status in workers.items():
-            model = status.model or name
-            worker = OnDemandTarget(status, partial(demand, name)) if status.role == "vision" else WorkerTarget(model)
+            worker = OnDemandTarget(status, partial(demand, name)) if status.role == "vision" else WorkerTarget(status)
             self._workers[name] = worker
-            by_model.setdefault(model, []).append(worker)
+            by_model.setdefault(status.model or name, []).append(worker)
         self.targets: dict[str, Target] = {
             model: Replicas(group) if len(group) > 1 else group[0] for model, group in by_model.items()
         }
@@ -216,7 +209,7 @@ class SupervisedWorkers:
     def ready(self) -> bool:
         return all(target.healthy for target in self.targets.values())
 
-    async def status(self) -> list[JsonObject]:
+    def status(self) -> list[JsonObject]:
         return [msgspec.to_builtins(worker.status) for worker in self._workers.values()]
 
     def update(self, news: WorkerNews) -> None:

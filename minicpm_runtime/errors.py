@@ -1,5 +1,12 @@
 """Failures that a user can act on. Each message says what happened and what to do."""
 
+TIMED_OUT = "upstream_timeout"  # the code of a call that passed its deadline
+
+
+def is_transient(status: int) -> bool:
+    """Whether the same HTTP request may succeed later."""
+    return status in (408, 429) or status >= 500
+
 
 class MiniCPMError(Exception):
     """Shown as one line, with no traceback."""

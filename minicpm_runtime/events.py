@@ -83,6 +83,10 @@ class Failed(Struct, tag=True):
     def from_error(cls, error: MiniCPMError) -> "Failed":
         return cls(error.status, error.code, str(error), getattr(error, "field", None))
 
+    @classmethod
+    def of_upstream(cls, message: str) -> "Failed":
+        return cls(502, "upstream_error", message)
+
     def to_error(self) -> RequestFailedError:
         return RequestFailedError(self.status, self.code, self.message, self.field)
 

@@ -10,11 +10,10 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.errors import TIMED_OUT, MiniCPMError
 from minicpm_runtime.gateway.config.tables import ClientSettings
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
 from minicpm_runtime.gateway.upstream.client import ENDPOINTS, UpstreamClient
-from minicpm_runtime.gateway.upstream.connections import TIMED_OUT
 from minicpm_runtime.runtime.home import api_key, home
 from minicpm_runtime.runtime.instance import running_daemon
 from minicpm_runtime.runtime.listening import Listening

@@ -5,21 +5,18 @@ A request updates some fifteen series, so they are plain dictionaries; prometheu
 
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
-from itertools import accumulate
-from typing import TYPE_CHECKING
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.gateway.monitoring.activity import KEPT, Activity
+from msgspec import Struct
+
+from minicpm_runtime.errors import is_transient
+from minicpm_runtime.events import Finished, Timings, Usage
 from minicpm_runtime.gateway.monitoring.seen_prefixes import SeenPrefixes
-from minicpm_runtime.gateway.monitoring.stats import summarise
-
-if TYPE_CHECKING:
-    from prometheus_client import Metric
 
 Series = tuple[str, ...]  # a name, then its labels' values
 RECENT_SAMPLES = 1000
+RECENT_REQUESTS = 200
 CLIENT_LEFT = 499
+CLASSIFIER = "classifier_"  # starts the names of series about calls that did not become the answer
 
 _MS = (0, 5, 10, 25, 50, 75, 100, 250, 500, 750, 1000, 2500, 5000, 7500, 10000, 15000, 30000, 60000, 120000, 300000)
 _SHORT_MS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000)
@@ -28,7 +25,7 @@ _EIGHTHS = tuple(step / 8 for step in range(9))
 _CALL = "algorithm selected_model outcome"
 
 # name: (labels, help)
-_COUNTERS = {
+COUNTERS = {
     "requests_total": ("model", "Answers completed"),
     "errors_total": ("model", "Answer calls that failed"),
     "prompt_tokens_total": ("model", "Prompt tokens of answers, cached ones included"),
@@ -53,7 +50,7 @@ _COUNTERS = {
     "advisor_gate_discarded_tokens_total": ("kind", "Tokens of discarded turns"),
 }
 # name: (labels, help, bucket bounds)
-_HISTOGRAMS: dict[str, tuple[str, str, tuple[float, ...]]] = {
+HISTOGRAMS: dict[str, tuple[str, str, tuple[float, ...]]] = {
     "model_call_latency_ms": ("model", "Duration of an answer call", _MS),
     "total_latency_ms": ("model", "Duration of a request, routing included", _MS),
     "time_to_first_token_ms": ("model", "From a request's arrival to its first output", _MS),
@@ -68,6 +65,21 @@ _HISTOGRAMS: dict[str, tuple[str, str, tuple[float, ...]]] = {
     "stage_router_exploring": ("", "Turns that only read or plan", _SHARE),
     "stage_router_production_intensity": ("", "Share of recent tool calls that write", _SHARE),
 }
+
+
+class Activity(Struct, gc=False):
+    """What became of a recent request. Kept in memory alone, and free of its content."""
+
+    ended_at: float  # Unix time
+    duration_ms: float
+    route: str
+    policy: str | None
+    model: str
+    rationale: str
+    sent_to: list[str]  # the models outside the trust boundary that were called for it, judges included
+    outcome: str  # ok, cancelled, or an error's code
+    usage: Usage | None
+    timings: Timings | None
 
 
 class Histogram:
@@ -94,7 +106,7 @@ class Metrics:
         self.counters: defaultdict[Series, int] = defaultdict(int)
         self.histograms: dict[Series, Histogram] = {}
         self.in_flight: defaultdict[str, int] = defaultdict(int)  # by algorithm
-        self.activity: deque[Activity] = deque(maxlen=KEPT)
+        self.activity: deque[Activity] = deque(maxlen=RECENT_REQUESTS)
         self.prefixes = SeenPrefixes.if_asked_for()
         # Resetting the stats must not make Prometheus counters fall.
         self._earlier_counters: Counter[Series] = Counter({("router_retry_recovered_total",): 0})
@@ -106,75 +118,45 @@ class Metrics:
     def observe(self, value: float, *series: str) -> None:
         histogram = self.histograms.get(series)
         if histogram is None:
-            bounds = _HISTOGRAMS[series[0]][2] if series[0] in _HISTOGRAMS else ()
+            bounds = HISTOGRAMS[series[0]][2] if series[0] in HISTOGRAMS else ()
             histogram = self.histograms[series] = Histogram(bounds)
         histogram.buckets[bisect_left(histogram.bounds, value)] += 1
         histogram.total += value
         histogram.recent.append(value)
 
-    def observe_context(self, prefix: str, model: str, tokens: int) -> None:
-        series = prefix + "max_context_tokens", model
-        self.counters[series] = max(self.counters[series], tokens)
+    def model_call(self, algorithm: str, model: str, outcome: str, duration_ms: float) -> None:
+        self.counters["llm_calls_total", algorithm, model, outcome] += 1
+        self.observe(duration_ms, "llm_call_duration_ms", algorithm, model, outcome)
+
+    def model_reply(self, model: str, end: Finished, duration_ms: float, answered: bool) -> None:
+        counters, usage, prefix = self.counters, end.usage, "" if answered else CLASSIFIER
+        counters[prefix + "requests_total", model] += 1
+        counters[prefix + "prompt_tokens_total", model] += usage.prompt_tokens
+        counters[prefix + "completion_tokens_total", model] += usage.completion_tokens
+        counters[prefix + "cached_tokens_total", model] += usage.cached_tokens
+        counters[prefix + "cache_creation_tokens_total", model] += usage.cache_creation_tokens
+        counters[prefix + "reasoning_tokens_total", model] += usage.reasoning_tokens
+        counters[prefix + "cache_hits_total", model] += usage.cached_tokens > 0
+        longest = prefix + "max_context_tokens", model
+        counters[longest] = max(counters[longest], usage.prompt_tokens + usage.completion_tokens)
+        self.observe(duration_ms, prefix + "model_call_latency_ms", model)
+        if end.timings:
+            self.observe(end.timings.queue_ms, prefix + "queue_wait_ms", model)
 
     def upstream_attempt(self, status: int | None) -> None:
         """None is an attempt that got no HTTP response."""
         self.counters["upstream_attempts_total", _outcome(status or 502), str(status or "none")] += 1
 
-    def retry_recovered(self) -> None:
-        self.count("router_retry_recovered_total")
-
     def client_response(self, status: int) -> None:
         self.counters["client_responses_total", _outcome(status)] += 1
 
-    def stats(self) -> JsonObject:
-        return summarise(self)
-
     def reset(self) -> None:
-        self._earlier_counters, self._earlier_histograms = self._since_start()
+        self._earlier_counters, self._earlier_histograms = self.since_start()
         self.counters.clear()
         self.histograms.clear()
         self.prefixes = SeenPrefixes.if_asked_for()
 
-    def prometheus(self) -> bytes:
-        from prometheus_client import generate_latest  # loaded by the first scrape, not at start-up
-
-        return generate_latest(self)
-
-    def collect(self) -> Iterator["Metric"]:
-        from importlib.metadata import version
-
-        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-
-        counters, histograms = self._since_start()
-        answers, errors = (
-            sum(n for key, n in counters.items() if key[0] == name) for name in ("requests_total", "errors_total")
-        )
-        yield GaugeMetricFamily("switchyard_total_requests", "Answer calls", answers + errors)
-        yield GaugeMetricFamily("switchyard_total_errors", "Answer calls that failed", errors)
-        build = GaugeMetricFamily("switchyard_build_info", "The running version", labels=["version"])
-        build.add_metric([version("minicpm-runtime")], 1)
-        yield build
-        running = GaugeMetricFamily("switchyard_algorithms_in_flight", "Requests being routed", labels=["algorithm"])
-        for algorithm, count in self.in_flight.items():
-            running.add_metric([algorithm], count)
-        yield running
-        for name, (labels, meaning) in _COUNTERS.items():
-            counter = CounterMetricFamily(f"switchyard_{name}", meaning, labels=labels.split())
-            for series, count in counters.items():
-                if series[0] == name:
-                    counter.add_metric(series[1:], count)
-            yield counter
-        for name, (labels, meaning, bounds) in _HISTOGRAMS.items():
-            family = HistogramMetricFamily(f"switchyard_{name}", meaning, labels=labels.split())
-            for series, histogram in histograms.items():
-                if series[0] == name:
-                    buckets = zip(
-                        [*(f"{bound:g}" for bound in bounds), "+Inf"], accumulate(histogram.buckets), strict=True
-                    )
-                    family.add_metric(series[1:], list(buckets), histogram.total)
-            yield family
-
-    def _since_start(self) -> tuple[Counter[Series], dict[Series, Histogram]]:
+    def since_start(self) -> tuple[Counter[Series], dict[Series, Histogram]]:
         counters, histograms = self._earlier_counters.copy(), dict(self._earlier_histograms)
         counters.update(self.counters)
         for series, histogram in self.histograms.items():
@@ -187,4 +169,4 @@ def _outcome(status: int) -> str:
         return "ok"
     if status == CLIENT_LEFT:
         return "client_disconnected"
-    return "retryable_error" if status in (408, 429) or status >= 500 else "other_error"
+    return "retryable_error" if is_transient(status) else "other_error"

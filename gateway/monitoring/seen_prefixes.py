@@ -3,9 +3,9 @@
 import os
 
 import msgspec
+from cachetools import LRUCache
 
 from minicpm_runtime.conversation import Request
-from minicpm_runtime.gateway.routing.session import Memory
 
 VARIABLE = "SWITCHYARD_THEORETICAL_CACHE"
 MAX_PREFIXES = 200_000
@@ -13,7 +13,7 @@ MAX_PREFIXES = 200_000
 
 class SeenPrefixes:
     def __init__(self) -> None:
-        self._seen = Memory[bool](capacity=MAX_PREFIXES)
+        self._seen = LRUCache[int, None](MAX_PREFIXES)
 
     @classmethod
     def if_asked_for(cls) -> "SeenPrefixes | None":
@@ -24,7 +24,7 @@ class SeenPrefixes:
         key, seen, total = hash(model), 0, 0
         for piece in map(msgspec.json.encode, (request.tools, *request.messages)):
             key, total = hash((key, piece)), total + len(piece)
-            if self._seen.recall(key, 0):
+            if key in self._seen:
                 seen = total
-            self._seen.keep(key, True, 0)
+            self._seen[key] = None
         return seen / total

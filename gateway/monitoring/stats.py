@@ -1,17 +1,14 @@
 """The JSON of /v1/stats: the metrics since the last reset, summed up for people."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minicpm_runtime.conversation import JsonObject
-
-if TYPE_CHECKING:
-    from minicpm_runtime.gateway.monitoring.metrics import Histogram, Metrics
+from minicpm_runtime.gateway.monitoring.metrics import CLASSIFIER, Histogram, Metrics
 
 TOKEN_KINDS = ("prompt", "completion", "cached", "cache_creation", "reasoning")
-CLASSIFIER = "classifier_"  # starts the names of series about calls that did not become the answer
 
 
-def summarise(metrics: "Metrics") -> JsonObject:
+def summarise(metrics: Metrics) -> JsonObject:
     overheads = [found for series, found in metrics.histograms.items() if series[0] == "routing_overhead_ms"]
     return {
         **_calls(metrics, ""),
@@ -26,7 +23,7 @@ def summarise(metrics: "Metrics") -> JsonObject:
     }
 
 
-def _calls(metrics: "Metrics", prefix: str) -> JsonObject:
+def _calls(metrics: Metrics, prefix: str) -> JsonObject:
     calls, errors = (_by_labels(metrics, f"{prefix}{name}_total") for name in ("requests", "errors"))
     tokens = {kind: _by_labels(metrics, f"{prefix}{kind}_tokens_total") for kind in TOKEN_KINDS}
     totals = {kind: sum(by_model.values()) for kind, by_model in tokens.items()}
@@ -64,7 +61,7 @@ def _calls(metrics: "Metrics", prefix: str) -> JsonObject:
     }
 
 
-def _stage_router(metrics: "Metrics") -> JsonObject:
+def _stage_router(metrics: Metrics) -> JsonObject:
     def mean(name: str) -> JsonObject:
         histogram = metrics.histograms.get((f"stage_router_{name}",))
         count = sum(histogram.buckets) if histogram else 0
@@ -77,7 +74,7 @@ def _stage_router(metrics: "Metrics") -> JsonObject:
     }
 
 
-def _advisor(metrics: "Metrics") -> JsonObject:
+def _advisor(metrics: Metrics) -> JsonObject:
     return {
         "reviews": _totalled(_by_labels(metrics, "advisor_gate_reviews_total"), "by_trigger"),
         "consult_failures": _by_labels(metrics, "advisor_gate_consult_failures_total"),
@@ -88,7 +85,7 @@ def _advisor(metrics: "Metrics") -> JsonObject:
     }
 
 
-def _by_labels(metrics: "Metrics", name: str) -> dict[str, Any]:
+def _by_labels(metrics: Metrics, name: str) -> dict[str, Any]:
     """A counter's values, nested a level for each label."""
     tree: dict[str, Any] = {}
     for (series_name, *labels), count in metrics.counters.items():
@@ -104,7 +101,7 @@ def _totalled(tree: dict[str, dict[str, int]], inner: str) -> JsonObject:
     return {label: {"total": sum(counts.values()), inner: counts} for label, counts in tree.items()}
 
 
-def _latency(histogram: "Histogram | None") -> JsonObject:
+def _latency(histogram: Histogram | None) -> JsonObject:
     count, total = (sum(histogram.buckets), histogram.total) if histogram else (0, 0.0)
     recent = sorted(histogram.recent) if histogram else [0.0]
     ranks = {"min_ms": 0, "p50_ms": len(recent) // 2, "p99_ms": len(recent) * 99 // 100, "max_ms": -1}

@@ -104,7 +104,7 @@ class Decider:
             except MiniCPMError as error:
                 result = [Failed.from_error(error)]
             except Exception as error:  # the host's client may raise anything
-                result = [Failed(502, "upstream_error", f"{type(error).__name__}: {error}")]
+                result = [Failed.of_upstream(f"{type(error).__name__}: {error}")]
             reply = Reply.of_text(name, result) if isinstance(result, str) else Reply(name, [result])
             if reply.failure is None:
                 break

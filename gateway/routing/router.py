@@ -14,8 +14,7 @@ from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Event, Failed, Finished
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config.file import Config
-from minicpm_runtime.gateway.monitoring.activity import Activity
-from minicpm_runtime.gateway.monitoring.metrics import Metrics
+from minicpm_runtime.gateway.monitoring.metrics import Activity, Metrics
 from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog
 from minicpm_runtime.gateway.policy.audit import AuditLog
 from minicpm_runtime.gateway.policy.gate import Gate, build_redactor
@@ -92,9 +91,8 @@ class Router:
     async def count_tokens(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS) -> int:
         """By the first target that can count, local ones and then the caller's protocol first. No judge runs."""
         run = Run(self._fleet, self._decider.route(request.model), Session(headers))
-        for name in sorted(
-            run.able_to_continue(run.route.counting_targets(request), request), key=self._counting_order
-        ):
+        able = run.able_to_continue(run.route.counting_targets(request), request)
+        for name in sorted(able, key=self._counting_order):
             if getattr(self._fleet.targets[name], "counts_tokens", True):
                 return await self._gate.count_tokens(run, name, request)
         raise InvalidRequestError(f"model {run.route.id!r} has no target that counts tokens", "model")
@@ -110,9 +108,8 @@ class Router:
                 return await self._gate.compact(run, name, request)
         if not local:
             raise InvalidRequestError(f"model {route.id!r} has no local or Responses model to compact with", "model")
-        return await _consult(
-            run, compact(Turn(request, run.session, monotonic(), settings, self.metrics, run), route, local[0])
-        )
+        turn = Turn(request, run.session, monotonic(), settings, self.metrics, run)
+        return await _consult(run, compact(turn, route, local[0]))
 
     def route(self, model: str) -> Route:
         return self._decider.route(model)
@@ -220,11 +217,8 @@ class Router:
     def _counting_order(self, name: str) -> tuple[bool, ...]:
         target, caller = self.config.targets[name], current_caller.get()
         native = target.local or (caller is not None and self._fleet.formats[name] == caller.codec.format)
-        return (
-            not target.local,
-            not native,
-            *(family not in target.id.lower() for family in ("opus", "sonnet", "haiku")),
-        )
+        by_family = (family not in target.id.lower() for family in ("opus", "sonnet", "haiku"))
+        return not target.local, not native, *by_family
 
 
 async def _consult(run: Run, steps: Steps[T]) -> T:

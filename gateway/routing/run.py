@@ -9,23 +9,22 @@ from time import perf_counter
 from msgspec import Struct
 
 from minicpm_runtime.conversation import Request
-from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.errors import TIMED_OUT, ContextOverflowError, InvalidRequestError, MiniCPMError
 from minicpm_runtime.events import Delta, Event, Failed, Finished, Prefill, Usage
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config.tables import TargetSettings
-from minicpm_runtime.gateway.monitoring.metrics import Metrics
+from minicpm_runtime.gateway.monitoring.metrics import CLASSIFIER, Metrics
 from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog
-from minicpm_runtime.gateway.monitoring.stats import CLASSIFIER
 from minicpm_runtime.gateway.policy.gate import Gate, Purpose
 from minicpm_runtime.gateway.protocols.codec import random_id
+from minicpm_runtime.gateway.protocols.reply import CUT_SHORT
 from minicpm_runtime.gateway.routing.catalogue import window_of
 from minicpm_runtime.gateway.routing.history import with_system_prompt
 from minicpm_runtime.gateway.routing.session import Session
 from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, Surroundings, TargetState, another_may_answer
 from minicpm_runtime.gateway.target import Target
 
-_LATE = Failed(504, "upstream_timeout", "the model did not answer in time")
-_NO_ENDING = Failed(502, "upstream_error", "the model's reply stopped without an ending")
+_LATE = Failed(504, TIMED_OUT, "the model did not answer in time")
 
 
 class Fleet(Struct):
@@ -105,13 +104,13 @@ class Run(Surroundings):
         candidates = self._candidates(names) if len(names) > 1 else names
         for name in candidates:
             self.target, last = name, name == candidates[-1]
-            settings, started = self.fleet.settings[name], perf_counter()
-            prompt = None if judging else settings.system_prompt
+            started = perf_counter()
+            prompt = None if judging else self.fleet.settings[name].system_prompt
             # While nobody reads along, even a late failure leaves room for the next target.
             whole = not last and (consulting is not None or not request.stream)
             held: list[list[Event]] = []
             visible = False
-            ending: list[Event] = [_NO_ENDING]
+            ending: list[Event] = [CUT_SHORT]
             events = None
             self.fleet.answering[name] += 1
             try:
@@ -140,7 +139,7 @@ class Run(Surroundings):
             end = ending[-1]
             if events and self.route.data_policy:
                 self.fleet.gate.record_result(self, name, end)
-            self._record_call(settings.id, request, end, (perf_counter() - started) * 1000, consulting)
+            self._record_call(name, request, end, (perf_counter() - started) * 1000, consulting)
             if type(end) is Failed and not last and another_may_answer(end):
                 shown = visible or (not whole and any(isinstance(event, Delta) for event in ending))
                 if not shown:
@@ -175,7 +174,7 @@ class Run(Surroundings):
         for reply, duration_ms in self._consulted:
             model, end = self.fleet.settings[reply.target].id, reply.batches[-1][-1]
             if type(end) is Finished:
-                self._record_usage(model, end, duration_ms, "" if reply is answer else CLASSIFIER)
+                self._record_reply(model, end, duration_ms, answered=reply is answer)
         self._consulted.clear()
 
     async def _mask(self, request: Request) -> Reply:
@@ -202,39 +201,27 @@ class Run(Surroundings):
         return living
 
     def _pass_over(self, name: str, failure: Failed | None) -> None:
-        overflowed = failure is not None and failure.code == "context_length_exceeded"
+        overflowed = failure is not None and failure.code == ContextOverflowError.code
         self.fleet.metrics.count("routing_fallbacks_total", "context_window" if overflowed else "unavailable")
         why = "is down" if failure is None else "overflowed" if overflowed else f"failed with {failure.status}"
         self.detours += f"; {self.fleet.settings[name].id} {why}"
 
     def _record_call(
-        self, model: str, request: Request, end: Event, duration_ms: float, consulting: Call | None
+        self, name: str, request: Request, end: Event, duration_ms: float, consulting: Call | None
     ) -> None:
-        metrics, algorithm = self.fleet.metrics, self.route.algorithm
-        outcome = "ok" if type(end) is Finished else "error"
-        metrics.counters["llm_calls_total", algorithm, model, outcome] += 1
-        metrics.observe(duration_ms, "llm_call_duration_ms", algorithm, model, outcome)
+        metrics, model = self.fleet.metrics, self.fleet.settings[name].id
+        judging = consulting is not None and consulting.judge
+        metrics.model_call(self.route.algorithm, model, "ok" if type(end) is Finished else "error", duration_ms)
         if type(end) is not Finished:
-            metrics.count(f"{CLASSIFIER if consulting and consulting.judge else ''}errors_total", model)
+            metrics.count(f"{CLASSIFIER if judging else ''}errors_total", model)
             return
         if consulting is None:
-            self._record_usage(model, end, duration_ms, "")
-        if metrics.prefixes and not (consulting and consulting.judge):
+            self._record_reply(model, end, duration_ms, answered=True)
+        if metrics.prefixes and not judging:
             cacheable = round(end.usage.prompt_tokens * metrics.prefixes.share_seen(model, request))
             metrics.count("cacheable_tokens_total", model, amount=cacheable)
 
-    def _record_usage(self, model: str, end: Finished, duration_ms: float, prefix: str) -> None:
-        metrics, counters, usage = self.fleet.metrics, self.fleet.metrics.counters, end.usage
-        counters[prefix + "requests_total", model] += 1
-        counters[prefix + "prompt_tokens_total", model] += usage.prompt_tokens
-        counters[prefix + "completion_tokens_total", model] += usage.completion_tokens
-        counters[prefix + "cached_tokens_total", model] += usage.cached_tokens
-        counters[prefix + "cache_creation_tokens_total", model] += usage.cache_creation_tokens
-        counters[prefix + "reasoning_tokens_total", model] += usage.reasoning_tokens
-        counters[prefix + "cache_hits_total", model] += usage.cached_tokens > 0
-        metrics.observe_context(prefix, model, usage.prompt_tokens + usage.completion_tokens)
-        metrics.observe(duration_ms, prefix + "model_call_latency_ms", model)
-        if end.timings:
-            metrics.observe(end.timings.queue_ms, prefix + "queue_wait_ms", model)
+    def _record_reply(self, model: str, end: Finished, duration_ms: float, answered: bool) -> None:
+        self.fleet.metrics.model_reply(model, end, duration_ms, answered)
         if self.fleet.log:
-            self.fleet.log.write(self.route, self.session, model, "classifier" if prefix else "", usage)
+            self.fleet.log.write(self.route, self.session, model, "" if answered else "classifier", end.usage)

@@ -1,11 +1,11 @@
 """Who is calling, as agents' headers tell it, and bounded memory of them."""
 
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import msgspec
+from cachetools import LRUCache
 
 V = TypeVar("V")
 
@@ -99,10 +99,9 @@ class Session:
 class Memory(Generic[V]):
     """A value for each of the most recent sessions. Only a key's hash is kept, so long ids cost no more."""
 
-    def __init__(self, idle_seconds: float = float("inf"), capacity: int = MAX_SESSIONS) -> None:
-        self._capacity = capacity
+    def __init__(self, idle_seconds: float = float("inf")) -> None:
         self._idle_seconds = idle_seconds
-        self._entries: OrderedDict[int, tuple[V, float]] = OrderedDict()
+        self._entries = LRUCache[int, tuple[V, float]](MAX_SESSIONS)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -117,8 +116,6 @@ class Memory(Generic[V]):
     def keep(self, key: Hashable | None, value: V, now: float) -> None:
         if key is not None:
             self._entries[hash(key)] = value, now
-            if len(self._entries) > self._capacity:
-                self._entries.popitem(last=False)
 
     def forget(self, key: Hashable | None) -> None:
         self._entries.pop(hash(key), None)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, TypeVar
 from msgspec import Struct
 
 from minicpm_runtime.conversation import Message, Request
+from minicpm_runtime.errors import TIMED_OUT, ContextOverflowError, is_transient
 from minicpm_runtime.events import Event, Failed, Finished, TextDelta, Usage
 from minicpm_runtime.gateway.config.tables import Name, Positive, Table, TargetSettings
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
@@ -58,7 +59,7 @@ class Reply(Struct):
 
     @property
     def failure_kind(self) -> str:
-        return "timeout" if self.failure and self.failure.code == "upstream_timeout" else "upstream_error"
+        return "timeout" if self.failure and self.failure.code == TIMED_OUT else "upstream_error"
 
     @property
     def message(self) -> Message:
@@ -193,6 +194,6 @@ def preferring(chosen: Sequence[str], others: Sequence[str]) -> list[str]:
 
 def another_may_answer(failure: Failed) -> bool:
     """Whether the fault lies with the target. A passed deadline is the operator's limit on the whole wait."""
-    if failure.code in ("context_length_exceeded", "content_policy_violation"):
+    if failure.code in (ContextOverflowError.code, "content_policy_violation"):
         return True
-    return failure.code != "upstream_timeout" and (failure.status in (403, 408, 429) or failure.status >= 500)
+    return failure.code != TIMED_OUT and (failure.status == 403 or is_transient(failure.status))

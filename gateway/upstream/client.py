@@ -170,7 +170,7 @@ async def read_body(response: HttpResponse) -> bytes:
 
 async def read_refusal(response: HttpResponse) -> Failed:
     if response.status < 400:
-        return Failed(502, "upstream_error", "The upstream redirects, which is never followed: correct its base_url")
+        return Failed.of_upstream("The upstream redirects, which is never followed: correct its base_url")
     failure = read_error_body(response.status, await read_body(response))
     failure.retry_after = read_retry_after(response.headers.get("retry-after"), time.time())
     return failure

@@ -9,11 +9,10 @@ from collections.abc import Mapping
 import aiohttp
 from yarl import URL
 
-from minicpm_runtime.errors import RequestFailedError
+from minicpm_runtime.errors import TIMED_OUT, RequestFailedError
 
 CONNECT_SECONDS = 10
 MAX_HEADER_BYTES = 64 << 10
-TIMED_OUT = "upstream_timeout"
 NO_DEADLINE = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
 FAILURES = aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, ValueError
 # Seconds of silence before the first probe (macOS has its own name), seconds between probes, and probes.

@@ -11,10 +11,6 @@ FIRST_REST = 5.0
 LONGEST_REST = 60.0
 
 
-def is_transient(status: int) -> bool:
-    return status in (408, 429) or status >= 500
-
-
 def retry_wait(attempt: int, retry_after: float | None) -> float:
     if retry_after is not None:
         return min(retry_after, LONGEST_RETRY_AFTER)

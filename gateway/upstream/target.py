@@ -11,7 +11,7 @@ from msgspec import Struct
 from yarl import URL
 
 from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.errors import TIMED_OUT, InvalidRequestError, MiniCPMError, is_transient
 from minicpm_runtime.events import Event, Failed, UpstreamReply, Verbatim
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config.tables import TargetSettings
@@ -20,8 +20,8 @@ from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.protocols.messages import MESSAGES
 from minicpm_runtime.gateway.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, Reader
 from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body, read_refusal
-from minicpm_runtime.gateway.upstream.connections import TIMED_OUT, HttpResponse
-from minicpm_runtime.gateway.upstream.reliability import Breaker, is_transient, retry_wait
+from minicpm_runtime.gateway.upstream.connections import HttpResponse
+from minicpm_runtime.gateway.upstream.reliability import Breaker, retry_wait
 
 LINGER_SECONDS = 0.1
 COUNTED_FIELDS = {
@@ -112,7 +112,7 @@ class Upstream:
         try:
             return msgspec.json.decode(body, type=TokenCount).input_tokens
         except ValueError:
-            raise Failed(502, "upstream_error", "The upstream gave no token count").to_error() from None
+            raise Failed.of_upstream("The upstream gave no token count").to_error() from None
 
     async def compact(self, request: Request, verdict: Verdict | None = None) -> bytes:
         """For a Responses upstream. What it returns is sealed, so it is passed on as it is."""
@@ -161,7 +161,7 @@ class Upstream:
                 if not isinstance(result, Opened):  # which may yet break off
                     breaker.succeeded()
                 if attempt:
-                    client.metrics.retry_recovered()
+                    client.metrics.count("router_retry_recovered_total")
                 return result
             if attempt == retries or result.code == TIMED_OUT or not is_transient(result.status):
                 break
@@ -192,7 +192,7 @@ class Upstream:
 
     async def _open(self, response: HttpResponse, request: Request, outgoing: Outgoing) -> Opened | Failed:
         if response.headers.get("content-encoding", "identity") != "identity":
-            return Failed(502, "upstream_error", "The upstream compressed its reply, though it was asked not to")
+            return Failed.of_upstream("The upstream compressed its reply, though it was asked not to")
         reader = self.client.codec.reader(request)
         content_type = response.headers.get("content-type", "")
         streamed = "event-stream" in content_type or (request.stream and "/json" not in content_type)

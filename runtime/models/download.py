@@ -13,7 +13,7 @@ from huggingface_hub import HfApi, constants, get_session
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]
 
-from minicpm_runtime.errors import MiniCPMError, ModelFileError
+from minicpm_runtime.errors import MiniCPMError, ModelFileError, is_transient
 from minicpm_runtime.manifests import Entry
 from minicpm_runtime.worker.files.gguf_file import GgufFile, IncompleteHeaderError
 
@@ -192,7 +192,7 @@ def _explained(url: str, name: str) -> Iterator[None]:
         yield
     except (httpx.HTTPStatusError, HfHubHTTPError) as error:
         status = error.response.status_code
-        if status in (408, 429) or status >= 500:
+        if is_transient(status):
             raise NetworkError(f"{_host(url)} answered HTTP {status} for {name}. Try again later.") from None
         reason = _REFUSALS.get(status, "the request was not accepted")
         raise RefusedError(f"{_host(url)} refused {name} (HTTP {status}): {reason}.") from None

@@ -34,15 +34,12 @@ def ending(speed):
 
 @pytest.fixture
 async def gateway():
-    async def status():
-        return msgspec.to_builtins(WORKERS)
-
     local = PlayedWorker()
     async with (
         MockUpstream([["from the cloud"]]) as cloud,
         running_gateway(policy_config(cloud.url), local, {"eyes": PlayedWorker()}) as gateway,
     ):
-        gateway.local, gateway.workers.status = local, status
+        gateway.local, gateway.workers.status = local, lambda: msgspec.to_builtins(WORKERS)
         for route, simple, speed in [(ALLOWED, True, 310), (LOCAL_ONLY, False, 1), (ALLOWED, False, 1)]:
             local.rating, local.answer = rated(simple), said("Done", end=ending(speed))
             await gateway.post(CHAT, body_of(CHAT, route, f"CANARY-P {simple}"))

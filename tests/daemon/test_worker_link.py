@@ -31,7 +31,7 @@ class Worker:
         self.generator = Generator(self.model, self.socket)
 
     def target(self):
-        target = WorkerTarget("tiny")
+        target = WorkerTarget(ProcessStatus("text", "tiny"))
         target.update(READY, self.address)
         return target
 
@@ -132,7 +132,7 @@ async def test_counts_are_answered_while_the_model_stands_still(make_worker):
 
 
 async def test_a_request_waits_for_a_restart_but_not_for_a_crash_loop(make_worker):
-    worker, target = make_worker(), WorkerTarget("tiny")
+    worker, target = make_worker(), WorkerTarget(ProcessStatus("text", "tiny"))
     target.update(ProcessStatus("text", "tiny", "crash_loop", last_error="no driver"), None)
     assert await events_of(target, request()) == [
         Failed(503, "unavailable", "the worker for tiny keeps failing: no driver")

@@ -13,6 +13,7 @@ from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.config.reader import keys_of
 from minicpm_runtime.gateway.config.tables import Table
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
+from minicpm_runtime.gateway.monitoring.prometheus import exposition
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from support.gateway import CHAT, greeting, running_gateway
 
@@ -73,6 +74,7 @@ def test_every_key_and_metric_is_documented():
         return [kind, *(table for subclass in kind.__subclasses__() for table in tables(subclass))]
 
     keys = {key for subclass in Table.__subclasses__() for table in tables(subclass) for key in keys_of(table)}
-    metrics = {family.name.removeprefix("switchyard_") for family in Metrics().collect()}
+    metrics = set(re.findall(r"# TYPE switchyard_(\w+)", exposition(Metrics()).decode()))
+    assert {"max_retries", "requests_total"} <= keys | metrics
     elsewhere = keys_of(RedactionSettings).keys()
     assert {name for name in keys | metrics if name not in DOCS} <= elsewhere

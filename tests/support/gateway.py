@@ -101,7 +101,7 @@ class ScriptedWorkers:
     targets: dict
     ready: bool = True
 
-    async def status(self):
+    def status(self):
         return [{"role": "text", "state": "ready"}]
 
 

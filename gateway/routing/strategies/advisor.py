@@ -87,40 +87,46 @@ class AdvisorRoute(Route):
         if trigger is None:
             return Decision(executor, "not reviewed", request, draft)
 
+        review, verdict = yield from self._review(turn, draft, ledger, trigger)
+        if verdict is None:
+            if review.failure and not self.fail_open:
+                cause = f"the advisor failed with status {review.failure.status}"
+                draft = Reply(draft.target, [[Failed.of_upstream(f"{cause}, and this route has fail_open = false")]])
+            else:
+                ledger.failures += 1
+            return Decision(executor, "the review failed", request, draft)
+        if verdict[1].upper() == "APPROVE":
+            return Decision(executor, "the advisor approved", request, draft)
+        return self._redo(turn, draft, advice=verdict.string[verdict.end() :] or verdict[1])
+
+    def _review(
+        self, turn: Turn, draft: Reply, ledger: _Ledger, trigger: str
+    ) -> Steps[tuple[Reply, re.Match[str] | None]]:
         ledger.reviews += 1
         ledger.stall_reviewed |= trigger == "stall"
-        found = None
+        verdict = None
         try:
-            review = yield Call(self.judge_targets, self._review_request(request, draft))
-            found = None if review.failure else _VERDICT.match(review.text.strip())
+            review = yield Call(self.judge_targets, self._review_request(turn.request, draft))
+            verdict = None if review.failure else _VERDICT.match(review.text.strip())
         finally:
-            if found is None:  # also when the caller leaves meanwhile
+            if verdict is None:  # refunded, also when the caller leaves meanwhile
                 ledger.reviews -= 1
                 ledger.stall_reviewed &= trigger != "stall"
         if review.failure:
             turn.metrics.count("advisor_gate_consult_failures_total", review.failure_kind)
         else:
-            turn.metrics.count("advisor_gate_reviews_total", found[1].lower() if found else "unparseable", trigger)
-        if found is None:
-            if self.fail_open or not review.failure:
-                ledger.failures += 1
-            else:
-                message = (
-                    f"the advisor failed with status {review.failure.status}, and this route has fail_open = false"
-                )
-                draft = Reply(draft.target, [[Failed(502, "upstream_error", message)]])
-            return Decision(executor, "the review failed", request, draft)
-        if found[1].upper() == "APPROVE":
-            return Decision(executor, "the advisor approved", request, draft)
+            turn.metrics.count("advisor_gate_reviews_total", verdict[1].lower() if verdict else "unparseable", trigger)
+        return review, verdict
 
+    def _redo(self, turn: Turn, draft: Reply, advice: str) -> Decision:
         turn.metrics.count("advisor_gate_discarded_turns_total")
         turn.metrics.count("advisor_gate_discarded_tokens_total", "input", amount=draft.usage.prompt_tokens)
         turn.metrics.count("advisor_gate_discarded_tokens_total", "output", amount=draft.usage.completion_tokens)
         # The draft's tool calls never ran, so they cannot stay in the history.
         discarded = Message("assistant", [Text(draft.text or "(a turn with no text)")])
-        advice = Message("user", [Text(self.redo_feedback_prefix + (found.string[found.end() :] or found[1]))])
-        redo = with_messages(request, [*request.messages, discarded, advice])
-        return Decision(executor, "redone on the advisor's advice", redo)
+        feedback = Message("user", [Text(self.redo_feedback_prefix + advice)])
+        request = with_messages(turn.request, [*turn.request.messages, discarded, feedback])
+        return Decision(self.answer_targets, "redone on the advisor's advice", request)
 
     def _spent(self, ledger: _Ledger) -> bool:
         return ledger.reviews >= self.max_reviews or ledger.failures >= MAX_FAILED_REVIEWS

@@ -66,7 +66,7 @@ class Judge(msgspec.Struct, frozen=True):
             return NoVerdict.FAILED
         try:
             return read(without_fence(reply.text))
-        except (ValueError, msgspec.DecodeError, RecursionError):
+        except (ValueError, RecursionError):
             turn.metrics.count("classifier_fail_open_total", judge_model, "parse_error")
             return NoVerdict.UNUSABLE
 

@@ -93,7 +93,7 @@ def pattern(source: str) -> Any:
 def _command(call: ToolCall) -> str:
     try:
         arguments = msgspec.json.decode(call.arguments, type=dict[str, Any])
-    except (ValueError, msgspec.DecodeError, RecursionError):
+    except (ValueError, RecursionError):
         return call.arguments if call.freeform else ""
     command = arguments.get("command") or arguments.get("cmd") or arguments.get("input") or ""
     return " ".join(map(str, command)) if isinstance(command, list) else str(command)
