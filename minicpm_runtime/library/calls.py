@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.worker.chat.schemas import schema_errors
+from minicpm_runtime.validation import schema_errors
 
 MAX_ERRORS = 8
 MAX_ERROR_LENGTH = 300  # a message quotes the wrong value, which can be a whole file

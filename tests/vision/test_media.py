@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 import minicpm_runtime
 from minicpm_runtime.conversation import Media
 from minicpm_runtime.errors import InvalidRequestError
-from minicpm_runtime.worker.vision.attachments import Attachment, EmbeddingCache, blame, digest_of, name_of, survey
+from minicpm_runtime.worker.vision.attachments import blame, digest_of, name_of, survey
 from support.sight import data_url, encoded, picture, png_declaring, video
 
 SMOOTH = picture(7, 5).resize((96, 64), Image.Resampling.BICUBIC)
@@ -252,13 +252,8 @@ def test_no_address_or_local_file_is_ever_fetched(tmp_path):
             mock.accept()
 
 
-def test_the_cache_tells_content_and_detail_apart_and_drops_the_least_used():
+def test_a_digest_tells_content_and_detail_apart():
     url = data_url(SMOOTH)
     others = [Media("image", url), Media("image", url, "low"), Media("image", data_url(picture(96, 64)))]
     digests = list(map(digest_of, others))
     assert len(set(digests)) == 3 and digest_of(Media("image", url, filename="a.png")) == digests[0]
-    cache = EmbeddingCache(capacity_bytes=80)
-    for digest in digests:
-        cache.put(Attachment(digest, [], False, rows=[np.zeros(10, np.float32)]))
-        cache.get(digests[0])
-    assert [cache.get(digest) is not None for digest in digests] == [True, False, True]

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from jsonschema import ValidationError
 
 from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.worker.chat.schemas import scan_json, schema_errors, violation
+from minicpm_runtime.validation import schema_errors, violation
+from minicpm_runtime.worker.chat.schemas import scan_json
 
 _GAP = re.compile(r"[,:\s]*")
 _STRING_SO_FAR = re.compile(r'"[^"\\]*(?:\\(?:u.{4}|[^u])[^"\\]*)*')

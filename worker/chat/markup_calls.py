@@ -12,10 +12,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.validation import resolve, violation
 from minicpm_runtime.worker.chat.formats import FORMATS
 from minicpm_runtime.worker.chat.lark import fault_in, json_rule, literal, search_terminal
 from minicpm_runtime.worker.chat.markups import MINICPM5, MINICPM_V, Markup
-from minicpm_runtime.worker.chat.schemas import arguments_schema, resolve, scan_json, standalone, violation
+from minicpm_runtime.worker.chat.schemas import arguments_schema, scan_json, standalone
 from minicpm_runtime.worker.chat.toolbox import Call
 
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}

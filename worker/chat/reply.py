@@ -13,12 +13,22 @@ from minicpm_runtime.worker.chat.scanner import NewlineTrimmer, Scanner
 
 class Reply:
     def __init__(
-        self, emit: Callable[[Event], None], rules: ReplyRules, stop: list[str], opener: str | None, trim_start: bool
+        self,
+        emit: Callable[[Event], None],
+        rules: ReplyRules,
+        stop: list[str],
+        trim_start: bool,
+        opener: str | None,
+        opens_call: Callable[[str], bool],
     ) -> None:
-        """`opener` is text that starts a call, where no control token does."""
+        """`opener` is text that starts a call, where no control token does.
+
+        `opens_call` is offered everything from an opener on, and says whether it has taken that as a call.
+        """
         self._emit = emit
         self._rules = rules
         self._opener = opener
+        self._opens_call = opens_call
         self._scanner = Scanner([*stop, opener or ""])
         self._reasoning_trimmer = NewlineTrimmer(leading=True, trailing=True)
         self._text_trimmer = NewlineTrimmer(leading=trim_start, trailing=bool(rules.toolbox.callable))
@@ -49,8 +59,7 @@ class Reply:
             self._reasoning.append(piece)
             self._emit(ReasoningDelta(piece))
 
-    def add_text(self, piece: str, opens_call: Callable[[str], bool]) -> None:
-        """`opens_call` is offered everything from an opener on, and says whether it has taken that as a call."""
+    def add_text(self, piece: str) -> None:
         while piece:
             self.has_text = True
             safe, found, piece = self._scanner.feed(piece)
@@ -60,7 +69,7 @@ class Reply:
             if found != self._opener:
                 self.stop_string = found
                 return
-            if opens_call(found + piece):
+            if self._opens_call(found + piece):
                 return
             self._show(self._text_trimmer.feed(found))
 

@@ -7,11 +7,12 @@ from itertools import takewhile
 
 from minicpm_runtime.conversation import JsonObject, OutputFormat, Request, Tool, ToolCall
 from minicpm_runtime.errors import InvalidOutputError, InvalidRequestError
+from minicpm_runtime.validation import is_malformed, violation
 from minicpm_runtime.worker.chat.call_format import CallFormat
 from minicpm_runtime.worker.chat.constraint import Constraint, Grammars
 from minicpm_runtime.worker.chat.json_prefix import Breach, breach
 from minicpm_runtime.worker.chat.lark import fault_in, json_rule
-from minicpm_runtime.worker.chat.schemas import enforceable, is_malformed, scan_json, violation
+from minicpm_runtime.worker.chat.schemas import enforceable, scan_json
 from minicpm_runtime.worker.chat.toolbox import FREEFORM_PARAMETER, Toolbox, parameters_of
 
 # Keywords that a call format's grammar may not enforce in full: on a string, and across a tool's parameters.
@@ -29,6 +30,7 @@ class ReplyRules:
         self.binds_whole_answer = self.toolbox.call_required or self._output is not None
         self._eager = {name for name, tool in self.toolbox.callable.items() if tool.eager and not tool.freeform}
         self.streams_calls = request.stream and bool(self._eager)
+        self.skips_forced = request.top_logprobs is None  # a token that is not sampled has no log-probability
         if request.ignore_eos and self.binds_whole_answer:
             raise InvalidRequestError("ignore_eos cannot go with a required call or an output format.", "ignore_eos")
         for index, (name, tool) in enumerate(self.toolbox.tools.items()):

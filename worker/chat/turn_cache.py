@@ -2,8 +2,9 @@
 
 import threading
 from array import array
-from collections import OrderedDict
 from dataclasses import dataclass
+
+from cachetools import LRUCache
 
 from minicpm_runtime.worker.chat.template import ChatTemplate
 
@@ -20,6 +21,12 @@ class Prompt:
     open_turn: list[int]  # the tokens after them, which the reply continues
 
 
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    tokens: "array[int]"
+    cost: int
+
+
 class TurnCache:
     """Turns end at a control token, so each one has the same tokens wherever it stands."""
 
@@ -27,24 +34,23 @@ class TurnCache:
         self._template = template
         self._end_of_turn = end_of_turn
         self._separator = template.mark_of(end_of_turn)
-        self._entries: OrderedDict[_Key, array[int]] = OrderedDict()
-        self._size = 0
+        self._entries = LRUCache[_Key, _Entry](_CAPACITY, getsizeof=lambda entry: entry.cost)
         self._lock = threading.Lock()
 
     def encode(self, marked: str) -> Prompt:
         turns = marked.split(self._separator)
-        known: list[array[int] | None] = []
+        known: list[_Entry | None] = []
         history_hash = 0
         with self._lock:
             for turn in turns[:-1]:
-                known.append(self._get((history_hash, turn)) or self._get(turn))
+                known.append(self._entries.get((history_hash, turn)) or self._entries.get(turn))
                 history_hash = hash((history_hash, turn))
-            known.append(self._get(turns[-1]))
-        missing = [turn for turn, tokens in zip(turns, known, strict=True) if tokens is None]
+            known.append(self._entries.get(turns[-1]))
+        missing = [turn for turn, entry in zip(turns, known, strict=True) if entry is None]
         fresh = dict(zip(missing, self._template.encode_all(missing), strict=True))
         whole = array("I")
-        for turn, tokens in zip(turns, known, strict=True):
-            open_turn = self._put(turn, fresh[turn]) if tokens is None else tokens
+        for turn, entry in zip(turns, known, strict=True):
+            open_turn = (entry or self._put(turn, fresh[turn])).tokens
             whole += open_turn
             whole.append(self._end_of_turn)
         whole.pop()
@@ -56,23 +62,10 @@ class TurnCache:
         if closed:
             self._put((prompt.history_hash, closed[-1]), prompt.open_turn + written)
 
-    def _get(self, key: _Key) -> "array[int] | None":
-        tokens = self._entries.get(key)
-        if tokens is not None:
-            self._entries.move_to_end(key)
-        return tokens
-
-    def _put(self, key: _Key, tokens: list[int]) -> "array[int]":
-        entry = array("I", tokens)
-        with self._lock:
-            if (replaced := self._entries.pop(key, None)) is not None:
-                self._size -= _cost(key, replaced)
-            self._entries[key] = entry
-            self._size += _cost(key, entry)
-            while self._size > _CAPACITY:
-                self._size -= _cost(*self._entries.popitem(last=False))
+    def _put(self, key: _Key, tokens: list[int]) -> _Entry:
+        text = key if isinstance(key, str) else key[1]
+        entry = _Entry(array("I", tokens), _ENTRY_COST + len(tokens) + len(text))
+        if entry.cost <= _CAPACITY:
+            with self._lock:
+                self._entries[key] = entry
         return entry
-
-
-def _cost(key: _Key, tokens: "array[int]") -> int:
-    return _ENTRY_COST + len(tokens) + len(key if isinstance(key, str) else key[1])

@@ -160,16 +160,22 @@ def write_random_model(
 def _matrix(
     random: np.random.Generator, name: str, kind: str, shape: tuple[int, ...], massive_residual: bool
 ) -> Iterator[NDArray[np.uint8]]:
-    rows, width = shape
+    chunks = random_chunks(random, kind, shape)
+    first = next(chunks)
+    if name in ("blk.0.ffn_gate.weight", "blk.0.ffn_up.weight"):
+        first[:_DEAD_ROWS] = 0
+    if name == "token_embd.weight" and massive_residual:
+        first[:1] = random_rows(np.random.default_rng(0), kind, 1, shape[1], _MASSIVE_SPREAD)
+    yield first
+    yield from chunks
+
+
+def random_chunks(random: np.random.Generator, kind: str, shape: tuple[int, ...]) -> Iterator[NDArray[np.uint8]]:
+    rows, width = shape[0], math.prod(shape[1:])
     step = max(_DEAD_ROWS, _CHUNK_WEIGHTS // width)
     for first in range(0, rows, step):
         # This spread keeps activations near 1 at any width. It is 0.02 at the published ones.
-        chunk = random_rows(random, kind, min(step, rows - first), width, 1 / math.sqrt(width))
-        if first == 0 and name in ("blk.0.ffn_gate.weight", "blk.0.ffn_up.weight"):
-            chunk[:_DEAD_ROWS] = 0
-        if first == 0 and name == "token_embd.weight" and massive_residual:
-            chunk[:1] = random_rows(np.random.default_rng(0), kind, 1, width, _MASSIVE_SPREAD)
-        yield chunk
+        yield random_rows(random, kind, min(step, rows - first), width, 1 / math.sqrt(width))
 
 
 def random_rows(random: np.random.Generator, kind: str, rows: int, width: int, spread: float) -> NDArray[np.uint8]:

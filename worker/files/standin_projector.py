@@ -1,20 +1,14 @@
 """A stand-in for MiniCPM-V 4.6's projector file: seeded random weights in the published layout."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION, LlamaFileType
-from numpy.typing import NDArray
 
 from minicpm_runtime.worker.files.gguf_writer import TensorSource, write_gguf
 from minicpm_runtime.worker.files.projector import PUBLISHED, ProjectorConfig, is_matrix
-from minicpm_runtime.worker.files.standin import random_rows
-
-_CHUNK_WEIGHTS = 1 << 20
+from minicpm_runtime.worker.files.standin import random_chunks
 
 
 def write_standin_projector(path: Path, layers: int | None = None, seed: int = 0) -> None:
@@ -40,12 +34,6 @@ def write_random_projector(path: Path, config: ProjectorConfig, seed: int = 0) -
 def _tensor(name: str, shape: tuple[int, ...], seed: int) -> TensorSource:
     random = np.random.Generator(np.random.SFC64([seed, *name.encode()]))
     if is_matrix(name, shape):
-        return TensorSource(name, "F16", shape, _matrix(random, shape[0], math.prod(shape[1:])))
+        return TensorSource(name, "F16", shape, random_chunks(random, "F16", shape))
     is_norm = len(shape) == 1 and name.endswith(".weight")
     return TensorSource(name, "F32", shape, [(random.uniform(-0.3, 0.3, shape) + is_norm).astype("<f4")])
-
-
-def _matrix(random: np.random.Generator, rows: int, width: int) -> Iterator[NDArray[Any]]:
-    step = max(1, _CHUNK_WEIGHTS // width)
-    for first in range(0, rows, step):
-        yield random_rows(random, "F16", min(step, rows - first), width, 1 / math.sqrt(width))

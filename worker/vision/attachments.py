@@ -2,8 +2,6 @@
 
 import base64
 import hashlib
-import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +17,6 @@ from minicpm_runtime.worker.vision.layout import Detail, Layout, MediaError
 from minicpm_runtime.worker.vision.reel import MAX_FRAMES, Reel
 
 MAX_FILE_BYTES = 256 << 20
-CACHE_BYTES = 512 << 20  # twice what one request can hold
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -36,27 +33,9 @@ class Attachment:
     def view_tokens(self) -> list[int]:
         return [tokens for layout in self.layouts for tokens in layout.view_tokens]
 
-
-class EmbeddingCache:
-    """Attachments that the tower has read, by content. The least recently used go first. Safe from any thread."""
-
-    def __init__(self, capacity_bytes: int = CACHE_BYTES) -> None:
-        self._room = capacity_bytes
-        self._entries: OrderedDict[bytes, Attachment] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, digest: bytes) -> Attachment | None:
-        with self._lock:
-            if found := self._entries.get(digest):
-                self._entries.move_to_end(digest)
-            return found
-
-    def put(self, attachment: Attachment) -> None:
-        with self._lock:
-            if self._entries.setdefault(attachment.digest, attachment) is attachment:
-                self._room -= sum(rows.nbytes for rows in attachment.rows)
-            while self._room < 0:
-                self._room += sum(rows.nbytes for rows in self._entries.popitem(last=False)[1].rows)
+    @property
+    def held_bytes(self) -> int:
+        return sum(rows.nbytes for rows in self.rows)
 
 
 def digest_of(media: Media) -> bytes:

@@ -1,17 +1,21 @@
 """Turns media into embeddings: threads decode them, and the thread that owns the device runs the tower."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from cachetools import LRUCache
+
 from minicpm_runtime.conversation import Media
 from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.worker.gpu.tower import Rows, Tower
-from minicpm_runtime.worker.vision.attachments import Attachment, EmbeddingCache, blame, digest_of, name_of, survey
+from minicpm_runtime.worker.vision.attachments import Attachment, blame, digest_of, name_of, survey
 from minicpm_runtime.worker.vision.patches import STRIPS, Patches, cut
 
 MAX_VISUAL_TOKENS = 65_536  # in one request
+CACHE_BYTES = 512 << 20  # twice what one request can hold
 
 T = TypeVar("T")
 Task = Generator[Future[Any] | None, None, T]  # yields what it waits for, or None to let other work have a turn
@@ -41,7 +45,8 @@ class _Pool(ThreadPoolExecutor):
 class Reader:
     def __init__(self, tower: Tower) -> None:
         self._tower = tower
-        self._cache = EmbeddingCache()
+        self._read_before = LRUCache[bytes, Attachment](CACHE_BYTES, getsizeof=lambda read: read.held_bytes)
+        self._lock = threading.Lock()
         self._tower_line: deque[Batch] = deque()
         # Apart, so that a long video never holds up a question about a picture that has been read.
         self._surveyors, self._decoders = _Pool(2, "survey"), _Pool(2, "decode")
@@ -53,7 +58,9 @@ class Reader:
         attachments, tokens = [], 0
         for number, item in enumerate(media, 1):
             digest, name = digest_of(item), name_of(item, number)
-            known[digest] = known.get(digest) or self._cache.get(digest) or survey(item, digest, name)
+            with self._lock:
+                found = known.get(digest) or self._read_before.get(digest)
+            known[digest] = found or survey(item, digest, name)
             attachments.append(known[digest])
             tokens += sum(known[digest].view_tokens)
             if tokens > MAX_VISUAL_TOKENS:
@@ -81,11 +88,16 @@ class Reader:
                 attachment.rows.append(rows)
                 if len(attachment.rows) == len(attachment.view_tokens):
                     attachment.reel = None
-                    self._cache.put(attachment)
+                    self._remember(attachment)
 
     def close(self) -> None:
         for pool in self._surveyors, self._decoders, self._resizers:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def _remember(self, attachment: Attachment) -> None:
+        if attachment.held_bytes <= CACHE_BYTES:
+            with self._lock:
+                self._read_before[attachment.digest] = attachment
 
     def _encode(self, batch: Batch) -> Task[list[Rows]]:
         self._tower_line.append(batch)

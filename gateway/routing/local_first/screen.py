@@ -9,7 +9,7 @@ from minicpm_runtime.events import Event, Failed, Finished, ReasoningDelta, Text
 from minicpm_runtime.gateway.protocols.reply import Reply, collect
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.gateway.routing.local_first.prompts import SUMMARY_HEADING
-from minicpm_runtime.worker.chat.schemas import violation
+from minicpm_runtime.validation import violation
 
 INVALID_OUTPUT = "invalid_output"
 
