@@ -37,7 +37,7 @@ def recall():
     for kind, before, value, after in samples():
         start = len(before.encode())
         end = start + len(value.encode())
-        hit = any(mask.start <= start and end <= mask.end for mask in findings(before + value + after))
+        hit = any(first <= start and end <= last for first, last, _ in findings(before + value + after))
         total[kind] += 1
         found[kind] += hit
         if SHOW and not hit:
@@ -52,7 +52,7 @@ def false_positives():
     for package, text in sources(0 if "--tuning-half" in sys.argv else 1):
         data, found = text.encode(), findings(text)
         packages.add(package)
-        size, files, touched = size + len(data), files + 1, touched + any(mask.kind != "email" for mask in found)
+        size, files, touched = size + len(data), files + 1, touched + any(kind != "email" for _, _, kind in found)
         for start, end, kind in found:
             masks[kind] += 1
             if SHOW:

@@ -32,6 +32,10 @@ def code(size, seed):
     return all_code()[start : start + size]
 
 
+def numbered(size, seed):
+    return "".join(f"{number:6}\t{line}\n" for number, line in enumerate(code(size, seed).split("\n"), 1))[:size]
+
+
 def repeated(line):
     def text(size, seed):
         Faker.seed(seed)
@@ -75,6 +79,7 @@ def among_code(heading, line, count):
 
 WORKLOADS = {
     "Source code": code,
+    "Source code with line numbers": numbered,
     "Source code inside JSON strings": lambda size, seed: json.dumps(code(size, seed))[:size],
     "A server log": repeated(log_line),
     "JSON": repeated(json_row),

@@ -4,27 +4,33 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, Literal, Protocol
 
 from minicpm_runtime.errors import MiniCPMError
 
 Kind = Literal[
-    "private_key", "jwt", "token", "url_credential", "assignment", "card", "bank", "email", "phone", "operator"
+    "private_key",
+    "jwt",
+    "token",
+    "url_credential",
+    "assignment",
+    "card",
+    "bank",
+    "email",
+    "phone",
+    "operator",
+    "random",
 ]
-Span = tuple[int, int]
+Span = tuple[int, int]  # in bytes of UTF-8
+Finding = tuple[int, int, Kind]
 
 MAX_VALUES = 100_000  # in one request
 FIELD_QUOTE = b"\x01"  # stands round a JSON string that is scanned behind its key, and so may hold any other quote
 BLANK = b"\x02"  # covers a placeholder, which is no secret whatever it is given to
 
 
-class Finding(NamedTuple):
-    start: int  # in bytes of UTF-8
-    end: int
-    kind: Kind
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Detector:
     """RE2 finds candidates in linear time. `judge` looks around each, and gives the span to mask if there is one."""
 
@@ -32,17 +38,20 @@ class Detector:
     pattern: Any
     judge: Callable[[bytes, int, int], Span | None] | None = None
     overlapping: bool = False  # a rejected candidate may hide the start of a true one; only for short patterns
-    landmarks: tuple[str, ...] = ()  # simpler patterns, of which every candidate holds one
+    landmarks: tuple[str, ...] = ()  # simpler patterns, in any case, all of which a text with a candidate holds
+
+    @cached_property
+    def _group(self) -> int:
+        return int(self.pattern.groupindex.get(b"value", 0))
 
     def find(self, text: bytes) -> Iterator[Finding]:
         position, search, judge = 0, self.pattern.search, self.judge
-        group = 0 if judge else self.pattern.groupindex.get(b"value", 0)
         while position < len(text) and (match := search(text, position)):
             start, end = match.span()
-            span = judge(text, start, end) if judge else match.span(group)
+            span = judge(text, start, end) if judge else match.span(self._group)
             if span and span[0] < span[1]:
-                yield Finding(span[0], span[1], self.kind)
-                position = max(end, span[1])
+                yield span[0], span[1], self.kind
+                position = end if end > span[1] else span[1]
             else:
                 position = start + 1 if self.overlapping else max(end, start + 1)
 

@@ -2,21 +2,23 @@
 
 import re
 
-from minicpm_runtime.gateway.patterns import compile_pattern
-
 _NUMBER = r"(?: {0,8}\d{1,6}(?:\t|→|: |\| )|[\w./-]{0,200}[./][A-Za-z]\w{0,40}[:-]\d{1,6}[:-])"
 LINE_NUMBER = re.compile(rf'(?<![^\n\x01"]){_NUMBER}'.encode())  # a first line may open a JSON string
-# What shows that a text has gutters, and then each gutter.
-_FORMS = (
-    (compile_pattern(rf"\n{_NUMBER}"), LINE_NUMBER),
-    (compile_pattern(r"(?:@@|\*\*\* Add File:)[^\n]*\n[ +-]"), re.compile(rb"(?<=\n)[+-]")),
-)
+# Loosely, for landmarks, which are sought in the text as it is shown.
+GUTTER = r"(?: *\d+(?:\t|→|[:|])|[\w./-]+[:-]\d+[:-]|[+-])"
+SPACE = rf"(?:\s|\n{GUTTER})"
+
+_BEGINS_A_LINE = re.compile(rf"\n{_NUMBER}".encode())
+_NUMBERED = re.compile(rf'([\n\x01"])({_NUMBER})'.encode())  # many times faster than looking behind
+_HUNK = re.compile(rb"(?:@@|\*\*\* Add File:)[^\n]{0,400}+\n[ +-]")
 
 
-def without_gutters(text: bytes) -> bytes | None:
-    """Spaces take their place, so that no offset changes. None if there are no gutters."""
-    bare = text
-    for sign, gutter in _FORMS:
-        if sign.search(bare):
-            bare = gutter.sub(lambda found: b" " * len(found[0]), bare)
-    return None if bare is text else bare
+def without_gutters(text: bytes) -> bytes:
+    """Spaces take their place, so that no offset changes."""
+    if _BEGINS_A_LINE.search(text):
+        pieces = _NUMBERED.split(b"\n" + text)
+        pieces[2::3] = [b" " * len(gutter) for gutter in pieces[2::3]]
+        text = b"".join(pieces)[1:]
+    if (b"@" in text or b"*** Add" in text) and _HUNK.search(text):
+        text = text.replace(b"\n+", b"\n ").replace(b"\n-", b"\n ")
+    return text

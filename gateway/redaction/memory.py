@@ -7,8 +7,8 @@ from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind
 from minicpm_runtime.gateway.redaction.placeholders import LABELS, SECRET
+from minicpm_runtime.gateway.redaction.protocol_words import PROTOCOL_WORDS
 from minicpm_runtime.gateway.redaction.spelling import plainly
-from minicpm_runtime.gateway.redaction.vocabulary import PROTOCOL_WORDS
 
 MAX_BYTES = 2 << 20
 ENTRY_BYTES = 100  # what an entry costs beside its text
@@ -32,7 +32,7 @@ class Values:
             value, kind = self.entries[index]
             is_short = len(value) < SHORTEST_INSIDE_WORDS or value.isalpha()
             if not (is_short and (text[max(start - 1, 0) : start].isalnum() or text[end : end + 1].isalnum())):
-                yield Finding(start, end, kind)
+                yield start, end, kind
 
 
 class Memory:

@@ -20,6 +20,7 @@ LABELS: dict[Kind, str] = {  # where findings overlap, the first kind here names
     "email": "EMAIL",
     "phone": "PHONE",
     "operator": OPERATORS,
+    "random": SECRET,
 }
 DIGEST_CHARS = 16
 ANY_LABEL = "|".join(dict.fromkeys(LABELS.values()))

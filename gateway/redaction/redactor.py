@@ -9,15 +9,15 @@ import msgspec
 from minicpm_runtime.conversation import Reasoning, Request, ToolCall
 from minicpm_runtime.events import Event
 from minicpm_runtime.gateway.caller import current_caller
-from minicpm_runtime.gateway.redaction.credentials import between_gutters
+from minicpm_runtime.gateway.redaction.detectors.credentials import between_gutters
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind, RedactionError
 from minicpm_runtime.gateway.redaction.memory import PROCESS_MEMORY, SHORTEST_INSIDE_WORDS, Memory, Values
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders
 from minicpm_runtime.gateway.redaction.placeholders import placeholder_for, stored_key
 from minicpm_runtime.gateway.redaction.restoring import restored_batches
-from minicpm_runtime.gateway.redaction.scanner import Field, Scan, Scanner
+from minicpm_runtime.gateway.redaction.scanner import Scan, Scanner
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
-from minicpm_runtime.gateway.redaction.strings import RequestEditor, edit_json, edit_json_text
+from minicpm_runtime.gateway.redaction.strings import EXACT_JSON, Field, Strings, edit_json, spelt_as
 from minicpm_runtime.gateway.redaction.vault import Vault
 
 UNREAD_BLOCKS = ("content.", "input.")
@@ -71,24 +71,16 @@ class Redacted:
         self._original = original
         self._known: list[Values] = []
         self._clean: set[Field] = set()  # scanned as they are, with nothing found
-        texts: dict[Field, str] = {}
-
-        def note(name: str, text: str) -> str:
-            texts[name, text] = text
-            return text
-
-        self.request = RequestEditor(note, lambda name: note("", name)).request(original)
+        strings = Strings(original)
+        texts = {field: field[1] for field in strings.fields}
         if sum(len(text.encode()) for text in texts.values()) > MAX_TEXT_BYTES:
             raise RedactionError(f"The request has over {MAX_TEXT_BYTES >> 20} MiB of text to scan; send less")
         calls = [part for message in original.messages for part in message.parts if type(part) is ToolCall]
         self._vault = vault = Vault([*texts.values(), *(call.arguments for call in calls)])
         self._mask_until_clean(texts)
-        if self.counts:
-            editor = RequestEditor(
-                lambda name, text: texts[name, text], lambda name: vault.mask_name(name, texts["", name])
-            )
-            self.request = editor.request(original)
-        if vault.numbers:
+        changes = {field: text for field, text in texts.items() if text is not field[1]}
+        self.request = strings.rewritten(changes, vault.mask_name)
+        if vault.integers:
             self.request = allowing_placeholders(self.request)
 
     def check(self, body: bytes, forwarded_headers: Mapping[str, str] | None = None) -> None:
@@ -121,12 +113,12 @@ class Redacted:
 
     def _mask(self, text: bytes, findings: list[Finding], again: bool) -> str:
         pieces, position, vault = [], 0, self._vault
-        for start, end, kind in between_gutters(text, findings):
-            value = vault.unmasked(text[start:end].decode()) if again else text[start:end].decode()
-            placeholder = vault.keep(value, self._redactor.placeholder(value.encode(), kind))
-            pieces += [text[position:start].decode(), placeholder]
+        findings = list(between_gutters(text, findings))
+        for start, end, kind in findings:
+            value = vault.unmasked(text[start:end].decode()).encode() if again else text[start:end]
+            pieces += text[position:start].decode(), vault.keep(value.decode(), self._redactor.placeholder(value, kind))
             position = end
-            self.counts[kind] += 1
+        self.counts.update([kind for _, _, kind in findings])
         return vault.join([*pieces, text[position:].decode()])
 
 
@@ -156,10 +148,10 @@ def _with_arguments_read(body: dict[str, object]) -> dict[str, object]:
 
 def _read_json(text: str) -> object:
     try:
-        value = msgspec.json.decode(text)
+        value = EXACT_JSON.decode(text)
     except ValueError:
         return text
-    return value if edit_json_text(text, lambda name, string: string) == text else [value, text]
+    return value if spelt_as(text, value) is text else [value, text]
 
 
 def _seals(request: Request) -> set[str]:

@@ -82,7 +82,7 @@ class OutputRestorer:
 
 
 def _typed(text: str, schema: JsonObject | None, vault: Vault) -> str:
-    return with_numbers(text, schema, vault.numbers) if text and vault.numbers else text
+    return with_numbers(text, schema, vault.numbers) if text and vault.integers else text
 
 
 class ReplyRestorer:

@@ -1,15 +1,17 @@
 """Runs the detectors over a request's strings."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 from itertools import accumulate
 
 import re2
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
-from minicpm_runtime.gateway.redaction import (
+from minicpm_runtime.gateway.redaction.detectors import (
     assignments,
     credentials,
     layouts,
@@ -19,26 +21,18 @@ from minicpm_runtime.gateway.redaction import (
     sentences,
     tables,
 )
-from minicpm_runtime.gateway.redaction.findings import (
-    BLANK,
-    FIELD_QUOTE,
-    Detector,
-    Finding,
-    Kind,
-    limit_values,
-)
+from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Finder, Finding, Kind, limit_values
 from minicpm_runtime.gateway.redaction.gutters import without_gutters
 from minicpm_runtime.gateway.redaction.placeholders import BARE, LABELS
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from minicpm_runtime.gateway.redaction.spelling import Reading
-
-Field = tuple[str, str]  # the name that a string was given to, or "", and the string
+from minicpm_runtime.gateway.redaction.strings import Field
 
 BLOCK_BYTES = 2048
-REMEMBERED_BLOCKS = 8192
-REMEMBERED_FINDINGS = 16  # in each
+REMEMBERED = 1 << 15  # blocks and findings
 SEPARATOR = b"\n\0\n"
-_RANK = {kind: rank for rank, kind in enumerate(LABELS)}
+_KINDS = list(LABELS)
+_RANK = {kind: rank for rank, kind in enumerate(_KINDS)}
 _MASK_LABELS = BytesAhoCorasick({f"{label}_".encode() for label in LABELS.values()}, MatchKind.LeftmostFirst)
 _MASK = re.compile(rf"\[\[{BARE}\]\]|{BARE}".encode())
 
@@ -47,34 +41,33 @@ class Sieve:
     """One pass says which of some detectors may have a candidate at all."""
 
     def __init__(self, *detectors: Detector) -> None:
-        self._detectors = detectors
-        by_landmark: dict[bytes, set[int]] = {rb"\z": set()}  # the end of the text shows that a pass did not give up
-        for index, detector in enumerate(detectors):
-            for landmark in [f"(?i){words}".encode() for words in detector.landmarks] or [detector.pattern.pattern]:
-                by_landmark.setdefault(landmark, set()).add(index)
-        self._woken_by = list(by_landmark.values())
         self._landmarks = re2.Set.SearchSet(detectors[0].pattern.options)
-        for landmark in by_landmark:
-            self._landmarks.Add(landmark)
+        number = lru_cache(None)(self._landmarks.Add)
+        number(rb"\z")  # the end of the text shows that a pass did not give up
+        self._needs = {
+            detector: {number(f"(?i){words}") for words in detector.landmarks} or {number(detector.pattern.pattern)}
+            for detector in detectors
+        }
         self._landmarks.Compile()
 
-    def wanted(self, text: bytes) -> Sequence[Detector]:
+    def wanted(self, text: bytes) -> list[Detector]:
         if not (matched := self._landmarks.Match(text)):
-            return self._detectors
-        return [self._detectors[index] for index in {index for found in matched for index in self._woken_by[found]}]
+            return list(self._needs)
+        seen = set(matched)
+        return [detector for detector, needs in self._needs.items() if needs <= seen] if len(seen) > 1 else []
 
 
-class BehindGutters:
-    """Reads the text once more, as the file has it. What looks like a line number may be a table's first column."""
+@dataclass
+class Reread:
+    """Reads the text once more, in a view of it that keeps every offset."""
 
-    def __init__(self, *sieves: Sieve) -> None:
-        self._sieves = sieves
+    view: Callable[[bytes], bytes]
+    detectors: Sequence[Detector]
 
     def find(self, text: bytes) -> Iterator[Finding]:
-        if bare := without_gutters(text):
-            for detector in (detector for sieve in self._sieves for detector in sieve.wanted(bare)):
-                if detector not in credentials.DETECTORS:  # their shapes give them away behind any gutter
-                    yield from detector.find(bare)
+        if (seen := self.view(text)) != text:
+            for detector in self.detectors:
+                yield from detector.find(seen)
 
 
 class Scanner:
@@ -87,19 +80,29 @@ class Scanner:
             Sieve(*credentials.DETECTORS, *layouts.DETECTORS),
             Sieve(*personal.DETECTORS, *phones.detectors(settings.phone_regions)),
         )
-        self._behind_gutters = BehindGutters(*self._sieves[:2])
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
+        self._remembered = 0
 
     def find(self, block: Reading) -> list[Finding]:
         digest = sha256(block.source).digest()
         if (found := self.judged.get(digest)) is None:
-            wanted = [detector for sieve in self._sieves for detector in sieve.wanted(block.plain)]
-            found = list(dict.fromkeys(block.find([*wanted, *self._operators, self._behind_gutters])))
-            if len(self.judged) >= REMEMBERED_BLOCKS:
-                self.judged.clear()
-            if len(found) <= REMEMBERED_FINDINGS:
+            found = block.find(self._finders(block.plain))
+            self._remembered += 1 + len(found)
+            if self._remembered > REMEMBERED:
+                self.judged, self._remembered = {}, 0
+            else:
                 self.judged[digest] = found
         return found
+
+    def _finders(self, text: bytes) -> list[Finder]:
+        wanted = [detector for sieve in self._sieves for detector in sieve.wanted(text)]
+        finders: list[Finder] = [*wanted, *self._operators]
+        # Shapes show behind any gutter. The rest need both readings: a line number may be a table's first column.
+        if named := [detector for detector in wanted if detector.kind == "assignment"]:
+            finders.append(Reread(without_gutters, named))
+        if self._operators:  # so that `^` and `$` hold at the ends of a JSON string
+            finders.append(Reread(lambda text: text.replace(FIELD_QUOTE, b"\n"), self._operators))
+        return finders
 
 
 class Scan:
@@ -108,50 +111,50 @@ class Scan:
     def __init__(self, fields: Sequence[Field], allowed: set[bytes]) -> None:
         self.values = [text.encode() for _, text in fields]
         self._allowed = allowed
-        self._found: dict[tuple[int, int, int], Kind] = {}  # by the index of a string, and a span in it
+        self._found: list[tuple[int, int, int, int]] = []  # the index of a string, a span in it, and a kind's rank
         leads = [b"%s: %s" % (name.encode(), FIELD_QUOTE) if name else b"" for name, _ in fields]
         parts = [lead + value + FIELD_QUOTE if lead else value for lead, value in zip(leads, self.values, strict=True)]
         starts = list(accumulate((len(part) + len(SEPARATOR) for part in parts), initial=0))
         self._starts = [start + len(lead) for start, lead in zip(starts, leads, strict=False)]
         # Short strings are read together, and long ones apart, so that a detector runs only where it has a candidate.
-        self._blocks: list[tuple[int, Reading]] = []
+        self._blocks: list[tuple[int, Reading, set[Finding]]] = []
         first = 0
         while first < len(parts):
             last = bisect_right(starts, starts[first] + BLOCK_BYTES)
-            self._blocks.append((starts[first], Reading(_without_masks(SEPARATOR.join(parts[first:last])))))
+            self._blocks.append((starts[first], Reading(_without_masks(SEPARATOR.join(parts[first:last]))), set()))
             first = last
 
     def look(self, find: Callable[[Reading], list[Finding]]) -> None:
-        for offset, reading in self._blocks:
-            for start, end, kind in find(reading):
-                if reading.source[start:end].strip(BLANK + FIELD_QUOTE):
-                    self._add(offset + start, offset + end, kind)
-            limit_values(len(self._found))
+        for offset, reading, seen in self._blocks:
+            if found := find(reading):
+                for start, end, kind in set(found) - seen:
+                    if reading.source[start:end].strip(BLANK + FIELD_QUOTE):
+                        self._add(offset + start, offset + end, _RANK[kind])
+                seen.update(found)
+                limit_values(len(self._found))
+        self._found.sort()
 
-    def found_values(self) -> Iterator[tuple[bytes, Kind]]:
-        return ((self.values[index][start:end], kind) for (index, start, end), kind in self._found.items())
+    def found_values(self) -> list[tuple[bytes, Kind]]:
+        return [(self.values[index][start:end], _KINDS[rank]) for index, start, end, rank in self._found]
 
     def findings(self) -> dict[int, list[Finding]]:
         """By index of string, in order. Those that overlap become one."""
         findings: dict[int, list[Finding]] = {}
-        for (index, start, end), kind in sorted(self._found.items()):
+        for index, start, end, rank in self._found:
             merged = findings.setdefault(index, [])
-            if merged and start < merged[-1].end:
-                before = merged.pop()
-                start, end, kind = before.start, max(end, before.end), min(kind, before.kind, key=_RANK.__getitem__)
-            merged.append(Finding(start, end, kind))
+            if merged and start < merged[-1][1]:
+                start, end_before, kind_before = merged.pop()
+                end, rank = max(end, end_before), min(rank, _RANK[kind_before])
+            merged.append((start, end, _KINDS[rank]))
         return findings
 
-    def _add(self, start: int, end: int, kind: Kind) -> None:
+    def _add(self, start: int, end: int, rank: int) -> None:
         """To each string that the span touches: an operator's pattern may run from one into the next."""
-        index = max(bisect_right(self._starts, start) - 1, 0)
-        while index < len(self.values) and (offset := self._starts[index]) < end:
-            first = max(start - offset, 0)
+        for index in range((bisect_right(self._starts, start) or 1) - 1, bisect_left(self._starts, end)):
+            offset = self._starts[index]
+            first = start - offset if start > offset else 0
             if (value := self.values[index][first : end - offset]) and value not in self._allowed:
-                place = index, first, first + len(value)
-                if _RANK[kind] <= _RANK[self._found.get(place, kind)]:
-                    self._found[place] = kind
-            index += 1
+                self._found.append((index, first, first + len(value), rank))
 
 
 def _without_masks(text: bytes) -> bytes:

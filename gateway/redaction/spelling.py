@@ -30,6 +30,7 @@ _ENCODED = rf"%(?:25)?{_HEX}{{2}}|&(?:#\d{{2,5}}|#x{_HEX}{{2,4}}|quot|apos|amp|l
 _ESCAPED = rf"""\\\\{{0,63}}(?:u001[bB]{_COLOUR}|{_SURROGATE}u{_HEX}{{4}}|x{_HEX}{{2}}|['/@\xff])?"""
 _DISGUISE = re.compile(f"({_ESCAPED}|{_ENCODED}|{_CHARACTERS})".encode())
 _ANY_DISGUISE = compile_pattern(rf"\\|{_ENCODED}|{_CHARACTERS}", latin1=True)
+_FIRST_BYTES = b"\\%&\x1b\xc2\xcd\xd9\xdb\xe0\xe1\xe2\xe3\xef\xf3"  # each is sought many times faster than a pattern
 # These come by the thousand, and are replaced much faster than they are matched.
 _COMMON = {
     r"\n": "\n",
@@ -66,9 +67,9 @@ class Reading:
             return plain
         plain, shift = plain and self._in_source(plain), self._changed.start
         # Read as written, `\nkim@...` begins with the n. The plain reading knows better.
-        ends = {found.end for found in plain}
+        ends = {end for _, end, _ in plain}
         return plain + [
-            Finding(start + shift, end + shift, kind)
+            (start + shift, end + shift, kind)
             for start, end, kind in _find(finders, self.source[self._changed])
             if end + shift not in ends or self.source[start + shift - 1] not in b"\\%"
         ]
@@ -81,9 +82,7 @@ class Reading:
                 passed, place = place, place + ahead
                 ahead = padded.count(PADDING, passed, place) + padded.count(NOTHING, passed, place)
             places[offset] = place
-        return [
-            Finding(end_of(_PAST_NOTHING, padded, places[start]), places[end], kind) for start, end, kind in findings
-        ]
+        return [(end_of(_PAST_NOTHING, padded, places[start]), places[end], kind) for start, end, kind in findings]
 
 
 def _find(finders: Sequence[Finder], text: bytes) -> list[Finding]:
@@ -100,7 +99,7 @@ def _padded(text: bytes) -> bytes:
     for old, new in _REPLACEMENTS:
         if old[0] in text:
             text = text.replace(old, new)
-    if not (first := _ANY_DISGUISE.search(text)):
+    if not any(map(text.__contains__, _FIRST_BYTES)) or not (first := _ANY_DISGUISE.search(text)):
         return text
     pieces = _DISGUISE.split(text[first.start() :])
     pieces[1::2] = map(_padded_meaning, pieces[1::2])

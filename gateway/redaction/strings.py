@@ -1,6 +1,6 @@
 """One walk over every string of a request, to read them and then to rewrite them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,12 +9,16 @@ from msgspec.structs import replace
 from minicpm_runtime.conversation import Message, NamedTool, Part, Reasoning, Request, Text, Tool, ToolCall, ToolResult
 from minicpm_runtime.gateway.protocols import signatures
 from minicpm_runtime.gateway.redaction.findings import RedactionError
-from minicpm_runtime.gateway.redaction.vocabulary import NUMERIC_SETTINGS, PROTOCOL_WORDS
+from minicpm_runtime.gateway.redaction.protocol_words import NUMERIC_SETTINGS, PROTOCOL_WORDS
 
-Edit = Callable[[str, str], str]  # takes the name that a string was given to, or "", and the string
+Field = tuple[str, str]  # the name that a string was given to, or "", and the string
+Edit = Callable[[str, str], str]  # takes a field
+Piece = Message | Tool | Request  # the last without its messages and tools
 N = TypeVar("N", str, str | None)
 
 SCHEMA_VALUES = frozenset(("default", "const", "enum", "examples", "example"))  # these belong to the property above
+ID = "id"  # the name of each id, which is random and yet no secret
+IDS = frozenset((ID, "call_id", "tool_call_id", "tool_use_id"))
 NAMES_A_VALUE = ("name", "key", "Name", "Key")
 SHORTEST_SECRET_NUMBER = 1000
 LONGEST_NAME = 100
@@ -29,12 +33,14 @@ def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
     if isinstance(value, dict):
         edited = {}
         for key, member in value.items():
-            if key in NUMERIC_SETTINGS and isinstance(member, int):
+            if key in NUMERIC_SETTINGS and type(member) is int:
                 edited[key] = member
-            elif key in PROTOCOL_WORDS:
-                edited[key] = edit_json(member, edit, name if key in SCHEMA_VALUES else "")
-            else:
+            elif key not in PROTOCOL_WORDS:
                 edited[edit("", key)] = edit_json(member, edit, _name_of(key, value))
+            elif type(member) is str and member in PROTOCOL_WORDS:
+                edited[key] = member
+            else:
+                edited[key] = edit_json(member, edit, name if key in SCHEMA_VALUES else ID if key in IDS else "")
         return edited
     if isinstance(value, list):
         return [edit_json(member, edit, name) for member in value]
@@ -56,39 +62,65 @@ def edit_json_text(text: str, edit: Edit, edit_other: Edit | None = None) -> str
         value = EXACT_JSON.decode(text)
     except ValueError:
         return (edit_other or edit)("", text)
-    edited = msgspec.json.encode(edit_json(value, edit)).decode()
-    # A key given twice hides its first value from the walk, so only text that says the very same is kept.
-    return text if edited == text or edited == msgspec.json.format(text, indent=-1) else edited
+    return spelt_as(text, edit_json(value, edit))
 
 
-class RequestEditor:
+def spelt_as(text: str, value: Any) -> str:
+    """The text itself only if it says the very same: a key given twice hides its first value from the walk."""
+    written = msgspec.json.encode(value).decode()
+    return text if written == text or written == msgspec.json.format(text, indent=-1) else written
+
+
+class Strings:
+    """A request's strings, noted piece by piece, so that only the pieces with something to mask are walked again."""
+
+    def __init__(self, request: Request) -> None:
+        self.fields: list[Field] = []
+        reader = Editor(self._note, self._note)
+        pieces: list[Piece] = [replace(request, messages=[], tools=[]), *request.messages, *request.tools]
+        self._pieces = [(len(self.fields), reader.piece(piece), len(self.fields)) for piece in pieces]
+
+    def rewritten(self, changes: Mapping[Field, str], legal_name: Callable[[str, str], str]) -> Request:
+        def edit(name: str, text: str) -> str:
+            return changes.get((name, text), text)
+
+        editor, changed = Editor(edit, lambda role, name: legal_name(name, edit(role, name))), changes.keys()
+        request, *pieces = [
+            piece if changed.isdisjoint(self.fields[first:last]) else editor.piece(piece)
+            for first, piece, last in self._pieces
+        ]
+        assert isinstance(request, Request)
+        messages = [piece for piece in pieces if isinstance(piece, Message)]
+        return replace(request, messages=messages, tools=pieces[len(messages) :])
+
+    def _note(self, name: str, text: str) -> str:
+        self.fields.append((name, text))
+        return text
+
+
+class Editor:
     """Names and ids are edited apart from text, since upstreams allow few characters in them."""
 
-    def __init__(self, edit: Edit, edit_name: Callable[[str], str]) -> None:
+    def __init__(self, edit: Edit, edit_name: Edit) -> None:
         self._edit = edit
         self._edit_name = edit_name
 
-    def request(self, request: Request) -> Request:
+    def piece(self, piece: Piece) -> Piece:
+        if isinstance(piece, Message):
+            return Message(piece.role, [edited for part in piece.parts if (edited := self._part(part))])
+        return self._tool(piece) if isinstance(piece, Tool) else self._settings(piece)
+
+    def _settings(self, request: Request) -> Request:
         choice, output = request.tool_choice, request.output_format
         if isinstance(choice, NamedTool):
             choice = NamedTool(self._name(choice.name), self._name(choice.namespace))
         if output:
             output = replace(output, schema=edit_json(output.schema, self._edit), name=self._name(output.name))
-        return replace(
-            request,
-            messages=[
-                Message(message.role, [edited for part in message.parts if (edited := self._part(part))])
-                for message in request.messages
-            ],
-            tools=[self._tool(tool) for tool in request.tools],
-            tool_choice=choice,
-            output_format=output,
-            stop=edit_json(request.stop, self._edit),
-            effort=self._name(request.effort),
-        )
+        stop, effort = edit_json(request.stop, self._edit), self._name(request.effort)
+        return replace(request, tool_choice=choice, output_format=output, stop=stop, effort=effort)
 
-    def _name(self, name: N) -> N:
-        return name if name is None or name in PROTOCOL_WORDS else self._edit_name(name)
+    def _name(self, name: N, role: str = "") -> N:
+        return name if name is None or name in PROTOCOL_WORDS else self._edit_name(role, name)
 
     def _tool(self, tool: Tool) -> Tool:
         return Tool(
@@ -105,10 +137,10 @@ class RequestEditor:
         if isinstance(part, ToolCall):
             given = self._edit("", part.arguments) if part.freeform else edit_json_text(part.arguments, self._edit)
             return ToolCall(
-                self._name(part.id), self._name(part.name), given, self._name(part.namespace), part.freeform
+                self._name(part.id, ID), self._name(part.name), given, self._name(part.namespace), part.freeform
             )
         if isinstance(part, ToolResult):
-            return ToolResult(self._name(part.call_id), [self._text(inner) for inner in part.parts], part.is_error)
+            return ToolResult(self._name(part.call_id, ID), [self._text(inner) for inner in part.parts], part.is_error)
         if isinstance(part, Reasoning):
             text = self._edit("", part.text)
             if not signatures.issued_by(part.signature, *SEALERS):

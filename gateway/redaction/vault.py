@@ -79,11 +79,15 @@ class Vault:
         return self.restore(text, spell=spell, strict=True)
 
     @cached_property
+    def integers(self) -> list[str]:
+        """The values that could be JSON numbers."""
+        return list(filter(_INTEGER.fullmatch, self._values.values()))
+
+    @cached_property
     def numbers(self) -> dict[str, bool]:
-        """The values that could be JSON numbers, and whether the caller wrote each as one."""
-        values = [value for value in self._values.values() if _INTEGER.fullmatch(value)]
-        written = {number for text in self._sent for number in _JSON_NUMBER.findall(text)} if values else set()
-        return {number: number in written for value in values for number in (value, f"-{value}")}
+        """Whether the caller wrote each of those as a number."""
+        written = {number for text in self._sent for number in _JSON_NUMBER.findall(text)}
+        return {number: number in written for value in self.integers for number in (value, f"-{value}")}
 
     @cached_property
     def _hosts(self) -> set[tuple[str, str]]:

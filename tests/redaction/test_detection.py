@@ -371,5 +371,5 @@ def test_a_value_that_masking_brings_to_light_is_masked_too():
 
 def test_no_group_is_repeated_possessively():
     """Before Python 3.11.5, `re` gets that wrong, and secrets go unfound. An atomic group does the same."""
-    sources = Path(redaction.__file__).parent.glob("*.py")
+    sources = Path(redaction.__file__).parent.rglob("*.py")
     assert not [path.name for path in sources if re.search(r"\)([*+?]|\{+[\d,]+\}+)\+", path.read_text("utf-8"))]

@@ -187,7 +187,7 @@ async def test_a_compressed_body_is_decoded_and_masked():
 
 
 async def test_the_outgoing_bytes_are_checked_apart_from_the_masking(monkeypatch):
-    monkeypatch.setattr(strings.RequestEditor, "_tool", lambda self, tool: tool)  # a field that masking forgets
+    monkeypatch.setattr(strings.Editor, "_tool", lambda self, tool: tool)  # a field that masking forgets
     async with redacting(CHAT) as (callers, upstream):
         reply = await callers.post(CHAT, body_of(CHAT, REDACTED, tool=KIM))
     assert (reply.json["error"]["code"], upstream.received) == ("redaction_failed", [])

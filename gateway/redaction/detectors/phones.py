@@ -7,8 +7,8 @@ from functools import cache
 from phonenumbers import PhoneMetadata, region_code_for_country_code
 
 from minicpm_runtime.gateway.patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.detectors.personal import NUMBER, digits_of, group_ends, labelled
 from minicpm_runtime.gateway.redaction.findings import Detector, Span
-from minicpm_runtime.gateway.redaction.personal import NUMBER, digits_of, group_ends, labelled
 
 INTERNATIONAL = r"\+\(?[1-9](?:[ ().-]{0,2}\d){7,16}|\b00[1-9]\d{0,2}[ .-](?:[ ().-]{0,2}\d){7,13}"
 NATIONAL = (

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 
 from minicpm_runtime.gateway.patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.detectors.values import is_path, is_reference
 from minicpm_runtime.gateway.redaction.findings import Detector, Span
-from minicpm_runtime.gateway.redaction.values import is_path, is_reference
 
 REACH = 400  # bytes on either side of a landmark
 

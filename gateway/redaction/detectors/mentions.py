@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from minicpm_runtime.gateway.patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.detectors.values import is_path, is_random_key, is_reference
+from minicpm_runtime.gateway.redaction.detectors.words import PASSWORD, is_technical_term
 from minicpm_runtime.gateway.redaction.findings import Detector, Span, end_of
-from minicpm_runtime.gateway.redaction.names import PASSWORD
-from minicpm_runtime.gateway.redaction.values import is_path, is_random_key, is_reference
-from minicpm_runtime.gateway.redaction.vocabulary import is_technical_term
 
 REACH = 80  # bytes between the word and the value
 
 _LOGIN = r"\b(?:pwd?|the pass|(?-i:PASS)|cred(?:ential)?s|(?:log|sign) ?in (?:with|as|using|is))\b|\blogin:"
 _KEY = r"(?:\b|api|access)(?:key|token|secret|bearer|credential|recovery[ _]code|reset[_-]password)s?\b"
 _MIXED = r"(?:[\w+/-]*(?:[a-z]\d|\d[a-z])){2}"
+_A_MIXED_WORD = r"[a-z]\d+[a-z]"
 # No part may run on past a digit, or each candidate would read to the end of a long line.
 AFTER_PASSWORD = (
     rf"(?i)(?:(?:{PASSWORD})(?:[^\w\n=:]|:\r?\n|: [^\d\s]* )|{_LOGIN})"
@@ -88,10 +88,10 @@ DETECTORS = (
     *(
         Detector("assignment", compile_pattern(pattern), judge, landmarks=landmarks)
         for pattern, judge, landmarks in (
-            (AFTER_PASSWORD, partial(_password, partial(_after, _PASSWORD_WORD)), (PASSWORD, _LOGIN)),
-            (BEFORE_PASSWORD, partial(_password, _before), (PASSWORD, _LOGIN)),
-            (AFTER_KEY, partial(_key, partial(_after, _KEY_WORD)), (_KEY,)),
-            (BEFORE_KEY, partial(_key, _before), (rf" (?:the|my|our|your|a|api|access) {_KEY}",)),
+            (AFTER_PASSWORD, partial(_password, partial(_after, _PASSWORD_WORD)), (f"{PASSWORD}|{_LOGIN}",)),
+            (BEFORE_PASSWORD, partial(_password, _before), (f"{PASSWORD}|{_LOGIN}",)),
+            (AFTER_KEY, partial(_key, partial(_after, _KEY_WORD)), (_KEY, _A_MIXED_WORD)),
+            (BEFORE_KEY, partial(_key, _before), (_KEY, _A_MIXED_WORD)),
         )
     ),
     Detector("assignment", compile_pattern(VARIABLE), _variable, landmarks=(r"""(?-i:[A-Z\d]=["']?[\w+/-]|\bX-)""",)),

@@ -1,28 +1,14 @@
-"""Words that are no secrets: the protocols' own, and those that are merely said about secrets."""
+"""The names that secrets go by, matched in any case, and the words that are merely said about secrets."""
 
 import re
 
-# The three protocols and JSON Schema are made of these. A string that is just one of them is never masked.
-_WORDS = """
-    model messages role content system user assistant developer tool tools type text name id description input output
-    function arguments parameters strict stream stream_options include_usage stop stop_sequences temperature top_k top_p
-    seed logprobs top_logprobs logit_bias presence_penalty frequency_penalty max_tokens max_completion_tokens
-    max_output_tokens tool_calls tool_call_id tool_choice parallel_tool_calls disable_parallel_tool_use auto any none
-    tool_use tool_use_id tool_result is_error input_schema cache_control ephemeral thinking redacted_thinking signature
-    data enabled adaptive budget_tokens output_config effort format response_format json_object json_schema schema
-    reasoning reasoning_effort reasoning_content instructions include store message input_text output_text summary
-    summary_text encrypted_content function_call function_call_output custom custom_tool_call custom_tool_call_output
-    call_id namespace grammar syntax definition object array string number integer boolean null properties required
-    additionalProperties items enum const default example examples title anyOf oneOf allOf minimum maximum pattern
-"""
-PROTOCOL_WORDS = frozenset(_WORDS.split())
-
-# Numbers under these keys are settings and bounds, which a mask would make invalid.
-_NUMBERS = """
-    seed top_k max_tokens max_completion_tokens max_output_tokens budget_tokens
-    minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength minItems maxItems
-    """
-NUMERIC_SETTINGS = frozenset(_NUMBERS.split())
+PASSWORD = (
+    "pass(?:words?|wd|phrase|code|wort)|kennwort|wachtwoord|contraseña|mot de passe|senha|hasło|lösenord"
+    "|пароль|Пароль|密码|密碼|口令|パスワード|비밀번호|كلمة المرور"
+)
+PHRASE = "(?:seed|recovery|secret)[ _-]?(?:phrase|words)"
+KEY = "(?:api|access|secret|private|auth|licen[sc]e|encryption|signing|master|account|app|subscription)[ _-]?key"
+TOKEN = "(?:api|access|secret|private|auth|refresh|bearer|session|bot)[_-]?token"
 
 # What is said of a password, as against what one is.
 _ORDINARY = """

@@ -7,10 +7,10 @@ from functools import lru_cache
 from itertools import chain, islice
 
 from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction import names, personal, phones
+from minicpm_runtime.gateway.redaction.detectors import personal, phones, words
+from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED, is_random_key, is_reference
 from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, end_of
-from minicpm_runtime.gateway.redaction.gutters import LINE_NUMBER
-from minicpm_runtime.gateway.redaction.values import LONGEST_JUDGED, is_random_key, is_reference
+from minicpm_runtime.gateway.redaction.gutters import GUTTER, LINE_NUMBER, SPACE
 
 _NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
 _QUANTITY = re.compile(rb"-?\d*\.\d+(?:e[-+]?\d+)?|\d{3}")
@@ -22,7 +22,7 @@ Table = tuple[list[bytes], Iterator[Row]]  # headings and rows
 # How a heading ends, what its column then holds, and which of the cells are such values.
 COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
     (
-        rf"(?:{names.PASSWORD}|{names.PHRASE}|{names.KEY}|{names.TOKEN}|secret|(?:\b|_)(?:pass|pwd?))(?:[ _]?hash)?",
+        rf"(?:{words.PASSWORD}|{words.PHRASE}|{words.KEY}|{words.TOKEN}|secret|(?:\b|_)(?:pass|pwd?))(?:[ _]?hash)?",
         "assignment",
         lambda cell: len(cell) >= 3 and not is_reference(cell) and not _QUANTITY.fullmatch(cell),
     ),
@@ -101,7 +101,7 @@ def _cells_under(columns: dict[int, Column], row: Row) -> Iterator[Finding]:
             written = row[index][group].rstrip()
             if test((value := written.strip(b"`"))[:LONGEST_JUDGED]):
                 start = row[index].start(group) + written.index(value)
-                yield Finding(start, start + len(value), kind)
+                yield start, start + len(value), kind
 
 
 def _lines(cell: re.Pattern[bytes], text: bytes, position: int, fewest_cells: int = 2) -> Iterator[Row]:
@@ -168,7 +168,7 @@ def _html(text: bytes, start: int, _: int) -> Table | None:
     return [cell["quoted"] for cell in next(rows, ())], rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tables(Detector):
     read: Callable[[bytes, int, int], Table | None] = _delimited
 
@@ -191,7 +191,9 @@ class Tables(Detector):
 
 DETECTORS = (
     Tables("assignment", compile_pattern(HEADER), landmarks=(_HEADING,), read=_delimited),
-    Tables("assignment", compile_pattern(SQL_HEADER), landmarks=(r"\)\s*(?:values\b|from stdin;)",), read=_statement),
-    Tables("assignment", compile_pattern(LONE_HEADER), landmarks=(r" \|?\r?\n *\+?---",), read=_one_column),
+    Tables(
+        "assignment", compile_pattern(SQL_HEADER), landmarks=(rf"\){SPACE}*(?:values\b|from stdin;)",), read=_statement
+    ),
+    Tables("assignment", compile_pattern(LONE_HEADER), landmarks=(rf" \|?\r?\n{GUTTER}? *\+?---",), read=_one_column),
     Tables("assignment", compile_pattern(HTML_HEADER), landmarks=("</th>",), read=_html),
 )

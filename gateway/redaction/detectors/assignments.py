@@ -4,9 +4,7 @@ import re
 from functools import lru_cache
 
 from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Span, end_of
-from minicpm_runtime.gateway.redaction.names import KEY, PASSWORD, PHRASE, TOKEN
-from minicpm_runtime.gateway.redaction.values import (
+from minicpm_runtime.gateway.redaction.detectors.values import (
     LONGEST_JUDGED,
     Strength,
     bare_is_secret,
@@ -17,6 +15,9 @@ from minicpm_runtime.gateway.redaction.values import (
     qualified_is_secret,
     quoted_is_secret,
 )
+from minicpm_runtime.gateway.redaction.detectors.words import KEY, PASSWORD, PHRASE, TOKEN
+from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Span, end_of
+from minicpm_runtime.gateway.redaction.gutters import SPACE
 
 # Every name that _SAID begins with is here too, or `api_key = x` would be read as prose that ends before its `=`.
 _STRONG = (
@@ -33,7 +34,7 @@ _QUALIFIED = r"(?:password|secret|api_?key|(?-i:_TOKEN|_KEY|_PASS))(?:_[a-z\d]+)
 _QUOTE = r"""\\*["'`]"""
 _TYPE_NAME = r"str|string\??|&str|bytes|SecretStr|(?:Optional|Final)(?:\[str\])?|str \| None"
 _TYPE = rf"(?:: *(?:{_TYPE_NAME})|string|\[\d*\]) *="
-_VALUE_FOLLOWS = rf"""(?:{_QUOTE})?(?:>|,?\s*(?:\s|{_QUOTE})value(?:{_QUOTE})?[:=])|</key>\s*<string>"""
+_VALUE_FOLLOWS = rf"""(?:{_QUOTE})?(?:>|,?(?:{SPACE}+|{SPACE}*{_QUOTE})value(?:{_QUOTE})?[:=])|</key>{SPACE}*<string>"""
 _ASSIGNS = rf"(?:{_QUOTE})?\]?\**[ \t]*(?:{_TYPE}|:=|<-|=>|\?=|===?|=|:\**|：)|{_VALUE_FOLLOWS}"
 _SAID = rf"{PASSWORD}|secret|--[\w-]*token|api[ _-]?key|(?-i:_TOKEN|IDENTIFIED BY)"
 _IS = " is| was| to| ist| lautet| est| es| é|是|为|は|는"
@@ -45,7 +46,7 @@ CANDIDATE = rf"(?i)(?:{_NAMED}|{_AS_ARGUMENT}|(?:{_LOOSELY})[:：]?|\bbearer )[ 
 _WEAKLY_NAMED = rf"(?i:(?:{_WEAK}){_SUFFIX}(?:{_ASSIGNS})[ \t]*)"
 # Data is full of names such as `key`, so theirs are candidates only if the value mixes cases, or letters and digits.
 _CHANGE = r"""[^\s"'&,]*(?:[a-z][A-Z\d]|\d[A-Za-z]|[A-Z]\d)"""
-WEAK_CANDIDATE = rf"""{_WEAKLY_NAMED}(?:[\w:]+[ (]|[|>(\[][-+]?\s*)?[bur@]?[\\"'`]*(?:{_CHANGE}){{2}}"""
+WEAK_CANDIDATE = rf"""{_WEAKLY_NAMED}(?:[\w:]+[ (]|[|>(\[][-+]?{SPACE}*)?[bur@]?[\\"'`]*(?:{_CHANGE}){{2}}"""
 
 _WEAK_NAME = re.compile(_WEAKLY_NAMED.encode())
 _NAME_BEFORE = re.compile(rb"[\w-]{0,40}")

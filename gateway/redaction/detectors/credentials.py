@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from minicpm_runtime.gateway.patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED, is_reference, looks_random
 from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, Span, end_of
-from minicpm_runtime.gateway.redaction.values import LONGEST_JUDGED, is_reference, looks_random
 
 # Issuers change the length of their keys more often than the prefix, so only the prefix is held to.
 PREFIXES = {

@@ -3,10 +3,9 @@
 import re
 
 from minicpm_runtime.gateway.patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.detectors.values import is_path, is_reference
+from minicpm_runtime.gateway.redaction.detectors.words import PASSWORD, PHRASE, is_ordinary_word, is_technical_term
 from minicpm_runtime.gateway.redaction.findings import Detector, Span
-from minicpm_runtime.gateway.redaction.names import PASSWORD, PHRASE
-from minicpm_runtime.gateway.redaction.values import is_path, is_reference
-from minicpm_runtime.gateway.redaction.vocabulary import is_ordinary_word, is_technical_term
 
 LOOKS_BACK = 80
 LOOKS_AHEAD = 400
@@ -94,5 +93,5 @@ def _setting(text: bytes, start: int, _: int) -> Span | None:
 
 DETECTORS = (
     Detector("assignment", compile_pattern(SENTENCE), _sentence, landmarks=(_NAME,)),
-    Detector("assignment", compile_pattern(SETTING), _setting, landmarks=(_NAME, "secret[ :=]")),
+    Detector("assignment", compile_pattern(SETTING), _setting, landmarks=(f"{_NAME}|secret[ :=]",)),
 )
