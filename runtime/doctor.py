@@ -1,7 +1,6 @@
 """What `doctor` checks. A fault's detail is the error's own message, which says what to do."""
 
 import asyncio
-import time
 import tomllib
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,8 +11,7 @@ import msgspec
 
 from minicpm_runtime.errors import TIMED_OUT, MiniCPMError
 from minicpm_runtime.gateway.config.tables import ClientSettings
-from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
-from minicpm_runtime.gateway.upstream.client import ENDPOINTS, UpstreamClient
+from minicpm_runtime.gateway.upstream.client import UpstreamClient
 from minicpm_runtime.runtime.home import api_key, home
 from minicpm_runtime.runtime.instance import running_daemon
 from minicpm_runtime.runtime.listening import Listening
@@ -106,7 +104,7 @@ def known_answers() -> list[KnownAnswer]:
 
 
 def check_upstream(settings: ClientSettings) -> Outcome:
-    status = asyncio.run(ask_for_models(UpstreamClient(settings)))
+    status = asyncio.run(status_of(UpstreamClient(settings)))
     if status in (401, 403) and not settings.forward_auth:
         fix = f"check the key in {settings.api_key_env}" if settings.api_key_env else "give the client an api_key_env"
         return "FAIL", f"answered {status}; {fix}"
@@ -115,16 +113,10 @@ def check_upstream(settings: ClientSettings) -> Outcome:
     return "note", f"answered {status} when asked for its models; if requests fail too, check base_url"
 
 
-async def ask_for_models(client: UpstreamClient) -> int:
-    """Costs no tokens, and sends nothing of the user's but the key."""
-    root = client.url.raw_path.removesuffix(ENDPOINTS[client.settings.format])
-    path = root + ("/v1/models" if client.settings.anthropic else "/models")
-    url = client.url.with_path(path, encoded=True, keep_query=True)
-    deadline = time.monotonic() + UPSTREAM_SECONDS
+async def status_of(client: UpstreamClient) -> int:
     try:
-        reply = await client.send("GET", url, client.headers_for(None), b"", deadline, Verdict(LOOSEST, client))
-        reply.release()
-        return reply.status
+        status, _ = await client.ask_for_models(UPSTREAM_SECONDS)
+        return status
     except MiniCPMError as error:
         cause = "No answer came" if error.code == TIMED_OUT else error
         raise MiniCPMError(f"{cause}. Check base_url, and that the server is up.") from None

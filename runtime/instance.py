@@ -1,5 +1,6 @@
 """The one daemon of a home folder: its lock, and the record that other commands read."""
 
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -23,12 +24,20 @@ class Record(msgspec.Struct):
     gateway: ProcessStatus | None = None
     workers: list[ProcessStatus] = []
 
+    def trust(self) -> ssl.SSLContext | None:
+        """For callers on this machine: the daemon's own certificate, whatever name it bears."""
+        if self.tls_cert is None:
+            return None
+        context = ssl.create_default_context(cafile=self.tls_cert)
+        context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+        return context
+
     def describe(self) -> str:
         lines = [f"{self.state} at {self.url} (pid {self.pid})"]
         for process in filter(None, (self.gateway, *self.workers)):
             facts = [process.state.replace("_", " ")]
-            if process.state == "loading" and process.model:
-                facts[0] += f" ({process.stage} {process.loaded_percent}%)" if process.stage else ""
+            if process.state == "loading" and process.stage:
+                facts[0] += f" ({process.stage} {process.loaded_percent}%)"
             if process.pid:
                 facts.append(f"pid {process.pid}")
             if process.adapter:

@@ -76,7 +76,7 @@ class ClientSettings(Table):
 
     def mistakes(self) -> Mistakes:
         # No message repeats a value here: people paste keys into all of these.
-        if not _is_http_url(self.base_url):
+        if not is_http_url(self.base_url):
             yield "base_url", 'must be a whole http(s) URL, such as "https://api.example.com/v1"'
         if self.api_key_env and self.forward_auth:
             yield "forward_auth", "sends the caller's credential, so remove either it or api_key_env"
@@ -114,7 +114,7 @@ class TargetSettings(Table):
         return self.llm_client == RUNTIME_CLIENT
 
 
-def _is_http_url(text: str) -> bool:
+def is_http_url(text: str) -> bool:
     try:
         url = urlsplit(text)
         return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and " " not in url.netloc

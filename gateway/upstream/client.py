@@ -1,6 +1,7 @@
 """One upstream server: its address, credentials and pooled connections. `send` is the only way out of the process."""
 
 import re
+import ssl
 import time
 from collections.abc import Mapping
 from urllib.request import getproxies, proxy_bypass
@@ -13,7 +14,7 @@ from minicpm_runtime.events import Failed
 from minicpm_runtime.gateway.caller import Caller, current_caller
 from minicpm_runtime.gateway.config.tables import ClientSettings
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
-from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict, scanning
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, scanning
 from minicpm_runtime.gateway.protocols.failures import read_error_body
 from minicpm_runtime.gateway.protocols.messages import MESSAGES
 from minicpm_runtime.gateway.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE
@@ -44,13 +45,21 @@ SHORTEST_KEY_IN_REPLIES = 16
 
 
 class UpstreamClient:
-    def __init__(self, settings: ClientSettings, metrics: Metrics | None = None, api_key: str | None = None) -> None:
+    def __init__(
+        self,
+        settings: ClientSettings,
+        metrics: Metrics | None = None,
+        api_key: str | None = None,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         self.settings = settings
         self.metrics = metrics or Metrics()
         self.codec = CODECS[settings.format]
         base = URL(settings.base_url)
         root = (ANTHROPIC_SUFFIX if settings.anthropic else OPENAI_SUFFIX).sub("", base.raw_path, count=1)
         self.url = base.with_path(root + ENDPOINTS[settings.format], encoded=True, keep_query=True)
+        models = "/v1/models" if settings.anthropic else "/models"
+        self._models_url = base.with_path(root + models, encoded=True, keep_query=True)
         key = api_key or settings.api_key
         self._headers = CIMultiDict({"content-type": "application/json", "user-agent": "minicpm-runtime"})
         if settings.anthropic:
@@ -62,7 +71,7 @@ class UpstreamClient:
         secrets = [key, base.password, *(value for name, value in named if SECRET_HEADER.search(name))]
         self._secrets = [secret.removeprefix("Bearer ") for secret in secrets if secret]
         self._long_secrets = [secret.encode() for secret in self._secrets if len(secret) >= SHORTEST_KEY_IN_REPLIES]
-        self._connections = Connections(self.url, None if settings.trusted else _proxy_for(base))
+        self._connections = Connections(self.url, None if settings.trusted else _proxy_for(base), tls)
 
     async def send(
         self,
@@ -86,6 +95,15 @@ class UpstreamClient:
             current_caller.reset(hidden)
         self.metrics.upstream_attempt(response.status)
         return response
+
+    async def ask_for_models(self, seconds: float) -> tuple[int, bytes]:
+        """The status and the body. It costs no tokens, and sends nothing of the user's but the key."""
+        deadline = time.monotonic() + seconds
+        response = await self.send("GET", self._models_url, self._headers, b"", deadline, Verdict(LOOSEST, self))
+        try:
+            return response.status, await read_body(response)
+        finally:
+            response.release()
 
     def check(self, verdict: Verdict | None, headers: Mapping[str, str], body: bytes) -> None:
         """Only a client inside the trust boundary sends without a verdict."""

@@ -74,8 +74,10 @@ class HttpResponse:
 
 
 class Connections:
-    def __init__(self, url: URL, proxy: URL | None) -> None:
+    def __init__(self, url: URL, proxy: URL | None, tls: ssl.SSLContext | None = None) -> None:
+        """`tls` stands in place of the system's certificates."""
         self._url = url
+        self._tls = tls
         self._proxy = proxy
         self._session: aiohttp.ClientSession | None = None
 
@@ -103,7 +105,7 @@ class Connections:
 
     def _open(self) -> aiohttp.ClientSession:
         secure = any(url and url.scheme == "https" for url in (self._url, self._proxy))
-        tls = ssl.create_default_context() if secure else True
+        tls = self._tls or (ssl.create_default_context() if secure else True)
         return aiohttp.ClientSession(
             # The front door limits requests in flight.
             connector=aiohttp.TCPConnector(limit=0, ssl=tls, socket_factory=_probing_socket),

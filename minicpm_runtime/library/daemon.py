@@ -1,17 +1,16 @@
 """A route of the daemon, used as a model. Programs then share one copy of the weights and one cache."""
 
 import asyncio
+import json
 import os
 import weakref
 from concurrent.futures import Future
 from contextlib import aclosing
 
-import aiohttp
-
 from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.errors import InvalidRequestError, UnavailableError
+from minicpm_runtime.errors import TIMED_OUT, InvalidRequestError, RequestFailedError, UnavailableError
 from minicpm_runtime.events import Finished, Usage
-from minicpm_runtime.gateway.config.tables import ClientName, ClientSettings, Format, Name, TargetSettings
+from minicpm_runtime.gateway.config.tables import ClientName, ClientSettings, Format, Name, TargetSettings, is_http_url
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
 from minicpm_runtime.gateway.upstream.target import Upstream
 from minicpm_runtime.library.background import BackgroundLoop, StoppedError, unless_cancelled
@@ -33,20 +32,28 @@ class DaemonModel(Disposable):
 
     def __init__(self, route: str | None = None, /, *, url: str | None = None, api_key: str | None = None) -> None:
         local_models: list[str] = []
+        tls = None
         if url is None:
             if (daemon := running_daemon()) is None:
                 raise UnavailableError("no daemon is running; start one with `minicpm-runtime start`")
-            url, api_key = daemon.url, api_key or home.api_key()
+            url, api_key, tls = daemon.url, api_key or home.api_key(), daemon.trust()
             local_models = [worker.model for worker in daemon.workers if worker.role == "text" and worker.model]
+        elif not is_http_url(url):
+            raise InvalidRequestError('url must be a whole http(s) URL, such as "http://127.0.0.1:4000"', "url")
         elif api_key is None:  # this user's key must not go to an address that only the caller vouches for
             raise InvalidRequestError("give api_key with url; `minicpm-runtime key` prints the daemon's", "api_key")
         self.url = url.rstrip("/").removesuffix("/v1")
-        routes = _LOOP.run(_list_routes(self.url, api_key))
+
+        def client(format: Format) -> UpstreamClient:
+            settings = ClientSettings(format=format, base_url=Name(f"{self.url}/v1"), trusted=True, max_retries=0)
+            return UpstreamClient(settings, api_key=api_key, tls=tls)
+
+        routes = _LOOP.run(_list_routes(self.url, client("openai_chat")))
         self.route = route or _obvious_route(list(routes), local_models)
         if self.route not in routes:
             raise UnknownRouteError(f"the daemon has no route {self.route!r}; it has: {', '.join(routes)}", "route")
         self.context_length: int | None = routes[self.route].get("context_length")
-        self._connection = _Connection(self.url, api_key, self.route)
+        self._connection = _Connection(self.route, client("openai_chat"), client("anthropic_messages"))
 
     def create_session(self) -> Session:
         return Session(self._connection)
@@ -56,18 +63,20 @@ class DaemonModel(Disposable):
         self._connection.close()
 
 
-async def _list_routes(url: str, api_key: str) -> dict[str, JsonObject]:
-    headers, timeout = {"authorization": f"Bearer {api_key}"}, aiohttp.ClientTimeout(CONNECT_SECONDS)
+async def _list_routes(url: str, client: UpstreamClient) -> dict[str, JsonObject]:
     try:
-        async with aiohttp.request(
-            "GET", f"{url}/v1/models", headers=headers, timeout=timeout, allow_redirects=False
-        ) as response:
-            if response.status == 401:
-                raise InvalidRequestError(f"the daemon at {url} refused the key", "api_key")
-            response.raise_for_status()
-            return {route["id"]: route for route in (await response.json())["data"]}
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise UnavailableError(f"no daemon answered at {url}: {str(error) or 'timed out'}") from None
+        status, body = await client.ask_for_models(CONNECT_SECONDS)
+    except RequestFailedError as error:
+        cause = "timed out" if error.code == TIMED_OUT else error
+        raise UnavailableError(f"no daemon answered at {url}: {cause}") from None
+    finally:
+        await client.close()
+    if status == 401:
+        raise InvalidRequestError(f"the daemon at {url} refused the key", "api_key")
+    try:
+        return {route["id"]: route for route in json.loads(body)["data"]}
+    except (ValueError, LookupError, TypeError):
+        raise UnavailableError(f"no daemon answered at {url}: it gave status {status} and no models") from None
 
 
 def _obvious_route(routes: list[str], local_models: list[str]) -> str:
@@ -79,15 +88,12 @@ def _obvious_route(routes: list[str], local_models: list[str]) -> str:
 
 
 class _Connection:
-    def __init__(self, url: str, api_key: str, route: str) -> None:
-        def upstream(format: Format, base_url: str) -> Upstream:
-            settings = ClientSettings(format=format, base_url=Name(base_url), trusted=True, max_retries=0)
-            target = TargetSettings(id=Name(route), llm_client=ClientName("daemon"))
-            return Upstream(UpstreamClient(settings, api_key=api_key), target)
+    """Chat has no way to count tokens, so a second client does that."""
 
+    def __init__(self, route: str, chat: UpstreamClient, counter: UpstreamClient) -> None:
+        target = TargetSettings(id=Name(route), llm_client=ClientName("daemon"))
         self._pid = os.getpid()
-        self._chat = upstream("openai_chat", f"{url}/v1")
-        self._counter = upstream("anthropic_messages", url)  # Chat has no way to count
+        self._chat, self._counter = Upstream(chat, target), Upstream(counter, target)
         self._turns: dict[Feed, Future[None]] = {}
         self.close = weakref.finalize(self, _close, self._pid, self._turns, [self._chat, self._counter])
 

@@ -28,7 +28,7 @@ def chat(
     With a PROMPT, it answers and exits. Piped input is added to the prompt.
     """
     from minicpm_runtime.library.options import TurnOptions
-    from minicpm_runtime.library.terminal import Chat, answer_once, open_model
+    from minicpm_runtime.runtime.terminal.chat import Chat, answer_once, open_model
 
     options = TurnOptions(enable_thinking=think, max_new_tokens=max_tokens)
     if temperature is None:

@@ -1,5 +1,8 @@
 """What a file from outside the manifest must pass before it is stored or approved."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 import msgspec
 
 from minicpm_runtime.conversation import Sampling
@@ -13,6 +16,11 @@ from minicpm_runtime.worker.files.llama import STOP_IDS_KEY, LlamaConfig
 from minicpm_runtime.worker.files.projector import matching_projector
 
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+
+
+def admit_files(paths: Sequence[Path]) -> Profile:
+    headers = [GgufFile.open(path) for path in paths]
+    return admit_vision(*headers) if len(headers) > 1 else admit_text(*headers)
 
 
 def admit_text(file: GgufFile) -> Profile:

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.profile import Profile
-from minicpm_runtime.runtime.models.admission import admit_text, admit_vision
+from minicpm_runtime.runtime.models.admission import admit_text
 from minicpm_runtime.runtime.models.progress import Progress
 from minicpm_runtime.runtime.models.slot import Slot, StoredModel, tag
 from minicpm_runtime.worker.files.checkpoint import Checkpoint, is_checkpoint_file
 from minicpm_runtime.worker.files.checkpoint_config import CheckpointConfig
-from minicpm_runtime.worker.files.gguf_file import GgufFile
 
 if TYPE_CHECKING:  # `approve` has no use for an HTTP client
     from minicpm_runtime.runtime.models.download import RemoteFile
@@ -49,11 +48,6 @@ def fill_from_checkpoint(slot: Slot, folder: Path, progress: Progress) -> Stored
         sources = sorted(path for path in folder.iterdir() if is_checkpoint_file(path.name))
         origin = tag(*((path.name, slot.digests.sha256(path, progress)) for path in sources))
         return slot.current(origin, progress) or _convert(slot, folder, None, origin, progress)
-
-
-def admit_files(paths: Sequence[Path]) -> Profile:
-    headers = [GgufFile.open(path) for path in paths]
-    return admit_vision(*headers) if len(headers) > 1 else admit_text(*headers)
 
 
 def _convert(slot: Slot, folder: Path, profile: Profile | None, origin: str, progress: Progress) -> StoredModel:

@@ -39,7 +39,7 @@ def in_repo(repo: str, file: str | None, revision: str | None, token: str | None
         if entry.repo.lower() == repo.lower() and (
             file == first if file else entry.is_checkpoint or DEFAULT_QUANTISATION in first
         ):
-            return Named(name, None, revision, token, sha256)
+            return Named(name, revision=revision, token=token, sha256=sha256)
 
     def resolve() -> list[RemoteFile]:
         chosen = _choose(repo, repo_files(repo, revision, token), file)

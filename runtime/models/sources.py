@@ -33,9 +33,9 @@ class Source(ABC):
         """Only a named vision model brings its own."""
         return None
 
-    def fetch(self, progress: Progress | None = None, folder: Path | None = None) -> Path:
+    def fetch(self, progress: Progress = no_progress, folder: Path | None = None) -> Path:
         """The verified GGUF file. Anything new is written into `folder`, if given, in place of the store."""
-        store, progress = Store(folder), progress or no_progress
+        store = Store(folder)
         model = self._fetch(store, progress)
         if self._sha256 and (found := store.digests.sha256(model.path, progress)) != self._sha256:
             raise ModelFileError(f"{self.name} has the SHA-256 {found}, not {self._sha256}. Check the file and digest.")
@@ -67,9 +67,9 @@ def locate(
         path = local_model(Path(text, file or ""))
         pinned = (row.name for row in store.listing() if row.state != "partial" and row.path == path.resolve())
         name = next((name for name in pinned if name in MODELS), "")
-        return Named(name, None, None, token, sha256) if name else _Local(path, sha256)
+        return Named(name, token=token, sha256=sha256) if name else _Local(path, sha256)
     if not is_url and not re.fullmatch(r"\w[\w.-]*/[\w.-]+", text):
-        return _Local(local_model(Path(text)), sha256) if os.sep in text else Named(text, None, None, None, None)
+        return _Local(local_model(Path(text)), sha256) if os.sep in text else Named(text)
     from minicpm_runtime.runtime.models.remote_sources import at_url, in_repo  # the hub's client is slow to import
 
     return at_url(text, token, sha256) if is_url else in_repo(text, file, revision, token, sha256)
@@ -79,7 +79,12 @@ class Named(Source):
     trusted = True
 
     def __init__(
-        self, name: str, file: str | None, revision: str | None, token: str | None, sha256: str | None
+        self,
+        name: str,
+        file: str | None = None,
+        revision: str | None = None,
+        token: str | None = None,
+        sha256: str | None = None,
     ) -> None:
         super().__init__(name, sha256)
         Store().role(name)  # refuses an unknown name

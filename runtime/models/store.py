@@ -59,21 +59,21 @@ class Store:
         """For a look at the header. Load only what `verify` gives. A projector is the second file."""
         return self._slot(name).paths(self._record(name))[index]
 
-    def verify(self, name: str, progress: Progress | None = None) -> StoredModel:
+    def verify(self, name: str, progress: Progress = no_progress) -> StoredModel:
         """Never touches the network."""
         try:
-            model = self._slot(name).verified(self._record(name), progress or no_progress)
+            model = self._slot(name).verified(self._record(name), progress)
         except ChangedError as error:
             raise self._with_remedy(name, error) from error
         return replace(model, profile=MODELS[name].profile) if name in MODELS else model
 
-    def ensure(self, name: str, progress: Progress | None = None, token: str | None = None) -> StoredModel:
+    def ensure(self, name: str, progress: Progress = no_progress, token: str | None = None) -> StoredModel:
         """Pulls a manifest model that was never stored. A damaged one is reported, not replaced."""
         if name in MODELS and not self.is_stored(name):
             return self.pull(name, progress, token)
         return self.verify(name, progress)
 
-    def pull(self, name: str, progress: Progress | None = None, token: str | None = None) -> StoredModel:
+    def pull(self, name: str, progress: Progress = no_progress, token: str | None = None) -> StoredModel:
         """Downloads whatever is missing or damaged."""
         if name not in MODELS:
             return self.verify(name, progress)
@@ -82,19 +82,20 @@ class Store:
 
         entry = MODELS[name]
         try:
-            fill_by_download(self._slot(name), pinned_files(entry, token), entry.profile, progress or no_progress)
+            fill_by_download(self._slot(name), pinned_files(entry, token), entry.profile, progress)
         except (RefusedError, NetworkError) as error:
             raise type(error)(f"Could not download {name} from {entry.repo}. {error}{_other_ways(name)}") from None
         return self.verify(name, progress)
 
     def approve(
-        self, path: Path, name: str, mmproj: Path | None = None, progress: Progress | None = None
+        self, path: Path, name: str, mmproj: Path | None = None, progress: Progress = no_progress
     ) -> StoredModel:
         """A GGUF file stays where it is, held to its present digest. A checkpoint is converted into the store."""
-        from minicpm_runtime.runtime.models.filling import admit_files, fill_from_checkpoint
+        from minicpm_runtime.runtime.models.admission import admit_files
+        from minicpm_runtime.runtime.models.filling import fill_from_checkpoint
 
         self._check_new_name(name)
-        slot, progress = self._slot(name), progress or no_progress
+        slot = self._slot(name)
         paths = [local_model(each) for each in (path, mmproj) if each]
         if paths[0].is_dir():
             if name in MODELS or mmproj:
@@ -112,12 +113,12 @@ class Store:
             published = next((entry.profile for entry in MODELS.values() if _digests(entry) == digests), None)
             return slot.commit(files, published or declared, tag(*digests))
 
-    def remove(self, name: str, progress: Progress | None = None) -> list[Path]:
+    def remove(self, name: str, progress: Progress = no_progress) -> list[Path]:
         """Deletes what the store made. Returns the person's own files, which stay."""
         slot = next((slot for slot in self._slots() if slot.name == name), None)
         if slot is None:
             raise ModelFileError(f"Nothing is stored as {name!r}. See what is: minicpm-runtime models")
-        with slot.changing(progress or no_progress):
+        with slot.changing(progress):
             own = []
             with suppress(ChangedError):
                 files = record.files if (record := slot.record()) else ()

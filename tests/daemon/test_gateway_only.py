@@ -89,6 +89,8 @@ def test_tls_with_a_key_from_the_environment(tmp_path):
         )
         settings = installation.run("connect", "openai")
         assert daemon.url in settings.stdout
+        answer = installation.run("chat", "Hello")
+        assert (answer.stdout, answer.stderr) == ("OK\n", "")
         assert "CANARY-K" not in daemon.output + daemon.log + settings.stdout
         trusting = openai.DefaultHttpxClient(verify=ssl.create_default_context(cafile=cert))
         with pytest.raises(openai.AuthenticationError):

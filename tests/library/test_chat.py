@@ -7,8 +7,8 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
-from minicpm_runtime.library import reply_view
-from minicpm_runtime.library.terminal import Chat
+from minicpm_runtime.runtime.terminal import reply_view
+from minicpm_runtime.runtime.terminal.chat import Chat
 
 CTRL_C, CTRL_D, ALT_ENTER = "\x03", "\x04", "\x1b\r"
 

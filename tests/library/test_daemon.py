@@ -106,6 +106,12 @@ async def test_connecting_wrongly_says_why(gateway, route, key, complaint):
         await asyncio.to_thread(DaemonModel, route, url=gateway.url, api_key=key)
 
 
+@pytest.mark.parametrize("url", ["127.0.0.1:4000", "http://127.0.0.1:99999"])
+def test_a_url_must_be_whole(url):
+    with pytest.raises(InvalidRequestError, match="whole http"):
+        DaemonModel("local", url=url, api_key=KEY)
+
+
 async def test_a_daemon_that_is_away_is_unavailable(worker):
     with pytest.raises(UnavailableError, match="minicpm-runtime start"):
         DaemonModel()

@@ -8,6 +8,7 @@ import pytest
 
 from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.events import Failed, ReasoningDelta
+from minicpm_runtime.gateway import app
 from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.config.tables import ClientSettings, TargetSettings
 from minicpm_runtime.gateway.json_lines import JsonLines
@@ -15,7 +16,6 @@ from minicpm_runtime.gateway.policy import audit as audit_module
 from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
 from minicpm_runtime.gateway.routing.library import Decider, read_request
 from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.upstream import client as upstream_client
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
 from minicpm_runtime.gateway.upstream.target import Upstream
 from support.gateway import CHAT, KEY, MESSAGES, RESPONSES
@@ -107,7 +107,7 @@ async def test_nothing_is_sent_without_a_verdict_for_that_request_and_client(clo
 
 
 def test_the_gateway_has_one_way_out():
-    root = Path(upstream_client.__file__).parent
+    root = Path(app.__file__).parent
     sources = {str(path.relative_to(root)): path.read_text() for path in root.rglob("*.py")}
     ways_out = (
         "ClientSession",
@@ -119,8 +119,9 @@ def test_the_gateway_has_one_way_out():
         "open_connection",
         "http.client",
     )
-    assert [name for name, text in sources.items() if any(way in text for way in ways_out)] == ["connections.py"]
-    assert [name for name, text in sources.items() if " Connections(" in text] == ["upstream_client.py"]
+    leaving = [name for name, text in sources.items() if any(way in text for way in ways_out)]
+    assert leaving == ["upstream/connections.py"]
+    assert [name for name, text in sources.items() if " Connections(" in text] == ["upstream/client.py"]
 
 
 def test_a_host_that_makes_its_own_calls_gets_no_policy_route():

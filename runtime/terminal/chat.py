@@ -1,4 +1,4 @@
-"""The terminal chat."""
+"""The prompt and its commands, and the single answer for pipes."""
 
 import json
 import sys
@@ -19,12 +19,12 @@ from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, Mi
 from minicpm_runtime.library.errors import UnknownRouteError
 from minicpm_runtime.library.events import TurnResult
 from minicpm_runtime.library.options import TurnOptions, build_request
-from minicpm_runtime.library.reply_view import printable, show_reply
 from minicpm_runtime.library.session import Session
 from minicpm_runtime.manifests import DAEMON_DEFAULT, LIBRARY_DEFAULT
 from minicpm_runtime.runtime.instance import running_daemon
 from minicpm_runtime.runtime.models.progress import terminal_progress
 from minicpm_runtime.runtime.models.store import Store
+from minicpm_runtime.runtime.terminal.reply_view import printable, show_reply
 
 HELP = {
     "/think on|off|auto": "Think before answering, or not, or let the model decide",
@@ -59,9 +59,8 @@ def open_model(name: str | None) -> "tuple[minicpm_runtime.DaemonModel | minicpm
             name, on_progress=lambda step: step.total and draw(step.message or "", step.loaded or 0, step.total)
         )
     adapter = local.device_info()
-    return local, f"{Path(name).name} on {adapter.name}" + (
-        " (software rendering, so it is slow)" if adapter.software else ""
-    )
+    warning = " (software rendering, so it is slow)" if adapter.software else ""
+    return local, f"{Path(name).name} on {adapter.name}{warning}"
 
 
 def answer_once(model: str | None, history: list[JsonObject], prompt: str, options: TurnOptions) -> None:

@@ -1,0 +1,1 @@
+"""The terminal chat, built on the library."""
