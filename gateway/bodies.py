@@ -10,6 +10,7 @@ from codecs import BOM_UTF8
 from aiohttp import web
 
 from minicpm_runtime.errors import InvalidRequestError, OverloadedError, RequestFailedError
+from minicpm_runtime.gateway.protocols.parsing import check_utf8
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -18,11 +19,26 @@ else:
 
 MAX_BODY_BYTES = 32 << 20
 MAX_HELD_BYTES = 512 << 20
+VALUE_BYTES = 32  # decoded, a tiny JSON value takes the memory of this much text, and so counts as it
+MAX_VALUES = MAX_BODY_BYTES // VALUE_BYTES
+UNCOUNTED_BYTES = 64 << 20  # of bodies in flight, below which the small ones are spared the counting
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{[,'))
 ENCODINGS = ("identity", "gzip", "deflate", "zstd")
 
 
-def too_large() -> RequestFailedError:
-    return RequestFailedError(413, "request_too_large", f"The request is over {MAX_BODY_BYTES >> 20} MiB, uncompressed")
+def check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        limits = f"{MAX_BODY_BYTES >> 20} MiB, uncompressed, or {MAX_VALUES:,} JSON values"
+        raise RequestFailedError(413, "request_too_large", f"The request is over {limits}")
+
+
+def weight(json: bytes, always: bool = False) -> int:
+    """Its size, or more if its values are tiny. Each follows a bracket or a comma that is in no string."""
+    if len(json) > MAX_BODY_BYTES or (len(json) <= 2 * MAX_VALUES and not always):
+        return len(json)
+    structure = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_STRUCTURE)
+    outside_strings = structure.split(b'"', 4 * MAX_VALUES)[::2]
+    return max(len(json), VALUE_BYTES * sum(map(len, outside_strings)))
 
 
 class Bodies:
@@ -56,13 +72,18 @@ class Bodies:
             self._hold(request, len(body))
         return body.removeprefix(BOM_UTF8)
 
+    async def read_json(self, request: web.BaseRequest) -> bytes:
+        body = await self.read(request)
+        self._hold(request, weight(body, always=self._held > UNCOUNTED_BYTES))
+        check_utf8(body)
+        return body
+
     def release(self, request: web.BaseRequest) -> None:
         self._held -= self._sizes.pop(id(request), 0)
 
     def _hold(self, request: web.BaseRequest, size: int) -> None:
         self.release(request)
-        if size > MAX_BODY_BYTES:
-            raise too_large()
+        check_size(size)
         if self._held + size > MAX_HELD_BYTES:
             raise OverloadedError(f"The requests in flight hold {MAX_HELD_BYTES >> 20} MiB already; retry shortly")
         self._sizes[id(request)] = size

@@ -11,7 +11,8 @@ from minicpm_runtime.conversation import JsonObject, Message, Text
 from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.events import Usage
 from minicpm_runtime.gateway.policy.verdict import Policy
-from minicpm_runtime.gateway.protocols.codec import Decoded, random_id
+from minicpm_runtime.gateway.protocols.codec import Decoded
+from minicpm_runtime.gateway.protocols.ids import random_id
 from minicpm_runtime.gateway.protocols.parsing import NULL
 from minicpm_runtime.gateway.protocols.responses import RESPONSES
 from minicpm_runtime.gateway.protocols.responses.writer import wire_usage

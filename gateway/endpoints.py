@@ -22,11 +22,12 @@ from minicpm_runtime.gateway.policy.gate import build_redactor
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
 from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.protocols.codec import Codec, Decoded
+from minicpm_runtime.gateway.protocols.ids import RelayedIds
 from minicpm_runtime.gateway.protocols.messages import MESSAGES
-from minicpm_runtime.gateway.protocols.parsing import check_utf8, parse
+from minicpm_runtime.gateway.protocols.parsing import parse
 from minicpm_runtime.gateway.protocols.registry import CODECS
 from minicpm_runtime.gateway.protocols.reply import collect
-from minicpm_runtime.gateway.protocols.responses import RESPONSES
+from minicpm_runtime.gateway.protocols.responses import RESPONSES, codex
 from minicpm_runtime.gateway.protocols.responses.writer import ResponsesWriter
 from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.stored_responses import StoredResponses, Turn
@@ -56,11 +57,13 @@ class Shared(Struct):
     stored: StoredResponses
     routing_log: Path | None
     audit_log: Path | None
+    ids: RelayedIds = msgspec.field(default_factory=RelayedIds)
 
 
 class Endpoints:
     def __init__(self, config: Config, shared: Shared) -> None:
         self._shared = shared
+        self._body = shared.bodies.read_json
         self._targets, self._clients = build_targets(config, shared.workers.targets, shared.metrics)
         redactor = build_redactor(config, shared.key)
         self._router = Router(config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, redactor)
@@ -105,11 +108,6 @@ class Endpoints:
             if client:
                 await client.close()
 
-    async def _body(self, http: web.BaseRequest) -> bytes:
-        body = await self._shared.bodies.read(http)
-        check_utf8(body)
-        return body
-
     def _admit(self, http: web.BaseRequest, codec: Codec, decoded: Decoded) -> Decoded:
         current_caller.set(Caller(codec, decoded, http.headers, self._shared.key))
         return decoded
@@ -132,7 +130,7 @@ class Endpoints:
     async def _complete(self, codec: Codec, http: web.BaseRequest) -> web.StreamResponse:
         decoded = self._whole_request(http, codec, await self._body(http))
         answer = self._router.answer(decoded.request, http.headers)
-        return await Delivery(http, codec, codec.writer(decoded), answer).run()
+        return await Delivery(http, codec, codec.writer(decoded, self._shared.ids), answer).run()
 
     async def _respond(self, http: web.BaseRequest) -> web.StreamResponse:
         def keep() -> None:
@@ -141,7 +139,9 @@ class Endpoints:
         turn = self._resume(http, await self._body(http))
         decoded = turn.decoded
         answer = self._router.answer(decoded.request, http.headers, turn.pinned_target(decoded.request.model))
-        writer = ResponsesWriter(decoded)
+        writer = ResponsesWriter(decoded, self._shared.ids)
+        if codex.can_compact(decoded.request, http.headers):
+            answer.events = codex.overflow_as_cue(answer.events, writer)
         return await Delivery(http, RESPONSES, writer, answer, keep).run()
 
     async def _forward(self, client: UpstreamClient, http: web.BaseRequest) -> web.StreamResponse:
@@ -168,7 +168,7 @@ class Endpoints:
         decoded = self._whole_request(http, codec, bytes(body.request))
         explanation, events = await self._router.explain(decoded.request, http.headers)
         if events and isinstance(events[-1], Finished):
-            writer = codec.writer(decoded)
+            writer = codec.writer(decoded, self._shared.ids)
             writer.model = explanation["selected"]["model"] if explanation["selected"] else decoded.request.model
             explanation["response"] = Raw(writer.whole(collect(events)))
         return json_response(explanation)

@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 
 from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.gateway import compaction
-from minicpm_runtime.gateway.bodies import MAX_BODY_BYTES, too_large
+from minicpm_runtime.gateway.bodies import check_size, weight
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, strictest
 from minicpm_runtime.gateway.protocols.codec import Decoded
 from minicpm_runtime.gateway.protocols.responses import RESPONSES
@@ -133,9 +133,10 @@ def _own_items(decoded: Decoded) -> list[bytes]:
 
 
 def _with_input(decoded: Decoded, history: list[bytes]) -> Decoded:
-    if sum(map(len, history)) > MAX_BODY_BYTES:
-        raise too_large()
-    fields = decoded.fields | {"input": Raw(b"[%b]" % b",".join(history))}
+    check_size(sum(map(len, history)))  # before they are joined, since references can repeat one item
+    items = b"[%b]" % b",".join(history)
+    check_size(weight(items))
+    fields = decoded.fields | {"input": Raw(items)}
     fields.pop("previous_response_id", None)
     whole = RESPONSES.decode_request(msgspec.json.encode(fields))
     whole.previous_id = decoded.previous_id

@@ -3,7 +3,6 @@
 import http.client
 import json
 import shlex
-import ssl
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -36,6 +35,8 @@ def assignments(key_variable: str, **variables: object) -> list[str]:
 
 def claude_code(connection: Connection) -> list[str]:
     tiers = [f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU")]
+    # Its own margin and opening prompt fill a small window, so that it would compact on every turn and then give up.
+    is_small = connection.window is not None and connection.window < 65_536
     variables = assignments(
         "ANTHROPIC_AUTH_TOKEN",
         ANTHROPIC_API_KEY="",
@@ -43,6 +44,7 @@ def claude_code(connection: Connection) -> list[str]:
         **dict.fromkeys(["ANTHROPIC_MODEL", *tiers, "CLAUDE_CODE_SUBAGENT_MODEL"], connection.model),
         CLAUDE_CODE_MAX_CONTEXT_TOKENS=connection.window,
         CLAUDE_CODE_MAX_OUTPUT_TOKENS=connection.reply_tokens,
+        CLAUDE_CODE_DISABLE_UNKNOWN_MODEL_WINDOW_ENFORCEMENT=1 if is_small else None,
         CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1,
     )
     return [*variables, "claude"]
@@ -53,6 +55,7 @@ def codex(connection: Connection) -> list[str]:
         "analytics.enabled": False,
         "model": connection.model,
         "model_context_window": connection.window,
+        "model_auto_compact_token_limit": connection.window and connection.window - connection.reply_tokens,
         "model_provider": "minicpm",
         "model_providers.minicpm.name": "MiniCPM runtime",
         "model_providers.minicpm.base_url": f"{connection.url}/v1",
@@ -108,9 +111,7 @@ def find_connection(model: str | None) -> Connection:
 def list_models(record: Record) -> JsonObject:
     address = urlsplit(record.url).netloc
     connection = http.client.HTTPConnection(address, timeout=10)
-    if record.tls_cert:  # the daemon's own certificate is what is trusted, whatever name it bears
-        context = ssl.create_default_context(cafile=record.tls_cert)
-        context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+    if context := record.trust():
         connection = http.client.HTTPSConnection(address, timeout=10, context=context)
     with closing(connection):
         connection.request("GET", "/v1/models", headers={"Authorization": f"Bearer {api_key()}"})

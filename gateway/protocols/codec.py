@@ -1,6 +1,5 @@
 """What a protocol is: pure functions and state machines between its bytes and the neutral conversation and events."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from msgspec import Struct
 
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.events import Event, Failed
+from minicpm_runtime.gateway.protocols.ids import RelayedIds
 from minicpm_runtime.gateway.protocols.parsing import FIELDS, Fields
 from minicpm_runtime.gateway.protocols.reader import Reader
 from minicpm_runtime.gateway.protocols.reply import Reply
@@ -23,6 +23,7 @@ class Decoded(Struct):
     dropped: list[str]  # what the neutral form has no place for
     upstream_state: str | None = None  # a field that refers to history which only an upstream holds
     stream_usage: bool = True
+    warms_cache: bool = False  # the caller wants the prompt read, and no reply
     store: bool = False
     previous_id: str | None = None
     conversation: str | None = None
@@ -31,8 +32,9 @@ class Decoded(Struct):
 class Writer(ABC):
     """Events to one caller's bytes. `relay` takes the place of `write` when the upstream speaks the same protocol."""
 
-    def __init__(self, decoded: Decoded) -> None:
+    def __init__(self, decoded: Decoded, ids: RelayedIds) -> None:
         self.decoded = decoded
+        self._ids = ids
         self.model = "pending"
 
     @abstractmethod
@@ -60,7 +62,7 @@ class Codec:
     encode_request: Callable[[Request, bool, list[str]], JsonObject]  # the flag allows local servers' own fields
     replay_request: Callable[[Decoded, list[str]], JsonObject]
     encode_error: Callable[[Failed], JsonObject]
-    writer: Callable[[Decoded], Writer]
+    writer: Callable[[Decoded, RelayedIds], Writer]
     reader: Callable[[Request], Reader]
     required_fields: Mapping[str, object]  # with the value to send when nobody gave one
 
@@ -73,7 +75,3 @@ class Codec:
         elif effort:
             given = msgspec.json.decode(msgspec.json.encode(body.get("reasoning")))
             body["reasoning"] = {**(given or {}), "effort": effort}
-
-
-def random_id() -> str:
-    return os.urandom(12).hex()

@@ -9,8 +9,9 @@ from functools import cached_property
 from minicpm_runtime.conversation import Request, Tool
 from minicpm_runtime.events import Event, Failed, Finished, FinishReason, ToolCallDelta, ToolCallStart, Usage
 from minicpm_runtime.gateway.protocols import sse
+from minicpm_runtime.gateway.protocols.ids import CallIds
 from minicpm_runtime.gateway.protocols.reply import CUT_SHORT
-from minicpm_runtime.gateway.protocols.tools import CallIds, flat_name, freeform_input
+from minicpm_runtime.gateway.protocols.tools import flat_name, freeform_input
 
 MAX_REPLY_BYTES = 64 << 20  # of a whole reply, or of one frame of a stream
 TOO_LARGE = Failed(502, "upstream_error", f"The upstream sent over {MAX_REPLY_BYTES >> 20} MiB in one piece")

@@ -16,7 +16,7 @@ from minicpm_runtime.gateway.config.tables import TargetSettings
 from minicpm_runtime.gateway.monitoring.metrics import CLASSIFIER, Metrics
 from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog
 from minicpm_runtime.gateway.policy.gate import Gate, Purpose
-from minicpm_runtime.gateway.protocols.codec import random_id
+from minicpm_runtime.gateway.protocols.ids import random_id
 from minicpm_runtime.gateway.protocols.reply import CUT_SHORT
 from minicpm_runtime.gateway.routing.catalogue import window_of
 from minicpm_runtime.gateway.routing.history import with_system_prompt

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 
 from minicpm_runtime.worker.files.standin import write_standin
-from support.agents import AGENTS, EDITED, ENDINGS, SECRET, SETTINGS, PlayedTask
+from support.agents import AGENTS, EDITED, ENDINGS, SECRET, SETTINGS, WINDOW, LongTask, PlayedTask
 from support.daemon import Installation
 from support.upstreams import FORMATS, MockUpstream
 
@@ -76,6 +76,21 @@ async def test_an_agent_reads_and_edits_a_file(agent, protocol, route, tmp_path)
     turns, received = await do_the_task(agent, protocol, route, tmp_path)
     assert len(turns) == 5
     assert (SECRET in repr(received)) == (route == "plain")
+
+
+@pytest.mark.parametrize("window", [f"context_window = {WINDOW}", ""], ids=["known", "unknown"])
+async def test_an_agent_outgrows_the_window_and_goes_on(agent, window, tmp_path):
+    project = tmp_path / "project"
+    project.mkdir()
+    task, installation = LongTask(agent, project), Installation(tmp_path)
+    async with MockUpstream([task]) as cloud:
+        config = CONFIG.format(rater=cloud.url, cloud=f"{cloud.url}/v1", protocol="openai_chat")
+        (tmp_path / "config.toml").write_text(config.replace("context_window = 131072", window))
+        with installation.start("--config", "config.toml", model=None):
+            # opencode finishes the task after a refusal, but still exits with 1.
+            printed = await agent.run(installation, "plain", project, int(agent.client == "opencode" and not window))
+    assert [output.splitlines()[-1] for output in printed] == ENDINGS
+    assert 1 <= task.summaries <= 3
 
 
 @pytest.fixture(scope="module")

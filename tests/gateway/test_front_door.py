@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 
 from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.gateway import app, bodies
-from minicpm_runtime.gateway.bodies import MAX_BODY_BYTES
+from minicpm_runtime.gateway.bodies import MAX_BODY_BYTES, MAX_VALUES
 from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.protocols.parsing import MAX_NESTING
 from minicpm_runtime.gateway.proxy import FrontDoor
@@ -136,6 +136,19 @@ async def test_nesting_has_a_limit(gateway, levels, status):
         schema = {"items": schema}
     body = greeting(MESSAGES, tools=[{"name": "deep", "input_schema": schema}])
     assert (await gateway.post(MESSAGES, body)).status == status
+
+
+@pytest.mark.parametrize(("count", "status"), [(MAX_VALUES - 10, 200), (MAX_VALUES, 413)])
+async def test_values_have_a_limit_that_text_does_not_count_toward(gateway, count, status):
+    body = greeting(CHAT, words='{"a\\": [1, "' * MAX_VALUES + "\\", unknown=[0] * count)
+    assert (await gateway.post(CHAT, body)).status == status
+
+
+async def test_tiny_values_count_toward_the_limit_for_all_bodies(gateway, monkeypatch):
+    monkeypatch.setattr(bodies, "UNCOUNTED_BYTES", 0)
+    monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 10_000)
+    assert (await gateway.post(CHAT, greeting(CHAT, unknown="0, " * 1000))).status == 200
+    assert (await gateway.post(CHAT, greeting(CHAT, unknown=[0] * 1000))).status == 429
 
 
 @pytest.mark.parametrize("encoding", COMPRESSORS)

@@ -31,6 +31,7 @@ from minicpm_runtime.events import (
     ToolCallStart,
     Usage,
 )
+from minicpm_runtime.gateway.protocols.ids import RelayedIds
 from minicpm_runtime.gateway.protocols.registry import CODECS
 from minicpm_runtime.gateway.protocols.reply import collect
 from support.gateway import CHAT, MESSAGES, RESPONSES, greeting
@@ -136,10 +137,12 @@ def test_a_reply_survives_a_round_trip_whole_and_streamed(protocol, data, cut):
     reason = "max_tokens" if cut else "tool_calls" if isinstance(parts[-1], ToolCall) else "stop"
     events = [*events_of(parts), Finished(reason, Usage(30, 8, 12, 3))]
     decoded = codec.decode_request(json.dumps(greeting(protocol, stream_options={"include_usage": True})).encode())
-    writer, reader = codec.writer(decoded), codec.reader(ASKED)
+    writer, reader = codec.writer(decoded, RelayedIds()), codec.reader(ASKED)
     assert collect(events).parts == parts
     assert read(protocol, [writer.write([event]) for event in events])[0] == collect(events)
-    assert collect([*reader.whole(codec.writer(decoded).whole(collect(events))), reader.end]) == collect(events)
+    assert collect([*reader.whole(codec.writer(decoded, RelayedIds()).whole(collect(events))), reader.end]) == collect(
+        events
+    )
 
 
 @protocols
@@ -208,7 +211,7 @@ def test_a_wrong_value_anywhere_is_refused_or_served_and_never_a_crash(protocol,
 
 @pytest.mark.parametrize(("reason", "stop_string"), [("context", None), ("repetition", None), ("stop_string", "END")])
 def test_chat_carries_the_exact_ending(reason, stop_string):
-    writer = CODECS[CHAT].writer(CODECS[CHAT].decode_request(json.dumps(greeting(CHAT)).encode()))
+    writer = CODECS[CHAT].writer(CODECS[CHAT].decode_request(json.dumps(greeting(CHAT)).encode()), RelayedIds())
     end = Finished(reason, Usage(), stop_string)
     assert read(CHAT, [writer.write([end])])[0].end == end
 

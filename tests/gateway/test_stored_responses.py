@@ -6,6 +6,7 @@ import pytest
 from minicpm_runtime.conversation import Message, Text
 from minicpm_runtime.errors import RequestFailedError
 from minicpm_runtime.events import Finished, Usage
+from minicpm_runtime.gateway.protocols.ids import RelayedIds
 from minicpm_runtime.gateway.protocols.reply import Reply
 from minicpm_runtime.gateway.protocols.responses import RESPONSES as CODEC
 from minicpm_runtime.gateway.stored_responses import StoredResponses
@@ -124,7 +125,7 @@ def test_the_least_recently_used_response_makes_room():
 
     def add():
         turn = store.resume(json.dumps({"model": "m", "input": "x" * 10_000}).encode())
-        writer = CODEC.writer(turn.decoded)
+        writer = CODEC.writer(turn.decoded, RelayedIds())
         writer.whole(Reply([Text("ok")], Finished("stop", Usage())))
         store.keep(turn, writer, None, "cloud_allowed")
         return writer.id

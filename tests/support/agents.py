@@ -10,13 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from support.upstreams import PATHS, REPLIES, Call, Thought, answer, send_stream, sse
+from support.upstreams import Call, Thought, answer, chat_reply, refusal, send_stream, sse
 
 SECRET = "tr0ub4dor-Zq81-plum"
 SETTINGS = f"[database]\nhost = localhost\npassword = {SECRET}\nport = 5432\n"
 EDITED = f"[database]\nhost = localhost\npassword = {SECRET}\nold_password = {SECRET}\nport = 5432\n"
 TASKS = ("In settings.ini, keep a copy of the password as old_password.", "Now read the file again to check it.")
 ENDINGS = ["I made the copy.", "The copy is there."]
+WINDOW = 32_768
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Agent:
     detour: tuple  # a call that uses what is particular to this agent
     env: dict = field(default_factory=dict)  # turns off telemetry and updates
 
-    async def run(self, installation, route, project):
+    async def run(self, installation, route, project, status=0):
         """Gives it each task in turn, in one conversation, and returns what it printed for each."""
         connect = await asyncio.to_thread(installation.run, "connect", self.client, "--model", route)
         assert connect.returncode == 0, connect.stderr
@@ -42,12 +43,12 @@ class Agent:
         programs = [str(Path(shutil.which(name)).parent) for name in (self.program, "node")]
         env = {"PATH": os.pathsep.join([*programs, os.defpath]), **folders, **self.env}
         return [
-            await _shell(f"exec env {connect.stdout.strip()} {shlex.join([*flags, task])}", project, env)
+            await _shell(f"exec env {connect.stdout.strip()} {shlex.join([*flags, task])}", project, env, status)
             for flags, task in zip((self.start, self.resume), TASKS, strict=True)
         ]
 
 
-async def _shell(command, folder, env):
+async def _shell(command, folder, env, status):
     pipe, nothing = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
     process = await asyncio.create_subprocess_shell(
         command, cwd=folder, env=env, stdin=nothing, stdout=pipe, stderr=pipe
@@ -57,7 +58,7 @@ async def _shell(command, folder, env):
     finally:
         if process.returncode is None:
             process.kill()
-    assert process.returncode == 0, (output + errors).decode()
+    assert process.returncode in (0, status), (output + errors).decode()
     return output.decode()
 
 
@@ -117,9 +118,7 @@ class PlayedTask:
         if not body.get("tools"):  # a side request, such as one for a title
             return await answer(["Settings"])(request, body)
         self.turns.append(body)
-        frames = b"".join(sse(REPLIES[PATHS[request.path]](next(self._replies))[1]))
-        # Agents merge the messages and items that share an id.
-        return await send_stream(request, [re.sub(rb'"(msg|item)_(?!id")', rb"\g<0>%d_" % len(self.turns), frames)])
+        return await answer(next(self._replies))(request, body)
 
     def _play(self, agent, path):
         yield [Thought("The file comes first."), "I will read it.", _call(*agent.read(path))]
@@ -128,6 +127,35 @@ class PlayedTask:
         yield [ENDINGS[0]]
         yield [_call(*agent.read(path)), _call(*agent.detour)]
         yield [Thought("Both lines are there."), ENDINGS[1]]
+
+
+class LongTask:
+    """A MockUpstream's handler with a real window, in which a digit is a token. It has the agent read past that."""
+
+    def __init__(self, agent, folder):
+        self.summaries = 0
+        self._replies = self._play(agent, folder)
+
+    async def __call__(self, request, body):
+        text = json.dumps(body)
+        digits = sum(map(str.isdigit, text))
+        tokens = (len(text) - digits) // 5 + digits
+        if tokens > WINDOW:
+            error = {"message": f"prompt is too long: {tokens} tokens > {WINDOW} maximum"}
+            return await refusal(400, {"error": error})(request, body)
+        wants_summary = re.search(r"(create|provide|write)[^\"]{0,60}summary", json.dumps(body["messages"][-2:]), re.I)
+        self.summaries += bool(wants_summary)
+        parts = next(self._replies) if body.get("tools") and not wants_summary else ["<summary>Logs read.</summary>"]
+        *frames, usage, done = chat_reply(parts)[1]
+        usage["usage"] |= {"prompt_tokens": tokens, "total_tokens": tokens}
+        return await send_stream(request, sse([*frames, usage, done]))
+
+    def _play(self, agent, folder):
+        for number in range(24):
+            log = folder / f"{number}.log"
+            log.write_text(f"{number:040}\n" * 30)
+            yield [_call(*agent.read(str(log)))]
+        yield from ([ending] for ending in ENDINGS)
 
 
 def _call(name, arguments):

@@ -18,8 +18,9 @@ from minicpm_runtime.events import (
     ToolCallStart,
 )
 from minicpm_runtime.gateway.protocols import logprobs, sse
-from minicpm_runtime.gateway.protocols.codec import Decoded, Writer, random_id
+from minicpm_runtime.gateway.protocols.codec import Decoded, Writer
 from minicpm_runtime.gateway.protocols.failures import openai_error
+from minicpm_runtime.gateway.protocols.ids import RelayedIds, random_id
 from minicpm_runtime.gateway.protocols.reply import Reply
 
 REASONS: dict[FinishReason, str] = {
@@ -33,8 +34,8 @@ NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 
 
 class ChatWriter(Writer):
-    def __init__(self, decoded: Decoded) -> None:
-        super().__init__(decoded)
+    def __init__(self, decoded: Decoded, ids: RelayedIds) -> None:
+        super().__init__(decoded, ids)
         self._envelope: JsonObject | None = None
         self._call_index = -1
         self._freeform = False

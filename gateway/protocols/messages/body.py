@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.gateway.protocols.parsing import Count, NonNegative, Positive, Probability, require
+from minicpm_runtime.gateway.protocols.parsing import Count, NonNegative, Probability, require
 
 BLOCK_FIELDS = {
     "text": ("text",),
@@ -117,7 +117,7 @@ class Body(Struct):
     model: str
     messages: Annotated[list[Turn], Meta(min_length=1)]
     system: str | list[Block] | None = None
-    max_tokens: Positive | None = None
+    max_tokens: Count | None = None
     tools: list[WireTool] | None = None
     tool_choice: ToolChoice | None = None
     stop_sequences: list[str] | None = None

@@ -39,7 +39,7 @@ def decode_request(data: bytes) -> Decoded:
         body.model,
         arrange(history.messages, "messages"),
         list(history.tools.values()),
-        max_tokens=body.max_tokens,
+        max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # only Anthropic reads a prompt for no token
         stop=body.stop_sequences or [],
         sampling=Sampling(temperature=body.temperature, top_k=body.top_k, top_p=body.top_p),
         # Callers who do not ask for thinking expect their text in the first block.
@@ -57,8 +57,16 @@ def decode_request(data: bytes) -> Decoded:
             request.tool_choice = NamedTool(choice.name or "")
         else:
             request.tool_choice = "required" if choice.type == "any" else choice.type
-    continues = body.thread and body.thread.previous_message_id
-    return Decoded(request, fields, dropped, upstream_state="thread" if continues else None)
+    if body.max_tokens == 0 and _needs_output(request):
+        message = "max_tokens: 0 only warms the cache, so it allows no stream, thinking budget, format or forced call"
+        raise InvalidRequestError(message, "max_tokens")
+    state = "thread" if body.thread and body.thread.previous_message_id else None
+    return Decoded(request, fields, dropped, state, warms_cache=body.max_tokens == 0)
+
+
+def _needs_output(request: Request) -> bool:
+    forced_call = request.tool_choice not in ("auto", "none")
+    return bool(request.stream or request.thinking_budget or request.output_format or forced_call)
 
 
 class _History:

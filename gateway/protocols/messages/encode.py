@@ -24,9 +24,10 @@ from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.gateway.protocols import signatures
 from minicpm_runtime.gateway.protocols.codec import Decoded
 from minicpm_runtime.gateway.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, split_data_url, unsendable
+from minicpm_runtime.gateway.protocols.ids import legal_id
 from minicpm_runtime.gateway.protocols.messages.schemas import with_limits_in_words
 from minicpm_runtime.gateway.protocols.parsing import present
-from minicpm_runtime.gateway.protocols.tools import flat_arguments, flat_name, flat_parameters, is_json_object, legal_id
+from minicpm_runtime.gateway.protocols.tools import flat_arguments, flat_name, flat_parameters, is_json_object
 
 DEFAULT_MAX_TOKENS = 64_000
 MIN_THINKING_BUDGET = 1024

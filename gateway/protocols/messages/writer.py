@@ -1,6 +1,8 @@
 """Events to a Messages caller's reply."""
 
 import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
 
 from minicpm_runtime.conversation import JsonObject, Reasoning, Text, ToolCall
 from minicpm_runtime.events import (
@@ -15,9 +17,11 @@ from minicpm_runtime.events import (
     Usage,
 )
 from minicpm_runtime.gateway.protocols import signatures, sse
-from minicpm_runtime.gateway.protocols.codec import Decoded, Writer, random_id
+from minicpm_runtime.gateway.protocols.codec import Decoded, Writer
 from minicpm_runtime.gateway.protocols.failures import anthropic_error
+from minicpm_runtime.gateway.protocols.ids import ID_FIELD, RelayedIds, random_id
 from minicpm_runtime.gateway.protocols.messages.encode import thinking_block, tool_use_block
+from minicpm_runtime.gateway.protocols.parsing import FIELDS, NULL
 from minicpm_runtime.gateway.protocols.reply import Reply, ReplyPart, part_opened_by
 
 REASONS: dict[FinishReason, str] = {
@@ -32,8 +36,8 @@ PING = sse.event_frame({"type": "ping"})
 
 
 class MessagesWriter(Writer):
-    def __init__(self, decoded: Decoded) -> None:
-        super().__init__(decoded)
+    def __init__(self, decoded: Decoded, ids: RelayedIds) -> None:
+        super().__init__(decoded, ids)
         self._started = False
         self._index = -1
         self._part: ReplyPart | None = None
@@ -44,6 +48,9 @@ class MessagesWriter(Writer):
         return {**head, "content": content, **_stop(end), "usage": _usage(end.usage if end else Usage())}
 
     def whole(self, reply: Reply) -> bytes:
+        if self.decoded.warms_cache:
+            usage = replace(reply.finished.usage, completion_tokens=0, reasoning_tokens=0)
+            reply = Reply([], Finished("max_tokens", usage))
         return msgspec.json.encode(self._message([_block(part) for part in reply.parts], reply.finished))
 
     def write(self, events: list[Event]) -> bytes:
@@ -97,7 +104,14 @@ class MessagesWriter(Writer):
 
     def relay(self, frames: bytes) -> bytes:
         started, self._started = self._started, True
-        return frames if started else sse.with_model(frames, self.model)
+        if started:
+            return frames
+        return ID_FIELD.sub(lambda found: found[1] + self._ids.claim(found[2]), sse.with_model(frames, self.model), 1)
+
+    def relay_whole(self, body: bytes) -> bytes:
+        fields = FIELDS.decode(body)
+        message_id = Raw(self._ids.claim(bytes(fields.get("id", NULL))))
+        return msgspec.json.encode({**fields, "id": message_id, "model": self.model})
 
 
 def _is_redacted(signature: str | None) -> bool:

@@ -22,10 +22,13 @@ from minicpm_runtime.conversation import (
 from minicpm_runtime.gateway.protocols import signatures
 from minicpm_runtime.gateway.protocols.codec import Decoded
 from minicpm_runtime.gateway.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, joined_text, unsendable
+from minicpm_runtime.gateway.protocols.ids import REPEAT_MARK, as_issued, legal_id
 from minicpm_runtime.gateway.protocols.parsing import present
 from minicpm_runtime.gateway.protocols.responses.decode import LOGPROBS
 from minicpm_runtime.gateway.protocols.responses.items import OUR_ID_MARK, call_item, summary
-from minicpm_runtime.gateway.protocols.tools import NO_PARAMETERS, legal_id
+from minicpm_runtime.gateway.protocols.tools import NO_PARAMETERS
+
+LEAST_OUTPUT_TOKENS = 16  # that OpenAI accepts
 
 
 def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
@@ -33,14 +36,16 @@ def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
     body: JsonObject = dict(decoded.fields)
     raw = bytes(body.get("input", b""))
     if raw.startswith(b"[") and b"minicpm" in raw:
-        items = [_as_issued(item, dropped) for item in msgspec.json.decode(raw)]
+        items = [_for_upstream(item, dropped) for item in msgspec.json.decode(raw)]
         body["input"] = [item for item in items if item]
     return body
 
 
-def _as_issued(item: JsonObject, dropped: list[str]) -> JsonObject | None:
-    sealed = item.get("encrypted_content") or ""
-    if OUR_ID_MARK not in (item.get("id") or "") and not sealed.startswith(signatures.OUR_MARK):
+def _for_upstream(item: JsonObject, dropped: list[str]) -> JsonObject | None:
+    item_id, sealed = item.get("id") or "", item.get("encrypted_content") or ""
+    if REPEAT_MARK in item_id:
+        return item | {"id": as_issued(item_id)}
+    if OUR_ID_MARK not in item_id and not sealed.startswith(signatures.OUR_MARK):
         return item
     if item.get("role") == "assistant" and isinstance(item.get("content"), list):
         return {"role": "assistant", "content": "".join([part.get("text") or "" for part in item["content"]])}
@@ -60,7 +65,7 @@ def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> 
         model=request.model,
         instructions=joined_text(messages[0].parts) if has_instructions else None,
         input=_items(messages[has_instructions:], dropped),
-        max_output_tokens=request.max_tokens,
+        max_output_tokens=request.max_tokens if local_fields else _hosted_limit(request.max_tokens, dropped),
         temperature=sampling.pop("temperature", None),
         top_p=sampling.pop("top_p", None),
         top_logprobs=request.top_logprobs,
@@ -80,6 +85,14 @@ def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> 
         stop=request.stop or None, thinking_budget=request.thinking_budget, ignore_eos=request.ignore_eos or None
     )
     return body
+
+
+def _hosted_limit(max_tokens: int | None, dropped: list[str]) -> int | None:
+    """Clients probe a model, or warm its cache, by asking for one token."""
+    if max_tokens is None or max_tokens >= LEAST_OUTPUT_TOKENS:
+        return max_tokens
+    dropped.append("max_tokens")
+    return LEAST_OUTPUT_TOKENS
 
 
 def _format(output: OutputFormat) -> JsonObject:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from minicpm_runtime.conversation import JsonObject, Reasoning, ToolCall
 from minicpm_runtime.gateway.protocols import signatures
+from minicpm_runtime.gateway.protocols.ids import as_issued
 from minicpm_runtime.gateway.protocols.logprobs import WireLogprob
 from minicpm_runtime.gateway.protocols.parsing import present, require
 
@@ -113,7 +114,7 @@ class Item(Struct, gc=False):
         """OpenAI checks sealed reasoning against the item's id, so the two travel together."""
         sealed = self.encrypted_content
         if sealed and not sealed.startswith(signatures.OUR_MARK):
-            sealed = f"{self.id or ''}:{sealed}"
+            sealed = f"{as_issued(self.id or '')}:{sealed}"
         return signatures.from_wire(sealed, signatures.OPENAI)
 
 

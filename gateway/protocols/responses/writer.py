@@ -19,8 +19,9 @@ from minicpm_runtime.events import (
     Usage,
 )
 from minicpm_runtime.gateway.protocols import logprobs, signatures, sse
-from minicpm_runtime.gateway.protocols.codec import Decoded, Writer, random_id
+from minicpm_runtime.gateway.protocols.codec import Decoded, Writer
 from minicpm_runtime.gateway.protocols.failures import OVERFLOW
+from minicpm_runtime.gateway.protocols.ids import RelayedIds, random_id
 from minicpm_runtime.gateway.protocols.parsing import FIELDS, NULL
 from minicpm_runtime.gateway.protocols.reply import Reply, ReplyPart, fill, part_opened_by
 from minicpm_runtime.gateway.protocols.responses.items import OUR_ID_MARK, call_item, summary
@@ -47,16 +48,18 @@ ECHOED: JsonObject = {
 ID_PREFIXES = {Text: "msg", Reasoning: "rs", ToolCall: "fc"}
 FINAL_FRAMES = ("response.completed", "response.incomplete")
 TEXT = msgspec.json.Decoder(str)
+ITEMS = msgspec.json.Decoder(list[Raw] | None)
 
 
 class ResponsesWriter(Writer):
     """The response's id is always ours, relayed or not, because it is we who store the history."""
 
-    def __init__(self, decoded: Decoded) -> None:
-        super().__init__(decoded)
+    def __init__(self, decoded: Decoded, ids: RelayedIds) -> None:
+        super().__init__(decoded, ids)
         self.id = f"resp_{random_id()}"
         self.final: bytes | None = None  # the finished response, for the store
         self.output: list[JsonObject | Raw] = []
+        self.extra_fields: JsonObject = {}
         self._created_at = int(time.time())
         self._sequence = 0
         self._frames: list[bytes] = []
@@ -64,7 +67,7 @@ class ResponsesWriter(Writer):
         self._item_id = ""
         self._pieces: list[str] = []
         self._scores: list[TokenLogprob] = []
-        self._indexes: dict[bytes, int] = {}
+        self._relayed: dict[bytes, tuple[int, Raw]] = {}  # each item's index and id, by the upstream's id
 
     def _identity(self) -> JsonObject:
         return {"id": self.id, "model": self.model, "previous_response_id": self.decoded.previous_id}
@@ -90,7 +93,7 @@ class ResponsesWriter(Writer):
             response["status"] = "completed"
         if isinstance(end, Finished):
             response["usage"] = wire_usage(end.usage)
-        return response
+        return response | self.extra_fields
 
     def whole(self, reply: Reply) -> bytes:
         for part in reply.parts:
@@ -191,9 +194,14 @@ class ResponsesWriter(Writer):
             kind = frame["type"] = TEXT.decode(fields["type"])
             if kind == "response.created" and self._sequence:
                 continue
-            self._locate(kind, frame)
+            if "item_id" in fields:
+                index, frame["item_id"] = self._place(fields["item_id"])
+                _locate(kind, frame, index)
+            elif "item" in fields:
+                index, frame["item"] = self._relayed_item(fields["item"])
+                _locate(kind, frame, index)
             if kind == "response.output_item.done":
-                self.output.append(fields["item"].copy())
+                self.output.append(frame["item"])
             elif "response" in fields:
                 response = self._as_ours(fields["response"])
                 frame["response"] = Raw(response)
@@ -202,21 +210,32 @@ class ResponsesWriter(Writer):
                 self._number(frame)
         return self._take()
 
-    def _locate(self, kind: str, frame: JsonObject) -> None:
-        """llama.cpp leaves out the indexes, without which OpenAI's SDK cannot follow a stream."""
-        if "output_index" in frame or not ("item" in frame or "item_id" in frame):
-            return
-        item_id = frame["item_id"] if "item_id" in frame else FIELDS.decode(frame["item"]).get("id", NULL)
-        frame["output_index"] = self._indexes.setdefault(bytes(item_id), len(self._indexes))
-        if kind.startswith(("response.content_part", "response.output_text", "response.reasoning_text")):
-            frame.setdefault("content_index", 0)
-
     def relay_whole(self, body: bytes) -> bytes:
         self.final = self._as_ours(body)
         return self.final
 
     def _as_ours(self, response: bytes | Raw) -> bytes:
-        return msgspec.json.encode({**FIELDS.decode(response), **self._identity()})
+        fields = FIELDS.decode(response)
+        output = [self._relayed_item(item)[1] for item in ITEMS.decode(fields.get("output", NULL)) or ()]
+        return msgspec.json.encode({**fields, **self._identity(), "output": output})
+
+    def _relayed_item(self, item: Raw) -> tuple[int, Raw]:
+        fields = FIELDS.decode(item)
+        index, item_id = self._place(fields.get("id", NULL))
+        return index, item.copy() if item_id == NULL else Raw(msgspec.json.encode({**fields, "id": item_id}))
+
+    def _place(self, item_id: Raw) -> tuple[int, Raw]:
+        if (issued := bytes(item_id)) not in self._relayed:
+            self._relayed[issued] = len(self._relayed), Raw(self._ids.claim(issued))
+        return self._relayed[issued]
+
+
+def _locate(kind: str, frame: JsonObject, index: int) -> None:
+    """llama.cpp leaves out the indexes, without which OpenAI's SDK cannot follow a stream."""
+    if "output_index" not in frame:
+        frame["output_index"] = index
+        if kind.startswith(("response.content_part", "response.output_text", "response.reasoning_text")):
+            frame.setdefault("content_index", 0)
 
 
 def _one_line(raw: Raw) -> Raw:
