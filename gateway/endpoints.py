@@ -180,7 +180,6 @@ class Endpoints:
 
     async def _delete_response(self, http: web.BaseRequest) -> web.Response:
         response_id = http.path.removeprefix("/v1/responses/")
-        self._shared.stored.get(response_id)
         self._shared.stored.remove(response_id)
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 

@@ -1,8 +1,9 @@
 """Stored responses, in bounded memory. Continuing one writes its history into the request."""
 
-from collections import OrderedDict
+from weakref import WeakValueDictionary
 
 import msgspec
+from cachetools import LRUCache
 from msgspec import Raw, Struct
 
 from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
@@ -19,7 +20,7 @@ ENTRY_BYTES = 1000  # Python's own objects, roughly
 ITEM_BYTES = 100
 
 
-class Stored(Struct):
+class Stored(Struct, weakref=True):
     route: str
     target: str | None
     history: list[bytes]  # runs of items since the first turn, as JSON, shared with the responses before it
@@ -57,10 +58,8 @@ OUTPUT = msgspec.json.Decoder(Output)
 
 class StoredResponses:
     def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
-        self._max_bytes = max_bytes
-        self._bytes = 0
-        self._entries: OrderedDict[str, Stored] = OrderedDict()  # least recently used first
-        self._owners: dict[str, Stored] = {}  # by the id of an output item
+        self._entries = LRUCache[str, Stored](max_bytes, getsizeof=lambda entry: entry.size)
+        self._owners = WeakValueDictionary[str, Stored]()  # by the id of an output item
 
     def resume(self, body: bytes) -> Turn:
         decoded = RESPONSES.decode_request(body)
@@ -107,22 +106,17 @@ class StoredResponses:
             why = "it was not stored, has been evicted, or dates from before a restart"
             status, code = (400, "previous_response_not_found") if field else (404, "not_found")
             raise RequestFailedError(status, code, f"No response has the id {response_id[:100]!r}: {why}", field)
-        self._entries.move_to_end(response_id)
         return entry
 
-    def remove(self, key: str) -> None:
-        if entry := self._entries.pop(key, None):
-            self._bytes -= entry.size
-            for item_id in entry.output:
-                self._owners.pop(item_id, None)
+    def remove(self, response_id: str) -> None:
+        for item_id in self.get(response_id).output:
+            self._owners.pop(item_id, None)
+        del self._entries[response_id]
 
     def _add(self, key: str, entry: Stored) -> None:
-        self.remove(key)
-        self._entries[key] = entry
-        self._owners |= dict.fromkeys(entry.output, entry)
-        self._bytes += entry.size
-        while self._bytes > self._max_bytes:
-            self.remove(next(iter(self._entries)))
+        if entry.size <= self._entries.maxsize:
+            self._entries[key] = entry
+            self._owners.update(dict.fromkeys(entry.output, entry))
 
 
 def _own_items(decoded: Decoded) -> list[bytes]:

@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 
 from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.errors import ContextOverflowError
 from minicpm_runtime.events import Failed
 
 MAX_MESSAGE_CHARS = 2000
-OVERFLOW = "context_length_exceeded"
+OVERFLOW = ContextOverflowError.code
 OVERFLOW_WORDING = re.compile(
     r"maximum context length|context window|context[ _]length[ _]exceeded|prompt is too long"
     r"|exceeds the available context|exceed_context_size|input is too long",

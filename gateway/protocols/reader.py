@@ -14,7 +14,7 @@ from minicpm_runtime.gateway.protocols.reply import CUT_SHORT
 from minicpm_runtime.gateway.protocols.tools import flat_name, freeform_input
 
 MAX_REPLY_BYTES = 64 << 20  # of a whole reply, or of one frame of a stream
-TOO_LARGE = Failed(502, "upstream_error", f"The upstream sent over {MAX_REPLY_BYTES >> 20} MiB in one piece")
+TOO_LARGE = Failed.of_upstream(f"The upstream sent over {MAX_REPLY_BYTES >> 20} MiB in one piece")
 ERROR_FIELD = re.compile(rb'"error": ?["{]')
 
 
@@ -77,7 +77,7 @@ class Reader(ABC):
         try:
             read(data)
         except (ValueError, RecursionError) as error:
-            self.end = Failed(502, "upstream_error", f"The upstream's reply does not follow its protocol: {error}")
+            self.end = Failed.of_upstream(f"The upstream's reply does not follow its protocol: {error}")
         return self._take()
 
     def _take(self) -> list[Event]:

@@ -18,7 +18,7 @@ from minicpm_runtime.events import (
 )
 
 ReplyPart = Reasoning | Text | ToolCall
-CUT_SHORT = Failed(502, "upstream_error", "The reply stopped before its end")
+CUT_SHORT = Failed.of_upstream("The reply stopped before its end")
 
 
 class Reply(Struct):

@@ -9,7 +9,7 @@ import msgspec
 
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import InvalidRequestError
-from minicpm_runtime.gateway.protocols.chat import decode_request
+from minicpm_runtime.gateway.protocols.chat.decode import decode_request
 from minicpm_runtime.library.signals import SignalLike
 from minicpm_runtime.library.tools import ToolLike, as_tool
 

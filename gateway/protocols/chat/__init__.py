@@ -7,6 +7,4 @@ from minicpm_runtime.gateway.protocols.chat.writer import ChatWriter
 from minicpm_runtime.gateway.protocols.codec import Codec
 from minicpm_runtime.gateway.protocols.failures import openai_error
 
-__all__ = ["CHAT", "decode_request"]
-
 CHAT = Codec("openai_chat", decode_request, encode_request, replay_request, openai_error, ChatWriter, ChatReader, {})

@@ -32,7 +32,7 @@ from minicpm_runtime.gateway.protocols.chat.body import (
 )
 from minicpm_runtime.gateway.protocols.codec import Decoded
 from minicpm_runtime.gateway.protocols.content import arrange, data_url, openai_media, thinks_at
-from minicpm_runtime.gateway.protocols.parsing import FIELDS, limit_nesting, parse, unread_fields
+from minicpm_runtime.gateway.protocols.parsing import FIELDS, T, limit_nesting, parse, unread_fields
 
 BODY = msgspec.json.Decoder(Body)
 KNOWN = frozenset(Body.__struct_fields__)
@@ -98,21 +98,17 @@ def _set_thinking(request: Request, body: Body) -> None:
     template = body.chat_template_kwargs or UNSET_TEMPLATE
     request.effort = body.reasoning_effort or thinking.effort
     by_type = None if thinking.type is None else thinking.type != "disabled"
-    for switch in (
-        template.enable_thinking,
-        body.enable_thinking,
-        thinking.enabled,
-        by_type,
-        thinks_at(request.effort),
-    ):
-        if switch is not None:
-            request.thinking = switch
-            break
-    ours = (body.thinking_budget, body.thinking_budget_tokens, template.thinking_budget)
-    for budget in (*ours, thinking.budget_tokens, thinking.max_tokens):
-        if budget is not None:
-            request.thinking_budget = _limit(budget)
-            break
+    switches = (template.enable_thinking, body.enable_thinking, thinking.enabled, by_type, thinks_at(request.effort))
+    budgets = (body.thinking_budget, body.thinking_budget_tokens, template.thinking_budget)
+    request.thinking = _first_given(*switches)
+    request.thinking_budget = _limit(_first_given(*budgets, thinking.budget_tokens, thinking.max_tokens))
+
+
+def _first_given(*values: T | None) -> T | None:
+    for value in values:
+        if value is not None:
+            return value
+    return None
 
 
 def _set_tools(request: Request, body: Body, dropped: list[str]) -> None:

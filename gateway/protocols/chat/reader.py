@@ -13,6 +13,7 @@ from minicpm_runtime.gateway.protocols import logprobs
 from minicpm_runtime.gateway.protocols.failures import read_error
 from minicpm_runtime.gateway.protocols.reader import Reader
 from minicpm_runtime.gateway.protocols.tools import is_json_object
+from minicpm_runtime.gateway.protocols.usage import ChatUsage
 
 REASONS: dict[str, FinishReason] = {"length": "max_tokens", "content_filter": "refusal"}
 EXACT_REASONS: dict[str | None, FinishReason] = {"context": "context", "repetition": "repetition"}
@@ -57,19 +58,6 @@ class Choice(Struct, gc=False):
     stop_reason: str | int | None = None  # the stop string or token
 
 
-class TokenDetails(Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
-class ChatUsage(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: TokenDetails | None = None
-    completion_tokens_details: TokenDetails | None = None
-
-
 class Chunk(Struct, gc=False):
     choices: tuple[Choice, ...] | None = None
     usage: ChatUsage | None = None
@@ -86,7 +74,6 @@ class Call(Struct):
 
 
 CHUNK = msgspec.json.Decoder(Chunk)
-NO_DETAILS = TokenDetails()
 # Text that is whole by itself: joining frames must not mend a character that is cut between two.
 WHOLE_TEXT = rb"""(?![\x80-\xbf]) [^"\\\n]* (?: \\(?:[^u\n] | u(?![dD][89a-fA-F])[0-9a-fA-F]{4}) [^"\\\n]* ){0,20}"""
 # Frames of one choice that differ only in their text. No other object, such as a call or logprobs, fits the pattern.
@@ -166,7 +153,7 @@ class ChatReader(Reader):
                 exact = "stop_string" if self._stop_string else EXACT_REASONS.get(choice.native_finish_reason)
                 self._reason = self._reason or exact or REASONS.get(choice.finish_reason, "stop")
         if chunk.usage:
-            self._usage, self._timings = _usage(chunk.usage), chunk.runtime_timings
+            self._usage, self._timings = chunk.usage.neutral(), chunk.runtime_timings
 
     def _read_delta(self, delta: Delta, choice: Choice) -> None:
         if reasoning := delta.reasoning_content or delta.reasoning:
@@ -225,14 +212,3 @@ class ChatReader(Reader):
     def _complete(self) -> None:
         self._release(until_call=False)
         self._finish(self._reason or "stop", self._usage, self._stop_string).timings = self._timings
-
-
-def _usage(usage: ChatUsage) -> Usage:
-    prompt, completion = usage.prompt_tokens_details or NO_DETAILS, usage.completion_tokens_details or NO_DETAILS
-    return Usage(
-        usage.prompt_tokens or 0,
-        prompt.cached_tokens or 0,
-        usage.completion_tokens or 0,
-        completion.reasoning_tokens or 0,
-        prompt.cache_write_tokens or 0,
-    )

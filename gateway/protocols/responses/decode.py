@@ -1,12 +1,8 @@
 """A Responses request to the neutral conversation."""
 
-from typing import Any, Literal
-
 import msgspec
-from msgspec import Struct
 
 from minicpm_runtime.conversation import (
-    JsonObject,
     Media,
     Message,
     NamedTool,
@@ -21,89 +17,14 @@ from minicpm_runtime.conversation import (
 from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.gateway.protocols.codec import Decoded
 from minicpm_runtime.gateway.protocols.content import arrange, data_url, openai_media, thinks_at
-from minicpm_runtime.gateway.protocols.parsing import (
-    FIELDS,
-    Alternatives,
-    Count,
-    Integer,
-    NonNegative,
-    Positive,
-    Probability,
-    limit_nesting,
-    parse,
-    require,
-    unread_fields,
-)
+from minicpm_runtime.gateway.protocols.parsing import FIELDS, limit_nesting, parse, unread_fields
+from minicpm_runtime.gateway.protocols.responses.body import Body, Conversation, TextSettings, ToolChoice
 from minicpm_runtime.gateway.protocols.responses.items import Content, Item, WireTool
 
 LOGPROBS = "message.output_text.logprobs"
 HONOURED_INCLUDES = (LOGPROBS, "reasoning.encrypted_content")
 MODEL_ITEMS = {"message", "reasoning", "function_call", "custom_tool_call"}
 TOOL_OUTPUTS = {"function_call_output", "custom_tool_call_output"}
-
-
-class ToolChoice(Struct):
-    type: str
-    name: str | None = None
-    namespace: str | None = None
-    mode: Literal["auto", "required"] = "auto"
-    tools: "list[ToolChoice] | None" = None
-
-    def __post_init__(self) -> None:
-        require(self, ("name",) if self.type in ("function", "custom") else ())
-
-
-class Format(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str = "output"
-    schema: JsonObject | None = None
-    strict: bool | None = None
-
-    def __post_init__(self) -> None:
-        require(self, ("schema",) if self.type == "json_schema" else ())
-
-
-class TextSettings(Struct):
-    format: Format | None = None
-    verbosity: str | None = None
-
-
-class ReasoningSettings(Struct):
-    effort: str | None = None
-
-
-class Conversation(Struct):
-    id: str
-
-
-class Body(Struct):
-    model: str
-    input: str | list[Item] = ""
-    instructions: str | None = None
-    tools: list[WireTool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    text: TextSettings | None = None
-    reasoning: ReasoningSettings | None = None
-    max_output_tokens: Positive | None = None
-    temperature: NonNegative | None = None
-    top_p: Probability | None = None
-    top_k: Count | None = None
-    min_p: Probability | None = None
-    seed: Integer | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    top_logprobs: Alternatives | None = None
-    include: list[str] | None = None
-    stream: bool | None = None
-    store: bool | None = None
-    metadata: JsonObject | None = None
-    background: bool | None = None
-    previous_response_id: str | None = None
-    conversation: str | Conversation | None = None
-    prompt: Any = None
-
-
 BODY = msgspec.json.Decoder(Body)
 KNOWN = frozenset(Body.__struct_fields__)
 
@@ -115,8 +36,7 @@ def decode_request(data: bytes) -> Decoded:
         raise InvalidRequestError("background: responses cannot run in the background; stream instead", "background")
     dropped = unread_fields(fields, KNOWN)
     dropped += [f"include.{name}" for name in body.include or () if name not in HONOURED_INCLUDES]
-    items = [Item(role="user", content=body.input)] if isinstance(body.input, str) and body.input else body.input or []
-    assert isinstance(items, list)
+    items = body.input if isinstance(body.input, list) else _as_items(body.input)
     messages = [Message("system", [Text(body.instructions)])] if body.instructions else []
     tools = list(body.tools or ())
     conversation = body.conversation.id if isinstance(body.conversation, Conversation) else body.conversation
@@ -130,27 +50,19 @@ def decode_request(data: bytes) -> Decoded:
         parallel_tool_calls=body.parallel_tool_calls is not False,
         output_format=_output_format(body.text, dropped) if body.text else None,
         max_tokens=body.max_output_tokens,
-        sampling=_sampling(body),
+        sampling=msgspec.convert(body, Sampling, from_attributes=True),
         top_logprobs=body.top_logprobs or (0 if LOGPROBS in (body.include or ()) else None),
         thinking=thinks_at(effort),
         effort=effort,
         stream=bool(body.stream),
     )
-    _set_tools(request, tools, body.tool_choice, dropped)
+    _set_tools(request, tools, body, dropped)
     store, previous_id = body.store is not False, body.previous_response_id
     return Decoded(request, fields, dropped, state, store=store, previous_id=previous_id, conversation=conversation)
 
 
-def _sampling(body: Body) -> Sampling:
-    return Sampling(
-        temperature=body.temperature,
-        top_k=body.top_k,
-        top_p=body.top_p,
-        min_p=body.min_p,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        seed=body.seed,
-    )
+def _as_items(text: str) -> list[Item]:
+    return [Item(role="user", content=text)] if text else []
 
 
 def _output_format(text: TextSettings, dropped: list[str]) -> OutputFormat | None:
@@ -162,12 +74,7 @@ def _output_format(text: TextSettings, dropped: list[str]) -> OutputFormat | Non
     return OutputFormat(text.format.schema, text.format.name, text.format.strict)
 
 
-def _set_tools(
-    request: Request,
-    tools: list[WireTool],
-    choice: Literal["auto", "none", "required"] | ToolChoice | None,
-    dropped: list[str],
-) -> None:
+def _set_tools(request: Request, tools: list[WireTool], body: Body, dropped: list[str]) -> None:
     by_name: dict[tuple[str | None, str], Tool] = {}  # a tool may be declared again by a later item
     for entry in tools:
         namespace, members = (entry.name, entry.tools or []) if entry.type == "namespace" else (None, [entry])
@@ -188,6 +95,7 @@ def _set_tools(
             )
     request.tools = list(by_name.values())
     limit_nesting([tool.parameters for tool in request.tools], "tools")
+    choice = body.tool_choice
     if not isinstance(choice, ToolChoice):
         request.tool_choice = choice or "auto"
     elif choice.type == "allowed_tools":

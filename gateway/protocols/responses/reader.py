@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.events import FinishReason, ReasoningDelta, ReasoningSignature, TextDelta, Usage
-from minicpm_runtime.gateway.protocols.chat.reader import NO_DETAILS, TokenDetails
 from minicpm_runtime.gateway.protocols.failures import read_error
 from minicpm_runtime.gateway.protocols.logprobs import WireLogprob, from_wire
 from minicpm_runtime.gateway.protocols.reader import Reader
 from minicpm_runtime.gateway.protocols.responses.items import Item
+from minicpm_runtime.gateway.protocols.usage import ResponsesUsage
 
 CALLS = ("function_call", "custom_tool_call")
 ARGUMENT_DELTAS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
@@ -24,13 +24,6 @@ class OutputItem(Item):
         """An item that has only just been added may lack anything."""
 
 
-class WireUsage(Struct):
-    input_tokens: int = 0
-    output_tokens: int = 0
-    input_tokens_details: TokenDetails | None = None
-    output_tokens_details: TokenDetails | None = None
-
-
 class Incomplete(Struct):
     reason: str | None = None
 
@@ -38,7 +31,7 @@ class Incomplete(Struct):
 class Response(Struct):
     status: str | None = None
     output: list[OutputItem] | None = None
-    usage: WireUsage | None = None
+    usage: ResponsesUsage | None = None
     incomplete_details: Incomplete | None = None
     error: Any = None
 
@@ -174,10 +167,4 @@ class ResponsesReader(Reader):
         if response.status == "incomplete":
             filtered = response.incomplete_details and response.incomplete_details.reason == "content_filter"
             reason = "refusal" if filtered else "max_tokens"
-        self._finish(reason, _usage(response.usage or WireUsage()))
-
-
-def _usage(usage: WireUsage) -> Usage:
-    prompt, output = usage.input_tokens_details or NO_DETAILS, usage.output_tokens_details or NO_DETAILS
-    cached, created = prompt.cached_tokens or 0, prompt.cache_write_tokens or 0
-    return Usage(usage.input_tokens, cached, usage.output_tokens, output.reasoning_tokens or 0, created)
+        self._finish(reason, response.usage.neutral() if response.usage else Usage())

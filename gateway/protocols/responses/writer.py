@@ -25,6 +25,7 @@ from minicpm_runtime.gateway.protocols.ids import RelayedIds, random_id
 from minicpm_runtime.gateway.protocols.parsing import FIELDS, NULL
 from minicpm_runtime.gateway.protocols.reply import Reply, ReplyPart, fill, part_opened_by
 from minicpm_runtime.gateway.protocols.responses.items import OUR_ID_MARK, call_item, summary
+from minicpm_runtime.gateway.protocols.responses.relayed import RelayedItems
 
 INCOMPLETE: dict[FinishReason, str] = {
     "max_tokens": "max_output_tokens",
@@ -48,7 +49,6 @@ ECHOED: JsonObject = {
 ID_PREFIXES = {Text: "msg", Reasoning: "rs", ToolCall: "fc"}
 FINAL_FRAMES = ("response.completed", "response.incomplete")
 TEXT = msgspec.json.Decoder(str)
-ITEMS = msgspec.json.Decoder(list[Raw] | None)
 
 
 class ResponsesWriter(Writer):
@@ -67,7 +67,7 @@ class ResponsesWriter(Writer):
         self._item_id = ""
         self._pieces: list[str] = []
         self._scores: list[TokenLogprob] = []
-        self._relayed: dict[bytes, tuple[int, Raw]] = {}  # each item's index and id, by the upstream's id
+        self._relayed = RelayedItems(ids)
 
     def _identity(self) -> JsonObject:
         return {"id": self.id, "model": self.model, "previous_response_id": self.decoded.previous_id}
@@ -194,12 +194,7 @@ class ResponsesWriter(Writer):
             kind = frame["type"] = TEXT.decode(fields["type"])
             if kind == "response.created" and self._sequence:
                 continue
-            if "item_id" in fields:
-                index, frame["item_id"] = self._place(fields["item_id"])
-                _locate(kind, frame, index)
-            elif "item" in fields:
-                index, frame["item"] = self._relayed_item(fields["item"])
-                _locate(kind, frame, index)
+            self._relayed.mend(frame)
             if kind == "response.output_item.done":
                 self.output.append(frame["item"])
             elif "response" in fields:
@@ -216,26 +211,8 @@ class ResponsesWriter(Writer):
 
     def _as_ours(self, response: bytes | Raw) -> bytes:
         fields = FIELDS.decode(response)
-        output = [self._relayed_item(item)[1] for item in ITEMS.decode(fields.get("output", NULL)) or ()]
+        output = self._relayed.output(fields.get("output", NULL))
         return msgspec.json.encode({**fields, **self._identity(), "output": output})
-
-    def _relayed_item(self, item: Raw) -> tuple[int, Raw]:
-        fields = FIELDS.decode(item)
-        index, item_id = self._place(fields.get("id", NULL))
-        return index, item.copy() if item_id == NULL else Raw(msgspec.json.encode({**fields, "id": item_id}))
-
-    def _place(self, item_id: Raw) -> tuple[int, Raw]:
-        if (issued := bytes(item_id)) not in self._relayed:
-            self._relayed[issued] = len(self._relayed), Raw(self._ids.claim(issued))
-        return self._relayed[issued]
-
-
-def _locate(kind: str, frame: JsonObject, index: int) -> None:
-    """llama.cpp leaves out the indexes, without which OpenAI's SDK cannot follow a stream."""
-    if "output_index" not in frame:
-        frame["output_index"] = index
-        if kind.startswith(("response.content_part", "response.output_text", "response.reasoning_text")):
-            frame.setdefault("content_index", 0)
 
 
 def _one_line(raw: Raw) -> Raw:
