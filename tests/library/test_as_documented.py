@@ -51,7 +51,7 @@ def test_the_examples_run(installation, tmp_path, monkeypatch, capsys):
             exec(compile(example, PAGE, "exec"), names)
     names["model"].dispose()
     printed = capsys.readouterr().out
-    assert printed.startswith("Take an umbrella.") and "42\n" in printed and "status='ready'" in printed
+    assert printed.startswith("Take an umbrella.") and "42\n" in printed and "ready 100%" in printed
     assert [message["role"] for message in names["history"]] == ["user", "assistant", "tool", "assistant"]
     assert names["shared"].route == "tiny"
 
