@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.conversation import Message, Sampling, ToolCall
 from minicpm_runtime.events import TextDelta
 from minicpm_runtime.profile import Profile
 from minicpm_runtime.worker.chat.scanner import Scanner
-from support.replies import PLAIN_TEMPLATE, ask, ask_all, request, say, tool
+from support.replies import PLAIN_TEMPLATE, ask, ask_all, request, result, say, tool
 from support.scripted_engine import scripted_model
 
 THOUGHT = "<think>\nFirst this.\n\nThen that.\n</think>\n\nThe answer.\n"
@@ -180,6 +180,8 @@ def test_a_prompt_that_does_not_fit_is_refused_with_both_numbers():
     assert (answer.end.status, answer.end.code, model.engine.jobs) == (400, "context_length_exceeded", [])
     assert answer.end.message == f"prompt is too long: {model.count_tokens(long)} tokens > 8192 maximum"
     assert ask(model, "a " * (3 << 20)).end.code == "context_length_exceeded"
+    call = Message("assistant", [ToolCall("1", "write", '{"rows": [' + "{}," * 9_000_000 + "{}]}")])
+    assert ask(model, [say("user", "Write"), call, result("1", "Done")]).end.code == "context_length_exceeded"
 
 
 def test_output_is_clamped_to_the_window():

@@ -7,7 +7,7 @@ import pytest
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.runtime.models.store import Store
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
-from minicpm_runtime.worker.chat.tokenizer import Tokenizer, pre_tokenizer
+from minicpm_runtime.worker.chat.tokenizer import Tokenizer, _sliced, pre_tokenizer
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from support.replies import request, say, shared_text
 from support.scripted_engine import standin_metadata
@@ -60,6 +60,15 @@ def test_smollm2_prompt_matches_transformers(smollm2, reference, system):
         [{"role": role, "content": text} for role, text in turns], add_generation_prompt=True, return_dict=False
     )
     assert smollm2.prompt(request([say(*turn) for turn in turns])).tokens == expected
+
+
+@pytest.mark.parametrize("label", ["minicpm5", "qwen2", "qwen35", "llama-bpe", "smollm", "gpt-2"])
+def test_long_text_is_sliced_only_between_words(label, monkeypatch):
+    monkeypatch.setattr("minicpm_runtime.worker.chat.tokenizer._SLICE_CHARACTERS", 1)
+    text = "".join(random.Random(0).choices([*FRAGMENTS, *",.:'，。\u0301"], k=5000))
+    slices, split = list(_sliced(text)), pre_tokenizer(label).pre_tokenize_str
+    assert len(slices) > 400
+    assert [word for part in slices for word, _ in split(part)] == [word for word, _ in split(text)]
 
 
 def test_minicpm5_keeps_blanks_before_a_digit_together():

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from minicpm_runtime.conversation import JsonObject, Message, Request
+from minicpm_runtime.conversation import JsonObject, Message, Request, ToolCall
 from minicpm_runtime.errors import InvalidRequestError, MiniCPMError, ModelFileError
 from minicpm_runtime.profile import Profile
 from minicpm_runtime.worker.chat.call_format import CallFormat
@@ -63,8 +63,11 @@ class ChatFormat:
 
     def prompt(self, request: Request) -> Prompt:
         toolbox = Toolbox(request)
+        parts = (part for message in request.messages for part in message.parts)
+        arguments = sum(len(part.arguments) for part in parts if isinstance(part, ToolCall))
+        _check_size(arguments)  # before they are parsed
         messages = template_messages(request.messages)
-        _check_size(sum(len(message["content"]) for message in messages))
+        _check_size(arguments + sum(len(message["content"]) for message in messages))
         begun = messages.pop()["content"] if continues_reply(request) else ""
         # A tag that is spelled as text cannot be banned, so there tool_choice none hides the tools.
         tools = toolbox.definitions() if toolbox.callable or self.opener_ids else []

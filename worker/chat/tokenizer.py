@@ -1,6 +1,7 @@
 """The byte-level BPE of a GGUF file. Text never yields a control token: only a template can ask for one."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -12,6 +13,10 @@ from minicpm_runtime.errors import ModelFileError
 _CONTROL, _USER_DEFINED = 3, 4
 _ADDED_TYPES = {2, _CONTROL, _USER_DEFINED, 5}  # with unknown and unused
 _WORTH_THREADS = 1000  # characters; fewer take less time than waking the tokenizer's threads does
+# The library holds some 300 bytes for each token of a call, so long text goes in slices, a batch at a time.
+_SLICE_CHARACTERS, _BATCH_SLICES = 4096, 64
+# Every split below ends a word here, whatever else surrounds it.
+_WORD_END = re.compile(r"[!-~](?= )|[0-9A-Za-z\u4e00-\u9fa5](?=[\n,.:;，。])")
 
 
 def _words(digits: str, letters: str = r"\p{L}") -> str:
@@ -76,7 +81,14 @@ class Tokenizer:
         whole = [text if text.isascii() else _without_lone_surrogates(text) for text in texts]
         if sum(map(len, whole)) < _WORTH_THREADS:
             return [self._bpe.encode(text, add_special_tokens=False).ids if text else [] for text in whole]
-        return [encoding.ids for encoding in self._bpe.encode_batch_fast(whole, add_special_tokens=False)]
+        encoded: list[list[int]] = [[] for _ in whole]
+        slices = [(index, part) for index, text in enumerate(whole) for part in _sliced(text)]
+        for start in range(0, len(slices), _BATCH_SLICES):
+            batch = slices[start : start + _BATCH_SLICES]
+            encodings = self._bpe.encode_batch_fast([part for _, part in batch], add_special_tokens=False)
+            for (index, _), encoding in zip(batch, encodings, strict=True):
+                encoded[index] += encoding.ids
+        return encoded
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character. A control token gives its own text."""
@@ -86,6 +98,14 @@ class Tokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+
+def _sliced(text: str) -> Iterator[str]:
+    start = 0
+    while word_end := _WORD_END.search(text, start + _SLICE_CHARACTERS):
+        yield text[start : word_end.end()]
+        start = word_end.end()
+    yield text[start:]
 
 
 def _without_lone_surrogates(text: str) -> str:
