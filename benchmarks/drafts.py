@@ -70,7 +70,8 @@ class Replay:
         self._positions = deque()
 
     def launch(self, step):
-        self._positions.append([position for span in step.spans for position in span.chosen_positions])
+        spans = [span for each in (step, *step.sequels) for span in each.spans]
+        self._positions.append([position for span in spans for position in span.chosen_positions])
         self._launch(step)
 
     def collect(self):

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from minicpm_runtime.worker.engine import Engine
 from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.gpu.layer import Extent
 from minicpm_runtime.worker.gpu.tuner import Tuner
 from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.step import SLOTS, pages_for
@@ -53,7 +52,7 @@ class Profiler:
         host, wall = self.steady(step)
         print(f"{tokens} tokens after {context}: {tokens / wall:,.0f} a second, {host * 1e6:,.0f} us on the host")
         model, choices = self.runner.model, len(step.choices)
-        extent = Extent.of(step, self.runner.describe(step))
+        [extent] = self.runner.describe(step)
         commands = model.commands(extent)
         sampled = commands + self.runner.sampler.commands(choices, False)  # whose code the rest evicts from every cache
         rounds = [(self.microseconds([commands]), self.microseconds([sampled])) for _ in range(3)]

@@ -19,9 +19,16 @@ fn score_quad(row: u32, quad: u32) -> vec4f {
     return scores[row * BINS * BIN_QUADS + quad];
 }
 
-#if not compact
+// A thread looks after every THREADSth bin. They are named one by one, so that all their loads are under way at once.
+#set own_bins = (VOCAB + 8191) // 8192
+alias OwnPeaks = array<f32, {{ own_bins }}>;
+
+fn own_bin(row: u32, bin: u32) -> Bin {
+    if bin >= BINS { return Bin(NOTHING.value, 0.0, NOTHING.value, 0u); }
+    return bins[row * BINS + bin];
+}
+
 #include "shortlist.wgsl"
-#endif
 
 // How many tokens score more than the bar, and their mass.
 fn survey(row: u32, bar: f32, peak: f32, thread: u32) -> vec2f {
@@ -35,26 +42,26 @@ fn survey(row: u32, bar: f32, peak: f32, thread: u32) -> vec2f {
         masses += select(vec4f(), exp(score{{ i }} - peak), score{{ i }} > vec4f(bar));
 #endfor
     }
-    return reduce(Tally(NOTHING.best, peak, vec2f(dot(counts, vec4f(1.0)), dot(masses, vec4f(1.0)))), thread).sums;
+    return sum_of_all(vec2f(dot(counts, vec4f(1.0)), dot(masses, vec4f(1.0))), thread);
 }
 
 fn draw_above(row: u32, bar: f32, thread: u32) -> u32 {
     let choice = batch.choices[row];
-    var tally = NOTHING;
+    var best = NOTHING;
     for (var bin = thread; bin < BINS; bin += THREADS) {
         let summary = bins[row * BINS + bin];
-        if summary.peak <= bar || summary.best_draw < tally.best.value { continue; }
+        if summary.peak <= bar || summary.best_draw < best.value { continue; }
         if score_quad(row, summary.best_token / 4u)[summary.best_token % 4u] > bar {
-            tally.best = better(tally.best, Best(summary.best_draw, summary.best_token));
+            best = better(best, Best(summary.best_draw, summary.best_token));
             continue;
         }
         for (var quad = bin; quad < ALL_QUADS; quad += BINS) {
             let score = score_quad(row, quad);
             if highest(score) <= bar { continue; }
-            tally.best = better(tally.best, best_of(select(vec4f(EXCLUDED), score + gumbel(choice, tokens_of(quad)), score > vec4f(bar)), quad));
+            best = better(best, best_of(select(vec4f(EXCLUDED), score + gumbel(choice, tokens_of(quad)), score > vec4f(bar)), quad));
         }
     }
-    return reduce(tally, thread).best.token;
+    return best_of_all(best, true, thread).token;
 }
 
 // The highest bar that k tokens clear, found by halving. Tokens tied with the kth stay in.
@@ -78,27 +85,32 @@ fn score_of(row: u32, token: u32, thread: u32) -> f32 {
     return workgroupUniformLoad(&drawn_score);
 }
 
-fn filtered(row: u32, first_draw: u32, peak: f32, own_peak: f32, thread: u32) -> u32 {
+// The best draw among all tokens.
+fn first_draw(row: u32, thread: u32) -> u32 {
+    var best = NOTHING;
+#for i in range(own_bins)
+    let bin{{ i }} = own_bin(row, thread + {{ i }}u * THREADS);
+    best = better(best, Best(bin{{ i }}.best_draw, bin{{ i }}.best_token));
+#endfor
+    return best_of_all(best, true, thread).token;
+}
+
+fn filtered(row: u32, first: u32, peak: f32, thread: u32) -> u32 {
     let choice = batch.choices[row];
-    var token = first_draw;
+    var token = first;
     var score = score_of(row, token, thread);
     if score >= peak { return token; }
-#if not compact
-    let listed = from_shortlist(row, peak, own_peak, thread);
-    if listed != NO_SHORTLIST { return listed; }
-#endif
 
     var bar = EXCLUDED;
-    var mass: f32;
+    var mass = 0.0;
     if choice.top_k > 0u {
         bar = top_k_bar(row, f32(choice.top_k), peak, thread);
         mass = survey(row, bar, peak, thread).y;
     } else {
-        var tally = NOTHING;
         for (var bin = thread; bin < BINS; bin += THREADS) {
-            tally.sums.y += bins[row * BINS + bin].mass * exp(bins[row * BINS + bin].peak - peak);
+            mass += bins[row * BINS + bin].mass * exp(bins[row * BINS + bin].peak - peak);
         }
-        mass = reduce(tally, thread).sums.y;
+        mass = sum_of_all(vec2f(mass), thread).x;
     }
     bar = max(bar, peak + choice.log_min_p);
 
@@ -121,24 +133,29 @@ fn filtered(row: u32, first_draw: u32, peak: f32, own_peak: f32, thread: u32) ->
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let row = group.x;
     let choice = batch.choices[row];
-    var own = NOTHING;
-#set at_once = 1 if compact else 16
-    for (var first = thread; first < BINS; first += {{ at_once }}u * THREADS) {
-#for i in range(at_once)
-        let bin{{ i }} = bins[row * BINS + select(first, first + {{ i }}u * THREADS, first + {{ i }}u * THREADS < BINS)];
-        own = combine(own, Tally(Best(bin{{ i }}.best_draw, bin{{ i }}.best_token), bin{{ i }}.peak, vec2f()));
+    var peaks: OwnPeaks;
+    var own_peak = NOTHING.value;
+#for i in range(own_bins)
+    peaks[{{ i }}] = own_bin(row, thread + {{ i }}u * THREADS).peak;
+    own_peak = max(own_peak, peaks[{{ i }}]);
 #endfor
+    begin_reducing(thread);
+    let peak = highest_of_all(own_peak, true, thread);
+    let sampled = choice.inverse_temperature > 0.0 && abs(peak) < BROKEN;
+    var token = NO_SHORTLIST;
+    if sampled { token = from_shortlist(row, peaks, own_peak, peak, thread); }
+    if token == NO_SHORTLIST {
+        token = first_draw(row, thread);
+        if sampled { token = filtered(row, token, peak, thread); }
     }
-    let all = reduce(own, thread);
-    var token = all.best.token;
-    if choice.inverse_temperature > 0.0 && abs(all.peak) < BROKEN { token = filtered(row, token, all.peak, own.peak, thread); }
     if thread > 0u { return; }
 
     token = min(token, VOCAB - 1u);
     last_chosen[choice.slot] = token;
-    outcomes[row].serial = batch.serial;
-    outcomes[row].token = token;
-    outcomes[row].peak = all.peak;
+    let outcome = &outcomes[batch.first_outcome + row];
+    outcome.serial = batch.serial;
+    outcome.token = token;
+    outcome.peak = peak;
     let uses = choice.slot * ALL_QUADS * 4u + token;
     if choice.adjusted != 0u && adjustments[uses] < 0xFFFF0000u { adjustments[uses] += 0x10000u; }
 }

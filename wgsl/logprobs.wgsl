@@ -11,14 +11,14 @@ fn logit_quad(row: u32, quad: u32) -> vec4f {
 }
 
 // The best of a bin's worth of quads that ranks after `taken`.
-fn best_after(row: u32, first_quad: u32, stride: u32, taken: Best) -> Tally {
-    var tally = NOTHING;
+fn best_after(row: u32, first_quad: u32, stride: u32, taken: Best) -> Best {
+    var best = NOTHING;
     for (var quad = first_quad; quad < ALL_QUADS; quad += stride) {
         let logit = logit_quad(row, quad);
         let later = (logit < vec4f(taken.value)) | ((logit == vec4f(taken.value)) & (tokens_of(quad) > vec4u(taken.token)));
-        tally.best = better(tally.best, best_of(select(vec4f(EXCLUDED), logit, later), quad));
+        best = better(best, best_of(select(vec4f(EXCLUDED), logit, later), quad));
     }
-    return tally;
+    return best;
 }
 
 @compute @workgroup_size(THREADS)
@@ -26,26 +26,28 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let row = group.x;
     let wanted = batch.choices[row].logprobs;
     if wanted == 0u { return; }
+    let outcome = &outcomes[batch.first_outcome + row];
     var own = best_after(row, thread, THREADS, Best(BROKEN, 0u));
-    var best = reduce(own, thread).best;
+    begin_reducing(thread);
+    var best = best_of_all(own, true, thread);
 
     var masses = vec4f();
     for (var quad = thread; quad < ALL_QUADS; quad += THREADS) { masses += exp(logit_quad(row, quad) - best.value); }
-    let log_total = best.value + log(reduce(Tally(best, 0.0, vec2f(dot(masses, vec4f(1.0)))), thread).sums.x);
+    let log_total = best.value + log(sum_of_all(vec2f(dot(masses, vec4f(1.0))), thread).x);
     if thread == 0u {
-        let chosen = outcomes[row].token;
-        outcomes[row].logprob = logit_quad(row, chosen / 4u)[chosen % 4u] - log_total;
+        let chosen = outcome.token;
+        outcome.logprob = logit_quad(row, chosen / 4u)[chosen % 4u] - log_total;
     }
 
     for (var rank = 0u; rank + 1u < wanted; rank++) {
         if thread == 0u {
-            outcomes[row].top_tokens[rank] = best.token;
-            outcomes[row].top_logprobs[rank] = best.value - log_total;
+            outcome.top_tokens[rank] = best.token;
+            outcome.top_logprobs[rank] = best.value - log_total;
         }
         // Only the winner's thread needs a new best, and all threads help to find it.
         let owner = best.token / 4u % THREADS;
-        let next = reduce(best_after(row, owner + thread * THREADS, THREADS * THREADS, best), thread);
+        let next = best_of_all(best_after(row, owner + thread * THREADS, THREADS * THREADS, best), true, thread);
         if thread == owner { own = next; }
-        best = reduce(own, thread).best;
+        best = best_of_all(own, true, thread);
     }
 }

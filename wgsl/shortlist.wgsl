@@ -2,78 +2,75 @@
 
 const NO_SHORTLIST = 0xFFFFFFFFu;
 
+var<workgroup> listed_bins: array<u32, THREADS>;
 var<workgroup> listed_scores: array<f32, THREADS>;
 var<workgroup> listed_tokens: array<u32, THREADS>;
-var<workgroup> list_length: atomic<u32>;
-var<workgroup> last_ranked: atomic<u32>;
-var<workgroup> settled_length: u32;
-var<workgroup> list_bar: f32;
 
 // At least k tokens reach the kth highest of the threads' peaks, and seldom many more.
 fn lowest_listed(k: u32, own_peak: f32, thread: u32) -> f32 {
     listed_scores[thread] = own_peak;
-    atomicStore(&list_length, 0u);
-    atomicStore(&last_ranked, 0u);
     workgroupBarrier();
     var higher = vec4f();
-    for (var first = 0u; first < THREADS; first += 32u) {
-#for i in range(32)
+    // The loop's end is hidden from the compiler, which would unroll it all.
+    for (var first = 0u; first < max(THREADS, k); first += 8u) {
+#for i in range(8)
         higher[{{ i % 4 }}] += f32(listed_scores[first + {{ i }}u] > own_peak);
 #endfor
     }
-    let rank = u32(dot(higher, vec4f(1.0)));
-    if rank < k { atomicMax(&last_ranked, rank * THREADS + thread); }
-    workgroupBarrier();
-    if thread == 0u { list_bar = max(listed_scores[atomicLoad(&last_ranked) % THREADS], 0.5 * EXCLUDED); }
-    return workgroupUniformLoad(&list_bar);
+    return max(-highest_of_all(-own_peak, dot(higher, vec4f(1.0)) < f32(k), thread), 0.5 * EXCLUDED);
 }
 
-fn make_list(row: u32, bar: f32, own_peak: f32, thread: u32) -> u32 {
-    // The bins to look into are marked first, so that threads do not take turns at waiting for memory.
-    for (var first = thread; first < BINS && own_peak >= bar; first += 16u * THREADS) {
-        var marked = 0u;
-#for i in range(16)
-        marked |= u32(first + {{ i }}u * THREADS < BINS && bins[row * BINS + min(first + {{ i }}u * THREADS, BINS - 1u)].peak >= bar) << {{ i }}u;
+// How many of the bins reach the bar. Past THREADS of them, the list is of no use.
+fn list_bins(peaks: OwnPeaks, bar: f32, thread: u32) -> u32 {
+    var reaching = array<u32, {{ (own_bins + 31) // 32 }}>();
+#for i in range(own_bins)
+    reaching[{{ i // 32 }}] |= u32(peaks[{{ i }}] >= bar) << {{ i % 32 }}u;
 #endfor
-        for (; marked != 0u; marked &= marked - 1u) {
-            let bin = first + firstTrailingBit(marked) * THREADS;
-            var reaching = 0u;
-#for i in range(8)
-            reaching |= dot(vec4u(score_quad(row, bin + {{ i }}u * BINS) >= vec4f(bar)), vec4u(1u, 2u, 4u, 8u)) << {{ 4 * i }}u;
+#for word in range((own_bins + 31) // 32)
+    for (var left = reaching[{{ word }}]; left != 0u; left &= left - 1u) {
+        listed_bins[atomicAdd(&gathered, 1u) % THREADS] = thread + ({{ 32 * word }}u + firstTrailingBit(left)) * THREADS;
+    }
 #endfor
-            for (; reaching != 0u; reaching &= reaching - 1u) {
-                let bit = firstTrailingBit(reaching);
-                let quad = bin + bit / 4u * BINS;
-                let place = atomicAdd(&list_length, 1u);
-                if place >= THREADS { break; }
-                listed_scores[place] = score_quad(row, quad)[bit % 4u];
-                listed_tokens[place] = quad * 4u + bit % 4u;
-            }
+    return take_gathered(thread);
+}
+
+fn list_tokens(row: u32, bin_count: u32, bar: f32, thread: u32) -> u32 {
+    for (var task = thread; task < bin_count * BIN_QUADS; task += THREADS) {
+        let quad = listed_bins[task / BIN_QUADS] + task % BIN_QUADS * BINS;
+        let score = score_quad(row, quad);
+        for (var left = dot(vec4u(score >= vec4f(bar)), vec4u(1u, 2u, 4u, 8u)); left != 0u; left &= left - 1u) {
+            let place = atomicAdd(&gathered, 1u) % THREADS;
+            listed_scores[place] = score[firstTrailingBit(left)];
+            listed_tokens[place] = quad * 4u + firstTrailingBit(left);
         }
     }
-    workgroupBarrier();
-    if thread == 0u { settled_length = atomicLoad(&list_length); }
-    return workgroupUniformLoad(&settled_length);
+    return take_gathered(thread);
 }
 
-fn from_shortlist(row: u32, peak: f32, own_peak: f32, thread: u32) -> u32 {
+fn from_shortlist(row: u32, peaks: OwnPeaks, own_peak: f32, peak: f32, thread: u32) -> u32 {
     let choice = batch.choices[row];
     if choice.top_k == 0u || choice.top_k > THREADS / 2u { return NO_SHORTLIST; }
-    let length = make_list(row, lowest_listed(choice.top_k, own_peak, thread), own_peak, thread);
+    let bar = lowest_listed(choice.top_k, own_peak, thread);
+    let bin_count = list_bins(peaks, bar, thread);
+    if bin_count > THREADS { return NO_SHORTLIST; }
+    let length = list_tokens(row, bin_count, bar, thread);
     if length > THREADS { return NO_SHORTLIST; }
 
-    let score = select(EXCLUDED, listed_scores[thread], thread < length);
-    var above = vec2f();  // their count and their mass
+    let score = listed_scores[thread];
+    // The list's order varies from run to run, so masses are summed as integers, which no order changes.
+    var count_above = 0u;
+    var mass_above = 0u;
+    var mass_with_ties = 0u;
     for (var other = 0u; other < length; other++) {
-        above += select(vec2f(), vec2f(1.0, exp(listed_scores[other] - peak)), listed_scores[other] > score);
+        let mass = u32(exp(listed_scores[other] - peak) * 16000000.0);
+        count_above += u32(listed_scores[other] > score);
+        mass_above += select(0u, mass, listed_scores[other] > score);
+        mass_with_ties += select(0u, mass, listed_scores[other] >= score);
     }
-    let in_top_k = thread < length && above.x < f32(choice.top_k);
-    let mass = reduce(Tally(NOTHING.best, peak, vec2f(select(0.0, exp(score - peak), in_top_k))), thread).sums.x;
-
-    var tally = NOTHING;
-    if in_top_k && (score >= peak || (above.y < choice.top_p * mass && score > peak + choice.log_min_p)) {
-        let token = listed_tokens[thread];
-        tally.best = Best(score + gumbel(choice, vec4u(token)).x, token);
-    }
-    return reduce(tally, thread).best.token;
+    let in_top_k = thread < length && count_above < choice.top_k;
+    let mass = largest(mass_with_ties, in_top_k, thread);
+    let in_top_p = choice.top_p >= 1.0 || f32(mass_above) < choice.top_p * f32(mass);
+    let passes = in_top_k && (score >= peak || (in_top_p && score > peak + choice.log_min_p));
+    let token = listed_tokens[thread];
+    return best_of_all(Best(score + gumbel(choice, vec4u(token)).x, token), passes, thread).token;
 }

@@ -46,6 +46,7 @@ struct Step {
     choice_count: u32,
     splits: u32,
     split_keys: u32,
+    first_outcome: u32,  // the steps of a burst put theirs one after the other
     @align(16) choices: array<Choice, SLOTS>,
     entries: array<Entry>,
 }

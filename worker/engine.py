@@ -24,7 +24,7 @@ from minicpm_runtime.worker.gpu.tuning import Tuning, tuning_for
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Job
 from minicpm_runtime.worker.options import EngineOptions, MemoryStats
-from minicpm_runtime.worker.pace import CHUNK_SECONDS, Pace
+from minicpm_runtime.worker.pace import Pace
 from minicpm_runtime.worker.page_cache import FIRST_PAGES, PageCache
 from minicpm_runtime.worker.scheduler import Scheduler
 from minicpm_runtime.worker.state_trail import state_cache
@@ -156,10 +156,9 @@ class Engine:
             self.runner.close()
 
     def _launch(self) -> bool:
-        # One long step ahead keeps the GPU busy; more would only delay newcomers and cancellations.
-        backlog = self._scheduler.steps_in_flight > 1 and self._pace.queued_seconds > CHUNK_SECONDS / 10
-        step = self._scheduler.plan(self._pace.chunk_tokens) if self.runner.flight.has_room and not backlog else None
-        if step:
+        if self._pace.has_backlog or not self.runner.flight.has_room:
+            return False
+        if step := self._scheduler.plan(self._pace.chunk_tokens, self._pace.burst_steps):
             self.runner.launch(step)
             self._pace.launched(step, time.perf_counter())
         return step is not None

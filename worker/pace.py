@@ -8,9 +8,10 @@ from collections import defaultdict, deque
 from statistics import median_low
 
 from minicpm_runtime.worker.files.llama import LlamaConfig
-from minicpm_runtime.worker.step import Step
+from minicpm_runtime.worker.step import LONGEST_BURST, SLOTS, Step
 
 CHUNK_SECONDS = 0.25
+BURST_SECONDS = 0.005
 LEAST_TOKENS = 8
 WHOLE_TILE = 128
 SHORT_CONTEXT = 1023  # up to here, context makes little difference to a step
@@ -37,8 +38,11 @@ class Pace:
         self._steps_timed = 0
 
     @property
-    def queued_seconds(self) -> float:
-        return sum(work for _, work, _ in self._in_flight) / self._rate
+    def has_backlog(self) -> bool:
+        """One long step or burst ahead keeps the GPU busy; more would only delay newcomers and cancellations."""
+        seconds = sum(work for _, work, _ in self._in_flight) / self._rate
+        bursting = any(step.sequels for *_, step in self._in_flight)
+        return len(self._in_flight) > 1 and (bursting or seconds > CHUNK_SECONDS / 10)
 
     def chunk_tokens(self, position: int) -> int:
         tokens = int(CHUNK_SECONDS * self._rate / (self._token_work + self._key_work * position))
@@ -54,13 +58,18 @@ class Pace:
             return math.inf
         return self.step_seconds(sequences, positions, sequences) * (1 + self._token_share * (tokens / sequences - 1))
 
+    def burst_steps(self, sequences: int, positions: int) -> int:
+        """Each submission costs the GPU some 50 us, which counts only where a decoding step is very short."""
+        fitting = int(BURST_SECONDS / self.step_seconds(sequences, positions, sequences))
+        return max(1, min(fitting, LONGEST_BURST, SLOTS // sequences))
+
     def launched(self, step: Step, now: float) -> None:
         work = sum(len(span.tokens) * (self._token_work + self._key_work * span.position) for span in step.spans)
         self._in_flight.append((now, work, step))
 
     def done(self, now: float) -> None:
         launched, work, step = self._in_flight.popleft()
-        seconds = max(now - max(launched, self._last_done), 1e-4)
+        seconds = max((now - max(launched, self._last_done)) / (1 + len(step.sequels)), 1e-4)
         self._last_done = now
         rate = work / seconds
         # A quick step may have been slow only for being small, and one collected late makes the next look quick.

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import NamedTuple
 
 from minicpm_runtime.errors import DeviceError, MiniCPMError, OverloadedError
@@ -69,10 +69,11 @@ class Scheduler:
         if self._states:
             self._states.forget()
 
-    def plan(self, chunk_tokens: Callable[[int], int]) -> Step | None:
+    def plan(self, chunk_tokens: Callable[[int], int], burst_steps: Callable[[int, int], int]) -> Step | None:
         """The next step: a token for each decoding sequence, or else a chunk of prompt.
 
-        `chunk_tokens` says how many tokens a chunk may have at a given position.
+        `chunk_tokens` says how many tokens a chunk may have at a given position, and `burst_steps` how many
+        decoding steps may go at once, given the sequences and their positions in all.
         """
         if any(sequence.unverified for sequence in self._running):
             return None  # where a draft ends decides the next step, and the others would leave its sequence behind
@@ -86,6 +87,10 @@ class Scheduler:
             self._decode_steps_owed = max(0, self._decode_steps_owed - 1)
             for sequence, drafted in zip(decoding, self._draft_sizes(decoding), strict=True):
                 self._add(step, launched, sequence, SHORT_SPAN, drafted)
+            if step.tokens == len(step.spans) == len(self._running) > 0 and not self._waiting:
+                self._add_sequels(
+                    step, launched, burst_steps(step.tokens, sum(span.position for span in step.spans)) - 1
+                )
         elif reading:
             # The shortest goes first, so that a small request never waits for a long prompt.
             for sequence in sorted(reading, key=lambda sequence: sequence.unread):
@@ -163,6 +168,13 @@ class Scheduler:
         sequence.publish(self._cache)
         step.spans.append(span)
         launched.append(Launched(sequence, sequence.epoch, span.end, len(span.chosen_positions)))
+
+    def _add_sequels(self, step: Step, launched: list[Launched], count: int) -> None:
+        """All or none, so that the GPU's plans repeat. The pages come first, since no sequel can do without one."""
+        if count and all(each.steps_ahead >= count and each.reserve(self._cache, count) for each in self._running):
+            step.sequels = [Step() for _ in range(count)]
+            for sequel, sequence in product(step.sequels, self._running):
+                self._add(sequel, launched, sequence, 1)
 
     def _reserve(self, sequence: Sequence, count: int, launched: list[Launched]) -> bool:
         """When the cache is full, younger sequences go back to the queue to make room."""

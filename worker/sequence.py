@@ -9,6 +9,8 @@ from minicpm_runtime.worker.page_cache import PageCache, PageKeys
 from minicpm_runtime.worker.state_trail import StateTrail
 from minicpm_runtime.worker.step import EMBEDDED, LAST_CHOSEN, PAGE_TOKENS, SLOTS, Choice, Span, is_penalised, pages_for
 
+CALM_TOKENS = 16  # a steer or a draft is often followed by another, which a burst would delay
+
 
 class Sequence:
     """`computed` counts the positions sent to the GPU. It passes `len(tokens)` when steps run ahead."""
@@ -35,6 +37,7 @@ class Sequence:
         self._drafter = None if states or job.embeddings else Drafter(self.tokens)
         self.unverified: deque[int] = deque()  # the guesses in flight
         self._first_guess = 0
+        self._calm_from = 0
         self._published = 0
         self._known_pages = 0
         self._counts_known = False
@@ -46,6 +49,12 @@ class Sequence:
             return len(self.tokens) - self.computed
         # After a masked token the listener will most likely steer again, so running ahead would be wasted.
         return int(self._allowed is None and self.computed + 1 < self.limit)
+
+    @property
+    def steps_ahead(self) -> int:
+        """How many steps could follow in a burst, each on the token that the one before it chooses."""
+        is_calm = self.computed >= max(len(self.tokens), self._calm_from) and self._allowed is None
+        return self.limit - self.computed - 1 if is_calm and not self._trail else 0
 
     @property
     def missing_pages(self) -> int:
@@ -84,6 +93,7 @@ class Sequence:
         if drafted and self._drafter:
             self.unverified += self._drafter.guesses(self._unknown, drafted)
             self._first_guess = self.computed + 1
+            self._calm_from = self._first_guess + drafted + CALM_TOKENS
             tokens += self.unverified
         span = Span(self.slot, self.computed, tokens, self.pages, self._known_pages, drafted=drafted)
         if self.computed < len(self.job.prompt):
@@ -149,6 +159,7 @@ class Sequence:
     def _go_back(self, position: int) -> None:
         self.epoch += 1
         self.computed = position
+        self._calm_from = position + CALM_TOKENS
         self.unverified.clear()
 
     def _key_at(self, position: int) -> bytes:

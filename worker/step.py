@@ -7,7 +7,8 @@ from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.worker.job import Embedding, Logprobs, TokenMask
 
 PAGE_TOKENS = 16
-SLOTS = 32  # sequences that run at once, and choices in one step
+SLOTS = 32  # sequences that run at once, and choices in one step or burst
+LONGEST_BURST = 4  # steps
 LAST_CHOSEN = 0xFFFFFFFF  # stands for the token that the slot's previous step chose, still on the GPU
 EMBEDDED = 0xFFFFFFFE  # stands for a row of an Embedding
 
@@ -50,6 +51,8 @@ class Span:
 @dataclass(slots=True)
 class Step:
     spans: list[Span] = field(default_factory=list)
+    # Further decoding steps of the same sequences. They go to the GPU with this one, as a burst, and return with it.
+    sequels: list["Step"] = field(default_factory=list)
 
     @property
     def tokens(self) -> int:

@@ -23,6 +23,7 @@ from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu import self_test
 from minicpm_runtime.worker.gpu.device import Limits
 from minicpm_runtime.worker.gpu.memory import Memory, OutOfMemoryError
+from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
 from minicpm_runtime.worker.job import Job, Steer
 from minicpm_runtime.worker.options import EngineOptions
@@ -47,6 +48,22 @@ def engine(tiny):
 
 def tokens(seed, count):
     return random.Random(seed).choices(range(1000), k=count)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1.0, top_k=20, seed=3), Sampling(0.8, presence_penalty=1, seed=4)])
+def test_bursts_give_the_same_replies_in_fewer_submissions(engine, monkeypatch, sampling):
+    def run(burst):
+        monkeypatch.setattr(Pace, "burst_steps", lambda *_: burst)
+        monkeypatch.setattr(engine.runner, "launch", launch := Mock(wraps=partial(Runner.launch, engine.runner)))
+        jobs = [Job(tokens(seed, 9), Recorder(), sampling, 30, top_logprobs=2) for seed in range(2)]
+        for job in jobs:
+            engine.submit(job)
+        finish(engine)
+        return [(job.listener.tokens, job.listener.logprobs) for job in jobs], launch.call_count
+
+    (plain, steps), (bursting, submissions) = run(1), run(4)
+    assert bursting == plain
+    assert submissions < steps / 2
 
 
 def test_cached_batched_and_cancelled_runs_match_the_reference_except_at_near_ties(engine, tiny):
@@ -265,6 +282,7 @@ SUBGROUP_CHECK = """
 import sys
 import numpy as np
 from minicpm_runtime.worker.gpu.device import Limits
+from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from support.engines import loaded, logits_along
 

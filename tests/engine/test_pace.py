@@ -44,3 +44,21 @@ def test_a_draft_is_priced_by_measurement_and_not_by_its_first_run():
     assert pace.step_seconds(1, 100, 8) == pytest.approx(0.07, rel=0.01)
     assert 0.01 < pace.step_seconds(1, 100, 4) < 0.02, "a size that has not run yet"
     assert pace.step_seconds(1, 30_000, 8) == math.inf
+
+
+@pytest.mark.parametrize(
+    ("seconds", "sequences", "steps"), [(0.001, 1, 4), (0.002, 1, 2), (0.001, 16, 2), (0.01, 1, 1)]
+)
+def test_only_short_steps_go_in_bursts_and_then_two_at_a_time(seconds, sequences, steps):
+    pace, now = Pace(CONFIG, 1024), 0.0
+    spans = [Span(slot, 10, [0], [], 0, Choice(Sampling(), 0)) for slot in range(sequences)]
+    for _ in range(10):
+        burst = Step(spans, [Step(spans)] * (pace.burst_steps(sequences, 10 * sequences) - 1))
+        pace.launched(burst, now)
+        now += seconds * (1 + len(burst.sequels))
+        pace.done(now)
+    assert 1 + len(burst.sequels) == steps
+    pace.launched(burst, now)
+    assert not pace.has_backlog
+    pace.launched(burst, now)
+    assert pace.has_backlog == (steps > 1)

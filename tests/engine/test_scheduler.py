@@ -46,14 +46,15 @@ class Machine:
         cells_grow_to=None,
         reserve=0,
         drafts=None,
+        burst=1,
     ):
         self.cache = PageCache(pages, lambda capacity: capacity <= (grows_to or pages), 256, reserve=reserve)
         self.states = state_cache(cells, lambda capacity: capacity <= (cells_grow_to or cells)) if cells else None
         self.scheduler = Scheduler(self.cache, window, self.states, drafts)
-        self.chunk, self.depth = chunk, depth
+        self.chunk, self.burst, self.depth = chunk, burst, depth if burst == 1 else min(depth, 2)
         self.cells, self.tables, self.last_chosen, self.remembered = {}, {}, {}, {}
         self.outcomes = deque()
-        self.computed = self.drafted = self.steps = 0
+        self.computed = self.drafted = self.steps = self.sequels = 0
 
     def submit(self, prompt, max_tokens, steer=lambda reply: None, images=(), **job):
         """An image is a range of the prompt, which the scheduler sees only as zeros and an embedding."""
@@ -66,9 +67,10 @@ class Machine:
         return job
 
     def step(self):
-        step = self.scheduler.plan(lambda _: self.chunk) if len(self.outcomes) < self.depth else None
-        if step:
-            self.outcomes.append(self.compute(step))
+        has_room = len(self.outcomes) < self.depth
+        if has_room and (step := self.scheduler.plan(lambda _: self.chunk, lambda *_: self.burst)):
+            self.sequels += len(step.sequels)
+            self.outcomes.append([outcome for each in (step, *step.sequels) for outcome in self.compute(each)])
         elif self.outcomes:
             self.scheduler.deliver(self.outcomes.popleft())
         assert sum(self.cache.counts()) == self.cache.capacity
@@ -160,6 +162,7 @@ def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(kind, seed):
         cells=(kind == "recurrent") * dice.choice([8, 20, 165]),
         cells_grow_to=dice.choice([16, None]),
         drafts=None if kind == "plain" else cheap_drafts,
+        burst=(1, 2, 4)[seed % 3],
     )
     histories = [list(dice.randbytes(dice.randrange(1, 70))) for _ in range(3)]
     prompts = {}
@@ -184,6 +187,21 @@ def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(kind, seed):
         assert job.listener.tokens == expected[: len(job.listener.tokens) if ending == "cancelled" else None]
     assert any(job.listener.cached for job in prompts)
     assert seed % 2 or bool(machine.drafted) == (kind == "drafting")  # a prompt with an image gets none
+
+
+@pytest.mark.parametrize(
+    ("settings", "steer", "sequels"),
+    [
+        ({}, lambda reply: None, 75),
+        ({}, lambda reply: None if len(reply) % 8 else Steer(forced=[1]), 9),
+        ({"cells": 20}, lambda reply: None, 0),
+    ],
+    ids=["left alone", "steered often", "recurrent"],
+)
+def test_bursts_are_for_replies_that_are_left_alone(settings, steer, sequels):
+    machine, prompt = Machine(burst=4, **settings), list(range(20))
+    assert machine.run(prompt, 102, steer=steer).tokens == alone(prompt, 102, steer)
+    assert machine.sequels == sequels
 
 
 @pytest.mark.parametrize("seed", range(20))

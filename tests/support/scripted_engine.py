@@ -56,7 +56,7 @@ class ScriptedEngine(Scheduler):
         super().submit(job)
 
     def step(self):
-        if not (step := self.plan(lambda position: 512)):
+        if not (step := self.plan(lambda position: 512, lambda *_: 1)):
             return
         sequences = {sequence.slot: sequence for sequence in self._running}
         spans = [span for span in step.spans if span.choice]

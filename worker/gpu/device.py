@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from threading import Lock
@@ -13,10 +14,12 @@ from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.worker.gpu import native
 from minicpm_runtime.worker.gpu.adapters import AdapterChoice
 from minicpm_runtime.worker.gpu.source import render
+from minicpm_runtime.worker.linux import slack_timers
 
 MAX_WORKGROUPS = 65_535  # on one axis
 # Metal silently skips a dispatch whose threads need more registers than a core has. This many always fit.
 METAL_THREADS = 256
+NVIDIA = 0x10DE
 
 
 class KernelError(DeviceError):
@@ -82,7 +85,9 @@ class Device:
         self.has_clock = wgpu.FeatureName.timestamp_query in adapter.features
         features = [wgpu.FeatureName.timestamp_query] if self.has_clock else []
         try:
-            self.wgpu = adapter.request_device_sync(required_features=features, required_limits=limits.required())
+            # NVIDIA's driver starts threads that would wake 130 times a second for as long as the device exists.
+            with slack_timers() if adapter.info["vendor_id"] == NVIDIA else nullcontext():
+                self.wgpu = adapter.request_device_sync(required_features=features, required_limits=limits.required())
         except RuntimeError as error:
             raise DeviceError(
                 f"{adapter.summary} gave no device: {error}. Update its driver or name another."
@@ -93,17 +98,21 @@ class Device:
         self._compiling: dict[object, Lock] = {}
 
     def kernel(self, name: str, **parameters: object) -> Kernel:
-        key = (name, *parameters.items())
+        key, kernels = (name, *parameters.items()), self._kernels
         with self._compiling.setdefault(key, Lock()):
-            if key not in self._kernels:
+            if key not in kernels:
                 try:
-                    self._kernels[key] = self._compile(name, parameters)
+                    kernels[key] = self._compile(name, parameters)
                 except wgpu.GPUError as error:
                     raise KernelError(
                         f"{self.wgpu.adapter.summary} could not compile the kernel {name} ({brief(error)}). "
                         "Update its driver, or name another with [runtime] adapter."
                     ) from error
-        return self._kernels[key]
+        return kernels[key]
+
+    def forget_kernels(self) -> None:
+        """Frees those that nothing is bound to."""
+        self._kernels = {}
 
     def run(self, commands: Iterable[native.Command]) -> None:
         native.submit(self.wgpu, native.finish(native.record(self.wgpu, commands)))

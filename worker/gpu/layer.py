@@ -83,6 +83,11 @@ class Layer(ABC):
             self.cache = self._workspace.memory.enlarge(self.cache, size)
             self._bind_cache()
 
+    def forget_shapes(self) -> None:
+        for product in (self.qkv, self.out, self.gate_up, self.down):
+            product.forget_shapes()
+        self._bind_cache()
+
     def commands(self, extent: Extent) -> list[Command]:
         return [
             *self.qkv.commands(extent.tokens),

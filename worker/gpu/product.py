@@ -59,6 +59,9 @@ class Product:
             self._passes[shape] = self._gemm(fitted) if isinstance(fitted, GemmShape) else self._matvec(fitted)
         return [kernel.over(-(-tokens // tile), rows) for kernel, tile, rows in self._passes[shape]]
 
+    def forget_shapes(self) -> None:
+        self._passes.clear()
+
     def _matvec(self, shape: MatvecShape) -> list[Pass]:
         staged = shape.arithmetic == "staged"
         passes = [self._stage(integer=True)] if staged else []

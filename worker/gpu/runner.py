@@ -7,16 +7,16 @@ from functools import lru_cache
 import numpy as np
 
 from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.gpu.attention import Tiling, tile
+from minicpm_runtime.worker.gpu.attention import tile
 from minicpm_runtime.worker.gpu.decoder import Decoder
 from minicpm_runtime.worker.gpu.flight import Flight
 from minicpm_runtime.worker.gpu.layer import Extent
 from minicpm_runtime.worker.gpu.memory import OutOfMemoryError
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.sampler import Sampler
-from minicpm_runtime.worker.gpu.step_buffer import pack_runs, pack_step, unpack_outcomes
+from minicpm_runtime.worker.gpu.step_buffer import PLACE_BYTES, pack_runs, pack_step, unpack_outcomes
 from minicpm_runtime.worker.gpu.workspace import Workspace
-from minicpm_runtime.worker.step import Choice, Outcome, Span, Step
+from minicpm_runtime.worker.step import LONGEST_BURST, Choice, Outcome, Span, Step
 
 PLANS_KEPT = 128
 
@@ -26,6 +26,7 @@ class Runner:
         self.workspace = workspace
         self.model = Decoder(workspace, file, on_bytes)
         self.sampler = Sampler(workspace)
+        self._next_step = workspace.bind("next_step", PLACES=LONGEST_BURST, PLACE_WORDS=PLACE_BYTES // 16)
         self._plan = lru_cache(PLANS_KEPT)(self._make_plan)
         self._serial = 0
         self.flight = Flight(workspace.memory, workspace.buffers["outcomes"], workspace.tuning.steps_in_flight)
@@ -49,31 +50,30 @@ class Runner:
         """Compiles what a step of this shape needs. Before the first launch, several threads may do so at once."""
         self.model.compile(Extent.of(step, tile(self.workspace, step)[0]))
 
-    def describe(self, step: Step) -> Tiling:
-        """Puts the step where the kernels will read it."""
-        tiling, split_keys = tile(self.workspace, step)
+    def describe(self, step: Step) -> list[Extent]:
+        """Puts the step and its sequels where the kernels will read them."""
         self._serial = self._serial % 0xFFFFFFFF + 1  # never 0, which is what work left undone reads as
-        row = 0
-        for span in step.spans:
-            self._send_pages(span)
-            self._send_embeddings(span, row)
-            row += len(span.tokens)
-            if span.choice:
-                self.sampler.prepare(span.slot, span.choice)
-        batch = pack_step(step, self._serial, tiling.tile_tokens, tiling.splits, split_keys)
-        self.workspace.memory.write(self.workspace.buffers["batch"], 0, batch)
+        extents, places = list[Extent](), []
+        for each in (step, *step.sequels):
+            self._send_inputs(each)
+            tiling, split_keys = tile(self.workspace, each)
+            earlier_choices = sum(extent.choices for extent in extents)
+            packed = pack_step(each, self._serial, tiling.tile_tokens, tiling.splits, split_keys, earlier_choices)
+            places.append(packed.ljust(PLACE_BYTES, b"\0"))
+            extents.append(Extent.of(each, tiling))
+        self.workspace.memory.write(self.workspace.buffers["batch"], 0, b"".join(places))
         if step.spans[0].cells:
             self.workspace.memory.write(self.workspace.buffers["spans"], 0, pack_runs(step))
-        return tiling
+        return extents
 
     def launch(self, step: Step) -> None:
-        choices = step.choices
+        choices = [choice for each in (step, *step.sequels) for choice in each.choices]
         logprobs = any(choice.top_logprobs is not None for choice in choices)
-        self.flight.launch(self._plan(Extent.of(step, self.describe(step)), logprobs))
+        self.flight.launch(self._plan(logprobs, *self.describe(step)))
         self._awaited.append((self._serial, choices))
 
     def collect(self) -> list[Outcome]:
-        """Waits for the oldest step, and gives an outcome for each of its choices."""
+        """Waits for the oldest step, and gives an outcome for each choice of it and its sequels."""
         return unpack_outcomes(self.flight.collect(), *self._awaited.popleft())
 
     def check_device(self) -> None:
@@ -85,9 +85,22 @@ class Runner:
         self.flight.close()
         self.workspace.memory.close()
 
-    def _make_plan(self, extent: Extent, logprobs: bool) -> list[Command]:
+    def _make_plan(self, logprobs: bool, extent: Extent, *sequels: Extent) -> list[Command]:
         commands = self.model.commands(extent)
-        return commands + self.sampler.commands(extent.choices, logprobs) if extent.choices else commands
+        if extent.choices:
+            commands += self.sampler.commands(extent.choices, logprobs)
+        if sequels:
+            commands += [self._next_step.over(1), *self._plan(logprobs, *sequels)]
+        return commands
+
+    def _send_inputs(self, step: Step) -> None:
+        row = 0
+        for span in step.spans:
+            self._send_pages(span)
+            self._send_embeddings(span, row)
+            row += len(span.tokens)
+            if span.choice:
+                self.sampler.prepare(span.slot, span.choice)
 
     def _send_embeddings(self, span: Span, first_row: int) -> None:
         for embedding in span.embeddings:

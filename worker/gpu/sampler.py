@@ -15,8 +15,8 @@ class Sampler:
         self._workspace = workspace
         self._bins = vocabulary_bins(workspace.config.vocab)
         self._score = workspace.bind("score", GROUP_BINS=GROUP_BINS)
-        self._choose = workspace.bind("choose", compact=workspace.tuning.compact_sampler)
-        self._logprobs = workspace.bind("logprobs", compact=workspace.tuning.compact_sampler)
+        self._choose = workspace.bind("choose")
+        self._logprobs = workspace.bind("logprobs")
 
     def commands(self, choices: int, logprobs: bool) -> list[Command]:
         commands = [self._score.over(-(-self._bins // GROUP_BINS), 1, choices), self._choose.over(choices)]

@@ -10,11 +10,12 @@ from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Logprobs
 from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, Choice, Outcome, Step, is_penalised
 
-HEADER = struct.Struct("<5I12x")
+HEADER = struct.Struct("<6I8x")
 CHOICE = struct.Struct("<2I8sfI5f3I")
 HALF_ENTRY = struct.Struct("<4I")  # a token, then a tile
 ENTRIES = HEADER.size + SLOTS * CHOICE.size
 ENTRY_BYTES = 2 * HALF_ENTRY.size
+PLACE_BYTES = ENTRIES + SLOTS * ENTRY_BYTES  # for each step of a burst
 RUN = struct.Struct("<3I")
 NO_CELL = 0xFFFFFFFF
 OUTCOME = struct.Struct(f"<2I2f{MAX_TOP_LOGPROBS}I{MAX_TOP_LOGPROBS}f")
@@ -35,7 +36,9 @@ def is_adjusted(sampling: Sampling) -> bool:
     return is_penalised(sampling) or bool(sampling.logit_bias)
 
 
-def pack_step(step: Step, serial: int, tile_tokens: int, splits: int, split_keys: int) -> bytearray:
+def pack_step(
+    step: Step, serial: int, tile_tokens: int, splits: int, split_keys: int, first_outcome: int = 0
+) -> bytearray:
     data = bytearray(step_bytes(step.tokens))
     row = tiles = choices = 0
     for span in step.spans:
@@ -55,7 +58,7 @@ def pack_step(step: Step, serial: int, tile_tokens: int, splits: int, split_keys
                 fields = row - 1 - (span.end - position), span.slot, noise_key, *settings
                 CHOICE.pack_into(data, HEADER.size + choices * CHOICE.size, *fields)
                 choices += 1
-    HEADER.pack_into(data, 0, serial, row, choices, splits, split_keys)
+    HEADER.pack_into(data, 0, serial, row, choices, splits, split_keys, first_outcome)
     return data
 
 

@@ -16,7 +16,7 @@ from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.runtime.home import home, write_atomically
 from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.gpu.device import KernelError
-from minicpm_runtime.worker.gpu.layer import Extent, Layer
+from minicpm_runtime.worker.gpu.layer import Layer
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.tuning import Offers, Picks, trying
@@ -53,13 +53,12 @@ class Tuner:
     def prepare(self) -> None:
         """Compiles the kernels of typical steps, after measuring whatever this adapter has not yet been tried on."""
         self._picks |= self._remembered()
-        if not self._device.has_clock:
-            self._compile((step, {}) for step in self.typical_steps())
-        elif self.measure(self.typical_steps()):
-            with suppress(ConfigError, OSError):
-                self._memo().parent.mkdir(exist_ok=True)
-                # Another worker may have added picks meanwhile.
-                write_atomically(self._memo(), msgspec.json.encode(self._remembered() | self._picks))
+        if self._device.has_clock:
+            if not self.measure(self.typical_steps()):
+                return
+            self._remember()
+            self._free_candidates()
+        self._compile((step, {}) for step in self.typical_steps())
 
     def typical_steps(self) -> list[Step]:
         most, window = self._workspace.max_tokens, self._workspace.config.context
@@ -133,7 +132,7 @@ class Tuner:
 
     def _commands(self, step: Step, layers: list[Layer], trial: Picks) -> list[Command]:
         with trying(trial):
-            extent = Extent.of(step, self._runner.describe(step))
+            [extent] = self._runner.describe(step)
             return self._runner.model.commands(extent, layers)
 
     def _compile(self, trials: Iterable[tuple[Step, Picks]]) -> list[Offers]:
@@ -158,6 +157,18 @@ class Tuner:
         for thread in threads:
             thread.result()
         return new
+
+    def _free_candidates(self) -> None:
+        """Each compiled kernel holds host memory, and most will never run again."""
+        self._device.forget_kernels()
+        for part in (*self._layers, self._runner.model.head):
+            part.forget_shapes()
+
+    def _remember(self) -> None:
+        with suppress(ConfigError, OSError):
+            self._memo().parent.mkdir(exist_ok=True)
+            # Another worker may have added picks meanwhile.
+            write_atomically(self._memo(), msgspec.json.encode(self._remembered() | self._picks))
 
     def _remembered(self) -> Picks:
         with suppress(ConfigError, OSError, msgspec.DecodeError):

@@ -50,7 +50,6 @@ class Tuning:
 
     max_tokens = 2048
     steps_in_flight = 3
-    compact_sampler = False
     max_split_rows = 2048  # tokens times splits
 
     def __init__(self, integer_dots: bool = True) -> None:
@@ -83,7 +82,6 @@ class SoftwareTuning(Tuning):
 
     max_tokens = 128
     steps_in_flight = 1
-    compact_sampler = True  # the unrolled one takes it 20 s to compile
 
     def product(self, tokens: int, matrix: Matrix) -> ProductShape:
         return MatvecShape("float", 1, 2, 8, 1, 1) if tokens <= 2 else MatvecShape("float", 8, 4, 8, 1, 1)

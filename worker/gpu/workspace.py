@@ -6,10 +6,10 @@ from minicpm_runtime.worker.files.hybrid import HybridConfig
 from minicpm_runtime.worker.files.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
 from minicpm_runtime.worker.gpu.memory import Memory
-from minicpm_runtime.worker.gpu.step_buffer import OUTCOME, runs_bytes, step_bytes
+from minicpm_runtime.worker.gpu.step_buffer import OUTCOME, PLACE_BYTES, runs_bytes, step_bytes
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS
-from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, pages_for
+from minicpm_runtime.worker.step import LONGEST_BURST, PAGE_TOKENS, SLOTS, pages_for
 
 Buffers = dict[str, wgpu.GPUBuffer]
 TOKEN_ALIGNMENT = 128  # kernels read whole tiles of tokens
@@ -34,7 +34,7 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
     bins = vocabulary_bins(config.vocab)
     projected = _projected_width(config)
     sizes = ({"projected": 4 * tokens * projected, "spans": runs_bytes(tokens)} if projected else {}) | {
-        "batch": step_bytes(tokens),
+        "batch": max(step_bytes(tokens), LONGEST_BURST * PLACE_BYTES),
         "page_table": 4 * SLOTS * pages_for(config.context),
         "rotations": 4 * tokens * config.head_size,
         "residual": 4 * tokens * config.hidden,
