@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import shutil
-import sys
 import threading
 import time
 import traceback
@@ -37,6 +35,7 @@ from minicpm_runtime.wire import (
     TokenCount,
 )
 from minicpm_runtime.worker.backends import load_model
+from minicpm_runtime.worker.linux import limit_spare_memory, release_freed_memory
 
 if TYPE_CHECKING:
     from minicpm_runtime.worker.model import LocalModel
@@ -116,12 +115,6 @@ class Generator:
         self._unsent = []
 
 
-def release_freed_memory() -> None:
-    """glibc keeps what each thread has freed, which after a load is hundreds of megabytes."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
 def answer_counts(model: LocalModel, socket: zmq.Socket[bytes]) -> None:
     while True:
         gateway, command = socket.recv(), decode_command(socket.recv())
@@ -183,6 +176,7 @@ def serve(tether: Tether, spec: WorkerSpec) -> None:
     tether.on_exit = lambda: shutil.rmtree(spec.socket_folder, ignore_errors=True)
     tether.follow()
     log.debug("started")
+    limit_spare_memory()
     gc.disable()  # loading makes a million objects and no cycles, and collections would walk them over and over
     model = load_model(spec, progress_reports(tether))
     engine = model.engine
