@@ -2,10 +2,10 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from minicpm_runtime.errors import MiniCPMError
 
@@ -44,20 +44,19 @@ class Detector:
     def _group(self) -> int:
         return int(self.pattern.groupindex.get(b"value", 0))
 
-    def find(self, text: bytes) -> Iterator[Finding]:
+    def find(self, text: bytes, within: Iterable[Span]) -> Iterator[Finding]:
+        """Candidates lie `within` these spans. A judge sees all of the text."""
         position, search, judge = 0, self.pattern.search, self.judge
-        while position < len(text) and (match := search(text, position)):
-            start, end = match.span()
-            span = judge(text, start, end) if judge else match.span(self._group)
-            if span and span[0] < span[1]:
-                yield span[0], span[1], self.kind
-                position = end if end > span[1] else span[1]
-            else:
-                position = start + 1 if self.overlapping else max(end, start + 1)
-
-
-class Finder(Protocol):
-    def find(self, text: bytes) -> Iterator[Finding]: ...
+        for first, last in within:
+            position = max(position, first)
+            while position < last and (match := search(text, position, last)):
+                start, end = match.span()
+                span = judge(text, start, end) if judge else match.span(self._group)
+                if span and span[0] < span[1]:
+                    yield span[0], span[1], self.kind
+                    position = end if end > span[1] else span[1]
+                else:
+                    position = start + 1 if self.overlapping else max(end, start + 1)
 
 
 class RedactionError(MiniCPMError):

@@ -2,23 +2,27 @@
 
 import re
 
-_NUMBER = r"(?: {0,8}\d{1,6}(?:\t|→|: |\| )|[\w./-]{0,200}[./][A-Za-z]\w{0,40}[:-]\d{1,6}[:-])"
+_NUMBER = r"(?: {0,8}+\d{1,6}+(?:\t|→|: |\| )|(?=[\w./]{0,240}+[:-])[\w./-]{0,200}[./][A-Za-z]\w{0,40}[:-]\d{1,6}[:-])"
 LINE_NUMBER = re.compile(rf'(?<![^\n\x01"]){_NUMBER}'.encode())  # a first line may open a JSON string
 # Loosely, for landmarks, which are sought in the text as it is shown.
 GUTTER = r"(?: *\d+(?:\t|→|[:|])|[\w./-]+[:-]\d+[:-]|[+-])"
 SPACE = rf"(?:\s|\n{GUTTER})"
+SIGN = r"\n *\d+(?:\t|→|: |\| )|[./][A-Za-z]\w*[:-]\d+[:-]|@@|\*\*\* Add File:"
 
-_BEGINS_A_LINE = re.compile(rf"\n{_NUMBER}".encode())
-_NUMBERED = re.compile(rf'([\n\x01"])({_NUMBER})'.encode())  # many times faster than looking behind
+# A pattern that begins with one literal byte is sought many times faster.
+_NUMBERED = {before: re.compile(b"%s(%s)" % (before, _NUMBER.encode())) for before in (b"\n", b'"', b"\x01")}
 _HUNK = re.compile(rb"(?:@@|\*\*\* Add File:)[^\n]{0,400}+\n[ +-]")
 
 
 def without_gutters(text: bytes) -> bytes:
     """Spaces take their place, so that no offset changes."""
-    if _BEGINS_A_LINE.search(text):
-        pieces = _NUMBERED.split(b"\n" + text)
-        pieces[2::3] = [b" " * len(gutter) for gutter in pieces[2::3]]
-        text = b"".join(pieces)[1:]
+    text = b"\n" + text
+    for before, numbered in _NUMBERED.items():
+        if before in text:
+            pieces = numbered.split(text)
+            pieces[1::2] = [before + b" " * len(gutter) for gutter in pieces[1::2]]
+            text = b"".join(pieces)
+    text = text[1:]
     if (b"@" in text or b"*** Add" in text) and _HUNK.search(text):
         text = text.replace(b"\n+", b"\n ").replace(b"\n-", b"\n ")
     return text

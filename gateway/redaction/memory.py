@@ -8,10 +8,11 @@ from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind
 from minicpm_runtime.gateway.redaction.placeholders import LABELS, SECRET
 from minicpm_runtime.gateway.redaction.protocol_words import PROTOCOL_WORDS
-from minicpm_runtime.gateway.redaction.spelling import plainly
+from minicpm_runtime.gateway.redaction.spelling import View, plainly
 
 MAX_BYTES = 2 << 20
 ENTRY_BYTES = 100  # what an entry costs beside its text
+SMALL_BYTES = 500
 SHORTEST = 4
 SHORTEST_WORD = 6
 SHORTEST_INSIDE_WORDS = 8
@@ -24,15 +25,18 @@ class Values:
 
     def __init__(self, kinds: Mapping[bytes, Kind]) -> None:
         self.entries = list(kinds.items())
-        self._automaton = BytesAhoCorasick(kinds, MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
+        # A DFA is twice as fast, but takes up to a kilobyte for each byte of a value.
+        form = Implementation.DFA if sum(map(len, kinds)) <= SMALL_BYTES else Implementation.ContiguousNFA
+        self._automaton = BytesAhoCorasick(kinds, MatchKind.LeftmostLongest, form)
 
-    def find(self, text: bytes) -> Iterator[Finding]:
-        matches = self._automaton.find_matches_as_indexes(text) if self.entries else []
-        for index, start, end in matches:
-            value, kind = self.entries[index]
-            is_short = len(value) < SHORTEST_INSIDE_WORDS or value.isalpha()
-            if not (is_short and (text[max(start - 1, 0) : start].isalnum() or text[end : end + 1].isalnum())):
-                yield start, end, kind
+    def find(self, view: View) -> Iterator[Finding]:
+        for first, last in view.spans() if self.entries else ():
+            text = view.text[first:last]
+            for index, start, end in self._automaton.find_matches_as_indexes(text):
+                value, kind = self.entries[index]
+                is_short = len(value) < SHORTEST_INSIDE_WORDS or value.isalpha()
+                if not (is_short and (text[max(start - 1, 0) : start].isalnum() or text[end : end + 1].isalnum())):
+                    yield first + start, first + end, kind
 
 
 class Memory:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 
 import msgspec
 
@@ -54,7 +55,7 @@ class Redactor:
         found = [found for found in scan.found_values() if found[1] != "email"]
         if found or not known:
             known = list(dict.fromkeys([self._own, *known, *self.memory.learn(found)]))
-        scan.look(lambda block: block.find(known))
+        scan.look(lambda block: block.find(lambda view: chain.from_iterable(values.find(view) for values in known)))
         return scan, known
 
     def placeholder(self, value: bytes, kind: Kind) -> str:
@@ -78,7 +79,7 @@ class Redacted:
         calls = [part for message in original.messages for part in message.parts if type(part) is ToolCall]
         self._vault = vault = Vault([*texts.values(), *(call.arguments for call in calls)])
         self._mask_until_clean(texts)
-        changes = {field: text for field, text in texts.items() if text is not field[1]}
+        changes = {field: text for field, text in texts.items() if text != field[1]}
         self.request = strings.rewritten(changes, vault.mask_name)
         if vault.integers:
             self.request = allowing_placeholders(self.request)

@@ -2,15 +2,15 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, lru_cache, partial
 from hashlib import sha256
 from itertools import accumulate
 
 import re2
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
+from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors import (
     assignments,
     credentials,
@@ -21,16 +21,17 @@ from minicpm_runtime.gateway.redaction.detectors import (
     sentences,
     tables,
 )
-from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Finder, Finding, Kind, limit_values
-from minicpm_runtime.gateway.redaction.gutters import without_gutters
+from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Finding, Kind, limit_values
+from minicpm_runtime.gateway.redaction.gutters import SIGN, without_gutters
 from minicpm_runtime.gateway.redaction.placeholders import BARE, LABELS
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
-from minicpm_runtime.gateway.redaction.spelling import Reading
+from minicpm_runtime.gateway.redaction.spelling import Reading, View
 from minicpm_runtime.gateway.redaction.strings import Field
 
 BLOCK_BYTES = 2048
 REMEMBERED = 1 << 15  # blocks and findings
 SEPARATOR = b"\n\0\n"
+_GUTTERS = Detector("assignment", compile_pattern(SIGN))  # only ever sieved for
 _KINDS = list(LABELS)
 _RANK = {kind: rank for rank, kind in enumerate(_KINDS)}
 _MASK_LABELS = BytesAhoCorasick({f"{label}_".encode() for label in LABELS.values()}, MatchKind.LeftmostFirst)
@@ -42,32 +43,21 @@ class Sieve:
 
     def __init__(self, *detectors: Detector) -> None:
         self._landmarks = re2.Set.SearchSet(detectors[0].pattern.options)
-        number = lru_cache(None)(self._landmarks.Add)
+        number = cache(self._landmarks.Add)
         number(rb"\z")  # the end of the text shows that a pass did not give up
         self._needs = {
             detector: {number(f"(?i){words}") for words in detector.landmarks} or {number(detector.pattern.pattern)}
             for detector in detectors
         }
         self._landmarks.Compile()
+        self._woken_by = lru_cache(maxsize=1024)(self._with_all_among)
 
-    def wanted(self, text: bytes) -> list[Detector]:
-        if not (matched := self._landmarks.Match(text)):
-            return list(self._needs)
-        seen = set(matched)
-        return [detector for detector, needs in self._needs.items() if needs <= seen] if len(seen) > 1 else []
+    def wanted(self, text: bytes) -> Iterable[Detector]:
+        matched = self._landmarks.Match(text)
+        return self._woken_by(*matched) if matched else self._needs
 
-
-@dataclass
-class Reread:
-    """Reads the text once more, in a view of it that keeps every offset."""
-
-    view: Callable[[bytes], bytes]
-    detectors: Sequence[Detector]
-
-    def find(self, text: bytes) -> Iterator[Finding]:
-        if (seen := self.view(text)) != text:
-            for detector in self.detectors:
-                yield from detector.find(seen)
+    def _with_all_among(self, *landmarks: int) -> list[Detector]:
+        return [detector for detector, needs in self._needs.items() if needs.issubset(landmarks)]
 
 
 class Scanner:
@@ -77,7 +67,7 @@ class Scanner:
         # One sieve for all would have so many states that RE2 would never be done building them.
         self._sieves = (
             Sieve(*assignments.DETECTORS, *sentences.DETECTORS, *mentions.DETECTORS, *tables.DETECTORS),
-            Sieve(*credentials.DETECTORS, *layouts.DETECTORS),
+            Sieve(*credentials.DETECTORS, *layouts.DETECTORS, _GUTTERS),
             Sieve(*personal.DETECTORS, *phones.detectors(settings.phone_regions)),
         )
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
@@ -86,7 +76,8 @@ class Scanner:
     def find(self, block: Reading) -> list[Finding]:
         digest = sha256(block.source).digest()
         if (found := self.judged.get(digest)) is None:
-            found = block.find(self._finders(block.plain))
+            wanted = self._wanted(block.plain)
+            found = block.find(partial(self._search, wanted)) if wanted or self._operators else []
             self._remembered += 1 + len(found)
             if self._remembered > REMEMBERED:
                 self.judged, self._remembered = {}, 0
@@ -94,15 +85,28 @@ class Scanner:
                 self.judged[digest] = found
         return found
 
-    def _finders(self, text: bytes) -> list[Finder]:
-        wanted = [detector for sieve in self._sieves for detector in sieve.wanted(text)]
-        finders: list[Finder] = [*wanted, *self._operators]
+    def _search(self, wanted: dict[Detector, list[int]], view: View) -> Iterator[Finding]:
+        text, places = view.text, {detector: view.spans(windows) for detector, windows in wanted.items()}
+        has_gutters = places.pop(_GUTTERS, None) is not None
+        for detector, spans in places.items():
+            yield from detector.find(text, spans)
         # Shapes show behind any gutter. The rest need both readings: a line number may be a table's first column.
-        if named := [detector for detector in wanted if detector.kind == "assignment"]:
-            finders.append(Reread(without_gutters, named))
-        if self._operators:  # so that `^` and `$` hold at the ends of a JSON string
-            finders.append(Reread(lambda text: text.replace(FIELD_QUOTE, b"\n"), self._operators))
-        return finders
+        named = [detector for detector, spans in places.items() if spans and detector.kind == "assignment"]
+        if has_gutters and named and (bare := without_gutters(text)) != text:
+            for detector in named:
+                yield from detector.find(bare, places[detector])
+        for detector in self._operators:  # `^` and `$` hold at the ends of a JSON string too
+            for spelling in {text, text.replace(FIELD_QUOTE, b"\n")} if FIELD_QUOTE in text else [text]:
+                yield from detector.find(spelling, view.spans())
+
+    def _wanted(self, view: View) -> dict[Detector, list[int]]:
+        """The windows in which each detector may have a candidate."""
+        wanted: dict[Detector, list[int]] = {}
+        for sieve in self._sieves:
+            for number, (start, end) in view.windows.items():
+                for detector in sieve.wanted(view.text[start:end]):
+                    wanted.setdefault(detector, []).append(number)
+        return wanted
 
 
 class Scan:
@@ -116,11 +120,11 @@ class Scan:
         parts = [lead + value + FIELD_QUOTE if lead else value for lead, value in zip(leads, self.values, strict=True)]
         starts = list(accumulate((len(part) + len(SEPARATOR) for part in parts), initial=0))
         self._starts = [start + len(lead) for start, lead in zip(starts, leads, strict=False)]
-        # Short strings are read together, and long ones apart, so that a detector runs only where it has a candidate.
+        # Short strings are read together, and long ones apart, so that each is known by its digest on the next turn.
         self._blocks: list[tuple[int, Reading, set[Finding]]] = []
         first = 0
         while first < len(parts):
-            last = bisect_right(starts, starts[first] + BLOCK_BYTES)
+            last = max(bisect_right(starts, starts[first] + BLOCK_BYTES) - 1, first + 1)
             self._blocks.append((starts[first], Reading(_without_masks(SEPARATOR.join(parts[first:last]))), set()))
             first = last
 

@@ -5,12 +5,16 @@ import io
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import accumulate, groupby, islice
+from typing import NamedTuple
 
 from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction.findings import MAX_VALUES, Finder, Finding, end_of, limit_values
+from minicpm_runtime.gateway.redaction.findings import MAX_VALUES, Finding, Span, end_of, limit_values
+
+WINDOW_BYTES = 4096
+SEAM_BYTES = 400  # no candidate of several lines is longer
 
 # A disguise is replaced in place, filled out to its own length with bytes that UTF-8 never holds.
 PADDING = b"\xff"  # before the character that a disguise stands for
@@ -44,34 +48,55 @@ _COMMON = {
     "”": '"',
     "—": "-",
 }
-_REPLACEMENTS = [(old.encode(), new.encode().rjust(len(old.encode()), PADDING)) for old, new in _COMMON.items()]
+_REPLACEMENTS = {
+    first_byte: [(old.encode(), _COMMON[old].encode().rjust(len(old.encode()), PADDING)) for old in olds]
+    for first_byte, olds in groupby(_COMMON, lambda old: old.encode()[0])
+}
 _LOOK_ALIKES = str.maketrans("‐‑‒–—―−‘’“”", "-------''\"\"", "\u034f" + "".join(map(chr, range(0xFE00, 0xFE10))))
 _FILLERS = PADDING + NOTHING
 _PAST_NOTHING = re.compile(NOTHING + b"*")
 
 
-class Reading:
-    def __init__(self, source: bytes) -> None:
-        self.source = self.plain = source
-        self._padded = padded = _padded(source)
-        self._changed = slice(0)
-        if firsts := [first for filler in _FILLERS if (first := padded.find(filler)) >= 0]:
-            self.plain = padded.translate(None, _FILLERS)
-            end = source.find(b"\n", max(map(padded.rfind, _FILLERS)))
-            self._changed = slice(source.rfind(b"\n", 0, min(firsts)) + 1, None if end < 0 else end)
+class View(NamedTuple):
+    text: bytes
+    windows: dict[int, Span]  # by number, which is the same in each view of a text
 
-    def find(self, finders: Sequence[Finder]) -> list[Finding]:
-        """The lines that change are read as written too: a backslash or a `%41` may be part of a secret."""
-        plain = _find(finders, self.plain)
-        if self.plain is self.source or not finders:
+    def spans(self, numbers: Iterable[int] | None = None) -> list[Span]:
+        """What these windows cover, or all of them."""
+        spans: list[Span] = []
+        for start, end in filter(None, map(self.windows.get, numbers or self.windows)):
+            spans.append((spans.pop()[0] if spans and start < spans[-1][1] else start, end))
+        return spans
+
+
+class Reading:
+    """A text in windows of whole lines, each of which shares a seam with the next."""
+
+    def __init__(self, source: bytes) -> None:
+        self.source = source
+        written = _cut(_with_common_replaced(source))
+        padded = list(map(_padded, written))
+        plain = [piece.translate(None, _FILLERS) if PADDING in piece or NOTHING in piece else piece for piece in padded]
+        self._padded = b"".join(padded)
+        self.plain = View(b"".join(plain), _windows(plain))
+        self._written = None
+        if len(self.plain.text) < len(source):
+            sizes = {number: end - start for number, (start, end) in self.plain.windows.items()}
+            changed = {number: span for number, span in _windows(padded).items() if span[1] - span[0] > sizes[number]}
+            self._written = View(source, changed)
+
+    def find(self, search: Callable[[View], Iterable[Finding]]) -> list[Finding]:
+        """The windows that change are read as written too: a backslash or a `%41` may be part of a secret."""
+        plain = _limited(search(self.plain))
+        if self._written is None:
             return plain
-        plain, shift = plain and self._in_source(plain), self._changed.start
+        plain = plain and self._in_source(plain)
         # Read as written, `\nkim@...` begins with the n. The plain reading knows better.
         ends = {end for _, end, _ in plain}
         return plain + [
-            (start + shift, end + shift, kind)
-            for start, end, kind in _find(finders, self.source[self._changed])
-            if end + shift not in ends or self.source[start + shift - 1] not in b"\\%"
+            (start, end, kind)
+            for start, end, kind in _limited(search(self._written))
+            if end not in ends or self.source[start - 1] not in b"\\%"
         ]
 
     def _in_source(self, findings: list[Finding]) -> list[Finding]:
@@ -85,20 +110,38 @@ class Reading:
         return [(end_of(_PAST_NOTHING, padded, places[start]), places[end], kind) for start, end, kind in findings]
 
 
-def _find(finders: Sequence[Finder], text: bytes) -> list[Finding]:
-    found = list(islice(chain.from_iterable(finder.find(text) for finder in finders), MAX_VALUES + 1))
+def _limited(findings: Iterable[Finding]) -> list[Finding]:
+    found = list(islice(findings, MAX_VALUES + 1))
     limit_values(len(found))
     return found
 
 
+def _cut(text: bytes) -> list[bytes]:
+    """At line ends, into long pieces with a seam between each two."""
+    pieces, start = [], 0
+    while (seam := text.find(b"\n", start + WINDOW_BYTES) + 1) and (end := text.find(b"\n", seam + SEAM_BYTES) + 1):
+        pieces += text[start:seam], text[seam:end]
+        start = end
+    return [*pieces, text[start:]]
+
+
+def _windows(pieces: list[bytes]) -> dict[int, Span]:
+    cuts = [0, *accumulate(map(len, pieces), initial=0)]
+    return dict(enumerate(zip(cuts[::2], [*cuts[3::2], cuts[-1]], strict=False)))
+
+
 def plainly(value: bytes) -> bytes:
-    return _padded(value).translate(None, _FILLERS) if _DISGUISE.search(value) else value
+    return _padded(_with_common_replaced(value)).translate(None, _FILLERS) if _DISGUISE.search(value) else value
+
+
+def _with_common_replaced(text: bytes) -> bytes:
+    for first_byte, replacements in _REPLACEMENTS.items():
+        for old, new in replacements if first_byte in text else ():
+            text = text.replace(old, new)
+    return text
 
 
 def _padded(text: bytes) -> bytes:
-    for old, new in _REPLACEMENTS:
-        if old[0] in text:
-            text = text.replace(old, new)
     if not any(map(text.__contains__, _FIRST_BYTES)) or not (first := _ANY_DISGUISE.search(text)):
         return text
     pieces = _DISGUISE.split(text[first.start() :])

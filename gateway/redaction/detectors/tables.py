@@ -1,7 +1,7 @@
 """Values known by the heading of their column: in CSV, TSV, Markdown, HTML, a command's output, or SQL."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, islice
@@ -9,7 +9,7 @@ from itertools import chain, islice
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors import personal, phones, words
 from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED, is_random_key, is_reference
-from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, end_of
+from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, Span, end_of
 from minicpm_runtime.gateway.redaction.gutters import GUTTER, LINE_NUMBER, SPACE
 
 _NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
@@ -171,11 +171,13 @@ def _html(text: bytes, start: int, _: int) -> Table | None:
 @dataclass(frozen=True, eq=False)
 class Tables(Detector):
     read: Callable[[bytes, int, int], Table | None] = _delimited
+    reach: int = 0  # how far a header may begin before its landmark's line
 
-    def find(self, text: bytes) -> Iterator[Finding]:
+    def find(self, text: bytes, within: Iterable[Span]) -> Iterator[Finding]:
         """A row may look like a header, and a header like a row, so a few tables are read over the same lines."""
         ends = [0] * OVERLAPPING_TABLES
-        for header in self.pattern.finditer(text):
+        headers = (self.pattern.finditer(text, first - self.reach, last) for first, last in within)
+        for header in chain.from_iterable(headers):
             if ends[0] > header.start() or not (table := self.read(text, *header.span())):
                 continue
             headings, rows = table
@@ -192,7 +194,11 @@ class Tables(Detector):
 DETECTORS = (
     Tables("assignment", compile_pattern(HEADER), landmarks=(_HEADING,), read=_delimited),
     Tables(
-        "assignment", compile_pattern(SQL_HEADER), landmarks=(rf"\){SPACE}*(?:values\b|from stdin;)",), read=_statement
+        "assignment",
+        compile_pattern(SQL_HEADER),
+        landmarks=(rf"\){SPACE}*(?:values\b|from stdin;)",),
+        read=_statement,
+        reach=1 << 14,
     ),
     Tables("assignment", compile_pattern(LONE_HEADER), landmarks=(rf" \|?\r?\n{GUTTER}? *\+?---",), read=_one_column),
     Tables("assignment", compile_pattern(HTML_HEADER), landmarks=("</th>",), read=_html),
