@@ -17,6 +17,7 @@ from minicpm_runtime.runtime.models.store import StoredModel
 from minicpm_runtime.runtime.supervision.specs import Placement, WorkerSpec
 from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.sidecar.backend import Sidecar
+from minicpm_runtime.worker.sidecar.engine import SPARE_TOKENS
 from support.daemon import is_gone, wait_for
 from support.standins import tiny_model
 
@@ -83,6 +84,16 @@ def test_more_conversations_than_the_cache_holds_all_end_as_they_would_alone(mod
     [last] = answer(model, crowd[-1])
     assert last[-1].usage.cached_tokens == last[-1].usage.prompt_tokens - 1
     assert [text_of(events) for events in together] == [text_of(answer(model, each)[0]) for each in crowd]
+
+
+def test_transient_requests_evict_no_conversation_even_from_a_full_cache(model):
+    talks = [request(f"{index} {'zq ' * 125}", max_tokens=1) for index in range(4)]
+    ratings = [request(f"{index} {'xq ' * 150}", max_tokens=1, transient=True) for index in range(3)]
+    assert sum(map(model.count_tokens, [*talks, ratings[0]])) > WINDOW + SPARE_TOKENS
+    answer(model, *talks)
+    answer(model, *ratings)
+    for events in answer(model, *talks):
+        assert events[-1].usage.cached_tokens == events[-1].usage.prompt_tokens - 1
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import numpy as np
 
 from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, OverloadedError
-from minicpm_runtime.worker.job import Ending, Job, Logprobs
+from minicpm_runtime.worker.job import TRANSIENT_TOKENS, Ending, Job, Logprobs
 from minicpm_runtime.worker.options import AdapterInfo, MemoryStats
 from minicpm_runtime.worker.sidecar.sampling import sampling_fields
 from minicpm_runtime.worker.sidecar.server import LlamaServer
@@ -23,6 +23,7 @@ SLOTS = 4
 BURST = 4  # tokens a request
 PICTURE_BURST = 16  # since each request sends the pictures again
 SPARE_TOKENS = 256  # in the server's cache, beyond one window
+EXTRA_TOKENS = SPARE_TOKENS + TRANSIENT_TOKENS
 MAX_JOBS = 256
 STEP_SECONDS, LEAST_CHUNK, LARGEST_CHUNK = 1.0, 32, 512
 # A parser that reads nothing. The usual one answers 500 to a burst that starts or ends inside a character.
@@ -53,6 +54,7 @@ class Run:
         wanted = window + 1 if job.max_tokens is None else len(self.tokens) + job.max_tokens
         self.limit = min(wanted, window)
         self.ending_at_limit: Ending = "max_tokens" if wanted <= window else "context"
+        self.stays_aside = job.transient and self.limit + 2 * BURST <= TRANSIENT_TOKENS
 
 
 class SidecarEngine:
@@ -67,12 +69,13 @@ class SidecarEngine:
         self._peak_bytes = 0
         self._runs: dict[Job, Run] = {}
         self._slots = [Slot(index) for index in range(SLOTS)]
+        self._transient_slot = Slot(SLOTS)
         self._chunk = LEAST_CHUNK
-        self._threads = ThreadPoolExecutor(SLOTS, "sidecar")
+        self._threads = ThreadPoolExecutor(SLOTS + 1, "sidecar")
 
     @staticmethod
     def flags(window: int) -> list[object]:
-        return ["--parallel", SLOTS, "--kv-unified", "--ctx-size", window + SPARE_TOKENS, "--cache-ram", 0]
+        return ["--parallel", SLOTS + 1, "--kv-unified", "--ctx-size", window + EXTRA_TOKENS, "--cache-ram", 0]
 
     @property
     def busy(self) -> bool:
@@ -95,7 +98,10 @@ class SidecarEngine:
             self._end(self._runs[job], "cancelled")
 
     def step(self) -> None:
-        running = self._seat()
+        aside = [run for run in self._runs.values() if run.stays_aside]
+        usual = [run for run in self._runs.values() if not run.stays_aside]
+        running = self._seat(usual, self._slots, self.context_window + SPARE_TOKENS)
+        running += self._seat(aside, [self._transient_slot], TRANSIENT_TOKENS)
         started, chunk = time.monotonic(), max(LEAST_CHUNK, self._chunk // len(running))
         asked = [(run, self._request(run, chunk)) for run in running]
         replies = [self._threads.submit(self._server.post, "/completion", request) for _, request in asked]
@@ -103,7 +109,8 @@ class SidecarEngine:
             try:
                 self._take(run, run.tokens.copy() if request["n_predict"] else request["prompt"], reply.result())
             except InvalidRequestError as error:
-                self._slots[request["id_slot"]].tokens = []
+                assert run.slot
+                run.slot.tokens = []
                 del self._runs[run.job]
                 run.job.listener.on_error(error)
         if any(request["n_predict"] == 0 for _, request in asked):
@@ -112,16 +119,16 @@ class SidecarEngine:
     def close(self) -> None:
         self._server.close()
 
-    def _seat(self) -> list[Run]:
-        """The oldest jobs that fit the cache together. Old conversations are dropped from it to make room."""
-        running, room = list[Run](), self.context_window + SPARE_TOKENS - 2 * SLOTS
-        for place, run in enumerate(self._runs.values()):
-            if place == len(running) < SLOTS and len(run.tokens) + BURST <= room:
+    def _seat(self, runs: list[Run], slots: list[Slot], tokens: int) -> list[Run]:
+        """The oldest runs that fit in so many tokens together. Old conversations are dropped to make room."""
+        running, room = list[Run](), tokens - 2 * len(slots)
+        for place, run in enumerate(runs):
+            if place == len(running) < len(slots) and len(run.tokens) + BURST <= room:
                 room -= len(run.tokens) + BURST
                 running.append(run)
             else:
                 run.slot = None
-        free = sorted(set(self._slots) - {run.slot for run in running}, key=lambda slot: (slot.used_at, slot.index))
+        free = sorted(set(slots) - {run.slot for run in running}, key=lambda slot: (slot.used_at, slot.index))
         for run in running:
             if run.slot is None:
                 self._assign(run, free)

@@ -3,12 +3,12 @@
 import base64
 import io
 import threading
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import NamedTuple
 
+from cachetools import LRUCache
 from PIL import Image
 
 from minicpm_runtime.conversation import Media, Request, media_in
@@ -18,7 +18,7 @@ from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.sidecar.engine import SPARE_TOKENS, SidecarEngine
+from minicpm_runtime.worker.sidecar.engine import EXTRA_TOKENS, SidecarEngine
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 from minicpm_runtime.worker.sidecar.spelling import REST_OF_PICTURE, PictureJob, Speller
 from minicpm_runtime.worker.vision.attachments import Attachment, blame, digest_of, name_of, survey
@@ -27,7 +27,7 @@ from minicpm_runtime.worker.vision.placeholders import IMAGE_PAD, Placeholders, 
 
 REMEMBERED_ATTACHMENTS = 32
 MAX_PREPARING = 64
-PAST_THE_CACHE = SPARE_TOKENS + 512  # tokens beyond the window; the server rounds its size up
+PAST_THE_CACHE = EXTRA_TOKENS + 512  # tokens beyond the window; the server rounds its size up
 
 
 class Picture(NamedTuple):
@@ -57,7 +57,7 @@ class SidecarVisionModel(LocalModel):
         self._server = server
         self._placeholders = PicturePlaceholders(chat)
         self._speller = Speller(chat.tokenizer, server.media_marker())
-        self._known: OrderedDict[bytes, Pictures] = OrderedDict()
+        self._known = LRUCache[bytes, Pictures](REMEMBERED_ATTACHMENTS)
         self._lock = threading.Lock()
 
     def submit(self, key: Hashable, request: Request) -> None:
@@ -99,9 +99,6 @@ class SidecarVisionModel(LocalModel):
                     files = list(map(_encoded, found.reel.pictures(), found.layouts))
                 pictures = [Picture(data, self._measure(data)) for data in files]
                 self._known[digest] = Pictures(digest, found.layouts, found.is_video, pictures=pictures)
-                if len(self._known) > REMEMBERED_ATTACHMENTS:
-                    self._known.popitem(last=False)
-            self._known.move_to_end(digest)
             return self._known[digest]
 
     def _measure(self, data: str) -> int:
