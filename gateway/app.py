@@ -9,11 +9,12 @@ from aiohttp import web
 
 from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.events import Failed
+from minicpm_runtime.faults import explained
 from minicpm_runtime.gateway import ui
 from minicpm_runtime.gateway.bodies import Bodies
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config.file import Config
-from minicpm_runtime.gateway.delivery import error_response, unexpected, who_and_why
+from minicpm_runtime.gateway.delivery import error_response, who_and_why
 from minicpm_runtime.gateway.endpoints import Endpoints, Shared
 from minicpm_runtime.gateway.monitoring.metrics import CLIENT_LEFT, Metrics
 from minicpm_runtime.gateway.protocols.chat import CHAT
@@ -112,7 +113,7 @@ class Gateway:
         except ConnectionError:
             raise asyncio.CancelledError from None  # the caller left, and a write noticed before aiohttp did
         except Exception as error:
-            failure = unexpected(error)
+            failure = Failed.from_error(explained(error))
             if http.writer.output_size and http.transport:
                 http.transport.abort()  # part of a reply has gone out, and it must not look whole
             return failure

@@ -10,10 +10,10 @@ import msgspec
 from aiohttp import web
 
 from minicpm_runtime.events import Event, Failed, Finished, UpstreamReply, Verbatim
+from minicpm_runtime.faults import explained
 from minicpm_runtime.gateway.protocols.codec import Codec, Writer
 from minicpm_runtime.gateway.protocols.reply import CUT_SHORT, collect
 from minicpm_runtime.gateway.routing.router import Answer
-from minicpm_runtime.logs import log
 
 HEARTBEAT_SECONDS = 4.0  # a beat follows each interval with no write, so silence stays under twice this
 MAX_REPORT_CHARS = 2000
@@ -37,16 +37,6 @@ def error_response(codec: Codec, failure: Failed, headers: dict[str, str] | None
     if failure.retry_after is not None:
         headers["Retry-After"] = str(math.ceil(failure.retry_after))
     return web.Response(status=failure.status, body=msgspec.json.encode(codec.encode_error(failure)), headers=headers)
-
-
-def unexpected(error: Exception) -> Failed:
-    """The log gets the kind and the place of the error but not its text, which may quote a prompt."""
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    place = trace and f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
-    log.error("request failed unexpectedly", kind=type(error).__name__, place=place)
-    return Failed(500, "internal_error", "The gateway failed unexpectedly; its log says where")
 
 
 class Delivery:
@@ -84,7 +74,7 @@ class Delivery:
         try:
             batch = await anext(self._answer.events, None) or [CUT_SHORT]
         except Exception as error:
-            return [unexpected(error)]
+            return [Failed.from_error(explained(error))]
         if self._decided:
             return batch
         self._decided = True

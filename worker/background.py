@@ -1,25 +1,28 @@
-"""Work that goes on beside the loading of a model."""
+"""Work on other threads. Python starts none once the main thread has ended, so it is then done on the caller's."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
-from threading import Thread
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """On a thread of its own: executors take no work once the program's main thread has ended."""
-    future: Future[T] = Future()
-
-    def run() -> None:
+class Pool(ThreadPoolExecutor):
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
         try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
+            return super().submit(work, *arguments, **options)
+        except RuntimeError:
+            done: Future[T] = Future()
+            try:
+                done.set_result(work(*arguments, **options))
+            except Exception as error:
+                done.set_exception(error)
+            return done
 
-    try:
-        Thread(target=run, name="loading").start()
-    except RuntimeError:  # by then, some versions of Python start no thread either
-        run()
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """On a thread that ends with the work."""
+    pool = Pool(1, "loading")
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
     return future

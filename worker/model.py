@@ -2,18 +2,18 @@
 
 import logging
 import os
-import traceback
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from minicpm_runtime.conversation import Request
 from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, MiniCPMError, OverloadedError
 from minicpm_runtime.events import Event, Failed, Finished, Usage
+from minicpm_runtime.faults import explained
 from minicpm_runtime.profile import Profile
-from minicpm_runtime.worker.background import in_background
+from minicpm_runtime.worker.background import Pool, in_background
 from minicpm_runtime.worker.chat.chat_format import ChatFormat, PromptTooLargeError
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.files.gguf_file import GgufFile
@@ -37,7 +37,7 @@ class LocalModel:
         self._jobs: dict[Hashable, Job] = {}
         self._events: list[tuple[Any, Event]] = []
         # Tokenising a new prompt or compiling a grammar takes long, and running replies must not wait for it.
-        self._preparer = ThreadPoolExecutor(1, "prepare")
+        self._preparer = Pool(1, "prepare")
         self._preparing: dict[Hashable, Future[Generation]] = {}  # oldest first
 
     @classmethod
@@ -80,12 +80,10 @@ class LocalModel:
         prepare = partial(Generation, self.chat, request, window, emit, not self.deliver_invalid_calls)
         if len(self._preparing) >= MAX_WAITING:
             emit(Failed.from_error(OverloadedError(f"{MAX_WAITING} requests are already waiting. Try again shortly.")))
-            return
-        if self._jobs or self._preparing:
-            with suppress(RuntimeError):  # executors take no more work once the main thread has ended
-                self._preparing[key] = self._preparer.submit(prepare)
-                return
-        self._start(key, prepare)
+        elif self._jobs or self._preparing:
+            self._preparing[key] = self._preparer.submit(prepare)
+        else:
+            self._start(key, prepare)
 
     def cancel(self, key: Hashable) -> None:
         if job := self._jobs.get(key):
@@ -134,18 +132,14 @@ class LocalModel:
         except Exception as error:
             self._emit(key, Failed.from_error(self._explained(error)))
             return
-        with suppress(RuntimeError):
-            self._preparer.submit(generation.prepare_calls)
+        self._preparer.submit(generation.prepare_calls)
 
     def _explained(self, error: Exception) -> MiniCPMError:
         if isinstance(error, PromptTooLargeError):
             return ContextOverflowError(error.estimated_tokens, self.engine.context_window)
         if isinstance(error, RecursionError):
             return _too_deep()
-        if isinstance(error, MiniCPMError):
-            return error
-        traceback.print_tb(error.__traceback__)  # without the error's own text, which may quote the prompt
-        return MiniCPMError(f"The request met an unexpected {type(error).__name__}; the log has the details.")
+        return explained(error)
 
     def _emit(self, key: Hashable, event: Event) -> None:
         self._events.append((key, event))

@@ -6,7 +6,6 @@ import gc
 import shutil
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,8 +14,9 @@ import msgspec
 import zmq
 
 from minicpm_runtime.conversation import Request
-from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.events import Failed, Finished
+from minicpm_runtime.faults import explained
 from minicpm_runtime.logs import log
 from minicpm_runtime.runtime.models.progress import Progress
 from minicpm_runtime.runtime.supervision.specs import WorkerSpec
@@ -132,11 +132,7 @@ def failure(error: Exception) -> Failed:
     """One request's fault ends that request alone."""
     if isinstance(error, msgspec.ValidationError):
         error = InvalidRequestError(str(error))
-    if not isinstance(error, MiniCPMError):
-        # The error's own text is left out, since it may quote the prompt.
-        log.error("request failed", error=type(error).__name__, where="".join(traceback.format_tb(error.__traceback__)))
-        error = MiniCPMError(f"the worker met an unexpected {type(error).__name__}; its log has the details")
-    return Failed.from_error(error)
+    return Failed.from_error(explained(error))
 
 
 def bind(folder: Path) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes], Address]:

@@ -1,12 +1,12 @@
 """Keeps several steps on the GPU at once, and brings their results back in order."""
 
 from collections import OrderedDict, deque
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 import wgpu
 
+from minicpm_runtime.worker.background import Pool
 from minicpm_runtime.worker.gpu import native
 from minicpm_runtime.worker.gpu.memory import READBACK, Memory
 
@@ -32,7 +32,7 @@ class Flight:
             for _ in range(depth + RECENT_PLANS)
         ]
         self._busy: deque[native.Readback] = deque()
-        self._finisher = ThreadPoolExecutor(1, "encoder")
+        self._finisher = Pool(1, "encoder")
         self._recent: OrderedDict[int, tuple[Plan, Spare | None]] = OrderedDict()  # by the plan's id, oldest first
 
     @property
@@ -68,8 +68,6 @@ class Flight:
         self._finisher.shutdown()
         self.drop_spares()
 
-    def _make_spare(self, plan: Plan) -> Spare | None:
-        with suppress(RuntimeError):  # pools take no work once the program's main thread has ended
-            command_buffer = self._finisher.submit(native.finish, self._idle[-1].record(plan))
-            return Spare(self._idle.pop(), command_buffer)
-        return None
+    def _make_spare(self, plan: Plan) -> Spare:
+        readback = self._idle.pop()
+        return Spare(readback, self._finisher.submit(native.finish, readback.record(plan)))

@@ -3,13 +3,14 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
 from minicpm_runtime.conversation import Media
 from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.worker.background import Pool
 from minicpm_runtime.worker.gpu.tower import Rows, Tower
 from minicpm_runtime.worker.vision.attachments import Attachment, blame, digest_of, name_of, survey
 from minicpm_runtime.worker.vision.patches import STRIPS, Patches, cut
@@ -30,18 +31,6 @@ def result_of(future: Future[T]) -> Task[T]:
         future.cancel()
 
 
-class _Pool(ThreadPoolExecutor):
-    """Executors take no more work once the main thread has ended, while a program's other threads may go on."""
-
-    def submit(self, work: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
-        try:
-            return super().submit(work, *arguments, **options)
-        except RuntimeError:
-            done: Future[T] = Future()
-            done.set_result(work(*arguments, **options))
-            return done
-
-
 class Reader:
     def __init__(self, tower: Tower) -> None:
         self._tower = tower
@@ -49,8 +38,8 @@ class Reader:
         self._lock = threading.Lock()
         self._tower_line: deque[Batch] = deque()
         # Apart, so that a long video never holds up a question about a picture that has been read.
-        self._surveyors, self._decoders = _Pool(2, "survey"), _Pool(2, "decode")
-        self._resizers = _Pool(STRIPS, "resize")
+        self._surveyors, self._decoders = Pool(2, "survey"), Pool(2, "decode")
+        self._resizers = Pool(STRIPS, "resize")
 
     def survey(self, media: Sequence[Media]) -> list[Attachment]:
         """One attachment for each, the same one for equal content. Safe from any thread."""
