@@ -10,10 +10,10 @@ import itertools
 import time
 from pathlib import Path
 
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.worker.engine import Engine
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.tuner import Tuner
-from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.step import SLOTS, pages_for
 
 PRODUCTS = ("qkv", "out", "gate_up", "down")

@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
+from minicpm_runtime.engine_options import AdapterInfo, MemoryStats
 from minicpm_runtime.events import Event
-from minicpm_runtime.worker.options import AdapterInfo, MemoryStats
 
 # Gateway to worker, as JSON over ZeroMQ: a schema may hold integers that MessagePack cannot.
 

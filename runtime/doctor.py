@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.errors import TIMED_OUT, MiniCPMError
 from minicpm_runtime.gateway.config.tables import ClientSettings
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
@@ -18,7 +19,6 @@ from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.models.store import Store
 from minicpm_runtime.runtime.plan import Wishes, make_plan, probe
 from minicpm_runtime.runtime.supervision.specs import KnownAnswer, Placement, ProbeSpec
-from minicpm_runtime.worker.options import EngineOptions
 
 UPSTREAM_SECONDS = 10
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from minicpm_runtime.engine_options import AdapterInfo, EngineOptions
 from minicpm_runtime.gateway.config.file import Config, parse_config, read_config
 from minicpm_runtime.logs import log
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
@@ -16,7 +17,6 @@ from minicpm_runtime.runtime.placement import place
 from minicpm_runtime.runtime.supervision.child import spawn
 from minicpm_runtime.runtime.supervision.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
 from minicpm_runtime.wire import Ready, Reload, Report
-from minicpm_runtime.worker.options import AdapterInfo, EngineOptions
 
 PROBE_SECONDS = 300
 

@@ -10,12 +10,12 @@ from concurrent.futures import wait
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
+from minicpm_runtime.engine_options import AdapterInfo
 from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.logs import log
 from minicpm_runtime.runtime.models.progress import Progress
 from minicpm_runtime.runtime.supervision.specs import WorkerSpec, wanted_backend
 from minicpm_runtime.worker.background import in_background
-from minicpm_runtime.worker.options import AdapterInfo
 
 if TYPE_CHECKING:
     from minicpm_runtime.runtime.models.store import StoredModel

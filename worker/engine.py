@@ -10,6 +10,7 @@ from typing import Self
 
 import wgpu
 
+from minicpm_runtime.engine_options import EngineOptions, MemoryStats
 from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.adapters import AdapterChoice, choose_adapter
@@ -23,7 +24,6 @@ from minicpm_runtime.worker.gpu.tuner import Tuner
 from minicpm_runtime.worker.gpu.tuning import Tuning, tuning_for
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, TRANSIENT_TOKENS, Job
-from minicpm_runtime.worker.options import EngineOptions, MemoryStats
 from minicpm_runtime.worker.pace import Pace
 from minicpm_runtime.worker.page_cache import FIRST_PAGES, PageCache
 from minicpm_runtime.worker.scheduler import Scheduler

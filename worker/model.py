@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from minicpm_runtime.conversation import Request
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, MiniCPMError, OverloadedError
 from minicpm_runtime.events import Event, Failed, Finished, Usage
 from minicpm_runtime.faults import explained
@@ -18,7 +19,6 @@ from minicpm_runtime.worker.chat.chat_format import ChatFormat, PromptTooLargeEr
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.job import Job
-from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.scheduler import MAX_WAITING
 
 if TYPE_CHECKING:

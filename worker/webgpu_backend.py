@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.logs import log
 from minicpm_runtime.runtime.models.slot import StoredModel
@@ -17,7 +18,6 @@ from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.self_test import self_test
 from minicpm_runtime.worker.gpu.tower_space import tower_bytes
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE
 
 AGENT_WINDOW = 32_768  # a text worker gives up no memory that it needs for this

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, TypedDict
 
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.errors import DeviceError, InvalidRequestError, ModelFileError
 from minicpm_runtime.library.device_thread import DeviceThread, Resident
 from minicpm_runtime.library.errors import LoadCancelledError
@@ -17,7 +18,6 @@ from minicpm_runtime.manifests import LIBRARY_DEFAULT
 from minicpm_runtime.runtime.models.sources import Source, locate
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.options import EngineOptions
 
 Status = Literal["init", "config", "support", "tokenizer", "weights", "ready"]
 

@@ -8,6 +8,7 @@ from typing import Self, Unpack
 from msgspec.structs import replace
 
 from minicpm_runtime.conversation import Request
+from minicpm_runtime.engine_options import AdapterInfo, MemoryStats
 from minicpm_runtime.errors import DeviceLostError
 from minicpm_runtime.library import loading
 from minicpm_runtime.library.device_thread import Resident
@@ -16,7 +17,6 @@ from minicpm_runtime.library.feed import Feed
 from minicpm_runtime.library.loading import Availability, LoadOptions
 from minicpm_runtime.library.session import Session
 from minicpm_runtime.library.waiting import Promise
-from minicpm_runtime.worker.options import AdapterInfo, MemoryStats
 
 
 class MiniCPM5ForCausalLM(Disposable):

@@ -5,10 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.wire import ProcessStatus, Reload
-from minicpm_runtime.worker.options import EngineOptions
 
 BACKEND_VARIABLE = "MINICPM_RUNTIME_BACKEND"
 

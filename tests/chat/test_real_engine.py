@@ -8,12 +8,12 @@ import jsonschema
 import pytest
 
 from minicpm_runtime.conversation import NamedTool, OutputFormat, Sampling, Tool
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.events import Finished
 from minicpm_runtime.profile import Profile
 from minicpm_runtime.runtime.models.store import Store
 from minicpm_runtime.runtime.supervision.specs import KnownAnswer
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.probe import check_answer
 from support.replies import PLAIN_TEMPLATE, ask, ask_all, request, result, say, shared_text
 from support.standins import tiny_model

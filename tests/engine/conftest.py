@@ -1,9 +1,9 @@
 import pytest
 
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.worker.engine import Hardware
 from minicpm_runtime.worker.gpu.device import Limits, shared_device
 from minicpm_runtime.worker.gpu.memory import Memory
-from minicpm_runtime.worker.options import EngineOptions
 from support.standins import tiny_model
 
 

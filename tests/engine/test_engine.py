@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from wgpu.backends.wgpu_native._helpers import generate_report
 
 from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
 from minicpm_runtime.worker.engine import Engine, check_fit
 from minicpm_runtime.worker.files.gguf_file import GgufFile
@@ -26,7 +27,6 @@ from minicpm_runtime.worker.gpu.memory import Memory, OutOfMemoryError
 from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
 from minicpm_runtime.worker.job import Job, Steer
-from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.pace import Pace
 from support.divergence import log_softmax, reference_logits
 from support.engines import Recorder, finish, generate, loaded

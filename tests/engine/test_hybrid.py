@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.errors import DeviceError, InvalidRequestError, ModelFileError
 from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.worker.engine import Engine, Hardware, check_fit
@@ -19,7 +20,6 @@ from minicpm_runtime.worker.files.llama import is_matrix
 from minicpm_runtime.worker.gpu.device import Device, Limits
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
 from minicpm_runtime.worker.job import Embedding, Job, Steer
-from minicpm_runtime.worker.options import EngineOptions
 from support.divergence import PASSAGE, llama_cpp_logits, log_softmax, reference_logits
 from support.engines import Recorder, finish, generate, loaded, logits_along, relative_error
 from support.hybrids import reference_hybrid, tiny_hybrid

@@ -7,11 +7,11 @@ from importlib import resources
 
 import numpy as np
 
+from minicpm_runtime.engine_options import AdapterInfo, MemoryStats
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.files.standin_vocabulary import vocabulary_metadata
 from minicpm_runtime.worker.job import Logprobs
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.options import AdapterInfo, MemoryStats
 from minicpm_runtime.worker.page_cache import PageCache
 from minicpm_runtime.worker.scheduler import Scheduler
 from minicpm_runtime.worker.step import Outcome

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from minicpm_runtime.conversation import FRAME_LIST, Media, Message, Text, ToolCall, ToolResult
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.errors import ModelFileError
 from minicpm_runtime.events import Finished
 from minicpm_runtime.profile import Profile
@@ -17,7 +18,6 @@ from minicpm_runtime.runtime.bench import servers
 from minicpm_runtime.worker.files.standin_projector import write_random_projector
 from minicpm_runtime.worker.gpu.tower import Tower
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.vision import reader
 from minicpm_runtime.worker.vision.videos import read_video
 from support.hybrids import reference_hybrid

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from minicpm_runtime.engine_options import AdapterInfo, EngineOptions
 from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.worker.files.architectures import read_config
 from minicpm_runtime.worker.files.gguf_file import GgufFile
@@ -12,7 +13,6 @@ from minicpm_runtime.worker.gpu.llama import AttentionLayer
 from minicpm_runtime.worker.gpu.matrix import PIECE_ALIGNMENT
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.gpu.workspace import buffer_sizes
-from minicpm_runtime.worker.options import AdapterInfo, EngineOptions
 from minicpm_runtime.worker.state_trail import CELLS_PER_SEQUENCE
 from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, pages_for
 

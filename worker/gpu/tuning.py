@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import TypeVar
 
+from minicpm_runtime.engine_options import AdapterInfo
 from minicpm_runtime.worker.gpu.matrix import Matrix
 from minicpm_runtime.worker.gpu.shapes import (
     AttentionShape,
@@ -17,7 +18,6 @@ from minicpm_runtime.worker.gpu.shapes import (
     PromptAttentionShape,
     largest_divisor,
 )
-from minicpm_runtime.worker.options import AdapterInfo
 
 T = TypeVar("T")
 Picks = dict[str, int]  # for each kind of work, the place of a candidate in its list

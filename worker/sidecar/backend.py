@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import psutil
 
+from minicpm_runtime.engine_options import AdapterInfo
 from minicpm_runtime.errors import DeviceError
 from minicpm_runtime.runtime.models.slot import StoredModel
 from minicpm_runtime.runtime.supervision.specs import WorkerSpec
@@ -14,7 +15,6 @@ from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.files.architectures import read_config
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.options import AdapterInfo
 from minicpm_runtime.worker.sidecar.engine import SidecarEngine
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 

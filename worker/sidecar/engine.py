@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.engine_options import AdapterInfo, MemoryStats
 from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, OverloadedError
 from minicpm_runtime.worker.job import TRANSIENT_TOKENS, Ending, Job, Logprobs
-from minicpm_runtime.worker.options import AdapterInfo, MemoryStats
 from minicpm_runtime.worker.sidecar.sampling import sampling_fields
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 from minicpm_runtime.worker.sidecar.spelling import PictureJob

@@ -12,6 +12,7 @@ import msgspec
 import wgpu
 
 from minicpm_runtime.conversation import Request, media_in
+from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.errors import DeviceError, DeviceLostError, MiniCPMError, OverloadedError
 from minicpm_runtime.events import Event, Failed, Finished, Usage
 from minicpm_runtime.profile import Profile
@@ -24,7 +25,6 @@ from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.tower import Tower
 from minicpm_runtime.worker.gpu.tower_space import reserved_for
 from minicpm_runtime.worker.model import IDLE_WAIT_SECONDS, LocalModel
-from minicpm_runtime.worker.options import EngineOptions
 from minicpm_runtime.worker.vision.attachments import Attachment
 from minicpm_runtime.worker.vision.placeholders import Placeholders
 from minicpm_runtime.worker.vision.reader import Reader, Task
