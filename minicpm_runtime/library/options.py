@@ -11,6 +11,7 @@ from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.errors import InvalidRequestError
 from minicpm_runtime.gateway.protocols.chat.decode import decode_request
 from minicpm_runtime.library.signals import SignalLike
+from minicpm_runtime.library.signatures import schema_of
 from minicpm_runtime.library.tools import ToolLike, as_tool
 
 DEFAULT_MAX_NEW_TOKENS = 1024
@@ -96,7 +97,7 @@ def _response_format(wanted: object) -> object:
     """Takes OpenAI's forms, a bare JSON Schema, or a Python type."""
     if isinstance(wanted, Mapping) and wanted.get("type") in ("text", "json_object", "json_schema"):
         return wanted
-    schema = wanted if isinstance(wanted, Mapping) else msgspec.json.schema(wanted)
+    schema = wanted if isinstance(wanted, Mapping) else schema_of(wanted)
     return {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
 
 

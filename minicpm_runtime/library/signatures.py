@@ -49,7 +49,7 @@ class TypedFunction:
 
     def _schema(self, offered: list[inspect.Parameter], descriptions: Mapping[str, str | None]) -> JsonObject:
         try:
-            whole = msgspec.json.schema(self._arguments_type, schema_hook=_path_schema)
+            whole = schema_of(self._arguments_type)
         except TypeError as error:
             raise TypeError(f"tool {self.name}: {error}") from None
         definitions = whole["$defs"]
@@ -63,6 +63,15 @@ class TypedFunction:
                 with suppress(TypeError):  # a default with no JSON form still applies; the model just is not told
                     described["default"] = msgspec.json.decode(msgspec.json.encode(parameter.default))
         return schema | ({"$defs": definitions} if definitions else {})
+
+
+def schema_of(kind: object) -> JsonObject:
+    """A class takes no keys but its fields. Left open, its schema would let a model invent more without end."""
+    schema = msgspec.json.schema(kind, schema_hook=_path_schema)
+    for definition in schema.get("$defs", {}).values():
+        if "properties" in definition:
+            definition["additionalProperties"] = False
+    return schema
 
 
 def _field(parameter: inspect.Parameter) -> Any:

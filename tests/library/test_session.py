@@ -151,6 +151,12 @@ def test_structured_output_is_enforced(scripted, form):
     assert (json.loads(message["content"]), message["reasoning_content"]) == ({"n": 42}, "6 x 7")
 
 
+def test_a_class_takes_no_keys_but_its_fields(scripted):
+    session = scripted(['{"n":6,"m":7}']).create_session()
+    reply = session.generate(HELLO, response_format=Answer, enable_thinking=False, max_new_tokens=20).result()
+    assert reply.message["content"].startswith('{"n":6') and "," not in reply.message["content"]
+
+
 def test_arguments_are_a_dict_of_the_schemas_types(scripted):
     (call,) = scripted([CALL]).create_session().generate(HELLO, tools=[WEATHER]).result().message["tool_calls"]
     function = {"name": "weather", "arguments": {"city": "007", "days": 3}}
