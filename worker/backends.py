@@ -61,7 +61,6 @@ def choose_backend(spec: WorkerSpec) -> Backend:
     else:
         if not (webgpu.adapter.software and find_llama_server()):
             return webgpu
-    log.warning("No GPU was found, so llama.cpp runs the model on the CPU.")
     return Sidecar(spec)
 
 
@@ -75,6 +74,7 @@ def fitting_window(backend: Backend, name: str) -> int | None:
 def load_model(spec: WorkerSpec, progress: Progress) -> LocalModel:
     """The files are verified before every load. Only a vision model is downloaded this late."""
     backend = choose_backend(spec)
+    _warn_if_slow(backend)
     from minicpm_runtime.runtime.models.store import Store
 
     store, name = Store(), spec.placement.model
@@ -82,3 +82,15 @@ def load_model(spec: WorkerSpec, progress: Progress) -> LocalModel:
         fitting_window(backend, name)
         store.ensure(name, progress)
     return backend.load(store.verify(name, progress), partial(progress, "upload"))
+
+
+def _warn_if_slow(backend: Backend) -> None:
+    from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE, Sidecar
+
+    if backend.adapter.software:
+        log.warning(
+            f"{backend.adapter.name} is a software adapter: the model runs on the CPU, and slowly. "
+            f"If this machine has a GPU, install its driver; if not, {INSTALL_ADVICE}, which is far quicker."
+        )
+    elif isinstance(backend, Sidecar) and not wanted_backend():
+        log.warning("No GPU was found, so llama.cpp runs the model on the CPU.")

@@ -18,7 +18,6 @@ from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.self_test import self_test
 from minicpm_runtime.worker.gpu.tower_space import tower_bytes
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE
 
 AGENT_WINDOW = 32_768  # a text worker gives up no memory that it needs for this
 
@@ -41,11 +40,6 @@ class WebGpu:
         return self._hardware.budget(header, self._share(header), reserved).config.context
 
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
-        if self.adapter.software:
-            log.warning(
-                f"{self.adapter.name} is a software adapter: the model runs on the CPU, and slowly. "
-                f"If this machine has a GPU, install its driver; if not, {INSTALL_ADVICE}, which is far quicker."
-            )
         file = GgufFile.open(stored.path)
         log.debug("header read")
         return LocalModel.load(file, stored.profile, self._share(file), on_progress, stored.mmproj)
