@@ -84,3 +84,9 @@ async def test_codex_is_cued_to_compact_only_where_that_can_help(gateway, local)
     assert cue["end_turn"] is False and cue["usage"]["total_tokens"] > 8192
     for refused in (await send(opening), await send(history, "compaction"), await send(history + cue["output"])):
         assert (refused.status, refused.json["error"]["code"]) == (400, "context_length_exceeded")
+
+
+@pytest.mark.parametrize("caller", [CHAT, RESPONSES])
+async def test_a_top_k_that_means_no_limit_is_not_sent_to_anthropic(gateway, upstream, caller):
+    assert (await gateway.post(caller, greeting(caller, MESSAGES, top_k=-1))).status == 200
+    assert "top_k" not in upstream.last

@@ -181,3 +181,7 @@ class Body(Struct):
     thinking_budget: CountOrUnlimited | None = None
     thinking_budget_tokens: CountOrUnlimited | None = None
     chat_template_kwargs: TemplateArguments | None = None
+
+    def __post_init__(self) -> None:
+        self.repetition_penalty = self.repetition_penalty or self.repeat_penalty
+        self.logit_bias = self.logit_bias or None

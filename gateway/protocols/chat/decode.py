@@ -61,7 +61,7 @@ def decode_request(data: bytes) -> Decoded:
         output_format=_output_format(body.response_format) if body.response_format else None,
         max_tokens=_limit(body.max_completion_tokens or body.max_tokens),
         stop=[body.stop] if isinstance(body.stop, str) else body.stop or [],
-        sampling=_sampling(body),
+        sampling=msgspec.convert(body, Sampling, from_attributes=True),
         top_logprobs=body.top_logprobs or 0 if body.logprobs else None,
         ignore_eos=bool(body.ignore_eos),
         loop_guard=body.loop_guard is not False,
@@ -76,20 +76,6 @@ def decode_request(data: bytes) -> Decoded:
 
 def _limit(value: int | None) -> int | None:
     return None if value == -1 else value
-
-
-def _sampling(body: Body) -> Sampling:
-    return Sampling(
-        temperature=body.temperature,
-        top_k=body.top_k and max(body.top_k, 0),
-        top_p=body.top_p,
-        min_p=body.min_p,
-        repetition_penalty=body.repetition_penalty or body.repeat_penalty,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        seed=body.seed,
-        logit_bias=body.logit_bias or None,
-    )
 
 
 def _set_thinking(request: Request, body: Body) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.gateway.protocols.parsing import Count, NonNegative, Probability, require
+from minicpm_runtime.gateway.protocols.parsing import Count, CountOrUnlimited, NonNegative, Probability, require
 
 BLOCK_FIELDS = {
     "text": ("text",),
@@ -123,7 +123,7 @@ class Body(Struct):
     stop_sequences: list[str] | None = None
     stream: bool | None = None
     temperature: NonNegative | None = None
-    top_k: Count | None = None
+    top_k: CountOrUnlimited | None = None
     top_p: Probability | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None

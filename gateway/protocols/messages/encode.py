@@ -122,6 +122,8 @@ def _thinking(request: Request, dropped: list[str]) -> JsonObject | None:
 def _sampling(request: Request, thinking: bool, dropped: list[str]) -> JsonObject:
     """Anthropic has three settings, a temperature of at most 1, and none of them while thinking."""
     given = present(**asdict(request.sampling))
+    if given.get("top_k", 1) < 1:  # local servers' way of saying no limit
+        del given["top_k"]
     kept: JsonObject = (
         {} if thinking else {name: given[name] for name in ("temperature", "top_k", "top_p") if name in given}
     )

@@ -7,7 +7,7 @@ from msgspec import Struct
 from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.gateway.protocols.parsing import (
     Alternatives,
-    Count,
+    CountOrUnlimited,
     Integer,
     NonNegative,
     Positive,
@@ -63,7 +63,7 @@ class Body(Struct):
     max_output_tokens: Positive | None = None
     temperature: NonNegative | None = None
     top_p: Probability | None = None
-    top_k: Count | None = None
+    top_k: CountOrUnlimited | None = None
     min_p: Probability | None = None
     seed: Integer | None = None
     presence_penalty: float | None = None
