@@ -32,11 +32,11 @@ BLANK = b"\x02"  # covers a placeholder, which is no secret whatever it is given
 
 @dataclass(frozen=True, eq=False)
 class Detector:
-    """RE2 finds candidates in linear time. `judge` looks around each, and gives the span to mask if there is one."""
+    """RE2 finds candidates in linear time. `judge` looks around each, and gives the spans to mask."""
 
     kind: Kind
     pattern: Any
-    judge: Callable[[bytes, int, int], Span | None] | None = None
+    judge: Callable[[bytes, int, int], Iterable[Span]] | None = None
     overlapping: bool = False  # a rejected candidate may hide the start of a true one; only for short patterns
     landmarks: tuple[str, ...] = ()  # simpler patterns, in any case, all of which a text with a candidate holds
 
@@ -51,12 +51,11 @@ class Detector:
             position = max(position, first)
             while position < last and (match := search(text, position, last)):
                 start, end = match.span()
-                span = judge(text, start, end) if judge else match.span(self._group)
-                if span and span[0] < span[1]:
-                    yield span[0], span[1], self.kind
-                    position = end if end > span[1] else span[1]
-                else:
-                    position = start + 1 if self.overlapping else max(end, start + 1)
+                position = start + 1 if self.overlapping or start == end else end
+                for span in judge(text, start, end) if judge else [match.span(self._group)]:
+                    if span[0] < span[1]:
+                        yield span[0], span[1], self.kind
+                        position = end if end > span[1] else span[1]
 
 
 class RedactionError(MiniCPMError):

@@ -16,6 +16,7 @@ SMALL_BYTES = 500
 SHORTEST = 4
 SHORTEST_WORD = 6
 SHORTEST_INSIDE_WORDS = 8
+KEPT_LONGEST = {kind for kind, label in LABELS.items() if label == SECRET} - {"random"}
 # Masking these wherever they recur would hide much and protect nothing.
 STOCK_PASSWORDS = frozenset(b"changeme default example invalid localhost minioadmin postgres testing unknown".split())
 
@@ -77,7 +78,7 @@ class Memory:
         return known
 
     def _forget(self) -> None:
-        for value in sorted(self._kinds, key=lambda value: LABELS[self._kinds[value]] == SECRET):
+        for value in sorted(self._kinds, key=lambda value: self._kinds[value] in KEPT_LONGEST):
             if self.held_bytes <= self.max_bytes * 3 // 4:
                 break
             del self._kinds[value]

@@ -11,6 +11,7 @@ from minicpm_runtime.conversation import Reasoning, Request, ToolCall
 from minicpm_runtime.events import Event
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.redaction.detectors.credentials import between_gutters
+from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind, RedactionError
 from minicpm_runtime.gateway.redaction.memory import PROCESS_MEMORY, SHORTEST_INSIDE_WORDS, Memory, Values
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders
@@ -51,8 +52,12 @@ class Redactor:
         """Also gives the values known by now: these, which memory may since have let go, and any that are new."""
         scan = Scan(fields, self.scanner.allowed)
         scan.look(self.scanner.find)
-        # An address gives itself away wherever it stands, and a list of them would crowd out the rest.
-        found = [found for found in scan.found_values() if found[1] != "email"]
+        # Addresses and blobs give themselves away wherever they stand, and would crowd out the rest.
+        found = [
+            (value, kind)
+            for value, kind in scan.found_values()
+            if kind != "email" and (kind != "random" or len(value) <= LONGEST_JUDGED)
+        ]
         if found or not known:
             known = list(dict.fromkeys([self._own, *known, *self.memory.learn(found)]))
         scan.look(lambda block: block.find(lambda view: chain.from_iterable(values.find(view) for values in known)))

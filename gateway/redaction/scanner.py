@@ -15,11 +15,13 @@ from minicpm_runtime.gateway.redaction.detectors import (
     assignments,
     credentials,
     layouts,
+    lists,
     mentions,
     personal,
     phones,
     sentences,
     tables,
+    unnamed,
 )
 from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Finding, Kind, limit_values
 from minicpm_runtime.gateway.redaction.gutters import SIGN, without_gutters
@@ -66,9 +68,11 @@ class Scanner:
         self._operators = [Detector("operator", pattern) for pattern in settings.compiled()]
         # One sieve for all would have so many states that RE2 would never be done building them.
         self._sieves = (
-            Sieve(*assignments.DETECTORS, *sentences.DETECTORS, *mentions.DETECTORS, *tables.DETECTORS),
+            Sieve(
+                *assignments.DETECTORS, *sentences.DETECTORS, *mentions.DETECTORS, *tables.DETECTORS, *lists.DETECTORS
+            ),
             Sieve(*credentials.DETECTORS, *layouts.DETECTORS, _GUTTERS),
-            Sieve(*personal.DETECTORS, *phones.detectors(settings.phone_regions)),
+            Sieve(*personal.DETECTORS, *phones.detectors(settings.phone_regions), *unnamed.DETECTORS),
         )
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
         self._remembered = 0

@@ -1,6 +1,8 @@
 """Secrets known by the name that they are given to, in code, config files, commands, headers and prose."""
 
 import re
+import string
+from collections.abc import Iterator
 from functools import lru_cache
 
 from minicpm_runtime.gateway.patterns import compile_pattern
@@ -8,11 +10,9 @@ from minicpm_runtime.gateway.redaction.detectors.values import (
     LONGEST_JUDGED,
     Strength,
     bare_is_secret,
-    is_argument,
     is_path,
     is_reference,
     is_setting,
-    qualified_is_secret,
     quoted_is_secret,
 )
 from minicpm_runtime.gateway.redaction.detectors.words import KEY, PASSWORD, PHRASE, TOKEN
@@ -22,11 +22,12 @@ from minicpm_runtime.gateway.redaction.gutters import SPACE
 # Every name that _SAID begins with is here too, or `api_key = x` would be read as prose that ends before its `=`.
 _STRONG = (
     rf"{PASSWORD}|{PHRASE}|{KEY}|secret(?:string)?|(?:--[\w-]*|_)?token|pass|pwd?|psk|authorization|cookie|sessionid"
-    "|mnemonic|密钥|令牌"
+    "|mnemonic|密钥|秘钥|令牌"
 )
 _WEAK = (
-    "key(?:-data|_id)?|auth|credentials?|sig|sas|hmac|signature|salt|pepper|session(?:_id)?|sid|ticket|verifier"
-    "|(?:github|gitlab|gh|devops)_pat|(?:[?&]|(?:auth|authorization|device|access|recovery|invite)_?)code"
+    "key(?:-data|_id)?|auth|credentials?|sig|sas|hmac|signature|salt|pepper|session(?:_id)?|sid|secret_id|ticket"
+    "|verifier|(?:github|gitlab|gh|devops)_pat|[?&]appid"
+    "|(?:[?&]|(?:auth|authorization|device|access|recovery|invite)_?)code"
 )
 _WORD = f"{_STRONG}|{_WEAK}"
 _SUFFIX = r"(?:[_.-]?(?:\d{1,2}|prod|production|dev|staging|test|live|value|hash|base|b64|new|old|confirm|admin|root))?"
@@ -34,7 +35,7 @@ _QUALIFIED = r"(?:password|secret|api_?key|(?-i:_TOKEN|_KEY|_PASS))(?:_[a-z\d]+)
 _QUOTE = r"""\\*["'`]"""
 _TYPE_NAME = r"str|string\??|&str|bytes|SecretStr|(?:Optional|Final)(?:\[str\])?|str \| None"
 _TYPE = rf"(?:: *(?:{_TYPE_NAME})|string|\[\d*\]) *="
-_VALUE_FOLLOWS = rf"""(?:{_QUOTE})?(?:>|,?(?:{SPACE}+|{SPACE}*{_QUOTE})value(?:{_QUOTE})?[:=])|</key>{SPACE}*<string>"""
+_VALUE_FOLLOWS = rf"""(?:{_QUOTE})?(?:>|,?(?:{SPACE}+|{SPACE}*{_QUOTE})value(?:{_QUOTE})?[:=])|</(?:key|name)>{SPACE}*<(?:string|value)>"""
 _ASSIGNS = rf"(?:{_QUOTE})?\]?\**[ \t]*(?:{_TYPE}|:=|<-|=>|\?=|===?|=|:\**|：)|{_VALUE_FOLLOWS}"
 _SAID = rf"{PASSWORD}|secret|--[\w-]*token|api[ _-]?key|(?-i:_TOKEN|IDENTIFIED BY)"
 _IS = " is| was| to| ist| lautet| est| es| é|是|为|は|는"
@@ -49,7 +50,7 @@ _CHANGE = r"""[^\s"'&,]*(?:[a-z][A-Z\d]|\d[A-Za-z]|[A-Z]\d)"""
 WEAK_CANDIDATE = rf"""{_WEAKLY_NAMED}(?:[\w:]+[ (]|[|>(\[][-+]?{SPACE}*)?[bur@]?[\\"'`]*(?:{_CHANGE}){{2}}"""
 
 _WEAK_NAME = re.compile(_WEAKLY_NAMED.encode())
-_NAME_BEFORE = re.compile(rb"[\w-]{0,40}")
+_NAME_BYTES = (string.ascii_letters + string.digits + "_-").encode()
 _NAME = re.compile(f"(?i)(?P<word>{_WORD}|identified by|bearer|_[A-Z]+){_SUFFIX}(?![A-Za-z])".encode())
 _LATER_NAME = re.compile(f"(?i)(?:{_WORD}){_SUFFIX}(?!\\w)".encode())
 _QUALIFIER = re.compile(rb"(?:_[A-Za-z\d]+)*")
@@ -58,7 +59,7 @@ _DESCRIBES = re.compile(
     rb"|algorithm|version|len|length|size|expiry|ttl|timeout|error|label)$"
 )
 _SURELY_SECRET = re.compile(
-    f"(?:{PASSWORD}|secret(?:_?string)?|密钥|令牌|identified by|(?<![a-z])(?:pass|pwd?|psk)"
+    f"(?:{PASSWORD}|secret(?:_?string)?|密钥|秘钥|令牌|identified by|(?<![a-z])(?:pass|pwd?|psk)"
     f"|(?:db|user|admin)(?:pass|pwd?)|{PHRASE}|{KEY}|{TOKEN})$".encode()
 )
 # What an editor, grep or a diff puts before a line.
@@ -69,9 +70,10 @@ _OPENING = re.compile(rb"""(?:[bur]|@)?(\\*)("{3}|'{3}|["'`\x01])""")
 _SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|bot|apikey) +")
 _COOKIES = re.compile(rb"(?i)cookie\W{0,3}:")
 _COOKIE_LIST = re.compile(rb"""[\w.-]{1,64}=[^\0- "'\\;{$]++(?:; ?[\w.-]++=[^\0- "'\\;]*+)*""")
-_WRAPPER = re.compile(rb"""(?:new )?(?:String::from|String|SecretStr|Secret|Some|str|bytes|\[\]byte)\((?=\\*["'])""")
-_BLOCK = re.compile(
+# Between a name and its value may come YAML's block signs and tags, a list's opening, or a call that wraps a string.
+_LEAD = re.compile(
     rb"""[|>][-+]?\r?\n +|(?:!!\w+|&[a-z][\w-]*) (?=\S{6})|(?:\[\s*|\(?\r?\n +)(?=["'][^\0\n"']+["'](?!:))"""
+    rb"""|(?:new )?(?:String::from|String|SecretStr|Secret|Some|str|bytes|\[\]byte)\((?=\\*["'])"""
 )
 _APP_PASSWORD = re.compile(rb"[a-z]{4}(?: [a-z]{4}){3}(?![\w ])")  # as mail providers issue them
 # An unquoted value ends at a space, at a quote that closes something, at the next parameter, or where CJK text resumes.
@@ -87,15 +89,15 @@ LONGEST_QUOTED = 8192
 
 
 @lru_cache(maxsize=4096)
-def _meaning(reversed_stem: bytes, candidate: bytes) -> tuple[Strength | None, bytes]:
+def _meaning(stem: bytes, candidate: bytes) -> tuple[Strength | None, bytes]:
     """How surely the name is a secret's, if at all, and what stands between it and the value."""
     word, rest = (found["word"], candidate[found.end() :]) if (found := _NAME.match(candidate)) else (b"", candidate)
-    name = re.sub(rb"(?<=[a-z])(?=[A-Z])", b"_", reversed_stem[::-1] + word).decode().lower().encode()
+    name = re.sub(rb"(?<=[a-z])(?=[A-Z])", b"_", stem + word).decode().lower().encode()
     between = _QUALIFIER.sub(b"", rest, count=1)
     is_sure = _SURELY_SECRET.search(name.replace(b"pass_word", b"password")) and not _PASSES.search(name)
     if qualifier := rest.removesuffix(between):
         if (later := _LATER_NAME.search(candidate, len(word))) and later.end() == len(candidate) - len(between):
-            return _meaning(candidate[: later.start()][::-1] + reversed_stem, candidate[later.start() :])  # SECRET_KEY
+            return _meaning(stem + candidate[: later.start()], candidate[later.start() :])  # SECRET_KEY
         return None if _DESCRIBES.search(qualifier) else "qualified" if is_sure else "maybe", between
     if between == b"=" and word.isupper() and (is_sure or word.endswith((b"TOKEN", b"MNEMONIC"))):
         return "variable", between
@@ -104,42 +106,45 @@ def _meaning(reversed_stem: bytes, candidate: bytes) -> tuple[Strength | None, b
     return "token" if name.endswith((b"token", b"authorization", b"bearer", b"sessionid")) else "maybe", between
 
 
-def _assignment(text: bytes, start: int, end: int) -> Span | None:
+def _assignment(text: bytes, start: int, end: int) -> Iterator[Span]:
     if _MASKED.match(text, end):
-        return None
-    stem = _NAME_BEFORE.match(text[max(start - 40, 0) : start][::-1])
-    assert stem
-    strength, between = _meaning(stem[0], text[start : min(end, start + 80)])
-    is_in_a_url = between == b":" and (text.startswith(b"//", end) or text.endswith(b"://", 0, start - len(stem[0])))
+        return
+    before = text[max(start - 40, 0) : start]
+    stem = before[len(before.rstrip(_NAME_BYTES)) :]
+    strength, between = _meaning(stem, text[start : min(end, start + 80)])
+    is_in_a_url = between == b":" and (text.startswith(b"//", end) or before.endswith(b"://" + stem))
     if strength is None or is_in_a_url:
-        return None
-    if lead := _BLOCK.match(text, end) or _WRAPPER.match(text, end):
-        end = lead.end()
+        return
+    end = end_of(_LEAD, text, end)
     opening = _OPENING.match(text, end)
     first = opening.end() if opening else end
     if scheme := _SCHEME.match(text, first):
         strength, first = "token", scheme.end()
     if _COOKIES.match(text, start) and (cookies := _COOKIE_LIST.match(text, first)):
-        return cookies.span()
-    last = _closing(text, first, opening) if opening else None
-    quoted = last is not None
-    if last is None:
-        last = _bare_end(text, start, first, first + LONGEST_JUDGED)
-    value = text[first : min(last, first + LONGEST_JUDGED)].replace(BLANK, b"")
-    if len(value.strip(b"`")) < 3 or is_reference(value) or is_path(value):
-        return None
-    if strength == "qualified":
-        return (first, last) if qualified_is_secret(value, not quoted and between.startswith(b" ")) else None
-    if quoted:
-        return (first, last) if quoted_is_secret(value, strength, between) else None
+        yield cookies.span()
+    elif opening and (last := _closing(text, first, opening)) is not None:
+        if (value := _judged(text, first, last)) and quoted_is_secret(value, strength, between):
+            yield first, last
+    else:
+        yield from _unquoted(text, start - len(stem), first, strength, between)
+
+
+def _unquoted(text: bytes, name: int, first: int, strength: Strength, between: bytes) -> Iterator[Span]:
+    last = _bare_end(text, name, first, first + LONGEST_JUDGED)
+    if not (value := _judged(text, first, last)):
+        return
     if strength in ("variable", "sure") and between.strip() and (groups := _APP_PASSWORD.match(text, first)):
-        return groups.span()
+        yield groups.span()
+        return
     if strength == "sure" and between == b" = " and is_setting(value, text[last : last + 1]):
-        strength = "variable" if _starts_line(text, start - len(stem[0])) else strength
-    may_be_code = strength != "variable" or is_argument(between)
-    if may_be_code and not bare_is_secret(value, strength, between, text[last : last + 8]):
-        return None
-    return first, _bare_end(text, start, first, len(text)) if last - first > LONGEST_JUDGED // 2 else last
+        strength = "variable" if _starts_line(text, name) else strength
+    if bare_is_secret(value, strength, between, text[last : last + 8]):
+        yield first, _bare_end(text, name, first, len(text)) if last - first > LONGEST_JUDGED // 2 else last
+
+
+def _judged(text: bytes, first: int, last: int) -> bytes | None:
+    value = text[first : min(last, first + LONGEST_JUDGED)].replace(BLANK, b"")
+    return None if len(value.strip(b"`")) < 3 or is_reference(value) or is_path(value) else value
 
 
 def _starts_line(text: bytes, name: int) -> bool:
@@ -175,7 +180,7 @@ def _bare_end(text: bytes, name: int, first: int, limit: int) -> int:
     return first + end + bool(is_balanced)
 
 
-def _weak_assignment(text: bytes, start: int, _: int) -> Span | None:
+def _weak_assignment(text: bytes, start: int, _: int) -> Iterator[Span]:
     return _assignment(text, start, end_of(_WEAK_NAME, text, start))
 
 

@@ -21,26 +21,36 @@ TOKEN = rf"(?:\b|_)(?:{'|'.join(PREFIXES.values())})[\w-]{{16}}|\bSG\.[\w-]{{8}}
 WHOLE_TOKENS = (
     r"\b(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}\b",  # AWS
     r"\bSK[0-9a-f]{32}\b",  # Twilio
+    r"\b[0-9a-f]{32}-us\d\d?\b",  # Mailchimp
+    r"\bpat\w{14}\.[0-9a-f]{64}",  # Airtable
+    r"\bK10[0-9a-f]{64}::\w+:\w+",  # k3s
+    r"\b[MNO][\w-]{23,27}\.[\w-]{6}\.[\w-]{27,}",  # Discord
+    r"\bv[1-4]\.(?:local|public)\.[\w.-]{30,}",  # PASETO
     r"\bAGE-SECRET-KEY-1[A-Z0-9]+",
     r"\d{8,10}:AA[\w-]{30,}",  # Telegram
     r"hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{20,}",
     r"discord(?:app)?\.com/api/webhooks/[\w/-]{30,}",
 )
 JWT = r"\beyJ[\w-]{8,}(?:\.[\w=-]*){2,4}"
-KEY_HEADER = r"-----? ?BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)? ?-----?|PuTTY-User-Key-File-\d|LS0tLS1CRUdJTi"
-URL_PASSWORD = r"://[\w.%+$@-]*:|(?:^|\s)(?:-u|--user)[ =]['\"]?[^\s:]+:|://[\w-]{20,}@"
+_KEY_TITLE = "(?:[A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?|OpenVPN [\\w -]{1,30}[1y]) ?-----?"
+KEY_FOOTER = rf"(?m)^(?P<value>[A-Za-z\d+/]+=*)\r?\n-----END {_KEY_TITLE}"
+KEY_HEADER = rf"-----? ?BEGIN {_KEY_TITLE}|PuTTY-User-Key-File-\d|LS0tLS1CRUdJTi"
+URL_PASSWORD = r"://[\w.%+$@\\-]*:|://[\w-]{20,}@"
+CURL_USER = r"""(?:^|\s)(?:-u|--user|--proxy-user)[ =]['"]?[^\s:]+:"""
+_BEFORE_A_KEY = r"/(?:web)?hooks?|\.infura\.io/(?:ws/)?v3|\.quiknode\.pro|/hc-ping\.com|/webhookb2"
+KEY_IN_A_PATH = rf"(?:{_BEFORE_A_KEY})/(?P<value>[\da-f][\da-f@-]{{31,}})"
 GO_DSN = r"\w:(?P<value>[^\0- :%{$]{3,})@(?:tcp|unix)\("
 
-_TOKEN_REST = re.compile(rb"[\w-]*(?:\.[\w-]{12,})*")
+_TOKEN_REST = re.compile(rb"[\w-]*(?:\.[\w-]{12,})*(?:=[\dA-F]{8}\b)?")
 _UNMISTAKABLE = re.compile(
     rb"sk-[\w-]{0,12}[A-Za-z0-9]{20}|(?:sk-(?:ant|proj|or)|[sr]k_(?:live|test)|gh[pousr]|github_pat|glpat|xox.)[-_]"
 )
 _WORDS = re.compile(rb"(?:[A-Za-z]{1,12}\d{0,3}[-_.]){2,}[A-Za-z]{1,12}\d{0,3}")
 _BASE64 = re.compile(rb"[A-Za-z0-9+/=]*")
 # Between the lines of a key may come headers, escapes, quotes or an editor's line numbers.
-_KEY_LINE = re.compile(rb"(?:(?!-----)[^\0]){0,160}?[A-Za-z0-9+/]{40,}={0,2}")
+_KEY_LINE = re.compile(rb"(?:(?!-----)[^\0]){0,160}?(?:[A-Za-z0-9+/]{40,}={0,2}|[0-9a-f]{32})")
 _SHORT_KEY_LINE = re.compile(rb"(?:\s|\\+[nr]){1,16}[A-Za-z0-9+/]{8,}={0,2}(?![^\s\\\x01\"'])")
-_KEY_END = re.compile(rb"[^\0]{0,160}?-----? ?END [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)? ?-----?")
+_KEY_END = re.compile(rf"[^\0]{{0,160}}?-----? ?END {_KEY_TITLE}".encode())
 _LINE_NUMBER = re.compile(r"(?:\r?\n|\\+n) *\d+(?:\t|\\+t|→|: ?|\| ?)".encode())
 _DIFF_SIGN = re.compile(rb"(?:\r?\n|\\+n)[+-]")
 _UP_TO_HOST = re.compile(rb"""(?:(?!://)[^\s\x01"]){1,4096}?(?=@[\w.\[${-][^\s@/\x01"']{0,256}+(?!@))""")
@@ -50,26 +60,24 @@ _PORT = re.compile(rb"\d{2,5}[/?#,;'\\)]")
 _OPTION_VALUE = re.compile(rb"""[^\s\x01"']{3,256}""")
 
 
-def _token(text: bytes, start: int, end: int) -> Span | None:
+def _token(text: bytes, start: int, end: int) -> Iterator[Span]:
     start += text.startswith(b"_", start)
     sample = text[start : end_of(_TOKEN_REST, text, end, start + LONGEST_JUDGED)]
-    if not _UNMISTAKABLE.match(sample) and (_WORDS.fullmatch(sample) or not looks_random(sample[3:])):
-        return None
-    return start, end_of(_TOKEN_REST, text, end)
+    if _UNMISTAKABLE.match(sample) or (not _WORDS.fullmatch(sample) and looks_random(sample[3:])):
+        yield start, end_of(_TOKEN_REST, text, end)
 
 
-def _private_key(text: bytes, start: int, end: int) -> Span | None:
+def _private_key(text: bytes, start: int, end: int) -> Iterator[Span]:
     """A header alone is code that handles keys. A key that was cut short is still masked."""
     if text.startswith(b"LS0t", start):  # a whole PEM file in base64, as Kubernetes keeps it
-        is_key = any(text.find(word, start, start + 60) > 0 for word in (b"UFJJVkFU", b"BSSVZBVE", b"QUklWQVR"))
-        return (start, end_of(_BASE64, text, end)) if is_key else None
+        if any(text.find(word, start, start + 60) > 0 for word in (b"UFJJVkFU", b"BSSVZBVE", b"QUklWQVR")):
+            yield start, end_of(_BASE64, text, end)
+        return
     position = end
     while line := _KEY_LINE.match(text, position) or _SHORT_KEY_LINE.match(text, position):
         position = line.end()
-    if position == end:
-        return None
-    footer = _KEY_END.match(text, position)
-    return start, footer.end() if footer else position
+    if position > end:
+        yield start, end_of(_KEY_END, text, position)
 
 
 def between_gutters(text: bytes, findings: list[Finding]) -> Iterator[tuple[int, int, Kind]]:
@@ -85,23 +93,30 @@ def between_gutters(text: bytes, findings: list[Finding]) -> Iterator[tuple[int,
             yield start, end, kind
 
 
-def _url_password(text: bytes, start: int, end: int) -> Span | None:
+def _url_password(text: bytes, start: int, end: int) -> Iterator[Span]:
     if text.endswith(b"@", start, end):  # a token in place of the user
-        return (start + 3, end - 1) if looks_random(text[start + 3 : end - 1]) else None
-    if text.startswith(b"://", start):
-        password = None if _PORT.match(text, end) else _UP_TO_HOST.match(text, end)
-        if password and (more := _PAST_A_FALSE_HOST.match(text, password.end())):
-            return end, more.end()
-    else:
-        password = _OPTION_VALUE.match(text, end) if text.find(b"curl", max(start - 300, 0), start) >= 0 else None
-    return password.span() if password and not is_reference(password[0]) else None
+        if looks_random(text[start + 3 : end - 1]):
+            yield start + 3, end - 1
+    elif not _PORT.match(text, end) and (password := _UP_TO_HOST.match(text, end)):
+        last = end_of(_PAST_A_FALSE_HOST, text, password.end())
+        if last > password.end() or not is_reference(password[0]):
+            yield end, last
+
+
+def _curl_password(text: bytes, start: int, end: int) -> Iterator[Span]:
+    password = _OPTION_VALUE.match(text, end)
+    if password and text.find(b"curl", max(start - 300, 0), start) >= 0 and not is_reference(password[0]):
+        yield password.span()
 
 
 DETECTORS = (
     Detector("private_key", compile_pattern(KEY_HEADER), _private_key),
+    Detector("private_key", compile_pattern(KEY_FOOTER), landmarks=("-----END",)),
     Detector("jwt", compile_pattern(JWT)),
     Detector("token", compile_pattern(TOKEN), _token, overlapping=True),
     Detector("token", compile_pattern("|".join(WHOLE_TOKENS))),
     Detector("url_credential", compile_pattern(URL_PASSWORD), _url_password),
-    Detector("url_credential", compile_pattern(GO_DSN)),
+    Detector("url_credential", compile_pattern(CURL_USER), _curl_password, landmarks=("curl",)),
+    Detector("url_credential", compile_pattern(GO_DSN), landmarks=(r"@(?:tcp|unix)\(",)),
+    Detector("url_credential", compile_pattern(KEY_IN_A_PATH)),
 )

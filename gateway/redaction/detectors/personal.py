@@ -1,6 +1,7 @@
 """E-mail addresses, and card and bank numbers."""
 
 import re
+from collections.abc import Iterator
 
 from stdnum import iban, luhn
 
@@ -12,16 +13,21 @@ _LETTER = r"A-Za-z\x{c0}-\x{d6}\x{d8}-\x{f6}\x{f8}-\x{24f}\x{300}-\x{52f}\x{1e00
 _CJK = r"\x{3040}-\x{30ff}\x{4e00}-\x{9fff}\x{ac00}-\x{d7af}"
 _DOMAIN = rf"(?:[{_LETTER}\d-]+\.)+(?:xn--[a-z\d]+|[{_LETTER}]{{2,}})|[{_CJK}]+\.(?:[a-z]{{2,}}|[{_CJK}]{{2}})"
 EMAIL = rf"(?:[{_LETTER}\d_](?:[{_LETTER}\d_.%+-]|'[{_LETTER}])*|[{_CJK}]{{1,4}})@(?:{_DOMAIN})"
+SPELT_OUT = r"(?i)[\w.+-]+ ?[\[(]at[\])] ?[\w-]+(?:(?: ?[\[(]dot[\])] ?|\.)[a-z][\w-]+)+"
 _MAESTRO = r"(?:50(?:18|20|38)|5[6-8]\d\d|6304|6390|6759|676[1-3]|0604)"  # the only cards as short as 12 digits
 CARD = (
     r"\b(?:[2-6]\d{3}|1800)(?:\d{9,15}|[ .-]\d{6}[ .-]\d{4,5}|(?:[ .-]{1,2}\d{4}){2}[ .-]{1,2}\d{1,4}(?:[ -]\d{3})?)\b"
     rf"|\b{_MAESTRO}(?:[ -]?\d{{4}}){{2}}\b"
 )
-IBAN = r"\b(?:[A-Z]{2}\d\d(?:[ -]?[A-Z\d]{4}){2,7}(?:[ -]?[A-Z\d]{1,3})?|[a-z]{2}\d\d[a-z]{0,4}\d{10,26})\b"
+IBAN = (
+    r"\b(?:[A-Z]{2}\d\d(?:[ -]?[A-Z\d]{4}){2,7}(?:[ -]?[A-Z\d]{1,3})?"
+    r"|[a-z]{2}\d\d[a-z]{0,4}\d{10,26}(?:[a-z]\d{2,11})?)\b"
+)
 NUMBER = r"(?:[ _-]?(?:number|nummer|num|no\.?|nr\.?|#))"
 CARD_LABEL = rf"(?:card|\bcc|karten){NUMBER}|(?:credit|debit)[ _-]?card|卡号|カード番号"
 BANK_LABEL = (
-    rf"(?:account|acct|a/c|routing|konto){NUMBER}|bank[ _-]?account|sort[ _-]?code|\b(?:aba|bsb)\b|账号|账户|口座番号"
+    rf"(?:account|acct?|a/c|routing|konto){NUMBER}|bank[ _-]?account|sort[ _-]?code|\b(?:aba|bsb|clabe)\b"
+    r"|[\d\x02][,;]? (?:account|acct?)|账号|帐号|账户|口座番号"
 )
 _LABEL_TO_VALUE = r"""(?:\\*["'])?(?: is| at| on|是|为|は)?[ \t:：=#>*]*(?:\\*["'\x01])?"""
 
@@ -37,11 +43,11 @@ _GROUP_ENDS = re.compile(rb"\w\b")
 _NOT_DIGITS = bytes(set(range(256)) - set(b"0123456789"))
 
 
-def _email(text: bytes, start: int, end: int) -> Span | None:
-    if _NOT_A_MAILBOX.fullmatch(text, start, end) or _URL_USER.search(text, max(start - 100, 0), start):
-        return None
-    is_user_at_host = text.endswith(b"://", 0, start) and not text.startswith(b":", end)
-    return None if is_user_at_host else (start, end)
+def _email(text: bytes, start: int, end: int) -> Iterator[Span]:
+    before = text[max(start - 100, 0) : start]
+    is_user_at_host = before.endswith(b"://") and not text.startswith(b":", end)
+    if not (is_user_at_host or _NOT_A_MAILBOX.fullmatch(text, start, end) or _URL_USER.search(before)):
+        yield start, end
 
 
 def digits_of(number: bytes) -> bytes:
@@ -53,20 +59,19 @@ def group_ends(text: bytes, start: int, end: int) -> list[int]:
     return [group.end() for group in _GROUP_ENDS.finditer(text, start, end)][::-1]
 
 
-def _card(text: bytes, start: int, end: int) -> Span | None:
-    if _IN_A_LONGER_NUMBER.search(text, max(start - 6, 0), start):
-        return None
-    for last in group_ends(text, start, end)[:2]:
-        if _ISSUED.fullmatch(digits := digits_of(text[start:last])) and luhn.is_valid(digits.decode()):
-            return start, last
-    return None
+def _card(text: bytes, start: int, end: int) -> Iterator[Span]:
+    if not _IN_A_LONGER_NUMBER.search(text, max(start - 6, 0), start):
+        for last in group_ends(text, start, end)[:2]:
+            if _ISSUED.fullmatch(digits := digits_of(text[start:last])) and luhn.is_valid(digits.decode()):
+                yield start, last
+                return
 
 
-def _iban(text: bytes, start: int, end: int) -> Span | None:
+def _iban(text: bytes, start: int, end: int) -> Iterator[Span]:
     for last in group_ends(text, start, end)[:4]:
         if iban.is_valid(text[start:last].decode(), check_country=False):
-            return start, last
-    return None
+            yield start, last
+            return
 
 
 def labelled(kind: Kind, label: str, fewest_digits: int) -> Detector:
@@ -81,5 +86,6 @@ DETECTORS = (
     labelled("card", CARD_LABEL, 12),
     Detector("bank", compile_pattern(IBAN), _iban, overlapping=True),
     labelled("bank", BANK_LABEL, 6),
-    Detector("email", compile_pattern(EMAIL), _email),
+    Detector("email", compile_pattern(EMAIL), _email, landmarks=(r"\S@[^\s.]+\.",)),
+    Detector("email", compile_pattern(SPELT_OUT), landmarks=(r"[\[(]at[\])]",)),
 )

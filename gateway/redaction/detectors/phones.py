@@ -1,7 +1,7 @@
 """Phone numbers, known by a country code, by the way that their digits are grouped, or by a label."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from phonenumbers import PhoneMetadata, region_code_for_country_code
@@ -26,7 +26,7 @@ _NAME = (
     r"phone|mobile|\b(?:tel\.?|fax|cell|mob\b|ph\b)|msisdn|whatsapp|tel[eé]fono?|téléphone|celular|телефон"
     r"|电话|電話|手机号?码?|전화"
 )
-LABEL = rf"(?:{_NAME})(?:{NUMBER}|[ _-]?\(?(?:home|work|office|\d\b)\)?)?|call me"
+LABEL = rf"(?:{_NAME})(?:{NUMBER}|[ _-]?\(?(?:home|work|office|\d\b)\)?)?|call me|\bwa\.me/"
 # After these, only a number of full length is taken for one.
 HINT = r"\b(?:call|ring|dial|text|sms|reach|contact|(?:my|his|her|their|our) number)(?: (?:me|us|him|her|them))?"
 
@@ -37,15 +37,15 @@ _NO_PHONE = re.compile(rb"\d\d[/-]\d\d[/-]\d{2,4}\b.*|0123456789\d?|.* 000")  # 
 SHORTEST_NATIONAL = 9
 
 
-def _international(text: bytes, start: int, end: int) -> Span | None:
+def _international(text: bytes, start: int, end: int) -> Iterator[Span]:
     if _DECIMAL.fullmatch(text, start, end) or text[max(start - 1, 0) : start].isalnum():
-        return None
+        return
     for last in group_ends(text, start, end)[:3]:
         digits = digits_of(text[start:last]).lstrip(b"0")
         # Ranges are opened faster than any list of them is updated, so the right length is enough.
         if any(_is_possible(digits[:size], digits[size:]) for size in (1, 2, 3)):
-            return start, last
-    return None
+            yield start, last
+            return
 
 
 def _is_possible(country_code: bytes, national: bytes) -> bool:
@@ -59,9 +59,9 @@ def _lengths(country_code: bytes) -> Sequence[int]:
     return country.general_desc.possible_length if country and country.general_desc else ()
 
 
-def _national(text: bytes, start: int, end: int) -> Span | None:
-    is_phone = len(digits_of(text[start:end])) >= SHORTEST_NATIONAL and not _NO_PHONE.fullmatch(text, start, end)
-    return _alone(text, start, end) if is_phone else None
+def _national(text: bytes, start: int, end: int) -> Iterator[Span]:
+    if len(digits_of(text[start:end])) >= SHORTEST_NATIONAL and not _NO_PHONE.fullmatch(text, start, end):
+        yield from _alone(text, start, end)
 
 
 def _ungrouped(region: str) -> str:
@@ -71,9 +71,9 @@ def _ungrouped(region: str) -> str:
     return rf"\b(?:{issued and issued.national_number_pattern})\b"
 
 
-def _alone(text: bytes, start: int, end: int) -> Span | None:
-    is_inside = _IN_A_LONGER_NUMBER.search(text, max(start - 2, 0), start) or _GOES_ON.match(text, end)
-    return None if is_inside else (start, end)
+def _alone(text: bytes, start: int, end: int) -> Iterator[Span]:
+    if not (_IN_A_LONGER_NUMBER.search(text, max(start - 2, 0), start) or _GOES_ON.match(text, end)):
+        yield start, end
 
 
 def detectors(regions: Sequence[str]) -> tuple[Detector, ...]:

@@ -1,6 +1,7 @@
 """Passwords that only the sentence or the line round them gives away."""
 
 import re
+from collections.abc import Iterator
 
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.values import is_path, is_reference
@@ -17,7 +18,13 @@ _WHOSE = r"(?: (?:for|of|on|at|für|pour|de|para|от|для)(?: [^\s,;]+){1,4}?
 _ASIDE = r"(?: (?:now|still|just|simply|actually|currently|literally|(?:set|changed|reset) to))?"
 SENTENCE = rf"(?i)(?:{_NAME})(?:{_WHOSE}(?:{_IS}){_ASIDE}[: ]*[!-~]|(?::? ?\r?\n|[ :])[: ]*[a-z])"
 SETTING = rf"""(?i)(?:{_NAME}|secret)(?:: +| ?= ?)(?:[|>][-+]?\r?\n +)?[^\0- "'(\[{{]+ [^\0- #]"""
+_CHINESE_NAME = "(?:密 ?码|密碼|口令|密钥|秘钥|令牌|凭证|パスワード)"
+CHINESE = (
+    rf"""{_CHINESE_NAME}(?:[^\0-~]|[ :,()"'`]){{0,12}}(?:\r?\n *)?[!-~]{{6,}}"""
+    rf"""|[!-~]{{6,}} ?(?:这个|是|作为|当|做)[^\0-~]{{0,4}}{_CHINESE_NAME}"""
+)
 
+_MIXED_WORD = re.compile(rb"""(?<![^\0- :,("'`)\x80-\xff])(?=[^\0- ]{0,64}\d)[\w!@#$%^&*+/.?~=-]{6,}+(?![(\[])""")
 _SENTENCE = re.compile(
     rf"(?i)(?P<name>{_NAME})(?:{_WHOSE}(?P<verb>{_IS}){_ASIDE}|(?P<break>:? ?\r?\n)|[ :])[: ]*"
     r"(?P<words>[a-z][a-z-]{3,}+(?: (?!and |but |so |please|thanks)[a-z]++){0,23})(?![\w(\[=]|[.:]\w)".encode()
@@ -60,38 +67,51 @@ def _gives_a_value(said: re.Match[bytes], before: bytes, after: bytes) -> bool:
     return not said["break"] and _AFTER_A_USER.search(before) is not None
 
 
-def _sentence(text: bytes, start: int, _: int) -> Span | None:
+def _sentence(text: bytes, start: int, _: int) -> Iterator[Span]:
     """As in `my password is bluegiraffe`, but not `my password is wrong`."""
     if told := _TOLD.match(text, start, start + LOOKS_AHEAD):
-        value = told["value"]
-        return None if is_technical_term(value) or is_reference(value) or is_path(value) else told.span("value")
-    said = _SENTENCE.match(text, start, start + LOOKS_AHEAD)
-    if not said or not _gives_a_value(
-        said, text[max(start - LOOKS_BACK, 0) : start], text[said.end() : said.end() + 1]
-    ):
-        return None
+        if _may_be_one(told["value"]):
+            yield told.span("value")
+    elif said := _SENTENCE.match(text, start, start + LOOKS_AHEAD):
+        before, after = text[max(start - LOOKS_BACK, 0) : start], text[said.end() : said.end() + 1]
+        if _gives_a_value(said, before, after):
+            yield from _words_said(said)
+
+
+def _words_said(said: re.Match[bytes]) -> Iterator[Span]:
     words, first = said["words"].split(), said.start("words")
     ordinary = sum(map(is_ordinary_word, words))
     if _is_a_seed(words) or (len(words) >= 3 and ordinary <= len(words) // 4 and b"the" not in words):
-        return said.span("words")
-    if is_ordinary_word(words[0]):
-        return None
-    return said.span("words") if b"phrase" in said["name"] else (first, first + len(words[0]))
+        yield said.span("words")
+    elif not is_ordinary_word(words[0]):
+        yield said.span("words") if b"phrase" in said["name"] else (first, first + len(words[0]))
 
 
-def _setting(text: bytes, start: int, _: int) -> Span | None:
+def _may_be_one(value: bytes) -> bool:
+    return not (is_technical_term(value) or is_reference(value) or is_path(value))
+
+
+def _among_chinese(text: bytes, start: int, end: int) -> Iterator[Span]:
+    """There a word in ASCII stands out, whatever the sentence says."""
+    word = _MIXED_WORD.search(text, start, end)
+    if word and _may_be_one(word[0]):
+        yield word.span()
+
+
+def _setting(text: bytes, start: int, _: int) -> Iterator[Span]:
     """A value of several words, which YAML and INI files need not quote."""
     setting = _SETTING.match(text, start, start + LOOKS_AHEAD)
     if not setting or not _BEGINS_A_LINE.search(text, max(start - LOOKS_BACK, 0), start):
-        return None
+        return
     words = setting["words"].split()
-    if setting["sign"] == b"=" and len(words) < 4:  # more likely a variable, and then a command
-        return None
-    is_a_value = not _NO_VALUE.search(setting["words"]) and not all(map(is_ordinary_word, words))
-    return setting.span("words") if is_a_value or _is_a_seed(words) else None
+    if setting["sign"] == b"=" and len(words) < 4 and not setting[0].startswith(b"passphrase"):
+        return  # more likely a variable, and then a command
+    if _is_a_seed(words) or not (_NO_VALUE.search(setting["words"]) or all(map(is_ordinary_word, words))):
+        yield setting.span("words")
 
 
 DETECTORS = (
-    Detector("assignment", compile_pattern(SENTENCE), _sentence, landmarks=(_NAME,)),
-    Detector("assignment", compile_pattern(SETTING), _setting, landmarks=(f"{_NAME}|secret[ :=]",)),
+    Detector("assignment", compile_pattern(SENTENCE), _sentence, landmarks=(rf"(?:{_NAME})(?:[\s:']|是|为|は|는)",)),
+    Detector("assignment", compile_pattern(CHINESE), _among_chinese, landmarks=(_CHINESE_NAME, "[!-~]{6}")),
+    Detector("assignment", compile_pattern(SETTING), _setting, landmarks=(f"(?:{_NAME}|secret)[ :=]",)),
 )

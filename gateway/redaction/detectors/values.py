@@ -16,6 +16,7 @@ _PATH = re.compile(rb"(?:~|\.{0,2})(?:/[a-z_.-][\w.-]*)+/?|https?://[^@?]*")
 _CHANGES_OF_CLASS = re.compile(rb"[a-z](?=[A-Z\d])|\d(?=[A-Za-z])|[A-Z](?=\d)")
 _SEPARATED_WORDS = re.compile(rb"(?:[A-Za-z]{2,}\d{0,3}|\d{1,4})(?:[-_./:]+(?:[A-Z]?[a-z]+\d{0,3}|[A-Z]+|\d{1,4})){2,}")
 _PIECES = re.compile(rb"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_WORD = re.compile(rb"(?i)[^aeiouy\d]{0,3}(?:[aeiouy]++[^aeiouy\d]{0,3}+)+")
 _DIGIT = re.compile(rb"\d")
 _LETTERS = re.compile(rb"[A-Za-z]{2}")
 _MORE_WORDS = re.compile(rb" +[A-Za-z(|`]")
@@ -40,6 +41,14 @@ def is_random_key(value: bytes) -> bool:
     return looks_random(value[:LONGEST_JUDGED]) and not _is_made_of_words(value[:LONGEST_JUDGED])
 
 
+def is_noise(value: bytes) -> bool:
+    """With nothing else to go on: in base 62 or 64, a run of one class of character is about two long."""
+    sample = value[:LONGEST_JUDGED]
+    pieces = _PIECES.findall(sample)
+    in_words = sum(len(piece) for piece in pieces if len(piece) > 3 and _WORD.fullmatch(piece))
+    return sum(map(len, pieces)) < 3.4 * len(pieces) and in_words < 0.4 * len(sample) and len(sample) < 4 * len(pieces)
+
+
 def names_a_secret(value: bytes) -> bool:
     return _NAMES_A_SECRET.search(value) is not None
 
@@ -53,12 +62,12 @@ def is_path(value: bytes) -> bool:
     return _PATH.fullmatch(value) is not None
 
 
-def is_argument(between: bytes) -> bool:
+def _is_argument(between: bytes) -> bool:
     """The value only follows the name, as a call's next argument, a fallback or a table's next cell."""
     return (b"," in between and b"value" not in between.lower()) or b"|" in between or b"??" in between
 
 
-def qualified_is_secret(value: bytes, may_be_code: bool) -> bool:
+def _qualified_is_secret(value: bytes, may_be_code: bool) -> bool:
     if may_be_code:
         return is_random_key(value)
     is_mixed = _DIGIT.search(value) and _LETTERS.search(value) and not names_a_secret(value)
@@ -66,11 +75,13 @@ def qualified_is_secret(value: bytes, may_be_code: bool) -> bool:
 
 
 def quoted_is_secret(value: bytes, strength: Strength, between: bytes) -> bool:
+    if strength == "qualified":
+        return _qualified_is_secret(value, may_be_code=False)
     if value.startswith((b" ", b", ", b") ", b"); ", b"), ")):  # the quote closed a string, as in "password=" + given
         return False
-    if is_argument(between) and strength == "variable" and value.isalpha() and value.islower():
+    if _is_argument(between) and strength == "variable" and value.isalpha() and value.islower():
         return not names_a_secret(value)
-    if strength in ("token", "maybe") or is_argument(between):
+    if strength in ("token", "maybe") or _is_argument(between):
         return _stands_out(value, strength)
     if not _PHRASE.fullmatch(value):
         return bool(between.strip()) or b" " not in value
@@ -82,6 +93,10 @@ def quoted_is_secret(value: bytes, strength: Strength, between: bytes) -> bool:
 
 
 def bare_is_secret(value: bytes, strength: Strength, between: bytes, after: bytes) -> bool:
+    if strength == "qualified":
+        return _qualified_is_secret(value, may_be_code=between.startswith(b" "))
+    if strength == "variable" and not _is_argument(between):
+        return True
     if value.startswith((b"=", b">", b"`", b"--", b"%(")) or _is_code(value, strength, between, after):
         return False
     has_digit, identifier = _DIGIT.search(value), _IDENTIFIER.fullmatch(value)

@@ -1,0 +1,47 @@
+"""Secrets that nothing names, and that only look the part: random text, and passwords as people make them up."""
+
+import re
+from collections.abc import Iterator
+
+from minicpm_runtime.gateway.patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.detectors.values import is_noise
+from minicpm_runtime.gateway.redaction.detectors.words import is_technical_term
+from minicpm_runtime.gateway.redaction.findings import Detector, Span, end_of
+
+SHORTEST = 30  # most ids are shorter, and most keys longer
+_ODD = r"(?:[a-z][A-Z][A-Z\d]|[A-Z\d][a-z][A-Z]|[A-Z]\d[a-z]|[a-z]\d[A-Z])"  # a quarter of random text, little of code
+_ODD_TWICE = rf"{_ODD}[\w+/-]*{_ODD}"
+RANDOM = rf"[\w+/-]*{_ODD_TWICE}[\w+/-]*"
+COINED = r"\b[A-Z][a-z]{2}[A-Za-z]*(?:\d\d+[!@#$]+|[@!$]\d{3,4}[!@#$]*)"  # Winter2024! and Admin@123
+
+_PUBLIC = re.compile(
+    rb"(?i)(?:(?:\b|_)ids?|(?-i:I[Dd]s?)|sha\d*|md5|\bh1|hash|sum|digest|integrity|fingerprint|etag|nonce|cursor"
+    rb"|pub(?:lic)?[ _-]?key|ssh-\w+|/d|/folders)\W{1,6}\Z"
+)
+_HASH = re.compile(rb"sha\d+-")
+_IN_A_PATH = re.compile(rb"(?<=\w\.)[a-z]+/|/?/?[a-z][a-z\d_-]{2,}/|(?<=:)(?:\d+|/)/")
+_SEGMENT = re.compile(rb"[^/]{%d,}" % SHORTEST)
+_REST_OF_BASE64 = re.compile(
+    rb"(?:(?:\r?\n[A-Za-z\d+/]{60,76}(?![^\r\n])){2,})?(?:(?:\r?\n[A-Za-z\d+/]+)?=+(?![^\s\"']))?=*"
+)
+_ENDS_A_WORD = re.compile(rb"[^\w{(]|\Z")
+
+
+def _random(text: bytes, start: int, end: int) -> Iterator[Span]:
+    if end - start < SHORTEST or _HASH.match(text, start):
+        return
+    in_a_path = _IN_A_PATH.match(text, start, end)
+    for first, last in [part.span() for part in _SEGMENT.finditer(text, start, end)] if in_a_path else [(start, end)]:
+        if is_noise(text[first:last]) and not _PUBLIC.search(text, max(first - 20, 0), first):
+            yield first, end_of(_REST_OF_BASE64, text, last)
+
+
+def _coined(text: bytes, start: int, end: int) -> Iterator[Span]:
+    if _ENDS_A_WORD.match(text, end) and not is_technical_term(text[start:end].rstrip(b"!@#$")):
+        yield start, end
+
+
+DETECTORS = (
+    Detector("random", compile_pattern(RANDOM), _random, landmarks=(f"(?-i:{_ODD_TWICE})",)),
+    Detector("assignment", compile_pattern(COINED), _coined, landmarks=(r"[a-z]\d\d+[!@#$]|[a-z][@!$]\d\d\d",)),
+)
