@@ -10,7 +10,7 @@ from msgspec import Struct
 from minicpm_runtime.conversation import JsonObject, Request
 from minicpm_runtime.events import Event, Failed
 from minicpm_runtime.gateway.protocols.ids import RelayedIds
-from minicpm_runtime.gateway.protocols.parsing import FIELDS, Fields
+from minicpm_runtime.gateway.protocols.parsing import Fields
 from minicpm_runtime.gateway.protocols.reader import Reader
 from minicpm_runtime.gateway.protocols.reply import Reply
 
@@ -49,8 +49,8 @@ class Writer(ABC):
     @abstractmethod
     def relay(self, frames: bytes) -> bytes: ...
 
-    def relay_whole(self, body: bytes) -> bytes:
-        return msgspec.json.encode({**FIELDS.decode(body), "model": self.model})
+    @abstractmethod
+    def relay_whole(self, body: bytes) -> bytes: ...
 
 
 @dataclass(frozen=True)

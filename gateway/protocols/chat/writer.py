@@ -21,6 +21,7 @@ from minicpm_runtime.gateway.protocols import logprobs, sse
 from minicpm_runtime.gateway.protocols.codec import Decoded, Writer
 from minicpm_runtime.gateway.protocols.failures import openai_error
 from minicpm_runtime.gateway.protocols.ids import RelayedIds, random_id
+from minicpm_runtime.gateway.protocols.parsing import FIELDS
 from minicpm_runtime.gateway.protocols.reply import Reply
 
 REASONS: dict[FinishReason, str] = {
@@ -99,6 +100,9 @@ class ChatWriter(Writer):
             before = frames.rfind(b"\n\n", 0, last)
             frames = frames[: before + 2 if before >= 0 else 0] + frames[frames.index(b"\n\n", last) + 2 :]
         return sse.with_model(frames, self.model)
+
+    def relay_whole(self, body: bytes) -> bytes:
+        return msgspec.json.encode({**FIELDS.decode(body), "model": self.model})
 
 
 def _ending(end: Finished) -> JsonObject:
