@@ -22,7 +22,8 @@ MAX_HELD_BYTES = 512 << 20
 VALUE_BYTES = 32  # decoded, a tiny JSON value takes the memory of this much text, and so counts as it
 MAX_VALUES = MAX_BODY_BYTES // VALUE_BYTES
 UNCOUNTED_BYTES = 64 << 20  # of bodies in flight, below which the small ones are spared the counting
-NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{[,'))
+NOT_MARKS = bytes(set(range(256)) - set(b"{[,"))
+NOT_STRUCTURE = NOT_MARKS.replace(b'"', b"")
 ENCODINGS = ("identity", "gzip", "deflate", "zstd")
 
 
@@ -35,6 +36,8 @@ def check_size(size: int) -> None:
 def weight(json: bytes, always: bool = False) -> int:
     """Its size, or more if its values are tiny. Each follows a bracket or a comma that is in no string."""
     if len(json) > MAX_BODY_BYTES or (len(json) <= 2 * MAX_VALUES and not always):
+        return len(json)
+    if VALUE_BYTES * len(json.translate(None, NOT_MARKS)) <= len(json):  # even with those in strings
         return len(json)
     structure = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_STRUCTURE)
     outside_strings = structure.split(b'"', 4 * MAX_VALUES)[::2]
