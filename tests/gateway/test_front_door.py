@@ -8,7 +8,6 @@ import zlib
 from functools import partial
 
 import pytest
-from structlog.testing import capture_logs
 
 from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.gateway import app, bodies
@@ -216,15 +215,14 @@ async def test_the_bodies_in_flight_share_a_limit(gateway, local, monkeypatch, c
     assert [reply.status for reply in await asyncio.gather(send(), send())] == [200, 200]
 
 
-async def test_a_bug_is_logged_without_the_prompt(gateway, local):
+async def test_a_bug_is_logged_without_the_prompt(gateway, local, caplog):
     async def crash():
-        raise KeyError("CANARY-P")
+        raise KeyError(local.requests[0].messages)
 
     local.script = [crash]
-    with capture_logs() as logs:
-        reply = await gateway.post(CHAT, greeting(CHAT))
-    assert (reply.status, logs[0]["kind"]) == (500, "KeyError")
-    assert "CANARY" not in reply.text + str(logs)
+    reply = await gateway.post(CHAT, greeting(CHAT, words="CANARY-P"))
+    assert reply.status == 500 and "KeyError" in caplog.text
+    assert "CANARY" not in reply.text + caplog.text
 
 
 async def test_a_reload_spares_requests_in_flight(gateway, upstream, local):
