@@ -38,7 +38,7 @@ class Detector:
     pattern: Any
     judge: Callable[[bytes, int, int], Iterable[Span]] | None = None
     overlapping: bool = False  # a rejected candidate may hide the start of a true one; only for short patterns
-    landmarks: tuple[str, ...] = ()  # simpler patterns, in any case, all of which a text with a candidate holds
+    landmarks: tuple[str, ...] = ()  # simpler patterns, in any case, of which every candidate holds one
 
     @cached_property
     def _group(self) -> int:

@@ -17,7 +17,7 @@ from minicpm_runtime.gateway.redaction.memory import PROCESS_MEMORY, SHORTEST_IN
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders
 from minicpm_runtime.gateway.redaction.placeholders import placeholder_for, stored_key
 from minicpm_runtime.gateway.redaction.restoring import restored_batches
-from minicpm_runtime.gateway.redaction.scanner import Scan, Scanner
+from minicpm_runtime.gateway.redaction.scanner import Scan, Scanner, short_first
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from minicpm_runtime.gateway.redaction.strings import EXACT_JSON, Field, Strings, edit_json, spelt_as
 from minicpm_runtime.gateway.redaction.vault import Vault
@@ -94,7 +94,9 @@ class Redacted:
         with _failing_closed():
             unread = _fields_of(body).union((forwarded_headers or {}).items()) - self._clean
             seals = _seals(self.request)
-            scan, _ = self._redactor.scan(sorted(field for field in unread if field[1] not in seals), self._known)
+            scan, _ = self._redactor.scan(
+                short_first(sorted(field for field in unread if field[1] not in seals)), self._known
+            )
         if kinds := sorted({kind for _, kind in scan.found_values()}):
             raise RedactionError(f"After masking, the request still held a value ({', '.join(kinds)}); it was not sent")
 
@@ -106,7 +108,7 @@ class Redacted:
 
     def _mask_until_clean(self, texts: dict[Field, str]) -> None:
         """Masking one value can bring another within a detector's reach, so what has changed is read again."""
-        unread = list(texts)
+        unread = everything = short_first(texts)
         for attempt in range(MAX_ROUNDS):
             scan, self._known = self._redactor.scan([(field[0], texts[field]) for field in unread], self._known)
             if not (findings := scan.findings()):
@@ -115,7 +117,7 @@ class Redacted:
             for index, found in findings.items():
                 texts[unread[index]] = self._mask(scan.values[index], found, again=attempt > 0)
             # A value that came to light late may stand in any of the strings.
-            unread = list(texts) if attempt else [unread[index] for index in findings]
+            unread = everything if attempt else [unread[index] for index in findings]
 
     def _mask(self, text: bytes, findings: list[Finding], again: bool) -> str:
         pieces, position, vault = [], 0, self._vault

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, lru_cache, partial
+from functools import partial
 from hashlib import sha256
 from itertools import accumulate
 
@@ -30,7 +30,7 @@ from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from minicpm_runtime.gateway.redaction.spelling import Reading, View
 from minicpm_runtime.gateway.redaction.strings import Field
 
-BLOCK_BYTES = 2048
+BLOCK_BYTES = 4096
 REMEMBERED = 1 << 15  # blocks and findings
 SEPARATOR = b"\n\0\n"
 _GUTTERS = Detector("assignment", compile_pattern(SIGN))  # only ever sieved for
@@ -41,38 +41,39 @@ _MASK = re.compile(rf"\[\[{BARE}\]\]|{BARE}".encode())
 
 
 class Sieve:
-    """One pass says which of some detectors may have a candidate at all."""
+    """One pass says which of some detectors may have a candidate at all.
+
+    RE2 builds the states of that pass as it meets them, at a cost that grows with the square of the landmarks' size.
+    So landmarks are few, short and shared, none counts characters, and there are several sieves.
+    """
 
     def __init__(self, *detectors: Detector) -> None:
+        self._detectors = detectors
+        by_landmark: dict[bytes, list[Detector]] = {rb"\z": []}  # the end shows that a pass did not give up
+        for detector in detectors:
+            for landmark in [f"(?i){words}".encode() for words in detector.landmarks] or [detector.pattern.pattern]:
+                by_landmark.setdefault(landmark, []).append(detector)
+        self._woken_by = list(by_landmark.values())
         self._landmarks = re2.Set.SearchSet(detectors[0].pattern.options)
-        number = cache(self._landmarks.Add)
-        number(rb"\z")  # the end of the text shows that a pass did not give up
-        self._needs = {
-            detector: {number(f"(?i){words}") for words in detector.landmarks} or {number(detector.pattern.pattern)}
-            for detector in detectors
-        }
+        for landmark in by_landmark:
+            self._landmarks.Add(landmark)
         self._landmarks.Compile()
-        self._woken_by = lru_cache(maxsize=1024)(self._with_all_among)
 
     def wanted(self, text: bytes) -> Iterable[Detector]:
-        matched = self._landmarks.Match(text)
-        return self._woken_by(*matched) if matched else self._needs
-
-    def _with_all_among(self, *landmarks: int) -> list[Detector]:
-        return [detector for detector, needs in self._needs.items() if needs.issubset(landmarks)]
+        if not (matched := self._landmarks.Match(text)):
+            return self._detectors
+        return {detector for found in matched for detector in self._woken_by[found]} if len(matched) > 1 else ()
 
 
 class Scanner:
     def __init__(self, settings: RedactionSettings) -> None:
         self.allowed = {value.strip().encode() for value in settings.allow}
         self._operators = [Detector("operator", pattern) for pattern in settings.compiled()]
-        # One sieve for all would have so many states that RE2 would never be done building them.
         self._sieves = (
-            Sieve(
-                *assignments.DETECTORS, *sentences.DETECTORS, *mentions.DETECTORS, *tables.DETECTORS, *lists.DETECTORS
-            ),
-            Sieve(*credentials.DETECTORS, *layouts.DETECTORS, _GUTTERS),
-            Sieve(*personal.DETECTORS, *phones.detectors(settings.phone_regions), *unnamed.DETECTORS),
+            Sieve(*assignments.DETECTORS, *sentences.DETECTORS, *mentions.DETECTORS, *lists.DETECTORS),
+            Sieve(*layouts.DETECTORS, *tables.DETECTORS),
+            Sieve(*credentials.DETECTORS, *unnamed.DETECTORS, _GUTTERS),
+            Sieve(*personal.DETECTORS, *phones.detectors(settings.phone_regions)),
         )
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
         self._remembered = 0
@@ -163,6 +164,11 @@ class Scan:
             first = start - offset if start > offset else 0
             if (value := self.values[index][first : end - offset]) and value not in self._allowed:
                 self._found.append((index, first, first + len(value), rank))
+
+
+def short_first(fields: Iterable[Field]) -> list[Field]:
+    """In this order they make the fewest blocks."""
+    return sorted(fields, key=lambda field: len(field[1]) > BLOCK_BYTES // 2)
 
 
 def _without_masks(text: bytes) -> bytes:

@@ -15,7 +15,7 @@ from minicpm_runtime.gateway.redaction.detectors.values import (
     is_setting,
     quoted_is_secret,
 )
-from minicpm_runtime.gateway.redaction.detectors.words import KEY, PASSWORD, PHRASE, TOKEN
+from minicpm_runtime.gateway.redaction.detectors.words import A_PASSWORD, KEY, PASSWORD, PHRASE, TOKEN
 from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Span, end_of
 from minicpm_runtime.gateway.redaction.gutters import SPACE
 
@@ -35,7 +35,10 @@ _QUALIFIED = r"(?:password|secret|api_?key|(?-i:_TOKEN|_KEY|_PASS))(?:_[a-z\d]+)
 _QUOTE = r"""\\*["'`]"""
 _TYPE_NAME = r"str|string\??|&str|bytes|SecretStr|(?:Optional|Final)(?:\[str\])?|str \| None"
 _TYPE = rf"(?:: *(?:{_TYPE_NAME})|string|\[\d*\]) *="
-_VALUE_FOLLOWS = rf"""(?:{_QUOTE})?(?:>|,?(?:{SPACE}+|{SPACE}*{_QUOTE})value(?:{_QUOTE})?[:=])|</(?:key|name)>{SPACE}*<(?:string|value)>"""
+_VALUE_FOLLOWS = (
+    rf"(?:{_QUOTE})?(?:>|,?(?:{SPACE}+|{SPACE}*{_QUOTE})value(?:{_QUOTE})?[:=])"
+    rf"|</(?:key|name)>{SPACE}*<(?:string|value)>"
+)
 _ASSIGNS = rf"(?:{_QUOTE})?\]?\**[ \t]*(?:{_TYPE}|:=|<-|=>|\?=|===?|=|:\**|：)|{_VALUE_FOLLOWS}"
 _SAID = rf"{PASSWORD}|secret|--[\w-]*token|api[ _-]?key|(?-i:_TOKEN|IDENTIFIED BY)"
 _IS = " is| was| to| ist| lautet| est| es| é|是|为|は|는"
@@ -184,7 +187,12 @@ def _weak_assignment(text: bytes, start: int, _: int) -> Iterator[Span]:
     return _assignment(text, start, end_of(_WEAK_NAME, text, start))
 
 
+_LANDMARKS = (
+    A_PASSWORD,
+    f"{KEY}|secret|psk|authorization|cookie|sessionid|密钥|秘钥|令牌|identified by|bearer ",
+    rf"(?:token|pass|pwd?){_SUFFIX}(?:{_ASSIGNS})|(?-i:_(?:TOKEN|KEY|PASS|SALT))|--[\w-]*token|token is",
+)
 DETECTORS = (
-    Detector("assignment", compile_pattern(CANDIDATE), _assignment),
+    Detector("assignment", compile_pattern(CANDIDATE), _assignment, landmarks=_LANDMARKS),
     Detector("assignment", compile_pattern(WEAK_CANDIDATE), _weak_assignment),
 )

@@ -18,19 +18,20 @@ PREFIXES = {
     "payments": "rk_(?:live|test)_|whsec_|shp(?:at|ca|pa|ss)_|sq0(?:atp|csp)-|EAA",
 }
 TOKEN = rf"(?:\b|_)(?:{'|'.join(PREFIXES.values())})[\w-]{{16}}|\bSG\.[\w-]{{8}}|\bdp\.st\.\w+\.\w{{16}}"
-WHOLE_TOKENS = (
-    r"\b(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}\b",  # AWS
-    r"\bSK[0-9a-f]{32}\b",  # Twilio
-    r"\b[0-9a-f]{32}-us\d\d?\b",  # Mailchimp
-    r"\bpat\w{14}\.[0-9a-f]{64}",  # Airtable
-    r"\bK10[0-9a-f]{64}::\w+:\w+",  # k3s
-    r"\b[MNO][\w-]{23,27}\.[\w-]{6}\.[\w-]{27,}",  # Discord
-    r"\bv[1-4]\.(?:local|public)\.[\w.-]{30,}",  # PASETO
-    r"\bAGE-SECRET-KEY-1[A-Z0-9]+",
-    r"\d{8,10}:AA[\w-]{30,}",  # Telegram
-    r"hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{20,}",
-    r"discord(?:app)?\.com/api/webhooks/[\w/-]{30,}",
-)
+# Those with no such prefix, each with a landmark.
+SHAPES = {
+    r"\b(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}\b": "A[KSB]IA|ACCA",  # AWS
+    r"\bSK[0-9a-f]{32}\b": r"\bSK[0-9a-f]{3}",  # Twilio
+    r"\b[0-9a-f]{32}-us\d\d?\b": r"-us\d",  # Mailchimp
+    r"\bpat\w{14}\.[0-9a-f]{64}": r"\bpat\w+\.[0-9a-f]{5}",  # Airtable
+    r"\bK10[0-9a-f]{64}::\w+:\w+": "K10",  # k3s
+    r"\b[MNO][\w-]{23,27}\.G[\w-]{5}\.[\w-]{27,}": r"(?-i:\.G[\w-]{5}\.)",  # Discord
+    r"\bv[1-4]\.(?:local|public)\.[\w.-]{30,}": r"\d\.(?:local|public)\.",  # PASETO
+    r"\bAGE-SECRET-KEY-1[A-Z0-9]+": "AGE-SECRET",
+    r"\d{8,10}:AA[\w-]{30,}": r"\d:AA",  # Telegram
+    r"hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{20,}": r"hooks\.slack",
+    r"discord(?:app)?\.com/api/webhooks/[\w/-]{30,}": "/webhooks/",
+}
 JWT = r"\beyJ[\w-]{8,}(?:\.[\w=-]*){2,4}"
 _KEY_TITLE = "(?:[A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?|OpenVPN [\\w -]{1,30}[1y]) ?-----?"
 KEY_FOOTER = rf"(?m)^(?P<value>[A-Za-z\d+/]+=*)\r?\n-----END {_KEY_TITLE}"
@@ -110,13 +111,13 @@ def _curl_password(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 DETECTORS = (
-    Detector("private_key", compile_pattern(KEY_HEADER), _private_key),
+    Detector("private_key", compile_pattern(KEY_HEADER), _private_key, landmarks=("-- ?BEGIN |PuTTY-|LS0tLS1C",)),
     Detector("private_key", compile_pattern(KEY_FOOTER), landmarks=("-----END",)),
-    Detector("jwt", compile_pattern(JWT)),
+    Detector("jwt", compile_pattern(JWT), landmarks=("(?-i:eyJ)",)),
     Detector("token", compile_pattern(TOKEN), _token, overlapping=True),
-    Detector("token", compile_pattern("|".join(WHOLE_TOKENS))),
-    Detector("url_credential", compile_pattern(URL_PASSWORD), _url_password),
+    Detector("token", compile_pattern("|".join(SHAPES)), landmarks=tuple(SHAPES.values())),
+    Detector("url_credential", compile_pattern(URL_PASSWORD), _url_password, landmarks=(r"://[^\s/@]*[:@]",)),
     Detector("url_credential", compile_pattern(CURL_USER), _curl_password, landmarks=("curl",)),
     Detector("url_credential", compile_pattern(GO_DSN), landmarks=(r"@(?:tcp|unix)\(",)),
-    Detector("url_credential", compile_pattern(KEY_IN_A_PATH)),
+    Detector("url_credential", compile_pattern(KEY_IN_A_PATH), landmarks=(_BEFORE_A_KEY,)),
 )

@@ -13,13 +13,13 @@ REACH = 400  # bytes on either side of a landmark
 _QUOTED = r"""(?P<quote>["'])(?P<quoted>[^\0\n]{3,200}?)(?P=quote)"""
 _ARGUMENT = rf"""(?:{_QUOTED}|(?P<bare>[^\0- "'\\`<|-](?>(?:(?!;\s)[^\0- "'\\`]){{2,}})))"""
 _LAST_WORD = rf" +(?![=:]){_ARGUMENT}(?! [a-z])"  # with more words after it, this is prose
-_OPTIONS = r"(?: +(?:\\\r?\n|[^\s|;&]+)){0,16}? +"
+_OPTIONS = r" *(?:(?:\\\r?\n|[^\s|;&]+) +){0,16}?"
 _SECRET_NAME = r"[\w/.-]{0,80}(?i:password|secret|token|api_?key)[\w/.-]{0,40}"
 _MIXED = r"""(?=[^\s"']*\d)(?=[^\s"']*[A-Za-z])(?P<mixed>[\w!@#$%^&*+?~-]{8,}+)"""
 
 # The option that comes before a secret, and the commands that take it so.
 OPTIONS = {
-    "-p": r"mysql\w{0,8}|mariadb|7za? [aetx]|(?:un)?rar [aetx]",
+    "-p": r"mysql\w*|mariadb[\w-]*|7za? [aetx]|(?:un)?rar [aetx]",
     "-p +": r"(?:docker|podman|az|oc|cf|registry|skopeo) login|mongo(?:sh|dump|restore|export|import)?|cqlsh",
     "-P +": r"(?:un)?zip|sqlcmd|bcp|ipmitool|mosquitto_[ps]ub",
     "-k +": "openssl enc",
@@ -52,8 +52,8 @@ AFTER = {
     r"""(?:AUTH|LOGGED_IN|NONCE)_(?:SALT|KEY)["'],""": rf" *{_QUOTED} ?\);",  # WordPress
     r"password is generated for \S+: ": r"(?P<bare>[^\0- ]{6,})",  # MySQL
     r'name="(?:password|passwd|token|api_?key)"\r?\n': r"\s*\n *(?P<bare>[^\0- <]{3,})",  # a form's part
-    r"""(?:^|[^\w/.:-])(?:root|admin|administrator)(?:[/:]| / )\w""": rf"(?<=[/: ].){_MIXED}(?![/.]\w)",
-    r"\bAC[0-9a-f]{32}\W": r"\W{0,4}(?P<bare>[0-9a-f]{32})\b",  # Twilio's account, then its token
+    r"\b(?:root|admin|administrator)(?:[/:]| / )": rf"(?<![/.]root.)(?<![/.]admin.){_MIXED}(?![/.]\w)",
+    r"\bAC[0-9a-f]": r"[0-9a-f]{31}\W{1,5}(?P<bare>[0-9a-f]{32})\b",  # Twilio's account, then its token
     # Calls
     r"\bbcrypt\.(?:hash\w*|checkpw|compare\w*)\(": rf"b?{_QUOTED}",
     r"auth ?= ?[(\[]|(?:Basic|Digest|Ntlm)Auth\(|\.login\(|Credentials?\(|\.getConnection\(|WiFi\.begin\(": (
@@ -82,13 +82,13 @@ def _secret_in(found: re.Match[bytes] | None) -> Iterator[Span]:
             yield found.span(group)
 
 
-def _after(landmark: str, layout: str, *landmarks: str) -> Detector:
+def _after(landmark: str, layout: str) -> Detector:
     pattern = re.compile(layout.encode())
 
     def judge(text: bytes, _: int, end: int) -> Iterator[Span]:
         return _secret_in(pattern.match(text, end, end + REACH))
 
-    return Detector("assignment", compile_pattern(landmark), judge, landmarks=landmarks)
+    return Detector("assignment", compile_pattern(landmark), judge)
 
 
 def _piped(text: bytes, start: int, _: int) -> Iterator[Span]:
@@ -96,10 +96,7 @@ def _piped(text: bytes, start: int, _: int) -> Iterator[Span]:
 
 
 DETECTORS = (
-    *(
-        _after(rf"\b(?:{commands})", _OPTIONS + option + _ARGUMENT, rf"\b(?:{commands}) ", f" {option}")
-        for option, commands in OPTIONS.items()
-    ),
+    *(_after(rf"\b(?:{commands}) ", _OPTIONS + option + _ARGUMENT) for option, commands in OPTIONS.items()),
     *(_after(landmark, layout) for landmark, layout in AFTER.items()),
     Detector("assignment", compile_pattern(PIPED_INTO), _piped),
     Detector("assignment", compile_pattern(PASSWORD_HASH)),

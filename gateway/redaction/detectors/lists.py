@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.values import is_random_key, is_reference
-from minicpm_runtime.gateway.redaction.detectors.words import PASSWORD
+from minicpm_runtime.gateway.redaction.detectors.words import A_PASSWORD, PASSWORD
 from minicpm_runtime.gateway.redaction.findings import Detector, Span, end_of
 
 LONGEST_MANIFEST = 1 << 14
@@ -48,7 +48,12 @@ def _secrets_data(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 DETECTORS = (
-    Detector("assignment", compile_pattern(LIST), _items),
+    Detector(
+        "assignment",
+        compile_pattern(LIST),
+        _items,
+        landmarks=(A_PASSWORD, r"""(?:key|token|secret)s["']?(?::\r?\n|(?::| =) ?\[)"""),
+    ),
     Detector("assignment", compile_pattern(CODES), _codes),
-    Detector("assignment", compile_pattern(DATA), _secrets_data, landmarks=(DATA, r'apiVersion|kind"?: ?"?Secret')),
+    Detector("assignment", compile_pattern(DATA), _secrets_data, landmarks=('apiVersion|kind"?: ?"?Secret',)),
 )

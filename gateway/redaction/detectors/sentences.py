@@ -5,7 +5,13 @@ from collections.abc import Iterator
 
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.values import is_path, is_reference
-from minicpm_runtime.gateway.redaction.detectors.words import PASSWORD, PHRASE, is_ordinary_word, is_technical_term
+from minicpm_runtime.gateway.redaction.detectors.words import (
+    A_PASSWORD,
+    PASSWORD,
+    PHRASE,
+    is_ordinary_word,
+    is_technical_term,
+)
 from minicpm_runtime.gateway.redaction.findings import Detector, Span
 
 LOOKS_BACK = 80
@@ -111,7 +117,7 @@ def _setting(text: bytes, start: int, _: int) -> Iterator[Span]:
 
 
 DETECTORS = (
-    Detector("assignment", compile_pattern(SENTENCE), _sentence, landmarks=(rf"(?:{_NAME})(?:[\s:']|是|为|は|는)",)),
-    Detector("assignment", compile_pattern(CHINESE), _among_chinese, landmarks=(_CHINESE_NAME, "[!-~]{6}")),
-    Detector("assignment", compile_pattern(SETTING), _setting, landmarks=(f"(?:{_NAME}|secret)[ :=]",)),
+    Detector("assignment", compile_pattern(SENTENCE), _sentence, landmarks=(A_PASSWORD,)),
+    Detector("assignment", compile_pattern(SETTING), _setting, landmarks=(A_PASSWORD, "secret[ :=]")),
+    Detector("assignment", compile_pattern(CHINESE), _among_chinese, landmarks=(_CHINESE_NAME,)),
 )

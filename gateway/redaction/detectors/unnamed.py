@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction.detectors.values import is_noise
+from minicpm_runtime.gateway.redaction.detectors.values import LIKE_A_KEY, is_noise, is_path, is_random_key
 from minicpm_runtime.gateway.redaction.detectors.words import is_technical_term
 from minicpm_runtime.gateway.redaction.findings import Detector, Span, end_of
 
@@ -13,7 +13,11 @@ _ODD = r"(?:[a-z][A-Z][A-Z\d]|[A-Z\d][a-z][A-Z]|[A-Z]\d[a-z]|[a-z]\d[A-Z])"  # a
 _ODD_TWICE = rf"{_ODD}[\w+/-]*{_ODD}"
 RANDOM = rf"[\w+/-]*{_ODD_TWICE}[\w+/-]*"
 COINED = r"\b[A-Z][a-z]{2}[A-Za-z]*(?:\d\d+[!@#$]+|[@!$]\d{3,4}[!@#$]*)"  # Winter2024! and Admin@123
+# Whatever it is called, an environment variable or a header of one's own that holds random text is likely a key.
+VARIABLE = r"""(?:\b[A-Z][A-Z\d_]{2,}=|\bX-[\w-]+: )["']?[\w+/-]{20}"""
 
+_VARIABLE = re.compile(rb"""(?P<name>[\w-]+)(?:=|: )["']?""")
+_NO_KEYS_NAME = re.compile(rb"(?i)(?:ID|SHA\d*|HASH|SUM|DIGEST|COMMIT|REV|REF|VERSION|TAG|NAME|PATH|DIR|MODEL|IMAGE)\Z")
 _PUBLIC = re.compile(
     rb"(?i)(?:(?:\b|_)ids?|(?-i:I[Dd]s?)|sha\d*|md5|\bh1|hash|sum|digest|integrity|fingerprint|etag|nonce|cursor"
     rb"|pub(?:lic)?[ _-]?key|ssh-\w+|/d|/folders)\W{1,6}\Z"
@@ -41,7 +45,16 @@ def _coined(text: bytes, start: int, end: int) -> Iterator[Span]:
         yield start, end
 
 
+def _variable(text: bytes, start: int, end: int) -> Iterator[Span]:
+    variable = _VARIABLE.match(text, start, end)
+    if variable and not _NO_KEYS_NAME.search(variable["name"][-8:]):
+        key = LIKE_A_KEY.match(text, variable.end())
+        if key and is_random_key(key[0]) and not is_path(key[0]):
+            yield key.span()
+
+
 DETECTORS = (
+    Detector("assignment", compile_pattern(VARIABLE), _variable, landmarks=(r"""(?-i:[A-Z\d]=["']?[\w+/-]|\bX-)""",)),
     Detector("random", compile_pattern(RANDOM), _random, landmarks=(f"(?-i:{_ODD_TWICE})",)),
     Detector("assignment", compile_pattern(COINED), _coined, landmarks=(r"[a-z]\d\d+[!@#$]|[a-z][@!$]\d\d\d",)),
 )

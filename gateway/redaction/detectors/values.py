@@ -23,6 +23,7 @@ _MORE_WORDS = re.compile(rb" +[A-Za-z(|`]")
 _CAMEL_CASE = re.compile(rb"[A-Z][a-z]+\d*[A-Z][a-z]")
 _TYPE_ENDS = re.compile(rb"[,);]| [=|]")
 _UNLIKE_CODE = re.compile(rb"[!@#$^~?]|^[A-Z][a-z]+\(\d{2,}\)$")
+LIKE_A_KEY = re.compile(rb"(?<![\w+.-])[\w+-][\w+/-]{19,}+=*+(?![.(]\w)")
 LONGEST_JUDGED = 128
 
 # How surely a name is a secret's. "variable" is a sure name in a place where no code can stand, and "qualified" is one

@@ -7,6 +7,8 @@ PASSWORD = (
     "|пароль|Пароль|密 ?码|密碼|口令|授权码|パスワード|비밀번호|كلمة المرور"
 )
 PHRASE = "(?:seed|recovery|secret)[ _-]?(?:phrase|words)"
+# The landmark of all that look near these words. Chinese that merely runs on after one gives no value.
+A_PASSWORD = rf"(?:{PASSWORD}|{PHRASE}|mnemonic)(?:[\0-~│]|是|为|は|는|$)"
 KEY = "(?:api|access|secret|private|auth|licen[sc]e|encryption|signing|master|account|app|subscription|unseal)[ _-]?key"
 TOKEN = "(?:api|access|secret|private|auth|refresh|bearer|session|bot)[_-]?token"
 
