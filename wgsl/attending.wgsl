@@ -1,4 +1,4 @@
-// What the two attention kernels share. A workgroup takes one split of one tile's context, for some of its rows.
+// What the attention kernels share. A workgroup takes one split of one tile's context, for some of its rows.
 // A row is one query head of one token; the rows that share a KV head are numbered token by token.
 
 #include "step.wgsl"

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, with a running softmax, for few rows or any head size.
+// Causal attention over the paged cache, with a running softmax, for short contexts or any head size.
 //
 // A team of LANES threads takes ROWS rows through KEYS keys at a time: its lanes share out the keys to score them, then
 // the dimensions to sum the values. A workgroup has BANDS teams side by side on different rows, for each of SLICES runs

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from minicpm_runtime.worker.gpu.attention import Attention, tile
-from minicpm_runtime.worker.gpu.shapes import AttentionShape, PromptAttentionShape
+from minicpm_runtime.worker.gpu.shapes import AttentionShape, LongAttentionShape, PromptAttentionShape
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Split, Tuning, attentions
 from minicpm_runtime.worker.step import Span, Step, pages_for
 from support.engines import relative_error
@@ -61,6 +61,9 @@ def attend(memory, tuning, heads, kv_heads, head_size, spans):
         (fixed(AttentionShape(2, 2, 2, 32, 1), 200), (8, 1, 128), [(0, 1), (1201, 1), (62, 4)], True),
         (fixed(AttentionShape(2, 4, 1, 32, 1), 400), (6, 2, 64), [(91, 41), (0, 9)], True),
         (fixed(AttentionShape(2, 2, 1, 32, 1), 1), (2, 1, 256), [(20, 17)], False),
+        (fixed(LongAttentionShape(4, 4), 60), (8, 1, 128), [(0, 1), (1201, 1), (62, 4)], True),
+        (fixed(LongAttentionShape(4, 3), 1), (6, 2, 64), [(0, 1), (1201, 1), (62, 5)], False),
+        (fixed(LongAttentionShape(4, 2), 40), (2, 2, 32), [(415, 1), (62, 3)], True),
         (fixed(PromptAttentionShape(8, 8), 1), (9, 3, 64), [(0, 37), (150, 30)], False),
         (fixed(PromptAttentionShape(4, 4), 200), (6, 2, 64), [(191, 41), (0, 9)], True),
         (Tuning(), (16, 2, 128), [(100, 1), (7, 1)], False),
@@ -73,14 +76,17 @@ def test_attention_matches_float64(memory, tuning, sizes, spans, split):
     assert (splits > 1) == split
 
 
+def test_a_growing_context_keeps_its_tiling_and_so_its_plan(memory):
+    workspace = workspace_for(memory, Tuning(), heads=16, kv_heads=2, head_size=128, context=8192)
+    assert len({tile(workspace, Step([Span(0, position, [0], [], 0)]))[0] for position in range(600, 8000, 7)}) == 1
+
+
 def test_attention_over_a_full_window(memory):
     error, _ = attend(memory, SoftwareTuning(), 3, 1, 32, [(131_070, 2)])
     assert error < 1e-4
 
 
-KINDS = [
-    (kind, tokens, context) for kind in ("decoding", "prompt") for tokens in (1, 64) for context in (256, 1024, 4096)
-]
+KINDS = [(kind, tokens, context) for kind in ("decoding", "prompt") for tokens in (1, 64) for context in (512, 4096)]
 
 
 @pytest.mark.slow

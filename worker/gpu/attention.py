@@ -6,7 +6,7 @@ import wgpu
 
 from minicpm_runtime.worker.gpu.device import BoundKernel
 from minicpm_runtime.worker.gpu.native import Command
-from minicpm_runtime.worker.gpu.shapes import AttentionShape, PromptAttentionShape
+from minicpm_runtime.worker.gpu.shapes import AnyAttentionShape
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.step import Step
 
@@ -16,7 +16,7 @@ MERGE_DIMENSIONS = 32  # for one workgroup
 
 
 class Tiling(NamedTuple):
-    shape: AttentionShape | PromptAttentionShape
+    shape: AnyAttentionShape
     tile_tokens: int
     tiles: int
     tile_workgroups: int
@@ -40,8 +40,9 @@ def tile(workspace: Workspace, step: Step) -> tuple[Tiling, int]:
     wanted = max(way.workgroups * context // all_keys, -(-context // MAX_SPLIT_KEYS))
     room = workspace.buffers["split_weights"].size // (8 * config.heads * tokens)
     round_keys = shape.round_keys(config.head_size)
-    split_keys = -(-context // (max(1, min(wanted, room)) * round_keys)) * round_keys
-    return Tiling(shape, tile_tokens, sum(tiles), tile_workgroups, -(-context // split_keys)), split_keys
+    splits = max(1, min(wanted, room))  # the last may be empty, but their number then holds as the context grows
+    split_keys = -(-context // (splits * round_keys)) * round_keys
+    return Tiling(shape, tile_tokens, sum(tiles), tile_workgroups, splits if split_keys < context else 1), split_keys
 
 
 class Attention:
@@ -59,7 +60,7 @@ class Attention:
         if shape not in self._kernels:
             self._kernels[shape] = self._workspace.bind(
                 shape.kernel,
-                {"cache": self._cache},
+                {"cache": self._cache, "cache_quads": self._cache},
                 gated=self._gated,
                 **shape.parameters(),
             )

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal, Self
 
 from minicpm_runtime.worker.gpu.device import Limits
+from minicpm_runtime.worker.step import PAGE_TOKENS
 
 Arithmetic = Literal["float", "rounded", "staged"]  # names a wgsl/arithmetic_*.wgsl file
 MAX_ATTENTION_THREADS = 512  # with more, each has too few registers for a page of values
@@ -104,6 +105,29 @@ class PromptAttentionShape(Shape):
         if lanes < 8 or teams < 4:
             return AttentionShape(4, self.workgroup_rows // 4, 1, 128, 1).fitted(head_size, limits)
         return replace(self, teams=teams)
+
+
+@dataclass(frozen=True)
+class LongAttentionShape(Shape):
+    rows: int
+    teams: int
+
+    kernel = "long_attention"
+
+    @property
+    def workgroup_rows(self) -> int:
+        return self.rows
+
+    def round_keys(self, head_size: int) -> int:
+        return PAGE_TOKENS
+
+    def fitted(self, head_size: int, limits: Limits) -> Self:
+        lanes, rows = head_size // 4, min(self.rows, head_size // 16)
+        fitting = (limits.workgroup_bytes // (16 * rows) - lanes) // (lanes + 10)
+        return replace(self, rows=rows, teams=min(self.teams, fitting, limits.workgroup_threads // lanes))
+
+
+AnyAttentionShape = AttentionShape | PromptAttentionShape | LongAttentionShape
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,18 @@ from typing import TypeVar
 from minicpm_runtime.engine_options import AdapterInfo
 from minicpm_runtime.worker.gpu.matrix import Matrix
 from minicpm_runtime.worker.gpu.shapes import (
+    AnyAttentionShape,
     AttentionShape,
     DeltaShape,
     GemmShape,
+    LongAttentionShape,
     MatvecShape,
     ProductShape,
     PromptAttentionShape,
     largest_divisor,
 )
+
+SHORT_CONTEXT = 512  # up to here, splitting it costs more than it gains
 
 T = TypeVar("T")
 Picks = dict[str, int]  # for each kind of work, the place of a candidate in its list
@@ -41,7 +45,7 @@ def trying(picks: Picks) -> Iterator[Offers]:
 class Split:
     """One way to run attention."""
 
-    shape: AttentionShape | PromptAttentionShape
+    shape: AnyAttentionShape
     workgroups: int  # the context is split until there are about this many
 
 
@@ -63,7 +67,8 @@ class Tuning:
 
     def attention(self, tokens: int, spans: int, context: int, group: int) -> Split:
         kind = "prompt" if tokens > 8 * spans else "draft" if tokens > 3 * spans else "decoding"
-        size, reach = _rounded_up(tokens, 4), min(max(_rounded_up(context, 4), 256), 65_536)
+        size = _rounded_up(tokens, 4)
+        reach = SHORT_CONTEXT if context <= SHORT_CONTEXT else min(_rounded_up(context, 4), 65_536)
         return self._pick(f"{size} x {kind} attention of {group} to {reach}", attentions(kind, size, reach, group))
 
     def delta(self, tokens: int, spans: int) -> DeltaShape:
@@ -154,10 +159,8 @@ def attentions(kind: str, tokens: int, context: int, group: int) -> Sequence[Spl
         return _led_by(large if tokens > 256 else small, small, large, direct, Split(small.shape, 32))
     pair = largest_divisor(group, 2)
     single, paired = Split(AttentionShape(1, 1, 32, 16, 2), 1), Split(AttentionShape(1, pair, 16, 16, 4), 1)
-    if context <= 256:
+    if context <= SHORT_CONTEXT:
         return _led_by(single if tokens <= 4 else paired, single, paired, Split(AttentionShape(1, 1, 16, 16, 16), 1))
-    short, long = Split(AttentionShape(pair, 1, 16, 16, 8), 264), Split(AttentionShape(pair, 1, 16, 64, 4), 512)
-    if context <= 1024:
-        return _led_by(Split(AttentionShape(1, 1, 32, 32, 8), 1) if tokens <= 4 else short, single, paired, short)
-    first = small if kind == "draft" else short if tokens * context <= 16_384 else long
-    return _led_by(first, short, long, Split(long.shape, 64))
+    long, narrow = Split(LongAttentionShape(4, 4), 264), Split(LongAttentionShape(4, 2), 512)
+    lean = Split(AttentionShape(pair, 1, 16, 16, 8), 264)  # for a GPU with fewer registers
+    return _led_by(small if kind == "draft" and tokens > 4 else long, long, narrow, Split(long.shape, 64), lean)
