@@ -37,6 +37,10 @@ class Drafter:
         self._source = 0  # of the next guess
         self._match = 0  # how many tokens before it equal the last ones
 
+    @property
+    def has_match(self) -> bool:
+        return self._match > 0
+
     def chances(self, unknown: int, most: int) -> list[float]:
         """For each guess after the `unknown` next tokens, the chance that it and all before it are right."""
         self._catch_up()

@@ -171,6 +171,8 @@ class Scheduler:
 
     def _add_sequels(self, step: Step, launched: list[Launched], count: int) -> None:
         """All or none, so that the GPU's plans repeat. The pages come first, since no sequel can do without one."""
+        if self._step_seconds and any(each.may_draft_soon for each in self._running):
+            return
         if count and all(each.steps_ahead >= count and each.reserve(self._cache, count) for each in self._running):
             step.sequels = [Step() for _ in range(count)]
             for sequel, sequence in product(step.sequels, self._running):

@@ -9,7 +9,7 @@ from minicpm_runtime.worker.page_cache import PageCache, PageKeys
 from minicpm_runtime.worker.state_trail import StateTrail
 from minicpm_runtime.worker.step import EMBEDDED, LAST_CHOSEN, PAGE_TOKENS, SLOTS, Choice, Span, is_penalised, pages_for
 
-CALM_TOKENS = 16  # a steer or a draft is often followed by another, which a burst would delay
+CALM_TOKENS = 16  # a steer or a wrong guess is often followed by another, which a burst would delay
 
 
 class Sequence:
@@ -57,6 +57,12 @@ class Sequence:
         return self.limit - self.computed - 1 if is_calm and not self._trail else 0
 
     @property
+    def may_draft_soon(self) -> bool:
+        """Replies often open with a copy."""
+        is_young = len(self.tokens) < len(self.job.prompt) + CALM_TOKENS
+        return self._drafter is not None and (is_young or self._drafter.has_match)
+
+    @property
     def missing_pages(self) -> int:
         return max(0, pages_for(len(self.tokens)) - len(self.pages))
 
@@ -93,7 +99,6 @@ class Sequence:
         if drafted and self._drafter:
             self.unverified += self._drafter.guesses(self._unknown, drafted)
             self._first_guess = self.computed + 1
-            self._calm_from = self._first_guess + drafted + CALM_TOKENS
             tokens += self.unverified
         span = Span(self.slot, self.computed, tokens, self.pages, self._known_pages, drafted=drafted)
         if self.computed < len(self.job.prompt):
