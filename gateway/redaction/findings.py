@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -38,7 +38,9 @@ class Detector:
     pattern: Any
     judge: Callable[[bytes, int, int], Iterable[Span]] | None = None
     overlapping: bool = False  # a rejected candidate may hide the start of a true one; only for short patterns
-    landmarks: tuple[str, ...] = ()  # simpler patterns, in any case, of which every candidate holds one
+    # Every candidate holds one of these simpler patterns. With none given, its own pattern is its landmark.
+    cues: Sequence[str] = ()  # for `re`, in the pattern's own case; each begins with a rare word and has no outer `|`
+    landmarks: Sequence[str] = ()  # for RE2: shapes, and common words
 
     @cached_property
     def _group(self) -> int:
@@ -63,6 +65,11 @@ class RedactionError(MiniCPMError):
 
     code = "redaction_failed"
     status = 400
+
+
+def each(words: str, then: str = "") -> list[str]:
+    """Cues, of words with a `|` between them."""
+    return [word + then for word in words.split("|")]
 
 
 def limit_values(count: int) -> None:

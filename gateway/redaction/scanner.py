@@ -7,7 +7,6 @@ from functools import partial
 from hashlib import sha256
 from itertools import accumulate
 
-import re2
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
 from minicpm_runtime.gateway.patterns import compile_pattern
@@ -27,6 +26,7 @@ from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detec
 from minicpm_runtime.gateway.redaction.gutters import SIGN, without_gutters
 from minicpm_runtime.gateway.redaction.placeholders import BARE, LABELS
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
+from minicpm_runtime.gateway.redaction.sieves import CueSieve, LandmarkSieve
 from minicpm_runtime.gateway.redaction.spelling import Reading, View
 from minicpm_runtime.gateway.redaction.strings import Field
 
@@ -40,41 +40,15 @@ _MASK_LABELS = BytesAhoCorasick({f"{label}_".encode() for label in LABELS.values
 _MASK = re.compile(rf"\[\[{BARE}\]\]|{BARE}".encode())
 
 
-class Sieve:
-    """One pass says which of some detectors may have a candidate at all.
-
-    RE2 builds the states of that pass as it meets them, at a cost that grows with the square of the landmarks' size.
-    So landmarks are few, short and shared, none counts characters, and there are several sieves.
-    """
-
-    def __init__(self, *detectors: Detector) -> None:
-        self._detectors = detectors
-        by_landmark: dict[bytes, list[Detector]] = {rb"\z": []}  # the end shows that a pass did not give up
-        for detector in detectors:
-            for landmark in [f"(?i){words}".encode() for words in detector.landmarks] or [detector.pattern.pattern]:
-                by_landmark.setdefault(landmark, []).append(detector)
-        self._woken_by = list(by_landmark.values())
-        self._landmarks = re2.Set.SearchSet(detectors[0].pattern.options)
-        for landmark in by_landmark:
-            self._landmarks.Add(landmark)
-        self._landmarks.Compile()
-
-    def wanted(self, text: bytes) -> Iterable[Detector]:
-        if not (matched := self._landmarks.Match(text)):
-            return self._detectors
-        return {detector for found in matched for detector in self._woken_by[found]} if len(matched) > 1 else ()
-
-
 class Scanner:
     def __init__(self, settings: RedactionSettings) -> None:
         self.allowed = {value.strip().encode() for value in settings.allow}
         self._operators = [Detector("operator", pattern) for pattern in settings.compiled()]
-        self._sieves = (
-            Sieve(*assignments.DETECTORS, *sentences.DETECTORS, *mentions.DETECTORS, *lists.DETECTORS),
-            Sieve(*layouts.DETECTORS, *tables.DETECTORS),
-            Sieve(*credentials.DETECTORS, *unnamed.DETECTORS, _GUTTERS),
-            Sieve(*personal.DETECTORS, *phones.detectors(settings.phone_regions)),
-        )
+        by_name = [*assignments.DETECTORS, *sentences.DETECTORS, *mentions.DETECTORS, *lists.DETECTORS]
+        by_name += [*tables.DETECTORS, *layouts.DETECTORS]
+        by_shape = [*credentials.DETECTORS, *unnamed.DETECTORS, *personal.DETECTORS, _GUTTERS]
+        by_shape += phones.detectors(settings.phone_regions)
+        self._sieves = CueSieve(by_name + by_shape), LandmarkSieve(by_name), LandmarkSieve(by_shape)
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
         self._remembered = 0
 
@@ -107,10 +81,10 @@ class Scanner:
     def _wanted(self, view: View) -> dict[Detector, list[int]]:
         """The windows in which each detector may have a candidate."""
         wanted: dict[Detector, list[int]] = {}
-        for sieve in self._sieves:
-            for number, (start, end) in view.windows.items():
-                for detector in sieve.wanted(view.text[start:end]):
-                    wanted.setdefault(detector, []).append(number)
+        for number, (start, end) in view.windows.items():
+            window = view.text[start:end]
+            for detector in {detector for sieve in self._sieves for detector in sieve.wanted(window)}:
+                wanted.setdefault(detector, []).append(number)
         return wanted
 
 

@@ -16,7 +16,7 @@ from minicpm_runtime.gateway.redaction.detectors.values import (
     quoted_is_secret,
 )
 from minicpm_runtime.gateway.redaction.detectors.words import A_PASSWORD, KEY, PASSWORD, PHRASE, TOKEN
-from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Span, end_of
+from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Span, each, end_of
 from minicpm_runtime.gateway.redaction.gutters import SPACE
 
 # Every name that _SAID begins with is here too, or `api_key = x` would be read as prose that ends before its `=`.
@@ -187,12 +187,11 @@ def _weak_assignment(text: bytes, start: int, _: int) -> Iterator[Span]:
     return _assignment(text, start, end_of(_WEAK_NAME, text, start))
 
 
-_LANDMARKS = (
-    A_PASSWORD,
-    f"{KEY}|secret|psk|authorization|cookie|sessionid|密钥|秘钥|令牌|identified by|bearer ",
-    rf"(?:token|pass|pwd?){_SUFFIX}(?:{_ASSIGNS})|(?-i:_(?:TOKEN|KEY|PASS|SALT))|--[\w-]*token|token is",
+_CUES = (*A_PASSWORD, *each("secret|psk|authorization|cookie|sessionid|密钥|秘钥|令牌|identified by|bearer "))
+_LANDMARK = (
+    rf"(?i){KEY}|(?:token|pass|pwd?){_SUFFIX}(?:{_ASSIGNS})|(?-i:_(?:TOKEN|KEY|PASS|SALT))|--[\w-]*token|token is"
 )
 DETECTORS = (
-    Detector("assignment", compile_pattern(CANDIDATE), _assignment, landmarks=_LANDMARKS),
+    Detector("assignment", compile_pattern(CANDIDATE), _assignment, cues=_CUES, landmarks=[_LANDMARK]),
     Detector("assignment", compile_pattern(WEAK_CANDIDATE), _weak_assignment),
 )

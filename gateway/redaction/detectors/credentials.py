@@ -5,40 +5,42 @@ from collections.abc import Iterator
 
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED, is_reference, looks_random
-from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, Span, end_of
+from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, Span, each, end_of
 
 # Issuers change the length of their keys more often than the prefix, so only the prefix is held to.
 PREFIXES = {
     "models": "sk-|sk_|gsk_|hf_|api_org_|r8_|xai-|pplx-|nvapi-|fw_|csk-|tvly-|pcsk_|lsv2_|wandb_v1_|mcr-",
-    "code": "gh[pousr]_|github_pat_|gl(?:pat|dt|rt|ptt|cbt|oas)-|npm_|pypi-|rubygems_|dckr_pat_|ATATT|ATBB",
-    "builds": "AKCp|sq[apu]_|bkua_|CCIPAT_",
-    "clouds": r"AIza|ya29\.|GOCSPX-|1//0|LTAI|AKID|do[opr]_v1_|dapi|hv[sbr]\.|dp\.(?:pt|st|sa)\.|pul-|tskey-|nfp_|rnd_",
-    "data": "sbp_|sb_secret_|pscale_|glsa_|glc_|NR(?:AK|II)-|sntry[su]_|phx_|PMAK-|lin_api_|ntn_|figd_|ops_eyJ",
+    "GitHub": "ghp_|gho_|ghu_|ghs_|ghr_|github_pat_",
+    "GitLab": "glpat-|gldt-|glrt-|glptt-|glcbt-|gloas-",
+    "builds": "npm_|pypi-|rubygems_|dckr_pat_|ATATT|ATBB|AKCp|sqa_|sqp_|squ_|bkua_|CCIPAT_",
+    "clouds": r"AIza|ya29\.|GOCSPX-|1//0|LTAI|AKID|doo_v1_|dop_v1_|dor_v1_|dapi|pul-|tskey-|nfp_|rnd_",
+    "vaults": r"hv[sbr]\.|dp\.[ps][ta]\.|dp\.st\.\w+\.|ops_eyJ",
+    "data": "sbp_|sb_secret_|pscale_|glsa_|glc_|NRAK-|NRII-|sntry[su]_|phx_|PMAK-|lin_api_|ntn_|figd_",
     "messages": r"xox[abeprs][-.]|xapp-|SG\.|xkeysib-|key-|re_",
-    "payments": "rk_(?:live|test)_|whsec_|shp(?:at|ca|pa|ss)_|sq0(?:atp|csp)-|EAA",
+    "payments": "rk_live_|rk_test_|whsec_|shp[acps][tas]_|sq0atp-|sq0csp-|EAA",
 }
-TOKEN = rf"(?:\b|_)(?:{'|'.join(PREFIXES.values())})[\w-]{{16}}|\bSG\.[\w-]{{8}}|\bdp\.st\.\w+\.\w{{16}}"
-# Those with no such prefix, each with a landmark.
+_PREFIX = "|".join(PREFIXES.values())
+TOKEN = rf"(?:\b|_)(?:{_PREFIX})[\w-]{{16}}|\bSG\.[\w-]{{8}}"
+# Those with no such prefix, each with its cues.
 SHAPES = {
-    r"\b(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}\b": "A[KSB]IA|ACCA",  # AWS
-    r"\bSK[0-9a-f]{32}\b": r"\bSK[0-9a-f]{3}",  # Twilio
+    r"\b(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}\b": "AKIA|ASIA|ABIA|ACCA",  # AWS
     r"\b[0-9a-f]{32}-us\d\d?\b": r"-us\d",  # Mailchimp
-    r"\bpat\w{14}\.[0-9a-f]{64}": r"\bpat\w+\.[0-9a-f]{5}",  # Airtable
     r"\bK10[0-9a-f]{64}::\w+:\w+": "K10",  # k3s
-    r"\b[MNO][\w-]{23,27}\.G[\w-]{5}\.[\w-]{27,}": r"(?-i:\.G[\w-]{5}\.)",  # Discord
-    r"\bv[1-4]\.(?:local|public)\.[\w.-]{30,}": r"\d\.(?:local|public)\.",  # PASETO
+    r"\bv[1-4]\.(?:local|public)\.[\w.-]{30,}": r"\.local\.|\.public\.",  # PASETO
     r"\bAGE-SECRET-KEY-1[A-Z0-9]+": "AGE-SECRET",
-    r"\d{8,10}:AA[\w-]{30,}": r"\d:AA",  # Telegram
+    r"\d{8,10}:AA[\w-]{30,}": ":AA",  # Telegram
     r"hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{20,}": r"hooks\.slack",
     r"discord(?:app)?\.com/api/webhooks/[\w/-]{30,}": "/webhooks/",
 }
+# Twilio, Airtable and Discord, whose first letters are too common for a cue.
+OTHER_SHAPES = r"\bSK[0-9a-f]{32}\b|\bpat\w{14}\.[0-9a-f]{64}|\b[MNO][\w-]{23,27}\.G[\w-]{5}\.[\w-]{27,}"
 JWT = r"\beyJ[\w-]{8,}(?:\.[\w=-]*){2,4}"
 _KEY_TITLE = "(?:[A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?|OpenVPN [\\w -]{1,30}[1y]) ?-----?"
 KEY_FOOTER = rf"(?m)^(?P<value>[A-Za-z\d+/]+=*)\r?\n-----END {_KEY_TITLE}"
 KEY_HEADER = rf"-----? ?BEGIN {_KEY_TITLE}|PuTTY-User-Key-File-\d|LS0tLS1CRUdJTi"
 URL_PASSWORD = r"://[\w.%+$@\\-]*:|://[\w-]{20,}@"
 CURL_USER = r"""(?:^|\s)(?:-u|--user|--proxy-user)[ =]['"]?[^\s:]+:"""
-_BEFORE_A_KEY = r"/(?:web)?hooks?|\.infura\.io/(?:ws/)?v3|\.quiknode\.pro|/hc-ping\.com|/webhookb2"
+_BEFORE_A_KEY = r"/hooks?|/webhooks?|\.infura\.io/(?:ws/)?v3|\.quiknode\.pro|/hc-ping\.com|/webhookb2"
 KEY_IN_A_PATH = rf"(?:{_BEFORE_A_KEY})/(?P<value>[\da-f][\da-f@-]{{31,}})"
 GO_DSN = r"\w:(?P<value>[^\0- :%{$]{3,})@(?:tcp|unix)\("
 
@@ -111,13 +113,14 @@ def _curl_password(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 DETECTORS = (
-    Detector("private_key", compile_pattern(KEY_HEADER), _private_key, landmarks=("-- ?BEGIN |PuTTY-|LS0tLS1C",)),
-    Detector("private_key", compile_pattern(KEY_FOOTER), landmarks=("-----END",)),
-    Detector("jwt", compile_pattern(JWT), landmarks=("(?-i:eyJ)",)),
-    Detector("token", compile_pattern(TOKEN), _token, overlapping=True),
-    Detector("token", compile_pattern("|".join(SHAPES)), landmarks=tuple(SHAPES.values())),
-    Detector("url_credential", compile_pattern(URL_PASSWORD), _url_password, landmarks=(r"://[^\s/@]*[:@]",)),
-    Detector("url_credential", compile_pattern(CURL_USER), _curl_password, landmarks=("curl",)),
-    Detector("url_credential", compile_pattern(GO_DSN), landmarks=(r"@(?:tcp|unix)\(",)),
-    Detector("url_credential", compile_pattern(KEY_IN_A_PATH), landmarks=(_BEFORE_A_KEY,)),
+    Detector("private_key", compile_pattern(KEY_HEADER), _private_key, cues=each("-BEGIN |- BEGIN |PuTTY-|LS0tLS1C")),
+    Detector("private_key", compile_pattern(KEY_FOOTER), cues=["-END "]),
+    Detector("jwt", compile_pattern(JWT), cues=["eyJ"]),
+    Detector("token", compile_pattern(TOKEN), _token, overlapping=True, cues=[*each(_PREFIX, r"[\w-]{16}"), r"SG\."]),
+    Detector("token", compile_pattern("|".join(SHAPES)), cues=each("|".join(SHAPES.values()))),
+    Detector("token", compile_pattern(OTHER_SHAPES), landmarks=[r"\bSK[0-9a-f]|\bpat\w+\.[0-9a-f]{8}|\.G[\w-]{5}\."]),
+    Detector("url_credential", compile_pattern(URL_PASSWORD), _url_password, landmarks=[r"://[^\s/]*[:@]"]),
+    Detector("url_credential", compile_pattern(CURL_USER), _curl_password, cues=["curl"]),
+    Detector("url_credential", compile_pattern(GO_DSN), cues=[r"@tcp\(", r"@unix\("]),
+    Detector("url_credential", compile_pattern(KEY_IN_A_PATH), cues=each(_BEFORE_A_KEY)),
 )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.values import is_path, is_reference
 from minicpm_runtime.gateway.redaction.detectors.words import is_technical_term
-from minicpm_runtime.gateway.redaction.findings import Detector, Span
+from minicpm_runtime.gateway.redaction.findings import Detector, Span, each
 
 REACH = 400  # bytes on either side of a landmark
 
@@ -15,62 +15,61 @@ _ARGUMENT = rf"""(?:{_QUOTED}|(?P<bare>[^\0- "'\\`<|-](?>(?:(?!;\s)[^\0- "'\\`])
 _LAST_WORD = rf" +(?![=:]){_ARGUMENT}(?! [a-z])"  # with more words after it, this is prose
 _OPTIONS = r" *(?:(?:\\\r?\n|[^\s|;&]+) +){0,16}?"
 _SECRET_NAME = r"[\w/.-]{0,80}(?i:password|secret|token|api_?key)[\w/.-]{0,40}"
+_AN_ARGUMENT = r"[^\0\n,()]{1,120}, ?"
 _MIXED = r"""(?=[^\s"']*\d)(?=[^\s"']*[A-Za-z])(?P<mixed>[\w!@#$%^&*+?~-]{8,}+)"""
 
 # The option that comes before a secret, and the commands that take it so.
 OPTIONS = {
-    "-p": r"mysql\w*|mariadb[\w-]*|7za? [aetx]|(?:un)?rar [aetx]",
-    "-p +": r"(?:docker|podman|az|oc|cf|registry|skopeo) login|mongo(?:sh|dump|restore|export|import)?|cqlsh",
-    "-P +": r"(?:un)?zip|sqlcmd|bcp|ipmitool|mosquitto_[ps]ub",
+    "-p": r"mysql\w*|mariadb[\w-]*|7za? [aetx]|rar [aetx]|unrar [aetx]",
+    "-p +": r"docker login|podman login|az login|oc login|cf login|registry login|mongo\w+|cqlsh",
+    "-P +": "zip|unzip|sqlcmd|bcp|ipmitool|mosquitto_[ps]ub",
     "-k +": "openssl enc",
-    "-w +": r"ldap(?:search|add|modify|delete|whoami)|add-(?:generic|internet)-password",
-    "-a +": "(?:redis|valkey)-cli",
-    "-c +": "snmp(?:walk|get|set|bulkwalk)",
-    r"-U ?[^\s%]+%": "(?:smb|rpc)client",
+    "-w +": r"ldap\w+|add-generic-password|add-internet-password",
+    "-a +": "redis-cli|valkey-cli",
+    "-c +": r"snmp\w+",
+    r"-U ?[^\s%]+%": "smbclient|rpcclient",
     r"-u +[^\s,]+,": "lftp",
-    "/p:": "[xw]freerdp",
+    "/p:": "xfreerdp|wfreerdp",
     "-(?:b|-body) +": "gh secret set",
 }
-# A landmark, and what follows it as far as the secret.
+# Cues, and what follows them as far as the secret.
 AFTER = {
     r"\bsshpass": rf" -p ?{_ARGUMENT}",
-    r"\b(?:https?|xh) (?:-a|--auth)|\bstats auth|\]:(?:25|465|587)\b": rf"[ =]+[^\s:]+:{_ARGUMENT}",
+    r"\bhttp --?a\w*|\bhttps --?a\w*|\bxh --?a\w*|\bstats auth|\]:587|\]:465": rf"[ =]+[^\s:]+:{_ARGUMENT}",
     r"\bnet user": rf" \S+ (?!/){_ARGUMENT} /",
-    r"\b(?:sqlplus|expdp|impdp) |jdbc:oracle:\w+:|NEO4J_AUTH[=:] ?": r"(?:-\w+ )*\w+/(?P<bare>[^\0- @]{3,})",
-    r"\bsnmp-server community|\benable (?:secret|password)(?: \d)?|::add-mask::": rf" ?{_ARGUMENT}",
-    r"\b(?:secret|password|key-string) [05789] ": _MIXED,  # on a router
+    r"\bsqlplus |\bexpdp |\bimpdp |jdbc:oracle:\w+:|NEO4J_AUTH[=:] ?": r"(?:-\w+ )*\w+/(?P<bare>[^\0- @]{3,})",
+    r"\bsnmp-server community |\benable secret |\benable password |::add-mask::": rf"(?:\d )?{_ARGUMENT}",
+    r"\bsecret [05789] |\bpassword [05789] ": _MIXED,  # on a router
     r"\bhtpasswd": rf" -\w*b\w* \S+ \S+ {_ARGUMENT}",
     r"\bmc alias set": rf" \S+ \S+ \S+ {_ARGUMENT}",
-    r"\brabbitmqctl (?:add_user|change_password)|\bwpa_passphrase ": rf" ?\S+ {_ARGUMENT}",
+    r"ctl add_user|ctl change_password|\bwpa_passphrase": rf" \S+ {_ARGUMENT}",
     r"\bvault login|\bConvertTo-SecureString|\bKey Content +:": rf"(?: -String)? {_ARGUMENT}",
-    r" --password|-(?:store|key)pass|\brequirepass|\bmasterauth|\baws_secret_access_key": _LAST_WORD,
-    r'"--?(?:requirepass|password|token|api-key)",': rf"\s*(?!.-){_QUOTED}",  # a command as a list
-    r"\bENV |\bset(?:x|env| -g?x) ": rf"\w{{0,60}}(?:PASSWORD|SECRET){_LAST_WORD}",
-    r"\bmachine \S+(?:\s+login|\r?\n)": rf"(?:\s*login)? \S+\s+password {_ARGUMENT}",  # .netrc
-    r":[56]43\d:": r"[\w*-]+:[\w*-]+:(?P<bare>(?:\\\\|(?!\\n)[^\0- ]){3,})",  # .pgpass
-    r"(?i:identified with) ": rf"\S+ (?i:by|as) {_QUOTED}",
-    r"""(?:AUTH|LOGGED_IN|NONCE)_(?:SALT|KEY)["'],""": rf" *{_QUOTED} ?\);",  # WordPress
+    r" --password|-storepass|-keypass|\brequirepass|\bmasterauth|\baws_secret_access_key": _LAST_WORD,
+    r'-requirepass",|-password",|-token",|-api-key",': rf'\s*"(?!-){_MIXED}"',  # a command as a list
+    r"\bENV |\bsetx |\bsetenv |\bset -g?x ": rf"\w{{0,60}}(?:PASSWORD|SECRET){_LAST_WORD}",
+    r"\bmachine \S+ +login|\bmachine \S+\r?\n": rf"(?:\s*login)? \S+\s+password {_ARGUMENT}",  # .netrc
+    r":543\d:|:643\d:": r"[\w*-]+:[\w*-]+:(?P<bare>(?:\\\\|(?!\\n)[^\0- ]){3,})",  # .pgpass
+    "IDENTIFIED WITH |identified with ": rf"\S+ (?i:by|as) {_QUOTED}",
+    "AUTH_SALT|LOGGED_IN_SALT|NONCE_SALT|LOGGED_IN_KEY|NONCE_KEY": rf"""["'], *{_QUOTED} ?\);""",  # WordPress
     r"password is generated for \S+: ": r"(?P<bare>[^\0- ]{6,})",  # MySQL
-    r'name="(?:password|passwd|token|api_?key)"\r?\n': r"\s*\n *(?P<bare>[^\0- <]{3,})",  # a form's part
-    r"\b(?:root|admin|administrator)(?:[/:]| / )": rf"(?<![/.]root.)(?<![/.]admin.){_MIXED}(?![/.]\w)",
-    r"\bAC[0-9a-f]": r"[0-9a-f]{31}\W{1,5}(?P<bare>[0-9a-f]{32})\b",  # Twilio's account, then its token
+    r'name="password"\r?\n': r"\s*\n *(?P<bare>[^\0- <]{3,})",  # a form's part
+    r"\broot ?[/:]|\badmin ?[/:]": rf"(?<![/.]root.)(?<![/.]admin.)(?:(?<= /) )?{_MIXED}(?![/.]\w)",
+    r"""'AC[0-9a-f]{32}|"AC[0-9a-f]{32}""": r"\W{1,5}(?P<bare>[0-9a-f]{32})\b",  # Twilio's account, then its token
     # Calls
-    r"\bbcrypt\.(?:hash\w*|checkpw|compare\w*)\(": rf"b?{_QUOTED}",
-    r"auth ?= ?[(\[]|(?:Basic|Digest|Ntlm)Auth\(|\.login\(|Credentials?\(|\.getConnection\(|WiFi\.begin\(": (
-        rf"""(?:[^\0\n,()]{{1,120}}, ?){{1,2}}{_QUOTED}[)\]]"""
+    r"\bbcrypt\.hash\w*\(|\bbcrypt\.checkpw\(|\bbcrypt\.compare\w*\(": rf"b?{_QUOTED}",
+    r"auth ?= ?\(|BasicAuth\(|DigestAuth\(|\.login\(|Credentials?\(|\.getConnection\(|WiFi\.begin\(": (
+        rf"(?:{_AN_ARGUMENT}){{1,2}}{_QUOTED}\)"
     ),
-    r"(?i:connect|auth|authenticate|log_?in|sign_?in|pdo|__construct|client|\.sign|\.verify|hmac|crypt|bind_s)\(": (
-        rf"""(?:[^\0\n,()]{{1,120}}, ?){{1,4}}?b?["']{_MIXED}["']"""
+    r"onnect\(|Auth\(|auth\(|uthenticate\(|ogin\(|PDO\(|__construct\(|Client\(|\.sign\(|\.verify\(|Hmac\(|crypt\(": (
+        rf"""(?:{_AN_ARGUMENT}){{1,4}}?b?["']{_MIXED}["']"""
     ),
     # A name, and its value some fields later: Terraform and AWS
     r'\bvariable "': rf'{_SECRET_NAME}" \{{[^{{}}]*?default += {_QUOTED}',
     r'"sensitive": ?true,|"random_password",': rf'[^\0]*?"(?:value|result)": ?{_QUOTED}',
-    r'"(?:ParameterKey|Name)": ?"': rf'{_SECRET_NAME}",[^{{}}]*?"(?:Parameter)?Value": ?{_QUOTED}',
+    r'"ParameterKey": ?"|"Name": ?"': rf'{_SECRET_NAME}",[^{{}}]*?"(?:Parameter)?Value": ?{_QUOTED}',
 }
 PIPED_INTO = r"\| ?(?:sudo -S|(?:sudo )?(?:chpasswd|passwd --stdin)|\w+ login\b)"
-PASSWORD_HASH = (
-    r"\$(?:[156y]|2[aby]|apr1|argon2i?d?)\$[\w./=,+$]{28,}|\b(?:pbkdf2_sha256|SCRAM-SHA-256)\$[\w/=+$:]{28,}"
-)
+PASSWORD_HASH = r"(?:\$(?:[156y]|2[aby]|apr1|argon2i?d?)|pbkdf2_sha256|SCRAM-SHA-256)\$"
 
 _ECHOED = re.compile(rf"echo (?:-n )?{_ARGUMENT} ?\Z".encode())
 
@@ -82,13 +81,13 @@ def _secret_in(found: re.Match[bytes] | None) -> Iterator[Span]:
             yield found.span(group)
 
 
-def _after(landmark: str, layout: str) -> Detector:
+def _after(cues: str, layout: str) -> Detector:
     pattern = re.compile(layout.encode())
 
     def judge(text: bytes, _: int, end: int) -> Iterator[Span]:
         return _secret_in(pattern.match(text, end, end + REACH))
 
-    return Detector("assignment", compile_pattern(landmark), judge)
+    return Detector("assignment", compile_pattern(cues), judge, cues=each(cues))
 
 
 def _piped(text: bytes, start: int, _: int) -> Iterator[Span]:
@@ -96,8 +95,11 @@ def _piped(text: bytes, start: int, _: int) -> Iterator[Span]:
 
 
 DETECTORS = (
-    *(_after(rf"\b(?:{commands}) ", _OPTIONS + option + _ARGUMENT) for option, commands in OPTIONS.items()),
-    *(_after(landmark, layout) for landmark, layout in AFTER.items()),
-    Detector("assignment", compile_pattern(PIPED_INTO), _piped),
-    Detector("assignment", compile_pattern(PASSWORD_HASH)),
+    *(
+        _after("|".join(rf"\b{command} " for command in each(commands)), _OPTIONS + option + _ARGUMENT)
+        for option, commands in OPTIONS.items()
+    ),
+    *(_after(cues, layout) for cues, layout in AFTER.items()),
+    Detector("assignment", compile_pattern(PIPED_INTO), _piped, cues=["echo "]),
+    Detector("assignment", compile_pattern(rf"{PASSWORD_HASH}[\w./=,+$]{{28,}}"), landmarks=[PASSWORD_HASH]),
 )

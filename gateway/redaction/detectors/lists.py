@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.values import is_random_key, is_reference
 from minicpm_runtime.gateway.redaction.detectors.words import A_PASSWORD, PASSWORD
-from minicpm_runtime.gateway.redaction.findings import Detector, Span, end_of
+from minicpm_runtime.gateway.redaction.findings import Detector, Span, each, end_of
 
 LONGEST_MANIFEST = 1 << 14
 
 LIST = rf"""(?i)(?:{PASSWORD}|keys|tokens|secrets)["']?(?::\r?\n|(?::| =) ?\[\s*[^\]])"""
-CODES = r"(?i)(?:recovery|backup|scratch)[ _-]codes|恢复码|备用码"
+CODES = "recovery[ _-]codes|backup[ _-]codes|scratch[ _-]codes|恢复码|备用码"
 DATA = r"""\b(?:data|stringData)(?::\r?\n|": ?\{)"""
 
 _ITEM = re.compile(rb"""\s*(?:- +(?P<bare>[^\0- "':]++)(?![^\r\n])|[-,]?\s*["'](?P<quoted>[^\0- "']+)["'](?!:))""")
@@ -47,13 +47,9 @@ def _secrets_data(text: bytes, start: int, end: int) -> Iterator[Span]:
         yield from (member.span(1) for member in members if not is_reference(member[1]))
 
 
+_A_LIST = [*A_PASSWORD, *each("keys|tokens|secrets", r"""["']?(?::\r?\n|(?::| =) ?\[)""")]
 DETECTORS = (
-    Detector(
-        "assignment",
-        compile_pattern(LIST),
-        _items,
-        landmarks=(A_PASSWORD, r"""(?:key|token|secret)s["']?(?::\r?\n|(?::| =) ?\[)"""),
-    ),
-    Detector("assignment", compile_pattern(CODES), _codes),
-    Detector("assignment", compile_pattern(DATA), _secrets_data, landmarks=('apiVersion|kind"?: ?"?Secret',)),
+    Detector("assignment", compile_pattern(LIST), _items, cues=_A_LIST),
+    Detector("assignment", compile_pattern(f"(?i){CODES}"), _codes, cues=each(CODES)),
+    Detector("assignment", compile_pattern(DATA), _secrets_data, cues=["apiVersion", 'kind"?: ?"?Secret']),
 )

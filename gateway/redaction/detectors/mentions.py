@@ -8,7 +8,7 @@ from itertools import islice
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.values import LIKE_A_KEY, is_path, is_random_key, is_reference
 from minicpm_runtime.gateway.redaction.detectors.words import A_PASSWORD, PASSWORD, is_technical_term
-from minicpm_runtime.gateway.redaction.findings import Detector, Span, end_of
+from minicpm_runtime.gateway.redaction.findings import Detector, Span, each, end_of
 
 REACH = 80  # bytes between the word and the value
 
@@ -74,16 +74,19 @@ def _key(where: Callable[[bytes, int, int], Span], text: bytes, start: int, end:
             yield first, last
 
 
-_THE_KEY = " (?:the|my|our|your|a|api|access) (?:api|access)?(?:key|token|secret|bearer|cred|recovery|reset)"
-_A_LOGIN = (A_PASSWORD, _LOGIN)
-DETECTORS = tuple(
-    Detector("assignment", compile_pattern(pattern), judge, landmarks=landmarks)
-    for pattern, judge, landmarks in (
-        (AFTER_PASSWORD, partial(_password, partial(_after, _PASSWORD_WORD, REACH)), _A_LOGIN),
-        (BEFORE_PASSWORD, partial(_password, _before), _A_LOGIN),
-        (AFTER_KEY, partial(_key, partial(_after, _KEY_WORD, 2 * REACH)), (_KEY,)),
-        (BEFORE_KEY, partial(_key, _before), (_THE_KEY,)),
-        (PIN, None, (r"\b(?:pin|otp)(?:\b|_?code|_?number)",)),
-        (CARD_CODE, None, (A_PASSWORD, "cv[cv]|security code|安全码")),
-    )
+_A_LOGIN = (
+    *A_PASSWORD,
+    *each(
+        r"\bpwd?\b|the pass\b|pass\b(?-i:(?<=PASS))|, pass |\bcreds|\bcredentials|login[ :]|log in |signin |sign in "
+    ),
+)
+_THE_KEY = "(?i) (?:the|my|our|your|a|api|access) (?:api|access)?(?:key|token|secret|bearer|cred|recovery|reset)"
+_after_password, _after_key = partial(_after, _PASSWORD_WORD, REACH), partial(_after, _KEY_WORD, 2 * REACH)
+DETECTORS = (
+    Detector("assignment", compile_pattern(AFTER_PASSWORD), partial(_password, _after_password), cues=_A_LOGIN),
+    Detector("assignment", compile_pattern(BEFORE_PASSWORD), partial(_password, _before), cues=_A_LOGIN),
+    Detector("assignment", compile_pattern(AFTER_KEY), partial(_key, _after_key), landmarks=[f"(?i){_KEY}"]),
+    Detector("assignment", compile_pattern(BEFORE_KEY), partial(_key, _before), landmarks=[_THE_KEY]),
+    Detector("assignment", compile_pattern(PIN), landmarks=[r"(?i)\b(?:pin|otp)(?:\b|_?code|_?number)"]),
+    Detector("assignment", compile_pattern(CARD_CODE), cues=each("cvv|cvc|security code|passcode|安全码")),
 )

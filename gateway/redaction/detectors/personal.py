@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from stdnum import iban, luhn
 
 from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction.findings import Detector, Kind, Span
+from minicpm_runtime.gateway.redaction.findings import Detector, Kind, Span, each
 
 # Scripts that put spaces between words. In the others an address cannot be told from the sentence round it.
 _LETTER = r"A-Za-z\x{c0}-\x{d6}\x{d8}-\x{f6}\x{f8}-\x{24f}\x{300}-\x{52f}\x{1e00}-\x{1eff}"
@@ -24,11 +24,12 @@ IBAN = (
     r"|[a-z]{2}\d\d[a-z]{0,4}\d{10,26}(?:[a-z]\d{2,11})?)\b"
 )
 NUMBER = r"(?:[ _-]?(?:number|nummer|num|no\.?|nr\.?|#))"
-CARD_LABEL = rf"(?:card|\bcc|karten){NUMBER}|(?:credit|debit)[ _-]?card|卡号|カード番号"
-BANK_LABEL = (
-    rf"(?:account|acct?|a/c|routing|konto){NUMBER}|bank[ _-]?account|sort[ _-]?code|\b(?:aba|bsb|clabe)\b"
-    r"|[\d\x02][,;]? (?:account|acct?)|账号|帐号|账户|口座番号"
-)
+CARD_LABELS = [*each(r"card|\bcc|karten", NUMBER), *each("credit[ _-]?card|debit[ _-]?card|卡号|カード番号")]
+BANK_LABELS = [
+    *each(r"account|acct|\bacc|a/c|routing|konto", NUMBER),
+    *each(r"bank[ _-]?account|sort[ _-]?code|\baba\b|\bbsb\b|\bclabe\b|账号|帐号|账户|口座番号"),
+]
+AFTER_A_BRANCH = each(r"sort[ _-]?code|\bbsb|routing", r"[^a-z\n]+(?:(?:number|no)[^a-z\n]+)?acc(?:oun)?t?")
 _LABEL_TO_VALUE = r"""(?:\\*["'])?(?: is| at| on|是|为|は)?[ \t:：=#>*]*(?:\\*["'\x01])?"""
 
 _NOT_A_MAILBOX = re.compile(rb"git@.*|.*@\dx\.\w+|.*\.(?:png|jpe?g|gif|svg|webp|js|ts|css|json|service|patch|diff)")
@@ -74,18 +75,26 @@ def _iban(text: bytes, start: int, end: int) -> Iterator[Span]:
             return
 
 
-def labelled(kind: Kind, label: str, fewest_digits: int) -> Detector:
+def labelled(kind: Kind, labels: list[str], fewest_digits: int) -> Detector:
     """A number that is called what it is needs no checksum."""
     number = rf"\+?\(?\d(?:[ ()./-]{{0,2}}\d){{{fewest_digits - 1},22}}"
-    lead = f"(?:{label}){_LABEL_TO_VALUE}"
-    return Detector(kind, compile_pattern(f"(?i){lead}(?P<value>{number})"), landmarks=(rf"{lead}\+?\(?\d",))
+    pattern = compile_pattern(f"(?i)(?:{'|'.join(labels)}){_LABEL_TO_VALUE}(?P<value>{number})")
+    cues, landmarks = sieved(labels, rf"{_LABEL_TO_VALUE}\+?\(?\d")
+    return Detector(kind, pattern, cues=cues, landmarks=landmarks)
+
+
+def sieved(labels: list[str], then: str) -> tuple[list[str], list[str]]:
+    """Cues, and a landmark for the labels that count only as whole words, since others are full of them."""
+    whole = "|".join(label for label in labels if label.startswith(r"\b"))
+    return [label + then for label in labels if not label.startswith(r"\b")], [f"(?i)(?:{whole}){then}"]
 
 
 DETECTORS = (
     Detector("card", compile_pattern(CARD), _card, overlapping=True),
-    labelled("card", CARD_LABEL, 12),
+    labelled("card", CARD_LABELS, 12),
     Detector("bank", compile_pattern(IBAN), _iban, overlapping=True),
-    labelled("bank", BANK_LABEL, 6),
-    Detector("email", compile_pattern(EMAIL), _email, landmarks=(r"\S@[^\s.]+\.",)),
-    Detector("email", compile_pattern(SPELT_OUT), landmarks=(r"[\[(]at[\])]",)),
+    labelled("bank", BANK_LABELS, 6),
+    labelled("bank", AFTER_A_BRANCH, 6),
+    Detector("email", compile_pattern(EMAIL), _email, landmarks=[r"\S@[^\s.]+\."]),
+    Detector("email", compile_pattern(SPELT_OUT), cues=[r"\[at\]", r"\(at\)"]),
 )

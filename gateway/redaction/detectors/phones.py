@@ -8,7 +8,7 @@ from phonenumbers import PhoneMetadata, region_code_for_country_code
 
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.personal import NUMBER, digits_of, group_ends, labelled
-from minicpm_runtime.gateway.redaction.findings import Detector, Span
+from minicpm_runtime.gateway.redaction.findings import Detector, Span, each
 
 INTERNATIONAL = r"\+\(?[1-9](?:[ ().-]{0,2}\d){7,16}|\b00[1-9]\d{0,2}[ .-](?:[ ().-]{0,2}\d){7,13}"
 NATIONAL = (
@@ -22,13 +22,11 @@ NATIONAL = (
     r"(?:\(0\d{1,5}\) ?|\b0[1-9]\d{1,3}[ /-])(?:\d{5,8}|\d{2,8}(?:[ -]\d{2,5}){1,3})\b",
     r"\b0[1-9](?:(?:[ .-]\d\d){4}|[ -]\d{3,4}[ -]\d{4}|\d{8,9})\b",
 )
-_NAME = (
-    r"phone|mobile|\b(?:tel\.?|fax|cell|mob\b|ph\b)|msisdn|whatsapp|tel[eé]fono?|téléphone|celular|телефон"
-    r"|电话|電話|手机号?码?|전화"
-)
-LABEL = rf"(?:{_NAME})(?:{NUMBER}|[ _-]?\(?(?:home|work|office|\d\b)\)?)?|call me|\bwa\.me/"
+_NAMES = each("phone|mobile|msisdn|whatsapp|telefono?|teléfono?|téléphone|celular|телефон|电话|電話|手机号?码?|전화")
+_WHICH = rf"(?:{NUMBER}|[ _-]?\(?(?:home|work|office|\d\b)\)?)?"
+LABELS = [*(name + _WHICH for name in (*_NAMES, r"\b(?:tel\.?|fax|cell|mob\b|ph\b)")), "call me", r"wa\.me/"]
 # After these, only a number of full length is taken for one.
-HINT = r"\b(?:call|ring|dial|text|sms|reach|contact|(?:my|his|her|their|our) number)(?: (?:me|us|him|her|them))?"
+HINTS = [r"\b(?:call|ring|dial|text|sms|reach|contact|(?:my|his|her|their|our) number)(?: (?:me|us|him|her|them))?"]
 
 _DECIMAL = re.compile(rb"\+\d+\.\d+")
 _IN_A_LONGER_NUMBER = re.compile(rb"(?:\d[.-]|[+/_]|[a-fA-F]-)\Z")
@@ -81,6 +79,6 @@ def detectors(regions: Sequence[str]) -> tuple[Detector, ...]:
         Detector("phone", compile_pattern(INTERNATIONAL), _international),
         Detector("phone", compile_pattern("|".join(NATIONAL)), _national),
         *(Detector("phone", compile_pattern(_ungrouped(region)), _alone) for region in regions),
-        labelled("phone", LABEL, 7),
-        labelled("phone", HINT, 10),
+        labelled("phone", LABELS, 7),
+        labelled("phone", HINTS, 10),
     )

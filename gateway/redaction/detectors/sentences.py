@@ -12,7 +12,7 @@ from minicpm_runtime.gateway.redaction.detectors.words import (
     is_ordinary_word,
     is_technical_term,
 )
-from minicpm_runtime.gateway.redaction.findings import Detector, Span
+from minicpm_runtime.gateway.redaction.findings import Detector, Span, each
 
 LOOKS_BACK = 80
 LOOKS_AHEAD = 400
@@ -24,10 +24,10 @@ _WHOSE = r"(?: (?:for|of|on|at|für|pour|de|para|от|для)(?: [^\s,;]+){1,4}?
 _ASIDE = r"(?: (?:now|still|just|simply|actually|currently|literally|(?:set|changed|reset) to))?"
 SENTENCE = rf"(?i)(?:{_NAME})(?:{_WHOSE}(?:{_IS}){_ASIDE}[: ]*[!-~]|(?::? ?\r?\n|[ :])[: ]*[a-z])"
 SETTING = rf"""(?i)(?:{_NAME}|secret)(?:: +| ?= ?)(?:[|>][-+]?\r?\n +)?[^\0- "'(\[{{]+ [^\0- #]"""
-_CHINESE_NAME = "(?:密 ?码|密碼|口令|密钥|秘钥|令牌|凭证|パスワード)"
+_CHINESE_NAME = "密码|密 码|密碼|口令|密钥|秘钥|令牌|凭证|パスワード"
 CHINESE = (
-    rf"""{_CHINESE_NAME}(?:[^\0-~]|[ :,()"'`]){{0,12}}(?:\r?\n *)?[!-~]{{6,}}"""
-    rf"""|[!-~]{{6,}} ?(?:这个|是|作为|当|做)[^\0-~]{{0,4}}{_CHINESE_NAME}"""
+    rf"""(?:{_CHINESE_NAME})(?:[^\0-~]|[ :,()"'`]){{0,12}}(?:\r?\n *)?[!-~]{{6,}}"""
+    rf"""|[!-~]{{6,}} ?(?:这个|是|作为|当|做)[^\0-~]{{0,4}}(?:{_CHINESE_NAME})"""
 )
 
 _MIXED_WORD = re.compile(rb"""(?<![^\0- :,("'`)\x80-\xff])(?=[^\0- ]{0,64}\d)[\w!@#$%^&*+/.?~=-]{6,}+(?![(\[])""")
@@ -117,7 +117,7 @@ def _setting(text: bytes, start: int, _: int) -> Iterator[Span]:
 
 
 DETECTORS = (
-    Detector("assignment", compile_pattern(SENTENCE), _sentence, landmarks=(A_PASSWORD,)),
-    Detector("assignment", compile_pattern(SETTING), _setting, landmarks=(A_PASSWORD, "secret[ :=]")),
-    Detector("assignment", compile_pattern(CHINESE), _among_chinese, landmarks=(_CHINESE_NAME,)),
+    Detector("assignment", compile_pattern(SENTENCE), _sentence, cues=A_PASSWORD),
+    Detector("assignment", compile_pattern(SETTING), _setting, cues=[*A_PASSWORD, "secret ?[:=]"]),
+    Detector("assignment", compile_pattern(CHINESE), _among_chinese, cues=each(_CHINESE_NAME)),
 )

@@ -9,8 +9,8 @@ from itertools import chain, islice
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors import personal, phones, words
 from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED, is_random_key, is_reference
-from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, Span, end_of
-from minicpm_runtime.gateway.redaction.gutters import GUTTER, LINE_NUMBER, SPACE
+from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, Span, each, end_of
+from minicpm_runtime.gateway.redaction.gutters import GUTTER, LINE_NUMBER
 
 _NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
 _QUANTITY = re.compile(rb"-?\d*\.\d+(?:e[-+]?\d+)?|\d{3}")
@@ -19,6 +19,7 @@ Test = Callable[[bytes], object]
 Column = tuple[Kind, Test]
 Row = list[re.Match[bytes]]
 Table = tuple[list[bytes], Iterator[Row]]  # headings and rows
+_CARD_HEADINGS = [*personal.CARD_LABELS, r"\bcard"]
 # How a heading ends, what its column then holds, and which of the cells are such values.
 COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
     (
@@ -28,9 +29,9 @@ COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
     ),
     ("token|key|credentials?", "assignment", lambda cell: _KEY.fullmatch(cell) and is_random_key(cell)),
     (r"\b(?:pin|cv[cv]2?)", "assignment", re.compile(rb"\d{3,8}\Z").match),
-    (rf"{personal.CARD_LABEL}|\bcard", "card", _NUMBER.fullmatch),
-    (personal.BANK_LABEL, "bank", _NUMBER.fullmatch),
-    (phones.LABEL, "phone", _NUMBER.match),
+    ("|".join(_CARD_HEADINGS), "card", _NUMBER.fullmatch),
+    ("|".join(personal.BANK_LABELS), "bank", _NUMBER.fullmatch),
+    ("|".join(phones.LABELS), "phone", _NUMBER.match),
 )
 _HEADINGS = [(re.compile(f"(?i)(?:{name})\\Z".encode()), kind, test) for name, kind, test in COLUMNS]
 
@@ -39,7 +40,9 @@ _WORDS = r"""[^\0-\x08\n\r=(){}\[\]<>:]*"""
 _BETWEEN = r"""["'*`]*(?: ?[,;\t|│]|  )"""
 _NOT_LAST = rf"""(?:{_NAMED})(?:{_BETWEEN}{_WORDS}[^\0- ,=(){{}}\[\]<>:]|["'*`]* *[|│])"""
 _LAST = rf"""(?:[,;\t|│]|  )[\w "'*`-]*(?:{_NAMED})["'*`]*"""
-_HEADING = rf"""(?:{_NAMED})["'*`]*(?:, ?["\w]|[;\t]| ?[|│]|  | ?\r*\n)"""
+_RARE = [*words.A_PASSWORD, *_CARD_HEADINGS, *personal.BANK_LABELS, *phones.LABELS, *each("secret|credentials?")]
+_AFTER_A_HEADING = r"""(?:[ _]?hash)?["'*`]*(?:, ?["\w]|[;\t]| ?[|│]|  | ?\r*\n)"""
+_CUES, _LANDMARKS = personal.sieved([*_RARE, r"\b(?:pin|cv[cv]2?|pass|pwd?)|key|token|_pass|_pwd?"], _AFTER_A_HEADING)
 HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST}) *\r*\n"
 SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
 LONE_HEADER = rf"(?i)(?:{_NAMED}) +\|?\r?\n *\+?-{{3,}}\+?\r?\n"
@@ -192,14 +195,14 @@ class Tables(Detector):
 
 
 DETECTORS = (
-    Tables("assignment", compile_pattern(HEADER), landmarks=(_HEADING,), read=_delimited),
+    Tables("assignment", compile_pattern(HEADER), cues=_CUES, landmarks=_LANDMARKS),
     Tables(
         "assignment",
         compile_pattern(SQL_HEADER),
-        landmarks=(rf"\){SPACE}*(?:values\b|from stdin;)",),
+        cues=[r"\bvalues\s*(?:\n|\()(?<!\.values\()", "from stdin;"],
         read=_statement,
         reach=1 << 14,
     ),
-    Tables("assignment", compile_pattern(LONE_HEADER), landmarks=(rf" \|?\r?\n{GUTTER}? *\+?---",), read=_one_column),
-    Tables("assignment", compile_pattern(HTML_HEADER), landmarks=("</th>",), read=_html),
+    Tables("assignment", compile_pattern(LONE_HEADER), landmarks=[rf" \|?\r?\n{GUTTER}? *\+?---"], read=_one_column),
+    Tables("assignment", compile_pattern(HTML_HEADER), cues=["</th>"], read=_html),
 )

@@ -54,7 +54,7 @@ def _variable(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 DETECTORS = (
-    Detector("assignment", compile_pattern(VARIABLE), _variable, landmarks=(r"""(?-i:[A-Z\d]=["']?[\w+/-]|\bX-)""",)),
-    Detector("random", compile_pattern(RANDOM), _random, landmarks=(f"(?-i:{_ODD_TWICE})",)),
-    Detector("assignment", compile_pattern(COINED), _coined, landmarks=(r"[a-z]\d\d+[!@#$]|[a-z][@!$]\d\d\d",)),
+    Detector("assignment", compile_pattern(VARIABLE), _variable, landmarks=[r"""[A-Z\d]=["']?[\w+/-]|\bX-"""]),
+    Detector("random", compile_pattern(RANDOM), _random, landmarks=[_ODD_TWICE]),
+    Detector("assignment", compile_pattern(COINED), _coined, landmarks=[r"[A-Za-z](?:\d\d+[!@#$]|[@!$]\d\d\d)"]),
 )

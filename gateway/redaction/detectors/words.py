@@ -2,15 +2,20 @@
 
 import re
 
+from minicpm_runtime.gateway.redaction.findings import each
+
 PASSWORD = (
-    "pass(?:words?|wd|phrase|code|wort)|kennwort|wachtwoord|contraseña|mot de passe|senha|hasło|lösenord"
-    "|пароль|Пароль|密 ?码|密碼|口令|授权码|パスワード|비밀번호|كلمة المرور"
+    "passwords?|passwd|passphrase|passcode|passwort|kennwort|wachtwoord|contraseña|mot de passe|senha|hasło|lösenord"
+    "|пароль|Пароль|密码|密 码|密碼|口令|授权码|パスワード|비밀번호|كلمة المرور"
 )
 PHRASE = "(?:seed|recovery|secret)[ _-]?(?:phrase|words)"
-# The landmark of all that look near these words. Chinese that merely runs on after one gives no value.
-A_PASSWORD = rf"(?:{PASSWORD}|{PHRASE}|mnemonic)(?:[\0-~│]|是|为|は|는|$)"
 KEY = "(?:api|access|secret|private|auth|licen[sc]e|encryption|signing|master|account|app|subscription|unseal)[ _-]?key"
 TOKEN = "(?:api|access|secret|private|auth|refresh|bearer|session|bot)[_-]?token"
+# The cues of all that look near these words. Chinese that merely runs on after one gives no value.
+A_PASSWORD = [
+    *each(f"{PASSWORD}|mnemonic", r"(?:是|为|は|는|(?![\xe3-\xe9]))"),
+    *each("seed|recovery|secret", "[ _-]?(?:phrase|words)"),
+]
 
 # What is said of a password, as against what one is.
 _ORDINARY = """
