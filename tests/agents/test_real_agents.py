@@ -10,6 +10,7 @@ import pytest
 from minicpm_runtime.worker.files.standin import write_standin
 from support.agents import AGENTS, EDITED, ENDINGS, SECRET, SETTINGS, WINDOW, LongTask, PlayedTask
 from support.daemon import Installation
+from support.standins import tiny_model
 from support.upstreams import FORMATS, MockUpstream
 
 pytestmark = pytest.mark.slow
@@ -93,12 +94,16 @@ async def test_an_agent_outgrows_the_window_and_goes_on(agent, window, tmp_path)
     assert 1 <= task.summaries <= 3
 
 
-@pytest.fixture(scope="module")
-def standin(tmp_path_factory):
+@pytest.fixture(scope="module", params=["narrow", "wide"])
+def standin(request, tmp_path_factory):
+    """Both have one layer, and the 2B's vocabulary. The wide one has its shape too."""
     if not TEMPLATE.exists():
         pytest.skip("MiniCPM5's chat template is absent")
-    path = tmp_path_factory.mktemp("standin") / "model.gguf"
-    write_standin("minicpm5-2b@q4_k_m", path, layers=1, template=TEMPLATE.read_text("utf-8"))
+    path, template = tmp_path_factory.mktemp("standin") / "model.gguf", TEMPLATE.read_text("utf-8")
+    if request.param == "narrow":
+        shape = {"layers": 1, "hidden": 64, "ffn": 64, "heads": 1, "kv_heads": 1, "head_size": 32}
+        return tiny_model(path, template=template, vocab=130_560, context=WINDOW, **shape)
+    write_standin("minicpm5-2b@q4_k_m", path, layers=1, template=template)
     return path
 
 
