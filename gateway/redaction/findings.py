@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+import re2
+
 from minicpm_runtime.errors import MiniCPMError
 
 Kind = Literal[
@@ -28,6 +30,7 @@ Finding = tuple[int, int, Kind]
 MAX_VALUES = 100_000  # in one request
 FIELD_QUOTE = b"\x01"  # stands round a JSON string that is scanned behind its key, and so may hold any other quote
 BLANK = b"\x02"  # covers a placeholder, which is no secret whatever it is given to
+_ANYWHERE = re2._Anchor.UNANCHORED
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,22 +45,23 @@ class Detector:
     cues: Sequence[str] = ()  # for `re`, in the pattern's own case; each begins with a rare word and has no outer `|`
     landmarks: Sequence[str] = ()  # for RE2: shapes, and common words
 
+    def find(self, text: bytes, within: Iterable[Span]) -> Iterator[Finding]:
+        """Candidates lie `within` these spans. A judge sees all of the text."""
+        position, judge, kind = 0, self.judge, self.kind
+        search = self.pattern._regexp.Match  # the wrapper round this takes longer than a search does
+        for first, last in within:
+            position = max(position, first)
+            while position < last and (groups := search(_ANYWHERE, text, position, last))[0][0] >= 0:
+                start, end = groups[0]
+                position = start + 1 if self.overlapping or start == end else end
+                for span in judge(text, start, end) if judge else [groups[self._group]]:
+                    if span[0] < span[1]:
+                        yield span[0], span[1], kind
+                        position = end if end > span[1] else span[1]
+
     @cached_property
     def _group(self) -> int:
         return int(self.pattern.groupindex.get(b"value", 0))
-
-    def find(self, text: bytes, within: Iterable[Span]) -> Iterator[Finding]:
-        """Candidates lie `within` these spans. A judge sees all of the text."""
-        position, search, judge = 0, self.pattern.search, self.judge
-        for first, last in within:
-            position = max(position, first)
-            while position < last and (match := search(text, position, last)):
-                start, end = match.span()
-                position = start + 1 if self.overlapping or start == end else end
-                for span in judge(text, start, end) if judge else [match.span(self._group)]:
-                    if span[0] < span[1]:
-                        yield span[0], span[1], self.kind
-                        position = end if end > span[1] else span[1]
 
 
 class RedactionError(MiniCPMError):

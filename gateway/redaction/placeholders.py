@@ -24,7 +24,8 @@ LABELS: dict[Kind, str] = {  # where findings overlap, the first kind here names
 }
 DIGEST_CHARS = 16
 ANY_LABEL = "|".join(dict.fromkeys(LABELS.values()))
-BARE = rf"(?:{ANY_LABEL})_[0-9a-f]{{{DIGEST_CHARS}}}"  # for names and ids, where brackets are not allowed
+DIGEST = f"[0-9a-f]{{{DIGEST_CHARS}}}"
+BARE = f"(?:{ANY_LABEL})_{DIGEST}"  # for names and ids, where brackets are not allowed
 PLACEHOLDER = re.compile(rf"\[\[{BARE}\]\]")
 
 

@@ -24,7 +24,7 @@ from minicpm_runtime.gateway.redaction.detectors import (
 )
 from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Finding, Kind, limit_values
 from minicpm_runtime.gateway.redaction.gutters import SIGN, without_gutters
-from minicpm_runtime.gateway.redaction.placeholders import BARE, LABELS
+from minicpm_runtime.gateway.redaction.placeholders import BARE, DIGEST, LABELS
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from minicpm_runtime.gateway.redaction.sieves import CueSieve, LandmarkSieve
 from minicpm_runtime.gateway.redaction.spelling import Reading, View
@@ -36,17 +36,19 @@ SEPARATOR = b"\n\0\n"
 _GUTTERS = Detector("assignment", compile_pattern(SIGN))  # only ever sieved for
 _KINDS = list(LABELS)
 _RANK = {kind: rank for rank, kind in enumerate(_KINDS)}
-_MASK_LABELS = BytesAhoCorasick({f"{label}_".encode() for label in LABELS.values()}, MatchKind.LeftmostFirst)
-_MASK = re.compile(rf"\[\[{BARE}\]\]|{BARE}".encode())
+_STEMS = [f"{label}_" for label in set(LABELS.values())]
+_MASK_LABELS = BytesAhoCorasick([stem.encode() for stem in _STEMS], MatchKind.LeftmostFirst)
+# With a literal at the start of each branch, `re` skips quickly to the next.
+_MASK = re.compile(rf"(\[\[{BARE}\]\]|{'|'.join(stem + DIGEST for stem in _STEMS)})".encode())
 
 
 class Scanner:
     def __init__(self, settings: RedactionSettings) -> None:
         self.allowed = {value.strip().encode() for value in settings.allow}
         self._operators = [Detector("operator", pattern) for pattern in settings.compiled()]
-        by_name = [*assignments.DETECTORS, *sentences.DETECTORS, *mentions.DETECTORS, *lists.DETECTORS]
+        by_name = [*assignments.DETECTORS, *sentences.DETECTORS, *lists.DETECTORS]
         by_name += [*tables.DETECTORS, *layouts.DETECTORS]
-        by_shape = [*credentials.DETECTORS, *unnamed.DETECTORS, *personal.DETECTORS, _GUTTERS]
+        by_shape = [*credentials.DETECTORS, *unnamed.DETECTORS, *personal.DETECTORS, *mentions.DETECTORS, _GUTTERS]
         by_shape += phones.detectors(settings.phone_regions)
         self._sieves = CueSieve(by_name + by_shape), LandmarkSieve(by_name), LandmarkSieve(by_shape)
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
@@ -56,7 +58,7 @@ class Scanner:
         digest = sha256(block.source).digest()
         if (found := self.judged.get(digest)) is None:
             wanted = self._wanted(block.plain)
-            found = block.find(partial(self._search, wanted)) if wanted or self._operators else []
+            found = block.find(partial(self._search, wanted)) if wanted.keys() - {_GUTTERS} or self._operators else []
             self._remembered += 1 + len(found)
             if self._remembered > REMEMBERED:
                 self.judged, self._remembered = {}, 0
@@ -146,4 +148,8 @@ def short_first(fields: Iterable[Field]) -> list[Field]:
 
 
 def _without_masks(text: bytes) -> bytes:
-    return _MASK.sub(lambda mask: BLANK * len(mask[0]), text) if _MASK_LABELS.find_matches_as_indexes(text) else text
+    if not _MASK_LABELS.find_matches_as_indexes(text):
+        return text
+    pieces = _MASK.split(text)
+    pieces[1::2] = [BLANK * len(mask) for mask in pieces[1::2]]
+    return b"".join(pieces)

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from itertools import accumulate, groupby, islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from minicpm_runtime.gateway.patterns import compile_pattern
@@ -34,13 +34,13 @@ _ENCODED = rf"%(?:25)?{_HEX}{{2}}|&(?:#\d{{2,5}}|#x{_HEX}{{2,4}}|quot|apos|amp|l
 _ESCAPED = rf"""\\\\{{0,63}}(?:u001[bB]{_COLOUR}|{_SURROGATE}u{_HEX}{{4}}|x{_HEX}{{2}}|['/@\xff])?"""
 _DISGUISE = re.compile(f"({_ESCAPED}|{_ENCODED}|{_CHARACTERS})".encode())
 _ANY_DISGUISE = compile_pattern(rf"\\|{_ENCODED}|{_CHARACTERS}", latin1=True)
-_FIRST_BYTES = b"\\%&\x1b\xc2\xcd\xd9\xdb\xe0\xe1\xe2\xe3\xef\xf3"  # each is sought many times faster than a pattern
+_ASCII_STARTS = b"\\%&\x1b"  # a byte is sought many times faster than a pattern
 # These come by the thousand, and are replaced much faster than they are matched.
 _COMMON = {
     r"\n": "\n",
+    r"\"": '"',
     r"\r": "\r",
     r"\t": "\t",
-    r"\"": '"',
     "%20": " ",
     "，": ",",
     "’": "'",
@@ -48,10 +48,7 @@ _COMMON = {
     "”": '"',
     "—": "-",
 }
-_REPLACEMENTS = {
-    first_byte: [(old.encode(), _COMMON[old].encode().rjust(len(old.encode()), PADDING)) for old in olds]
-    for first_byte, olds in groupby(_COMMON, lambda old: old.encode()[0])
-}
+_REPLACEMENTS = [(old.encode(), new.encode().rjust(len(old.encode()), PADDING)) for old, new in _COMMON.items()]
 _LOOK_ALIKES = str.maketrans("‐‑‒–—―−‘’“”", "-------''\"\"", "\u034f" + "".join(map(chr, range(0xFE00, 0xFE10))))
 _FILLERS = PADDING + NOTHING
 _PAST_NOTHING = re.compile(NOTHING + b"*")
@@ -74,16 +71,16 @@ class Reading:
 
     def __init__(self, source: bytes) -> None:
         self.source = source
-        written = _cut(_with_common_replaced(source))
-        padded = list(map(_padded, written))
-        plain = [piece.translate(None, _FILLERS) if PADDING in piece or NOTHING in piece else piece for piece in padded]
-        self._padded = b"".join(padded)
-        self.plain = View(b"".join(plain), _windows(plain))
         self._written = None
-        if len(self.plain.text) < len(source):
-            sizes = {number: end - start for number, (start, end) in self.plain.windows.items()}
-            changed = {number: span for number, span in _windows(padded).items() if span[1] - span[0] > sizes[number]}
-            self._written = View(source, changed)
+        pieces = list(map(_padded, _cut(_with_common_replaced(source))))
+        self._padded, windows = b"".join(pieces), _windows(pieces)
+        if PADDING not in self._padded and NOTHING not in self._padded:
+            self.plain = View(source, windows)
+            return
+        pieces = [piece.translate(None, _FILLERS) for piece in pieces]
+        self.plain = View(b"".join(pieces), _windows(pieces))
+        sizes = [end - start for start, end in self.plain.windows.values()]
+        self._written = View(source, {n: span for n, span in windows.items() if span[1] - span[0] > sizes[n]})
 
     def find(self, search: Callable[[View], Iterable[Finding]]) -> list[Finding]:
         """The windows that change are read as written too: a backslash or a `%41` may be part of a secret."""
@@ -126,6 +123,8 @@ def _cut(text: bytes) -> list[bytes]:
 
 
 def _windows(pieces: list[bytes]) -> dict[int, Span]:
+    if len(pieces) == 1:
+        return {0: (0, len(pieces[0]))}
     cuts = [0, *accumulate(map(len, pieces), initial=0)]
     return dict(enumerate(zip(cuts[::2], [*cuts[3::2], cuts[-1]], strict=False)))
 
@@ -135,14 +134,15 @@ def plainly(value: bytes) -> bytes:
 
 
 def _with_common_replaced(text: bytes) -> bytes:
-    for first_byte, replacements in _REPLACEMENTS.items():
-        for old, new in replacements if first_byte in text else ():
+    for old, new in _REPLACEMENTS:
+        if old[0] in text:
             text = text.replace(old, new)
     return text
 
 
 def _padded(text: bytes) -> bytes:
-    if not any(map(text.__contains__, _FIRST_BYTES)) or not (first := _ANY_DISGUISE.search(text)):
+    starts = [start for start in map(text.find, _ASCII_STARTS) if start >= 0] if text.isascii() else [0]
+    if not starts or not (first := _ANY_DISGUISE.search(text, min(starts))):
         return text
     pieces = _DISGUISE.split(text[first.start() :])
     pieces[1::2] = map(_padded_meaning, pieces[1::2])

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors import personal, phones, words
 from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED, is_random_key, is_reference
-from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, Span, each, end_of
+from minicpm_runtime.gateway.redaction.findings import BLANK, Detector, Finding, Kind, Span, each, end_of
 from minicpm_runtime.gateway.redaction.gutters import GUTTER, LINE_NUMBER
 
 _NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
@@ -41,8 +41,10 @@ _BETWEEN = r"""["'*`]*(?: ?[,;\t|│]|  )"""
 _NOT_LAST = rf"""(?:{_NAMED})(?:{_BETWEEN}{_WORDS}[^\0- ,=(){{}}\[\]<>:]|["'*`]* *[|│])"""
 _LAST = rf"""(?:[,;\t|│]|  )[\w "'*`-]*(?:{_NAMED})["'*`]*"""
 _RARE = [*words.A_PASSWORD, *_CARD_HEADINGS, *personal.BANK_LABELS, *phones.LABELS, *each("secret|credentials?")]
+_COMMON = r"(?:key|token|\bpin|\bcv[cv]2?|(?:\b|_)pwd?|(?:[^\w ]|_|^|[^ ] )pass)"
 _AFTER_A_HEADING = r"""(?:[ _]?hash)?["'*`]*(?:, ?["\w]|[;\t]| ?[|│]|  | ?\r*\n)"""
-_CUES, _LANDMARKS = personal.sieved([*_RARE, r"\b(?:pin|cv[cv]2?|pass|pwd?)|key|token|_pass|_pwd?"], _AFTER_A_HEADING)
+_CUES, _LANDMARKS = personal.sieved(_RARE, _AFTER_A_HEADING)
+_LANDMARKS.append(rf"""(?i){_COMMON}(?:[ _]?hash)?["'*`]*(?:(?:[,;\t]|  ){_WORDS}\r*\n| *[|│]| ?\r*\n)|  pass  """)
 HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST}) *\r*\n"
 SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
 LONE_HEADER = rf"(?i)(?:{_NAMED}) +\|?\r?\n *\+?-{{3,}}\+?\r?\n"
@@ -54,10 +56,9 @@ _HTML_CELL = re.compile(
     rb"(?:<(?!/t[hd]>)[^<\0]*+){0,16}</t[hd]>(?P<more>(?=\s*<t[hd]))?"
 )
 _LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin in a JSON string, or after a colon
-_RULE = re.compile(rb"(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,4096}\r?\n)?")
+_RULES_AND_BLANKS = rb"(?>(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,4096}\r?\n)*)(?P<blank>(?: {0,16}\r*\n){0,4})"
+_FIRST_GAP, _GAP = re.compile(_RULES_AND_BLANKS), re.compile(rb"\r*\n" + _RULES_AND_BLANKS)
 _LONE_CELL = re.compile(rb" *(?:\| +)?(?P<quoted>[^\0- ]++)(?: +\||(?= *[\0\x01\r\n]| *\Z))(?P<more>\|)?")
-_NEXT_LINE = re.compile(rb"\r*\n")
-_BLANK_LINES = re.compile(rb"(?: {0,16}\r*\n){0,4}")
 _NEXT_TUPLE = re.compile(rb"\s*\)?\s*,?\s*\(")
 _SQL_CELL = re.compile(
     rb"\s*(?:[EN]?'(?P<quoted>(?>(?:[^'\0]|''){0,4096}))'|(?P<bare>(?:[^,()\0]|\([^()\0]{0,200}\)){0,400}))"
@@ -100,26 +101,23 @@ def _column(heading: bytes) -> Column | None:
 def _cells_under(columns: dict[int, Column], row: Row) -> Iterator[Finding]:
     for index, (kind, test) in columns.items():
         if index < len(row):
-            group = "bare" if row[index]["quoted"] is None else "quoted"
-            written = row[index][group].rstrip()
-            if test((value := written.strip(b"`"))[:LONGEST_JUDGED]):
-                start = row[index].start(group) + written.index(value)
+            group = "bare" if (cell := row[index])["quoted"] is None else "quoted"
+            value = (written := cell[group]).rstrip().strip(b"`")
+            if value.strip(BLANK) and test(value[:LONGEST_JUDGED]):
+                start = cell.start(group) + written.index(value)
                 yield start, start + len(value), kind
 
 
 def _lines(cell: re.Pattern[bytes], text: bytes, position: int, fewest_cells: int = 2) -> Iterator[Row]:
     """As far as a line with too few cells. After a blank line, a row must be as wide as the one before."""
     row: Row = []
-    while True:
-        while (past_rule := end_of(_RULE, text, position)) > position:
-            position = past_rule
-        start, width = end_of(_BLANK_LINES, text, position), len(row)
-        row = _row(cell, text, start)
-        if len(row) < fewest_cells or (start > position and not 2 <= len(row) == width):
+    gap = _FIRST_GAP.match(text, position)
+    while gap:
+        width, row = len(row), _row(cell, text, gap.end())
+        if len(row) < fewest_cells or (gap["blank"] and not 2 <= len(row) == width):
             return
         yield row
-        if (position := end_of(_NEXT_LINE, text, row[-1].end())) == row[-1].end():
-            return
+        gap = _GAP.match(text, row[-1].end())
 
 
 def _tuples(text: bytes, position: int) -> Iterator[Row]:
