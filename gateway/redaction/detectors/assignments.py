@@ -26,7 +26,7 @@ _STRONG = (
 )
 _WEAK = (
     "key(?:-data|_id)?|auth|credentials?|sig|sas|hmac|signature|salt|pepper|session(?:_id)?|sid|secret_id|ticket"
-    "|verifier|(?:github|gitlab|gh|devops)_pat|[?&]appid"
+    r"|verifier|(?:github|gitlab|gh|devops)_pat|[?&](?:appid|ak)|sonar\.login|keymaterial|remember_?me"
     "|(?:[?&]|(?:auth|authorization|device|access|recovery|invite)_?)code"
 )
 _WORD = f"{_STRONG}|{_WEAK}"
@@ -39,7 +39,7 @@ _VALUE_FOLLOWS = (
     rf"(?:{_QUOTE})?(?:>|,?(?:{SPACE}+|{SPACE}*{_QUOTE})value(?:{_QUOTE})?[:=])"
     rf"|</(?:key|name)>{SPACE}*<(?:string|value)>"
 )
-_ASSIGNS = rf"(?:{_QUOTE})?\]?\**[ \t]*(?:{_TYPE}|:=|<-|=>|\?=|===?|=|:\**|：)|{_VALUE_FOLLOWS}"
+_ASSIGNS = rf"(?:{_QUOTE})?\]?\**[ \t]*(?:{_TYPE}|:=|<-|=>|\?=|===?|=|:(?:: |\**)|：)|{_VALUE_FOLLOWS}"
 _SAID = rf"{PASSWORD}|secret|--[\w-]*token|api[ _-]?key|(?-i:_TOKEN|IDENTIFIED BY)"
 _IS = " is| was| to| ist| lautet| est| es| é|是|为|は|는"
 _LOOSELY = rf"(?:{_SAID})(?:(?: for \S{{1,30}}| \(\w+\))(?: is|:)|{_IS}| +\||[ \t])|token is|password\("
@@ -70,13 +70,14 @@ _GUTTER = re.compile(r"(?:\A|[\n\x01])(?: *\d+(?:\t|→|: ?|\| ?)|[\w./-]+:(?:\d
 _PASSES = re.compile(rb"(?:first|second|single|multi|one|two|forward|backward|graph|pre|post|custom|_to)\w*pass$")
 _MASKED = re.compile(rb"""\x02++(?![^\n\r])|(["'\x01])\x02++\1""")
 _OPENING = re.compile(rb"""(?:[bur]|@)?(\\*)("{3}|'{3}|["'`\x01])""")
-_SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|bot|apikey) +")
+_SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|bot|api-?key|splunk|ssws|oauth|ntlm|negotiate) +")
 _COOKIES = re.compile(rb"(?i)cookie\W{0,3}:")
 _COOKIE_LIST = re.compile(rb"""[\w.-]{1,64}=[^\0- "'\\;{$]++(?:; ?[\w.-]++=[^\0- "'\\;]*+)*""")
 # Between a name and its value may come YAML's block signs and tags, a list's opening, or a call that wraps a string.
 _LEAD = re.compile(
     rb"""[|>][-+]?\r?\n +|(?:!!\w+|&[a-z][\w-]*) (?=\S{6})|(?:\[\s*|\(?\r?\n +)(?=["'][^\0\n"']+["'](?!:))"""
-    rb"""|(?:new )?(?:String::from|String|SecretStr|Secret|Some|str|bytes|\[\]byte)\((?=\\*["'])"""
+    rb"""|(?:new )?(?:String::from|String|SecretStr|Secret|Some|str|[\w.]*(?:fromhex|b64decode)|bytes|\[\]byte)"""
+    rb"""\((?=\\*["'])"""
 )
 _APP_PASSWORD = re.compile(rb"[a-z]{4}(?: [a-z]{4}){3}(?![\w ])")  # as mail providers issue them
 # An unquoted value ends at a space, at a quote that closes something, at the next parameter, or where CJK text resumes.

@@ -38,11 +38,12 @@ JWT = r"\beyJ[\w-]{8,}(?:\.[\w=-]*){2,4}"
 _KEY_TITLE = "(?:[A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?|OpenVPN [\\w -]{1,30}[1y]) ?-----?"
 KEY_FOOTER = rf"(?m)^(?P<value>[A-Za-z\d+/]+=*)\r?\n-----END {_KEY_TITLE}"
 KEY_HEADER = rf"-----? ?BEGIN {_KEY_TITLE}|PuTTY-User-Key-File-\d|LS0tLS1CRUdJTi"
-URL_PASSWORD = r"://[\w.%+$@\\-]*:|://[\w-]{20,}@"
+URL_PASSWORD = r"://[\w.%+$@;\\-]*:|://[\w-]{20,}@"
 CURL_USER = r"""(?:^|\s)(?:-u|--user|--proxy-user)[ =]['"]?[^\s:]+:"""
 _BEFORE_A_KEY = r"/hooks?|/webhooks?|\.infura\.io/(?:ws/)?v3|\.quiknode\.pro|/hc-ping\.com|/webhookb2"
 KEY_IN_A_PATH = rf"(?:{_BEFORE_A_KEY})/(?P<value>[\da-f][\da-f@-]{{31,}})"
-GO_DSN = r"\w:(?P<value>[^\0- :%{$]{3,})@(?:tcp|unix)\("
+_NO_SCHEMES_HOST = r"@(?:tcp\(|unix\(|\d+\.\d+\.\d+\.\d|[\w.-]+:\d\d)"
+NO_SCHEME = rf"\w:[^\0- :%{{$]{{3,}}{_NO_SCHEMES_HOST}"
 
 _TOKEN_REST = re.compile(rb"[\w-]*(?:\.[\w-]{12,})*(?:=[\dA-F]{8}\b)?")
 _UNMISTAKABLE = re.compile(
@@ -106,6 +107,12 @@ def _url_password(text: bytes, start: int, end: int) -> Iterator[Span]:
             yield end, last
 
 
+def _before_a_host(text: bytes, start: int, end: int) -> Iterator[Span]:
+    first, last = start + 2, text.rindex(b"@", start, end)
+    if not (text.startswith(b"//", first) or is_reference(text[first:last])):
+        yield first, last
+
+
 def _curl_password(text: bytes, start: int, end: int) -> Iterator[Span]:
     password = _OPTION_VALUE.match(text, end)
     if password and text.find(b"curl", max(start - 300, 0), start) >= 0 and not is_reference(password[0]):
@@ -121,6 +128,6 @@ DETECTORS = (
     Detector("token", compile_pattern(OTHER_SHAPES), landmarks=[r"\bSK[0-9a-f]|\bpat\w+\.[0-9a-f]{8}|\.G[\w-]{5}\."]),
     Detector("url_credential", compile_pattern(URL_PASSWORD), _url_password, landmarks=[r"://[^\s/]*[:@]"]),
     Detector("url_credential", compile_pattern(CURL_USER), _curl_password, cues=["curl"]),
-    Detector("url_credential", compile_pattern(GO_DSN), cues=[r"@tcp\(", r"@unix\("]),
+    Detector("url_credential", compile_pattern(NO_SCHEME), _before_a_host, landmarks=[_NO_SCHEMES_HOST]),
     Detector("url_credential", compile_pattern(KEY_IN_A_PATH), cues=each(_BEFORE_A_KEY)),
 )

@@ -45,7 +45,7 @@ AFTER = {
     r"ctl add_user|ctl change_password|\bwpa_passphrase": rf" \S+ {_ARGUMENT}",
     r"\bvault login|\bConvertTo-SecureString|\bKey Content +:": rf"(?: -String)? {_ARGUMENT}",
     r" --password|-storepass|-keypass|\brequirepass|\bmasterauth|\baws_secret_access_key": _LAST_WORD,
-    r'-requirepass",|-password",|-token",|-api-key",': rf'\s*"(?!-){_MIXED}"',  # a command as a list
+    r'-requirepass",|-password",|-token",|-Token",|-key",|-Key",': rf'\s*"(?!-){_MIXED}"',  # a command as a list
     r"\bENV |\bsetx |\bsetenv |\bset -g?x ": rf"\w{{0,60}}(?:PASSWORD|SECRET){_LAST_WORD}",
     r"\bmachine \S+ +login|\bmachine \S+\r?\n": rf"(?:\s*login)? \S+\s+password {_ARGUMENT}",  # .netrc
     r":543\d:|:643\d:": r"[\w*-]+:[\w*-]+:(?P<bare>(?:\\\\|(?!\\n)[^\0- ]){3,})",  # .pgpass
@@ -55,8 +55,9 @@ AFTER = {
     r'name="password"\r?\n': r"\s*\n *(?P<bare>[^\0- <]{3,})",  # a form's part
     r"\broot ?[/:]|\badmin ?[/:]": rf"(?<![/.]root.)(?<![/.]admin.)(?:(?<= /) )?{_MIXED}(?![/.]\w)",
     r"""'AC[0-9a-f]{32}|"AC[0-9a-f]{32}""": r"\W{1,5}(?P<bare>[0-9a-f]{32})\b",  # Twilio's account, then its token
+    "提取码": r":? ?(?P<bare>\w{4})\b",
     # Calls
-    r"\bbcrypt\.hash\w*\(|\bbcrypt\.checkpw\(|\bbcrypt\.compare\w*\(": rf"b?{_QUOTED}",
+    r"KeySpec\(|\bbcrypt\.hash\w*\(|\bbcrypt\.checkpw\(|\bbcrypt\.compare\w*\(": rf"b?{_QUOTED}",
     r"auth ?= ?\(|BasicAuth\(|DigestAuth\(|\.login\(|Credentials?\(|\.getConnection\(|WiFi\.begin\(": (
         rf"(?:{_AN_ARGUMENT}){{1,2}}{_QUOTED}\)"
     ),
@@ -68,7 +69,7 @@ AFTER = {
     r'"sensitive": ?true,|"random_password",': rf'[^\0]*?"(?:value|result)": ?{_QUOTED}',
     r'"ParameterKey": ?"|"Name": ?"': rf'{_SECRET_NAME}",[^{{}}]*?"(?:Parameter)?Value": ?{_QUOTED}',
 }
-PIPED_INTO = r"\| ?(?:sudo -S|(?:sudo )?(?:chpasswd|passwd --stdin)|\w+ login\b)"
+PIPED_INTO = r"\| ?(?:sudo -S|(?:sudo )?(?:chpasswd|passwd --stdin)|\w+ login\b)|> ?\S*(?:passw|secret|token)"
 PASSWORD_HASH = r"(?:\$(?:[156y]|2[aby]|apr1|argon2i?d?)|pbkdf2_sha256|SCRAM-SHA-256)\$"
 
 _ECHOED = re.compile(rf"echo (?:-n )?{_ARGUMENT} ?\Z".encode())

@@ -6,7 +6,14 @@ from functools import partial
 from itertools import islice
 
 from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction.detectors.values import LIKE_A_KEY, is_path, is_random_key, is_reference
+from minicpm_runtime.gateway.redaction.detectors.values import (
+    LIKE_A_KEY,
+    is_noise,
+    is_path,
+    is_random_key,
+    is_reference,
+    looks_random,
+)
 from minicpm_runtime.gateway.redaction.detectors.words import A_PASSWORD, PASSWORD, is_technical_term
 from minicpm_runtime.gateway.redaction.findings import Detector, Span, each, end_of
 
@@ -23,13 +30,18 @@ AFTER_PASSWORD = (
     rf"(?i)(?:(?:{PASSWORD})(?:[^\w\n=:]|:\r?\n|: [^\d\s]* )|{_LOGIN})"
     r"(?:[^\n=\d]*[:>]\r?\n)?[^\n\d]*(?:[a-z!@#$%^&*_-]\d|\d+[a-z]+\d)"
 )
-AFTER_KEY = rf"""(?i){_KEY}(?:\r?\n|[a-z '"`*\[\]():=>/_-]*(?:(?:\d?:|\.?\r?\n)\s*[`"']*)?){_MIXED}"""
+_MORE_WORDS = r"""[a-z '"`*\[\]():=>/_\x{4e00}-\x{9fff}-]*"""
+AFTER_KEY = rf"""(?i){_KEY}(?:\r?\n|{_MORE_WORDS}(?:(?:\d?:|\.?\r?\n)\s*[`"']*)?){_MIXED}"""
 _IS_THE = r"(?i)\d\S* (?:is|as|for|into) (?:\w+ ){1,2}"
 BEFORE_PASSWORD, BEFORE_KEY = rf"{_IS_THE}(?:{PASSWORD}|{_LOGIN})", rf"{_IS_THE}{_KEY}"
-PIN = r"""(?i)\b(?:pin|otp)(?:[ _]?(?:code|number))?["']?(?: is|:) *["'\x01]?(?P<value>\d{4,8})\b"""
-CARD_CODE = (
-    r"""(?i)(?:\b(?:cv[cv]2?|security code)|passcode|安全码)["']?(?: is|是)?[:= ]+["'\x01]?(?P<value>\d{3,8})\b"""
+# These only hint at a password, on their line or the next, so it has to look much like one.
+HINTS = (
+    r"""assw|_pass\b|\.pass\b|\$pass\b|pw[ =]|p/w|secret|_auth[=:]|\.auth\(|> auth |credentials|wifi|T:WPA"""
+    r"""|/user:|superuser|'root',|"root",|'admin',|"admin",|-u admin|-u root|protected with|identified by|账号|帐号"""
 )
+PIN = r"""(?i)\b(?:pin|otp)(?:[ _]?(?:code|number))?["']?(?: is|:) *["'\x01]?(?P<value>\d{4,8})\b"""
+CODES = "cvv2?|cvc2?|security code|verification code|passcode|安全码|验证码"
+CODE = rf"""(?i)(?:{CODES})["']?(?:(?: is)?[:= ]+|是|为)["'\x01]?(?P<value>\d{{3,8}})\b"""
 
 _PASSWORD_WORD = re.compile(f"(?i){PASSWORD}|{_LOGIN}".encode())
 _KEY_WORD = re.compile(f"(?i){_KEY}".encode())
@@ -37,6 +49,9 @@ _LIKE_A_PASSWORD = re.compile(
     rb"""(?:(?<![^\s"'`>:/=])|(?<=CDATA\[))(?=[^\s\d]*\d)(?=[^\sA-Za-z]*[A-Za-z])"""
     rb"""(?:[A-Za-z\d][A-Za-z\d!@#$%^&*+?~-]{5,63}+|[A-Za-z]{3,20}_\d{2,8})(?=[.,;)]*(?:[\s\0\x01"'`<\x80-\xff]|]]>|\Z))"""
 )
+_MUCH_LIKE_A_PASSWORD = re.compile(rb"(?<![\w./-])(?=[\w-]*\d)[A-Za-z\d][\w-]{7,39}+[!@#$]*+(?![.(/]\w|[(\w=-])")
+_COINED = re.compile(rb"[A-Za-z]{4,}(?:-[A-Za-z]+)*[_-]?(?:\d{3,6}|\d+[!@#$]+|(?<=[_-])\d\d)")
+_THIS_LINE_OR_A_LONE_NEXT = re.compile(rb"""[^\n\0]{0,80}(?:\n *(?:send )?\S{8,44}(?!\S))?""")
 _INTRODUCES_ANOTHER_THING = re.compile(
     rb"""(?i)(?:\b(?:for|on|at|in|of|from|by|via|see|user(?:name)?|host|server|account|database|id|commit|version)"""
     rb"""["']?[:= ]+["'`]?|\w/\w+/|//)\Z"""
@@ -68,6 +83,13 @@ def _password(where: Callable[[bytes, int, int], Span], text: bytes, start: int,
             return
 
 
+def _hinted(text: bytes, _: int, end: int) -> Iterator[Span]:
+    for first, last in _shaped(_MUCH_LIKE_A_PASSWORD, text, (end, end_of(_THIS_LINE_OR_A_LONE_NEXT, text, end))):
+        value = text[first:last]
+        if (_COINED.fullmatch(value) or (looks_random(value) and is_noise(value))) and not is_technical_term(value):
+            yield first, last
+
+
 def _key(where: Callable[[bytes, int, int], Span], text: bytes, start: int, end: int) -> Iterator[Span]:
     for first, last in islice(_shaped(LIKE_A_KEY, text, where(text, start, end)), 1):
         if is_random_key(text[first:last]) and not is_path(text[first:last]):
@@ -86,8 +108,9 @@ _after_password, _after_key = partial(_after, _PASSWORD_WORD, REACH), partial(_a
 DETECTORS = (
     Detector("assignment", compile_pattern(AFTER_PASSWORD), partial(_password, _after_password), cues=_A_LOGIN),
     Detector("assignment", compile_pattern(BEFORE_PASSWORD), partial(_password, _before), cues=_A_LOGIN),
+    Detector("assignment", compile_pattern(f"(?i){HINTS}"), _hinted, cues=each(HINTS, r"[^\n\d]*\n?[^\n\d]*\d")),
     Detector("assignment", compile_pattern(AFTER_KEY), partial(_key, _after_key), landmarks=[_LIKE_A_KEY]),
     Detector("assignment", compile_pattern(BEFORE_KEY), partial(_key, _before), landmarks=[_THE_KEY]),
     Detector("assignment", compile_pattern(PIN), landmarks=[r"(?i)\b(?:pin|otp)(?:\b|_?code|_?number)"]),
-    Detector("assignment", compile_pattern(CARD_CODE), cues=each("cvv|cvc|security code|passcode|安全码")),
+    Detector("assignment", compile_pattern(CODE), cues=each(CODES)),
 )

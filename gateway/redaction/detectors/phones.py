@@ -24,7 +24,13 @@ NATIONAL = (
 )
 _NAMES = each("phone|mobile|msisdn|whatsapp|telefono?|teléfono?|téléphone|celular|телефон|电话|電話|手机号?码?|전화")
 _WHICH = rf"(?:{NUMBER}|[ _-]?\(?(?:home|work|office|\d\b)\)?)?"
-LABELS = [*(name + _WHICH for name in (*_NAMES, r"\b(?:tel\.?|fax|cell|mob\b|ph\b)")), "call me", r"wa\.me/"]
+LABELS = [
+    *(name + _WHICH for name in (*_NAMES, r"\b(?:tel\.?|fax|cell|mob\b|ph\b)")),
+    "call me",
+    f"contact{NUMBER}",
+    "联系方式",
+    r"wa\.me/",
+]
 # After these, only a number of full length is taken for one.
 HINTS = [r"\b(?:call|ring|dial|text|sms|reach|contact|(?:my|his|her|their|our) number)(?: (?:me|us|him|her|them))?"]
 

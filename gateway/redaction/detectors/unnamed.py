@@ -12,6 +12,7 @@ SHORTEST = 30  # most ids are shorter, and most keys longer
 _ODD = r"(?:[a-z][A-Z][A-Z\d]|[A-Z\d][a-z][A-Z]|[A-Z]\d[a-z]|[a-z]\d[A-Z])"  # a quarter of random text, little of code
 _ODD_TWICE = rf"{_ODD}[\w+/-]*{_ODD}"
 RANDOM = rf"[\w+/-]*{_ODD_TWICE}[\w+/-]*"
+ARGUMENT = r"""\((?:[^()\n]*, ?)?b?["'][\da-f]{32,64}["']"""
 COINED = r"\b[A-Z][a-z]{2}[A-Za-z]*(?:\d\d+[!@#$]+|[@!$]\d{3,4}[!@#$]*)"  # Winter2024! and Admin@123
 # Whatever it is called, an environment variable or a header of one's own that holds random text is likely a key.
 VARIABLE = r"""(?:\b[A-Z][A-Z\d_]{2,}=|\bX-[\w-]+: )["']?[\w+/-]{20}"""
@@ -28,6 +29,8 @@ _SEGMENT = re.compile(rb"[^/]{%d,}" % SHORTEST)
 _REST_OF_BASE64 = re.compile(
     rb"(?:(?:\r?\n[A-Za-z\d+/]{60,76}(?![^\r\n])){2,})?(?:(?:\r?\n[A-Za-z\d+/]+)?=+(?![^\s\"']))?=*"
 )
+_HEXADECIMAL = re.compile(rb"[\da-f]{32,}")
+_ABOUT_HASHES = re.compile(rb"(?i)hash|sha|md5|digest|sum|commit|checkout|rev|id\b|assert|expect|equal")
 _ENDS_A_WORD = re.compile(rb"[^\w{(]|\Z")
 
 
@@ -53,7 +56,14 @@ def _variable(text: bytes, start: int, end: int) -> Iterator[Span]:
             yield key.span()
 
 
+def _arguments(text: bytes, start: int, end: int) -> Iterator[Span]:
+    """Hexadecimal text is mostly hashes, but what a program is given in so many digits is mostly a key."""
+    if not _ABOUT_HASHES.search(text, max(start - 40, 0), end):
+        yield from (key.span() for key in _HEXADECIMAL.finditer(text, start, end) if is_random_key(key[0]))
+
+
 DETECTORS = (
+    Detector("assignment", compile_pattern(ARGUMENT), _arguments, landmarks=[r"""(?:\(|, ?)b?["'][\da-f]{8}"""]),
     Detector("assignment", compile_pattern(VARIABLE), _variable, landmarks=[r"""[A-Z\d]=["']?[\w+/-]|\bX-"""]),
     Detector("random", compile_pattern(RANDOM), _random, landmarks=[_ODD_TWICE]),
     Detector("assignment", compile_pattern(COINED), _coined, landmarks=[r"[A-Za-z](?:\d\d+[!@#$]|[@!$]\d\d\d)"]),

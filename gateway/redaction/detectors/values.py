@@ -39,7 +39,8 @@ def looks_random(value: bytes) -> bool:
 
 def is_random_key(value: bytes) -> bool:
     """With little else to go on: so not a name that code has made of words."""
-    return looks_random(value[:LONGEST_JUDGED]) and not _is_made_of_words(value[:LONGEST_JUDGED])
+    sample = value[:LONGEST_JUDGED]
+    return looks_random(sample) and (not sample.strip(b"0123456789abcdef-") or not _is_made_of_words(sample))
 
 
 def is_noise(value: bytes) -> bool:

@@ -9,7 +9,10 @@ PASSWORD = (
     "|пароль|Пароль|密码|密 码|密碼|口令|授权码|パスワード|비밀번호|كلمة المرور"
 )
 PHRASE = "(?:seed|recovery|secret)[ _-]?(?:phrase|words)"
-KEY = "(?:api|access|secret|private|auth|licen[sc]e|encryption|signing|master|account|app|subscription|unseal)[ _-]?key"
+KEY = (
+    "(?:api|access|secret|private|auth|licen[sc]e|encryption|signing|master|account|app|subscription|unseal|aes|jwt)"
+    "[ _-]?key"
+)
 TOKEN = "(?:api|access|secret|private|auth|refresh|bearer|session|bot)[_-]?token"
 # The cues of all that look near these words. Chinese that merely runs on after one gives no value.
 A_PASSWORD = [
