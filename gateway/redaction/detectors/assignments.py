@@ -26,7 +26,7 @@ _STRONG = (
 )
 _WEAK = (
     "key(?:-data|_id)?|auth|credentials?|sig|sas|hmac|signature|salt|pepper|session(?:_id)?|sid|secret_id|ticket"
-    r"|verifier|(?:github|gitlab|gh|devops)_pat|[?&](?:appid|ak)|sonar\.login|keymaterial|remember_?me"
+    r"|verifier|(?:github|gitlab|gh|devops)_pat|[?&](?:appid|ak)|sonar\.login|keymaterial|remember_?me|otp_seed"
     "|(?:[?&]|(?:auth|authorization|device|access|recovery|invite)_?)code"
 )
 _WORD = f"{_STRONG}|{_WEAK}"

@@ -98,10 +98,10 @@ def between_gutters(text: bytes, findings: list[Finding]) -> Iterator[tuple[int,
 
 
 def _url_password(text: bytes, start: int, end: int) -> Iterator[Span]:
-    if text.endswith(b"@", start, end):  # a token in place of the user
-        if looks_random(text[start + 3 : end - 1]):
-            yield start + 3, end - 1
-    elif not _PORT.match(text, end) and (password := _UP_TO_HOST.match(text, end)):
+    user, at, _ = text[start + 3 : end].partition(b"@")
+    if at and len(user) >= 20 and looks_random(user):  # a token in its place
+        yield start + 3, start + 3 + len(user)
+    if text.endswith(b":", start, end) and not _PORT.match(text, end) and (password := _UP_TO_HOST.match(text, end)):
         last = end_of(_PAST_A_FALSE_HOST, text, password.end())
         if last > password.end() or not is_reference(password[0]):
             yield end, last

@@ -53,9 +53,11 @@ AFTER = {
     "AUTH_SALT|LOGGED_IN_SALT|NONCE_SALT|LOGGED_IN_KEY|NONCE_KEY": rf"""["'], *{_QUOTED} ?\);""",  # WordPress
     r"password is generated for \S+: ": r"(?P<bare>[^\0- ]{6,})",  # MySQL
     r'name="password"\r?\n': r"\s*\n *(?P<bare>[^\0- <]{3,})",  # a form's part
-    r"\broot ?[/:]|\badmin ?[/:]": rf"(?<![/.]root.)(?<![/.]admin.)(?:(?<= /) )?{_MIXED}(?![/.]\w)",
+    r"\broot ?[/:]|\badmin ?[/:]|\bubuntu:": rf"(?<![/.]root.)(?<![/.]admin.)(?:(?<= /) )?{_MIXED}(?![/.]\w)",
     r"""'AC[0-9a-f]{32}|"AC[0-9a-f]{32}""": r"\W{1,5}(?P<bare>[0-9a-f]{32})\b",  # Twilio's account, then its token
     "提取码": r":? ?(?P<bare>\w{4})\b",
+    r" -u \S+ -p |-pass |auth_pass ": _MIXED,
+    r"\bPSK ": _QUOTED,
     # Calls
     r"KeySpec\(|\bbcrypt\.hash\w*\(|\bbcrypt\.checkpw\(|\bbcrypt\.compare\w*\(": rf"b?{_QUOTED}",
     r"auth ?= ?\(|BasicAuth\(|DigestAuth\(|\.login\(|Credentials?\(|\.getConnection\(|WiFi\.begin\(": (

@@ -21,7 +21,7 @@ REACH = 80  # bytes between the word and the value
 
 _LOGIN = r"\b(?:pwd?|the pass|(?-i:PASS)|cred(?:ential)?s|(?:log|sign) ?in (?:with|as|using|is))\b|\blogin:|, pass "
 _KEY = (
-    r"(?:(?:\b|api|access|auth)(?:key|token|secret|bearer|credential|recovery[ _]code|reset[_-]password)s?"
+    r"(?:(?:\b|api|api_|access|auth)(?:key|token|secret|bearer|credential|recovery[ _]code|reset[_-]password)s?"
     r"|secret_id|wandb login|following password|wallet|\baccounts)\b"
 )
 _MIXED = r"(?:[\w+/-]*(?:[a-z]\d|\d[a-z])){2}"
@@ -32,16 +32,17 @@ AFTER_PASSWORD = (
 )
 _MORE_WORDS = r"""[a-z '"`*\[\]():=>/_\x{4e00}-\x{9fff}-]*"""
 AFTER_KEY = rf"""(?i){_KEY}(?:\r?\n|{_MORE_WORDS}(?:(?:\d?:|\.?\r?\n)\s*[`"']*)?){_MIXED}"""
-_IS_THE = r"(?i)\d\S* (?:is|as|for|into) (?:\w+ ){1,2}"
+_IS_THE = r"(?i)\d\S* (?:is|as|for|in|into) (?:\w+ ){1,2}"
 BEFORE_PASSWORD, BEFORE_KEY = rf"{_IS_THE}(?:{PASSWORD}|{_LOGIN})", rf"{_IS_THE}{_KEY}"
 # These only hint at a password, on their line or the next, so it has to look much like one.
 HINTS = (
-    r"""assw|_pass\b|\.pass\b|\$pass\b|pw[ =]|p/w|secret|_auth[=:]|\.auth\(|> auth |credentials|wifi|T:WPA"""
-    r"""|/user:|superuser|'root',|"root",|'admin',|"admin",|-u admin|-u root|protected with|identified by|账号|帐号"""
+    r"""assw|_pass\b|\.pass\b|\$pass\b|pass["']|pw[ =]|p/w|secret|_auth[=:]|\.auth\(|> auth |credentials|wifi|T:WPA"""
+    r"""|/user:|superuser|'root',|"root",|'admin',|"admin",|-u admin|-u root|protected with|identified by"""
+    "|账号|帐号|登录"
 )
 PIN = r"""(?i)\b(?:pin|otp)(?:[ _]?(?:code|number))?["']?(?: is|:) *["'\x01]?(?P<value>\d{4,8})\b"""
 CODES = "cvv2?|cvc2?|security code|verification code|passcode|安全码|验证码"
-CODE = rf"""(?i)(?:{CODES})["']?(?:(?: is)?[:= ]+|是|为)["'\x01]?(?P<value>\d{{3,8}})\b"""
+CODE = rf"""(?i)(?:{CODES})["']?(?:(?: is)?[:=> ]+|是|为)["'\x01]?(?P<value>\d{{3,8}})\b"""
 
 _PASSWORD_WORD = re.compile(f"(?i){PASSWORD}|{_LOGIN}".encode())
 _KEY_WORD = re.compile(f"(?i){_KEY}".encode())

@@ -26,7 +26,7 @@ IBAN = (
 NUMBER = r"(?:[ _-]?(?:number|nummer|num|no\.?|nr\.?|#))"
 CARD_LABELS = [*each(r"card|\bcc|karten", NUMBER), *each("credit[ _-]?card|debit[ _-]?card|卡号|カード番号")]
 BANK_LABELS = [
-    *each("checking|savings", " account"),
+    *each("checking|savings|beneficiary", " account"),
     *each(r"account|acct|\bacc|a/c|routing|konto", NUMBER),
     *each(r"bank[ _-]?account|sort[ _-]?code|\baba\b|\bbsb\b|\bclabe\b|账号|帐号|账户|口座番号"),
 ]

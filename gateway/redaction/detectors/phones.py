@@ -10,7 +10,7 @@ from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.personal import NUMBER, digits_of, group_ends, labelled
 from minicpm_runtime.gateway.redaction.findings import Detector, Span, each
 
-INTERNATIONAL = r"\+\(?[1-9](?:[ ().-]{0,2}\d){7,16}|\b00[1-9]\d{0,2}[ .-](?:[ ().-]{0,2}\d){7,13}"
+INTERNATIONAL = r"\+\(?[1-9](?:(?:[ ().-]{0,2}| / )\d){7,16}|\b00[1-9]\d{0,2}[ .-](?:[ ().-]{0,2}\d){7,13}"
 NATIONAL = (
     r"(?:\b1[ .-])?(?:\([2-9]\d\d\) ?|\b[2-9]\d\d[ .-])\d{3}[ .-]\d{4}\b",  # North America
     r"\b8 ?\(?\d{3}(?:\) ?| )\d{3}[ -]\d\d[ -]?\d\d\b",  # Russia
