@@ -1,4 +1,4 @@
-"""Compares the engine with transformers in float32 on the same dequantised weights, and with llama.cpp if on PATH.
+"""Compares the engine with transformers in float32 on the same dequantised weights, and with llama.cpp.
 
 python benchmarks/accuracy.py MODEL.gguf... [--gpu-kernels]   mean KL divergence over a passage, for real weights
 python benchmarks/accuracy.py MODEL.gguf... --random 1500     error of the logits on random tokens, for stand-ins
@@ -27,9 +27,10 @@ torch.backends.cudnn.allow_tf32 = False
 
 
 def compare_on_passage(path, gpu_kernels, positions):
+    program = shutil.which("llama-results") or sys.exit("Put llama.cpp's llama-results on PATH, or use --random.")
     with tempfile.TemporaryDirectory() as folder:
-        tokens, peer = llama_cpp_logits(shutil.which("llama-results"), path, PASSAGE, Path(folder))
-        _, batched = llama_cpp_logits(shutil.which("llama-results"), path, PASSAGE, Path(folder), 512)
+        tokens, peer = llama_cpp_logits(program, path, PASSAGE, Path(folder))
+        _, batched = llama_cpp_logits(program, path, PASSAGE, Path(folder), 512)
     tokens = tokens[: positions or len(tokens) // 32 * 32]
     reference = reference_logits(reference_model(path, DEVICE), tokens)
     found = {"llama.cpp": peer[: len(tokens)], "llama.cpp in one batch": batched[: len(tokens)]}
