@@ -88,9 +88,8 @@ class Scheduler:
             for sequence, drafted in zip(decoding, self._draft_sizes(decoding), strict=True):
                 self._add(step, launched, sequence, SHORT_SPAN, drafted)
             if step.tokens == len(step.spans) == len(self._running) > 0 and not self._waiting:
-                self._add_sequels(
-                    step, launched, burst_steps(step.tokens, sum(span.position for span in step.spans)) - 1
-                )
+                positions = sum(span.position for span in step.spans)
+                self._add_sequels(step, launched, burst_steps(len(step.spans), positions) - 1)
         elif reading:
             # The shortest goes first, so that a small request never waits for a long prompt.
             for sequence in sorted(reading, key=lambda sequence: sequence.unread):

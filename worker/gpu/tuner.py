@@ -161,8 +161,9 @@ class Tuner:
     def _free_candidates(self) -> None:
         """Each compiled kernel holds host memory, and most will never run again."""
         self._device.forget_kernels()
-        for part in (*self._layers, self._runner.model.head):
-            part.forget_shapes()
+        self._runner.model.head.forget_shapes()
+        for layer in self._layers:
+            layer.forget_shapes()
 
     def _remember(self) -> None:
         with suppress(ConfigError, OSError):
