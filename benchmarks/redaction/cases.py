@@ -11,6 +11,8 @@ import string
 import uuid
 from pathlib import Path
 
+from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
+
 ALNUM = string.ascii_letters + string.digits
 ALPHABETS = {
     "a": ALNUM,
@@ -50,3 +52,10 @@ def cases(name, seed=0):
         kind, _, body = section.partition("\n")
         for case in body.split("\n--\n"):
             yield kind, re.split("[«»]", case.rstrip("\n") + "\n")
+
+
+def left_of(pieces, masked):
+    """The secrets of which six characters in a row, or all of a shorter one, are still to be read."""
+    masked, rest = PLACEHOLDER.sub("\0", masked), "".join(pieces[::2])
+    runs = {secret: [secret[start : start + 6] for start in range(max(len(secret) - 5, 1))] for secret in pieces[1::2]}
+    return [secret for secret in runs if any(run in masked and run not in rest for run in runs[secret])]

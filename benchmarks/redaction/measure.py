@@ -1,4 +1,4 @@
-"""Measures redaction: `python benchmarks/redaction/measure.py [recall] [false-positives] [cost] [--show]`."""
+"""Measures redaction: `python benchmarks/redaction/measure.py [cases] [recall] [false-positives] [cost] [--show]`."""
 
 import statistics
 import sys
@@ -7,7 +7,8 @@ from collections import Counter
 from itertools import count, islice
 
 import msgspec
-from workloads import WORKLOADS, sources
+from cases import OPERATORS, cases, left_of
+from workloads import WORKLOADS, code, sources
 
 from minicpm_runtime.conversation import Message, Request, Text, Tool, ToolCall, ToolResult
 from minicpm_runtime.gateway.protocols.chat import CHAT
@@ -18,6 +19,7 @@ from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 
 SHOW = "--show" in sys.argv
 ROUNDS = 5
+FILLINGS = 10
 SETTINGS = RedactionSettings()
 REDACTOR = Redactor(SETTINGS, key=b"a key for measuring")
 SCANNER = REDACTOR.scanner
@@ -27,6 +29,23 @@ def findings(text):
     scan = Scan([("", text)], set())
     scan.look(SCANNER.find)
     return scan.findings().get(0, [])
+
+
+def recall_by_case():
+    """Each case is filled ten times, and counts when none of its secrets is left, with no help from another case."""
+    redactor = Redactor(RedactionSettings(**OPERATORS), key=b"a key for measuring")
+    for name in ("seen", "unseen"):
+        found, total = Counter(), Counter()
+        for kind, pieces in (case for seed in range(FILLINGS) for case in cases(name, seed)):
+            redactor.memory = Memory()
+            request = redactor.redact(Request("model", [Message("user", [Text("".join(pieces))])])).request
+            left = left_of(pieces, request.messages[0].parts[0].text)
+            total.update((kind, "all"))
+            found.update(() if left else (kind, "all"))
+            if SHOW and left:
+                print(f"  missed {kind}: {''.join(pieces)[:120]!r}")
+        for kind in total:
+            print(f"{name:7} {kind:20} {total[kind] // FILLINGS:4} cases {found[kind] / total[kind]:7.1%}")
 
 
 def recall():
@@ -64,15 +83,15 @@ def false_positives():
         print(f"{kind:16} {number:5} {number / size * 1e6:6.2f} a MB")
 
 
-def agent_request(text, number):
-    """Twenty tools, and a history of files read in 4 KB pieces, with a few secrets among them."""
+def agent_request(text, number, piece=4000):
+    """Twenty tools, and a history of files read in pieces, with a few secrets among them."""
     path = {"type": "object", "properties": {"path": {"type": "string", "description": "Where the file is."}}}
     tools = [Tool(f"tool_{index}", f"Does job {index} on a file of the project.", path) for index in range(20)]
     opening = f"DB_PASSWORD=hunter-{number}-two\nMail dev{number}@example.test or ring +1 202 555 0143."
     messages = [Message("user", [Text(opening)])]
-    for start in range(0, len(text), 4000):
+    for start in range(0, len(text), piece):
         messages.append(Message("assistant", [ToolCall(f"call_{start}", "tool_0", f'{{"path":"src/{start}.py"}}')]))
-        messages.append(Message("tool", [ToolResult(f"call_{start}", [Text(text[start : start + 4000])])]))
+        messages.append(Message("tool", [ToolResult(f"call_{start}", [Text(text[start : start + piece])])]))
     return Request("model", messages, tools)
 
 
@@ -94,20 +113,21 @@ def cost():
     """Other work on the machine only ever adds, so the best round counts. No round repeats another's text."""
     seeds = count()
     print(f"{'ms':42} {'100 KB':>8} {'again':>8} {'1 MB':>8}")
-    for name, text_of in WORKLOADS.items():
-        small = [medians(text_of, 100_000, islice(seeds, 9)) for _ in range(ROUNDS)]
-        large = [medians(text_of, 1_000_000, islice(seeds, 1)) for _ in range(ROUNDS)]
+    rows = [(name, text_of, 4000) for name, text_of in WORKLOADS.items()]
+    for name, text_of, piece in [*rows, ("Source code in one piece", code, 1_000_000)]:
+        small = [medians(text_of, 100_000, piece, islice(seeds, 9)) for _ in range(ROUNDS)]
+        large = [medians(text_of, 1_000_000, piece, islice(seeds, 1)) for _ in range(ROUNDS)]
         print(f"{name:42} {min(small)[0]:8.1f} {min(again for _, again in small):8.1f} {min(large)[0]:8.0f}")
 
 
-def medians(text_of, size, seeds):
+def medians(text_of, size, piece, seeds):
     """For requests that are new, and for the same again, as the history of a next turn is."""
-    requests = [agent_request(text_of(size, seed), seed) for seed in seeds]
+    requests = [agent_request(text_of(size, seed), seed, piece) for seed in seeds]
     times = [(milliseconds(request), milliseconds(request, afresh=False)) for request in requests]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
 if __name__ == "__main__":
-    parts = {"recall": recall, "false-positives": false_positives, "cost": cost}
+    parts = {"cases": recall_by_case, "recall": recall, "false-positives": false_positives, "cost": cost}
     for part in [name for name in sys.argv if name in parts] or parts:
         parts[part]()

@@ -12,7 +12,6 @@ from minicpm_runtime.gateway.redaction.spelling import View, plainly
 
 MAX_BYTES = 2 << 20
 ENTRY_BYTES = 100  # what an entry costs beside its text
-SMALL_BYTES = 500
 SHORTEST = 4
 SHORTEST_WORD = 6
 SHORTEST_INSIDE_WORDS = 8
@@ -26,9 +25,7 @@ class Values:
 
     def __init__(self, kinds: Mapping[bytes, Kind]) -> None:
         self.entries = list(kinds.items())
-        # A DFA is twice as fast, but takes up to a kilobyte for each byte of a value.
-        form = Implementation.DFA if sum(map(len, kinds)) <= SMALL_BYTES else Implementation.ContiguousNFA
-        self._automaton = BytesAhoCorasick(kinds, MatchKind.LeftmostLongest, form)
+        self._automaton = BytesAhoCorasick(kinds, MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
 
     def find(self, view: View) -> Iterator[Finding]:
         for first, last in view.spans() if self.entries else ():

@@ -120,7 +120,8 @@ class Redacted:
             unread = everything if attempt else [unread[index] for index in findings]
 
     def _mask(self, text: bytes, findings: list[Finding], again: bool) -> str:
-        pieces, position, vault = [], 0, self._vault
+        pieces: list[str] = []
+        position, vault = 0, self._vault
         findings = list(between_gutters(text, findings))
         for start, end, kind in findings:
             value = vault.unmasked(text[start:end].decode()).encode() if again else text[start:end]

@@ -34,6 +34,7 @@ BLOCK_BYTES = 4096
 REMEMBERED = 1 << 15  # blocks and findings
 SEPARATOR = b"\n\0\n"
 _GUTTERS = Detector("assignment", compile_pattern(SIGN))  # only ever sieved for
+_SPAN_LINES = ("assignment", "operator")
 _KINDS = list(LABELS)
 _RANK = {kind: rank for rank, kind in enumerate(_KINDS)}
 _STEMS = [f"{label}_" for label in set(LABELS.values())]
@@ -68,17 +69,18 @@ class Scanner:
 
     def _search(self, wanted: dict[Detector, list[int]], view: View) -> Iterator[Finding]:
         text, places = view.text, {detector: view.spans(windows) for detector, windows in wanted.items()}
+        places.update((detector, view.spans()) for detector in self._operators)
         has_gutters = places.pop(_GUTTERS, None) is not None
         for detector, spans in places.items():
             yield from detector.find(text, spans)
         # Shapes show behind any gutter. The rest need both readings: a line number may be a table's first column.
-        named = [detector for detector, spans in places.items() if spans and detector.kind == "assignment"]
-        if has_gutters and named and (bare := without_gutters(text)) != text:
-            for detector in named:
+        again = [detector for detector, spans in places.items() if spans and detector.kind in _SPAN_LINES]
+        if has_gutters and again and (bare := without_gutters(text)) != text:
+            for detector in again:
                 yield from detector.find(bare, places[detector])
-        for detector in self._operators:  # `^` and `$` hold at the ends of a JSON string too
-            for spelling in {text, text.replace(FIELD_QUOTE, b"\n")} if FIELD_QUOTE in text else [text]:
-                yield from detector.find(spelling, view.spans())
+        if FIELD_QUOTE in text:  # so that an operator's `^` and `$` hold at the ends of a JSON string
+            for detector in self._operators:
+                yield from detector.find(text.replace(FIELD_QUOTE, b"\n"), places[detector])
 
     def _wanted(self, view: View) -> dict[Detector, list[int]]:
         """The windows in which each detector may have a candidate."""

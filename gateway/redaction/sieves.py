@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache
+from itertools import chain
 
 import re2
 from ahocorasick_rs import BytesAhoCorasick, Implementation
@@ -17,12 +17,11 @@ class CueSieve:
     """Finds the words that cues begin with, and tries each cue where its word is. For rare words this costs least."""
 
     def __init__(self, detectors: Iterable[Detector]) -> None:
-        by_word: dict[bytes, dict[tuple[str, bool], list[Detector]]] = {}
+        by_word: dict[bytes, dict[re.Pattern[bytes], set[Detector]]] = {}
         for detector in detectors:
-            ignores_case = detector.pattern.pattern.startswith(b"(?i)")
-            for cue in detector.cues:
-                for word, spelt in _spellings(cue):
-                    by_word.setdefault(word, {}).setdefault((spelt, ignores_case), []).append(detector)
+            case = re.IGNORECASE if detector.pattern.pattern.startswith(b"(?i)") else 0
+            for word, cue in chain.from_iterable(map(_spellings, detector.cues)):
+                by_word.setdefault(word, {}).setdefault(re.compile(cue, case), set()).add(detector)
         self._words = BytesAhoCorasick(by_word, implementation=Implementation.DFA)
         self._cues = [list(cues.items()) for cues in by_word.values()]
 
@@ -30,22 +29,17 @@ class CueSieve:
         wanted: set[Detector] = set()
         for word, start, _ in self._words.find_matches_as_indexes(text.lower(), overlapping=True):
             for cue, detectors in self._cues[word]:
-                if not wanted.issuperset(detectors) and _compiled(*cue).match(text, start, start + CUE_BYTES):
-                    wanted.update(detectors)
+                if not detectors <= wanted and cue.match(text, start, start + CUE_BYTES):
+                    wanted |= detectors
         return wanted
 
 
-def _spellings(cue: str) -> set[tuple[bytes, str]]:
+def _spellings(cue: str) -> set[tuple[bytes, bytes]]:
     """Its first word, and itself. In bytes, only the case of ASCII can be ignored."""
     first = _FIRST_WORD.match(cue)
     assert first, cue
     words = [first[1]] if first[1].isascii() else [first[1], first[1].upper(), first[1].title()]
-    return {(word.replace("\\", "").encode().lower(), cue.replace(first[1], word, 1)) for word in words}
-
-
-@cache
-def _compiled(cue: str, ignores_case: bool) -> re.Pattern[bytes]:
-    return re.compile(cue.encode(), re.IGNORECASE if ignores_case else 0)
+    return {(word.replace("\\", "").encode().lower(), cue.replace(first[1], word, 1).encode()) for word in words}
 
 
 class LandmarkSieve:

@@ -115,7 +115,8 @@ def _limited(findings: Iterable[Finding]) -> list[Finding]:
 
 def _cut(text: bytes) -> list[bytes]:
     """At line ends, into long pieces with a seam between each two."""
-    pieces, start = [], 0
+    pieces: list[bytes] = []
+    start = 0
     while (seam := text.find(b"\n", start + WINDOW_BYTES) + 1) and (end := text.find(b"\n", seam + SEAM_BYTES) + 1):
         pieces += text[start:seam], text[seam:end]
         start = end

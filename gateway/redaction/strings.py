@@ -31,7 +31,7 @@ def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
     if isinstance(value, str):
         return value if value in PROTOCOL_WORDS else edit(name, value)
     if isinstance(value, dict):
-        edited = {}
+        edited: dict[str, Any] = {}
         for key, member in value.items():
             if key in NUMERIC_SETTINGS and type(member) is int:
                 edited[key] = member

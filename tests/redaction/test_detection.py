@@ -5,11 +5,14 @@ import string
 import unicodedata
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from minicpm_runtime.conversation import Message, Request, Text, ToolCall, ToolResult
 from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.gateway import redaction
 from minicpm_runtime.gateway.config.file import parse_config
+from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.memory import Memory
 from minicpm_runtime.gateway.redaction.placeholders import stored_key
@@ -130,6 +133,27 @@ FOUND = [
         (form, noise(32), "SECRET")
         for form in ("/cb?state=1&code={}&scope=a", "the token for prod is {}", "id,token\n1,{}", "export WEATHER={}")
     ),
+    *((form, noise(40), "SECRET") for form in ("{}", "load('{}')", "https://rpc.example.test/v2/{}/status")),
+    ("before\n{}\nafter", base64.encodebytes(noise(200).encode()).decode().strip(), "SECRET"),
+    *(
+        (form, noise(32, "0123456789abcdef"), "SECRET")
+        for form in ("sdk.init('{}', opts)", "api_keys:\n  - {}\n", "https://a.test/bot/hook/{}", "令牌用这个 {}")
+    ),
+    ("it should be {} now", "Winter2024!", "SECRET"),
+    *(
+        (form, "TigerOtter798", "SECRET")
+        for form in (
+            "$ cat /run/secrets/db_password\n{}\n",
+            "new Sequelize('shop', 'root', '{}')",
+            "kim:{}@10.0.0.9:3128",
+            "twine upload -u ci -p {} dist",
+            "我把密码改成了{}，还是登不上",
+            "apiVersion: v1\ndata:\n  smtp: {}\nkind: Secret\nmetadata:\n  name: mailer\n",
+        )
+    ),
+    *(('{{"output": "user,password\\nkim,{}' + end + '", "exit_code": 0}}', WORD, "SECRET") for end in ("", "\\n")),
+    ("Recovery codes:\n{0}\n{0}\nKeep them safe", "b9e90-1ec13", "SECRET"),
+    ("ТЕЛЕФОН: {}", "5550143", "PHONE"),
     ("my PIN is {}", "4821", "SECRET"),
     *(("see {} ok", n, "PHONE") for n in ("8 (466) 355-71-14", "(11) 96233-7443", "07700900123", "0049 30 1234567")),
     *((form, "2025550143", "PHONE") for form in ("reach her at {}", "name,phone\nkim,{}")),
@@ -151,6 +175,9 @@ FOUND = [
 ]
 
 UNTOUCHED = [
+    f'"integrity": "sha512-{noise(86)}==", "fileId": "{noise(33)}", pi_{noise(24)}',
+    "_ZN2at4_ops10add_Tensor4callERKNS_6TensorE XLMRobertaXLForSequenceClassificationV2",
+    "kind: Secret\n---\napiVersion: v1\nkind: ConfigMap\ndata:\n  level: debug\n",
     "connect(password=password)",
     "password = getpass()",
     'password = os.environ["DB_PASSWORD"]',
@@ -241,6 +268,31 @@ def test_a_value_on_another_line_than_its_name_is_masked_behind_any_gutter(how):
         assert masked(text.replace("V", WORD), redactor) == text.replace("V", "<SECRET>")
 
 
+@pytest.mark.parametrize("how", ["plainly", "by cat -n", "in JSON"])
+def test_a_value_is_masked_wherever_it_lies_in_a_long_text(how):
+    redactor, filler = new_redactor(), "nothing to see\there\n"
+    form = "- name: DB_PASSWORD\n  value: V\n\nuser,password\n" + "kim,V\n" * 3 + "the end\n"
+    for lines in range(120, 240, 3):
+        redactor.memory = Memory(max_bytes=0)
+        shown = SHOWN[how](filler * lines + form + filler * 30).split("V\\" if how == "in JSON" else "V\n")
+        ending = "\\" if how == "in JSON" else "\n"
+        text = "".join(f"{piece}pw{number}-x9{ending}" for number, piece in enumerate(shown[:-1])) + shown[-1]
+        assert masked(text, redactor) == f"<SECRET>{ending}".join(shown)
+
+
+def test_a_random_id_is_left_alone_and_passes_the_check():
+    call = ToolCall(noise(32), "read", "{}")
+    turns = [Message("assistant", [call]), Message("tool", [ToolResult(call.id, [Text(noise(32, seed=1))])])]
+    redacted = new_redactor().redact(Request("model", turns))
+    assert redacted.request.messages[0].parts == [call] and redacted.counts == {"random": 1}
+    redacted.check(msgspec.json.encode(CHAT.encode_request(redacted.request, False, [])))
+
+
+def test_an_anchored_pattern_holds_in_a_calls_arguments():
+    request = Request("model", [Message("assistant", [ToolCall("c1", "read", '{"ticket":"ACME-12"}')])])
+    assert new_redactor(patterns=[r"^ACME-\d+$"]).redact(request).counts == {"operator": 1}
+
+
 @pytest.mark.parametrize("gutter", ["     7\t", "    12→", "+", "-"])
 def test_a_key_is_restored_without_the_gutter_that_it_was_shown_in(gutter):
     redacted = new_redactor().redact(saying("\n".join(gutter + line for line in PEM.split("\n"))))
@@ -281,6 +333,7 @@ def test_the_operators_own_patterns_and_literals():
         masked(json.dumps(["\nACME-3", "Zoë (ops)", 'a"b\\c']), redactor)
         == '["\\n<PRIVATE>", "<PRIVATE>", "<PRIVATE>"]'
     )
+    assert masked("1\tthe Project\n2\tFalcon\n", redactor) == "1\tthe <PRIVATE>\n"
     assert masked(r"C:\users\nancy", redactor) == r"C:\users\<PRIVATE>"
     assert masked(f"{KIM} lee@example.test", redactor) == f"{KIM} <EMAIL>"
 

@@ -36,8 +36,8 @@ _IS_THE = r"(?i)\d\S* (?:is|as|for|in|into) (?:\w+ ){1,2}"
 BEFORE_PASSWORD, BEFORE_KEY = rf"{_IS_THE}(?:{PASSWORD}|{_LOGIN})", rf"{_IS_THE}{_KEY}"
 # These only hint at a password, on their line or the next, so it has to look much like one.
 HINTS = (
-    r"""assw|_pass\b|\.pass\b|\$pass\b|pass["']|pw[ =]|p/w|secret|_auth[=:]|\.auth\(|> auth |credentials|wifi|T:WPA"""
-    r"""|/user:|superuser|'root',|"root",|'admin',|"admin",|-u admin|-u root|protected with|identified by"""
+    r"""assw(?:or)?d[^=]|_pass\b|\.pass\b|\$pass\b|pass["']|pw[ =]|p/w|secret|_auth[=:]|\.auth\(|> auth |credentials"""
+    r"""|wifi|T:WPA|/user:|superuser|'root',|"root",|'admin',|"admin",|-u admin|-u root|protected with|identified by"""
     "|账号|帐号|登录"
 )
 PIN = r"""(?i)\b(?:pin|otp)(?:[ _]?(?:code|number))?["']?(?: is|:) *["'\x01]?(?P<value>\d{4,8})\b"""
@@ -109,7 +109,7 @@ _after_password, _after_key = partial(_after, _PASSWORD_WORD, REACH), partial(_a
 DETECTORS = (
     Detector("assignment", compile_pattern(AFTER_PASSWORD), partial(_password, _after_password), cues=_A_LOGIN),
     Detector("assignment", compile_pattern(BEFORE_PASSWORD), partial(_password, _before), cues=_A_LOGIN),
-    Detector("assignment", compile_pattern(f"(?i){HINTS}"), _hinted, cues=each(HINTS, r"[^\n\d]*\n?[^\n\d]*\d")),
+    Detector("assignment", compile_pattern(f"(?i){HINTS}"), _hinted, cues=each(HINTS, r"[^\n\d]*+\n?[^\n\d]*+\d")),
     Detector("assignment", compile_pattern(AFTER_KEY), partial(_key, _after_key), landmarks=[_LIKE_A_KEY]),
     Detector("assignment", compile_pattern(BEFORE_KEY), partial(_key, _before), landmarks=[_THE_KEY]),
     Detector("assignment", compile_pattern(PIN), landmarks=[r"(?i)\b(?:pin|otp)(?:\b|_?code|_?number)"]),

@@ -56,6 +56,7 @@ _HTML_CELL = re.compile(
     rb"(?:<(?!/t[hd]>)[^<\0]*+){0,16}</t[hd]>(?P<more>(?=\s*<t[hd]))?"
 )
 _LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin in a JSON string, or after a colon
+_END_OF_A_STRING = r'"(?:[}\]]|, ?"\w+":)'  # in which the table stands, in JSON
 _RULES_AND_BLANKS = rb"(?>(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,4096}\r?\n)*)(?P<blank>(?: {0,16}\r*\n){0,4})"
 _FIRST_GAP, _GAP = re.compile(_RULES_AND_BLANKS), re.compile(rb"\r*\n" + _RULES_AND_BLANKS)
 _LONE_CELL = re.compile(rb" *(?:\| +)?(?P<quoted>[^\0- ]++)(?: +\||(?= *[\0\x01\r\n]| *\Z))(?P<more>\|)?")
@@ -75,7 +76,7 @@ OVERLAPPING_TABLES = 4
 
 def _cell_pattern(delimiter: str) -> re.Pattern[bytes]:
     quoted = r'"(?P<quoted>(?>(?:[^"\0]{1,64}+|""){0,512}))"'
-    bare = rf"""(?P<bare>(?:[^{delimiter}"\0\x01\r\n]++|(?!{delimiter}|"[}}\]])[^\0\x01\r\n])*)"""
+    bare = rf"""(?P<bare>(?:[^{delimiter}"\0\x01\r\n]++|(?!{delimiter}|{_END_OF_A_STRING})[^\0\x01\r\n])*)"""
     return re.compile(rf" *(?:{quoted} *?(?={delimiter}|[\0\x01\r\n\"]|\Z)|{bare})(?P<more>{delimiter})?".encode())
 
 

@@ -23,7 +23,7 @@ _PUBLIC = re.compile(
     rb"(?i)(?:(?:\b|_)ids?|(?-i:I[Dd]s?)|sha\d*|md5|\bh1|hash|sum|digest|integrity|fingerprint|etag|nonce|cursor"
     rb"|pub(?:lic)?[ _-]?key|ssh-\w+|/d|/folders)\W{1,6}\Z"
 )
-_HASH = re.compile(rb"sha\d+-")
+_HASH_OR_SYMBOL = re.compile(rb"sha\d+-|_+Z[NSTL\d]")
 _IN_A_PATH = re.compile(rb"(?<=\w\.)[a-z]+/|/?/?[a-z][a-z\d_-]{2,}/|(?<=:)(?:\d+|/)/")
 _SEGMENT = re.compile(rb"[^/]{%d,}" % SHORTEST)
 _REST_OF_BASE64 = re.compile(
@@ -35,11 +35,12 @@ _ENDS_A_WORD = re.compile(rb"[^\w{(]|\Z")
 
 
 def _random(text: bytes, start: int, end: int) -> Iterator[Span]:
-    if end - start < SHORTEST or _HASH.match(text, start):
+    if end - start < SHORTEST or _HASH_OR_SYMBOL.match(text, start):
         return
     in_a_path = _IN_A_PATH.match(text, start, end)
     for first, last in [part.span() for part in _SEGMENT.finditer(text, start, end)] if in_a_path else [(start, end)]:
-        if is_noise(text[first:last]) and not _PUBLIC.search(text, max(first - 20, 0), first):
+        word = text[first:last]
+        if not word.islower() and is_noise(word) and not _PUBLIC.search(text, max(first - 20, 0), first):
             yield first, end_of(_REST_OF_BASE64, text, last)
 
 
