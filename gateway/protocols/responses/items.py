@@ -86,6 +86,13 @@ class Item(Struct, gc=False):
 
     def __post_init__(self) -> None:
         kind = self.type = self.type or ("item_reference" if self.id and not self.role else "message")
+        # A long history is nearly all of these three kinds, which are checked without a call.
+        if kind == "message" and self.role and self.content is not None:
+            return
+        if kind == "function_call" and self.call_id and self.name and type(self.arguments) is str:
+            return
+        if kind == "function_call_output" and self.call_id and type(self.output) is str:
+            return
         require(self, ITEM_FIELDS.get(kind, ()))
         if kind == "function_call_output" and not self.name:  # with a name, it may answer no call
             require(self, ("call_id",))
