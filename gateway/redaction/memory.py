@@ -16,6 +16,8 @@ SHORTEST = 4
 SHORTEST_WORD = 6
 SHORTEST_INSIDE_WORDS = 8
 KEPT_LONGEST = {kind for kind, label in LABELS.items() if label == SECRET} - {"random"}
+# With under four values the library skips from one rare byte to the next, which crawls where those bytes are common.
+_NO_TEXT = [bytes([byte]) * 4 for byte in range(0xF8, 0xFC)]
 # Masking these wherever they recur would hide much and protect nothing.
 STOCK_PASSWORDS = frozenset(b"changeme default example invalid localhost minioadmin postgres testing unknown".split())
 
@@ -25,7 +27,7 @@ class Values:
 
     def __init__(self, kinds: Mapping[bytes, Kind]) -> None:
         self.entries = list(kinds.items())
-        self._automaton = BytesAhoCorasick(kinds, MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
+        self._automaton = BytesAhoCorasick([*kinds, *_NO_TEXT], MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
 
     def find(self, view: View) -> Iterator[Finding]:
         for first, last in view.spans() if self.entries else ():

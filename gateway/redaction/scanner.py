@@ -51,7 +51,8 @@ class Scanner:
         by_name += [*tables.DETECTORS, *layouts.DETECTORS]
         by_shape = [*credentials.DETECTORS, *unnamed.DETECTORS, *personal.DETECTORS, *mentions.DETECTORS, _GUTTERS]
         by_shape += phones.detectors(settings.phone_regions)
-        self._sieves = CueSieve(by_name + by_shape), LandmarkSieve(by_name), LandmarkSieve(by_shape)
+        self._cues = CueSieve(by_name + by_shape)
+        self._names, self._shapes = LandmarkSieve(by_name), LandmarkSieve(by_shape)
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
         self._remembered = 0
 
@@ -87,7 +88,10 @@ class Scanner:
         wanted: dict[Detector, list[int]] = {}
         for number, (start, end) in view.windows.items():
             window = view.text[start:end]
-            for detector in {detector for sieve in self._sieves for detector in sieve.wanted(window)}:
+            cued, marked = self._cues.wanted(window), self._names.wanted(window) | self._shapes.wanted(window)
+            for detector in cued | marked:
+                if detector.needs_both and not (detector in cued and detector in marked):
+                    continue
                 wanted.setdefault(detector, []).append(number)
         return wanted
 

@@ -79,11 +79,11 @@ class Reading:
             return
         pieces = [piece.translate(None, _FILLERS) for piece in pieces]
         self.plain = View(b"".join(pieces), _windows(pieces))
-        sizes = [end - start for start, end in self.plain.windows.values()]
-        self._written = View(source, {n: span for n, span in windows.items() if span[1] - span[0] > sizes[n]})
+        changed = {number: _changed_lines(self._padded, *span) for number, span in windows.items()}
+        self._written = View(source, {number: span for number, span in changed.items() if span})
 
     def find(self, search: Callable[[View], Iterable[Finding]]) -> list[Finding]:
-        """The windows that change are read as written too: a backslash or a `%41` may be part of a secret."""
+        """The lines that change are read as written too: a backslash or a `%41` may be part of a secret."""
         plain = _limited(search(self.plain))
         if self._written is None:
             return plain
@@ -128,6 +128,14 @@ def _windows(pieces: list[bytes]) -> dict[int, Span]:
         return {0: (0, len(pieces[0]))}
     cuts = [0, *accumulate(map(len, pieces), initial=0)]
     return dict(enumerate(zip(cuts[::2], [*cuts[3::2], cuts[-1]], strict=False)))
+
+
+def _changed_lines(padded: bytes, start: int, end: int) -> Span | None:
+    firsts = [first for filler in _FILLERS if (first := padded.find(filler, start, end)) >= 0]
+    if not firsts:
+        return None
+    last = padded.find(b"\n", max(padded.rfind(filler, start, end) for filler in _FILLERS) + 2, end)
+    return padded.rfind(b"\n", start, min(firsts)) + 1 or start, end if last < 0 else last + 1
 
 
 def plainly(value: bytes) -> bytes:

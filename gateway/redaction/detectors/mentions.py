@@ -7,6 +7,7 @@ from itertools import islice
 
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.values import (
+    HEXADECIMAL,
     LIKE_A_KEY,
     is_noise,
     is_path,
@@ -20,10 +21,9 @@ from minicpm_runtime.gateway.redaction.findings import Detector, Span, each, end
 REACH = 80  # bytes between the word and the value
 
 _LOGIN = r"\b(?:pwd?|the pass|(?-i:PASS)|cred(?:ential)?s|(?:log|sign) ?in (?:with|as|using|is))\b|\blogin:|, pass "
-_KEY = (
-    r"(?:(?:\b|api|api_|access|auth)(?:key|token|secret|bearer|credential|recovery[ _]code|reset[_-]password)s?"
-    r"|secret_id|wandb login|following password|wallet|\baccounts)\b"
-)
+_KEY_WORDS = "key|token|secret|bearer|credential|recovery[ _]code|reset[_-]password"
+_KEY_HINTS = r"secret_id|wandb login|following password|wallet|\baccounts"
+_KEY = rf"(?:(?:\b|api|api_|access|auth)(?:{_KEY_WORDS})s?|{_KEY_HINTS})\b"
 _MIXED = r"(?:[\w+/-]*(?:[a-z]\d|\d[a-z])){2}"
 # No part may run on past a digit, or each candidate would read to the end of a long line.
 AFTER_PASSWORD = (
@@ -36,9 +36,9 @@ _IS_THE = r"(?i)\d\S* (?:is|as|for|in|into) (?:\w+ ){1,2}"
 BEFORE_PASSWORD, BEFORE_KEY = rf"{_IS_THE}(?:{PASSWORD}|{_LOGIN})", rf"{_IS_THE}{_KEY}"
 # These only hint at a password, on their line or the next, so it has to look much like one.
 HINTS = (
-    r"""assw(?:or)?d[^=]|_pass\b|\.pass\b|\$pass\b|pass["']|pw[ =]|p/w|secret|_auth[=:]|\.auth\(|> auth |credentials"""
+    r"""assw(?:or)?d[^=]|_pass\b|\.pass\b|\$pass\b|pass["']|pw[ =]|p/w|_auth[=:]|\.auth\(|> auth |credentials"""
     r"""|wifi|T:WPA|/user:|superuser|'root',|"root",|'admin',|"admin",|-u admin|-u root|protected with|identified by"""
-    "|账号|帐号|登录"
+    r"|secrets?\b|账号|帐号|登录"
 )
 PIN = r"""(?i)\b(?:pin|otp)(?:[ _]?(?:code|number))?["']?(?: is|:) *["'\x01]?(?P<value>\d{4,8})\b"""
 CODES = "cvv2?|cvc2?|security code|verification code|passcode|安全码|验证码"
@@ -87,7 +87,8 @@ def _password(where: Callable[[bytes, int, int], Span], text: bytes, start: int,
 def _hinted(text: bytes, _: int, end: int) -> Iterator[Span]:
     for first, last in _shaped(_MUCH_LIKE_A_PASSWORD, text, (end, end_of(_THIS_LINE_OR_A_LONE_NEXT, text, end))):
         value = text[first:last]
-        if (_COINED.fullmatch(value) or (looks_random(value) and is_noise(value))) and not is_technical_term(value):
+        is_generated = looks_random(value) and is_noise(value) and value.strip(HEXADECIMAL)
+        if (is_generated or _COINED.fullmatch(value)) and not is_technical_term(value):
             yield first, last
 
 
@@ -110,7 +111,14 @@ DETECTORS = (
     Detector("assignment", compile_pattern(AFTER_PASSWORD), partial(_password, _after_password), cues=_A_LOGIN),
     Detector("assignment", compile_pattern(BEFORE_PASSWORD), partial(_password, _before), cues=_A_LOGIN),
     Detector("assignment", compile_pattern(f"(?i){HINTS}"), _hinted, cues=each(HINTS, r"[^\n\d]*+\n?[^\n\d]*+\d")),
-    Detector("assignment", compile_pattern(AFTER_KEY), partial(_key, _after_key), landmarks=[_LIKE_A_KEY]),
+    Detector(
+        "assignment",
+        compile_pattern(AFTER_KEY),
+        partial(_key, _after_key),
+        cues=each(f"{_KEY_WORDS}|{_KEY_HINTS}", r"s?\b"),
+        landmarks=[_LIKE_A_KEY],
+        needs_both=True,
+    ),
     Detector("assignment", compile_pattern(BEFORE_KEY), partial(_key, _before), landmarks=[_THE_KEY]),
     Detector("assignment", compile_pattern(PIN), landmarks=[r"(?i)\b(?:pin|otp)(?:\b|_?code|_?number)"]),
     Detector("assignment", compile_pattern(CODE), cues=each(CODES)),

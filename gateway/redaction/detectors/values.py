@@ -24,6 +24,7 @@ _CAMEL_CASE = re.compile(rb"[A-Z][a-z]+\d*[A-Z][a-z]")
 _TYPE_ENDS = re.compile(rb"[,);]| [=|]")
 _UNLIKE_CODE = re.compile(rb"[!@#$^~?]|^[A-Z][a-z]+\(\d{2,}\)$")
 LIKE_A_KEY = re.compile(rb"(?<![\w+.-])[\w+-][\w+/-]{19,}+=*+(?![.(]\w)")
+HEXADECIMAL = b"0123456789abcdef-"  # as in a hash or a UUID
 LONGEST_JUDGED = 128
 
 # How surely a name is a secret's. "variable" is a sure name in a place where no code can stand, and "qualified" is one
@@ -40,7 +41,7 @@ def looks_random(value: bytes) -> bool:
 def is_random_key(value: bytes) -> bool:
     """With little else to go on: so not a name that code has made of words."""
     sample = value[:LONGEST_JUDGED]
-    return looks_random(sample) and (not sample.strip(b"0123456789abcdef-") or not _is_made_of_words(sample))
+    return looks_random(sample) and (not sample.strip(HEXADECIMAL) or not _is_made_of_words(sample))
 
 
 def is_noise(value: bytes) -> bool:
