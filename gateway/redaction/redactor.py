@@ -92,11 +92,9 @@ class Redacted:
     def check(self, body: bytes, forwarded_headers: Mapping[str, str] | None = None) -> None:
         """Reads the very bytes that are about to leave, whatever made them, and raises if anything is left to mask."""
         with _failing_closed():
-            unread = _fields_of(body).union((forwarded_headers or {}).items()) - self._clean
-            seals = _seals(self.request)
-            scan, _ = self._redactor.scan(
-                short_first(sorted(field for field in unread if field[1] not in seals)), self._known
-            )
+            fields, seals = _fields_of(body).union((forwarded_headers or {}).items()), _seals(self.request)
+            unread = sorted(field for field in fields - self._clean if field[1] not in seals)
+            scan, _ = self._redactor.scan(short_first(unread), self._known)
         if kinds := sorted({kind for _, kind in scan.found_values()}):
             raise RedactionError(f"After masking, the request still held a value ({', '.join(kinds)}); it was not sent")
 

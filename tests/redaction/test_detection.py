@@ -133,7 +133,7 @@ FOUND = [
         (form, noise(32), "SECRET")
         for form in ("/cb?state=1&code={}&scope=a", "the token for prod is {}", "id,token\n1,{}", "export WEATHER={}")
     ),
-    *((form, noise(40), "SECRET") for form in ("{}", "load('{}')", "https://rpc.example.test/v2/{}/status")),
+    *((form, noise(40), "SECRET") for form in ("{}\nPROXY=\n", "load('{}')", "https://rpc.example.test/v2/{}/status")),
     ("before\n{}\nafter", base64.encodebytes(noise(200).encode()).decode().strip(), "SECRET"),
     *(
         (form, noise(32, "0123456789abcdef"), "SECRET")

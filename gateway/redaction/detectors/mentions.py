@@ -104,7 +104,7 @@ _A_LOGIN = (
         r"\bpwd?\b|the pass\b|pass\b(?-i:(?<=PASS))|, pass |\bcreds|\bcredentials|login[ :]|log in |signin |sign in "
     ),
 )
-_LIKE_A_KEY = r"(?i)\d[a-z]+[_+/-]*[a-z]*\d|[a-z]\d\d+[a-z]"
+_A_MIXED_WORD = r"(?i)\d[a-z]+[_+/-]*[a-z]*\d|[a-z]\d\d+[a-z]"
 _THE_KEY = "(?i) (?:the|my|our|your|a|api|access) (?:api|access)?(?:key|token|secret|bearer|cred|recovery|reset)"
 _after_password, _after_key = partial(_after, _PASSWORD_WORD, REACH), partial(_after, _KEY_WORD, 2 * REACH)
 DETECTORS = (
@@ -116,7 +116,7 @@ DETECTORS = (
         compile_pattern(AFTER_KEY),
         partial(_key, _after_key),
         cues=each(f"{_KEY_WORDS}|{_KEY_HINTS}", r"s?\b"),
-        landmarks=[_LIKE_A_KEY],
+        landmarks=[_A_MIXED_WORD],
         needs_both=True,
     ),
     Detector("assignment", compile_pattern(BEFORE_KEY), partial(_key, _before), landmarks=[_THE_KEY]),

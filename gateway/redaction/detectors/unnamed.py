@@ -26,9 +26,7 @@ _PUBLIC = re.compile(
 _HASH_OR_SYMBOL = re.compile(rb"sha\d+-|_+Z[NSTL\d]")
 _IN_A_PATH = re.compile(rb"(?<=\w\.)[a-z]+/|/?/?[a-z][a-z\d_-]{2,}/|(?<=:)(?:\d+|/)/")
 _SEGMENT = re.compile(rb"[^/]{%d,}" % SHORTEST)
-_REST_OF_BASE64 = re.compile(
-    rb"(?:(?:\r?\n[A-Za-z\d+/]{60,76}(?![^\r\n])){2,})?(?:(?:\r?\n[A-Za-z\d+/]+)?=+(?![^\s\"']))?=*"
-)
+_REST_OF_BASE64 = re.compile(rb"(?:(?:\r?\n[A-Za-z\d+/]{60,76}(?![^\r\n])){2,}(?:\r?\n[A-Za-z\d+/]+=)?)?=*")
 _HEXADECIMAL = re.compile(rb"[\da-f]{32,}")
 _ABOUT_HASHES = re.compile(rb"(?i)hash|sha|md5|digest|sum|commit|checkout|rev|id\b|assert|expect|equal")
 _ENDS_A_WORD = re.compile(rb"[^\w{(]|\Z")
