@@ -61,6 +61,7 @@ FOUND = [
     ),
     ("redis://:{}@cache", WORD, "SECRET"),
     ("https://{}@git.example.test/a.git", noise(32), "SECRET"),
+    ("https://{}:@git.example.test/a.git", noise(40, "0123456789abcdef"), "SECRET"),
     ("curl -u admin:{} localhost", WORD, "SECRET"),
     *(
         (form, WORD, "SECRET")

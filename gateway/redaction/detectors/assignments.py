@@ -36,7 +36,7 @@ _QUOTE = r"""\\*["'`]"""
 _TYPE_NAME = r"str|string\??|&str|bytes|SecretStr|(?:Optional|Final)(?:\[str\])?|str \| None"
 _TYPE = rf"(?:: *(?:{_TYPE_NAME})|string|\[\d*\]) *="
 _VALUE_FOLLOWS = (
-    rf"(?:{_QUOTE})?(?:>|,?(?:{SPACE}+|{SPACE}*{_QUOTE})value(?:{_QUOTE})?[:=])"
+    rf"(?:{_QUOTE})?(?:>|,?(?:{SPACE}+(?:[+~] )?|{SPACE}*{_QUOTE})value(?:{_QUOTE})? *[:=])"
     rf"|</(?:key|name)>{SPACE}*<(?:string|value)>"
 )
 _ASSIGNS = rf"(?:{_QUOTE})?\]?\**[ \t]*(?:{_TYPE}|:=|<-|=>|\?=|===?|=|:(?:: |\**)|：)|{_VALUE_FOLLOWS}"

@@ -60,6 +60,7 @@ _DIFF_SIGN = re.compile(rb"(?:\r?\n|\\+n)[+-]")
 _UP_TO_HOST = re.compile(rb"""(?:(?!://)[^\s\x01"]){1,4096}?(?=@[\w.\[${-][^\s@/\x01"']{0,256}+(?!@))""")
 # A password that nobody escaped may hold `@word/`, which is no host when a dotted one follows.
 _PAST_A_FALSE_HOST = re.compile(rb"""@\w+/[^\s\x01"'@/?]{1,64}(?=@[\w-]+[.:])""")
+_LONG_USER = re.compile(rb"[\w-]{20,}+(?=@|:[\w-]{0,20}@)")
 _PORT = re.compile(rb"\d{2,5}[/?#,;'\\)]")
 _OPTION_VALUE = re.compile(rb"""[^\s\x01"']{3,256}""")
 
@@ -98,9 +99,8 @@ def between_gutters(text: bytes, findings: list[Finding]) -> Iterator[tuple[int,
 
 
 def _url_password(text: bytes, start: int, end: int) -> Iterator[Span]:
-    user, at, _ = text[start + 3 : end].partition(b"@")
-    if at and len(user) >= 20 and looks_random(user):  # a token in its place
-        yield start + 3, start + 3 + len(user)
+    if (user := _LONG_USER.match(text, start + 3)) and looks_random(user[0]):  # a token in its place
+        yield user.span()
     if text.endswith(b":", start, end) and not _PORT.match(text, end) and (password := _UP_TO_HOST.match(text, end)):
         last = end_of(_PAST_A_FALSE_HOST, text, password.end())
         if last > password.end() or not is_reference(password[0]):

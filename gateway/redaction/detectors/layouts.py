@@ -21,7 +21,7 @@ _MIXED = r"""(?=[^\s"']*\d)(?=[^\s"']*[A-Za-z])(?P<mixed>[\w!@#$%^&*+?~-]{8,}+)"
 # The option that comes before a secret, and the commands that take it so.
 OPTIONS = {
     "-p": r"mysql\w*|mariadb[\w-]*|7za? [aetx]|rar [aetx]|unrar [aetx]",
-    "-p +": r"docker login|podman login|az login|oc login|cf login|registry login|mongo\w+|cqlsh",
+    "-p +": r"docker login|podman login|az login|oc login|cf login|registry login|mongo\w+|cqlsh|useradd|vsce \w+",
     "-P +": "zip|unzip|sqlcmd|bcp|ipmitool|mosquitto_[ps]ub",
     "-k +": "openssl enc",
     "-w +": r"ldap\w+|add-generic-password|add-internet-password",
@@ -58,6 +58,8 @@ AFTER = {
     "提取码": r":? ?(?P<bare>\w{4})\b",
     r" -u \S+ -p |-pass |auth_pass ": _MIXED,
     r"\bPSK ": _QUOTED,
+    r"PWD=\{|Pwd=\{": r"(?P<bare>[^\0- {}]{3,})\}",  # ODBC
+    r"\boption key |\bpassphrase (?:for \w[\w ]{0,30} )?is ": _QUOTED,
     # Calls
     r"KeySpec\(|\bbcrypt\.hash\w*\(|\bbcrypt\.checkpw\(|\bbcrypt\.compare\w*\(": rf"b?{_QUOTED}",
     r"auth ?= ?\(|BasicAuth\(|DigestAuth\(|\.login\(|Credentials?\(|\.getConnection\(|WiFi\.begin\(": (

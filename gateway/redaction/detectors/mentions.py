@@ -36,9 +36,9 @@ _IS_THE = r"(?i)\d\S* (?:is|as|for|in|into) (?:\w+ ){1,2}"
 BEFORE_PASSWORD, BEFORE_KEY = rf"{_IS_THE}(?:{PASSWORD}|{_LOGIN})", rf"{_IS_THE}{_KEY}"
 # These only hint at a password, on their line or the next, so it has to look much like one.
 HINTS = (
-    r"""assw(?:or)?d[^=]|_pass\b|\.pass\b|\$pass\b|pass["']|pw[ =]|p/w|_auth[=:]|\.auth\(|> auth |credentials"""
+    r"""assw(?:or)?d[^=]|_pass\b|\.pass\b|\$pass\b|pass["']|pw[ =]|p/w|_auth[=:]|\.auth\(|> auth |credential"""
     r"""|wifi|T:WPA|/user:|superuser|'root',|"root",|'admin',|"admin",|-u admin|-u root|protected with|identified by"""
-    r"|secrets?\b|账号|帐号|登录"
+    r"|basic[:a]|secrets?\b|账号|帐号|登录"
 )
 PIN = r"""(?i)\b(?:pin|otp)(?:[ _]?(?:code|number))?["']?(?: is|:) *["'\x01]?(?P<value>\d{4,8})\b"""
 CODES = "cvv2?|cvc2?|security code|verification code|passcode|安全码|验证码"

@@ -30,7 +30,7 @@ BANK_LABELS = [
     *each(r"account|acct|\bacc|a/c|routing|konto", NUMBER),
     *each(r"bank[ _-]?account|sort[ _-]?code|\baba\b|\bbsb\b|\bclabe\b|账号|帐号|账户|口座番号"),
 ]
-AFTER_A_BRANCH = each(r"sort[ _-]?code|\bbsb|routing", r"[^a-z\n]+(?:(?:number|no)[^a-z\n]+)?acc(?:oun)?t?")
+AFTER_A_BRANCH = each(r"sort[ _-]?code|\bbsb|\baba|routing", r"[^a-z\n]+(?:(?:number|no)[^a-z\n]+)?acc(?:oun)?t?")
 _LABEL_TO_VALUE = r"""(?:\\*["'])?(?: is| at| on|是|为|は)?[ \t:：=#>*]*(?:\\*["'\x01])?"""
 
 _NOT_A_MAILBOX = re.compile(rb"git@.*|.*@\dx\.\w+|.*\.(?:png|jpe?g|gif|svg|webp|js|ts|css|json|service|patch|diff)")

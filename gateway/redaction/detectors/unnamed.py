@@ -12,7 +12,7 @@ SHORTEST = 30  # most ids are shorter, and most keys longer
 _ODD = r"(?:[a-z][A-Z][A-Z\d]|[A-Z\d][a-z][A-Z]|[A-Z]\d[a-z]|[a-z]\d[A-Z])"  # a quarter of random text, little of code
 _ODD_TWICE = rf"{_ODD}[\w+/-]*{_ODD}"
 RANDOM = rf"[\w+/-]*{_ODD_TWICE}[\w+/-]*"
-ARGUMENT = r"""\((?:[^()\n]*, ?)?b?["'][\da-f]{32,64}["']"""
+ARGUMENT = r"""\((?:[^()\n]*, ?)?b?["'](?:0x)?[\da-f]{32,64}["']"""
 COINED = r"\b[A-Z][a-z]{2}[A-Za-z]*(?:\d\d+[!@#$]+|[@!$]\d{3,4}[!@#$]*)"  # Winter2024! and Admin@123
 # Whatever it is called, an environment variable or a header of one's own that holds random text is likely a key.
 VARIABLE = r"""(?:\b[A-Z][A-Z\d_]{2,}=|\bX-[\w-]+: )["']?[\w+/-]{20}"""
@@ -27,7 +27,7 @@ _HASH_OR_SYMBOL = re.compile(rb"sha\d+-|_+Z[NSTL\d]")
 _IN_A_PATH = re.compile(rb"(?<=\w\.)[a-z]+/|/?/?[a-z][a-z\d_-]{2,}/|(?<=:)(?:\d+|/)/")
 _SEGMENT = re.compile(rb"[^/]{%d,}" % SHORTEST)
 _REST_OF_BASE64 = re.compile(rb"(?:(?:\r?\n[A-Za-z\d+/]{60,76}(?![^\r\n])){2,}(?:\r?\n[A-Za-z\d+/]+=)?)?=*")
-_HEXADECIMAL = re.compile(rb"[\da-f]{32,}")
+_HEXADECIMAL = re.compile(rb"(?:0x)?[\da-f]{32,}")
 _ABOUT_HASHES = re.compile(rb"(?i)hash|sha|md5|digest|sum|commit|checkout|rev|id\b|assert|expect|equal")
 _ENDS_A_WORD = re.compile(rb"[^\w{(]|\Z")
 
@@ -62,7 +62,7 @@ def _arguments(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 DETECTORS = (
-    Detector("assignment", compile_pattern(ARGUMENT), _arguments, landmarks=[r"""(?:\(|, ?)b?["'][\da-f]{8}"""]),
+    Detector("assignment", compile_pattern(ARGUMENT), _arguments, landmarks=[r"""(?:\(|, ?)b?["'](?:0x)?[\da-f]{8}"""]),
     Detector("assignment", compile_pattern(VARIABLE), _variable, landmarks=[r"""[A-Z\d]=["']?[\w+/-]|\bX-"""]),
     Detector("random", compile_pattern(RANDOM), _random, landmarks=[_ODD_TWICE]),
     Detector("assignment", compile_pattern(COINED), _coined, landmarks=[r"[A-Za-z](?:\d\d+[!@#$]|[@!$]\d\d\d)"]),
