@@ -44,7 +44,6 @@ class Detector:
     # Every candidate holds one of these simpler patterns. With none given, its own pattern is its landmark.
     cues: Sequence[str] = ()  # for `re`, in the pattern's own case; each begins with a rare word and has no outer `|`
     landmarks: Sequence[str] = ()  # for RE2: shapes, and common words
-    needs_both: bool = False  # a cue and a landmark
 
     def find(self, text: bytes, within: Iterable[Span]) -> Iterator[Finding]:
         """Candidates lie `within` these spans. A judge sees all of the text."""

@@ -27,13 +27,15 @@ class Values:
 
     def __init__(self, kinds: Mapping[bytes, Kind]) -> None:
         self.entries = list(kinds.items())
-        self._automaton = BytesAhoCorasick([*kinds, *_NO_TEXT], MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
+        self.automaton = BytesAhoCorasick([*kinds, *_NO_TEXT], MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
 
-    def find(self, view: View) -> Iterator[Finding]:
-        for first, last in view.spans() if self.entries else ():
-            text = view.text[first:last]
-            for index, start, end in self._automaton.find_matches_as_indexes(text):
-                value, kind = self.entries[index]
+
+def find_values(known: list[Values], view: View) -> Iterator[Finding]:
+    for first, last in view.spans():
+        text = view.text[first:last]
+        for values in known:
+            for index, start, end in values.automaton.find_matches_as_indexes(text) if values.entries else ():
+                value, kind = values.entries[index]
                 is_short = len(value) < SHORTEST_INSIDE_WORDS or value.isalpha()
                 if not (is_short and (text[max(start - 1, 0) : start].isalnum() or text[end : end + 1].isalnum())):
                     yield first + start, first + end, kind

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
+from functools import partial
 
 import msgspec
 
@@ -13,7 +13,7 @@ from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.redaction.detectors.credentials import between_gutters
 from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind, RedactionError
-from minicpm_runtime.gateway.redaction.memory import PROCESS_MEMORY, SHORTEST_INSIDE_WORDS, Memory, Values
+from minicpm_runtime.gateway.redaction.memory import PROCESS_MEMORY, SHORTEST_INSIDE_WORDS, Memory, Values, find_values
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders
 from minicpm_runtime.gateway.redaction.placeholders import placeholder_for, stored_key
 from minicpm_runtime.gateway.redaction.restoring import restored_batches
@@ -60,7 +60,7 @@ class Redactor:
         ]
         if found or not known:
             known = list(dict.fromkeys([self._own, *known, *self.memory.learn(found)]))
-        scan.look(lambda block: block.find(lambda view: chain.from_iterable(values.find(view) for values in known)))
+        scan.look(lambda blocks: (block.find(partial(find_values, known)) for block in blocks))
         return scan, known
 
     def placeholder(self, value: bytes, kind: Kind) -> str:

@@ -2,10 +2,11 @@
 
 import re
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, product
 
 from ahocorasick_rs import BytesAhoCorasick, MatchKind
 
@@ -30,6 +31,8 @@ from minicpm_runtime.gateway.redaction.sieves import CueSieve, LandmarkSieve
 from minicpm_runtime.gateway.redaction.spelling import Reading, View
 from minicpm_runtime.gateway.redaction.strings import Field
 
+Wanted = dict[Detector, set[int]]  # the windows in which each may have a candidate
+
 BLOCK_BYTES = 4096
 REMEMBERED = 1 << 15  # blocks and findings
 SEPARATOR = b"\n\0\n"
@@ -51,25 +54,25 @@ class Scanner:
         by_name += [*tables.DETECTORS, *layouts.DETECTORS]
         by_shape = [*credentials.DETECTORS, *unnamed.DETECTORS, *personal.DETECTORS, *mentions.DETECTORS, _GUTTERS]
         by_shape += phones.detectors(settings.phone_regions)
-        self._cues = CueSieve(by_name + by_shape)
-        self._names, self._shapes = LandmarkSieve(by_name), LandmarkSieve(by_shape)
+        self._sieves = CueSieve(by_name + by_shape), LandmarkSieve(by_name), LandmarkSieve(by_shape)
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
         self._remembered = 0
 
-    def find(self, block: Reading) -> list[Finding]:
-        digest = sha256(block.source).digest()
-        if (found := self.judged.get(digest)) is None:
-            wanted = self._wanted(block.plain)
-            found = block.find(partial(self._search, wanted)) if wanted.keys() - {_GUTTERS} or self._operators else []
-            self._remembered += 1 + len(found)
-            if self._remembered > REMEMBERED:
-                self.judged, self._remembered = {}, 0
-            else:
-                self.judged[digest] = found
-        return found
+    def find(self, blocks: list[Reading]) -> Iterator[list[Finding]]:
+        digests = [sha256(block.source).digest() for block in blocks]
+        remembered = list(map(self.judged.get, digests))
+        wanted = self._wanted([block for block, found in zip(blocks, remembered, strict=True) if found is None])
+        for block, digest, found in zip(blocks, digests, remembered, strict=True):
+            if found is None:
+                has_work = wanted[block].keys() - {_GUTTERS} or self._operators
+                found = self.judged[digest] = block.find(partial(self._search, wanted[block])) if has_work else []
+                self._remembered += 1 + len(found)
+                if self._remembered > REMEMBERED:
+                    self.judged, self._remembered = {}, 0
+            yield found
 
-    def _search(self, wanted: dict[Detector, list[int]], view: View) -> Iterator[Finding]:
-        text, places = view.text, {detector: view.spans(windows) for detector, windows in wanted.items()}
+    def _search(self, wanted: Wanted, view: View) -> Iterator[Finding]:
+        text, places = view.text, {detector: view.spans(sorted(windows)) for detector, windows in wanted.items()}
         places.update((detector, view.spans()) for detector in self._operators)
         has_gutters = places.pop(_GUTTERS, None) is not None
         for detector, spans in places.items():
@@ -83,16 +86,17 @@ class Scanner:
             for detector in self._operators:
                 yield from detector.find(text.replace(FIELD_QUOTE, b"\n"), places[detector])
 
-    def _wanted(self, view: View) -> dict[Detector, list[int]]:
-        """The windows in which each detector may have a candidate."""
-        wanted: dict[Detector, list[int]] = {}
-        for number, (start, end) in view.windows.items():
-            window = view.text[start:end]
-            cued, marked = self._cues.wanted(window), self._names.wanted(window) | self._shapes.wanted(window)
-            for detector in cued | marked:
-                if detector.needs_both and not (detector in cued and detector in marked):
-                    continue
-                wanted.setdefault(detector, []).append(number)
+    def _wanted(self, blocks: list[Reading]) -> dict[Reading, Wanted]:
+        """One sieve at a time, which then stays in the processor's cache."""
+        wanted: dict[Reading, Wanted] = {block: defaultdict(set) for block in blocks}
+        windows = [
+            (wanted[block], number, block.plain.text[start:end])
+            for block in blocks
+            for number, (start, end) in block.plain.windows.items()
+        ]
+        for sieve, (places, number, window) in product(self._sieves, windows):
+            for detector in sieve.wanted(window):
+                places[detector].add(number)
         return wanted
 
 
@@ -115,9 +119,10 @@ class Scan:
             self._blocks.append((starts[first], Reading(_without_masks(SEPARATOR.join(parts[first:last]))), set()))
             first = last
 
-    def look(self, find: Callable[[Reading], list[Finding]]) -> None:
-        for offset, reading, seen in self._blocks:
-            if found := find(reading):
+    def look(self, find: Callable[[list[Reading]], Iterable[list[Finding]]]) -> None:
+        readings = [reading for _, reading, _ in self._blocks]
+        for (offset, reading, seen), found in zip(self._blocks, find(readings), strict=True):
+            if found:
                 for start, end, kind in set(found) - seen:
                     if reading.source[start:end].strip(BLANK + FIELD_QUOTE):
                         self._add(offset + start, offset + end, _RANK[kind])

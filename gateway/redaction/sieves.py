@@ -25,7 +25,7 @@ class CueSieve:
         self._words = BytesAhoCorasick(by_word, implementation=Implementation.DFA)
         self._cues = [list(cues.items()) for cues in by_word.values()]
 
-    def wanted(self, text: bytes) -> set[Detector]:
+    def wanted(self, text: bytes) -> Iterable[Detector]:
         wanted: set[Detector] = set()
         for word, start, _ in self._words.find_matches_as_indexes(text.lower(), overlapping=True):
             for cue, detectors in self._cues[word]:
@@ -57,7 +57,7 @@ class LandmarkSieve:
             self._landmarks.Add(landmark)
         self._landmarks.Compile()
 
-    def wanted(self, text: bytes) -> set[Detector]:
+    def wanted(self, text: bytes) -> Iterable[Detector]:
         if not (matched := self._landmarks.Match(text)):
-            return set(self._detectors)
-        return {detector for found in matched for detector in self._woken_by[found]}
+            return self._detectors
+        return chain.from_iterable(map(self._woken_by.__getitem__, matched))

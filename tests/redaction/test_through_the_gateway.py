@@ -165,8 +165,8 @@ async def test_a_damaged_placeholder_fails_the_reply():
 
 @pytest.mark.parametrize("protocol", FORMATS)
 async def test_what_cannot_be_scanned_is_not_sent(protocol, monkeypatch):
-    def break_down(self, block):
-        raise RuntimeError(block.source.decode())
+    def break_down(self, blocks):
+        raise RuntimeError(blocks[0].source.decode())
 
     async with redacting(protocol) as (callers, upstream):
         unknown = greeting(protocol, REDACTED, [{"role": "user", "content": "hi"}] if protocol == RESPONSES else [])
