@@ -54,7 +54,8 @@ class Scanner:
         by_name += [*tables.DETECTORS, *layouts.DETECTORS]
         by_shape = [*credentials.DETECTORS, *unnamed.DETECTORS, *personal.DETECTORS, *mentions.DETECTORS, _GUTTERS]
         by_shape += phones.detectors(settings.phone_regions)
-        self._sieves = CueSieve(by_name + by_shape), LandmarkSieve(by_name), LandmarkSieve(by_shape)
+        self._sieves: list[CueSieve | LandmarkSieve] = [CueSieve(by_name + by_shape)]
+        self._sieves += LandmarkSieve(by_name), LandmarkSieve(by_shape)
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
         self._remembered = 0
 
