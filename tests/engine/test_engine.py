@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
+import psutil
 import pytest
 import wgpu
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from minicpm_runtime.worker.gpu.memory import Memory, OutOfMemoryError
 from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
 from minicpm_runtime.worker.job import Job, Steer
+from minicpm_runtime.worker.linux import release_freed_memory
 from minicpm_runtime.worker.pace import Pace
 from support.divergence import log_softmax, reference_logits
 from support.engines import Recorder, finish, generate, loaded
@@ -266,6 +268,23 @@ def test_a_reload_uses_the_same_device(tiny):
 
 @pytest.mark.slow  # forking beside other tests' threads can deadlock; the library's tests fork in a fresh process
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
+@pytest.mark.parametrize(("loads", "replies", "reply_tokens"), [(1, 500, 200), (100, 1, 10)], ids=["steps", "loads"])
+def test_memory_levels_off_over_100_000_steps_or_100_loads(tiny, loads, replies, reply_tokens):
+    host, gpu = [], []
+    for _ in range(loads):
+        with loaded(tiny, drafts=False) as engine:
+            for _ in range(replies):
+                assert len(generate(engine, tokens(0, 20), reply_tokens).tokens) == reply_tokens
+                gc.collect()
+                release_freed_memory()
+                host.append(psutil.Process().memory_info().rss)
+                gpu.append(engine.memory().held_bytes)
+    warm = len(host) // 4
+    assert max(host[warm:]) - max(host[:warm]) < 8 << 20
+    assert len(set(gpu[warm:])) == 1
+
+
 def test_a_forked_child_gets_a_clear_error(engine, tiny):
     def child():
         for use in (engine.step, lambda: check_fit(GgufFile.open(tiny), EngineOptions())):
