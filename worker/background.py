@@ -11,7 +11,9 @@ class Pool(ThreadPoolExecutor):
     def submit(self, work: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
         try:
             return super().submit(work, *arguments, **options)
-        except RuntimeError:
+        except RuntimeError as refusal:
+            if not str(refusal).startswith("cannot schedule"):
+                raise  # a thread failed to start, but the work is queued and may yet run
             done: Future[T] = Future()
             try:
                 done.set_result(work(*arguments, **options))

@@ -15,7 +15,7 @@ from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.files.architectures import read_config
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.sidecar.engine import SidecarEngine
+from minicpm_runtime.worker.sidecar.engine import EXTRA_TOKENS, SidecarEngine
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 
 if TYPE_CHECKING:
@@ -52,13 +52,14 @@ class Sidecar:
         config = read_config(header)
         weights = sum(tensor.size for tensor in header.tensors.values())
         token_bytes = 4 * config.attention_layers * config.kv_heads * config.head_size  # keys and values, in f16
-        if (needed := weights + LEAST_WINDOW * token_bytes) > self._budget:
+        fixed = weights + EXTRA_TOKENS * token_bytes
+        if (needed := fixed + LEAST_WINDOW * token_bytes) > self._budget:
             raise DeviceError(
                 f"{header.path.name} needs {needed >> 20:,} MB of memory, and {self._budget >> 20:,} MB is available. "
                 "Choose a smaller model or quantisation."
             )
         wanted = self._spec.options.max_context or DEFAULT_WINDOW
-        return min(config.context, wanted, (self._budget - weights) // token_bytes)
+        return min(config.context, wanted, (self._budget - fixed) // token_bytes)
 
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
         file = GgufFile.open(stored.path)
