@@ -34,7 +34,7 @@ _ENCODED = rf"%(?:25)?{_HEX}{{2}}|&(?:#\d{{2,5}}|#x{_HEX}{{2,4}}|quot|apos|amp|l
 _ESCAPED = rf"""\\\\{{0,63}}(?:u001[bB]{_COLOUR}|{_SURROGATE}u{_HEX}{{4}}|x{_HEX}{{2}}|['/@\xff])?"""
 _DISGUISE = re.compile(f"({_ESCAPED}|{_ENCODED}|{_CHARACTERS})".encode())
 _ANY_DISGUISE = compile_pattern(rf"\\|{_ENCODED}|{_CHARACTERS}", latin1=True)
-_ASCII_STARTS = b"\\%&\x1b"  # a byte is sought many times faster than a pattern
+_FIRST_BYTES = b"\\%&\x1b\xc2\xcd\xd9\xdb\xe0\xe1\xe2\xe3\xef\xf3"  # a byte is sought many times faster than a pattern
 # These come by the thousand, and are replaced much faster than they are matched.
 _COMMON = {
     r"\n": "\n",
@@ -77,7 +77,7 @@ class Reading:
         if PADDING not in self._padded and NOTHING not in self._padded:
             self.plain = View(source, windows)
             return
-        pieces = [piece.translate(None, _FILLERS) for piece in pieces]
+        pieces = [piece.replace(PADDING, b"").replace(NOTHING, b"") for piece in pieces]
         self.plain = View(b"".join(pieces), _windows(pieces))
         changed = {number: _changed_lines(self._padded, *span) for number, span in windows.items()}
         self._written = View(source, {number: span for number, span in changed.items() if span})
@@ -150,7 +150,7 @@ def _with_common_replaced(text: bytes) -> bytes:
 
 
 def _padded(text: bytes) -> bytes:
-    starts = [start for start in map(text.find, _ASCII_STARTS) if start >= 0] if text.isascii() else [0]
+    starts = [start for start in map(text.find, _FIRST_BYTES) if start >= 0]
     if not starts or not (first := _ANY_DISGUISE.search(text, min(starts))):
         return text
     pieces = _DISGUISE.split(text[first.start() :])

@@ -36,7 +36,7 @@ _IS_THE = r"(?i)\d\S* (?:is|as|for|in|into) (?:\w+ ){1,2}"
 BEFORE_PASSWORD, BEFORE_KEY = rf"{_IS_THE}(?:{PASSWORD}|{_LOGIN})", rf"{_IS_THE}{_KEY}"
 # These only hint at a password, on their line or the next, so it has to look much like one.
 HINTS = (
-    r"""assw(?:or)?d[^=]|_pass\b|\.pass\b|\$pass\b|pass["']|pw[ =]|p/w|_auth[=:]|\.auth\(|> auth |credential"""
+    r"""assw(?:or)?d[^=]|_pass\b|\.pass\b|\$pass\b|pass["']|pw[ =]|p/w\b|_auth[=:]|\.auth\(|> auth |credential"""
     r"""|wifi|T:WPA|/user:|superuser|'root',|"root",|'admin',|"admin",|-u admin|-u root|protected with|identified by"""
     r"|basic[:a]|secrets?\b|账号|帐号|登录"
 )
