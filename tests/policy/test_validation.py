@@ -70,6 +70,13 @@ async def test_an_empty_reply_gives_way_only_where_another_model_may_answer(gate
     assert [(reply.status, who(reply)) for reply in replies] == [(200, "local"), (200, "strong")]
 
 
+@pytest.mark.parametrize("limit", [0, 1])
+async def test_warming_the_local_cache_sends_nothing_to_the_cloud(gateway, local, cloud, limit):
+    local.answer = [[CUT]]  # its one token opened a thought or a call
+    reply = await gateway.post(MESSAGES, body_of(MESSAGES, ALLOWED, tool=True) | {"max_tokens": limit})
+    assert (reply.status, who(reply), cloud.received) == (200, "local", [])
+
+
 @pytest.mark.parametrize("protocol", FORMATS)
 async def test_text_streams_while_the_call_after_it_waits(gateway, local, cloud, protocol):
     release = asyncio.Event()

@@ -66,7 +66,8 @@ class Screen:
             return "it lacks the required tool call"
         if output:
             return _json_fault(reply.text, {"type": "object"} if output.schema is None else output.schema, "its output")
-        if self._replaceable and not self._showing and not reply.text.strip() and reason != "stop_string":
+        may_be_empty = reason == "stop_string" or self._request.max_tokens == 1  # as in warming the cache
+        if self._replaceable and not self._showing and not reply.text.strip() and not may_be_empty:
             return "it is empty"
         return None
 
