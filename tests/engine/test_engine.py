@@ -53,8 +53,8 @@ def tokens(seed, count):
 
 
 @pytest.mark.parametrize("sampling", [Sampling(1.0, top_k=20, seed=3), Sampling(0.8, presence_penalty=1, seed=4)])
-def test_bursts_give_the_same_replies_in_fewer_submissions(engine, monkeypatch, sampling):
-    def run(burst):
+def test_bursts_give_the_same_replies_in_fewer_submissions(tiny, monkeypatch, sampling):
+    def run(engine, burst):
         monkeypatch.setattr(Pace, "burst_steps", lambda *_: burst)
         monkeypatch.setattr(engine.runner, "launch", launch := Mock(wraps=partial(Runner.launch, engine.runner)))
         jobs = [Job(tokens(seed, 9), Recorder(), sampling, 30, top_logprobs=2) for seed in range(2)]
@@ -63,7 +63,8 @@ def test_bursts_give_the_same_replies_in_fewer_submissions(engine, monkeypatch, 
         finish(engine)
         return [(job.listener.tokens, job.listener.logprobs) for job in jobs], launch.call_count
 
-    (plain, steps), (bursting, submissions) = run(1), run(4)
+    with loaded(tiny, tuning=RunsAhead(), drafts=False) as engine:
+        (plain, steps), (bursting, submissions) = run(engine, 1), run(engine, 4)
     assert bursting == plain
     assert submissions < steps / 2
 
