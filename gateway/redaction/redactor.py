@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from minicpm_runtime.conversation import Reasoning, Request, ToolCall
+from minicpm_runtime.conversation import Reasoning, Request, Text, ToolCall
 from minicpm_runtime.events import Event
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.redaction.detectors.credentials import between_gutters
@@ -81,8 +81,10 @@ class Redacted:
         texts = {field: field[1] for field in strings.fields}
         if sum(len(text.encode()) for text in texts.values()) > MAX_TEXT_BYTES:
             raise RedactionError(f"The request has over {MAX_TEXT_BYTES >> 20} MiB of text to scan; send less")
-        calls = [part for message in original.messages for part in message.parts if type(part) is ToolCall]
-        self._vault = vault = Vault([*texts.values(), *(call.arguments for call in calls)])
+        parts = [(message.role, part) for message in original.messages for part in message.parts]
+        arguments = [part.arguments for _, part in parts if type(part) is ToolCall]
+        said = [part.text for role, part in parts if type(part) is Text and role in ("system", "user")]
+        self._vault = vault = Vault([*texts.values(), *arguments], said + arguments)
         self._mask_until_clean(texts)
         changes = {field: text for field, text in texts.items() if text != field[1]}
         self.request = strings.rewritten(changes, vault.mask_name)
@@ -123,7 +125,8 @@ class Redacted:
         findings = list(between_gutters(text, findings))
         for start, end, kind in findings:
             value = vault.unmasked(text[start:end].decode()).encode() if again else text[start:end]
-            pieces += text[position:start].decode(), vault.keep(value.decode(), self._redactor.placeholder(value, kind))
+            placeholder = vault.keep(value.decode(), self._redactor.placeholder(value, kind), kind)
+            pieces += text[position:start].decode(), placeholder
             position = end
         self.counts.update([kind for _, _, kind in findings])
         return vault.join([*pieces, text[position:].decode()])

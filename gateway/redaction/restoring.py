@@ -130,8 +130,9 @@ class ReplyRestorer:
                 replace(end, stop_string=end.stop_string and self._vault.restore(end.stop_string)),
             ]
         except UndeliverableError as error:
+            advice = "Try again or, if the value is no secret, list it under [redaction] allow"
             return [
-                Failed(502, "redaction_failed", f"The model's tool call {error}, so it was not delivered; try again")
+                Failed(502, "redaction_failed", f"The model's tool call {error}, so it was not delivered. {advice}")
             ]
 
     def _restored_calls(self) -> list[Event]:

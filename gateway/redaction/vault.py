@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import msgspec
 
+from minicpm_runtime.gateway.redaction.findings import Kind
 from minicpm_runtime.gateway.redaction.placeholders import ANY_LABEL, BARE, DIGEST_CHARS, OPERATORS, PLACEHOLDER
 
 OPENING = re.compile(r"""(?i:https?:|:\\?/\\?/|(?<=[("'=])//|\b(?=www\.))[/\\]*+(?P<authority>[^\s"<>`/\\?#]*+)""")
@@ -15,6 +16,7 @@ _MASK_LIKE = re.compile(
     rf"\[\[(?:{ANY_LABEL})_[0-9a-f]*+(?![A-Za-z_])\]{{0,2}}|(?:{ANY_LABEL})\\?_[0-9a-f]{{12,}}|(?P<hex>[0-9a-fA-F]{{8,}})"
 )
 _NAME_MASK = re.compile(rf"\[\[({BARE})\]\]")
+_LOOPBACK = re.compile(r"(?:localhost|127\.0\.0\.1|\[::1\])(?::\d+)?")
 _INTEGER = re.compile(r"[1-9][0-9]{0,99}")
 _JSON_NUMBER = re.compile(r"""(?:":|\[|[0-9],)\s{0,40}(-?[0-9]++)(?=\s{0,40}[,}\]])""")
 LONGEST_NAME = 64
@@ -26,17 +28,21 @@ class UndeliverableError(Exception):
 
 
 class Vault:
-    def __init__(self, sent: list[str]) -> None:
-        """`sent` is the caller's text, before masking."""
+    def __init__(self, sent: list[str], own_words: list[str]) -> None:
+        """`sent` is the caller's text, before masking. `own_words` leaves out what tools fetched."""
         self._sent = sent
+        self._own_words = own_words
+        self._certain: set[str] = set()  # placeholders of what is more than random-looking
         self._placeholders: dict[str, str] = {}
         self._values: dict[str, str] = {}
         self._names: dict[str, str] = {}
         self._masked: list[list[str]] = []  # texts, in pieces of which every other is a placeholder of ours
 
-    def keep(self, value: str, placeholder: str) -> str:
+    def keep(self, value: str, placeholder: str, kind: Kind) -> str:
         placeholder = self._placeholders.setdefault(value, placeholder)
         self._values[placeholder] = value
+        if kind != "random":
+            self._certain.add(placeholder)
         return placeholder
 
     def unmasked(self, text: str) -> str:
@@ -62,7 +68,7 @@ class Vault:
         for mask, host in masks_and_hosts(text):
             if mask.start() < start or mask[0] not in self._values:
                 continue
-            if host is None or (mask[0], host) in self._hosts or _is_private_host(mask[0], host):
+            if host is None or self._may_go_to(mask[0], host):
                 pieces += [text[position : mask.start()], spell(self._values[mask[0]])]
                 position = mask.end()
             elif strict:
@@ -88,6 +94,16 @@ class Vault:
         """Whether the caller wrote each of those as a number."""
         written = {number for text in self._sent for number in _JSON_NUMBER.findall(text)}
         return {number: number in written for value in self.integers for number in (value, f"-{value}")}
+
+    def _may_go_to(self, placeholder: str, host: str) -> bool:
+        if (placeholder, host) in self._hosts or _is_private_host(placeholder, host):
+            return True
+        # What merely looks random is mostly an id or a cursor, which an agent must be able to use.
+        return placeholder not in self._certain and (bool(_LOOPBACK.fullmatch(host)) or host in self._own_hosts)
+
+    @cached_property
+    def _own_hosts(self) -> set[str]:
+        return {_host(opening) for text in self._own_words for opening in OPENING.finditer(text)} - {"?"}
 
     @cached_property
     def _hosts(self) -> set[tuple[str, str]]:

@@ -70,6 +70,7 @@ AFTER = {
     ),
     # A name, and its value some fields later: Terraform and AWS
     r'\bvariable "': rf'{_SECRET_NAME}" \{{[^{{}}]*?default += {_QUOTED}',
+    r'\boutput "': rf'{_SECRET_NAME}" \{{[^{{}}]*?value += {_QUOTED}',
     r'"sensitive": ?true,|"random_password",': rf'[^\0]*?"(?:value|result)": ?{_QUOTED}',
     r'"ParameterKey": ?"|"Name": ?"': rf'{_SECRET_NAME}",[^{{}}]*?"(?:Parameter)?Value": ?{_QUOTED}',
 }

@@ -45,7 +45,7 @@ _AFTER_A_USER = re.compile(
     r"(?i)(?:\b(?:user(?:name)?|login|in as):? (?!and |or |name )\S+(?:,| and| with(?: the)?)? "
     r"|use the |мой )\Z".encode()
 )
-_BEGINS_A_LINE = re.compile(r"(?:\A|[\n\x01])(?: *\d+(?:\t|→))?[ \t+-]*[\w.-]*\Z".encode())
+_BEGINS_A_LINE = re.compile(r'(?:\A|[\n\x01]|": ?")(?: *\d+(?:\t|→))?[ \t+-]*[\w.-]*\Z'.encode())
 _WORD = r"""[^\0- "(){}\[\]=|`]++"""
 _SETTING = re.compile(
     rf"(?i)(?:{_NAME}|secret)(?P<sign>: +| ?= ?)(?:[|>][-+]?\r?\n +)?"

@@ -6,7 +6,7 @@ from minicpm_runtime.gateway.redaction.findings import each
 
 PASSWORD = (
     "passwords?|passwd|passphrase|passcode|passwort|kennwort|wachtwoord|contraseña|mot de passe|senha|hasło|lösenord"
-    "|пароль|Пароль|密码|密 码|密碼|口令|授权码|助记词|パスワード|비밀번호|كلمة المرور"
+    "|пароль|Пароль|ПАРОЛЬ|密码|密 码|密碼|口令|授权码|助记词|パスワード|비밀번호|كلمة المرور"
 )
 PHRASE = "(?:seed|recovery|secret)[ _-]?(?:phrase|words)"
 KEY = (
