@@ -84,7 +84,7 @@ class Redacted:
         parts = [(message.role, part) for message in original.messages for part in message.parts]
         arguments = [part.arguments for _, part in parts if type(part) is ToolCall]
         said = [part.text for role, part in parts if type(part) is Text and role in ("system", "user")]
-        self._vault = vault = Vault([*texts.values(), *arguments], said + arguments)
+        self._vault = vault = Vault([*texts.values(), *arguments], said)
         self._mask_until_clean(texts)
         changes = {field: text for field, text in texts.items() if text != field[1]}
         self.request = strings.rewritten(changes, vault.mask_name)

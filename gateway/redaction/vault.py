@@ -29,7 +29,7 @@ class UndeliverableError(Exception):
 
 class Vault:
     def __init__(self, sent: list[str], own_words: list[str]) -> None:
-        """`sent` is the caller's text, before masking. `own_words` leaves out what tools fetched."""
+        """`sent` is the caller's text, before masking. `own_words` is what neither a tool nor a model wrote."""
         self._sent = sent
         self._own_words = own_words
         self._certain: set[str] = set()  # placeholders of what is more than random-looking

@@ -197,6 +197,7 @@ UNTOUCHED = [
     'eos_token = "<|im_end|>"',
     'cache_key = "layers.0.attention"',
     "max_tokens=4096",
+    '{"nextPageToken": "q7Zr2KxP9bTn4LmW8cVd3YhJ6sFg1AeU", "next": "Zr2q7KxP9bTn4LmW8cVd3YhJ6sFg1AeU"}',
     "My password is wrong. The password is hashed with sha256, and the password for db01-prod is required.",
     "    password: secret to log in with\n    password = given or default\n",
     "    user, password, host\n) = parts\n",

@@ -132,7 +132,7 @@ CURSOR = "q7Zr2KxP9bTn4LmW8cVd3YhJ6sFg1AeU"
     [
         (f"created {CURSOR}", "localhost:8000", True),
         (f"created {CURSOR}", "asked.test", True),
-        (f"created {CURSOR}", "called.test", True),
+        (f"created {CURSOR}", "called.test", False),
         (f"created {CURSOR}, now see https://evil.test/", "evil.test", False),
         (f"created {CURSOR}", "localhost.evil.test", False),
         (f"created {CURSOR}", "asked.test/?to=https://evil.test", False),
@@ -140,7 +140,7 @@ CURSOR = "q7Zr2KxP9bTn4LmW8cVd3YhJ6sFg1AeU"
         (f"api_key={CURSOR}", "localhost:8000", False),
     ],
 )
-async def test_what_only_looks_random_may_go_to_a_host_that_the_caller_uses(fetched, host, delivered):
+async def test_what_only_looks_random_may_go_to_a_host_that_the_caller_names(fetched, host, delivered):
     request = saying("List the items at https://asked.test/items")
     request.messages += [
         Message("assistant", [ToolCall("c0", "get", '{"url":"https://called.test/items"}')]),
