@@ -1,6 +1,7 @@
 """A child's end of the pipes to its supervisor. The child lives only as long as they stay open."""
 
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -22,6 +23,8 @@ class Tether:
         os.dup2(2, 1)  # what a driver prints must not land among the reports
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, a library that loads would wait for our read
         self.on_exit: Callable[[], None] = lambda: None
+        if sys.platform != "win32":  # a frozen child is woken with this when it is orphaned, and must still clean up
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
     def report(self, report: Report) -> None:
         try:

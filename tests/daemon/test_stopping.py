@@ -100,6 +100,18 @@ def test_a_killed_supervisor_leaves_no_orphan_socket_or_lock(installation, scrat
         assert daemon.process.wait(30) == 0
 
 
+def test_nor_does_it_if_its_children_were_frozen(installation, scratch):
+    with installation.start(TMPDIR=str(scratch)) as daemon:
+        daemon.ask()
+        children = daemon.children()
+        for child in children:
+            child.suspend()
+        wait_for(lambda: all(child.status() == psutil.STATUS_STOPPED for child in children))
+        daemon.process.kill()
+        wait_for(lambda: all(map(is_gone, children)))
+    assert list(scratch.iterdir()) == []
+
+
 def refuses_connections(url):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", urlsplit(url).port)) != 0
