@@ -59,6 +59,10 @@ FOUND = [
             "ENV DB_PASSWORD {}",
         )
     ),
+    ("statuspage_token: {}", noise(32), "SECRET"),
+    ('fbPageToken = "{}"', noise(24), "SECRET"),
+    ("PAGE_TOKEN={}", WORD, "SECRET"),
+    ("homepagetoken {}", noise(32), "SECRET"),
     ("redis://:{}@cache", WORD, "SECRET"),
     ("https://{}@git.example.test/a.git", noise(32), "SECRET"),
     ("https://{}:@git.example.test/a.git", noise(40, "0123456789abcdef"), "SECRET"),

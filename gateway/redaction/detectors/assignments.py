@@ -103,7 +103,7 @@ def _meaning(stem: bytes, candidate: bytes) -> tuple[Strength | None, bytes]:
         if (later := _LATER_NAME.search(candidate, len(word))) and later.end() == len(candidate) - len(between):
             return _meaning(stem + candidate[: later.start()], candidate[later.start() :])  # SECRET_KEY
         return None if _DESCRIBES.search(qualifier) else "qualified" if is_sure else "maybe", between
-    if name.endswith(b"page_token"):
+    if name in (b"page_token", b"next_page_token") and not word.isupper():  # a cursor
         return None, between
     if between == b"=" and word.isupper() and (is_sure or word.endswith((b"TOKEN", b"MNEMONIC"))):
         return "variable", between

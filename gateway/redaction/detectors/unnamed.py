@@ -21,7 +21,7 @@ _VARIABLE = re.compile(rb"""(?P<name>[\w-]+)(?:=|: )["']?""")
 _NO_KEYS_NAME = re.compile(rb"(?i)(?:ID|SHA\d*|HASH|SUM|DIGEST|COMMIT|REV|REF|VERSION|TAG|NAME|PATH|DIR|MODEL|IMAGE)\Z")
 _PUBLIC = re.compile(
     rb"(?i)(?:(?:\b|_)ids?|(?-i:I[Dd]s?)|sha\d*|md5|\bh1|hash|sum|digest|integrity|fingerprint|etag|nonce|cursor"
-    rb'|"next|[?&"]after|page_?token'
+    rb'|"next|[?&"]after|\b(?:next_?)?page_?token'
     rb"|pub(?:lic)?[ _-]?key|ssh-\w+|/d|/folders)\W{1,6}\Z"
 )
 _HASH_OR_SYMBOL = re.compile(rb"sha\d+-|_+Z[NSTL\d]")
