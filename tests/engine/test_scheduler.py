@@ -204,6 +204,13 @@ def test_bursts_are_for_replies_that_are_left_alone(settings, steer, sequels):
     assert machine.sequels == sequels
 
 
+@pytest.mark.parametrize(("drafts", "bursts"), [(None, True), (cheap_drafts, False)])
+def test_a_young_reply_goes_step_by_step_only_where_it_could_be_drafted(drafts, bursts):
+    machine = Machine(burst=4, drafts=drafts)
+    machine.run([1, 2], 7)
+    assert bool(machine.sequels) == bursts
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_a_reply_that_ends_on_a_wrong_guess_leaves_no_wrong_page(seed):
     machine, prompt = Machine(drafts=cheap_drafts), list(random.Random(seed).randbytes(12))
