@@ -9,6 +9,7 @@ class EngineOptions(Struct, frozen=True):
     max_context: int | None = None
     checked_shaders: bool = False  # keeps wgpu's bounds checks, for files that nobody has approved
     drafts: bool = True
+    transient_tokens: int = 0  # of the cache, which no conversation may take from a router's ratings
 
 
 class AdapterInfo(Struct, frozen=True):

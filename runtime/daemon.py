@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from minicpm_runtime.errors import ConfigError, MiniCPMError
+from minicpm_runtime.errors import MiniCPMError
 from minicpm_runtime.logs import log
 from minicpm_runtime.runtime import systemd
 from minicpm_runtime.runtime.home import api_key, key_expression
@@ -96,8 +96,7 @@ class Daemon:
     def _reload(self, supervisor: Supervisor) -> None:
         try:
             plan = make_plan(self._wishes)
-            if plan.options != self._plan.options or not plan.seats <= self._plan.seats:
-                raise ConfigError("other local models, or new settings for their adapter, need a restart")
+            self._plan.check_workers_serve(plan)
         except MiniCPMError as error:
             log.error("config not reloaded; the old one stays", cause=str(error))
         else:

@@ -7,7 +7,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from minicpm_runtime.engine_options import AdapterInfo, EngineOptions
+from minicpm_runtime.errors import ConfigError
 from minicpm_runtime.gateway.config.file import Config, parse_config, read_config
+from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
 from minicpm_runtime.logs import log
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
 from minicpm_runtime.runtime.listening import Listening
@@ -49,6 +51,14 @@ class Plan(Struct, frozen=True):
     def seats(self) -> set[tuple[str, str, str | None]]:
         return {(name, worker.role, worker.adapter) for name, worker in self.workers.items()}
 
+    def check_workers_serve(self, later: "Plan") -> None:
+        """Raises unless the workers that this plan started will do for the later one."""
+        reserved = self.options.transient_tokens
+        if replace(later.options, transient_tokens=reserved) != self.options or not later.seats <= self.seats:
+            raise ConfigError("other local models, or new settings for their adapter, need a restart")
+        if later.options.transient_tokens > reserved:
+            raise ConfigError("a first classifier on a local model, or a larger control_budget, needs a restart")
+
     def gateway_spec(self, listening: Listening, key: str, routing_log: Path | None = None) -> GatewaySpec:
         log = str(routing_log) if routing_log else None
         return GatewaySpec(listening, key, self.serving, self.config_source, self.workers, log)
@@ -72,11 +82,17 @@ def make_plan(wishes: Wishes) -> Plan:
         gpu_memory_mb=wishes.gpu_memory_mb or config.runtime.gpu_memory_mb,
         max_context=wishes.max_context or config.runtime.max_context,
         drafts=config.runtime.drafts,
+        transient_tokens=_rating_tokens(config),
     )
     # A manifest model counts whole, even while its download is not.
     sizes = {row.name: MODELS.get(row.name, row).size for row in store.listing()}
     workers = place(resident, vision, adapters, sizes)
     return Plan(config, text, source, text_model, vision_model, options, workers)
+
+
+def _rating_tokens(config: Config) -> int:
+    rating = [route for route in config.routes.values() if type(route) is LocalFirstRoute and not route.attempt_locally]
+    return max((route.control_budget for route in rating if config.targets[route.text_target].local), default=0)
 
 
 def obtain_models(plan: Plan) -> None:

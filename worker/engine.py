@@ -23,12 +23,11 @@ from minicpm_runtime.worker.gpu.self_test import self_test
 from minicpm_runtime.worker.gpu.tuner import Tuner
 from minicpm_runtime.worker.gpu.tuning import Tuning, tuning_for
 from minicpm_runtime.worker.gpu.workspace import Workspace
-from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, TRANSIENT_TOKENS, Job
+from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Job
 from minicpm_runtime.worker.pace import Pace
 from minicpm_runtime.worker.page_cache import FIRST_PAGES, PageCache
 from minicpm_runtime.worker.scheduler import Scheduler
 from minicpm_runtime.worker.state_trail import state_cache
-from minicpm_runtime.worker.step import pages_for
 
 FIRST_CACHE_BYTES = 384 << 20
 
@@ -178,8 +177,7 @@ class Engine:
 def _page_cache(budget: Budget, runner: Runner) -> PageCache:
     page_bytes = budget.config.attention_layers * AttentionLayer.unit_bytes(budget.config)
     first = min(FIRST_PAGES, FIRST_CACHE_BYTES // page_bytes)
-    reserve = min(pages_for(TRANSIENT_TOKENS), budget.cache_pages // 4)
-    return PageCache(budget.cache_pages, runner.grow_cache, first, reserve=reserve)
+    return PageCache(budget.cache_pages, runner.grow_cache, first, reserve=budget.transient_pages)
 
 
 def _check_embeddings(job: Job, hidden: int) -> None:

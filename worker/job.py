@@ -11,7 +11,6 @@ from minicpm_runtime.conversation import Sampling
 from minicpm_runtime.errors import MiniCPMError
 
 MAX_TOP_LOGPROBS = 20
-TRANSIENT_TOKENS = 1536  # of the cache are kept for transient jobs: two or three of the router's ratings
 GREEDY = Sampling()
 
 Ending = Literal["stopped", "max_tokens", "context", "cancelled"]

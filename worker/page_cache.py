@@ -38,7 +38,7 @@ class PageKeys:
 class PageCache:
     """A page is free, held by one or more sequences, or idle: held by none, and kept in case its prefix returns.
 
-    Transient jobs evict only each other's pages. So that they find room, the others evict `reserve` pages early.
+    Transient jobs evict only each other's pages. So that they always find room, the others leave them `reserve`.
 
     A recurrent model has a second of these, whose pages are the cells that hold its states.
     """
@@ -61,7 +61,7 @@ class PageCache:
         self._holders: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._transient_idle: OrderedDict[int, None] = OrderedDict()
-        self._lasting: set[int] = set()  # published, and of use to a job that is not transient
+        self._transient: set[int] = set()  # held or idle, and used by no other kind of job
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
         self._grow()
@@ -69,8 +69,8 @@ class PageCache:
     def room(self, transient: bool) -> int:
         """How many more pages such a job could take."""
         if transient:
-            return max(self.capacity, min(self._remembered, self.limit)) - len(self._holders) - len(self._idle)
-        return self.limit - len(self._holders)
+            return self._usual_limit - len(self._holders) - len(self._idle)
+        return self.limit - max(len(self._holders), self._reserve + self._lasting - len(self._idle))
 
     def counts(self) -> tuple[int, int, int]:
         """Free, idle and held pages, which add up to the capacity."""
@@ -79,24 +79,27 @@ class PageCache:
     def take(self, transient: bool = False) -> int | None:
         if not self._free and (self.capacity < self._remembered or len(self._holders) == self.capacity):
             self._grow()
-        while not transient and self._idle and self.room(transient=True) <= self._reserve:
-            self._evict(self._idle)
-        if not self._free and self._transient_idle:
-            self._evict(self._transient_idle)
-        if not self._free:
+        while not transient and self._lasting + self._reserve >= self._usual_limit:
+            if not (self._evict(self._idle) or self._grow()):
+                return None
+        if not (self._free or self._evict(self._transient_idle) or (not transient and self._evict(self._idle))):
             return None
         page = self._free.pop()
         self._holders[page] = 1
+        if transient:
+            self._transient.add(page)
         return page
 
     def present(self, keys: Iterable[bytes]) -> list[bytes]:
         """These keys, as far as the first that is missing."""
         return list(takewhile(self._pages.__contains__, keys))
 
-    def share(self, keys: Iterable[bytes]) -> list[int]:
+    def share(self, keys: Iterable[bytes], transient: bool = False) -> list[int]:
         """Holds the pages of these keys, as far as the first that is missing."""
         pages = [self._pages[key] for key in self.present(keys)]
         self._holders.update(pages)
+        if not transient:
+            self._transient.difference_update(pages)
         for page in pages:
             self._idle.pop(page, None)
             self._transient_idle.pop(page, None)
@@ -108,9 +111,7 @@ class PageCache:
             self._pages[key] = page
             self._keys[page] = key
 
-    def release(self, pages: Sequence[int], transient: bool = False) -> None:
-        if not transient:
-            self._lasting.update(filter(self._keys.__contains__, pages))
+    def release(self, pages: Sequence[int]) -> None:
         # A sequence's end goes first, since a page is of no use without those before it.
         for page in reversed(pages):
             self._holders[page] -= 1
@@ -118,26 +119,44 @@ class PageCache:
                 continue
             self._holders.pop(page)
             if page in self._keys:
-                (self._idle if page in self._lasting else self._transient_idle)[page] = None
+                (self._transient_idle if page in self._transient else self._idle)[page] = None
             else:
-                self._free.append(page)
+                self._set_free(page)
 
     def forget(self) -> None:
         """Stops all reuse of what has been computed so far."""
-        self._free += [*self._idle, *self._transient_idle]
-        for known in (self._idle, self._transient_idle, self._lasting, self._pages, self._keys):
+        for page in (*self._idle, *self._transient_idle):
+            self._set_free(page)
+        for known in (self._idle, self._transient_idle, self._pages, self._keys):
             known.clear()
 
-    def _evict(self, idle: OrderedDict[int, None]) -> None:
+    @property
+    def _usual_limit(self) -> int:
+        """As far as it grows rather than forget."""
+        return max(self.capacity, min(self._remembered, self.limit))
+
+    @property
+    def _lasting(self) -> int:
+        """How many pages are held or idle, and not transient."""
+        return self.capacity - len(self._free) - len(self._transient)
+
+    def _evict(self, idle: OrderedDict[int, None]) -> bool:
+        if not idle:
+            return False
         page, _ = idle.popitem(last=False)
         del self._pages[self._keys.pop(page)]
-        self._lasting.discard(page)
+        self._set_free(page)
+        return True
+
+    def _set_free(self, page: int) -> None:
+        self._transient.discard(page)
         self._free.append(page)
 
-    def _grow(self) -> None:
+    def _grow(self) -> bool:
         capacity = min(max(2 * self.capacity, self._first), self.limit)
-        if capacity > self.capacity and self._grow_storage(capacity):
-            self._free += reversed(range(self.capacity, capacity))
-            self.capacity = capacity
-        else:
+        if capacity <= self.capacity or not self._grow_storage(capacity):
             self.limit = self.capacity
+            return False
+        self._free += reversed(range(self.capacity, capacity))
+        self.capacity = capacity
+        return True

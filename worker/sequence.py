@@ -80,7 +80,7 @@ class Sequence:
         keys = self._keys.between(self.tokens, len(self.pages), (len(self.tokens) - 1) // PAGE_TOKENS)
         if self._trail:
             keys = keys[: self._trail.resume(self.computed, cache.present(keys))]
-        if shared := cache.share(keys):
+        if shared := cache.share(keys, self.job.transient):
             self.pages += shared
             self._published = len(self.pages)
             self.computed = len(self.pages) * PAGE_TOKENS
@@ -148,7 +148,7 @@ class Sequence:
     def release(self, cache: PageCache) -> None:
         """Gives up the pages, and whatever is in flight. The sequence can start again from its tokens."""
         self.publish(cache)
-        cache.release(self.pages, self.job.transient)
+        cache.release(self.pages)
         if self._trail:
             self._trail.release(min(self.computed, len(self.tokens)))
         self.pages = []

@@ -27,7 +27,7 @@ UNIT |= {"additionalProperties": False}
 
 
 def load(path):
-    backend = Sidecar(WorkerSpec(Placement("tiny"), EngineOptions(max_context=WINDOW)))
+    backend = Sidecar(WorkerSpec(Placement("tiny"), EngineOptions(max_context=WINDOW, transient_tokens=1024)))
     return backend.load(StoredModel("tiny", path, Profile()), lambda *_: None)
 
 

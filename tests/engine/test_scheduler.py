@@ -270,7 +270,7 @@ def test_transient_jobs_find_room_in_a_full_cache_and_evict_no_conversation():
     machine = Machine(pages=40, reserve=10)
     for old in range(10):
         machine.run([old] * 100)
-    conversation = [50] * 30 * 16
+    conversation = [50] * 29 * 16
     machine.run(conversation)
     ratings = [machine.submit([60] * 64 + [view] * 40, 2, transient=True).listener for view in range(8)]
     machine.finish()
@@ -279,13 +279,33 @@ def test_transient_jobs_find_room_in_a_full_cache_and_evict_no_conversation():
     assert machine.run([*conversation, 1]).cached == len(conversation)
 
 
-def test_a_transient_job_is_refused_while_one_conversation_needs_the_reserve():
-    machine, conversation = Machine(pages=40, reserve=10), [50] * 39 * 16
+def test_a_transient_job_too_large_for_the_reserve_is_refused_and_evicts_nothing():
+    machine, conversation = Machine(pages=40, reserve=10), [50] * 29 * 16
     machine.run(conversation)
-    assert isinstance(machine.run([60] * 100, transient=True).endings[0], OverloadedError)
+    assert isinstance(machine.run([60] * 200, transient=True).endings[0], OverloadedError)
     assert machine.run([*conversation, 1]).cached == len(conversation)
-    machine.run([51] * 20)
-    assert machine.run([60] * 100, transient=True).endings == ["max_tokens"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_ratings_beside_a_crowd_that_fills_the_cache_all_find_room(seed):
+    chance = random.Random(seed)
+    machine, jobs = Machine(pages=40, window=30 * 16, reserve=10, drafts=cheap_drafts), []
+    for index in range(30):
+        transient = chance.random() < 0.4
+        prompt = [1] * chance.choice((0, 32)) + [index + 2] * chance.randrange(1, 120 if transient else 440)
+        jobs.append(machine.submit(prompt, 2 if transient else 100, transient=transient))
+        for _ in range(chance.randrange(40)):
+            machine.step()
+    machine.finish()
+    assert {ending for job in jobs for ending in job.listener.endings} <= {"max_tokens", "context"}
+
+
+def test_a_running_transient_job_makes_a_conversation_evict_no_more_than_it_would_alone():
+    machine, older = Machine(pages=40, reserve=10), [50] * 20 * 16
+    machine.run(older, 1)
+    machine.submit([60] * 100, 50, transient=True)
+    machine.run([51] * 8 * 16)
+    assert machine.run([*older, 1]).cached == len(older)
 
 
 def test_the_least_recently_used_conversation_is_evicted_from_its_end():

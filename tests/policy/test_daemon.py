@@ -1,12 +1,13 @@
 """The shipped configs, and the classifier on a real worker, whose stand-in has no opinion."""
 
 import json
+import signal
 from pathlib import Path
 
 import aiohttp
 
 from minicpm_runtime.gateway.config.file import parse_config
-from support.daemon import Installation
+from support.daemon import Installation, wait_for
 from support.gateway import CHAT, MESSAGES, Callers
 from support.policy import POLICIES, body_of, who, why
 
@@ -49,3 +50,21 @@ async def test_the_example_runs_and_its_classifier_costs_a_few_tokens_and_no_cac
     assert first["input_tokens"] > 16 >= again["input_tokens"]
     events = [json.loads(line)["event"] for line in (installation.home / "audit.jsonl").read_text().splitlines()]
     assert events == ["decision", "decision", "cloud_call", "cloud_result"]
+
+
+async def test_a_conversation_as_long_as_the_memory_allows_is_rated_and_loses_no_cache(tmp_path):
+    target = '[targets.text]\nid = "tiny"\nllm_client = "runtime"\n'
+    route = f'[routes.a]\nid = "{LOCAL}"\ntype = "capability_router"\npolicy = "local_only"\ntext_target = "text"\n'
+    (path := tmp_path / "routes.toml").write_text(f"{target}{route}control_budget = 1024")
+    with Installation(tmp_path).with_model().start("--config", path, "--gpu-memory-mb", 12) as daemon:
+        async with aiohttp.ClientSession() as session:
+            gateway, window = Callers(daemon.url, session, daemon.key), daemon.worker()["context_window"]
+            main = body_of(MESSAGES, "tiny", "~" * (window - 32), max_tokens=1)
+            first = (await gateway.post(MESSAGES, main)).json["usage"]
+            rated = await gateway.post(CHAT, body_of(CHAT, LOCAL, "One task"))
+            again = (await gateway.post(MESSAGES, main)).json["usage"]
+        path.write_text(f"{target}{route}control_budget = 2048")
+        daemon.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: "a larger control_budget, needs a restart" in daemon.log)
+    assert window - 32 <= first["input_tokens"] < window < 1024
+    assert "with confidence" in why(rated) and again["input_tokens"] <= 16

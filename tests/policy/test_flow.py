@@ -260,17 +260,12 @@ async def test_the_clouds_failure_is_the_callers_and_is_counted(gateway, local, 
     assert stats["algorithm_stats"]["capability_router"] == {"cloud": {"total": 1, "by_reason": {"hard": 1}}}
 
 
-@pytest.mark.parametrize(("policy", "evicts", "answerer"), [(LOCAL_ONLY, True, "local"), (ALLOWED, False, "strong")])
-async def test_a_rating_evicts_a_conversation_only_where_nobody_else_could_answer(policy, evicts, answerer):
-    class FullCache(PlayedWorker):
-        async def generate(self, request):
-            self.rating = [[Failed(429, "overloaded", "the cache is full")]] if request.transient else rated(True)
-            async for batch in super().generate(request):
-                yield batch
-
-    worker = FullCache()
+@pytest.mark.parametrize(("policy", "status"), [(LOCAL_ONLY, 429), (ALLOWED, 200)])
+async def test_a_rating_that_finds_no_room_is_not_sent_again_to_evict(policy, status):
+    worker = PlayedWorker()
+    worker.rating = [[Failed(429, "overloaded", "the cache is full")]]
     async with MockUpstream([["Fine."]]) as cloud:
         config = policy_config(cloud.url).replace('id = "eyes"', 'id = "local"')
         async with running_gateway(config, worker) as callers:
-            assert who(await callers.post(CHAT, body_of(CHAT, policy))) == answerer
-    assert [request.transient for kind, request in worker.seen if kind == "rating"] == [True, False][: 1 + evicts]
+            assert (await callers.post(CHAT, body_of(CHAT, policy))).status == status
+    assert [request.transient for _, request in worker.seen] == [True]

@@ -30,6 +30,7 @@ class Budget:
     total_bytes: int
     weight_bytes: int
     cache_pages: int
+    transient_pages: int  # among those, and beyond the window
     state_cells: int  # 0 unless the model is recurrent
 
 
@@ -59,7 +60,8 @@ def make_budget(
     layer_cells = [kind.unit_bytes(config) for kind in layer_kinds(config) if kind.recurrent]
     layer_cell_bytes = max(layer_cells, default=0)
     cell_bytes = sum(layer_cells) + layer_cell_bytes
-    least_pages = pages_for(min(LEAST_WINDOW, config.context))
+    transient_pages = pages_for(options.transient_tokens)
+    least_pages = pages_for(min(LEAST_WINDOW, config.context)) + transient_pages
     if (needed := fixed + least_pages * page_bytes + LEAST_CELLS * cell_bytes) > total:
         raise DeviceError(
             f"{file.path.name} needs {-(-needed >> 20):,} MB of GPU memory, and {total >> 20:,} MB is available on "
@@ -82,4 +84,5 @@ def make_budget(
         affordable = LEAST_CELLS + int((total - needed) * STATE_SHARE) // cell_bytes
         cells = min(affordable, limits.buffer_bytes // layer_cell_bytes, (SLOTS + 1) * CELLS_PER_SEQUENCE)
     pages = min((total - fixed - cells * cell_bytes) // page_bytes, limits.buffer_bytes // layer_page_bytes)
-    return Budget(replace(config, context=min(config.context, pages * PAGE_TOKENS)), total, weights, pages, cells)
+    window = min(config.context, (pages - transient_pages) * PAGE_TOKENS)
+    return Budget(replace(config, context=window), total, weights, pages, transient_pages, cells)

@@ -15,7 +15,7 @@ from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.files.architectures import read_config
 from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.sidecar.engine import EXTRA_TOKENS, SidecarEngine
+from minicpm_runtime.worker.sidecar.engine import SPARE_TOKENS, CacheSize, SidecarEngine
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Sidecar:
         config = read_config(header)
         weights = sum(tensor.size for tensor in header.tensors.values())
         token_bytes = 4 * config.attention_layers * config.kv_heads * config.head_size  # keys and values, in f16
-        fixed = weights + EXTRA_TOKENS * token_bytes
+        fixed = weights + (SPARE_TOKENS + self._spec.options.transient_tokens) * token_bytes
         if (needed := fixed + LEAST_WINDOW * token_bytes) > self._budget:
             raise DeviceError(
                 f"{header.path.name} needs {needed >> 20:,} MB of memory, and {self._budget >> 20:,} MB is available. "
@@ -63,11 +63,12 @@ class Sidecar:
 
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
         file = GgufFile.open(stored.path)
-        chat, window = ChatFormat(file.metadata, stored.profile), self.check_fit(file)
-        flags = ["--model", stored.path, "--no-jinja", "--chat-template", "chatml", *SidecarEngine.flags(window)]
+        chat = ChatFormat(file.metadata, stored.profile)
+        cache = CacheSize(self.check_fit(file), self._spec.options.transient_tokens)
+        flags = ["--model", stored.path, "--no-jinja", "--chat-template", "chatml", *SidecarEngine.flags(cache)]
         flags += ["--mmproj", stored.mmproj, "--no-mmproj-offload"] if stored.mmproj else ANY_PRE_TOKENIZER
         server = LlamaServer(self._program, flags, lambda: on_progress(0, 1))
-        engine = SidecarEngine(server, self.adapter, window, chat.tokenizer.size, self._budget)
+        engine = SidecarEngine(server, self.adapter, cache, chat.tokenizer.size, self._budget)
         if not stored.mmproj:
             return LocalModel(chat, cast("Engine", engine))
         from minicpm_runtime.worker.sidecar.vision import SidecarVisionModel

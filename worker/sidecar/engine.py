@@ -14,7 +14,7 @@ import numpy as np
 from minicpm_runtime.conversation import JsonObject
 from minicpm_runtime.engine_options import AdapterInfo, MemoryStats
 from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, OverloadedError
-from minicpm_runtime.worker.job import TRANSIENT_TOKENS, Ending, Job, Logprobs
+from minicpm_runtime.worker.job import Ending, Job, Logprobs
 from minicpm_runtime.worker.sidecar.sampling import sampling_fields
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 from minicpm_runtime.worker.sidecar.spelling import PictureJob
@@ -23,7 +23,6 @@ SLOTS = 4
 BURST = 4  # tokens a request
 PICTURE_BURST = 16  # since each request sends the pictures again
 SPARE_TOKENS = 256  # in the server's cache, beyond one window
-EXTRA_TOKENS = SPARE_TOKENS + TRANSIENT_TOKENS
 MAX_JOBS = 256
 STEP_SECONDS, LEAST_CHUNK, LARGEST_CHUNK = 1.0, 32, 512
 # A parser that reads nothing. The usual one answers 500 to a burst that starts or ends inside a character.
@@ -42,8 +41,20 @@ class Slot:
         return int(differing[0]) if differing.size else count
 
 
+@dataclass(frozen=True)
+class CacheSize:
+    """In tokens."""
+
+    window: int
+    transient: int
+
+    @property
+    def whole(self) -> int:
+        return self.window + SPARE_TOKENS + self.transient
+
+
 class Run:
-    def __init__(self, job: Job, window: int) -> None:
+    def __init__(self, job: Job, cache: CacheSize) -> None:
         self.job = job
         self.tokens = list(job.prompt)
         self.sampling, self.allowed = job.sampling, job.allowed
@@ -51,18 +62,21 @@ class Run:
         self.slot: Slot | None = None
         self.read = 0  # tokens that the slot holds already
         self.started = False
-        wanted = window + 1 if job.max_tokens is None else len(self.tokens) + job.max_tokens
-        self.limit = min(wanted, window)
-        self.ending_at_limit: Ending = "max_tokens" if wanted <= window else "context"
-        self.stays_aside = job.transient and self.limit + 2 * BURST <= TRANSIENT_TOKENS
+        wanted = cache.window + 1 if job.max_tokens is None else len(self.tokens) + job.max_tokens
+        self.limit = min(wanted, cache.window)
+        self.ending_at_limit: Ending = "max_tokens" if wanted <= cache.window else "context"
+        self.stays_aside = job.transient and self.limit + 2 * BURST <= cache.transient
 
 
 class SidecarEngine:
     """Start the server with `flags`. A step blocks, so that a stuck server shows as a silent worker."""
 
-    def __init__(self, server: LlamaServer, adapter: AdapterInfo, window: int, vocabulary: int, budget: int) -> None:
+    def __init__(
+        self, server: LlamaServer, adapter: AdapterInfo, cache: CacheSize, vocabulary: int, budget: int
+    ) -> None:
         self.adapter = adapter
-        self.context_window = window
+        self.cache = cache
+        self.context_window = cache.window
         self._server = server
         self._vocabulary = vocabulary
         self._budget_bytes = budget
@@ -74,8 +88,8 @@ class SidecarEngine:
         self._threads = ThreadPoolExecutor(SLOTS + 1, "sidecar")
 
     @staticmethod
-    def flags(window: int) -> list[object]:
-        return ["--parallel", SLOTS + 1, "--kv-unified", "--ctx-size", window + EXTRA_TOKENS, "--cache-ram", 0]
+    def flags(cache: CacheSize) -> list[object]:
+        return ["--parallel", SLOTS + 1, "--kv-unified", "--ctx-size", cache.whole, "--cache-ram", 0]
 
     @property
     def busy(self) -> bool:
@@ -91,7 +105,7 @@ class SidecarEngine:
             raise ContextOverflowError(len(job.prompt), self.context_window - 1)
         if len(self._runs) >= MAX_JOBS:
             raise OverloadedError(f"{MAX_JOBS} requests are waiting already; retry shortly.")
-        self._runs[job] = Run(job, self.context_window)
+        self._runs[job] = Run(job, self.cache)
 
     def cancel(self, job: Job) -> None:
         if job in self._runs:
@@ -101,7 +115,8 @@ class SidecarEngine:
         aside = [run for run in self._runs.values() if run.stays_aside]
         usual = [run for run in self._runs.values() if not run.stays_aside]
         running = self._seat(usual, self._slots, self.context_window + SPARE_TOKENS)
-        running += self._seat(aside, [self._transient_slot], TRANSIENT_TOKENS)
+        if aside:
+            running += self._seat(aside, [self._transient_slot], self.cache.transient)
         started, chunk = time.monotonic(), max(LEAST_CHUNK, self._chunk // len(running))
         asked = [(run, self._request(run, chunk)) for run in running]
         replies = [self._threads.submit(self._server.post, "/completion", request) for _, request in asked]

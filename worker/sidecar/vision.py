@@ -18,7 +18,7 @@ from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.sidecar.engine import EXTRA_TOKENS, SidecarEngine
+from minicpm_runtime.worker.sidecar.engine import SidecarEngine
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 from minicpm_runtime.worker.sidecar.spelling import REST_OF_PICTURE, PictureJob, Speller
 from minicpm_runtime.worker.vision.attachments import Attachment, blame, digest_of, name_of, survey
@@ -27,7 +27,7 @@ from minicpm_runtime.worker.vision.placeholders import IMAGE_PAD, Placeholders, 
 
 REMEMBERED_ATTACHMENTS = 32
 MAX_PREPARING = 64
-PAST_THE_CACHE = EXTRA_TOKENS + 512  # tokens beyond the window; the server rounds its size up
+PAST_THE_CACHE = 512  # tokens, since the server rounds its size up
 
 
 class Picture(NamedTuple):
@@ -55,6 +55,7 @@ class SidecarVisionModel(LocalModel):
     def __init__(self, chat: ChatFormat, engine: SidecarEngine, server: LlamaServer) -> None:
         super().__init__(chat, engine)  # type: ignore[arg-type]
         self._server = server
+        self._too_many_tokens = engine.cache.whole + PAST_THE_CACHE
         self._placeholders = PicturePlaceholders(chat)
         self._speller = Speller(chat.tokenizer, server.media_marker())
         self._known = LRUCache[bytes, Pictures](REMEMBERED_ATTACHMENTS)
@@ -103,7 +104,7 @@ class SidecarVisionModel(LocalModel):
 
     def _measure(self, data: str) -> int:
         """The server counts a picture's tokens, without reading it, only when it refuses a prompt as too long."""
-        filler = self.engine.context_window + PAST_THE_CACHE
+        filler = self._too_many_tokens
         prompt = {"prompt_string": self._speller.marker + IMAGE_PAD * filler, "multimodal_data": [data]}
         return self._server.refused_length(prompt) - filler
 

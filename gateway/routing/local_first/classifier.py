@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
 from minicpm_runtime.conversation import Message, OutputFormat, Request, Sampling, Text
 from minicpm_runtime.events import Failed, Finished, TokenLogprob
@@ -56,10 +55,7 @@ class Classifier:
         view = task_view(turn.request, route.classifier_view_chars)
         if rating := self._ratings.recall(view, turn.now):
             return rating
-        reply = yield (call := self._call(turn, view, compact=False))
-        if call.request.transient and not route.cloud_target and reply.failure and reply.failure.status == 429:
-            # A conversation that needs the whole cache would be refused for good. It can better spare its last pages.
-            reply = yield replace(call, request=replace(call.request, transient=False))
+        reply = yield self._call(turn, view, compact=False)
         if _was_cut_off(reply):
             reply = yield self._call(turn, task_view(turn.request, route.classifier_view_chars // 2), compact=True)
         if reply.failure:
