@@ -42,8 +42,8 @@ class Detector:
     judge: Callable[[bytes, int, int], Iterable[Span]] | None = None
     overlapping: bool = False  # a rejected candidate may hide the start of a true one; only for short patterns
     # Every candidate holds one of these simpler patterns. With none given, its own pattern is its landmark.
-    cues: Sequence[str] = ()  # for `re`, in the pattern's own case; each begins with a rare word and has no outer `|`
-    landmarks: Sequence[str] = ()  # for RE2: shapes, and common words
+    cues: Sequence[str] = ()  # words and what follows them, in bytes and in the pattern's own case
+    landmarks: Sequence[str] = ()  # shapes
 
     def find(self, text: bytes, within: Iterable[Span]) -> Iterator[Finding]:
         """Candidates lie `within` these spans. A judge sees all of the text."""
@@ -72,7 +72,7 @@ class RedactionError(MiniCPMError):
 
 
 def each(words: str, then: str = "") -> list[str]:
-    """Cues, of words with a `|` between them."""
+    """Cues, of words with a `|` between them. As one pattern, many words are sought several times slower."""
     return [word + then for word in words.split("|")]
 
 

@@ -50,12 +50,10 @@ class Scanner:
     def __init__(self, settings: RedactionSettings) -> None:
         self.allowed = {value.strip().encode() for value in settings.allow}
         self._operators = [Detector("operator", pattern) for pattern in settings.compiled()]
-        by_name = [*assignments.DETECTORS, *sentences.DETECTORS, *lists.DETECTORS]
-        by_name += [*tables.DETECTORS, *layouts.DETECTORS]
-        by_shape = [*credentials.DETECTORS, *unnamed.DETECTORS, *personal.DETECTORS, *mentions.DETECTORS, _GUTTERS]
-        by_shape += phones.detectors(settings.phone_regions)
-        self._sieves: list[CueSieve | LandmarkSieve] = [CueSieve(by_name + by_shape)]
-        self._sieves += LandmarkSieve(by_name), LandmarkSieve(by_shape)
+        kinds = assignments, sentences, lists, tables, layouts, credentials, unnamed, personal, mentions
+        detectors = [detector for kind in kinds for detector in kind.DETECTORS]
+        detectors += *phones.detectors(settings.phone_regions), _GUTTERS
+        self._sieves = CueSieve(detectors), LandmarkSieve(detectors)
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
         self._remembered = 0
 

@@ -1,45 +1,60 @@
 """One pass over a text says which of many detectors may have a candidate in it at all."""
 
 import re
+import threading
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import chain
 
+import hyperscan
 import re2
-from ahocorasick_rs import BytesAhoCorasick, Implementation
 
 from minicpm_runtime.gateway.redaction.findings import Detector
 
-CUE_BYTES = 200
-_FIRST_WORD = re.compile(r"(?:\\b)?((?:(?:\\\W|[^\\()\[.?*+{])(?![?*{]))+)")
+_WIDE_CHARACTER = re.compile(r"\\.|\[(?:\\.|[^]])*]|([^\0-\x7f])")  # outside a class
+
+
+class Cues:
+    """Patterns that each hold a word, for which Hyperscan skips through a text many times faster than RE2 reads it."""
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._database = hyperscan.Database()
+        self._database.compile(list(map(_for_bytes, patterns)), flags=hyperscan.HS_FLAG_SINGLEMATCH)
+        self._thread = threading.local()
+
+    def found_in(self, text: bytes) -> list[int]:
+        if not hasattr(self._thread, "scratch"):
+            self._thread.scratch = hyperscan.Scratch(self._database)
+        found: list[int] = []
+        self._database.scan(text, _note, 0, found, self._thread.scratch)
+        return found
+
+
+def _note(index: int, _start: int, _end: int, _flags: int, found: list[int]) -> None:
+    found.append(index)
+
+
+def _for_bytes(pattern: str) -> bytes:
+    """In bytes, only the case of ASCII can be ignored, and a `?` would take only a character's last byte."""
+    return _WIDE_CHARACTER.sub(lambda it: f"(?:{it[1]}|{it[1].swapcase()})" if it[1] else it[0], pattern).encode()
+
+
+_compiled = cache(Cues)  # which takes most of a second, and a reload changes none of them
 
 
 class CueSieve:
-    """Finds the words that cues begin with, and tries each cue where its word is. For rare words this costs least."""
-
     def __init__(self, detectors: Iterable[Detector]) -> None:
-        by_word: dict[bytes, dict[re.Pattern[bytes], set[Detector]]] = {}
+        by_cue = defaultdict(list)
         for detector in detectors:
-            case = re.IGNORECASE if detector.pattern.pattern.startswith(b"(?i)") else 0
-            for word, cue in chain.from_iterable(map(_spellings, detector.cues)):
-                by_word.setdefault(word, {}).setdefault(re.compile(cue, case), set()).add(detector)
-        self._words = BytesAhoCorasick(by_word, implementation=Implementation.DFA)
-        self._cues = [list(cues.items()) for cues in by_word.values()]
+            case = "(?i)" if detector.pattern.pattern.startswith(b"(?i)") else ""
+            for cue in detector.cues:
+                by_cue[case + cue].append(detector)
+        self._woken_by = list(by_cue.values())
+        self._cues = _compiled(tuple(by_cue))
 
     def wanted(self, text: bytes) -> Iterable[Detector]:
-        wanted: set[Detector] = set()
-        for word, start, _ in self._words.find_matches_as_indexes(text.lower(), overlapping=True):
-            for cue, detectors in self._cues[word]:
-                if not detectors <= wanted and cue.match(text, start, start + CUE_BYTES):
-                    wanted |= detectors
-        return wanted
-
-
-def _spellings(cue: str) -> set[tuple[bytes, bytes]]:
-    """Its first word, and itself. In bytes, only the case of ASCII can be ignored."""
-    first = _FIRST_WORD.match(cue)
-    assert first, cue
-    words = [first[1]] if first[1].isascii() else [first[1], first[1].upper(), first[1].title()]
-    return {(word.replace("\\", "").encode().lower(), cue.replace(first[1], word, 1).encode()) for word in words}
+        return chain.from_iterable(map(self._woken_by.__getitem__, self._cues.found_in(text)))
 
 
 class LandmarkSieve:

@@ -160,7 +160,7 @@ FOUND = [
     ),
     *(('{{"output": "user,password\\nkim,{}' + end + '", "exit_code": 0}}', WORD, "SECRET") for end in ("", "\\n")),
     ("Recovery codes:\n{0}\n{0}\nKeep them safe", "b9e90-1ec13", "SECRET"),
-    ("ТЕЛЕФОН: {}", "5550143", "PHONE"),
+    *((form, "5550143", "PHONE") for form in ("ТЕЛЕФОН: {}", "手机：{}", "手机号 {}", "姓名,手机号\n张三,{}")),
     ("my PIN is {}", "4821", "SECRET"),
     *(("see {} ok", n, "PHONE") for n in ("8 (466) 355-71-14", "(11) 96233-7443", "07700900123", "0049 30 1234567")),
     *((form, "2025550143", "PHONE") for form in ("reach her at {}", "name,phone\nkim,{}")),

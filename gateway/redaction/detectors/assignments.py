@@ -190,11 +190,12 @@ def _weak_assignment(text: bytes, start: int, _: int) -> Iterator[Span]:
     return _assignment(text, start, end_of(_WEAK_NAME, text, start))
 
 
-_CUES = (*A_PASSWORD, *each("secret|psk|authorization|cookie|sessionid|密钥|秘钥|令牌|identified by|bearer "))
-_LANDMARK = (
-    rf"(?i){KEY}|(?:token|pass|pwd?){_SUFFIX}(?:{_ASSIGNS})|(?-i:_(?:TOKEN|KEY|PASS|SALT))|--[\w-]*token|token is"
+_CUES = (
+    *A_PASSWORD,
+    *each("secret|psk|authorization|cookie|sessionid|密钥|秘钥|令牌|identified by|bearer "),
+    rf"{KEY}|(?:token|pass|pwd?){_SUFFIX}(?:{_ASSIGNS})|(?-i:_(?:TOKEN|KEY|PASS|SALT))|--[\w-]*token|token is",
 )
 DETECTORS = (
-    Detector("assignment", compile_pattern(CANDIDATE), _assignment, cues=_CUES, landmarks=[_LANDMARK]),
-    Detector("assignment", compile_pattern(WEAK_CANDIDATE), _weak_assignment),
+    Detector("assignment", compile_pattern(CANDIDATE), _assignment, cues=_CUES),
+    Detector("assignment", compile_pattern(WEAK_CANDIDATE), _weak_assignment, cues=[WEAK_CANDIDATE]),
 )

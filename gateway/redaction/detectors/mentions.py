@@ -101,18 +101,17 @@ def _key(where: Callable[[bytes, int, int], Span], text: bytes, start: int, end:
 _A_LOGIN = (
     *A_PASSWORD,
     *each(
-        r"\bpwd?\b|the pass\b|pass\b(?-i:(?<=PASS))|, pass |\bcreds|\bcredentials|login[ :]|log in |signin |sign in "
+        r"\bpwd?\b|the pass\b|(?-i:PASS)\b|, pass |\bcreds|\bcredentials|login[ :]|log in |signin |sign in "
     ),
 )
 _A_MIXED_WORD = r"(?i)\d[a-z]+[_+/-]*[a-z]*\d|[a-z]\d\d+[a-z]"
-_THE_KEY = "(?i) (?:the|my|our|your|a|api|access) (?:api|access)?(?:key|token|secret|bearer|cred|recovery|reset)"
 _after_password, _after_key = partial(_after, _PASSWORD_WORD, REACH), partial(_after, _KEY_WORD, 2 * REACH)
 DETECTORS = (
     Detector("assignment", compile_pattern(AFTER_PASSWORD), partial(_password, _after_password), cues=_A_LOGIN),
     Detector("assignment", compile_pattern(BEFORE_PASSWORD), partial(_password, _before), cues=_A_LOGIN),
-    Detector("assignment", compile_pattern(f"(?i){HINTS}"), _hinted, cues=each(HINTS, r"[^\n\d]*+\n?[^\n\d]*+\d")),
+    Detector("assignment", compile_pattern(f"(?i){HINTS}"), _hinted, cues=[rf"(?:{HINTS})[^\n\d]*\n?[^\n\d]*\d"]),
     Detector("assignment", compile_pattern(AFTER_KEY), partial(_key, _after_key), landmarks=[_A_MIXED_WORD]),
-    Detector("assignment", compile_pattern(BEFORE_KEY), partial(_key, _before), landmarks=[_THE_KEY]),
-    Detector("assignment", compile_pattern(PIN), landmarks=[r"(?i)\b(?:pin|otp)(?:\b|_?code|_?number)"]),
+    Detector("assignment", compile_pattern(BEFORE_KEY), partial(_key, _before), cues=[BEFORE_KEY]),
+    Detector("assignment", compile_pattern(PIN), cues=[r"\b(?:pin|otp)(?:\b|_?code|_?number)"]),
     Detector("assignment", compile_pattern(CODE), cues=each(CODES)),
 )

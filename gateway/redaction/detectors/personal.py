@@ -80,14 +80,7 @@ def labelled(kind: Kind, labels: list[str], fewest_digits: int) -> Detector:
     """A number that is called what it is needs no checksum."""
     number = rf"\+?\(?\d(?:[ ()./-]{{0,2}}\d){{{fewest_digits - 1},22}}"
     pattern = compile_pattern(f"(?i)(?:{'|'.join(labels)}){_LABEL_TO_VALUE}(?P<value>{number})")
-    cues, landmarks = sieved(labels, rf"{_LABEL_TO_VALUE}\+?\(?\d")
-    return Detector(kind, pattern, cues=cues, landmarks=landmarks)
-
-
-def sieved(labels: list[str], then: str) -> tuple[list[str], list[str]]:
-    """Cues, and a landmark for the labels that count only as whole words, since others are full of them."""
-    whole = "|".join(label for label in labels if label.startswith(r"\b"))
-    return [label + then for label in labels if not label.startswith(r"\b")], [f"(?i)(?:{whole}){then}"]
+    return Detector(kind, pattern, cues=[rf"(?:{'|'.join(labels)}){_LABEL_TO_VALUE}\+?\(?\d"])
 
 
 DETECTORS = (
@@ -97,5 +90,5 @@ DETECTORS = (
     labelled("bank", BANK_LABELS, 6),
     labelled("bank", AFTER_A_BRANCH, 6),
     Detector("email", compile_pattern(EMAIL), _email, landmarks=[r"\S@[^\s.]+\."]),
-    Detector("email", compile_pattern(SPELT_OUT), cues=[r"\[at\]", r"\(at\)"]),
+    Detector("email", compile_pattern(SPELT_OUT), cues=[r"[\[(]at[\])]"]),
 )

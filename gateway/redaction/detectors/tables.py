@@ -40,11 +40,12 @@ _WORDS = r"""[^\0-\x08\n\r=(){}\[\]<>:]*"""
 _BETWEEN = r"""["'*`]*(?: ?[,;\t|│]|  )"""
 _NOT_LAST = rf"""(?:{_NAMED})(?:{_BETWEEN}{_WORDS}[^\0- ,=(){{}}\[\]<>:]|["'*`]* *[|│])"""
 _LAST = rf"""(?:[,;\t|│]|  )[\w "'*`-]*(?:{_NAMED})["'*`]*"""
-_RARE = [*words.A_PASSWORD, *_CARD_HEADINGS, *personal.BANK_LABELS, *phones.LABELS, *each("secret|credentials?")]
+_RARE = [*each(f"{words.PASSWORD}|secret|credentials?"), words.PHRASE]
+_RARE += [*_CARD_HEADINGS, *personal.BANK_LABELS, *phones.LABELS]
 _COMMON = r"(?:key|token|\bpin|\bcv[cv]2?|(?:\b|_)pwd?|(?:[^\w ]|_|^|[^ ] )pass)"
 _AFTER_A_HEADING = r"""(?:[ _]?hash)?["'*`]*(?:, ?["\w]|[;\t]| ?[|│]|  | ?\r*\n)"""
-_CUES, _LANDMARKS = personal.sieved(_RARE, _AFTER_A_HEADING)
-_LANDMARKS.append(rf"""(?i){_COMMON}(?:[ _]?hash)?["'*`]*(?:(?:[,;\t]|  ){_WORDS}\r*\n| *[|│]| ?\r*\n)|  pass  """)
+_CUES = [heading + _AFTER_A_HEADING for heading in _RARE]
+_CUES.append(rf"""{_COMMON}(?:[ _]?hash)?["'*`]*(?:(?:[,;\t]|  ){_WORDS}\r*\n| *[|│]| ?\r*\n)|  pass  """)
 HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST}) *\r*\n"
 SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
 LONE_HEADER = rf"(?i)(?:{_NAMED}) +\|?\r?\n *\+?-{{3,}}\+?\r?\n"
@@ -194,11 +195,11 @@ class Tables(Detector):
 
 
 DETECTORS = (
-    Tables("assignment", compile_pattern(HEADER), cues=_CUES, landmarks=_LANDMARKS),
+    Tables("assignment", compile_pattern(HEADER), cues=_CUES),
     Tables(
         "assignment",
         compile_pattern(SQL_HEADER),
-        cues=[r"\bvalues\s*(?:\n|\()(?<!\.values\()", "from stdin;"],
+        cues=[r"[^.\w]values\s*[\n(]", "from stdin;"],
         read=_statement,
         reach=1 << 14,
     ),

@@ -64,7 +64,7 @@ def _arguments(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 DETECTORS = (
     Detector("random", compile_pattern(ARGUMENT), _arguments, landmarks=[r"""(?:\(|, ?)b?["'](?:0x)?[\da-f]{8}"""]),
-    Detector("assignment", compile_pattern(VARIABLE), _variable, landmarks=[r"""[A-Z\d]=["']?[\w+/-]|\bX-"""]),
+    Detector("assignment", compile_pattern(VARIABLE), _variable, landmarks=[r"""[A-Z\d]_*=["']?[\w+/-]|\bX-"""]),
     Detector("random", compile_pattern(RANDOM), _random, landmarks=[_ODD_TWICE]),
     Detector("assignment", compile_pattern(COINED), _coined, landmarks=[r"[A-Za-z](?:\d\d+[!@#$]|[@!$]\d\d\d)"]),
 )

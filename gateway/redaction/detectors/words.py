@@ -16,8 +16,8 @@ KEY = (
 TOKEN = "(?:api|access|secret|private|auth|refresh|bearer|session|bot)[_-]?token"
 # The cues of all that look near these words. Chinese that merely runs on after one gives no value.
 A_PASSWORD = [
-    *each(f"{PASSWORD}|mnemonic", r"(?:是|为|は|는|(?![\xe3-\xe9]))"),
-    *each("seed|recovery|secret", "[ _-]?(?:phrase|words)"),
+    rf"(?:{PASSWORD}|mnemonic)(?:是|为|は|는|[^\xe3-\xe9]|\z)",
+    PHRASE,
 ]
 
 # What is said of a password, as against what one is.
