@@ -34,7 +34,7 @@ def find_values(known: list[Values], view: View) -> Iterator[Finding]:
     for first, last in view.spans():
         text = view.text[first:last]
         for values in known:
-            for index, start, end in values.automaton.find_matches_as_indexes(text) if values.entries else ():
+            for index, start, end in values.automaton.find_matches_as_indexes(text):
                 value, kind = values.entries[index]
                 is_short = len(value) < SHORTEST_INSIDE_WORDS or value.isalpha()
                 if not (is_short and (text[max(start - 1, 0) : start].isalnum() or text[end : end + 1].isalnum())):

@@ -29,8 +29,14 @@ BARE = f"(?:{ANY_LABEL})_{DIGEST}"  # for names and ids, where brackets are not 
 PLACEHOLDER = re.compile(rf"\[\[{BARE}\]\]")
 
 
-def placeholder_for(value: bytes, kind: Kind, key: bytes) -> str:
-    return f"[[{LABELS[kind]}_{hashlib.blake2b(value, key=key, digest_size=DIGEST_CHARS // 2).hexdigest()}]]"
+class Placeholders:
+    def __init__(self, key: bytes) -> None:
+        self._keyed = hashlib.blake2b(key=key, digest_size=DIGEST_CHARS // 2)
+
+    def of(self, value: bytes, kind: Kind) -> str:
+        digest = self._keyed.copy()
+        digest.update(value)
+        return f"[[{LABELS[kind]}_{digest.hexdigest()}]]"
 
 
 def stored_key() -> bytes:

@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from minicpm_runtime.conversation import Reasoning, Request, Text, ToolCall
+from minicpm_runtime.conversation import Reasoning, Request
 from minicpm_runtime.events import Event
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.redaction.detectors.credentials import between_gutters
@@ -15,7 +15,7 @@ from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind, RedactionError
 from minicpm_runtime.gateway.redaction.memory import PROCESS_MEMORY, SHORTEST_INSIDE_WORDS, Memory, Values, find_values
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders
-from minicpm_runtime.gateway.redaction.placeholders import placeholder_for, stored_key
+from minicpm_runtime.gateway.redaction.placeholders import Placeholders, stored_key
 from minicpm_runtime.gateway.redaction.restoring import restored_batches
 from minicpm_runtime.gateway.redaction.scanner import Scan, Scanner, short_first
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
@@ -40,7 +40,7 @@ class Redactor:
         """`known` are secrets that need no detecting: the gateway's own keys."""
         self.memory = memory or PROCESS_MEMORY
         self.scanner = Scanner(settings)
-        self._key = key or stored_key()
+        self._placeholders = Placeholders(key or stored_key())
         self._own = Values({secret.encode(): "token" for secret in known if len(secret) >= SHORTEST_INSIDE_WORDS})
 
     def redact(self, request: Request) -> "Redacted":
@@ -60,12 +60,13 @@ class Redactor:
         ]
         if found or not known:
             known = list(dict.fromkeys([self._own, *known, *self.memory.learn(found)]))
-        scan.look(lambda blocks: (block.find(partial(find_values, known)) for block in blocks))
+        search = partial(find_values, [values for values in known if values.entries])
+        scan.look(lambda blocks: [block.find(search) for block in blocks])
         return scan, known
 
     def placeholder(self, value: bytes, kind: Kind) -> str:
         """One for a value, however it was found this time."""
-        return placeholder_for(value, self.memory.kind_of(value) or kind, self._key)
+        return self._placeholders.of(value, self.memory.kind_of(value) or kind)
 
 
 class Redacted:
@@ -78,24 +79,21 @@ class Redacted:
         self._known: list[Values] = []
         self._clean: set[Field] = set()  # scanned as they are, with nothing found
         strings = Strings(original)
-        texts = {field: field[1] for field in strings.fields}
-        if sum(len(text.encode()) for text in texts.values()) > MAX_TEXT_BYTES:
+        fields = short_first(dict.fromkeys(strings.fields))
+        texts = [text for _, text in fields]
+        if sum(map(len, map(str.encode, texts))) > MAX_TEXT_BYTES:
             raise RedactionError(f"The request has over {MAX_TEXT_BYTES >> 20} MiB of text to scan; send less")
-        parts = [(message.role, part) for message in original.messages for part in message.parts]
-        arguments = [part.arguments for _, part in parts if type(part) is ToolCall]
-        said = [part.text for role, part in parts if type(part) is Text and role in ("system", "user")]
-        self._vault = vault = Vault([*texts.values(), *arguments], said)
-        self._mask_until_clean(texts)
-        changes = {field: text for field, text in texts.items() if text != field[1]}
-        self.request = strings.rewritten(changes, vault.mask_name)
+        self._vault = vault = Vault(original, texts)
+        self.request = strings.rewritten(self._mask_until_clean(fields), vault.mask_name)
         if vault.integers:
             self.request = allowing_placeholders(self.request)
 
     def check(self, body: bytes, forwarded_headers: Mapping[str, str] | None = None) -> None:
         """Reads the very bytes that are about to leave, whatever made them, and raises if anything is left to mask."""
         with _failing_closed():
-            fields, seals = _fields_of(body).union((forwarded_headers or {}).items()), _seals(self.request)
-            unread = sorted(field for field in fields - self._clean if field[1] not in seals)
+            fields = _fields_of(body).union((forwarded_headers or {}).items()) - self._clean
+            seals = _seals(self.request) if fields else ()
+            unread = sorted(field for field in fields if field[1] not in seals)
             scan, _ = self._redactor.scan(short_first(unread), self._known)
         if kinds := sorted({kind for _, kind in scan.found_values()}):
             raise RedactionError(f"After masking, the request still held a value ({', '.join(kinds)}); it was not sent")
@@ -106,18 +104,22 @@ class Redacted:
     def restore_text(self, text: str) -> str:
         return self._vault.restore(text)
 
-    def _mask_until_clean(self, texts: dict[Field, str]) -> None:
+    def _mask_until_clean(self, fields: list[Field]) -> dict[Field, str]:
         """Masking one value can bring another within a detector's reach, so what has changed is read again."""
-        unread = everything = short_first(texts)
+        masked, changes = fields.copy(), {}
+        unread = everything = list(range(len(fields)))
         for attempt in range(MAX_ROUNDS):
-            scan, self._known = self._redactor.scan([(field[0], texts[field]) for field in unread], self._known)
+            scan, self._known = self._redactor.scan([masked[place] for place in unread], self._known)
             if not (findings := scan.findings()):
-                self._clean = {(name, text) for (name, _), text in texts.items()}
-                return
+                self._clean = set(masked)
+                break
             for index, found in findings.items():
-                texts[unread[index]] = self._mask(scan.values[index], found, again=attempt > 0)
+                field = fields[unread[index]]
+                changes[field] = self._mask(scan.values[index], found, again=attempt > 0)
+                masked[unread[index]] = field[0], changes[field]
             # A value that came to light late may stand in any of the strings.
             unread = everything if attempt else [unread[index] for index in findings]
+        return changes
 
     def _mask(self, text: bytes, findings: list[Finding], again: bool) -> str:
         pieces: list[str] = []
@@ -150,10 +152,15 @@ def _with_arguments_read(body: dict[str, object]) -> dict[str, object]:
     """The OpenAI protocols hold a call's JSON in a string, whose values are judged behind their keys."""
     for turns in (body.get("messages"), body.get("input")):
         for turn in turns if isinstance(turns, list) else ():
-            for call in (turn, *(call["function"] for call in turn.get("tool_calls") or ())):
-                if isinstance(text := call.get("arguments"), str):
-                    call["arguments"] = _read_json(text)
+            _read_arguments(turn)
+            for call in turn.get("tool_calls") or ():
+                _read_arguments(call["function"])
     return body
+
+
+def _read_arguments(call: dict[str, object]) -> None:
+    if isinstance(text := call.get("arguments"), str):
+        call["arguments"] = _read_json(text)
 
 
 def _read_json(text: str) -> object:

@@ -19,6 +19,7 @@ N = TypeVar("N", str, str | None)
 SCHEMA_VALUES = frozenset(("default", "const", "enum", "examples", "example"))  # these belong to the property above
 ID = "id"  # the name of each id, which is random and yet no secret
 IDS = frozenset((ID, "call_id", "tool_call_id", "tool_use_id"))
+_NAME_UNDER = {word: ID if word in IDS else "" for word in PROTOCOL_WORDS - SCHEMA_VALUES}
 NAMES_A_VALUE = ("name", "key", "Name", "Key")
 SHORTEST_SECRET_NUMBER = 1000
 LONGEST_NAME = 100
@@ -33,14 +34,14 @@ def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
     if isinstance(value, dict):
         edited: dict[str, Any] = {}
         for key, member in value.items():
-            if key in NUMERIC_SETTINGS and type(member) is int:
+            if type(member) is int and key in NUMERIC_SETTINGS:
                 edited[key] = member
             elif key not in PROTOCOL_WORDS:
                 edited[edit("", key)] = edit_json(member, edit, _name_of(key, value))
-            elif type(member) is str and member in PROTOCOL_WORDS:
-                edited[key] = member
+            elif type(member) is str:  # most are, and a call costs as much as all the rest
+                edited[key] = member if member in PROTOCOL_WORDS else edit(_NAME_UNDER.get(key, name), member)
             else:
-                edited[key] = edit_json(member, edit, name if key in SCHEMA_VALUES else ID if key in IDS else "")
+                edited[key] = edit_json(member, edit, _NAME_UNDER.get(key, name))
         return edited
     if isinstance(value, list):
         return [edit_json(member, edit, name) for member in value]

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import msgspec
 
+from minicpm_runtime.conversation import Request, Text, ToolCall
 from minicpm_runtime.gateway.redaction.findings import Kind
 from minicpm_runtime.gateway.redaction.placeholders import ANY_LABEL, BARE, DIGEST_CHARS, OPERATORS, PLACEHOLDER
 
@@ -28,10 +29,10 @@ class UndeliverableError(Exception):
 
 
 class Vault:
-    def __init__(self, sent: list[str], own_words: list[str]) -> None:
-        """`sent` is the caller's text, before masking. `own_words` is what neither a tool nor a model wrote."""
-        self._sent = sent
-        self._own_words = own_words
+    def __init__(self, request: Request, strings: list[str]) -> None:
+        """The caller's, before masking."""
+        self._request = request
+        self._strings = strings
         self._certain: set[str] = set()  # placeholders of what is more than random-looking
         self._placeholders: dict[str, str] = {}
         self._values: dict[str, str] = {}
@@ -103,7 +104,15 @@ class Vault:
 
     @cached_property
     def _own_hosts(self) -> set[str]:
-        return {_host(opening) for text in self._own_words for opening in OPENING.finditer(text)} - {"?"}
+        """Those in what neither a tool nor a model wrote."""
+        own = [message for message in self._request.messages if message.role in ("system", "user")]
+        texts = [part.text for message in own for part in message.parts if type(part) is Text]
+        return {_host(opening) for text in texts for opening in OPENING.finditer(text)} - {"?"}
+
+    @cached_property
+    def _sent(self) -> list[str]:
+        parts = (part for message in self._request.messages for part in message.parts)
+        return [*self._strings, *(part.arguments for part in parts if type(part) is ToolCall)]
 
     @cached_property
     def _hosts(self) -> set[tuple[str, str]]:
