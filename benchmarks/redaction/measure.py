@@ -3,15 +3,13 @@
 import statistics
 import sys
 import time
-from collections import Counter
-from itertools import count, islice
+from collections import Counter, defaultdict
+from itertools import count, islice, product
 
-import msgspec
 from cases import OPERATORS, cases, left_of
-from workloads import WORKLOADS, code, sources
+from workloads import WORKLOADS, body_of, sources
 
-from minicpm_runtime.conversation import Message, Request, Text, Tool, ToolCall, ToolResult
-from minicpm_runtime.gateway.protocols.chat import CHAT
+from minicpm_runtime.conversation import Message, Request, Text
 from minicpm_runtime.gateway.redaction.memory import Memory
 from minicpm_runtime.gateway.redaction.redactor import Redactor
 from minicpm_runtime.gateway.redaction.scanner import Scan
@@ -83,18 +81,6 @@ def false_positives():
         print(f"{kind:16} {number:5} {number / size * 1e6:6.2f} a MB")
 
 
-def agent_request(text, number, piece=4000):
-    """Twenty tools, and a history of files read in pieces, with a few secrets among them."""
-    path = {"type": "object", "properties": {"path": {"type": "string", "description": "Where the file is."}}}
-    tools = [Tool(f"tool_{index}", f"Does job {index} on a file of the project.", path) for index in range(20)]
-    opening = f"DB_PASSWORD=hunter-{number}-two\nMail dev{number}@example.test or ring +1 202 555 0143."
-    messages = [Message("user", [Text(opening)])]
-    for start in range(0, len(text), piece):
-        messages.append(Message("assistant", [ToolCall(f"call_{start}", "tool_0", f'{{"path":"src/{start}.py"}}')]))
-        messages.append(Message("tool", [ToolResult(f"call_{start}", [Text(text[start : start + piece])])]))
-    return Request("model", messages, tools)
-
-
 def milliseconds(request, afresh=True):
     """Of this process's CPU, to mask and then to check the outgoing bytes."""
     if afresh:
@@ -103,26 +89,27 @@ def milliseconds(request, afresh=True):
     started = time.process_time()
     redacted = REDACTOR.redact(request)
     masking = time.process_time() - started
-    body = msgspec.json.encode(CHAT.encode_request(redacted.request, False, []))
+    body = body_of(redacted.request)
     started = time.process_time()
     redacted.check(body)
     return (masking + time.process_time() - started) * 1000
 
 
 def cost():
-    """Other work on the machine only ever adds, so the best round counts. No round repeats another's text."""
-    seeds = count()
+    """Other work on the machine only adds, so a row's rounds lie apart and its best counts. None repeats a text."""
+    seeds, small, large = count(), defaultdict(list), defaultdict(list)
+    for _, (name, request_of) in product(range(ROUNDS), WORKLOADS.items()):
+        small[name].append(medians(request_of, 100_000, islice(seeds, 9)))
+        large[name].append(medians(request_of, 1_000_000, islice(seeds, 1)))
     print(f"{'ms':42} {'100 KB':>8} {'again':>8} {'1 MB':>8}")
-    rows = [(name, text_of, 4000) for name, text_of in WORKLOADS.items()]
-    for name, text_of, piece in [*rows, ("Source code in one piece", code, 1_000_000)]:
-        small = [medians(text_of, 100_000, piece, islice(seeds, 9)) for _ in range(ROUNDS)]
-        large = [medians(text_of, 1_000_000, piece, islice(seeds, 1)) for _ in range(ROUNDS)]
-        print(f"{name:42} {min(small)[0]:8.1f} {min(again for _, again in small):8.1f} {min(large)[0]:8.0f}")
+    for name, rounds in small.items():
+        first, again = map(min, zip(*rounds, strict=True))
+        print(f"{name:42} {first:8.1f} {again:8.1f} {min(large[name])[0]:8.0f}")
 
 
-def medians(text_of, size, piece, seeds):
+def medians(request_of, size, seeds):
     """For requests that are new, and for the same again, as the history of a next turn is."""
-    requests = [agent_request(text_of(size, seed), seed, piece) for seed in seeds]
+    requests = [request_of(size, seed) for seed in seeds]
     times = [(milliseconds(request), milliseconds(request, afresh=False)) for request in requests]
     return [statistics.median(column) for column in zip(*times, strict=True)]
 

@@ -1,4 +1,4 @@
-"""Texts of a given size, of the kinds that agents send. Each takes the size in bytes and a seed."""
+"""Texts and requests of a given size, of the kinds that agents send. Each takes the size in bytes and a seed."""
 
 import csv
 import io
@@ -8,7 +8,11 @@ import zlib
 from functools import cache
 from pathlib import Path
 
+import msgspec
 from faker import Faker
+
+from minicpm_runtime.conversation import Message, Request, Text, Tool, ToolCall, ToolResult
+from minicpm_runtime.gateway.protocols.chat import CHAT
 
 ENGLISH, CHINESE = Faker("en_US"), Faker("zh_CN")
 
@@ -77,15 +81,71 @@ def among_code(heading, line, count):
     return text
 
 
-WORKLOADS = {
+def agent_request(text, number, piece=4000):
+    """Twenty tools, and a history of files read in pieces, with a few secrets among them."""
+    path = {"type": "object", "properties": {"path": {"type": "string", "description": "Where the file is."}}}
+    tools = [Tool(f"tool_{index}", f"Does job {index} on a file of the project.", path) for index in range(20)]
+    opening = f"DB_PASSWORD=hunter-{number}-two\nMail dev{number}@example.test or ring +1 202 555 0143."
+    messages = [Message("user", [Text(opening)])]
+    for start in range(0, len(text), piece):
+        messages.append(Message("assistant", [ToolCall(f"call_{start}", "tool_0", f'{{"path":"src/{start}.py"}}')]))
+        messages.append(Message("tool", [ToolResult(f"call_{start}", [Text(text[start : start + piece])])]))
+    return Request("model", messages, tools)
+
+
+def as_tool_results(text_of, piece=4000):
+    return lambda size, seed: agent_request(text_of(size, seed), seed, piece)
+
+
+def body_of(request):
+    return msgspec.json.encode(CHAT.encode_request(request, False, []))
+
+
+def schema(nested=True):
+    def member(kind):
+        if kind == 0:
+            return {"type": "string", "enum": ENGLISH.words(4), "description": ENGLISH.sentence()}
+        if kind == 1:
+            return {"type": "integer", "minimum": 0, "maximum": 2**53 - 1, "description": ENGLISH.sentence()}
+        if kind == 2 and nested:
+            return {"type": "array", "items": schema(nested=False), "description": ENGLISH.sentence()}
+        return {"type": "string", "description": ENGLISH.paragraph()}
+
+    members = {"_".join(ENGLISH.words(2)): member(ENGLISH.random_int(0, 5)) for _ in range(ENGLISH.random_int(2, 6))}
+    return {"type": "object", "properties": members, "required": list(members)[:2], "additionalProperties": False}
+
+
+def large_tools(size, seed):
+    """As a coding agent's first turns are: tools take two thirds."""
+    Faker.seed(seed)
+    request = agent_request(code(size // 3, seed), seed)
+    request.tools = [Tool(f"tool_{index}", ENGLISH.text(1500), schema()) for index in range(size // 4100)]
+    return request
+
+
+def chat(size, seed):
+    text, request = prose(size * 88 // 100, seed), agent_request("", seed)
+    turns = [Text(text[start : start + 300]) for start in range(0, len(text), 300)]
+    request.messages += [Message("user" if index % 2 else "assistant", [turn]) for index, turn in enumerate(turns)]
+    return request
+
+
+prose = repeated(lambda _: f"{ENGLISH.paragraph()} “{ENGLISH.sentence()}” It’s so — {ENGLISH.word()}.\n")
+TEXTS = {
     "Source code": code,
     "Source code with line numbers": numbered,
     "Source code inside JSON strings": lambda size, seed: json.dumps(code(size, seed))[:size],
     "A server log": repeated(log_line),
     "JSON": repeated(json_row),
-    "English prose": repeated(lambda _: f"{ENGLISH.paragraph()} “{ENGLISH.sentence()}” It’s so — {ENGLISH.word()}.\n"),
+    "English prose": prose,
     "Chinese prose": repeated(lambda _: f"{CHINESE.sentence()[:-1]}，{CHINESE.sentence()[:-1]}。\n"),
     "Code and a `.env` of 60 lines": among_code("", setting, 60),
     "Code and 50 contacts": among_code("name,email,phone,city\r\n", contact, 50),
     "An address and a password on every line": repeated(lambda n: f"user{n}@example.test password=pw-{n}x\n"),
+}
+WORKLOADS = {name: as_tool_results(text_of) for name, text_of in TEXTS.items()} | {
+    "Source code in one piece": as_tool_results(code, 1_000_000),
+    "Source code in 130 calls": as_tool_results(lambda size, seed: code(size * 65 // 100, seed), 500),
+    "A chat of 280 turns": chat,
+    "24 large tools": large_tools,
 }

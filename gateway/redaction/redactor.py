@@ -5,9 +5,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-import msgspec
-
-from minicpm_runtime.conversation import Reasoning, Request
+from minicpm_runtime.conversation import Request
 from minicpm_runtime.events import Event
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.redaction.detectors.credentials import between_gutters
@@ -15,11 +13,12 @@ from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind, RedactionError
 from minicpm_runtime.gateway.redaction.memory import PROCESS_MEMORY, SHORTEST_INSIDE_WORDS, Memory, Values, find_values
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders
+from minicpm_runtime.gateway.redaction.outgoing import seals_in, unread_fields
 from minicpm_runtime.gateway.redaction.placeholders import Placeholders, stored_key
 from minicpm_runtime.gateway.redaction.restoring import restored_batches
 from minicpm_runtime.gateway.redaction.scanner import Scan, Scanner, short_first
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
-from minicpm_runtime.gateway.redaction.strings import EXACT_JSON, Field, Strings, edit_json, spelt_as
+from minicpm_runtime.gateway.redaction.strings import Field, Strings
 from minicpm_runtime.gateway.redaction.vault import Vault
 
 UNREAD_BLOCKS = ("content.", "input.")
@@ -77,24 +76,22 @@ class Redacted:
         self._redactor = redactor
         self._original = original
         self._known: list[Values] = []
-        self._clean: set[Field] = set()  # scanned as they are, with nothing found
+        self._clean: set[str] = set()  # scanned with nothing found under any name, or sealed
         strings = Strings(original)
         fields = short_first(dict.fromkeys(strings.fields))
-        texts = [text for _, text in fields]
-        if sum(map(len, map(str.encode, texts))) > MAX_TEXT_BYTES:
+        if sum(len(text.encode()) for _, text in fields) > MAX_TEXT_BYTES:
             raise RedactionError(f"The request has over {MAX_TEXT_BYTES >> 20} MiB of text to scan; send less")
-        self._vault = vault = Vault(original, texts)
+        self._vault = vault = Vault(original, fields)
         self.request = strings.rewritten(self._mask_until_clean(fields), vault.mask_name)
+        self._clean |= seals_in(self.request)
         if vault.integers:
             self.request = allowing_placeholders(self.request)
 
     def check(self, body: bytes, forwarded_headers: Mapping[str, str] | None = None) -> None:
         """Reads the very bytes that are about to leave, whatever made them, and raises if anything is left to mask."""
         with _failing_closed():
-            fields = _fields_of(body).union((forwarded_headers or {}).items()) - self._clean
-            seals = _seals(self.request) if fields else ()
-            unread = sorted(field for field in fields if field[1] not in seals)
-            scan, _ = self._redactor.scan(short_first(unread), self._known)
+            unread = unread_fields(body, self._clean).union((forwarded_headers or {}).items())
+            scan, _ = self._redactor.scan(short_first(sorted(unread)), self._known)
         if kinds := sorted({kind for _, kind in scan.found_values()}):
             raise RedactionError(f"After masking, the request still held a value ({', '.join(kinds)}); it was not sent")
 
@@ -106,12 +103,12 @@ class Redacted:
 
     def _mask_until_clean(self, fields: list[Field]) -> dict[Field, str]:
         """Masking one value can bring another within a detector's reach, so what has changed is read again."""
-        masked, changes = fields.copy(), {}
+        masked, changes = fields.copy(), dict[Field, str]()
         unread = everything = list(range(len(fields)))
         for attempt in range(MAX_ROUNDS):
             scan, self._known = self._redactor.scan([masked[place] for place in unread], self._known)
             if not (findings := scan.findings()):
-                self._clean = set(masked)
+                self._clean = {text for _, text in masked} - {text for _, text in changes}
                 break
             for index, found in findings.items():
                 field = fields[unread[index]]
@@ -132,50 +129,6 @@ class Redacted:
             position = end
         self.counts.update([kind for _, _, kind in findings])
         return vault.join([*pieces, text[position:].decode()])
-
-
-def _fields_of(body: bytes) -> set[Field]:
-    fields: set[Field] = set()
-
-    def note(name: str, text: str) -> str:
-        fields.add((name, text))
-        return text
-
-    decoded = msgspec.json.decode(body, type=dict)
-    decoded.pop("model", None)  # the operator's own name for the target
-    decoded.pop("logit_bias", None)  # token ids
-    edit_json(_with_arguments_read(decoded), note)
-    return fields
-
-
-def _with_arguments_read(body: dict[str, object]) -> dict[str, object]:
-    """The OpenAI protocols hold a call's JSON in a string, whose values are judged behind their keys."""
-    for turns in (body.get("messages"), body.get("input")):
-        for turn in turns if isinstance(turns, list) else ():
-            _read_arguments(turn)
-            for call in turn.get("tool_calls") or ():
-                _read_arguments(call["function"])
-    return body
-
-
-def _read_arguments(call: dict[str, object]) -> None:
-    if isinstance(text := call.get("arguments"), str):
-        call["arguments"] = _read_json(text)
-
-
-def _read_json(text: str) -> object:
-    try:
-        value = EXACT_JSON.decode(text)
-    except ValueError:
-        return text
-    return value if spelt_as(text, value) is text else [value, text]
-
-
-def _seals(request: Request) -> set[str]:
-    """Only the cloud that issued a seal can read it, and it must get it back as it was."""
-    parts = (part for message in request.messages for part in message.parts)
-    sealed = [part.signature.partition(":")[2] for part in parts if isinstance(part, Reasoning) and part.signature]
-    return {*sealed, *(seal.partition(":")[2] for seal in sealed)}
 
 
 def _refuse_unread_blocks() -> None:

@@ -10,6 +10,7 @@ import msgspec
 from minicpm_runtime.conversation import Request, Text, ToolCall
 from minicpm_runtime.gateway.redaction.findings import Kind
 from minicpm_runtime.gateway.redaction.placeholders import ANY_LABEL, BARE, DIGEST_CHARS, OPERATORS, PLACEHOLDER
+from minicpm_runtime.gateway.redaction.strings import Field
 
 OPENING = re.compile(r"""(?i:https?:|:\\?/\\?/|(?<=[("'=])//|\b(?=www\.))[/\\]*+(?P<authority>[^\s"<>`/\\?#]*+)""")
 _UNBROKEN = re.compile(r"""[^\s"<>`]*+""")
@@ -29,10 +30,10 @@ class UndeliverableError(Exception):
 
 
 class Vault:
-    def __init__(self, request: Request, strings: list[str]) -> None:
+    def __init__(self, request: Request, fields: list[Field]) -> None:
         """The caller's, before masking."""
         self._request = request
-        self._strings = strings
+        self._fields = fields
         self._certain: set[str] = set()  # placeholders of what is more than random-looking
         self._placeholders: dict[str, str] = {}
         self._values: dict[str, str] = {}
@@ -112,7 +113,7 @@ class Vault:
     @cached_property
     def _sent(self) -> list[str]:
         parts = (part for message in self._request.messages for part in message.parts)
-        return [*self._strings, *(part.arguments for part in parts if type(part) is ToolCall)]
+        return [text for _, text in self._fields] + [part.arguments for part in parts if type(part) is ToolCall]
 
     @cached_property
     def _hosts(self) -> set[tuple[str, str]]:

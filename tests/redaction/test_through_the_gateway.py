@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from minicpm_runtime.conversation import Message, Request, ToolCall
 from minicpm_runtime.gateway.redaction import scanner, strings
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
@@ -200,6 +201,7 @@ async def test_the_outgoing_bytes_are_checked_apart_from_the_masking(monkeypatch
         ({"messages": [{"tool_calls": [{"function": {"arguments": '{"password": "hunter22"}'}}]}]}, {}),
         ({"input": [{"arguments": f'{{"a": "{KIM}", "a": 1}}'}]}, {}),
         ({"extra": "login(tr0ub4dor-9)"}, {}),
+        ({"extra": [[{"type": [13800138000], "maximum": 4096}]]}, {}),
         ({}, {"x-request-id": KIM}),
         ("not an object", {}),
     ],
@@ -209,6 +211,14 @@ def test_the_check_refuses(body, headers):
     redacted.check(b'{"messages": [{"content": "hello"}]}', {"x-request-id": "7"})
     with pytest.raises(RedactionError):
         redacted.check(json.dumps(body).encode(), headers)
+
+
+def test_a_value_that_was_masked_under_its_name_is_not_vouched_for_by_a_harmless_twin():
+    call = ToolCall("call_1", "login", '{"password": "ab9", "note": "ab9"}')
+    redacted = new_redactor().redact(Request("model", [Message("assistant", [call])]))
+    redacted.check(b'{"note": "ab9"}')
+    with pytest.raises(RedactionError):
+        redacted.check(b'{"password": "ab9"}')
 
 
 async def test_code_settings_and_seals_are_unchanged():

@@ -2,8 +2,6 @@
 
 import re
 
-from minicpm_runtime.gateway.redaction.findings import each
-
 PASSWORD = (
     "passwords?|passwd|passphrase|passcode|passwort|kennwort|wachtwoord|contraseña|mot de passe|senha|hasło|lösenord"
     "|пароль|Пароль|ПАРОЛЬ|密码|密 码|密碼|口令|授权码|助记词|パスワード|비밀번호|كلمة المرور"
