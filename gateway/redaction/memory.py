@@ -12,6 +12,7 @@ from minicpm_runtime.gateway.redaction.spelling import View, plainly
 
 MAX_BYTES = 2 << 20
 ENTRY_BYTES = 100  # what an entry costs beside its text
+LEVEL_RATIO = 16  # each level costs every request a pass, and a merge only the request that brings new values
 SHORTEST = 4
 SHORTEST_WORD = 6
 SHORTEST_INSIDE_WORDS = 8
@@ -70,7 +71,7 @@ class Memory:
                     self.held_bytes += len(value) + ENTRY_BYTES
         if new:
             # Automata cannot grow. Merging those of like size rebuilds each value only a logarithmic number of times.
-            while self._levels and len(self._levels[-1].entries) <= 4 * len(new):
+            while self._levels and len(self._levels[-1].entries) <= LEVEL_RATIO * len(new):
                 new.update(self._levels.pop().entries)
             self._levels.append(Values(new))
         known = self._levels.copy()

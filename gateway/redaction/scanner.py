@@ -53,7 +53,7 @@ class Scanner:
         kinds = assignments, sentences, lists, tables, layouts, credentials, unnamed, personal, mentions
         detectors = [detector for kind in kinds for detector in kind.DETECTORS]
         detectors += *phones.detectors(settings.phone_regions), _GUTTERS
-        self._sieves = CueSieve(detectors), LandmarkSieve(detectors)
+        self._sieves: list[CueSieve | LandmarkSieve] = [CueSieve(detectors), LandmarkSieve(detectors)]
         self.judged: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
         self._remembered = 0
 

@@ -27,12 +27,8 @@ class Cues:
         if not hasattr(self._thread, "scratch"):
             self._thread.scratch = hyperscan.Scratch(self._database)
         found: list[int] = []
-        self._database.scan(text, _note, 0, found, self._thread.scratch)
+        self._database.scan(text, lambda index, *_: found.append(index), scratch=self._thread.scratch)
         return found
-
-
-def _note(index: int, _start: int, _end: int, _flags: int, found: list[int]) -> None:
-    found.append(index)
 
 
 def _for_bytes(pattern: str) -> bytes:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from yarl import URL
 
 from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.errors import TIMED_OUT, InvalidRequestError, MiniCPMError, is_transient
+from minicpm_runtime.errors import TIMED_OUT, InvalidRequestError, MiniCPMError, RequestFailedError, is_transient
 from minicpm_runtime.events import Event, Failed, UpstreamReply, Verbatim
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config.tables import TargetSettings
@@ -74,10 +74,9 @@ class Upstream:
         """Nothing is yielded before the first output, and a Failed is always a batch of its own."""
         try:
             outgoing = self._outgoing(request, verdict)
+            opened = await self._call(outgoing, lambda response: self._open(response, request, outgoing))
         except MiniCPMError as error:
-            yield [Failed.from_error(error)]
-            return
-        opened = await self._call(outgoing, lambda response: self._open(response, request, outgoing))
+            opened = Failed.from_error(error)
         if isinstance(opened, Failed):
             yield [opened]
             return
@@ -184,6 +183,8 @@ class Upstream:
             )
             result = await (read(response) if response.status < 300 else read_refusal(response))
         except MiniCPMError as error:
+            if response is None and not isinstance(error, RequestFailedError):
+                raise  # the policy kept it from being sent, which says nothing of the upstream's health
             return Failed.from_error(error)
         finally:
             if response is not None and not isinstance(result, Opened):

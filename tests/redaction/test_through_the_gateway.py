@@ -14,10 +14,11 @@ from minicpm_runtime.conversation import Message, Request, ToolCall
 from minicpm_runtime.gateway.redaction import scanner, strings
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
+from minicpm_runtime.gateway.upstream.reliability import FAILURES_TO_OPEN
 from support.gateway import CHAT, ENDPOINTS, MESSAGES, RESPONSES, check_request, greeting, running_gateway
 from support.policy import REDACTED, PlayedWorker, body_of, policy_config, rated
 from support.redaction import KIM, new_redactor, noise, saying
-from support.upstreams import FORMATS, REPLIES, Call, MockUpstream, answer, send_stream, sse
+from support.upstreams import FORMATS, REPLIES, Call, MockUpstream, answer, refusal, send_stream, sse
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -192,6 +193,17 @@ async def test_the_outgoing_bytes_are_checked_apart_from_the_masking(monkeypatch
     async with redacting(CHAT) as (callers, upstream):
         reply = await callers.post(CHAT, body_of(CHAT, REDACTED, tool=KIM))
     assert (reply.json["error"]["code"], upstream.received) == ("redaction_failed", [])
+
+
+async def test_a_request_that_the_check_keeps_back_does_not_make_a_dead_cloud_healthy(monkeypatch):
+    monkeypatch.setattr(strings.Editor, "_tool", lambda self, tool: tool)
+    async with redacting(CHAT) as (callers, upstream):
+        upstream.script = [refusal(500)]
+        for tool in (*[False] * FAILURES_TO_OPEN, KIM):
+            reply = await callers.post(CHAT, body_of(CHAT, REDACTED, tool=tool))
+        targets = (await callers.send("GET", "/v1/status")).json["targets"]
+    assert reply.json["error"]["code"] == "redaction_failed"
+    assert [target["healthy"] for target in targets if target["name"] == "strong"] == [False]
 
 
 @pytest.mark.parametrize(

@@ -100,9 +100,7 @@ def _key(where: Callable[[bytes, int, int], Span], text: bytes, start: int, end:
 
 _A_LOGIN = (
     *A_PASSWORD,
-    *each(
-        r"\bpwd?\b|the pass\b|(?-i:PASS)\b|, pass |\bcreds|\bcredentials|login[ :]|log in |signin |sign in "
-    ),
+    *each(r"\bpwd?\b|the pass\b|(?-i:PASS)\b|, pass |\bcreds|\bcredentials|login[ :]|log in |signin |sign in "),
 )
 _A_MIXED_WORD = r"(?i)\d[a-z]+[_+/-]*[a-z]*\d|[a-z]\d\d+[a-z]"
 _after_password, _after_key = partial(_after, _PASSWORD_WORD, REACH), partial(_after, _KEY_WORD, 2 * REACH)
