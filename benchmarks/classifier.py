@@ -4,6 +4,7 @@
 
 MODEL is a stored or approved model. Each request has fresh text, so that only the classifier's own prompt is cached.
 The added time is that of /v1/decision, less the same on a route that does not classify. Nothing leaves the machine.
+The pause is what a rating adds to another caller's reply that is being written meanwhile.
 """
 
 import argparse
@@ -21,6 +22,8 @@ from minicpm_runtime.runtime.plan import Wishes, make_plan
 
 WORDS = "the of and to in that is for on with as by at from it this be are was or an not but they have one all".split()  # noqa: SIM905
 WARM_UP_RUNS = 3
+RATINGS_BESIDE = 5
+REPLY_TOKENS = 400
 
 
 def config(model, views):
@@ -55,6 +58,23 @@ class Client:
             raise SystemExit(f"The classifier gave no rating: {rationale}")
         return (time.perf_counter() - started) * 1000
 
+    async def reply_ms(self, route, words, ratings):
+        """Of a reply that runs to its limit, with so many ratings made meanwhile."""
+        body = self.request("direct", 5) | {"max_tokens": REPLY_TOKENS, "ignore_eos": True}
+        started = time.perf_counter()
+        reply = asyncio.create_task(self.call("/v1/chat/completions", body))
+        for _ in range(ratings):
+            await asyncio.sleep(0.02)
+            await self.decision_ms(route, words)
+        if reply.done() or (await reply)["usage"]["completion_tokens"] < REPLY_TOKENS:
+            raise SystemExit("The reply ended too soon to be timed.")
+        return (time.perf_counter() - started) * 1000
+
+
+async def pause_ms(client, route, words):
+    pairs = [[await client.reply_ms(route, words, ratings) for ratings in (0, RATINGS_BESIDE)] for _ in range(5)]
+    return statistics.median(beside - alone for alone, beside in pairs) / RATINGS_BESIDE
+
 
 async def measure(client, route, words, runs):
     for _ in range(WARM_UP_RUNS):
@@ -66,6 +86,7 @@ async def measure(client, route, words, runs):
     used = (await client.call("/v1/stats"))["classifier"]["total_tokens"]
     computed, written = (used["prompt"] - used["cached"]) / runs, used["completion"] / runs
     spread = f"median {statistics.median(added):.1f} ms, p90 {added[runs * 9 // 10]:.1f} ms"
+    spread += f", a pause of {await pause_ms(client, route, words):.1f} ms"
     return f"{spread}; {used['cached'] / runs:.0f} tokens cached, {computed:.0f} computed, {written:.1f} written"
 
 
