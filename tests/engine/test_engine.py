@@ -267,8 +267,6 @@ def test_a_reload_uses_the_same_device(tiny):
         assert first.runner.workspace.memory.device is second.runner.workspace.memory.device
 
 
-@pytest.mark.slow  # forking beside other tests' threads can deadlock; the library's tests fork in a fresh process
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.slow
 @pytest.mark.parametrize(("loads", "replies", "reply_tokens"), [(1, 500, 200), (100, 1, 10)], ids=["steps", "loads"])
 def test_memory_levels_off_over_100_000_steps_or_100_loads(tiny, loads, replies, reply_tokens):
@@ -286,6 +284,8 @@ def test_memory_levels_off_over_100_000_steps_or_100_loads(tiny, loads, replies,
     assert len(set(gpu[warm:])) == 1
 
 
+@pytest.mark.slow  # forking beside other tests' threads can deadlock; the library's tests fork in a fresh process
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_gets_a_clear_error(engine, tiny):
     def child():
         for use in (engine.step, lambda: check_fit(GgufFile.open(tiny), EngineOptions())):
