@@ -30,7 +30,7 @@ def config(model, views):
     routes = {"direct": "attempt_locally = true"} | {f"view-{n}": f"classifier_view_chars = {n}" for n in views}
     keys = 'type = "capability_router"\npolicy = "local_only"\ntext_target = "text"'
     tables = "".join(f'[routes.{name}]\nid = "{name}"\n{keys}\n{more}\n' for name, more in routes.items())
-    return f'[targets.text]\nid = "{model}"\nllm_client = "runtime"\n{tables}'
+    return f'runtime.drafts = false\n[targets.text]\nid = "{model}"\nllm_client = "runtime"\n{tables}'
 
 
 class Client:

@@ -38,8 +38,10 @@ def examine(wishes: Wishes, listening: Listening) -> Iterator[Finding]:
         return
     yield run("port", partial(check_port, listening))
     options, wanted, clients = EngineOptions(wishes.adapter if isinstance(wishes.adapter, str) else None), None, {}
+    placements: dict[str, Placement] = {}
     try:
         plan = make_plan(wishes)
+        placements = {worker.model: worker for worker in reversed(plan.workers.values())}
         options, wanted, clients = plan.options, plan.config.local_models, plan.config.clients
         yield Finding("config", "ok", f"routes {', '.join(sorted(plan.config.routes))}")
     except MiniCPMError as error:
@@ -51,7 +53,8 @@ def examine(wishes: Wishes, listening: Listening) -> Iterator[Finding]:
     for name in store.names():
         if store.is_stored(name):
             runs = adapter is not None and adapter.grade != "FAIL"
-            yield run(f"model {name}", partial(check_model, name, options if runs else None))
+            placed = placements[name].applied_to(options) if name in placements else options
+            yield run(f"model {name}", partial(check_model, name, placed if runs else None))
         elif name in (wanted or ()):
             yield Finding(f"model {name}", "note", f"downloaded when needed, or by `minicpm-runtime pull {name}`")
     for name, client in clients.items():

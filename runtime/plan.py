@@ -53,11 +53,10 @@ class Plan(Struct, frozen=True):
 
     def check_workers_serve(self, later: "Plan") -> None:
         """Raises unless the workers that this plan started will do for the later one."""
-        reserved = self.options.transient_tokens
-        if replace(later.options, transient_tokens=reserved) != self.options or not later.seats <= self.seats:
+        if later.options != self.options or not later.seats <= self.seats:
             raise ConfigError("other local models, or new settings for their adapter, need a restart")
-        if later.options.transient_tokens > reserved:
-            raise ConfigError("a first classifier on a local model, or a larger control_budget, needs a restart")
+        if any(worker.rating_tokens > self.workers[name].rating_tokens for name, worker in later.workers.items()):
+            raise ConfigError("a first classifier on a local model, or a larger classifier_view_chars, needs a restart")
 
     def gateway_spec(self, listening: Listening, key: str, routing_log: Path | None = None) -> GatewaySpec:
         log = str(routing_log) if routing_log else None
@@ -82,17 +81,18 @@ def make_plan(wishes: Wishes) -> Plan:
         gpu_memory_mb=wishes.gpu_memory_mb or config.runtime.gpu_memory_mb,
         max_context=wishes.max_context or config.runtime.max_context,
         drafts=config.runtime.drafts,
-        transient_tokens=_rating_tokens(config),
     )
     # A manifest model counts whole, even while its download is not.
     sizes = {row.name: MODELS.get(row.name, row).size for row in store.listing()}
-    workers = place(resident, vision, adapters, sizes)
+    placed = place(resident, vision, adapters, sizes).items()
+    workers = {name: replace(worker, rating_tokens=_rating_tokens(config, worker.model)) for name, worker in placed}
     return Plan(config, text, source, text_model, vision_model, options, workers)
 
 
-def _rating_tokens(config: Config) -> int:
-    rating = [route for route in config.routes.values() if type(route) is LocalFirstRoute and not route.attempt_locally]
-    return max((route.control_budget for route in rating if config.targets[route.text_target].local), default=0)
+def _rating_tokens(config: Config, model: str) -> int:
+    names = {name for name, target in config.targets.items() if target.local and target.id == model}
+    routes = [route for route in config.routes.values() if type(route) is LocalFirstRoute]
+    return max((route.rating_tokens for route in routes if route.text_target in names), default=0)
 
 
 def obtain_models(plan: Plan) -> None:
@@ -101,7 +101,7 @@ def obtain_models(plan: Plan) -> None:
     residents = [placement for placement in plan.workers.values() if placement.role == "text"]
     for placement in residents:
         if not store.is_stored(placement.model):
-            adapter, _ = probe(ProbeSpec(replace(plan.options, adapter=placement.adapter), placement))
+            adapter, _ = probe(ProbeSpec(placement.applied_to(plan.options), placement))
             log.info("downloading", model=placement.model, adapter=adapter.name)
     for name in dict.fromkeys(placement.model for placement in residents):
         with terminal_progress() as progress:

@@ -134,9 +134,8 @@ class Scheduler:
         while self._waiting and self._slots and len(self._running) < max(most, 1):
             sequence = self._waiting[0]
             sequence.reuse_prefix(self._cache)
-            transient = sequence.job.transient
-            rivals = [each for each in self._running if each.job.transient or not transient]
-            if sum(each.missing_pages for each in (*rivals, sequence)) <= self._cache.room(transient):
+            rivals = self._rivals(sequence)
+            if sum(each.missing_pages for each in (*rivals, sequence)) <= self._cache.room(sequence.job.transient):
                 sequence.slot = self._slots.pop()
                 self._running.append(self._waiting.popleft())
             elif rivals:
@@ -144,6 +143,10 @@ class Scheduler:
                 return
             else:
                 self._fail(sequence, _out_of_cache(sequence.job))
+
+    def _rivals(self, sequence: Sequence) -> list[Sequence]:
+        """The running sequences that it may wait for or displace, oldest first."""
+        return [each for each in self._running if each.job.transient or not sequence.job.transient]
 
     def _draft_sizes(self, decoding: list[Sequence]) -> list[int]:
         """Guesses take neither time from a prompt that is being read, nor pages from another sequence."""
@@ -180,8 +183,8 @@ class Scheduler:
     def _reserve(self, sequence: Sequence, count: int, launched: list[Launched]) -> bool:
         """When the cache is full, younger sequences go back to the queue to make room."""
         while not sequence.reserve(self._cache, count):
-            youngest = self._running[-1]
-            if len(self._running) == 1 or sequence.job.transient:
+            *older, youngest = self._rivals(sequence)
+            if not older:
                 self._fail(sequence, _out_of_cache(sequence.job))
                 return False
             if youngest is sequence or any(each.sequence is youngest for each in launched):

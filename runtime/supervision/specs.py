@@ -4,6 +4,7 @@ import os
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from minicpm_runtime.engine_options import EngineOptions
 from minicpm_runtime.errors import ConfigError
@@ -26,6 +27,10 @@ class Placement(Struct, frozen=True):
     adapter: str | None = None
     share: float = 1  # of the adapter's memory, among the workers of its role
     spare_bytes: int = 0  # to leave for vision, if it can
+    rating_tokens: int = 0  # of its cache, to keep for the routes that it classifies for
+
+    def applied_to(self, options: EngineOptions) -> EngineOptions:
+        return replace(options, adapter=self.adapter, transient_tokens=self.rating_tokens)
 
     @property
     def first_status(self) -> ProcessStatus:

@@ -77,7 +77,7 @@ class Supervisor:
             await asyncio.gather(*(asyncio.shield(self.workers[name].started) for name in residents))
             taken = sum(self.workers[name].budget_bytes for name in residents)
         with tempfile.TemporaryDirectory(prefix="minicpm-") as folder:
-            spec = WorkerSpec(placement, replace(self._options, adapter=placement.adapter), folder, taken)
+            spec = WorkerSpec(placement, placement.applied_to(self._options), folder, taken)
             async with spawn("worker", spec) as child:
                 yield child
 

@@ -286,14 +286,22 @@ def test_a_transient_job_too_large_for_the_reserve_is_refused_and_evicts_nothing
     assert machine.run([*conversation, 1]).cached == len(conversation)
 
 
+def test_ratings_that_outgrow_the_reserve_together_take_turns():
+    machine = Machine(pages=40, window=30 * 16, reserve=10)
+    machine.run([50] * 479)
+    ratings = [machine.submit([size] * size, 4, transient=True).listener for size in (79, 80)]
+    machine.finish()
+    assert [rating.endings for rating in ratings] == [["max_tokens"]] * 2
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_ratings_beside_a_crowd_that_fills_the_cache_all_find_room(seed):
     chance = random.Random(seed)
     machine, jobs = Machine(pages=40, window=30 * 16, reserve=10, drafts=cheap_drafts), []
     for index in range(30):
         transient = chance.random() < 0.4
-        prompt = [1] * chance.choice((0, 32)) + [index + 2] * chance.randrange(1, 120 if transient else 440)
-        jobs.append(machine.submit(prompt, 2 if transient else 100, transient=transient))
+        prompt = [1] * chance.choice((0, 32)) + [index + 2] * chance.randrange(1, 110 if transient else 440)
+        jobs.append(machine.submit(prompt, 8 if transient else 100, transient=transient))
         for _ in range(chance.randrange(40)):
             machine.step()
     machine.finish()

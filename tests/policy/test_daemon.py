@@ -55,16 +55,16 @@ async def test_the_example_runs_and_its_classifier_costs_a_few_tokens_and_no_cac
 async def test_a_conversation_as_long_as_the_memory_allows_is_rated_and_loses_no_cache(tmp_path):
     target = '[targets.text]\nid = "tiny"\nllm_client = "runtime"\n'
     route = f'[routes.a]\nid = "{LOCAL}"\ntype = "capability_router"\npolicy = "local_only"\ntext_target = "text"\n'
-    (path := tmp_path / "routes.toml").write_text(f"{target}{route}control_budget = 1024")
-    with Installation(tmp_path).with_model().start("--config", path, "--gpu-memory-mb", 12) as daemon:
+    (path := tmp_path / "routes.toml").write_text(f"{target}{route}classifier_view_chars = 200")
+    with Installation(tmp_path).with_model().start("--config", path, "--gpu-memory-mb", 15) as daemon:
         async with aiohttp.ClientSession() as session:
             gateway, window = Callers(daemon.url, session, daemon.key), daemon.worker()["context_window"]
             main = body_of(MESSAGES, "tiny", "~" * (window - 32), max_tokens=1)
             first = (await gateway.post(MESSAGES, main)).json["usage"]
-            rated = await gateway.post(CHAT, body_of(CHAT, LOCAL, "One task"))
+            rated = await gateway.post(CHAT, body_of(CHAT, LOCAL, "🙂" * 160))
             again = (await gateway.post(MESSAGES, main)).json["usage"]
-        path.write_text(f"{target}{route}control_budget = 2048")
+        path.write_text(f"{target}{route}classifier_view_chars = 300")
         daemon.process.send_signal(signal.SIGHUP)
-        wait_for(lambda: "a larger control_budget, needs a restart" in daemon.log)
-    assert window - 32 <= first["input_tokens"] < window < 1024
+        wait_for(lambda: "a larger classifier_view_chars, needs a restart" in daemon.log)
+    assert window - 32 <= first["input_tokens"] < window < 4096
     assert "with confidence" in why(rated) and again["input_tokens"] <= 16

@@ -161,7 +161,15 @@ FOUND = [
     *(('{{"output": "user,password\\nkim,{}' + end + '", "exit_code": 0}}', WORD, "SECRET") for end in ("", "\\n")),
     ("Recovery codes:\n{0}\n{0}\nKeep them safe", "b9e90-1ec13", "SECRET"),
     *((form, "5550143", "PHONE") for form in ("ТЕЛЕФОН: {}", "手机：{}", "手机号 {}", "姓名,手机号\n张三,{}")),
-    ("my PIN is {}", "4821", "SECRET"),
+    *((form, "4821", "SECRET") for form in ("my PIN is {}", "PIN码：{}", "验证码为：{}", "您的验证码{}，请勿泄露")),
+    *((form, "482913", "SECRET") for form in ("{}是您的验证码", "{} is your verification code")),
+    *(
+        (form, "Zk39dk2lw", "SECRET")
+        for form in ("CONTRASEÑA={}", "name,password,état\na,{},b", "a,password,,b\na,{},,b")
+    ),
+    ("| 服务 | 密钥 |\n|---|---|\n| a | {} |", noise(20), "SECRET"),
+    ("姓名,卡号,开户行\n张三,{},工行", "5550143987", "CARD"),
+    *((form, "5550143", "PHONE") for form in ("姓名,联系电话\n张三,{}", "Имя,Телефон\nИван,{}", "电话号码是{}")),
     *(("see {} ok", n, "PHONE") for n in ("8 (466) 355-71-14", "(11) 96233-7443", "07700900123", "0049 30 1234567")),
     *((form, "2025550143", "PHONE") for form in ("reach her at {}", "name,phone\nkim,{}")),
     ("paid by {}", "6759 1306 8812", "CARD"),

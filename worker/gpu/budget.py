@@ -63,10 +63,12 @@ def make_budget(
     transient_pages = pages_for(options.transient_tokens)
     least_pages = pages_for(min(LEAST_WINDOW, config.context)) + transient_pages
     if (needed := fixed + least_pages * page_bytes + LEAST_CELLS * cell_bytes) > total:
+        reserve = -(-transient_pages * page_bytes >> 20)
+        advice = f" Ratings need {reserve:,} MB, or less with a lower classifier_view_chars." if reserve else ""
         raise DeviceError(
             f"{file.path.name} needs {-(-needed >> 20):,} MB of GPU memory, and {total >> 20:,} MB is available on "
             f"{adapter.name}. Choose a smaller model or quantisation, or, if the GPU has more, say so with "
-            "[runtime] gpu_memory_mb."
+            f"[runtime] gpu_memory_mb.{advice}"
         )
 
     stripes = (rows.gpu_bytes // rows.quads for rows in matrices)

@@ -40,9 +40,10 @@ HINTS = (
     r"""|wifi|T:WPA|/user:|superuser|'root',|"root",|'admin',|"admin",|-u admin|-u root|protected with|identified by"""
     r"|basic[:a]|secrets?\b|账号|帐号|登录"
 )
-PIN = r"""(?i)\b(?:pin|otp)(?:[ _]?(?:code|number))?["']?(?: is|:) *["'\x01]?(?P<value>\d{4,8})\b"""
+PIN = r"""(?i)\b(?:pin|otp)(?:[ _]?(?:code|number)|码)?["']?(?: is|是|为| ?[:=])[: ]*["'\x01]?(?P<value>\d{4,8})\b"""
 CODES = "cvv2?|cvc2?|security code|verification code|passcode|安全码|验证码"
-CODE = rf"""(?i)(?:{CODES})["']?(?:(?: is)?[:=> ]+|是|为)["'\x01]?(?P<value>\d{{3,8}})\b"""
+CODE = rf"""(?i)(?:{CODES})码?["']?(?: is|是|为)?[:=> 【]*["'\x01]?(?P<value>\d{{3,8}})\b"""
+CODE_FIRST = rf"(?i)\b(?P<value>\d{{4,8}})(?: is your (?:\w+ )?| ?是[^\0-~]{{0,8}})(?:{CODES})"
 
 _PASSWORD_WORD = re.compile(f"(?i){PASSWORD}|{_LOGIN}".encode())
 _KEY_WORD = re.compile(f"(?i){_KEY}".encode())
@@ -111,5 +112,5 @@ DETECTORS = (
     Detector("assignment", compile_pattern(AFTER_KEY), partial(_key, _after_key), landmarks=[_A_MIXED_WORD]),
     Detector("assignment", compile_pattern(BEFORE_KEY), partial(_key, _before), cues=[BEFORE_KEY]),
     Detector("assignment", compile_pattern(PIN), cues=[r"\b(?:pin|otp)(?:\b|_?code|_?number)"]),
-    Detector("assignment", compile_pattern(CODE), cues=each(CODES)),
+    *(Detector("assignment", compile_pattern(pattern), cues=each(CODES)) for pattern in (CODE, CODE_FIRST)),
 )

@@ -22,10 +22,8 @@ NATIONAL = (
     r"(?:\(0\d{1,5}\) ?|\b0[1-9]\d{1,3}[ /-])(?:\d{5,8}|\d{2,8}(?:[ -]\d{2,5}){1,3})\b",
     r"\b0[1-9](?:(?:[ .-]\d\d){4}|[ -]\d{3,4}[ -]\d{4}|\d{8,9})\b",
 )
-_NAMES = each(
-    "phone|mobile|msisdn|whatsapp|telefono?|teléfono?|téléphone|celular|телефон|电话|電話|手机|手机号|手机号码|전화"
-)
-_WHICH = rf"(?:{NUMBER}|[ _-]?\(?(?:home|work|office|\d\b)\)?)?"
+_NAMES = each("phone|mobile|msisdn|whatsapp|telefono?|teléfono?|téléphone|celular|телефона?|电话|電話|手机|전화")
+_WHICH = rf"(?:{NUMBER}|号码?|號碼|番号|번호|[ _-]?\(?(?:home|work|office|\d\b)\)?)?"
 LABELS = [
     *(name + _WHICH for name in (*_NAMES, r"\b(?:tel\.?|fax|cell|mob\b|ph\b)")),
     "call me",

@@ -27,25 +27,29 @@ COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
         "assignment",
         lambda cell: len(cell) >= 3 and not is_reference(cell) and not _QUANTITY.fullmatch(cell),
     ),
-    ("token|key|credentials?", "assignment", lambda cell: _KEY.fullmatch(cell) and is_random_key(cell)),
+    (
+        f"token|key|credentials?|{words.CHINESE_KEY}",
+        "assignment",
+        lambda cell: _KEY.fullmatch(cell) and is_random_key(cell),
+    ),
     (r"\b(?:pin|cv[cv]2?)", "assignment", re.compile(rb"\d{3,8}\Z").match),
     ("|".join(_CARD_HEADINGS), "card", _NUMBER.fullmatch),
     ("|".join(personal.BANK_LABELS), "bank", _NUMBER.fullmatch),
     ("|".join(phones.LABELS), "phone", _NUMBER.match),
 )
-_HEADINGS = [(re.compile(f"(?i)(?:{name})\\Z".encode()), kind, test) for name, kind, test in COLUMNS]
+_HEADINGS = [(re.compile(f"(?ai)(?:{name})\\Z"), kind, test) for name, kind, test in COLUMNS]
 
 _NAMED = "|".join(name for name, _, _ in COLUMNS)
 _WORDS = r"""[^\0-\x08\n\r=(){}\[\]<>:]*"""
 _BETWEEN = r"""["'*`]*(?: ?[,;\t|│]|  )"""
 _NOT_LAST = rf"""(?:{_NAMED})(?:{_BETWEEN}{_WORDS}[^\0- ,=(){{}}\[\]<>:]|["'*`]* *[|│])"""
-_LAST = rf"""(?:[,;\t|│]|  )[\w "'*`-]*(?:{_NAMED})["'*`]*"""
-_RARE = [*each(f"{words.PASSWORD}|secret|credentials?"), words.PHRASE]
+_LAST = rf"""(?:[,;\t|│]|  )[\w\x{{80}}-\x{{10ffff}} "'*`-]*(?:{_NAMED})["'*`]*"""
+_RARE = [*each(f"{words.PASSWORD}|{words.CHINESE_KEY}|secret|credentials?"), words.PHRASE]
 _RARE += [*_CARD_HEADINGS, *personal.BANK_LABELS, *phones.LABELS]
 _COMMON = r"(?:key|token|\bpin|\bcv[cv]2?|(?:\b|_)pwd?|(?:[^\w ]|_|^|[^ ] )pass)"
-_AFTER_A_HEADING = r"""(?:[ _]?hash)?["'*`]*(?:, ?["\w]|[;\t]| ?[|│]|  | ?\r*\n)"""
+_AFTER_A_HEADING = r"""(?:[ _]?hash)?["'*`]*(?: ?, ?\S| ?[;\t|│]|  | ?\r*\n)"""
 _CUES = [heading + _AFTER_A_HEADING for heading in _RARE]
-_CUES.append(rf"""{_COMMON}(?:[ _]?hash)?["'*`]*(?:(?:[,;\t]|  ){_WORDS}\r*\n| *[|│]| ?\r*\n)|  pass  """)
+_CUES.append(rf"""{_COMMON}(?:[ _]?hash)?["'*`]*(?:(?: ?[,;\t]|  ){_WORDS}\r*\n| *[|│]| ?\r*\n)|  pass  """)
 HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST}) *\r*\n"
 SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
 LONE_HEADER = rf"(?i)(?:{_NAMED}) +\|?\r?\n *\+?-{{3,}}\+?\r?\n"
@@ -96,8 +100,8 @@ def _row(cell: re.Pattern[bytes], text: bytes, position: int) -> Row:
 
 @lru_cache(maxsize=1024)
 def _column(heading: bytes) -> Column | None:
-    heading = heading.strip(b" \t\r\n\"'*`")
-    return next(((kind, test) for name, kind, test in _HEADINGS if name.search(heading)), None)
+    plain = heading.strip(b" \t\r\n\"'*`").decode(errors="replace").lower()
+    return next(((kind, test) for name, kind, test in _HEADINGS if name.search(plain)), None)
 
 
 def _cells_under(columns: dict[int, Column], row: Row) -> Iterator[Finding]:

@@ -2,8 +2,9 @@
 
 import re
 
-PASSWORD = (
-    "passwords?|passwd|passphrase|passcode|passwort|kennwort|wachtwoord|contraseña|mot de passe|senha|hasło|lösenord"
+PASSWORD = (  # in bytes, `re` ignores only the case of ASCII
+    "passwords?|passwd|passphrase|passcode|passwort|kennwort|wachtwoord|mot de passe|senha"
+    "|contraseña|CONTRASEÑA|hasło|HASŁO|lösenord|LÖSENORD"
     "|пароль|Пароль|ПАРОЛЬ|密码|密 码|密碼|口令|授权码|助记词|パスワード|비밀번호|كلمة المرور"
 )
 PHRASE = "(?:seed|recovery|secret)[ _-]?(?:phrase|words)"
@@ -11,6 +12,7 @@ KEY = (
     "(?:api|access|secret|private|auth|licen[sc]e|encryption|signing|master|account|app|subscription|unseal|aes|jwt)"
     "[ _-]?key"
 )
+CHINESE_KEY = "密钥|秘钥|私钥|令牌"
 TOKEN = "(?:api|access|secret|private|auth|refresh|bearer|session|bot)[_-]?token"
 # The cues of all that look near these words. Chinese that merely runs on after one gives no value.
 A_PASSWORD = [

@@ -12,6 +12,7 @@ from minicpm_runtime.gateway.routing.strategy import Route, Strategy
 
 CONTROL_BUDGET = 4096
 KEEP_RECENT_MESSAGES = 6
+RATING_FRAME_TOKENS = 1024  # more than the classifier's instructions, examples and answer take
 
 
 class LocalFirstRoute(Route):
@@ -50,6 +51,11 @@ class LocalFirstRoute(Route):
     @property
     def local_targets(self) -> Sequence[str]:
         return (self.text_target, self.vision_target) if self.vision_target else (self.text_target,)
+
+    @property
+    def rating_tokens(self) -> int:
+        """The most that a rating can take of our own worker's cache, since a token is at least a byte."""
+        return 0 if self.attempt_locally else RATING_FRAME_TOKENS + 4 * self.classifier_view_chars
 
     @property
     def cloud_target(self) -> str | None:
