@@ -168,6 +168,11 @@ FOUND = [
         for form in ("CONTRASEÑA={}", "name,password,état\na,{},b", "a,password,,b\na,{},,b")
     ),
     ("| 服务 | 密钥 |\n|---|---|\n| a | {} |", noise(20), "SECRET"),
+    *(
+        (f"user,{headings}\na,{{}},b", "Zk39dk2lw", "SECRET")
+        for headings in ("Password (temp),x", "password,金额（元）")
+    ),
+    ("see {} ok", "8613800138000", "PHONE"),
     ("姓名,卡号,开户行\n张三,{},工行", "5550143987", "CARD"),
     *((form, "5550143", "PHONE") for form in ("姓名,联系电话\n张三,{}", "Имя,Телефон\nИван,{}", "电话号码是{}")),
     *(("see {} ok", n, "PHONE") for n in ("8 (466) 355-71-14", "(11) 96233-7443", "07700900123", "0049 30 1234567")),

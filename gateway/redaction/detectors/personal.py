@@ -24,11 +24,14 @@ IBAN = (
     r"|[a-z]{2}\d\d[a-z]{0,4}\d{10,26}(?:[a-z]\d{2,11})?)\b"
 )
 NUMBER = r"(?:[ _-]?(?:number|nummer|num|no\.?|nr\.?|#))"
-CARD_LABELS = [*each(r"card|\bcc|karten", NUMBER), *each("credit[ _-]?card|debit[ _-]?card|卡号|カード番号")]
+CARD_LABELS = [
+    *each(r"card|\bcc|karten", NUMBER),
+    *each("credit[ _-]?card|debit[ _-]?card|卡号|卡號|信用卡|银行卡|カード番号"),
+]
 BANK_LABELS = [
     *each("checking|savings|beneficiary", " account"),
     *each(r"account|acct|\bacc|a/c|routing|konto", NUMBER),
-    *each(r"bank[ _-]?account|sort[ _-]?code|\baba\b|\bbsb\b|\bclabe\b|账号|帐号|账户|口座番号"),
+    *each(r"bank[ _-]?account|sort[ _-]?code|\baba\b|\bbsb\b|\bclabe\b|账号|帐号|帳號|账户(?:号码)?|口座番号"),
 ]
 AFTER_A_BRANCH = each(r"sort[ _-]?code|\bbsb|\baba|routing", r"[^a-z\n]+(?:(?:number|no)[^a-z\n]+)?acc(?:oun)?t?")
 _LABEL_TO_VALUE = r"""(?:\\*["'])?(?: is| at| on|是|为|は)?[ \t:：=#>*]*(?:\\*["'\x01])?"""

@@ -22,7 +22,8 @@ NATIONAL = (
     r"(?:\(0\d{1,5}\) ?|\b0[1-9]\d{1,3}[ /-])(?:\d{5,8}|\d{2,8}(?:[ -]\d{2,5}){1,3})\b",
     r"\b0[1-9](?:(?:[ .-]\d\d){4}|[ -]\d{3,4}[ -]\d{4}|\d{8,9})\b",
 )
-_NAMES = each("phone|mobile|msisdn|whatsapp|telefono?|teléfono?|téléphone|celular|телефона?|电话|電話|手机|전화")
+_NAMES = each("phone|mobile|msisdn|whatsapp|telefono?|teléfono?|téléphone|celular|телефона?")
+_NAMES += each("电话|電話|手机|手機|座机|传真|携帯|전화")
 _WHICH = rf"(?:{NUMBER}|号码?|號碼|番号|번호|[ _-]?\(?(?:home|work|office|\d\b)\)?)?"
 LABELS = [
     *(name + _WHICH for name in (*_NAMES, r"\b(?:tel\.?|fax|cell|mob\b|ph\b)")),
@@ -72,7 +73,7 @@ def _ungrouped(region: str) -> str:
     """Any digits could be an id, so these must be a mobile number that the region has issued."""
     country = PhoneMetadata.metadata_for_region(region.upper())
     issued = country and (country.mobile or country.general_desc)
-    return rf"\b(?:{issued and issued.national_number_pattern})\b"
+    return rf"\b(?:(?:00)?{country and country.country_code}-?)?(?:{issued and issued.national_number_pattern})\b"
 
 
 def _alone(text: bytes, start: int, end: int) -> Iterator[Span]:

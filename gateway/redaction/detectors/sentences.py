@@ -7,7 +7,7 @@ from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.values import is_path, is_reference
 from minicpm_runtime.gateway.redaction.detectors.words import (
     A_PASSWORD,
-    CHINESE_KEY,
+    CJK_KEY,
     PASSWORD,
     PHRASE,
     is_ordinary_word,
@@ -25,7 +25,7 @@ _WHOSE = r"(?: (?:for|of|on|at|für|pour|de|para|от|для)(?: [^\s,;]+){1,4}?
 _ASIDE = r"(?: (?:now|still|just|simply|actually|currently|literally|(?:set|changed|reset) to))?"
 SENTENCE = rf"(?i)(?:{_NAME})(?:{_WHOSE}(?:{_IS}){_ASIDE}[: ]*[!-~]|(?::? ?\r?\n|[ :])[: ]*[a-z])"
 SETTING = rf"""(?i)(?:{_NAME}|secret)(?:: +| ?= ?)(?:[|>][-+]?\r?\n +)?[^\0- "'(\[{{]+ [^\0- #]"""
-_CHINESE_NAME = f"密码|密 码|密碼|口令|{CHINESE_KEY}|凭证|パスワード"
+_CHINESE_NAME = f"密码|密 码|密碼|口令|{CJK_KEY}|凭证|パスワード"
 CHINESE = (
     rf"""(?:{_CHINESE_NAME})(?:[^\0-~]|[ :,()"'`]){{0,12}}(?:\r?\n *)?[!-~]{{6,}}"""
     rf"""|[!-~]{{6,}} ?(?:这个|是|作为|当|做)[^\0-~]{{0,4}}(?:{_CHINESE_NAME})"""

@@ -28,7 +28,7 @@ COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
         lambda cell: len(cell) >= 3 and not is_reference(cell) and not _QUANTITY.fullmatch(cell),
     ),
     (
-        f"token|key|credentials?|{words.CHINESE_KEY}",
+        f"token|key|credentials?|{words.CJK_KEY}",
         "assignment",
         lambda cell: _KEY.fullmatch(cell) and is_random_key(cell),
     ),
@@ -37,19 +37,20 @@ COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
     ("|".join(personal.BANK_LABELS), "bank", _NUMBER.fullmatch),
     ("|".join(phones.LABELS), "phone", _NUMBER.match),
 )
-_HEADINGS = [(re.compile(f"(?ai)(?:{name})\\Z"), kind, test) for name, kind, test in COLUMNS]
+_ASIDE = r"(?: ?\([^\0-\x08\n(),;=]+\))?"  # as in `Password (old)`
+_HEADINGS = [(re.compile(f"(?ai)(?:{name}){_ASIDE}\\Z"), kind, test) for name, kind, test in COLUMNS]
 
 _NAMED = "|".join(name for name, _, _ in COLUMNS)
-_WORDS = r"""[^\0-\x08\n\r=(){}\[\]<>:]*"""
+_WORDS = rf"(?:[^\0-\x08\n\r=(){{}}\[\]<>:]{_ASIDE})*"
 _BETWEEN = r"""["'*`]*(?: ?[,;\t|│]|  )"""
-_NOT_LAST = rf"""(?:{_NAMED})(?:{_BETWEEN}{_WORDS}[^\0- ,=(){{}}\[\]<>:]|["'*`]* *[|│])"""
-_LAST = rf"""(?:[,;\t|│]|  )[\w\x{{80}}-\x{{10ffff}} "'*`-]*(?:{_NAMED})["'*`]*"""
-_RARE = [*each(f"{words.PASSWORD}|{words.CHINESE_KEY}|secret|credentials?"), words.PHRASE]
+_NOT_LAST = rf"""(?:{_NAMED}){_ASIDE}(?:{_BETWEEN}{_WORDS}[^\0- ,=(){{}}\[\]<>:]{_ASIDE}|["'*`]* *[|│])"""
+_LAST = rf"""(?:[,;\t|│]|  )[\w\x{{80}}-\x{{10ffff}} "'*`-]*(?:{_NAMED}){_ASIDE}["'*`]*"""
+_RARE = [*each(f"{words.PASSWORD}|{words.CJK_KEY}|secret|credentials?"), words.PHRASE]
 _RARE += [*_CARD_HEADINGS, *personal.BANK_LABELS, *phones.LABELS]
 _COMMON = r"(?:key|token|\bpin|\bcv[cv]2?|(?:\b|_)pwd?|(?:[^\w ]|_|^|[^ ] )pass)"
-_AFTER_A_HEADING = r"""(?:[ _]?hash)?["'*`]*(?: ?, ?\S| ?[;\t|│]|  | ?\r*\n)"""
-_CUES = [heading + _AFTER_A_HEADING for heading in _RARE]
-_CUES.append(rf"""{_COMMON}(?:[ _]?hash)?["'*`]*(?:(?: ?[,;\t]|  ){_WORDS}\r*\n| *[|│]| ?\r*\n)|  pass  """)
+_MORE_HEADINGS = rf"(?: ?[,;\t]|  )(?:(?:[^\n=(){{}}:\xe3]|\xe3[^\x80]){_ASIDE})*"  # with no Chinese full stop
+_AFTER_A_HEADING = rf"""(?:[ _]?hash)?{_ASIDE}["'*`]*(?:{_MORE_HEADINGS}\n| *[|│]| ?\r*\n)"""
+_CUES = [*(heading + _AFTER_A_HEADING for heading in (*_RARE, _COMMON)), "  pass  "]
 HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST}) *\r*\n"
 SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
 LONE_HEADER = rf"(?i)(?:{_NAMED}) +\|?\r?\n *\+?-{{3,}}\+?\r?\n"
@@ -70,7 +71,7 @@ _SQL_CELL = re.compile(
     rb"\s*(?:[EN]?'(?P<quoted>(?>(?:[^'\0]|''){0,4096}))'|(?P<bare>(?:[^,()\0]|\([^()\0]{0,200}\)){0,400}))"
     rb"\s*(?P<more>,)?"
 )
-_WORDS_OF_A_HEADING = re.compile(rb"""[*`]*(?:#|[\w\x80-\xff][\w\x80-\xff ./#'-]{0,40}(?: \([^()]*\))?)[*`]*\s*""")
+_WORDS_OF_A_HEADING = re.compile(rb"""[*`]*(?:#|[\w\x80-\xff][\w\x80-\xff ./#'-]{0,40}(?: ?\([^()]*\))?)[*`]*\s*""")
 _CODE_OR_PROSE = re.compile(
     rb"\b(?:def|return|import|self|if|the|is)\b|\b[rfb]'|\spass\Z|^(?:#|\.\.\.)  \s*[a-z]|"
     rb"\xe3\x80|[\x80-\xff]{31}"

@@ -12,7 +12,7 @@ KEY = (
     "(?:api|access|secret|private|auth|licen[sc]e|encryption|signing|master|account|app|subscription|unseal|aes|jwt)"
     "[ _-]?key"
 )
-CHINESE_KEY = "密钥|秘钥|私钥|令牌"
+CJK_KEY = "密钥|秘钥|私钥|令牌|密鑰|金鑰|トークン|APIキー|토큰"
 TOKEN = "(?:api|access|secret|private|auth|refresh|bearer|session|bot)[_-]?token"
 # The cues of all that look near these words. Chinese that merely runs on after one gives no value.
 A_PASSWORD = [
