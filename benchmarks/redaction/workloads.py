@@ -97,6 +97,21 @@ def as_tool_results(text_of, piece=4000):
     return lambda size, seed: agent_request(text_of(size, seed), seed, piece)
 
 
+def in_one_message(text_of, space):
+    """With the secrets spread through it."""
+
+    def request_of(size, seed):
+        text, request = text_of(size, seed), agent_request("", seed)
+        secrets = f"DB_PASSWORD=hunter-{seed}-two", f"dev{seed}@example.test", "+1 202 555 0143"
+        for quarter, secret in enumerate(secrets, 1):
+            place = text.index(space, quarter * len(text) // 4)
+            text = text[:place] + space + secret + text[place:]
+        request.messages = [Message("user", [Text(text)])]
+        return request
+
+    return request_of
+
+
 def body_of(request):
     return msgspec.json.encode(CHAT.encode_request(request, False, []))
 
@@ -144,7 +159,8 @@ TEXTS = {
     "An address and a password on every line": repeated(lambda n: f"user{n}@example.test password=pw-{n}x\n"),
 }
 WORKLOADS = {name: as_tool_results(text_of) for name, text_of in TEXTS.items()} | {
-    "Source code in one piece": as_tool_results(code, 1_000_000),
+    "Source code in one message": in_one_message(code, "\n"),
+    "JSON on one line": in_one_message(lambda size, seed: TEXTS["JSON"](size, seed).replace("\n", " "), " "),
     "Source code in 130 calls": as_tool_results(lambda size, seed: code(size * 65 // 100, seed), 500),
     "A chat of 280 turns": chat,
     "24 large tools": large_tools,

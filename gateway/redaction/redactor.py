@@ -24,6 +24,7 @@ from minicpm_runtime.gateway.redaction.vault import Vault
 UNREAD_BLOCKS = ("content.", "input.")
 MAX_TEXT_BYTES = 8 << 20  # about two million tokens
 MAX_ROUNDS = 6
+NEAR = 512  # characters from a mask, within which it can change what a detector sees
 
 
 class Redactor:
@@ -49,8 +50,7 @@ class Redactor:
 
     def scan(self, fields: list[Field], known: list[Values]) -> tuple[Scan, list[Values]]:
         """Also gives the values known by now: these, which memory may since have let go, and any that are new."""
-        scan = Scan(fields, self.scanner.allowed)
-        scan.look(self.scanner.find)
+        scan = self._detect(fields)
         # Addresses and blobs give themselves away wherever they stand, and would crowd out the rest.
         found = [
             (value, kind)
@@ -59,9 +59,16 @@ class Redactor:
         ]
         if found or not known:
             known = list(dict.fromkeys([self._own, *known, *self.memory.learn(found)]))
-        search = partial(find_values, [values for values in known if values.entries])
-        scan.look(lambda blocks: [block.find(search) for block in blocks])
-        return scan, known
+        return _recognise(scan, known), known
+
+    def is_clean(self, excerpts: list[Field], known: list[Values]) -> bool:
+        """Learns nothing, since what is cut out of its context may only look like a value."""
+        return not _recognise(self._detect(excerpts), known).found_values()
+
+    def _detect(self, fields: list[Field]) -> Scan:
+        scan = Scan(fields, self.scanner.allowed)
+        scan.look(self.scanner.find)
+        return scan
 
     def placeholder(self, value: bytes, kind: Kind) -> str:
         """One for a value, however it was found this time."""
@@ -102,23 +109,23 @@ class Redacted:
         return self._vault.restore(text)
 
     def _mask_until_clean(self, fields: list[Field]) -> dict[Field, str]:
-        """Masking one value can bring another within a detector's reach, so what has changed is read again."""
+        """Masking one value can bring another within a detector's reach, so the text round each mask is read again."""
         masked, changes = fields.copy(), dict[Field, str]()
-        unread = everything = list(range(len(fields)))
         for attempt in range(MAX_ROUNDS):
-            scan, self._known = self._redactor.scan([masked[place] for place in unread], self._known)
-            if not (findings := scan.findings()):
+            scan, self._known = self._redactor.scan(masked, self._known)
+            excerpts = []
+            for index, found in scan.findings().items():
+                (name, _) = field = fields[index]
+                pieces = self._mask(scan.values[index], found, again=attempt > 0)
+                changes[field] = self._vault.join(pieces)
+                masked[index] = name, changes[field]
+                excerpts.append((name, _near_masks(pieces)))
+            if self._redactor.is_clean(excerpts, self._known):
                 self._clean = {text for _, text in masked} - {text for _, text in changes}
                 break
-            for index, found in findings.items():
-                field = fields[unread[index]]
-                changes[field] = self._mask(scan.values[index], found, again=attempt > 0)
-                masked[unread[index]] = field[0], changes[field]
-            # A value that came to light late may stand in any of the strings.
-            unread = everything if attempt else [unread[index] for index in findings]
         return changes
 
-    def _mask(self, text: bytes, findings: list[Finding], again: bool) -> str:
+    def _mask(self, text: bytes, findings: list[Finding], again: bool) -> list[str]:
         pieces: list[str] = []
         position, vault = 0, self._vault
         findings = list(between_gutters(text, findings))
@@ -128,7 +135,18 @@ class Redacted:
             pieces += text[position:start].decode(), placeholder
             position = end
         self.counts.update([kind for _, _, kind in findings])
-        return vault.join([*pieces, text[position:].decode()])
+        return [*pieces, text[position:].decode()]
+
+
+def _recognise(scan: Scan, known: list[Values]) -> Scan:
+    search = partial(find_values, [values for values in known if values.entries])
+    scan.look(lambda blocks: [block.find(search) for block in blocks])
+    return scan
+
+
+def _near_masks(pieces: list[str]) -> str:
+    """Without the middle of each long stretch between two masks."""
+    return "".join(each if len(each) < 3 * NEAR else f"{each[:NEAR]}\n\0\n{each[-NEAR:]}" for each in pieces)
 
 
 def _refuse_unread_blocks() -> None:

@@ -73,12 +73,12 @@ class Scanner:
     def _search(self, wanted: Wanted, view: View) -> Iterator[Finding]:
         text, places = view.text, {detector: view.spans(sorted(windows)) for detector, windows in wanted.items()}
         places.update((detector, view.spans()) for detector in self._operators)
-        has_gutters = places.pop(_GUTTERS, None) is not None
+        gutters = places.pop(_GUTTERS, None)
         for detector, spans in places.items():
             yield from detector.find(text, spans)
         # Shapes show behind any gutter. The rest need both readings: a line number may be a table's first column.
         again = [detector for detector, spans in places.items() if spans and detector.kind in _SPAN_LINES]
-        if has_gutters and again and (bare := without_gutters(text)) != text:
+        if gutters is not None and again and (bare := without_gutters(text, gutters)) != text:
             for detector in again:
                 yield from detector.find(bare, places[detector])
         if FIELD_QUOTE in text:  # so that an operator's `^` and `$` hold at the ends of a JSON string

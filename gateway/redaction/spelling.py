@@ -14,7 +14,7 @@ from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.findings import MAX_VALUES, Finding, Span, end_of, limit_values
 
 WINDOW_BYTES = 4096
-SEAM_BYTES = 400  # no candidate of several lines is longer
+SEAM_BYTES = 400  # no candidate of several lines is longer, nor one of several words in a very long line
 
 # A disguise is replaced in place, filled out to its own length with bytes that UTF-8 never holds.
 PADDING = b"\xff"  # before the character that a disguise stands for
@@ -36,8 +36,8 @@ _DISGUISE = re.compile(f"({_ESCAPED}|{_ENCODED}|{_CHARACTERS})".encode())
 _ANY_DISGUISE = compile_pattern(rf"\\|{_ENCODED}|{_CHARACTERS}", latin1=True)
 _FIRST_BYTES = b"\\%&\x1b\xc2\xcd\xd9\xdb\xe0\xe1\xe2\xe3\xef\xf3"  # a byte is sought many times faster than a pattern
 # These come by the thousand, and are replaced much faster than they are matched.
+_ESCAPED_LINE_END = rb"\n", PADDING + b"\n"
 _COMMON = {
-    r"\n": "\n",
     r"\"": '"',
     r"\r": "\r",
     r"\t": "\t",
@@ -50,6 +50,7 @@ _COMMON = {
 }
 _REPLACEMENTS = [(old.encode(), new.encode().rjust(len(old.encode()), PADDING)) for old, new in _COMMON.items()]
 _LOOK_ALIKES = str.maketrans("‐‑‒–—―−‘’“”", "-------''\"\"", "\u034f" + "".join(map(chr, range(0xFE00, 0xFE10))))
+_PAUSE = re.compile(rb"[\n ,]")
 _FILLERS = PADDING + NOTHING
 _PAST_NOTHING = re.compile(NOTHING + b"*")
 
@@ -67,12 +68,12 @@ class View(NamedTuple):
 
 
 class Reading:
-    """A text in windows of whole lines, each of which shares a seam with the next."""
+    """A text in windows, each of which shares a seam with the next."""
 
     def __init__(self, source: bytes) -> None:
         self.source = source
         self._written = None
-        pieces = list(map(_padded, _cut(_with_common_replaced(source))))
+        pieces = list(map(_padded, _cut(source.replace(*_ESCAPED_LINE_END))))
         self._padded, windows = b"".join(pieces), _windows(pieces)
         if PADDING not in self._padded and NOTHING not in self._padded:
             self.plain = View(source, windows)
@@ -114,13 +115,20 @@ def _limited(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _cut(text: bytes) -> list[bytes]:
-    """At line ends, into long pieces with a seam between each two."""
+    """Into long pieces with a seam between each two."""
     pieces: list[bytes] = []
     start = 0
-    while (seam := text.find(b"\n", start + WINDOW_BYTES) + 1) and (end := text.find(b"\n", seam + SEAM_BYTES) + 1):
+    while (seam := _break_after(text, start + WINDOW_BYTES)) and (end := _break_after(text, seam + SEAM_BYTES)):
         pieces += text[start:seam], text[seam:end]
         start = end
     return [*pieces, text[start:]]
+
+
+def _break_after(text: bytes, position: int) -> int:
+    """A line's end or, in a very long line, a word's. 0 if there is none."""
+    if line_end := text.find(b"\n", position, position + WINDOW_BYTES) + 1:
+        return line_end
+    return pause.end() if (pause := _PAUSE.search(text, position)) else 0
 
 
 def _windows(pieces: list[bytes]) -> dict[int, Span]:
@@ -139,17 +147,13 @@ def _changed_lines(padded: bytes, start: int, end: int) -> Span | None:
 
 
 def plainly(value: bytes) -> bytes:
-    return _padded(_with_common_replaced(value)).translate(None, _FILLERS) if _DISGUISE.search(value) else value
-
-
-def _with_common_replaced(text: bytes) -> bytes:
-    for old, new in _REPLACEMENTS:
-        if old[0] in text:
-            text = text.replace(old, new)
-    return text
+    return _padded(value.replace(*_ESCAPED_LINE_END)).translate(None, _FILLERS) if _DISGUISE.search(value) else value
 
 
 def _padded(text: bytes) -> bytes:
+    for old, new in _REPLACEMENTS:
+        if old[0] in text:
+            text = text.replace(old, new)
     starts = [start for start in map(text.find, _FIRST_BYTES) if start >= 0]
     if not starts or not (first := _ANY_DISGUISE.search(text, min(starts))):
         return text

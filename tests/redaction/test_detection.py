@@ -302,6 +302,16 @@ def test_a_value_is_masked_wherever_it_lies_in_a_long_text(how):
         assert masked(text, redactor) == f"<SECRET>{ending}".join(shown)
 
 
+@pytest.mark.parametrize("filler", ["nothing to see ", '"plain",'])
+def test_a_value_is_masked_whole_wherever_it_lies_in_a_very_long_line(filler):
+    redactor, token = new_redactor(), JWT + noise(900)
+    for before in range(3000, 5200, 37):
+        redactor.memory = Memory(max_bytes=0)
+        form = (filler * 1000)[:before] + " my password is {}, ring {} with {} " + filler * 1500
+        expected = form.format("<SECRET>", "<PHONE>", "<SECRET>")
+        assert masked(form.format("bluegiraffe", "+1 202 555 0143", token), redactor) == expected
+
+
 def test_a_random_id_is_left_alone_and_passes_the_check():
     call = ToolCall(noise(32), "read", "{}")
     turns = [Message("assistant", [call]), Message("tool", [ToolResult(call.id, [Text(noise(32, seed=1))])])]
@@ -440,8 +450,18 @@ def test_too_much_to_scan_is_refused(monkeypatch, limit, at_the_limit):
         masked("k@b.cd " * 11)
 
 
-def test_a_value_that_masking_brings_to_light_is_masked_too():
-    assert masked("ACME-1corp", new_redactor(patterns=[r"ACME-\d+", r"\bcorp"])) == "<PRIVATE><PRIVATE>"
+@pytest.mark.parametrize("form", ["{}", "a line\n" * 900 + "{}" + "\na line" * 900], ids=["alone", "in a long text"])
+def test_a_value_that_masking_brings_to_light_is_masked_too(form):
+    redactor = new_redactor(patterns=[r"ACME-\d+", r"\bcorp"])
+    assert masked(form.format("ACME-1corp"), redactor) == form.format("<PRIVATE><PRIVATE>")
+
+
+def test_what_looks_like_a_value_only_when_cut_from_its_context_is_left_alone():
+    for filler in range(380, 520, 7):
+        form = (
+            "{} " + "~" * filler + f" sha512-{noise(86)} " + "~" * 2000 + f" sha512-{noise(86)} " + "~" * filler + " {}"
+        )
+        assert masked(form.format(KIM, KIM)) == form.format("<EMAIL>", "<EMAIL>")
 
 
 def test_no_group_is_repeated_possessively():
