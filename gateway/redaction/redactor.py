@@ -24,7 +24,7 @@ from minicpm_runtime.gateway.redaction.vault import Vault
 UNREAD_BLOCKS = ("content.", "input.")
 MAX_TEXT_BYTES = 8 << 20  # about two million tokens
 MAX_ROUNDS = 6
-NEAR = 512  # characters from a mask, within which it can change what a detector sees
+NEAR = 512  # characters on each side of a mask that are read again
 
 
 class Redactor:
@@ -119,7 +119,9 @@ class Redacted:
                 pieces = self._mask(scan.values[index], found, again=attempt > 0)
                 changes[field] = self._vault.join(pieces)
                 masked[index] = name, changes[field]
-                excerpts.append((name, _near_masks(pieces)))
+                # Detectors look only so far, and masking a long value may bring anything within their reach.
+                has_shrunk = any(end - start > NEAR for start, end, _ in found)
+                excerpts.append(masked[index] if has_shrunk else (name, _near_masks(pieces)))
             if self._redactor.is_clean(excerpts, self._known):
                 self._clean = {text for _, text in masked} - {text for _, text in changes}
                 break

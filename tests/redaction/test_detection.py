@@ -199,6 +199,10 @@ UNTOUCHED = [
     f'"integrity": "sha512-{noise(86)}==", "fileId": "{noise(33)}", pi_{noise(24)}',
     "_ZN2at4_ops10add_Tensor4callERKNS_6TensorE XLMRobertaXLForSequenceClassificationV2",
     "kind: Secret\n---\napiVersion: v1\nkind: ConfigMap\ndata:\n  level: debug\n",
+    "suite,Pass (%),Fail\nunit,100,0\nslow,97.5%,2",
+    "suite,Pass,Fail\nunit,97%,3%",
+    "user,Password (last changed)\nkim,2024-01-02",
+    "day,Card (USD),Mobile (visits)\nMon,12345.60,123456",
     "connect(password=password)",
     "password = getpass()",
     'password = os.environ["DB_PASSWORD"]',
@@ -310,6 +314,45 @@ def test_a_value_is_masked_whole_wherever_it_lies_in_a_very_long_line(filler):
         form = (filler * 1000)[:before] + " my password is {}, ring {} with {} " + filler * 1500
         expected = form.format("<SECRET>", "<PHONE>", "<SECRET>")
         assert masked(form.format("bluegiraffe", "+1 202 555 0143", token), redactor) == expected
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *(r"'O\'Brien'", r"'the dogs\', cats'", r"'C:\'", r"'C:\\'", "''", "'a'''", "'Al'::text", "N'a, (b'"),
+        *("ST_Point(round(1.5), 'a)')", "ARRAY['a', 'b']", '"Al, Bo"', "'a;\nb'", "_binary 'a,b'", "'a' || 'b,'"),
+        *("CAST('a' AS text)", "now() + INTERVAL '1' DAY", "'it is \\'so\\' (or not'"),
+        *(pytest.param(long, id="long") for long in ("'" + "so it goes, " * 900 + "'", "0x" + "00" * 900)),
+    ],
+)
+def test_no_cell_of_an_insert_hides_the_later_ones(cell):
+    form = f"INSERT INTO users (id, note, password) VALUES (1,{cell},'V1'),(2,NULL,md5('V2')),\n(3,'','V3');"
+    shown = masked(form.replace("'V", "'bluemonkey"))
+    assert shown.count("'<SECRET>'") == 3 and "bluemonkey" not in shown
+
+
+def test_a_very_long_cell_does_not_end_a_csv_table():
+    form = 'note,password\n"' + "so it goes\n" * 4000 + '",{}\nb,{}\n'
+    assert masked(form.format("bluemonkey", "redgiraffe")) == form.format("<SECRET>", "<SECRET>")
+
+
+@pytest.mark.parametrize(
+    "form", ["apiVersion: v1\nkind: Secret\nPAD\ndata:\n  a: V\n", "data:\n  a: V\nPAD\nkind: Secret"]
+)
+def test_a_kubernetes_secrets_data_may_lie_far_from_its_kind(form):
+    form = form.replace("PAD", "metadata:" + "\n  note: nothing to see" * 400)
+    assert masked(form.replace(": V", f": {WORD}")) == form.replace(": V", ": <SECRET>")
+
+
+def test_every_secret_of_a_long_list_is_masked():
+    form = "items:\n" + "- apiVersion: v1\n  data:\n    a: {}\n  kind: Secret\n" * 900
+    values = [f"monkey{number}x" for number in range(900)]
+    assert masked(form.format(*values), new_redactor(Memory(max_bytes=0))) == form.replace("{}", "<SECRET>")
+
+
+def test_masking_a_long_value_brings_the_rest_of_a_manifest_within_reach():
+    form = "# nothing to see\n" * 60 + "kind: Secret\n" + "type: Opaque\n" * 150 + "data:\n  a: {}\n  b: {}\n"
+    assert masked(form.format(noise(20_000), WORD)) == form.format("<SECRET>", "<SECRET>")
 
 
 def test_a_random_id_is_left_alone_and_passes_the_check():

@@ -1,25 +1,27 @@
 """Values that one heading names together: a list of keys, recovery codes, and the data of a Kubernetes Secret."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors.values import is_random_key, is_reference
 from minicpm_runtime.gateway.redaction.detectors.words import A_PASSWORD, PASSWORD
-from minicpm_runtime.gateway.redaction.findings import Detector, Span, each, end_of
+from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Span, each, end_of
 
 LONGEST_MANIFEST = 1 << 14
+DIVIDER = b"---\n"
 
 LIST = rf"""(?i)(?:{PASSWORD}|keys|tokens|secrets)["']?(?::\r?\n|(?::| =) ?\[\s*[^\]])"""
 CODES = "recovery[ _-]codes|backup[ _-]codes|scratch[ _-]codes|恢复码|备用码"
-DATA = r"""\b(?:data|stringData)(?::\r?\n|": ?\{)"""
+SECRET_KIND = r"""kind"?: ?"?Secret\b"""
 
 _ITEM = re.compile(rb"""\s*(?:- +(?P<bare>[^\0- "':]++)(?![^\r\n])|[-,]?\s*["'](?P<quoted>[^\0- "']+)["'](?!:))""")
 _CODE = re.compile(
     rb"""(?>(?:[\s,"'*`\[-]|\d\d?[.)] )+)((?=[\w-]{0,12}\d)(?:\d{4} \d{4}|[^\W_]{4,}+(?:-\w{4,})+|[^\W_]{8,}))"""
 )
 _TO_THE_CODES = re.compile(rb"[^\n:]{0,80}:?")
-_SECRET_KIND = re.compile(rb"""kind"?: ?"?Secret\b""")
+_DATA = re.compile(rb"""\b(?:data|stringData)(?::\r?\n|": ?\{)""")
 _MAPPING = re.compile(rb"(?<=\{)[^{}\0]*|( +)[^\n\0]*(?:\n\1[^\n\0]*)*")
 _MEMBER = re.compile(rb"""[\w"]: ?["']?([^\0- "'][^\0\x01\r\n"']{3,})""")
 
@@ -40,16 +42,25 @@ def _codes(text: bytes, _: int, end: int) -> Iterator[Span]:
         yield code.span(1)
 
 
-def _secrets_data(text: bytes, start: int, end: int) -> Iterator[Span]:
-    before = text[max(start - LONGEST_MANIFEST, 0) : start].rpartition(b"---\n")[2]
-    if _SECRET_KIND.search(before + text[end : end + LONGEST_MANIFEST].partition(b"---\n")[0]):
-        members = _MEMBER.finditer(text, end, end_of(_MAPPING, text, end, end + LONGEST_MANIFEST))
-        yield from (member.span(1) for member in members if not is_reference(member[1]))
+class Manifests(Detector):
+    def find(self, text: bytes, within: Iterable[Span]) -> Iterator[Finding]:
+        """A list of Secrets has no `---` between them, so each is read from where the last one's reach ended."""
+        read_to = 0
+        for kind in chain.from_iterable(self.pattern.finditer(text, *span) for span in within):
+            earliest, latest = max(kind.start() - LONGEST_MANIFEST, read_to), kind.end() + LONGEST_MANIFEST
+            first = max(text.rfind(DIVIDER, earliest, kind.start()), earliest)
+            divider = text.find(DIVIDER, max(kind.end(), read_to), latest)
+            last = latest if divider < 0 else divider
+            read_to = last - len(b'stringData": {') if divider < 0 else divider
+            for data in _DATA.finditer(text, first, last):
+                end = end_of(_MAPPING, text, data.end(), data.end() + LONGEST_MANIFEST)
+                members = _MEMBER.finditer(text, data.end(), end)
+                yield from ((*member.span(1), self.kind) for member in members if not is_reference(member[1]))
 
 
 _A_LIST = [*A_PASSWORD, *each("keys|tokens|secrets", r"""["']?(?::\r?\n|(?::| =) ?\[)""")]
 DETECTORS = (
     Detector("assignment", compile_pattern(LIST), _items, cues=_A_LIST),
     Detector("assignment", compile_pattern(f"(?i){CODES}"), _codes, cues=each(CODES)),
-    Detector("assignment", compile_pattern(DATA), _secrets_data, cues=["apiVersion", 'kind"?: ?"?Secret']),
+    Manifests("assignment", compile_pattern(SECRET_KIND), cues=['kind"?: ?"?Secret']),
 )

@@ -8,16 +8,16 @@ from itertools import chain, islice
 
 from minicpm_runtime.gateway.patterns import compile_pattern
 from minicpm_runtime.gateway.redaction.detectors import personal, phones, words
+from minicpm_runtime.gateway.redaction.detectors.rows import CELLS, LONE_CELL, Row, html_rows, lines, row_at, sql_tuples
 from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED, is_random_key, is_reference
 from minicpm_runtime.gateway.redaction.findings import BLANK, Detector, Finding, Kind, Span, each, end_of
 from minicpm_runtime.gateway.redaction.gutters import GUTTER, LINE_NUMBER
 
 _NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
-_QUANTITY = re.compile(rb"-?\d*\.\d+(?:e[-+]?\d+)?|\d{3}")
+_QUANTITY = re.compile(rb"-?\d*\.\d+(?:e[-+]?\d+)?|\d{3}|[\d.,]+ ?%")
 _KEY = re.compile(rb"[\w+/=.-]{16,}")
 Test = Callable[[bytes], object]
 Column = tuple[Kind, Test]
-Row = list[re.Match[bytes]]
 Table = tuple[list[bytes], Iterator[Row]]  # headings and rows
 _CARD_HEADINGS = [*personal.CARD_LABELS, r"\bcard"]
 # How a heading ends, what its column then holds, and which of the cells are such values.
@@ -38,6 +38,9 @@ COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
     ("|".join(phones.LABELS), "phone", _NUMBER.match),
 )
 _ASIDE = r"(?: ?\([^\0-\x08\n(),;=]+\))?"  # as in `Password (old)`
+_A_MEASURE = re.compile(  # an aside that says that the column holds figures about the thing, as in `Card (USD)`
+    r"\([^()]*(?:[%$€£¥元]|\b(?:usd|eur|gbp|cny|rmb|jpy|changed|updated|expires|date|days|count|visits|users|rate)\b)"
+)
 _HEADINGS = [(re.compile(f"(?ai)(?:{name}){_ASIDE}\\Z"), kind, test) for name, kind, test in COLUMNS]
 
 _NAMED = "|".join(name for name, _, _ in COLUMNS)
@@ -56,21 +59,7 @@ SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:va
 LONE_HEADER = rf"(?i)(?:{_NAMED}) +\|?\r?\n *\+?-{{3,}}\+?\r?\n"
 HTML_HEADER = rf"(?i)<th[^<>]*>[^<>]*(?:{_NAMED})\s*</th>"
 
-_HTML_ROW = re.compile(rb"(?i)(?:\s|</?(?:tr|thead|tbody)[^<>]{0,200}>){1,400}")
-_HTML_CELL = re.compile(
-    rb"(?i)\s*<t[hd][^<>]{0,200}>\s*(?:<\w+>)?(?P<quoted>[^<\0]*+)"
-    rb"(?:<(?!/t[hd]>)[^<\0]*+){0,16}</t[hd]>(?P<more>(?=\s*<t[hd]))?"
-)
 _LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin in a JSON string, or after a colon
-_END_OF_A_STRING = r'"(?:[}\]]|, ?"\w+":)'  # in which the table stands, in JSON
-_RULES_AND_BLANKS = rb"(?>(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,4096}\r?\n)*)(?P<blank>(?: {0,16}\r*\n){0,4})"
-_FIRST_GAP, _GAP = re.compile(_RULES_AND_BLANKS), re.compile(rb"\r*\n" + _RULES_AND_BLANKS)
-_LONE_CELL = re.compile(rb" *(?:\| +)?(?P<quoted>[^\0- ]++)(?: +\||(?= *[\0\x01\r\n]| *\Z))(?P<more>\|)?")
-_NEXT_TUPLE = re.compile(rb"\s*\)?\s*,?\s*\(")
-_SQL_CELL = re.compile(
-    rb"\s*(?:[EN]?'(?P<quoted>(?>(?:[^'\0]|''){0,4096}))'|(?P<bare>(?:[^,()\0]|\([^()\0]{0,200}\)){0,400}))"
-    rb"\s*(?P<more>,)?"
-)
 _WORDS_OF_A_HEADING = re.compile(rb"""[*`]*(?:#|[\w\x80-\xff][\w\x80-\xff ./#'-]{0,40}(?: ?\([^()]*\))?)[*`]*\s*""")
 _CODE_OR_PROSE = re.compile(
     rb"\b(?:def|return|import|self|if|the|is)\b|\b[rfb]'|\spass\Z|^(?:#|\.\.\.)  \s*[a-z]|"
@@ -80,28 +69,11 @@ LONGEST_HEADER = 2000
 OVERLAPPING_TABLES = 4
 
 
-def _cell_pattern(delimiter: str) -> re.Pattern[bytes]:
-    quoted = r'"(?P<quoted>(?>(?:[^"\0]{1,64}+|""){0,512}))"'
-    bare = rf"""(?P<bare>(?:[^{delimiter}"\0\x01\r\n]++|(?!{delimiter}|{_END_OF_A_STRING})[^\0\x01\r\n])*)"""
-    return re.compile(rf" *(?:{quoted} *?(?={delimiter}|[\0\x01\r\n\"]|\Z)|{bare})(?P<more>{delimiter})?".encode())
-
-
-_CELLS = {delimiter.encode(): _cell_pattern(re.escape(delimiter)) for delimiter in ("|", "│", ",", ";", "\t", "  ")}
-
-
-def _row(cell: re.Pattern[bytes], text: bytes, position: int) -> Row:
-    cells = []
-    while found := cell.match(text, position):
-        cells.append(found)
-        position = found.end()
-        if found["more"] is None:
-            break
-    return cells
-
-
 @lru_cache(maxsize=1024)
 def _column(heading: bytes) -> Column | None:
     plain = heading.strip(b" \t\r\n\"'*`").decode(errors="replace").lower()
+    if _A_MEASURE.search(plain):
+        return None
     return next(((kind, test) for name, kind, test in _HEADINGS if name.search(plain)), None)
 
 
@@ -115,25 +87,6 @@ def _cells_under(columns: dict[int, Column], row: Row) -> Iterator[Finding]:
                 yield start, start + len(value), kind
 
 
-def _lines(cell: re.Pattern[bytes], text: bytes, position: int, fewest_cells: int = 2) -> Iterator[Row]:
-    """As far as a line with too few cells. After a blank line, a row must be as wide as the one before."""
-    row: Row = []
-    gap = _FIRST_GAP.match(text, position)
-    while gap:
-        width, row = len(row), _row(cell, text, gap.end())
-        if len(row) < fewest_cells or (gap["blank"] and not 2 <= len(row) == width):
-            return
-        yield row
-        gap = _GAP.match(text, row[-1].end())
-
-
-def _tuples(text: bytes, position: int) -> Iterator[Row]:
-    while opening := _NEXT_TUPLE.match(text, position):
-        row = _row(_SQL_CELL, text, opening.end())
-        yield row
-        position = row[-1].end()
-
-
 def _delimited(text: bytes, start: int, end: int) -> Table | None:
     earliest = max(start - LONGEST_HEADER, 0)
     line = text.rfind(b"\n", earliest, start) + 1 or earliest
@@ -141,38 +94,32 @@ def _delimited(text: bytes, start: int, end: int) -> Table | None:
         return None  # it is read without them, or they would be masked with its first column
     first = end_of(_LINE_START, text, line, start)
     header = text[first:end].strip()
-    if (delimiter := next((delimiter for delimiter in _CELLS if delimiter in header), None)) is None:
+    if (delimiter := next((delimiter for delimiter in CELLS if delimiter in header), None)) is None:
         return None
-    headings = [cell["quoted"] or cell["bare"] or b"" for cell in _row(_CELLS[delimiter], text, first)]
+    headings = [cell["quoted"] or cell["bare"] or b"" for cell in row_at(CELLS[delimiter], text, first)]
     named = [heading for heading in headings if heading.strip()]
     if len(named) > 1 and all(map(_WORDS_OF_A_HEADING.fullmatch, named[1:])) and not _CODE_OR_PROSE.search(header):
-        is_indexed = delimiter == b"  " and len(_row(_CELLS[delimiter], text, end)) == len(headings) + 1  # by pandas
-        return [b""] * is_indexed + headings, _lines(_CELLS[delimiter], text, end)
+        is_indexed = delimiter == b"  " and len(row_at(CELLS[delimiter], text, end)) == len(headings) + 1  # by pandas
+        return [b""] * is_indexed + headings, lines(CELLS[delimiter], text, end)
     return None
 
 
 def _one_column(text: bytes, start: int, end: int) -> Table:
     """As a database's client prints it, under a rule."""
-    return [text[start:end].partition(b"\n")[0].rstrip(b" |\r")], _lines(_LONE_CELL, text, end, fewest_cells=1)
+    return [text[start:end].partition(b"\n")[0].rstrip(b" |\r")], lines(LONE_CELL, text, end, fewest_cells=1)
 
 
 def _statement(text: bytes, start: int, end: int) -> Table:
     is_copy = text.endswith(b"\n", start, end)
-    rows = _lines(_CELLS[b"\t"], text, end) if is_copy else _tuples(text, end)
+    rows = lines(CELLS[b"\t"], text, end) if is_copy else sql_tuples(text, end)
     return text[start + 1 : text.rindex(b")", start, end)].split(b","), rows
-
-
-def _html_rows(text: bytes, position: int) -> Iterator[Row]:
-    while row := _row(_HTML_CELL, text, end_of(_HTML_ROW, text, position)):
-        yield row
-        position = row[-1].end()
 
 
 def _html(text: bytes, start: int, _: int) -> Table | None:
     earliest = max(start - LONGEST_HEADER, 0)
     if (opening := text[earliest:start].lower().rfind(b"<tr")) < 0:
         return None
-    rows = _html_rows(text, earliest + opening)
+    rows = html_rows(text, earliest + opening)
     return [cell["quoted"] for cell in next(rows, ())], rows
 
 
@@ -191,11 +138,10 @@ class Tables(Detector):
             headings, rows = table
             columns = {index: column for index, heading in enumerate(headings) if (column := _column(heading[-60:]))}
             first_rows = list(islice(rows, 2 if columns else 0))
-            if len(headings) not in map(len, first_rows):
-                continue
-            for row in chain(first_rows, rows):
+            is_table = len(headings) in map(len, first_rows)
+            for row in chain(first_rows, rows if is_table else ()):
                 ends[0] = row[-1].end()
-                yield from _cells_under(columns, row)
+                yield from _cells_under(columns, row) if is_table else ()
             ends.sort()
 
 
