@@ -120,9 +120,9 @@ def video(levels, fps=5, format="mp4", codec="libx264", size=(64, 48), times_ms=
     stream = io.BytesIO()
     with av.open(stream, "w", format=format) as container:
         track = container.add_stream(codec, fps, options)
-        track.width, track.height = size
+        track.cctx.width, track.cctx.height = size
         if times_ms:
-            track.codec_context.time_base = track.time_base = Fraction(1, 1000)
+            track.cctx.time_base = track.time_base = Fraction(1, 1000)
         for index, level in enumerate(levels):
             frame = av.VideoFrame.from_image(Image.new("RGB", size, (level,) * 3) if isinstance(level, int) else level)
             if times_ms:

@@ -161,6 +161,13 @@ def test_a_video_gives_a_frame_for_each_started_second(format, codec):
     assert levels(decoded(data, "video")) == [10, 60, 110, 160, 210]
 
 
+@pytest.mark.parametrize(("format", "codec"), [("avi", "mpeg4"), ("matroska", "libx264"), ("mp4", "libx264")])
+def test_a_videos_tags_need_not_be_utf_8(format, codec):
+    data = video([10, 60], fps=1, format=format, codec=codec)
+    assert b"Lavf" in data
+    assert levels(decoded(data.replace(b"Lavf", b"L\xe4\xfff"), "video")) == [10, 60]
+
+
 def test_a_long_video_gives_the_references_128_frames():
     shades = [20 + index * 37 % 200 for index in range(600)]
     picked = [int(tenth / 10 * 2) for tenth in np.linspace(0, 2999, 128, dtype=int)]

@@ -7,7 +7,6 @@ import struct
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 
 import av
 import numpy as np
@@ -35,7 +34,7 @@ class Timeline:
 
     frames: list[int]  # timestamps, in order of showing
     keyframes: list[int]
-    time_base: Fraction
+    time_base: av.AVRational
     seconds: float
 
     def shown_at(self, second: float) -> int:
@@ -49,7 +48,7 @@ def read_video(data: bytes) -> Reel:
         if len(data) < (stated := _stated_bytes(container.format.name, data[:4096])):
             raise MediaError(f"is cut short: it holds {len(data):,} of its {stated:,} bytes")
         stream = container.streams.video[0]
-        stored = checked_size(stream.width, stream.height)
+        stored = checked_size(stream.cctx.width, stream.cctx.height)
         timeline = _timeline(container)
     if len(timeline.frames) * stored.width * stored.height > MAX_VIDEO_PIXELS:
         raise MediaError(f"has more than the limit of {MAX_VIDEO_PIXELS:,} pixels in its frames. Send a shorter part")
@@ -65,7 +64,7 @@ def sample_times(seconds: float) -> list[float]:
 
 
 def _open(data: bytes) -> InputContainer:
-    return av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="replace")
+    return av.open(io.BytesIO(data), "r", options=_OPTIONS)
 
 
 def _stated_bytes(format: str, start: bytes) -> int:
@@ -106,8 +105,8 @@ def _timeline(container: InputContainer) -> Timeline:
 def _pictures(data: bytes, timeline: Timeline, wanted: list[int]) -> Iterator[Image.Image]:
     with _open(data) as container:
         stream = container.streams.video[0]
-        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-        stream.thread_type = "AUTO"
+        stream.cctx.options = {"max_pixels": str(MAX_PIXELS)}
+        stream.cctx.thread_type = "AUTO"
         # Other containers have no index, and a seek in them may land past its target.
         can_seek = container.format.name.startswith(("mov", "matroska"))
         decoded = container.decode(stream)
@@ -125,7 +124,7 @@ def _pictures(data: bytes, timeline: Timeline, wanted: list[int]) -> Iterator[Im
                 if frame is None or frame.is_corrupt:
                     raise MediaError(f"is damaged near second {float(timestamp * timeline.time_base):.0f}")
             mirrored = _is_mirrored(frame) if mirrored is None else mirrored
-            picture = frame.to_image()  # type: ignore[no-untyped-call]
+            picture = frame.to_image()
             yield (ImageOps.flip(picture) if mirrored else picture).rotate(frame.rotation, expand=True)
 
 
