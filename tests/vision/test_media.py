@@ -168,6 +168,12 @@ def test_a_videos_tags_need_not_be_utf_8(format, codec):
     assert levels(decoded(data.replace(b"Lavf", b"L\xe4\xfff"), "video")) == [10, 60]
 
 
+def test_a_video_in_an_unknown_codec_is_refused_as_that():
+    data = video([10, 60], format="avi", codec="mpeg4").replace(b"FMP4", b"QQQQ")
+    with pytest.raises(InvalidRequestError, match="codec that cannot be decoded"):
+        decoded(data, "video")
+
+
 def test_a_long_video_gives_the_references_128_frames():
     shades = [20 + index * 37 % 200 for index in range(600)]
     picked = [int(tenth / 10 * 2) for tenth in np.linspace(0, 2999, 128, dtype=int)]

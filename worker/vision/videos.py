@@ -48,6 +48,8 @@ def read_video(data: bytes) -> Reel:
         if len(data) < (stated := _stated_bytes(container.format.name, data[:4096])):
             raise MediaError(f"is cut short: it holds {len(data):,} of its {stated:,} bytes")
         stream = container.streams.video[0]
+        if not stream.cctx:
+            raise MediaError("is in a codec that cannot be decoded. Send it as H.264")
         stored = checked_size(stream.cctx.width, stream.cctx.height)
         timeline = _timeline(container)
     if len(timeline.frames) * stored.width * stored.height > MAX_VIDEO_PIXELS:
