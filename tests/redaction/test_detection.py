@@ -1,5 +1,6 @@
 import base64
 import json
+import random
 import re
 import string
 import unicodedata
@@ -170,8 +171,10 @@ FOUND = [
     ("| 服务 | 密钥 |\n|---|---|\n| a | {} |", noise(20), "SECRET"),
     *(
         (f"user,{headings}\na,{{}},b", "Zk39dk2lw", "SECRET")
-        for headings in ("Password (temp),x", "password,金额（元）")
+        for headings in ("Password (temp),x", "Password (expires in 90 days),x", "password,金额（元）")
     ),
+    ("name,Account number (USD)\nkim,{}", "8122085044", "BANK"),
+    ("kind: Secret\n# --- values ---\ndata:\n\n  a: ${{A}}\n\n# and\n  b: {}\ntype: Opaque", "bluemonkey", "SECRET"),
     ("see {} ok", "8613800138000", "PHONE"),
     ("姓名,卡号,开户行\n张三,{},工行", "5550143987", "CARD"),
     *((form, "5550143", "PHONE") for form in ("姓名,联系电话\n张三,{}", "Имя,Телефон\nИван,{}", "电话号码是{}")),
@@ -202,7 +205,11 @@ UNTOUCHED = [
     "suite,Pass (%),Fail\nunit,100,0\nslow,97.5%,2",
     "suite,Pass,Fail\nunit,97%,3%",
     "user,Password (last changed)\nkim,2024-01-02",
-    "day,Card (USD),Mobile (visits)\nMon,12345.60,123456",
+    "INSERT INTO u (name, password) VALUES (:name, :pw_hash), (@name, @pw_hash)",
+    """run("INSERT INTO u (name, password) VALUES ('" + name + "', '" + given + "')")""",
+    "day,Card (USD),Cash\nMon,12345.60,1.50",
+    "sql = `INSERT INTO u (name, password) VALUES (${row['name']}, ${row['passwd_plain']})`",
+    "sql = 'INSERT INTO u (name, password) VALUES (?, ' +\n '?)';\nrun(sql);\nlog('done');",
     "connect(password=password)",
     "password = getpass()",
     'password = os.environ["DB_PASSWORD"]',
@@ -285,6 +292,8 @@ def test_a_value_on_another_line_than_its_name_is_masked_behind_any_gutter(how):
         "user,password\nann,\n\nkim,V\n",
         "user,password,note\nkim,V\nann,,new\n",
         "   user  password\n0   kim  V\n",
+        "id  password  \n--  ----------\n1   V\n",
+        "id  long admin password\n1   V       \n",
         "  password  \n------------\n V\n(1 row)\n",
         "+----------+\n| password |\n+----------+\n| V |\n+----------+\n",
         "db.test:6432:app:kim:V\nthe end\n",
@@ -316,19 +325,55 @@ def test_a_value_is_masked_whole_wherever_it_lies_in_a_very_long_line(filler):
         assert masked(form.format("bluegiraffe", "+1 202 555 0143", token), redactor) == expected
 
 
-@pytest.mark.parametrize(
-    "cell",
-    [
-        *(r"'O\'Brien'", r"'the dogs\', cats'", r"'C:\'", r"'C:\\'", "''", "'a'''", "'Al'::text", "N'a, (b'"),
-        *("ST_Point(round(1.5), 'a)')", "ARRAY['a', 'b']", '"Al, Bo"', "'a;\nb'", "_binary 'a,b'", "'a' || 'b,'"),
-        *("CAST('a' AS text)", "now() + INTERVAL '1' DAY", "'it is \\'so\\' (or not'"),
-        *(pytest.param(long, id="long") for long in ("'" + "so it goes, " * 900 + "'", "0x" + "00" * 900)),
-    ],
-)
-def test_no_cell_of_an_insert_hides_the_later_ones(cell):
-    form = f"INSERT INTO users (id, note, password) VALUES (1,{cell},'V1'),(2,NULL,md5('V2')),\n(3,'','V3');"
-    shown = masked(form.replace("'V", "'bluemonkey"))
-    assert shown.count("'<SECRET>'") == 3 and "bluemonkey" not in shown
+CELLS = [
+    *(
+        r"'O\'Brien'",
+        r"'the dogs\', cats'",
+        r"'Chris\''",
+        r"'it is \'so\' (or not'",
+        r"'f(\'a\')'",
+        r"'[\'a\', \'b\']'",
+    ),
+    *(r"'C:\'", r"'C:\\'", "''", "'o''k'", "'Al'::text", "N'a, (b'", "_binary'a,b'", '"Al, Bo"', "'a;\nb'"),
+    *("ST_Point(round(1.5), 'a)')", "ARRAY['a', 'b']", "'a' || 'b,'", "CAST('a' AS text)", "now() + interval '1' day"),
+    *("$$it's, so$$", "$a$it's$a$", "'a' # so\n"),
+    *("'a' /* it's so, */", "'a' -- it's so,\n", "'" + "so it goes, " * 900 + "'", "0x" + "00" * 900),
+]
+
+
+@pytest.mark.parametrize("show", [str, lambda text: json.dumps({"output": text})], ids=["plainly", "in JSON"])
+@pytest.mark.parametrize("cell", CELLS, ids=range(len(CELLS)))
+def test_no_cell_of_an_insert_hides_the_later_ones(cell, show):
+    rows = f"(1,{cell},'V1'),(2,{cell},'V2'), -- and\n(3,NULL,'V3')"
+    form = show(f"INSERT INTO users (id, note, password) VALUES {rows};")
+    assert masked(form.replace("'V", "'bluemonkey")) == re.sub(r"V\d", "<SECRET>", form)
+
+
+@pytest.mark.parametrize("show", [str, lambda text: json.dumps({"output": text})], ids=["plainly", "in JSON"])
+@pytest.mark.parametrize("escapes", [{"'": "''"}, {"'": r"\'", "\\": r"\\", "\n": r"\n"}], ids=["standard", "MySQL"])
+@pytest.mark.parametrize(("comma", "gap"), [(",", "),("), (", ", "),\n(")], ids=["tight", "spaced"])
+def test_no_password_is_left_in_a_dump_of_any_text(comma, gap, escapes, show):
+    chance, pieces = random.Random(0), ["'", "' ", "', ", "so", "it goes", ", ", "(", ")", ";", "\\", "\n", '"', "--"]
+
+    def note():
+        return "'" + "".join(chance.choices(pieces, k=4)).translate(str.maketrans(escapes)) + "'"
+
+    rows = gap.join(comma.join([str(row), note(), f"'monkey{row}'", note()]) for row in range(200))
+    dump = show(f"INSERT INTO u (id, a, password, b) VALUES ({rows});")
+    assert "monkey" not in masked(dump, new_redactor(Memory(max_bytes=0)))
+
+
+@pytest.mark.parametrize("start", ["INSERT INTO u (name, password, bio, age) VALUES ", ""])
+def test_lines_of_an_insert_may_be_cut_short(start):
+    line = "('a', '{}', 'long... [truncated]\n"
+    form = "INSERT INTO u (name, password, bio, age) VALUES " + line + (start + line) * 7
+    assert masked(form.format(*(f"bluemonkey{n}" for n in range(8)))) == form.replace("{}", "<SECRET>")
+
+
+@pytest.mark.parametrize("value", ["HASHBYTES('SHA2_256', 'bluemonkey')", "'bluemonkey' /* temp */"])
+def test_an_expression_in_a_secret_column_is_masked_whole(value):
+    form = "INSERT INTO u (name, password) VALUES ('kim', {});"
+    assert masked(form.format(value)) == form.format("<SECRET>")
 
 
 def test_a_very_long_cell_does_not_end_a_csv_table():

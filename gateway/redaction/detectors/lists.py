@@ -10,7 +10,6 @@ from minicpm_runtime.gateway.redaction.detectors.words import A_PASSWORD, PASSWO
 from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Span, each, end_of
 
 LONGEST_MANIFEST = 1 << 14
-DIVIDER = b"---\n"
 
 LIST = rf"""(?i)(?:{PASSWORD}|keys|tokens|secrets)["']?(?::\r?\n|(?::| =) ?\[\s*[^\]])"""
 CODES = "recovery[ _-]codes|backup[ _-]codes|scratch[ _-]codes|恢复码|备用码"
@@ -22,7 +21,9 @@ _CODE = re.compile(
 )
 _TO_THE_CODES = re.compile(rb"[^\n:]{0,80}:?")
 _DATA = re.compile(rb"""\b(?:data|stringData)(?::\r?\n|": ?\{)""")
-_MAPPING = re.compile(rb"(?<=\{)[^{}\0]*|( +)[^\n\0]*(?:\n\1[^\n\0]*)*")
+_DIVIDER = re.compile(rb"---(?<![-#=]---)(?<![-#=\w] ---)\r?\n")  # behind any gutter, but not as a comment's end
+_NO_MEMBER = rb"(?: *+(?:#[^\n\0]*+)?\r?\n)*"
+_MAPPING = re.compile(rb"(?<=\{)[^{}\0]*|%s( +)[^\n\0]*(?:\n%s\1[^\n\0]*)*" % (_NO_MEMBER, _NO_MEMBER))
 _MEMBER = re.compile(rb"""[\w"]: ?["']?([^\0- "'][^\0\x01\r\n"']{3,})""")
 
 
@@ -48,10 +49,10 @@ class Manifests(Detector):
         read_to = 0
         for kind in chain.from_iterable(self.pattern.finditer(text, *span) for span in within):
             earliest, latest = max(kind.start() - LONGEST_MANIFEST, read_to), kind.end() + LONGEST_MANIFEST
-            first = max(text.rfind(DIVIDER, earliest, kind.start()), earliest)
-            divider = text.find(DIVIDER, max(kind.end(), read_to), latest)
-            last = latest if divider < 0 else divider
-            read_to = last - len(b'stringData": {') if divider < 0 else divider
+            first = max((each.end() for each in _DIVIDER.finditer(text, earliest, kind.start())), default=earliest)
+            divider = _DIVIDER.search(text, max(kind.end(), read_to), latest)
+            last = divider.start() if divider else latest
+            read_to = last if divider else last - len(b'stringData": {')
             for data in _DATA.finditer(text, first, last):
                 end = end_of(_MAPPING, text, data.end(), data.end() + LONGEST_MANIFEST)
                 members = _MEMBER.finditer(text, data.end(), end)

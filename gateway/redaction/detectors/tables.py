@@ -7,8 +7,8 @@ from functools import lru_cache
 from itertools import chain, islice
 
 from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction.detectors import personal, phones, words
-from minicpm_runtime.gateway.redaction.detectors.rows import CELLS, LONE_CELL, Row, html_rows, lines, row_at, sql_tuples
+from minicpm_runtime.gateway.redaction.detectors import personal, phones, sql, words
+from minicpm_runtime.gateway.redaction.detectors.rows import CELLS, LONE_CELL, Row, filled, html_rows, lines, row_at
 from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED, is_random_key, is_reference
 from minicpm_runtime.gateway.redaction.findings import BLANK, Detector, Finding, Kind, Span, each, end_of
 from minicpm_runtime.gateway.redaction.gutters import GUTTER, LINE_NUMBER
@@ -38,9 +38,7 @@ COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
     ("|".join(phones.LABELS), "phone", _NUMBER.match),
 )
 _ASIDE = r"(?: ?\([^\0-\x08\n(),;=]+\))?"  # as in `Password (old)`
-_A_MEASURE = re.compile(  # an aside that says that the column holds figures about the thing, as in `Card (USD)`
-    r"\([^()]*(?:[%$€£¥元]|\b(?:usd|eur|gbp|cny|rmb|jpy|changed|updated|expires|date|days|count|visits|users|rate)\b)"
-)
+_DATE_OR_AMOUNT = re.compile(rb"(?:19|20)\d\d-\d\d-\d\d(?:[ T]\d\d:.*)?|[\d,]+\.\d\d")
 _HEADINGS = [(re.compile(f"(?ai)(?:{name}){_ASIDE}\\Z"), kind, test) for name, kind, test in COLUMNS]
 
 _NAMED = "|".join(name for name, _, _ in COLUMNS)
@@ -59,6 +57,7 @@ SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:va
 LONE_HEADER = rf"(?i)(?:{_NAMED}) +\|?\r?\n *\+?-{{3,}}\+?\r?\n"
 HTML_HEADER = rf"(?i)<th[^<>]*>[^<>]*(?:{_NAMED})\s*</th>"
 
+_SQL_HEADER = compile_pattern(SQL_HEADER)
 _LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin in a JSON string, or after a colon
 _WORDS_OF_A_HEADING = re.compile(rb"""[*`]*(?:#|[\w\x80-\xff][\w\x80-\xff ./#'-]{0,40}(?: ?\([^()]*\))?)[*`]*\s*""")
 _CODE_OR_PROSE = re.compile(
@@ -72,9 +71,11 @@ OVERLAPPING_TABLES = 4
 @lru_cache(maxsize=1024)
 def _column(heading: bytes) -> Column | None:
     plain = heading.strip(b" \t\r\n\"'*`").decode(errors="replace").lower()
-    if _A_MEASURE.search(plain):
-        return None
-    return next(((kind, test) for name, kind, test in _HEADINGS if name.search(plain)), None)
+    column = next(((kind, test) for name, kind, test in _HEADINGS if name.search(plain)), None)
+    if column is None or not plain.endswith(")"):
+        return column
+    kind, test = column  # an aside may make it a column about the thing, as in `Password (last changed)`
+    return kind, lambda cell: test(cell) and not _DATE_OR_AMOUNT.fullmatch(cell)
 
 
 def _cells_under(columns: dict[int, Column], row: Row) -> Iterator[Finding]:
@@ -99,8 +100,10 @@ def _delimited(text: bytes, start: int, end: int) -> Table | None:
     headings = [cell["quoted"] or cell["bare"] or b"" for cell in row_at(CELLS[delimiter], text, first)]
     named = [heading for heading in headings if heading.strip()]
     if len(named) > 1 and all(map(_WORDS_OF_A_HEADING.fullmatch, named[1:])) and not _CODE_OR_PROSE.search(header):
-        is_indexed = delimiter == b"  " and len(row_at(CELLS[delimiter], text, end)) == len(headings) + 1  # by pandas
-        return [b""] * is_indexed + headings, lines(CELLS[delimiter], text, end)
+        if delimiter == b"  ":
+            is_indexed = filled(row_at(CELLS[delimiter], text, end)) == len(named) + 1  # by pandas
+            headings = [b""] * is_indexed + named
+        return headings, lines(CELLS[delimiter], text, end)
     return None
 
 
@@ -110,9 +113,11 @@ def _one_column(text: bytes, start: int, end: int) -> Table:
 
 
 def _statement(text: bytes, start: int, end: int) -> Table:
-    is_copy = text.endswith(b"\n", start, end)
-    rows = lines(CELLS[b"\t"], text, end) if is_copy else sql_tuples(text, end)
-    return text[start + 1 : text.rindex(b")", start, end)].split(b","), rows
+    headings = text[start + 1 : text.rindex(b")", start, end)].split(b",")
+    if text.endswith(b"\n", start, end):  # COPY
+        return headings, lines(CELLS[b"\t"], text, end)
+    following = _SQL_HEADER.search(text, end)  # where a statement that was cut short ends at the latest
+    return headings, sql.tuples(text, end, following.start() if following else len(text), len(headings))
 
 
 def _html(text: bytes, start: int, _: int) -> Table | None:
@@ -138,10 +143,11 @@ class Tables(Detector):
             headings, rows = table
             columns = {index: column for index, heading in enumerate(headings) if (column := _column(heading[-60:]))}
             first_rows = list(islice(rows, 2 if columns else 0))
-            is_table = len(headings) in map(len, first_rows)
-            for row in chain(first_rows, rows if is_table else ()):
+            if not any(len(headings) in (len(row), filled(row)) for row in first_rows):
+                continue
+            for row in chain(first_rows, rows):
                 ends[0] = row[-1].end()
-                yield from _cells_under(columns, row) if is_table else ()
+                yield from _cells_under(columns, row)
             ends.sort()
 
 
@@ -149,7 +155,7 @@ DETECTORS = (
     Tables("assignment", compile_pattern(HEADER), cues=_CUES),
     Tables(
         "assignment",
-        compile_pattern(SQL_HEADER),
+        _SQL_HEADER,
         cues=[r"[^.\w]values\s*[\n(]", "from stdin;"],
         read=_statement,
         reach=1 << 14,
