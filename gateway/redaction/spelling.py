@@ -50,6 +50,7 @@ _COMMON = {
 }
 _REPLACEMENTS = [(old.encode(), new.encode().rjust(len(old.encode()), PADDING)) for old, new in _COMMON.items()]
 _LOOK_ALIKES = str.maketrans("‐‑‒–—―−‘’“”", "-------''\"\"", "\u034f" + "".join(map(chr, range(0xFE00, 0xFE10))))
+_LONE_RETURN = re.compile(rb"\r(?![\r\xfe\xff]{0,16}\n)")  # the line end of Excel's "Macintosh" files
 _PAUSE = re.compile(rb"[\n ,]")
 _FILLERS = PADDING + NOTHING
 _PAST_NOTHING = re.compile(NOTHING + b"*")
@@ -73,10 +74,10 @@ class Reading:
     def __init__(self, source: bytes) -> None:
         self.source = source
         self._written = None
-        pieces = list(map(_padded, _cut(source.replace(*_ESCAPED_LINE_END))))
+        pieces = [_with_line_feeds(_padded(piece)) for piece in _cut(source.replace(*_ESCAPED_LINE_END))]
         self._padded, windows = b"".join(pieces), _windows(pieces)
         if PADDING not in self._padded and NOTHING not in self._padded:
-            self.plain = View(source, windows)
+            self.plain = View(self._padded, windows)
             return
         pieces = [piece.replace(PADDING, b"").replace(NOTHING, b"") for piece in pieces]
         self.plain = View(b"".join(pieces), _windows(pieces))
@@ -147,7 +148,13 @@ def _changed_lines(padded: bytes, start: int, end: int) -> Span | None:
 
 
 def plainly(value: bytes) -> bytes:
-    return _padded(value.replace(*_ESCAPED_LINE_END)).translate(None, _FILLERS) if _DISGUISE.search(value) else value
+    if _DISGUISE.search(value):
+        value = _padded(value.replace(*_ESCAPED_LINE_END)).translate(None, _FILLERS)
+    return _with_line_feeds(value)
+
+
+def _with_line_feeds(text: bytes) -> bytes:
+    return _LONE_RETURN.sub(b"\n", text) if b"\r" in text else text
 
 
 def _padded(text: bytes) -> bytes:

@@ -52,7 +52,7 @@ _COMMON = r"(?:key|token|\bpin|\bcv[cv]2?|(?:\b|_)pwd?|(?:[^\w ]|_|^|[^ ] )pass)
 _MORE_HEADINGS = rf"(?: ?[,;\t]|  )(?:(?:[^\n=(){{}}:\xe3]|\xe3[^\x80]){_ASIDE})*"  # with no Chinese full stop
 _AFTER_A_HEADING = rf"""(?:[ _]?hash)?{_ASIDE}["'*`]*(?:{_MORE_HEADINGS}\n| *[|│]| ?\r*\n)"""
 _CUES = [*(heading + _AFTER_A_HEADING for heading in (*_RARE, _COMMON)), "  pass  "]
-HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST}) *\r*\n"
+HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST})[ ,;\t]*\r*\n"
 SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
 LONE_HEADER = rf"(?i)(?:{_NAMED}) +\|?\r?\n *\+?-{{3,}}\+?\r?\n"
 HTML_HEADER = rf"(?i)<th[^<>]*>[^<>]*(?:{_NAMED})\s*</th>"
@@ -62,7 +62,7 @@ _LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin 
 _WORDS_OF_A_HEADING = re.compile(rb"""[*`]*(?:#|[\w\x80-\xff][\w\x80-\xff ./#'-]{0,40}(?: ?\([^()]*\))?)[*`]*\s*""")
 _CODE_OR_PROSE = re.compile(
     rb"\b(?:def|return|import|self|if|the|is)\b|\b[rfb]'|\spass\Z|^(?:#|\.\.\.)  \s*[a-z]|"
-    rb"\xe3\x80|[\x80-\xff]{31}"
+    rb"\xe3\x80|[\x80-\xff]{31}|, .*[,;]\Z"
 )
 LONGEST_HEADER = 2000
 OVERLAPPING_TABLES = 4
