@@ -173,6 +173,7 @@ FOUND = [
         (f"user,{headings}\na,{{}},b", "Zk39dk2lw", "SECRET")
         for headings in ("Password (temp),x", "Password (expires in 90 days),x", "password,金额（元）")
     ),
+    ("name,password\nkim,{}", "482913%", "SECRET"),
     ("name,Account number (USD)\nkim,{}", "8122085044", "BANK"),
     ("kind: Secret\n# --- values ---\ndata:\n\n  a: ${{A}}\n\n# and\n  b: {}\ntype: Opaque", "bluemonkey", "SECRET"),
     ("see {} ok", "8613800138000", "PHONE"),

@@ -14,7 +14,7 @@ from minicpm_runtime.gateway.redaction.findings import BLANK, Detector, Finding,
 from minicpm_runtime.gateway.redaction.gutters import GUTTER, LINE_NUMBER
 
 _NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
-_QUANTITY = re.compile(rb"-?\d*\.\d+(?:e[-+]?\d+)?|\d{3}|[\d.,]+ ?%")
+_QUANTITY = re.compile(rb"-?\d*\.\d+(?:e[-+]?\d+)?|\d{3}|\d{1,3}(?:[.,]\d{1,2})? ?%")
 _KEY = re.compile(rb"[\w+/=.-]{16,}")
 Test = Callable[[bytes], object]
 Column = tuple[Kind, Test]
