@@ -330,6 +330,9 @@ def test_a_value_is_masked_whole_wherever_it_lies_in_a_very_long_line(filler):
         assert masked(form.format("bluegiraffe", "+1 202 555 0143", token), redactor) == expected
 
 
+plainly_and_in_json = pytest.mark.parametrize(
+    "show", [str, lambda text: json.dumps({"output": text})], ids=["plainly", "in JSON"]
+)
 CELLS = [
     *(
         r"'O\'Brien'",
@@ -346,7 +349,7 @@ CELLS = [
 ]
 
 
-@pytest.mark.parametrize("show", [str, lambda text: json.dumps({"output": text})], ids=["plainly", "in JSON"])
+@plainly_and_in_json
 @pytest.mark.parametrize("cell", CELLS, ids=range(len(CELLS)))
 def test_no_cell_of_an_insert_hides_the_later_ones(cell, show):
     rows = f"(1,{cell},'V1'),(2,{cell},'V2'), -- and\n(3,NULL,'V3')"
@@ -354,7 +357,7 @@ def test_no_cell_of_an_insert_hides_the_later_ones(cell, show):
     assert masked(form.replace("'V", "'bluemonkey")) == re.sub(r"V\d", "<SECRET>", form)
 
 
-@pytest.mark.parametrize("show", [str, lambda text: json.dumps({"output": text})], ids=["plainly", "in JSON"])
+@plainly_and_in_json
 @pytest.mark.parametrize("escapes", [{"'": "''"}, {"'": r"\'", "\\": r"\\", "\n": r"\n"}], ids=["standard", "MySQL"])
 @pytest.mark.parametrize(("comma", "gap"), [(",", "),("), (", ", "),\n(")], ids=["tight", "spaced"])
 def test_no_password_is_left_in_a_dump_of_any_text(comma, gap, escapes, show):

@@ -63,5 +63,5 @@ _A_LIST = [*A_PASSWORD, *each("keys|tokens|secrets", r"""["']?(?::\r?\n|(?::| =)
 DETECTORS = (
     Detector("assignment", compile_pattern(LIST), _items, cues=_A_LIST),
     Detector("assignment", compile_pattern(f"(?i){CODES}"), _codes, cues=each(CODES)),
-    Manifests("assignment", compile_pattern(SECRET_KIND), cues=['kind"?: ?"?Secret']),
+    Manifests("assignment", compile_pattern(SECRET_KIND), cues=[SECRET_KIND]),
 )
