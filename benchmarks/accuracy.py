@@ -15,7 +15,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from support.divergence import PASSAGE, GemmTuning, divergences, llama_cpp_logits, logits_of_last, reference_logits
 from support.engines import loaded, logits_along, relative_error

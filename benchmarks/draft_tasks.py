@@ -12,8 +12,8 @@ from itertools import islice, takewhile
 
 import torch
 
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
-from minicpm_runtime.worker.files.gguf_file import GgufFile
 from support.replies import request
 from support.standins import reference_model
 

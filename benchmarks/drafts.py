@@ -19,7 +19,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.worker.drafts import STEP_SIZES, Drafter
 from minicpm_runtime.worker.step import Choice, Outcome, Span, Step, pages_for
 from support.engines import generate, loaded

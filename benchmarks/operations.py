@@ -10,9 +10,9 @@ import itertools
 import time
 from pathlib import Path
 
-from minicpm_runtime.engine_options import EngineOptions
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.engine import Engine
-from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.tuner import Tuner
 from minicpm_runtime.worker.step import SLOTS, pages_for
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from aiohttp import web
 
-from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.events import Failed
-from minicpm_runtime.faults import explained
+from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.events import Failed
+from minicpm_runtime.core.faults import explained
 from minicpm_runtime.gateway import ui
 from minicpm_runtime.gateway.bodies import Bodies
 from minicpm_runtime.gateway.caller import current_caller
@@ -17,11 +17,11 @@ from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.delivery import error_response, who_and_why
 from minicpm_runtime.gateway.endpoints import Endpoints, Shared
 from minicpm_runtime.gateway.monitoring.metrics import CLIENT_LEFT, Metrics
-from minicpm_runtime.gateway.protocols.chat import CHAT
-from minicpm_runtime.gateway.protocols.messages import MESSAGES
 from minicpm_runtime.gateway.proxy import FrontDoor
 from minicpm_runtime.gateway.stored_responses import StoredResponses
 from minicpm_runtime.gateway.target import Workers
+from minicpm_runtime.protocols.chat import CHAT
+from minicpm_runtime.protocols.messages import MESSAGES
 
 MAX_IN_FLIGHT = 200 if sys.platform == "win32" else 1024  # each takes two sockets, and select() there takes 512
 MAX_HEADER_BYTES = 32 << 10

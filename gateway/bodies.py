@@ -9,8 +9,8 @@ from codecs import BOM_UTF8
 
 from aiohttp import web
 
-from minicpm_runtime.errors import InvalidRequestError, OverloadedError, RequestFailedError
-from minicpm_runtime.gateway.protocols.parsing import check_utf8
+from minicpm_runtime.core.errors import InvalidRequestError, OverloadedError, RequestFailedError
+from minicpm_runtime.protocols.parsing import check_utf8
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 from msgspec import Struct
 
-from minicpm_runtime.gateway.protocols.codec import Codec, Decoded
+from minicpm_runtime.protocols.codec import Codec, Decoded
 
 
 class Caller(Struct):

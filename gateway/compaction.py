@@ -7,18 +7,18 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from minicpm_runtime.conversation import JsonObject, Message, Text
-from minicpm_runtime.errors import InvalidRequestError
-from minicpm_runtime.events import Usage
+from minicpm_runtime.core.conversation import JsonObject, Message, Text
+from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.core.events import Usage
 from minicpm_runtime.gateway.policy.verdict import Policy
-from minicpm_runtime.gateway.protocols.codec import Decoded
-from minicpm_runtime.gateway.protocols.ids import random_id
-from minicpm_runtime.gateway.protocols.parsing import NULL
-from minicpm_runtime.gateway.protocols.responses import RESPONSES
-from minicpm_runtime.gateway.protocols.responses.writer import wire_usage
 from minicpm_runtime.gateway.routing.history import with_messages
 from minicpm_runtime.gateway.routing.local_first.compression import Compressed
 from minicpm_runtime.gateway.routing.local_first.prompts import SUMMARY_HEADING
+from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.ids import random_id
+from minicpm_runtime.protocols.parsing import NULL
+from minicpm_runtime.protocols.responses import RESPONSES
+from minicpm_runtime.protocols.responses.writer import wire_usage
 
 MARK = b"minicpm-summary:"
 

@@ -9,11 +9,11 @@ from urllib.parse import quote
 import msgspec
 from aiohttp import web
 
-from minicpm_runtime.events import Event, Failed, Finished, UpstreamReply, Verbatim
-from minicpm_runtime.faults import explained
-from minicpm_runtime.gateway.protocols.codec import Codec, Writer
-from minicpm_runtime.gateway.protocols.reply import CUT_SHORT, collect
+from minicpm_runtime.core.events import Event, Failed, Finished, UpstreamReply, Verbatim
+from minicpm_runtime.core.faults import explained
 from minicpm_runtime.gateway.routing.router import Answer
+from minicpm_runtime.protocols.codec import Codec, Writer
+from minicpm_runtime.protocols.reply import CUT_SHORT, collect
 
 HEARTBEAT_SECONDS = 4.0  # a beat follows each interval with no write, so silence stays under twice this
 MAX_REPORT_CHARS = 2000

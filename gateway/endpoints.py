@@ -9,8 +9,8 @@ import msgspec
 from aiohttp import web
 from msgspec import Raw, Struct
 
-from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
-from minicpm_runtime.events import Finished
+from minicpm_runtime.core.errors import InvalidRequestError, RequestFailedError
+from minicpm_runtime.core.events import Finished
 from minicpm_runtime.gateway import compaction, fallback_proxy
 from minicpm_runtime.gateway.bodies import Bodies
 from minicpm_runtime.gateway.caller import Caller, current_caller
@@ -20,20 +20,20 @@ from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.monitoring.stats import summarise
 from minicpm_runtime.gateway.policy.gate import build_redactor
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
-from minicpm_runtime.gateway.protocols.chat import CHAT
-from minicpm_runtime.gateway.protocols.codec import Codec, Decoded
-from minicpm_runtime.gateway.protocols.ids import RelayedIds
-from minicpm_runtime.gateway.protocols.messages import MESSAGES
-from minicpm_runtime.gateway.protocols.parsing import parse
-from minicpm_runtime.gateway.protocols.registry import CODECS
-from minicpm_runtime.gateway.protocols.reply import collect
-from minicpm_runtime.gateway.protocols.responses import RESPONSES, codex
-from minicpm_runtime.gateway.protocols.responses.writer import ResponsesWriter
 from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.stored_responses import StoredResponses, Turn
 from minicpm_runtime.gateway.target import Workers
 from minicpm_runtime.gateway.targets import build_targets
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
+from minicpm_runtime.protocols.chat import CHAT
+from minicpm_runtime.protocols.codec import Codec, Decoded
+from minicpm_runtime.protocols.ids import RelayedIds
+from minicpm_runtime.protocols.messages import MESSAGES
+from minicpm_runtime.protocols.parsing import parse
+from minicpm_runtime.protocols.registry import CODECS
+from minicpm_runtime.protocols.reply import collect
+from minicpm_runtime.protocols.responses import RESPONSES, codex
+from minicpm_runtime.protocols.responses.writer import ResponsesWriter
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 PROMETHEUS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}

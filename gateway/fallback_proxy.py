@@ -4,7 +4,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
-from minicpm_runtime.errors import RequestFailedError
+from minicpm_runtime.core.errors import RequestFailedError
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
 

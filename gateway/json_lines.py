@@ -5,8 +5,8 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.errors import ConfigError
 
 FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)  # Windows would rewrite line ends
 

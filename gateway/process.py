@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from minicpm_runtime.runtime.supervision.specs import GatewaySpec
-from minicpm_runtime.runtime.supervision.tether import Tether
+from minicpm_runtime.core.specs import GatewaySpec
+from minicpm_runtime.core.supervisor_channel import Tether
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from aiohttp import web
 
-from minicpm_runtime.errors import ConfigError, RequestFailedError
+from minicpm_runtime.core.errors import ConfigError, RequestFailedError
 
 KEY_HEADERS = ("authorization", "x-api-key", "x-minicpm-key")
 HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")

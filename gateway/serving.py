@@ -6,15 +6,15 @@ from pathlib import Path
 
 from aiohttp import web
 
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.home import home
+from minicpm_runtime.core.logs import log
+from minicpm_runtime.core.specs import GatewaySpec
+from minicpm_runtime.core.supervisor_channel import Tether
+from minicpm_runtime.core.wire import LAST_WORDS_SECONDS, PULSE_SECONDS, Drain, Order, Pulse, Ready, Reload, WorkerNews
 from minicpm_runtime.gateway.app import MAX_IN_FLIGHT, Gateway
 from minicpm_runtime.gateway.config.file import Config, parse_config
 from minicpm_runtime.gateway.workers import SupervisedWorkers
-from minicpm_runtime.logs import log
-from minicpm_runtime.runtime.home import home
-from minicpm_runtime.runtime.supervision.specs import GatewaySpec
-from minicpm_runtime.runtime.supervision.tether import Tether
-from minicpm_runtime.wire import LAST_WORDS_SECONDS, PULSE_SECONDS, Drain, Order, Pulse, Ready, Reload, WorkerNews
 
 if sys.platform == "win32":
     from asyncio import SelectorEventLoop as new_event_loop  # the default loop there cannot watch ZeroMQ's sockets

@@ -6,14 +6,14 @@ import msgspec
 from cachetools import LRUCache
 from msgspec import Raw, Struct
 
-from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
+from minicpm_runtime.core.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.gateway import compaction
 from minicpm_runtime.gateway.bodies import check_size, weight
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, strictest
-from minicpm_runtime.gateway.protocols.codec import Decoded
-from minicpm_runtime.gateway.protocols.responses import RESPONSES
-from minicpm_runtime.gateway.protocols.responses.items import Item
-from minicpm_runtime.gateway.protocols.responses.writer import ResponsesWriter
+from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.responses import RESPONSES
+from minicpm_runtime.protocols.responses.items import Item
+from minicpm_runtime.protocols.responses.writer import ResponsesWriter
 
 MAX_STORED_BYTES = 128 << 20
 ENTRY_BYTES = 1000  # Python's own objects, roughly

@@ -3,8 +3,8 @@
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
-from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.events import Event
+from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.events import Event
 
 
 class Target(Protocol):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.target import Target

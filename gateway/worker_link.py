@@ -8,9 +8,9 @@ from collections.abc import AsyncGenerator
 import msgspec
 import zmq
 
-from minicpm_runtime.conversation import Request
-from minicpm_runtime.events import Failed, Finished
-from minicpm_runtime.wire import Cancel, Command, Replies, Reply, Submit, TokenCount
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.events import Failed, Finished
+from minicpm_runtime.core.wire import Cancel, Command, Replies, Reply, Submit, TokenCount
 
 EVENTS, POLLIN, NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 LAST_REPLIES = (Finished, Failed, TokenCount)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, cast
 import msgspec
 from cachetools import LRUCache
 
-from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.errors import UnavailableError
-from minicpm_runtime.events import Event, Failed
+from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.errors import UnavailableError
+from minicpm_runtime.core.events import Event, Failed
+from minicpm_runtime.core.wire import Address, Demand, ProcessStatus, TokenCount, WorkerNews
 from minicpm_runtime.gateway.target import Target
-from minicpm_runtime.wire import Address, Demand, ProcessStatus, TokenCount, WorkerNews
 
 if TYPE_CHECKING:
     from minicpm_runtime.gateway.worker_link import Link

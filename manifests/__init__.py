@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from minicpm_runtime.profile import Profile
+from minicpm_runtime.core.profile import Profile
 
 DAEMON_DEFAULT = "minicpm5-1b@f16"
 LIBRARY_DEFAULT = "minicpm5-2b@q4_k_m"

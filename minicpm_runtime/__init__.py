@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 _EXPORTS = {
-    "errors": [
+    "core.errors": [
         "ContextOverflowError",
         "DeviceError",
         "DeviceLostError",
@@ -28,15 +28,15 @@ _EXPORTS = {
 }
 
 if TYPE_CHECKING:
-    from minicpm_runtime.errors import ContextOverflowError as ContextOverflowError
-    from minicpm_runtime.errors import DeviceError as DeviceError
-    from minicpm_runtime.errors import DeviceLostError as DeviceLostError
-    from minicpm_runtime.errors import InvalidOutputError as InvalidOutputError
-    from minicpm_runtime.errors import InvalidRequestError as InvalidRequestError
-    from minicpm_runtime.errors import MiniCPMError as MiniCPMError
-    from minicpm_runtime.errors import ModelFileError as ModelFileError
-    from minicpm_runtime.errors import OverloadedError as OverloadedError
-    from minicpm_runtime.errors import UnavailableError as UnavailableError
+    from minicpm_runtime.core.errors import ContextOverflowError as ContextOverflowError
+    from minicpm_runtime.core.errors import DeviceError as DeviceError
+    from minicpm_runtime.core.errors import DeviceLostError as DeviceLostError
+    from minicpm_runtime.core.errors import InvalidOutputError as InvalidOutputError
+    from minicpm_runtime.core.errors import InvalidRequestError as InvalidRequestError
+    from minicpm_runtime.core.errors import MiniCPMError as MiniCPMError
+    from minicpm_runtime.core.errors import ModelFileError as ModelFileError
+    from minicpm_runtime.core.errors import OverloadedError as OverloadedError
+    from minicpm_runtime.core.errors import UnavailableError as UnavailableError
     from minicpm_runtime.library.agent import Agent as Agent
     from minicpm_runtime.library.daemon import DaemonModel as DaemonModel
     from minicpm_runtime.library.errors import BusyError as BusyError

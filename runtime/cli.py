@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.runtime.bench.command import bench
 from minicpm_runtime.runtime.commands import daemon, models, setup
 from minicpm_runtime.runtime.commands.chat import chat

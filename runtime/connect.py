@@ -8,10 +8,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.runtime.home import KEY_VARIABLE, api_key, key_expression
-from minicpm_runtime.runtime.instance import Record, running_daemon
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.home import KEY_VARIABLE, api_key, key_expression
+from minicpm_runtime.core.instance import Record, running_daemon
 
 LONGEST_REPLY = 32_000
 

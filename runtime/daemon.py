@@ -11,16 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.logs import log
+from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.home import api_key, key_expression
+from minicpm_runtime.core.instance import Record, claim
+from minicpm_runtime.core.logs import log
+from minicpm_runtime.core.specs import GatewaySpec
 from minicpm_runtime.runtime import systemd
-from minicpm_runtime.runtime.home import api_key, key_expression
-from minicpm_runtime.runtime.instance import Record, claim
 from minicpm_runtime.runtime.listening import Listening
-from minicpm_runtime.runtime.models.store import Store
 from minicpm_runtime.runtime.plan import Plan, Wishes, make_plan, obtain_models
-from minicpm_runtime.runtime.supervision.specs import GatewaySpec
 from minicpm_runtime.runtime.supervision.supervisor import Supervisor
+from minicpm_runtime.store.store import Store
 
 
 def dry_run(wishes: Wishes, listening: Listening) -> None:

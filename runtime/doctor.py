@@ -9,16 +9,16 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.errors import TIMED_OUT, MiniCPMError
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.errors import TIMED_OUT, MiniCPMError
+from minicpm_runtime.core.home import api_key, home
+from minicpm_runtime.core.instance import running_daemon
+from minicpm_runtime.core.specs import KnownAnswer, Placement, ProbeSpec
 from minicpm_runtime.gateway.config.tables import ClientSettings
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
-from minicpm_runtime.runtime.home import api_key, home
-from minicpm_runtime.runtime.instance import running_daemon
 from minicpm_runtime.runtime.listening import Listening
-from minicpm_runtime.runtime.models.store import Store
 from minicpm_runtime.runtime.plan import Wishes, make_plan, probe
-from minicpm_runtime.runtime.supervision.specs import KnownAnswer, Placement, ProbeSpec
+from minicpm_runtime.store.store import Store
 
 UPSTREAM_SECONDS = 10
 

@@ -8,7 +8,7 @@ import ssl
 from msgspec import Struct
 from msgspec.structs import replace
 
-from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.core.errors import ConfigError
 
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 

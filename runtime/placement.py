@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from minicpm_runtime.runtime.supervision.specs import Placement
+from minicpm_runtime.core.specs import Placement
 
 VISION_WORKING_BYTES = 1 << 30  # the tower's activations, the cache and state snapshots
 

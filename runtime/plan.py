@@ -6,19 +6,19 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from minicpm_runtime.engine_options import AdapterInfo, EngineOptions
-from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.core.engine_options import AdapterInfo, EngineOptions
+from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.core.logs import log
+from minicpm_runtime.core.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
+from minicpm_runtime.core.wire import Ready, Reload, Report
 from minicpm_runtime.gateway.config.file import Config, parse_config, read_config
 from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
-from minicpm_runtime.logs import log
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
 from minicpm_runtime.runtime.listening import Listening
-from minicpm_runtime.runtime.models.progress import terminal_progress
-from minicpm_runtime.runtime.models.store import Store
 from minicpm_runtime.runtime.placement import place
 from minicpm_runtime.runtime.supervision.child import spawn
-from minicpm_runtime.runtime.supervision.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
-from minicpm_runtime.wire import Ready, Reload, Report
+from minicpm_runtime.store.progress import terminal_progress
+from minicpm_runtime.store.store import Store
 
 PROBE_SECONDS = 300
 

@@ -15,9 +15,9 @@ from typing import Literal
 import msgspec
 import platformdirs
 
-from minicpm_runtime.errors import ConfigError, MiniCPMError
-from minicpm_runtime.runtime.home import HOME_VARIABLE, KEY_VARIABLE, home, write_atomically
-from minicpm_runtime.runtime.supervision.specs import BACKEND_VARIABLE
+from minicpm_runtime.core.errors import ConfigError, MiniCPMError
+from minicpm_runtime.core.home import HOME_VARIABLE, KEY_VARIABLE, home, write_atomically
+from minicpm_runtime.core.specs import BACKEND_VARIABLE
 
 NAME = "minicpm-runtime"
 START = [sys.executable, "-P", "-m", "minicpm_runtime.runtime.cli", "start"]

@@ -5,7 +5,7 @@ import platformdirs
 import pytest
 
 from minicpm_runtime.manifests import MODELS
-from minicpm_runtime.runtime.models.store import Store
+from minicpm_runtime.store.store import Store
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,16 +10,16 @@ from concurrent.futures import wait
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
-from minicpm_runtime.engine_options import AdapterInfo
-from minicpm_runtime.errors import DeviceError
-from minicpm_runtime.logs import log
-from minicpm_runtime.runtime.models.progress import Progress
-from minicpm_runtime.runtime.supervision.specs import WorkerSpec, wanted_backend
+from minicpm_runtime.core.engine_options import AdapterInfo
+from minicpm_runtime.core.errors import DeviceError
+from minicpm_runtime.core.logs import log
+from minicpm_runtime.core.specs import WorkerSpec, wanted_backend
+from minicpm_runtime.store.progress import Progress
 from minicpm_runtime.worker.background import in_background
 
 if TYPE_CHECKING:
-    from minicpm_runtime.runtime.models.store import StoredModel
-    from minicpm_runtime.worker.files.gguf_file import GgufFile
+    from minicpm_runtime.formats.gguf_file import GgufFile
+    from minicpm_runtime.store.store import StoredModel
     from minicpm_runtime.worker.model import LocalModel
 
 
@@ -65,7 +65,7 @@ def choose_backend(spec: WorkerSpec) -> Backend:
 
 
 def fitting_window(backend: Backend, name: str) -> int | None:
-    from minicpm_runtime.runtime.models.outline import outline  # slow to import, and a stored model starts without it
+    from minicpm_runtime.store.outline import outline  # slow to import, and a stored model starts without it
 
     header = outline(name)
     return backend.check_fit(header) if header else None
@@ -75,7 +75,7 @@ def load_model(spec: WorkerSpec, progress: Progress) -> LocalModel:
     """The files are verified before every load. Only a vision model is downloaded this late."""
     backend = choose_backend(spec)
     _warn_if_slow(backend)
-    from minicpm_runtime.runtime.models.store import Store
+    from minicpm_runtime.store.store import Store
 
     store, name = Store(), spec.placement.model
     if spec.placement.role == "vision" and not store.is_stored(name):

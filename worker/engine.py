@@ -10,9 +10,9 @@ from typing import Self
 
 import wgpu
 
-from minicpm_runtime.engine_options import EngineOptions, MemoryStats
-from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
-from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.core.engine_options import EngineOptions, MemoryStats
+from minicpm_runtime.core.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.adapters import AdapterChoice, choose_adapter
 from minicpm_runtime.worker.gpu.budget import Budget, make_budget
 from minicpm_runtime.worker.gpu.device import Limits, brief, shared_device

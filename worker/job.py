@@ -7,8 +7,8 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.core.errors import MiniCPMError
 
 MAX_TOP_LOGPROBS = 20
 GREEDY = Sampling()

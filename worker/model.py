@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from minicpm_runtime.conversation import Request
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, MiniCPMError, OverloadedError
-from minicpm_runtime.events import Event, Failed, Finished, Usage
-from minicpm_runtime.faults import explained
-from minicpm_runtime.profile import Profile
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestError, MiniCPMError, OverloadedError
+from minicpm_runtime.core.events import Event, Failed, Finished, Usage
+from minicpm_runtime.core.faults import explained
+from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.background import Pool, in_background
 from minicpm_runtime.worker.chat.chat_format import ChatFormat, PromptTooLargeError
 from minicpm_runtime.worker.chat.generation import Generation
-from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.scheduler import MAX_WAITING
 

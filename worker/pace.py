@@ -7,7 +7,7 @@ import math
 from collections import defaultdict, deque
 from statistics import median_low
 
-from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.step import LONGEST_BURST, SLOTS, Step
 
 CHUNK_SECONDS = 0.25

@@ -1,10 +1,10 @@
 """A short-lived child that tests the adapter and a model's fit: before a long download, and for `doctor`."""
 
-from minicpm_runtime.errors import DeviceError, MiniCPMError
-from minicpm_runtime.runtime.models.store import Store
-from minicpm_runtime.runtime.supervision.specs import KnownAnswer, Placement, ProbeSpec, WorkerSpec
-from minicpm_runtime.runtime.supervision.tether import Tether
-from minicpm_runtime.wire import Ready
+from minicpm_runtime.core.errors import DeviceError, MiniCPMError
+from minicpm_runtime.core.specs import KnownAnswer, Placement, ProbeSpec, WorkerSpec
+from minicpm_runtime.core.supervisor_channel import Tether
+from minicpm_runtime.core.wire import Ready
+from minicpm_runtime.store.store import Store
 from minicpm_runtime.worker.backends import choose_backend, fitting_window
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.model import LocalModel

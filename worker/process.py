@@ -13,15 +13,14 @@ from typing import TYPE_CHECKING
 import msgspec
 import zmq
 
-from minicpm_runtime.conversation import Request
-from minicpm_runtime.errors import InvalidRequestError
-from minicpm_runtime.events import Failed, Finished
-from minicpm_runtime.faults import explained
-from minicpm_runtime.logs import log
-from minicpm_runtime.runtime.models.progress import Progress
-from minicpm_runtime.runtime.supervision.specs import WorkerSpec
-from minicpm_runtime.runtime.supervision.tether import Tether
-from minicpm_runtime.wire import (
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.core.events import Failed, Finished
+from minicpm_runtime.core.faults import explained
+from minicpm_runtime.core.logs import log
+from minicpm_runtime.core.specs import WorkerSpec
+from minicpm_runtime.core.supervisor_channel import Tether
+from minicpm_runtime.core.wire import (
     PULSE_SECONDS,
     Address,
     Cancel,
@@ -34,6 +33,7 @@ from minicpm_runtime.wire import (
     Submit,
     TokenCount,
 )
+from minicpm_runtime.store.progress import Progress
 from minicpm_runtime.worker.backends import load_model
 from minicpm_runtime.worker.linux import limit_spare_memory, release_freed_memory
 

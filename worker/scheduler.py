@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice, product
 from typing import NamedTuple
 
-from minicpm_runtime.errors import DeviceError, MiniCPMError, OverloadedError
+from minicpm_runtime.core.errors import DeviceError, MiniCPMError, OverloadedError
 from minicpm_runtime.worker.drafts import share_out
 from minicpm_runtime.worker.job import Ending, Job
 from minicpm_runtime.worker.page_cache import PageCache

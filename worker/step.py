@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.worker.job import Embedding, Logprobs, TokenMask
 
 PAGE_TOKENS = 16

@@ -5,15 +5,15 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.errors import DeviceError
-from minicpm_runtime.logs import log
-from minicpm_runtime.runtime.models.slot import StoredModel
-from minicpm_runtime.runtime.supervision.specs import WorkerSpec
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.errors import DeviceError
+from minicpm_runtime.core.logs import log
+from minicpm_runtime.core.specs import WorkerSpec
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.hybrid import HybridConfig
+from minicpm_runtime.formats.projector import PUBLISHED
+from minicpm_runtime.store.slot import StoredModel
 from minicpm_runtime.worker.engine import Hardware
-from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.hybrid import HybridConfig
-from minicpm_runtime.worker.files.projector import PUBLISHED
 from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.self_test import self_test
 from minicpm_runtime.worker.gpu.tower_space import tower_bytes

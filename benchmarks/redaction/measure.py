@@ -9,7 +9,7 @@ from itertools import count, islice, product
 from cases import OPERATORS, cases, left_of
 from workloads import WORKLOADS, body_of, sources
 
-from minicpm_runtime.conversation import Message, Request, Text
+from minicpm_runtime.core.conversation import Message, Request, Text
 from minicpm_runtime.gateway.redaction.memory import Memory
 from minicpm_runtime.gateway.redaction.redactor import Redactor
 from minicpm_runtime.gateway.redaction.scanner import Scan

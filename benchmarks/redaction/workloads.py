@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 from faker import Faker
 
-from minicpm_runtime.conversation import Message, Request, Text, Tool, ToolCall, ToolResult
-from minicpm_runtime.gateway.protocols.chat import CHAT
+from minicpm_runtime.core.conversation import Message, Request, Text, Tool, ToolCall, ToolResult
+from minicpm_runtime.protocols.chat import CHAT
 
 ENGLISH, CHINESE = Faker("en_US"), Faker("zh_CN")
 

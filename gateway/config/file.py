@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway.config.checks import check_between_tables, is_trusted
 from minicpm_runtime.gateway.config.reader import INVALID, is_name, join
 from minicpm_runtime.gateway.config.routes import RouteReader

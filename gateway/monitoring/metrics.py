@@ -8,8 +8,8 @@ from collections import Counter, defaultdict, deque
 
 from msgspec import Struct
 
-from minicpm_runtime.errors import is_transient
-from minicpm_runtime.events import Finished, Timings, Usage
+from minicpm_runtime.core.errors import is_transient
+from minicpm_runtime.core.events import Finished, Timings, Usage
 from minicpm_runtime.gateway.monitoring.seen_prefixes import SeenPrefixes
 
 Series = tuple[str, ...]  # a name, then its labels' values

@@ -5,8 +5,8 @@ import logging
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.events import Usage
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.events import Usage
 from minicpm_runtime.gateway.json_lines import JsonLines
 from minicpm_runtime.gateway.monitoring.stats import TOKEN_KINDS
 from minicpm_runtime.gateway.routing.session import Session

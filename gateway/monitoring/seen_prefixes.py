@@ -5,7 +5,7 @@ import os
 import msgspec
 from cachetools import LRUCache
 
-from minicpm_runtime.conversation import Request
+from minicpm_runtime.core.conversation import Request
 
 VARIABLE = "SWITCHYARD_THEORETICAL_CACHE"
 MAX_PREFIXES = 200_000

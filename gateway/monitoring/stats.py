@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.gateway.monitoring.metrics import CLASSIFIER, Histogram, Metrics
 
 TOKEN_KINDS = ("prompt", "completion", "cached", "cache_creation", "reasoning")

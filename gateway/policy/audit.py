@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from minicpm_runtime.errors import ConfigError, UnavailableError
+from minicpm_runtime.core.errors import ConfigError, UnavailableError
 from minicpm_runtime.gateway.json_lines import JsonLines
 
 VERSION = 1

@@ -3,8 +3,8 @@
 from collections.abc import AsyncGenerator, Mapping
 from typing import TYPE_CHECKING, Literal, Protocol, cast
 
-from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.events import Event, Failed, Finished, Usage
+from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.events import Event, Failed, Finished, Usage
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.policy.audit import AuditLog
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, scanning

@@ -6,8 +6,8 @@ from typing import Literal, TypeVar, get_args
 
 from msgspec import Struct
 
-from minicpm_runtime.conversation import Request
-from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
 
 Policy = Literal["cloud_allowed", "cloud_redacted", "local_only"]  # loosest first
 LOOSEST: Policy = "cloud_allowed"  # also that of every route which declares none

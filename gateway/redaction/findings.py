@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import re2
 
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.core.errors import MiniCPMError
 
 Kind = Literal[
     "private_key",

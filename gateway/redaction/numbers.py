@@ -8,9 +8,9 @@ import msgspec
 from jsonschema import ValidationError
 from msgspec.structs import replace
 
-from minicpm_runtime.conversation import JsonObject, OutputFormat, Request, Tool
+from minicpm_runtime.core.conversation import JsonObject, OutputFormat, Request, Tool
+from minicpm_runtime.core.validation import schema_errors
 from minicpm_runtime.gateway.redaction.strings import EXACT_JSON
-from minicpm_runtime.validation import schema_errors
 
 Path = tuple[str | int, ...]
 S = TypeVar("S", Tool, OutputFormat)

@@ -4,7 +4,7 @@ from collections.abc import Set
 
 import msgspec
 
-from minicpm_runtime.conversation import Reasoning, Request
+from minicpm_runtime.core.conversation import Reasoning, Request
 from minicpm_runtime.gateway.redaction.protocol_words import NUMERIC_SETTINGS, PROTOCOL_WORDS
 from minicpm_runtime.gateway.redaction.strings import EXACT_JSON, SHORTEST_SECRET_NUMBER, Field, edit_json, spelt_as
 

@@ -4,8 +4,8 @@ import hashlib
 import re
 import secrets
 
+from minicpm_runtime.core.home import home, write_atomically
 from minicpm_runtime.gateway.redaction.findings import Kind
-from minicpm_runtime.runtime.home import home, write_atomically
 
 SECRET = "SECRET"
 OPERATORS = "PRIVATE"

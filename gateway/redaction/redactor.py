@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-from minicpm_runtime.conversation import Request
-from minicpm_runtime.events import Event
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.events import Event
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.redaction.detectors.credentials import between_gutters
 from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED

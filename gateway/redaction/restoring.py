@@ -6,8 +6,8 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.events import (
+from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.events import (
     Event,
     Failed,
     Finished,

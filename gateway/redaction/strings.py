@@ -6,10 +6,20 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from minicpm_runtime.conversation import Message, NamedTool, Part, Reasoning, Request, Text, Tool, ToolCall, ToolResult
-from minicpm_runtime.gateway.protocols import signatures
+from minicpm_runtime.core.conversation import (
+    Message,
+    NamedTool,
+    Part,
+    Reasoning,
+    Request,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.protocol_words import NUMERIC_SETTINGS, PROTOCOL_WORDS
+from minicpm_runtime.protocols import signatures
 
 Field = tuple[str, str]  # the name that a string was given to, or "", and the string
 Edit = Callable[[str, str], str]  # takes a field

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import msgspec
 
-from minicpm_runtime.conversation import Request, Text, ToolCall
+from minicpm_runtime.core.conversation import Request, Text, ToolCall
 from minicpm_runtime.gateway.redaction.findings import Kind
 from minicpm_runtime.gateway.redaction.placeholders import ANY_LABEL, BARE, DIGEST_CHARS, OPERATORS, PLACEHOLDER
 from minicpm_runtime.gateway.redaction.strings import Field

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.gateway.config.file import DEFAULT_ROUTE, Config
 from minicpm_runtime.gateway.config.tables import TargetSettings
 from minicpm_runtime.gateway.routing.strategy import Route

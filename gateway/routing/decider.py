@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
-from minicpm_runtime.conversation import Request, media_in
-from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
-from minicpm_runtime.events import Event, Failed
+from minicpm_runtime.core.conversation import Request, media_in
+from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.core.events import Event, Failed
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.config.tables import TargetSettings
 from minicpm_runtime.gateway.monitoring.metrics import Metrics

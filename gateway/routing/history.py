@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from minicpm_runtime.conversation import Media, Message, Request, Text, ToolResult
+from minicpm_runtime.core.conversation import Media, Message, Request, Text, ToolResult
 
 P = TypeVar("P")
 

@@ -9,9 +9,9 @@ from time import monotonic, time
 from typing import TYPE_CHECKING, cast
 from weakref import WeakValueDictionary
 
-from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.errors import InvalidRequestError, MiniCPMError
-from minicpm_runtime.events import Event, Failed, Finished
+from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.core.events import Event, Failed, Finished
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.monitoring.metrics import Activity, Metrics

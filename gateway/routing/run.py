@@ -8,21 +8,21 @@ from time import perf_counter
 
 from msgspec import Struct
 
-from minicpm_runtime.conversation import Request
-from minicpm_runtime.errors import TIMED_OUT, ContextOverflowError, InvalidRequestError, MiniCPMError
-from minicpm_runtime.events import Delta, Event, Failed, Finished, Prefill, Usage
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.errors import TIMED_OUT, ContextOverflowError, InvalidRequestError, MiniCPMError
+from minicpm_runtime.core.events import Delta, Event, Failed, Finished, Prefill, Usage
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config.tables import TargetSettings
 from minicpm_runtime.gateway.monitoring.metrics import CLASSIFIER, Metrics
 from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog
 from minicpm_runtime.gateway.policy.gate import Gate, Purpose
-from minicpm_runtime.gateway.protocols.ids import random_id
-from minicpm_runtime.gateway.protocols.reply import CUT_SHORT
 from minicpm_runtime.gateway.routing.catalogue import window_of
 from minicpm_runtime.gateway.routing.history import with_system_prompt
 from minicpm_runtime.gateway.routing.session import Session
 from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, Surroundings, TargetState, another_may_answer
 from minicpm_runtime.gateway.target import Target
+from minicpm_runtime.protocols.ids import random_id
+from minicpm_runtime.protocols.reply import CUT_SHORT
 
 _LATE = Failed(504, TIMED_OUT, "the model did not answer in time")
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from minicpm_runtime.conversation import Media, Message, Part, Text, ToolCall, ToolResult
+from minicpm_runtime.core.conversation import Media, Message, Part, Text, ToolCall, ToolResult
 
 CUT = " [...] "
 Entry = tuple[str, str]  # a role and its text

@@ -9,19 +9,19 @@ from urllib.request import getproxies, proxy_bypass
 from multidict import CIMultiDict
 from yarl import URL
 
-from minicpm_runtime.errors import InvalidRequestError, RequestFailedError
-from minicpm_runtime.events import Failed
+from minicpm_runtime.core.errors import InvalidRequestError, RequestFailedError
+from minicpm_runtime.core.events import Failed
 from minicpm_runtime.gateway.caller import Caller, current_caller
 from minicpm_runtime.gateway.config.tables import ClientSettings
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, scanning
-from minicpm_runtime.gateway.protocols.failures import read_error_body
-from minicpm_runtime.gateway.protocols.messages import MESSAGES
-from minicpm_runtime.gateway.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE
-from minicpm_runtime.gateway.protocols.registry import CODECS
 from minicpm_runtime.gateway.proxy import is_loopback
 from minicpm_runtime.gateway.upstream.connections import Connections, HttpResponse
 from minicpm_runtime.gateway.upstream.reliability import read_retry_after
+from minicpm_runtime.protocols.failures import read_error_body
+from minicpm_runtime.protocols.messages import MESSAGES
+from minicpm_runtime.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE
+from minicpm_runtime.protocols.registry import CODECS
 
 ENDPOINTS = {"openai_chat": "/chat/completions", "openai_responses": "/responses", "anthropic_messages": "/v1/messages"}
 OPENAI_SUFFIX = re.compile(r"(/chat/completions|/responses)?/*$")

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import aiohttp
 from yarl import URL
 
-from minicpm_runtime.errors import TIMED_OUT, RequestFailedError
+from minicpm_runtime.core.errors import TIMED_OUT, RequestFailedError
 
 CONNECT_SECONDS = 10
 MAX_HEADER_BYTES = 64 << 10

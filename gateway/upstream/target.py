@@ -10,18 +10,18 @@ import msgspec
 from msgspec import Struct
 from yarl import URL
 
-from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.errors import TIMED_OUT, InvalidRequestError, MiniCPMError, RequestFailedError, is_transient
-from minicpm_runtime.events import Event, Failed, UpstreamReply, Verbatim
+from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.errors import TIMED_OUT, InvalidRequestError, MiniCPMError, RequestFailedError, is_transient
+from minicpm_runtime.core.events import Event, Failed, UpstreamReply, Verbatim
 from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config.tables import TargetSettings
 from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
-from minicpm_runtime.gateway.protocols.chat import CHAT
-from minicpm_runtime.gateway.protocols.messages import MESSAGES
-from minicpm_runtime.gateway.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, Reader
 from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body, read_refusal
 from minicpm_runtime.gateway.upstream.connections import HttpResponse
 from minicpm_runtime.gateway.upstream.reliability import Breaker, retry_wait
+from minicpm_runtime.protocols.chat import CHAT
+from minicpm_runtime.protocols.messages import MESSAGES
+from minicpm_runtime.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, Reader
 
 LINGER_SECONDS = 0.1
 COUNTED_FIELDS = {

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, Unpack, runtime_checkable
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.errors import UnavailableError
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.errors import UnavailableError
 from minicpm_runtime.library.disposable import Disposable
 from minicpm_runtime.library.errors import BusyError
 from minicpm_runtime.library.loop import Run, RunOptions, SessionLike, check_run_options

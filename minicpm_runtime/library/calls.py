@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.validation import schema_errors
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.validation import schema_errors
 
 MAX_ERRORS = 8
 MAX_ERROR_LENGTH = 300  # a message quotes the wrong value, which can be a whole file

@@ -7,9 +7,11 @@ import weakref
 from concurrent.futures import Future
 from contextlib import aclosing
 
-from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.errors import TIMED_OUT, InvalidRequestError, RequestFailedError, UnavailableError
-from minicpm_runtime.events import Finished, Usage
+from minicpm_runtime.core import home
+from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.errors import TIMED_OUT, InvalidRequestError, RequestFailedError, UnavailableError
+from minicpm_runtime.core.events import Finished, Usage
+from minicpm_runtime.core.instance import running_daemon
 from minicpm_runtime.gateway.config.tables import ClientName, ClientSettings, Format, Name, TargetSettings, is_http_url
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
 from minicpm_runtime.gateway.upstream.target import Upstream
@@ -19,8 +21,6 @@ from minicpm_runtime.library.errors import UnknownRouteError
 from minicpm_runtime.library.feed import Feed
 from minicpm_runtime.library.session import Session
 from minicpm_runtime.library.stream import refuse_fork
-from minicpm_runtime.runtime import home
-from minicpm_runtime.runtime.instance import running_daemon
 
 CONNECT_SECONDS = 10
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from minicpm_runtime.conversation import Request
-from minicpm_runtime.errors import DeviceLostError, UnavailableError
-from minicpm_runtime.events import Finished, Usage
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.errors import DeviceLostError, UnavailableError
+from minicpm_runtime.core.events import Finished, Usage
 from minicpm_runtime.library.feed import Feed
 from minicpm_runtime.library.stream import refuse_fork
 from minicpm_runtime.library.waiting import Promise

@@ -2,8 +2,8 @@
 
 import re
 
-from minicpm_runtime import errors
-from minicpm_runtime.events import Failed
+from minicpm_runtime.core import errors
+from minicpm_runtime.core.events import Failed
 
 _BY_CODE = {
     error.code: error

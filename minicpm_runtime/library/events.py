@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.events import Timings, TokenLogprob, Usage
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.events import Timings, TokenLogprob, Usage
 
 Limit = Literal["max_new_tokens", "context", "repetition"]
 

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 
-from minicpm_runtime.events import Event, Failed, Finished, Prefill, Timings
+from minicpm_runtime.core.events import Event, Failed, Finished, Prefill, Timings
 from minicpm_runtime.library.signals import Signal
 from minicpm_runtime.library.waiting import Promise, Waiting
 

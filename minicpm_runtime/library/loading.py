@@ -8,15 +8,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, TypedDict
 
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.errors import DeviceError, InvalidRequestError, ModelFileError
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.errors import DeviceError, InvalidRequestError, ModelFileError
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.library.device_thread import DeviceThread, Resident
 from minicpm_runtime.library.errors import LoadCancelledError
 from minicpm_runtime.library.options import refuse_unknown
 from minicpm_runtime.library.signals import POLL_SECONDS, Signal, SignalLike
 from minicpm_runtime.manifests import LIBRARY_DEFAULT
-from minicpm_runtime.runtime.models.sources import Source, locate
-from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.store.sources import Source, locate
 from minicpm_runtime.worker.model import LocalModel
 
 Status = Literal["init", "config", "support", "tokenizer", "weights", "ready"]

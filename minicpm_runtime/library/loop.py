@@ -9,8 +9,8 @@ from typing import Any, Literal, Protocol, Unpack
 
 from msgspec.structs import astuple
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.events import Usage
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.events import Usage
 from minicpm_runtime.library.calls import call_errors
 from minicpm_runtime.library.events import (
     Limit,

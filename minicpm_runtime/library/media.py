@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import ExifTags, Image, ImageSequence
 
-from minicpm_runtime.conversation import FRAME_LIST, JsonObject
+from minicpm_runtime.core.conversation import FRAME_LIST, JsonObject
 
 Content = str | os.PathLike[str] | bytes | Image.Image  # a path, a file's bytes, or a picture
 

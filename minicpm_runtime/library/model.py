@@ -7,9 +7,9 @@ from typing import Self, Unpack
 
 from msgspec.structs import replace
 
-from minicpm_runtime.conversation import Request
-from minicpm_runtime.engine_options import AdapterInfo, MemoryStats
-from minicpm_runtime.errors import DeviceLostError
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.engine_options import AdapterInfo, MemoryStats
+from minicpm_runtime.core.errors import DeviceLostError
 from minicpm_runtime.library import loading
 from minicpm_runtime.library.device_thread import Resident
 from minicpm_runtime.library.disposable import Disposable

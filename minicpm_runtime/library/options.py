@@ -7,12 +7,12 @@ from typing import Any, Literal, TypedDict
 
 import msgspec
 
-from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.errors import InvalidRequestError
-from minicpm_runtime.gateway.protocols.chat.decode import decode_request
+from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.library.signals import SignalLike
 from minicpm_runtime.library.signatures import schema_of
 from minicpm_runtime.library.tools import ToolLike, as_tool
+from minicpm_runtime.protocols.chat.decode import decode_request
 
 DEFAULT_MAX_NEW_TOKENS = 1024
 

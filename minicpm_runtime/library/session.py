@@ -4,9 +4,9 @@ import threading
 from collections.abc import Sequence
 from typing import Literal, Protocol, Unpack
 
-from minicpm_runtime import events
-from minicpm_runtime.conversation import JsonObject, Request
-from minicpm_runtime.errors import MiniCPMError, UnavailableError
+from minicpm_runtime.core import events
+from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.errors import MiniCPMError, UnavailableError
 from minicpm_runtime.library.calls import parsed_call
 from minicpm_runtime.library.disposable import Disposable
 from minicpm_runtime.library.errors import BusyError, rebuild_error

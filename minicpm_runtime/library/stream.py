@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.library.signals import Signal
 from minicpm_runtime.library.waiting import PAUSE, Wait, Waiting, await_, block
 

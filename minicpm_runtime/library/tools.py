@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.library.background import BackgroundLoop, unless_cancelled
 from minicpm_runtime.library.media import as_media
 from minicpm_runtime.library.signals import Signal

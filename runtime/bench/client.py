@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.runtime.bench.servers import Server
 
 Messages = list[dict[str, str]]

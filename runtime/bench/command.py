@@ -5,7 +5,7 @@ import sys
 
 from click import IntRange, command, option
 
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.runtime.commands.flags import POSITIVE, adapter_flag, json_flag, memory_flag
 
 DEFAULT_SCENARIOS = "decode,prefill:4096,depth:8192,depth:32768,streams:8,streams:16,cached:20000"
@@ -42,15 +42,15 @@ def bench(
     import msgspec
     from msgspec.structs import replace
 
-    from minicpm_runtime.logs import configure_logs
+    from minicpm_runtime.core.home import api_key
+    from minicpm_runtime.core.logs import configure_logs
+    from minicpm_runtime.core.specs import BACKEND_VARIABLE, wanted_backend
     from minicpm_runtime.manifests import DAEMON_DEFAULT
     from minicpm_runtime.runtime.bench.run import Bench
     from minicpm_runtime.runtime.bench.scenarios import parse_scenario
     from minicpm_runtime.runtime.bench.servers import Server
-    from minicpm_runtime.runtime.home import api_key
-    from minicpm_runtime.runtime.models.store import Store
     from minicpm_runtime.runtime.plan import Wishes, make_plan, obtain_models
-    from minicpm_runtime.runtime.supervision.specs import BACKEND_VARIABLE, wanted_backend
+    from minicpm_runtime.store.store import Store
 
     configure_logs("bench")
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))

@@ -7,8 +7,8 @@ from pathlib import Path
 import aiohttp
 from msgspec import Struct
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.runtime.bench.client import SAMPLING, Client, Prompts
 from minicpm_runtime.runtime.bench.scenarios import Result, Scenario
 from minicpm_runtime.runtime.bench.servers import Server, llama_adapter, llama_server, own_daemon

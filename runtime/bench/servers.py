@@ -15,12 +15,12 @@ from pathlib import Path
 import aiohttp
 from tokenizers.decoders import ByteLevel
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.plan import Plan
 from minicpm_runtime.runtime.supervision.supervisor import Supervisor
-from minicpm_runtime.worker.files.gguf_file import GgufFile
 
 LLAMA_START_SECONDS = 300
 LLAMA_FLAGS = (

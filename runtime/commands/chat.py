@@ -4,7 +4,7 @@ import sys
 
 from click import FloatRange, argument, command, option
 
-from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.runtime.commands.flags import POSITIVE
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from click import IntRange, command, option
 
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.runtime.commands.flags import (
     PATH,
     POSITIVE,
@@ -70,7 +70,7 @@ def start(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     told_to_stop = nullcontext() if dry_run else suppress(KeyboardInterrupt)
     with told_to_stop, head_start(surely_needed) as runner:
-        from minicpm_runtime.logs import configure_logs
+        from minicpm_runtime.core.logs import configure_logs
         from minicpm_runtime.runtime import daemon
         from minicpm_runtime.runtime.listening import Listening
         from minicpm_runtime.runtime.plan import Wishes
@@ -91,7 +91,7 @@ def status(as_json: bool) -> None:
     """Show the running daemon and its workers. Exits with 1 when there is none."""
     import msgspec
 
-    from minicpm_runtime.runtime.instance import running_daemon
+    from minicpm_runtime.core.instance import running_daemon
 
     record = running_daemon()
     if as_json:
@@ -106,7 +106,7 @@ def stop() -> None:
     """Stop the daemon, once its requests in flight have ended."""
     import psutil
 
-    from minicpm_runtime.runtime.instance import running_daemon
+    from minicpm_runtime.core.instance import running_daemon
 
     record = running_daemon()
     if record is None:

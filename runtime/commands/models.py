@@ -11,8 +11,8 @@ from minicpm_runtime.runtime.commands.flags import PATH, json_flag
 @argument("name")
 def pull(name: str) -> None:
     """Download and verify a model. A broken download resumes, and a damaged file is replaced."""
-    from minicpm_runtime.runtime.models.progress import terminal_progress
-    from minicpm_runtime.runtime.models.store import Store
+    from minicpm_runtime.store.progress import terminal_progress
+    from minicpm_runtime.store.store import Store
 
     with terminal_progress() as progress:
         model = Store().pull(name, progress)
@@ -28,8 +28,8 @@ def approve(path: Path, name: str, mmproj: Path | None) -> None:
 
     PATH is a .gguf file, or the folder of a safetensors checkpoint. The approval holds while it stays unchanged.
     """
-    from minicpm_runtime.runtime.models.progress import terminal_progress
-    from minicpm_runtime.runtime.models.store import Store
+    from minicpm_runtime.store.progress import terminal_progress
+    from minicpm_runtime.store.store import Store
 
     with terminal_progress() as progress:
         model = Store().approve(path, name, mmproj, progress)
@@ -43,7 +43,7 @@ def models(as_json: bool) -> None:
     """List the models: the manifest's, yours, and partial ones."""
     import msgspec
 
-    from minicpm_runtime.runtime.models.store import Store
+    from minicpm_runtime.store.store import Store
 
     listing = Store().listing()
     if as_json:
@@ -59,8 +59,8 @@ def models(as_json: bool) -> None:
 @argument("name")
 def remove(name: str) -> None:
     """Delete a stored model, or withdraw an approval. Your own files stay."""
-    from minicpm_runtime.runtime.models.progress import terminal_progress
-    from minicpm_runtime.runtime.models.store import Store
+    from minicpm_runtime.store.progress import terminal_progress
+    from minicpm_runtime.store.store import Store
 
     with terminal_progress() as progress:
         kept = Store().remove(name, progress)
@@ -70,7 +70,7 @@ def remove(name: str) -> None:
 @command
 def key() -> None:
     """Print the API key that callers must send."""
-    from minicpm_runtime.runtime.home import api_key
+    from minicpm_runtime.core.home import api_key
 
     echo(api_key())
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from click import IntRange, command, option
 
-from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.runtime.commands.flags import PATH, POSITIVE, adapter_flag, json_flag, memory_flag
 
 
@@ -36,7 +36,7 @@ def evaluate(
 
     import msgspec
 
-    from minicpm_runtime.logs import configure_logs
+    from minicpm_runtime.core.logs import configure_logs
     from minicpm_runtime.runtime.evaluation.report import Pair, table
     from minicpm_runtime.runtime.evaluation.run import Evaluation, choose_route
     from minicpm_runtime.runtime.evaluation.tasks import SHIPPED, read_tasks

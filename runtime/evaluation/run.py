@@ -13,15 +13,15 @@ import psutil
 import tomli_w
 from msgspec.structs import replace
 
-from minicpm_runtime.conversation import Request
-from minicpm_runtime.errors import ConfigError, MiniCPMError
-from minicpm_runtime.events import Event, Failed, Finished
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.errors import ConfigError, MiniCPMError
+from minicpm_runtime.core.events import Event, Failed, Finished
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.policy.verdict import LOOSEST
-from minicpm_runtime.gateway.protocols.chat import CHAT
-from minicpm_runtime.gateway.protocols.failures import read_error_body
-from minicpm_runtime.gateway.protocols.reply import CUT_SHORT, collect
 from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
+from minicpm_runtime.protocols.chat import CHAT
+from minicpm_runtime.protocols.failures import read_error_body
+from minicpm_runtime.protocols.reply import CUT_SHORT, collect
 from minicpm_runtime.runtime.evaluation.report import Attempt, Pair, PeakMemory, Report, summarise
 from minicpm_runtime.runtime.evaluation.tap import Tap, Traffic
 from minicpm_runtime.runtime.evaluation.tasks import Expectation, Task

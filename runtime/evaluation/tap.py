@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from minicpm_runtime.conversation import Request
-from minicpm_runtime.errors import RequestFailedError
-from minicpm_runtime.events import Finished
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.errors import RequestFailedError
+from minicpm_runtime.core.events import Finished
 from minicpm_runtime.gateway.config.tables import ClientSettings
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, Verdict
 from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body

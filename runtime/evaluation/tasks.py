@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, Struct
 
-from minicpm_runtime.conversation import JsonObject, Message, OutputFormat, Request, Sampling, Text, Tool
-from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.gateway.protocols.reply import Reply
+from minicpm_runtime.core.conversation import JsonObject, Message, OutputFormat, Request, Sampling, Text, Tool
+from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.protocols.reply import Reply
 
 SHIPPED = Path(__file__).with_name("tasks.jsonl")
 _BETWEEN_TASKS = re.compile(r"[\s\ufeff\x1a]*")

@@ -10,8 +10,8 @@ from typing import Any, Self, cast
 
 import msgspec
 
-from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.wire import Fatal, Report
+from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.wire import Fatal, Report
 
 EXIT_SECONDS = 2
 PATIENCE_TICKS = 4

@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.logs import log
+from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.logs import log
+from minicpm_runtime.core.wire import Address, Demand, Loading, ProcessStatus, Pulse, Ready
 from minicpm_runtime.runtime.supervision.child import Child
-from minicpm_runtime.wire import Address, Demand, Loading, ProcessStatus, Pulse, Ready
 
 HANG_SECONDS = 30.0
 LOADING_HANG_SECONDS = 300.0  # a driver may compile shaders for minutes

@@ -8,11 +8,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from minicpm_runtime.engine_options import EngineOptions
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.specs import GatewaySpec, Placement, WorkerSpec
+from minicpm_runtime.core.wire import LAST_WORDS_SECONDS, Demand, Drain, ProcessStatus, Reload, WorkerNews
 from minicpm_runtime.runtime.supervision.child import Child, spawn
-from minicpm_runtime.runtime.supervision.specs import GatewaySpec, Placement, WorkerSpec
 from minicpm_runtime.runtime.supervision.supervised import OnDemand, Supervised
-from minicpm_runtime.wire import LAST_WORDS_SECONDS, Demand, Drain, ProcessStatus, Reload, WorkerNews
 
 
 class Supervisor:

@@ -14,17 +14,17 @@ from rich.console import Console
 from rich.table import Table
 
 import minicpm_runtime
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, MiniCPMError
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestError, MiniCPMError
+from minicpm_runtime.core.instance import running_daemon
 from minicpm_runtime.library.errors import UnknownRouteError
 from minicpm_runtime.library.events import TurnResult
 from minicpm_runtime.library.options import TurnOptions, build_request
 from minicpm_runtime.library.session import Session
 from minicpm_runtime.manifests import DAEMON_DEFAULT, LIBRARY_DEFAULT
-from minicpm_runtime.runtime.instance import running_daemon
-from minicpm_runtime.runtime.models.progress import terminal_progress
-from minicpm_runtime.runtime.models.store import Store
 from minicpm_runtime.runtime.terminal.reply_view import printable, show_reply
+from minicpm_runtime.store.progress import terminal_progress
+from minicpm_runtime.store.store import Store
 
 HELP = {
     "/think on|off|auto": "Think before answering, or not, or let the model decide",

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from minicpm_runtime.conversation import Message, Reasoning, ToolCall
+from minicpm_runtime.core.conversation import Message, Reasoning, ToolCall
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from support.replies import request, result, say, tool

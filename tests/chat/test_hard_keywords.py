@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minicpm_runtime.conversation import OutputFormat
-from minicpm_runtime.validation import violation
+from minicpm_runtime.core.conversation import OutputFormat
+from minicpm_runtime.core.validation import violation
 from minicpm_runtime.worker.chat.json_prefix import breach
 from support.replies import PLAIN_TEMPLATE, ask, tool
 from support.scripted_engine import scripted_model

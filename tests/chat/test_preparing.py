@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from minicpm_runtime.events import Failed, Finished, TextDelta
+from minicpm_runtime.core.events import Failed, Finished, TextDelta
 from support.replies import ask_all, request
 from support.scripted_engine import scripted_model
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from minicpm_runtime.conversation import Media, Message, Reasoning, Text, Tool, ToolCall, ToolResult
+from minicpm_runtime.core.conversation import Media, Message, Reasoning, Text, Tool, ToolCall, ToolResult
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.step import PAGE_TOKENS
 from support.replies import PLAIN_TEMPLATE, ask, request, result, say, shared_text, tool

@@ -7,12 +7,12 @@ from contextlib import closing
 import jsonschema
 import pytest
 
-from minicpm_runtime.conversation import NamedTool, OutputFormat, Sampling, Tool
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.events import Finished
-from minicpm_runtime.profile import Profile
-from minicpm_runtime.runtime.models.store import Store
-from minicpm_runtime.runtime.supervision.specs import KnownAnswer
+from minicpm_runtime.core.conversation import NamedTool, OutputFormat, Sampling, Tool
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.events import Finished
+from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.core.specs import KnownAnswer
+from minicpm_runtime.store.store import Store
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.probe import check_answer
 from support.replies import PLAIN_TEMPLATE, ask, ask_all, request, result, say, shared_text

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minicpm_runtime.conversation import Message, Sampling, ToolCall
-from minicpm_runtime.events import TextDelta
-from minicpm_runtime.profile import Profile
+from minicpm_runtime.core.conversation import Message, Sampling, ToolCall
+from minicpm_runtime.core.events import TextDelta
+from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.worker.chat.scanner import Scanner
 from support.replies import PLAIN_TEMPLATE, ask, ask_all, request, result, say, tool
 from support.scripted_engine import scripted_model

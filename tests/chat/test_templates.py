@@ -1,6 +1,6 @@
 import pytest
 
-from minicpm_runtime.errors import ModelFileError
+from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from support.replies import PLAIN_TEMPLATE, ask
 from support.scripted_engine import scripted_model, standin_metadata

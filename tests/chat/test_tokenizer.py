@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from minicpm_runtime.errors import ModelFileError
-from minicpm_runtime.runtime.models.store import Store
+from minicpm_runtime.core.errors import ModelFileError
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.store.store import Store
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.tokenizer import Tokenizer, _sliced, pre_tokenizer
-from minicpm_runtime.worker.files.gguf_file import GgufFile
 from support.replies import request, say, shared_text
 from support.scripted_engine import standin_metadata
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from minicpm_runtime.conversation import NamedTool, OutputFormat, Tool
-from minicpm_runtime.events import ToolCallDelta
+from minicpm_runtime.core.conversation import NamedTool, OutputFormat, Tool
+from minicpm_runtime.core.events import ToolCallDelta
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.model import LocalModel
 from support.replies import PLAIN_TEMPLATE, ask, result, say, shared_text, tool

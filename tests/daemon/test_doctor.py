@@ -3,12 +3,12 @@ import socket
 
 import pytest
 
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.specs import KnownAnswer, Placement, ProbeSpec
 from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.runtime.doctor import known_answers
 from minicpm_runtime.runtime.plan import probe
-from minicpm_runtime.runtime.supervision.specs import KnownAnswer, Placement, ProbeSpec
 from support.daemon import Installation
 from support.upstreams import MockUpstream, refusal
 

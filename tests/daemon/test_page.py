@@ -5,9 +5,9 @@ import shutil
 import msgspec
 import pytest
 
-from minicpm_runtime.engine_options import AdapterInfo, MemoryStats
-from minicpm_runtime.events import Failed, Finished, ReasoningDelta, TextDelta, Timings, Usage
-from minicpm_runtime.wire import ProcessStatus
+from minicpm_runtime.core.engine_options import AdapterInfo, MemoryStats
+from minicpm_runtime.core.events import Failed, Finished, ReasoningDelta, TextDelta, Timings, Usage
+from minicpm_runtime.core.wire import ProcessStatus
 from support.gateway import CHAT, KEY, running_gateway
 from support.policy import ALLOWED, LOCAL_ONLY, PlayedWorker, body_of, for_ever, policy_config, rated, said
 from support.upstreams import MockUpstream

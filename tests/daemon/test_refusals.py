@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from minicpm_runtime.errors import MiniCPMError
+from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS
 from minicpm_runtime.runtime.commands.daemon import seconds
 from support.daemon import Installation

@@ -10,12 +10,12 @@ import openai
 import psutil
 import pytest
 
-from minicpm_runtime.conversation import Message, NamedTool, OutputFormat, Request, Sampling, Text, Tool
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.events import Finished, ReasoningDelta, TextDelta, ToolCallDelta
-from minicpm_runtime.profile import Profile
-from minicpm_runtime.runtime.models.store import StoredModel
-from minicpm_runtime.runtime.supervision.specs import Placement, WorkerSpec
+from minicpm_runtime.core.conversation import Message, NamedTool, OutputFormat, Request, Sampling, Text, Tool
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.events import Finished, ReasoningDelta, TextDelta, ToolCallDelta
+from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.core.specs import Placement, WorkerSpec
+from minicpm_runtime.store.store import StoredModel
 from minicpm_runtime.worker.sidecar.backend import Sidecar
 from minicpm_runtime.worker.sidecar.engine import SPARE_TOKENS
 from support.daemon import is_gone, wait_for

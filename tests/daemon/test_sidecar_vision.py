@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from minicpm_runtime.conversation import Media, Message, OutputFormat, Request, Text
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.events import TextDelta
-from minicpm_runtime.profile import Profile
-from minicpm_runtime.runtime.models.store import StoredModel
-from minicpm_runtime.runtime.supervision.specs import Placement, WorkerSpec
+from minicpm_runtime.core.conversation import Media, Message, OutputFormat, Request, Text
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.events import TextDelta
+from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.core.specs import Placement, WorkerSpec
+from minicpm_runtime.store.store import StoredModel
 from minicpm_runtime.worker.sidecar.backend import Sidecar
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 from support.daemon import Installation, wait_for

@@ -9,11 +9,11 @@ import msgspec
 import pytest
 import zmq
 
-from minicpm_runtime.conversation import Message, Request, Text
-from minicpm_runtime.errors import MiniCPMError
-from minicpm_runtime.events import Failed, Finished
+from minicpm_runtime.core.conversation import Message, Request, Text
+from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.events import Failed, Finished
+from minicpm_runtime.core.wire import ProcessStatus, Replies, Submit
 from minicpm_runtime.gateway.workers import WorkerTarget
-from minicpm_runtime.wire import ProcessStatus, Replies, Submit
 from minicpm_runtime.worker.process import Generator, answer_counts, bind
 from support.scripted_engine import scripted_model
 

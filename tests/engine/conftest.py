@@ -1,6 +1,6 @@
 import pytest
 
-from minicpm_runtime.engine_options import EngineOptions
+from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.worker.engine import Hardware
 from minicpm_runtime.worker.gpu.device import Limits, shared_device
 from minicpm_runtime.worker.gpu.memory import Memory

@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from minicpm_runtime.worker.files.standin import write_standin
+from minicpm_runtime.formats.standin import write_standin
 from minicpm_runtime.worker.gpu.device import Limits
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from support.divergence import PASSAGE, GemmTuning, divergences, llama_cpp_logits, logits_of_last, reference_logits

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
-from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.worker.gpu import quick_types
 from minicpm_runtime.worker.gpu.adapters import choose_adapter, pick
 from minicpm_runtime.worker.gpu.device import Limits

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from minicpm_runtime.conversation import OutputFormat
+from minicpm_runtime.core.conversation import OutputFormat
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.drafts import INDEXED_AT_ONCE, Drafter, share_out
 from minicpm_runtime.worker.model import LocalModel

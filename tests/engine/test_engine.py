@@ -17,11 +17,11 @@ import wgpu
 from msgspec.structs import replace
 from wgpu.backends.wgpu_native._helpers import generate_report
 
-from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
+from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.engine import Engine, check_fit
-from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu import self_test
 from minicpm_runtime.worker.gpu.device import Limits
 from minicpm_runtime.worker.gpu.memory import Memory, OutOfMemoryError

@@ -9,14 +9,14 @@ import msgspec
 import numpy as np
 import pytest
 
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.errors import DeviceError, InvalidRequestError, ModelFileError
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.errors import DeviceError, InvalidRequestError, ModelFileError
+from minicpm_runtime.formats import standin
+from minicpm_runtime.formats.architectures import read_config
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.llama import is_matrix
 from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.worker.engine import Engine, Hardware, check_fit
-from minicpm_runtime.worker.files import standin
-from minicpm_runtime.worker.files.architectures import read_config
-from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.llama import is_matrix
 from minicpm_runtime.worker.gpu.device import Device, Limits
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
 from minicpm_runtime.worker.job import Embedding, Job, Steer

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from minicpm_runtime.worker.files.hybrid import HybridConfig
+from minicpm_runtime.formats.hybrid import HybridConfig
 from minicpm_runtime.worker.gpu.attention import tile
 from minicpm_runtime.worker.gpu.hybrid import DeltaLayer, GatedAttentionLayer
 from minicpm_runtime.worker.gpu.layer import Extent

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.pace import Pace
 from minicpm_runtime.worker.step import Choice, Span, Step
 from support.standins import TINY

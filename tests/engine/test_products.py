@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from minicpm_runtime.conversation import Sampling
+from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.worker.gpu.llama import rope_frequencies
 from minicpm_runtime.worker.gpu.matrix import FORMATS, Uploader, interleaved, piece_buffers, piece_parameters, stacked
 from minicpm_runtime.worker.gpu.product import Product

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.worker.gpu.sampler import Sampler
 from minicpm_runtime.worker.gpu.step_buffer import OUTCOME, unpack_outcomes
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning

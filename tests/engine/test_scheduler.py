@@ -10,8 +10,8 @@ from collections import deque
 import numpy as np
 import pytest
 
-from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.errors import DeviceError, OverloadedError
+from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.core.errors import DeviceError, OverloadedError
 from minicpm_runtime.worker.job import Embedding, Job, Steer
 from minicpm_runtime.worker.page_cache import PageCache
 from minicpm_runtime.worker.scheduler import DECODE_STEPS_PER_CHUNK, MAX_WAITING, Scheduler

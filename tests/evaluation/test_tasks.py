@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from minicpm_runtime.conversation import Text, ToolCall
-from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.events import Finished, Usage
-from minicpm_runtime.gateway.protocols.reply import Reply
+from minicpm_runtime.core.conversation import Text, ToolCall
+from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.core.events import Finished, Usage
+from minicpm_runtime.protocols.reply import Reply
 from minicpm_runtime.runtime.evaluation.report import sign_test
 from minicpm_runtime.runtime.evaluation.tap import Traffic
 from minicpm_runtime.runtime.evaluation.tasks import SHIPPED, Expectation, read_tasks

@@ -6,10 +6,10 @@ import pytest
 from huggingface_hub import constants, get_session
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.manifests import MODELS
-from minicpm_runtime.runtime.models import download
-from minicpm_runtime.runtime.models.store import Store
-from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.store import download
+from minicpm_runtime.store.store import Store
 from support.hub import running_hub
 from support.standins import reference_model, tiny_model
 

@@ -6,10 +6,10 @@ import gguf
 import numpy as np
 import pytest
 
-from minicpm_runtime.errors import ModelFileError
-from minicpm_runtime.worker.files.gguf_file import GgufFile, IncompleteHeaderError
-from minicpm_runtime.worker.files.gguf_writer import TensorSource, write_gguf
-from minicpm_runtime.worker.files.llama import MATRIX_TYPES, LlamaConfig
+from minicpm_runtime.core.errors import ModelFileError
+from minicpm_runtime.formats.gguf_file import GgufFile, IncompleteHeaderError
+from minicpm_runtime.formats.gguf_writer import TensorSource, write_gguf
+from minicpm_runtime.formats.llama import MATRIX_TYPES, LlamaConfig
 from support.standins import TINY, tiny_model
 
 

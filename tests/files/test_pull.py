@@ -10,13 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from minicpm_runtime.errors import ModelFileError
+from minicpm_runtime.core.errors import ModelFileError
+from minicpm_runtime.core.home import home
 from minicpm_runtime.manifests import MODELS
-from minicpm_runtime.runtime.home import home
-from minicpm_runtime.runtime.models import download
-from minicpm_runtime.runtime.models.download import NetworkError
-from minicpm_runtime.runtime.models.sources import locate
-from minicpm_runtime.runtime.models.store import Store
+from minicpm_runtime.store import download
+from minicpm_runtime.store.download import NetworkError
+from minicpm_runtime.store.sources import locate
+from minicpm_runtime.store.store import Store
 from support.hub import running_hub
 from support.standins import tiny_model
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from minicpm_runtime.formats import standin
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.llama import MATRIX_TYPES, LlamaConfig
+from minicpm_runtime.formats.standin_vocabulary import FULL_SIZE, vocabulary_metadata
 from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.worker.chat.tokenizer import Tokenizer
-from minicpm_runtime.worker.files import standin
-from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.llama import MATRIX_TYPES, LlamaConfig
-from minicpm_runtime.worker.files.standin_vocabulary import FULL_SIZE, vocabulary_metadata
 from support.standins import dequantised, reference_model, tiny_model
 
 ROOT = Path(__file__).parents[2]

@@ -12,12 +12,12 @@ from contextlib import contextmanager
 import pytest
 from msgspec.structs import replace
 
-from minicpm_runtime.errors import ConfigError, ModelFileError
+from minicpm_runtime.core.errors import ConfigError, ModelFileError
+from minicpm_runtime.core.home import api_key, home
+from minicpm_runtime.formats.llama import STOP_IDS_KEY
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS
-from minicpm_runtime.runtime.home import api_key, home
-from minicpm_runtime.runtime.models import verification
-from minicpm_runtime.runtime.models.store import Store
-from minicpm_runtime.worker.files.llama import STOP_IDS_KEY
+from minicpm_runtime.store import verification
+from minicpm_runtime.store.store import Store
 from support.sight import tiny_pair
 from support.standins import tiny_model
 

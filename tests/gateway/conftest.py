@@ -1,6 +1,6 @@
 import pytest
 
-from minicpm_runtime.events import Finished, TextDelta, Usage
+from minicpm_runtime.core.events import Finished, TextDelta, Usage
 from minicpm_runtime.gateway.upstream import reliability
 from support.gateway import ScriptedTarget, running_gateway, upstream_config
 from support.upstreams import MockUpstream

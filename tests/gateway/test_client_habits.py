@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from minicpm_runtime.errors import ContextOverflowError
-from minicpm_runtime.events import Failed
+from minicpm_runtime.core.errors import ContextOverflowError
+from minicpm_runtime.core.events import Failed
 from support.gateway import CHAT, MESSAGES, RESPONSES, greeting
 from support.upstreams import Thought
 

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 from yarl import URL
 
-from minicpm_runtime.errors import RequestFailedError
+from minicpm_runtime.core.errors import RequestFailedError
 from minicpm_runtime.gateway.upstream.client import read_body
 from minicpm_runtime.gateway.upstream.connections import Connections
 from support.gateway import CHAT, MESSAGES, greeting, running_gateway, upstream_config

@@ -9,12 +9,12 @@ from functools import partial
 
 import pytest
 
-from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway import app, bodies
 from minicpm_runtime.gateway.bodies import MAX_BODY_BYTES, MAX_VALUES
 from minicpm_runtime.gateway.config.file import parse_config
-from minicpm_runtime.gateway.protocols.parsing import MAX_NESTING
 from minicpm_runtime.gateway.proxy import FrontDoor
+from minicpm_runtime.protocols.parsing import MAX_NESTING
 from support.gateway import CHAT, ENDPOINTS, KEY, MESSAGES, RESPONSES, greeting, running_gateway
 from support.upstreams import FORMATS
 

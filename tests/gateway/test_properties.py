@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from minicpm_runtime.conversation import (
+from minicpm_runtime.core.conversation import (
     Media,
     Message,
     NamedTool,
@@ -21,8 +21,8 @@ from minicpm_runtime.conversation import (
     ToolCall,
     ToolResult,
 )
-from minicpm_runtime.errors import InvalidRequestError
-from minicpm_runtime.events import (
+from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.core.events import (
     Finished,
     ReasoningDelta,
     ReasoningSignature,
@@ -31,9 +31,9 @@ from minicpm_runtime.events import (
     ToolCallStart,
     Usage,
 )
-from minicpm_runtime.gateway.protocols.ids import RelayedIds
-from minicpm_runtime.gateway.protocols.registry import CODECS
-from minicpm_runtime.gateway.protocols.reply import collect
+from minicpm_runtime.protocols.ids import RelayedIds
+from minicpm_runtime.protocols.registry import CODECS
+from minicpm_runtime.protocols.reply import collect
 from support.gateway import CHAT, MESSAGES, RESPONSES, greeting
 from support.upstreams import FORMATS, REPLIES, Call, Thought, pieces, sse
 

@@ -13,9 +13,9 @@ from openai.types.chat import completion_create_params as chat
 from openai.types.responses import response_create_params as responses
 from typing_extensions import get_type_hints, is_typeddict
 
-from minicpm_runtime.conversation import Text, Tool
-from minicpm_runtime.errors import InvalidRequestError
-from minicpm_runtime.gateway.protocols.registry import CODECS
+from minicpm_runtime.core.conversation import Text, Tool
+from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.protocols.registry import CODECS
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from support.gateway import CHAT, MESSAGES, RESPONSES, greeting
 from support.scripted_engine import standin_metadata

@@ -3,13 +3,13 @@ import json
 import openai
 import pytest
 
-from minicpm_runtime.conversation import Message, Text
-from minicpm_runtime.errors import RequestFailedError
-from minicpm_runtime.events import Finished, Usage
-from minicpm_runtime.gateway.protocols.ids import RelayedIds
-from minicpm_runtime.gateway.protocols.reply import Reply
-from minicpm_runtime.gateway.protocols.responses import RESPONSES as CODEC
+from minicpm_runtime.core.conversation import Message, Text
+from minicpm_runtime.core.errors import RequestFailedError
+from minicpm_runtime.core.events import Finished, Usage
 from minicpm_runtime.gateway.stored_responses import StoredResponses
+from minicpm_runtime.protocols.ids import RelayedIds
+from minicpm_runtime.protocols.reply import Reply
+from minicpm_runtime.protocols.responses import RESPONSES as CODEC
 from support.gateway import CHAT, RESPONSES, greeting, running_gateway, upstream_config
 from support.upstreams import FORMATS, refusal
 

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from minicpm_runtime.conversation import Media, Message, Reasoning, Sampling, Text, Tool, ToolCall, ToolResult
-from minicpm_runtime.errors import ContextOverflowError
-from minicpm_runtime.events import (
+from minicpm_runtime.core.conversation import Media, Message, Reasoning, Sampling, Text, Tool, ToolCall, ToolResult
+from minicpm_runtime.core.errors import ContextOverflowError
+from minicpm_runtime.core.events import (
     Failed,
     Finished,
     ReasoningDelta,

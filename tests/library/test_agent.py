@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from minicpm_runtime import Agent, BusyError, ContextOverflowError, DeviceLostError, UnavailableError, run_agent
-from minicpm_runtime.conversation import NamedTool
-from minicpm_runtime.events import Finished, Prefill, ReasoningDelta, TextDelta, Usage
+from minicpm_runtime.core.conversation import NamedTool
+from minicpm_runtime.core.events import Finished, Prefill, ReasoningDelta, TextDelta, Usage
 from support.played_model import UNTIL_CANCELLED, PlayedModel, calls, fails, says
 
 SYSTEM = {"role": "system", "content": "Be brief."}

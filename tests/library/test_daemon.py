@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from minicpm_runtime import Agent, ContextOverflowError, DaemonModel, InvalidRequestError, UnavailableError
-from minicpm_runtime.conversation import Reasoning, Sampling
-from minicpm_runtime.events import Finished, ReasoningDelta, TextDelta, Usage
+from minicpm_runtime.core.conversation import Reasoning, Sampling
+from minicpm_runtime.core.events import Finished, ReasoningDelta, TextDelta, Usage
 from support.gateway import KEY, ScriptedTarget, running_gateway
 from support.played_model import calls, fails, says
 

@@ -11,7 +11,7 @@ import pytest
 from minicpm_runtime import DeviceError, InvalidRequestError, LoadCancelledError, MiniCPM5ForCausalLM, ModelFileError
 from minicpm_runtime.library.device_thread import DeviceThread
 from minicpm_runtime.manifests import LIBRARY_DEFAULT, MODELS
-from minicpm_runtime.runtime.models.store import Store
+from minicpm_runtime.store.store import Store
 from minicpm_runtime.worker.model import LocalModel
 from support.hub import running_hub
 from support.standins import tiny_model

@@ -16,8 +16,8 @@ from minicpm_runtime import (
     UnavailableError,
     run_agent,
 )
-from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.profile import Profile
+from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.core.profile import Profile
 
 HELLO = [{"role": "user", "content": "Hello"}]
 COUNTING = " ".join(map(str, range(1500)))  # too long to end before a test cancels it

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.events import Failed, ReasoningDelta
+from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.core.events import Failed, ReasoningDelta
 from minicpm_runtime.gateway import app
 from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.config.tables import ClientSettings, TargetSettings

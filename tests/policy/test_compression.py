@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from minicpm_runtime.conversation import ToolCall, ToolResult
+from minicpm_runtime.core.conversation import ToolCall, ToolResult
 from support.gateway import CHAT, RESPONSES
 from support.policy import (
     ALLOWED,

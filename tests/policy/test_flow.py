@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from minicpm_runtime.events import Failed, ReasoningDelta, TextDelta, TokenLogprob
+from minicpm_runtime.core.events import Failed, ReasoningDelta, TextDelta, TokenLogprob
 from minicpm_runtime.gateway import delivery
 from support.gateway import CHAT, MESSAGES, RESPONSES, running_gateway
 from support.policy import (

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from minicpm_runtime.events import Failed, ReasoningDelta, TextDelta
+from minicpm_runtime.core.events import Failed, ReasoningDelta, TextDelta
 from minicpm_runtime.gateway import endpoints
 from minicpm_runtime.gateway.policy.gate import Gate
 from minicpm_runtime.gateway.policy.verdict import Verdict

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from minicpm_runtime.events import Finished, ReasoningDelta, TextDelta, Usage
+from minicpm_runtime.core.events import Finished, ReasoningDelta, TextDelta, Usage
 from support.gateway import CHAT, MESSAGES
 from support.policy import (
     ALLOWED,

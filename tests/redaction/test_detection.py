@@ -9,14 +9,14 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from minicpm_runtime.conversation import Message, Request, Text, ToolCall, ToolResult
-from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.core.conversation import Message, Request, Text, ToolCall, ToolResult
+from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway import redaction
 from minicpm_runtime.gateway.config.file import parse_config
-from minicpm_runtime.gateway.protocols.chat import CHAT
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.memory import Memory
 from minicpm_runtime.gateway.redaction.placeholders import stored_key
+from minicpm_runtime.protocols.chat import CHAT
 from support.redaction import KIM, masked, new_redactor, noise, saying, texts_of
 
 DASHES = "-" * 5

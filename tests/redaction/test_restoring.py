@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minicpm_runtime.conversation import Message, OutputFormat, Text, Tool, ToolCall, ToolResult
-from minicpm_runtime.events import Failed, Finished, TextDelta, ToolCallDelta, ToolCallStart, Usage
-from minicpm_runtime.gateway.protocols.reply import collect
+from minicpm_runtime.core.conversation import Message, OutputFormat, Text, Tool, ToolCall, ToolResult
+from minicpm_runtime.core.events import Failed, Finished, TextDelta, ToolCallDelta, ToolCallStart, Usage
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.gateway.redaction.restoring import ReplyRestorer
+from minicpm_runtime.protocols.reply import collect
 from support.redaction import KIM, new_redactor, saying, texts_of
 
 DONE = Finished("stop", Usage())

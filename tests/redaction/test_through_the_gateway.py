@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from minicpm_runtime.conversation import Message, Request, ToolCall
+from minicpm_runtime.core.conversation import Message, Request, ToolCall
 from minicpm_runtime.gateway.redaction import scanner, strings
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER

@@ -2,7 +2,7 @@
 
 import pytest
 
-from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway.config.file import load_config, parse_config
 from support.config_mistakes import MISTAKES, PASSTHROUGH
 from support.routing import ADVISOR, CAPABILITY, CLASSIFIER, CUSTOM, STAGE, config_text, session, user

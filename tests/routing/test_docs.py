@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from minicpm_runtime.errors import ConfigError
+from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.config.reader import keys_of
 from minicpm_runtime.gateway.config.tables import Table

@@ -2,7 +2,7 @@
 
 import pytest
 
-from minicpm_runtime.errors import ConfigError, InvalidRequestError
+from minicpm_runtime.core.errors import ConfigError, InvalidRequestError
 from minicpm_runtime.gateway.routing.library import (
     Decider,
     collect,

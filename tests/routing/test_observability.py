@@ -4,7 +4,7 @@ import json
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from minicpm_runtime.events import Finished, TextDelta, Timings, Usage
+from minicpm_runtime.core.events import Finished, TextDelta, Timings, Usage
 from support.gateway import CHAT, KEY, ScriptedTarget, greeting, running_gateway
 from support.routing import ADVISOR, CAPABILITY, CLASSIFIER, STAGE, rating, session, user, vote
 from support.upstreams import CACHED_TOKENS, OUTPUT_TOKENS, PROMPT_TOKENS, refusal

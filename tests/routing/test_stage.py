@@ -2,7 +2,7 @@
 
 import pytest
 
-from minicpm_runtime.conversation import ToolCall
+from minicpm_runtime.core.conversation import ToolCall
 from minicpm_runtime.gateway.routing.library import Decider, parse_config, read_request
 from minicpm_runtime.gateway.routing.strategies.signals import read_signals
 from minicpm_runtime.gateway.routing.strategies.tool_kinds import ToolSemantics, kind_of

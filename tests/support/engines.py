@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.engine_options import EngineOptions
+from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.engine import Engine, Hardware
-from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.step import SLOTS, Choice, Span, Step, pages_for
 

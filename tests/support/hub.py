@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.manifests import Entry, Pin
-from minicpm_runtime.profile import Profile
 
 COMMIT = "c0ffee".ljust(40, "0")
 

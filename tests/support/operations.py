@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.matrix import Rows
 from minicpm_runtime.worker.gpu.step_buffer import pack_step
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning

@@ -4,7 +4,7 @@ import json
 import threading
 
 from minicpm_runtime import Session
-from minicpm_runtime.events import Failed, Finished, TextDelta, ToolCallDelta, ToolCallStart, Usage
+from minicpm_runtime.core.events import Failed, Finished, TextDelta, ToolCallDelta, ToolCallStart, Usage
 
 UNTIL_CANCELLED = object()
 

@@ -5,8 +5,8 @@ import json
 import math
 from dataclasses import dataclass, field
 
-from minicpm_runtime.conversation import Text
-from minicpm_runtime.events import Failed, Finished, TextDelta, TokenLogprob, ToolCallDelta, ToolCallStart, Usage
+from minicpm_runtime.core.conversation import Text
+from minicpm_runtime.core.events import Failed, Finished, TextDelta, TokenLogprob, ToolCallDelta, ToolCallStart, Usage
 from support.gateway import CHAT, MESSAGES, RESPONSES
 
 POLICIES = LOCAL_ONLY, ALLOWED, REDACTED = ("local_only", "cloud_allowed", "cloud_redacted")

@@ -3,7 +3,7 @@
 import random
 import string
 
-from minicpm_runtime.conversation import Message, Request, Text
+from minicpm_runtime.core.conversation import Message, Request, Text
 from minicpm_runtime.gateway.redaction.memory import Memory
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.gateway.redaction.redactor import Redactor

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from minicpm_runtime.conversation import Message, Reasoning, Request, Text, Tool, ToolResult
-from minicpm_runtime.events import Failed, Finished, ReasoningDelta, TextDelta
-from minicpm_runtime.gateway.protocols.reply import collect
+from minicpm_runtime.core.conversation import Message, Reasoning, Request, Text, Tool, ToolResult
+from minicpm_runtime.core.events import Failed, Finished, ReasoningDelta, TextDelta
+from minicpm_runtime.protocols.reply import collect
 
 SHARED = Path(__file__).parents[3] / "shared" / "models" / "text"
 PLAIN_TEMPLATE = (

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import gguf
 
-from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.llama import LlamaConfig
-from minicpm_runtime.worker.files.standin import q4_k_m_mix, write_random_model
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.llama import LlamaConfig
+from minicpm_runtime.formats.standin import q4_k_m_mix, write_random_model
 
 TINY = {
     "layers": 2,

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from minicpm_runtime.conversation import Message, Tool, ToolCall
-from minicpm_runtime.events import ToolCallDelta
-from minicpm_runtime.profile import Profile
+from minicpm_runtime.core.conversation import Message, Tool, ToolCall
+from minicpm_runtime.core.events import ToolCallDelta
+from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
-from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.model import LocalModel
 from support.replies import ask, request, result, say, tool
 from support.scripted_engine import ScriptedEngine

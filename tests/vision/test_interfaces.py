@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from minicpm_runtime import MiniCPM5ForCausalLM, image, run_agent, video
-from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.core.errors import InvalidRequestError
 from support import sight
 from support.daemon import Installation
 from support.sight import data_url, encoded, picture

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 import minicpm_runtime
-from minicpm_runtime.conversation import Media
-from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.core.conversation import Media
+from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.worker.vision.attachments import blame, digest_of, name_of, survey
 from support.sight import data_url, encoded, picture, png_declaring, video
 

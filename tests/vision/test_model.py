@@ -9,13 +9,13 @@ import aiohttp
 import numpy as np
 import pytest
 
-from minicpm_runtime.conversation import FRAME_LIST, Media, Message, Text, ToolCall, ToolResult
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.errors import ModelFileError
-from minicpm_runtime.events import Finished
-from minicpm_runtime.profile import Profile
+from minicpm_runtime.core.conversation import FRAME_LIST, Media, Message, Text, ToolCall, ToolResult
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.errors import ModelFileError
+from minicpm_runtime.core.events import Finished
+from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.formats.standin_projector import write_random_projector
 from minicpm_runtime.runtime.bench import servers
-from minicpm_runtime.worker.files.standin_projector import write_random_projector
 from minicpm_runtime.worker.gpu.tower import Tower
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.vision import reader

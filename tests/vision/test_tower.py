@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from minicpm_runtime.errors import ModelFileError
-from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.projector import PUBLISHED, ProjectorConfig, is_matrix
-from minicpm_runtime.worker.files.standin_projector import write_random_projector, write_standin_projector
+from minicpm_runtime.core.errors import ModelFileError
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.projector import PUBLISHED, ProjectorConfig, is_matrix
+from minicpm_runtime.formats.standin_projector import write_random_projector, write_standin_projector
 from minicpm_runtime.worker.gpu.adapters import choose_adapter
 from minicpm_runtime.worker.gpu.device import Limits, shared_device
 from minicpm_runtime.worker.gpu.memory import Memory

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import ClassVar, Protocol
 
-from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.worker.chat.toolbox import Call
 
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from minicpm_runtime.conversation import JsonObject, Message, Request, ToolCall
-from minicpm_runtime.errors import InvalidRequestError, MiniCPMError, ModelFileError
-from minicpm_runtime.profile import Profile
+from minicpm_runtime.core.conversation import JsonObject, Message, Request, ToolCall
+from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError, ModelFileError
+from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.worker.chat.call_format import CallFormat
 from minicpm_runtime.worker.chat.constraint import Grammars
 from minicpm_runtime.worker.chat.json_calls import JsonCalls

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.errors import InvalidOutputError
-from minicpm_runtime.events import FinishReason
+from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.core.errors import InvalidOutputError
+from minicpm_runtime.core.events import FinishReason
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.constraint import Constraint
 from minicpm_runtime.worker.chat.json_prefix import Breach

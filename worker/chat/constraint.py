@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.worker.chat.lark import LIMITS
 from minicpm_runtime.worker.chat.tokenizer import Tokenizer
 from minicpm_runtime.worker.job import TokenMask

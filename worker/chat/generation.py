@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 
-from minicpm_runtime.conversation import Request
-from minicpm_runtime.errors import ContextOverflowError, InvalidOutputError, MiniCPMError
-from minicpm_runtime.events import Event, Failed, Finished, FinishReason, Prefill, Timings, Usage
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.errors import ContextOverflowError, InvalidOutputError, MiniCPMError
+from minicpm_runtime.core.events import Event, Failed, Finished, FinishReason, Prefill, Timings, Usage
 from minicpm_runtime.worker.chat.chat_format import ChatFormat, continues_reply, wants_thinking
 from minicpm_runtime.worker.chat.constrained import Constrained
 from minicpm_runtime.worker.chat.constraint import Constraint

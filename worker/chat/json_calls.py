@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import ClassVar
 
-from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.worker.chat.lark import json_rule, literal
 from minicpm_runtime.worker.chat.schemas import arguments_schema, scan_json
 from minicpm_runtime.worker.chat.toolbox import Call

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from jsonschema import ValidationError
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.validation import schema_errors, violation
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.validation import schema_errors, violation
 from minicpm_runtime.worker.chat.schemas import scan_json
 
 _GAP = re.compile(r"[,:\s]*")

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
-from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.core.conversation import JsonObject
 
 ANYTHING = "/(?s:.*)/"
 LIMITS = LLParserLimits(

@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.validation import resolve, violation
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.validation import resolve, violation
 from minicpm_runtime.worker.chat.formats import FORMATS
 from minicpm_runtime.worker.chat.lark import fault_in, json_rule, literal, search_terminal
 from minicpm_runtime.worker.chat.markups import MINICPM5, MINICPM_V, Markup

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from minicpm_runtime.conversation import JsonObject, Media, Message, Part, Reasoning, Text, ToolCall, ToolResult
-from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.core.conversation import JsonObject, Media, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.worker.chat.toolbox import arguments_of, flat_name
 
 _PART_SEPARATORS = {"system": "\n\n", "user": "\n", "tool": "\n", "assistant": ""}

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from minicpm_runtime.conversation import Message, Reasoning, Text, ToolCall
-from minicpm_runtime.errors import InvalidOutputError
-from minicpm_runtime.events import Event, ReasoningDelta, TextDelta, TokenLogprob, ToolCallDelta, ToolCallStart
+from minicpm_runtime.core.conversation import Message, Reasoning, Text, ToolCall
+from minicpm_runtime.core.errors import InvalidOutputError
+from minicpm_runtime.core.events import Event, ReasoningDelta, TextDelta, TokenLogprob, ToolCallDelta, ToolCallStart
 from minicpm_runtime.worker.chat.reply_rules import ReplyRules
 from minicpm_runtime.worker.chat.scanner import NewlineTrimmer, Scanner
 

@@ -5,9 +5,9 @@ import re
 from functools import cached_property, lru_cache
 from itertools import takewhile
 
-from minicpm_runtime.conversation import JsonObject, OutputFormat, Request, Tool, ToolCall
-from minicpm_runtime.errors import InvalidOutputError, InvalidRequestError
-from minicpm_runtime.validation import is_malformed, violation
+from minicpm_runtime.core.conversation import JsonObject, OutputFormat, Request, Tool, ToolCall
+from minicpm_runtime.core.errors import InvalidOutputError, InvalidRequestError
+from minicpm_runtime.core.validation import is_malformed, violation
 from minicpm_runtime.worker.chat.call_format import CallFormat
 from minicpm_runtime.worker.chat.constraint import Constraint, Grammars
 from minicpm_runtime.worker.chat.json_prefix import Breach, breach

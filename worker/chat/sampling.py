@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from minicpm_runtime.conversation import Request, Sampling
-from minicpm_runtime.errors import InvalidRequestError
-from minicpm_runtime.profile import Profile
+from minicpm_runtime.core.conversation import Request, Sampling
+from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS
 
 MAX_STOP_STRINGS = 64

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.validation import HOLDS_NAMED_SCHEMAS, HOLDS_SCHEMAS, resolve, walk
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.validation import HOLDS_NAMED_SCHEMAS, HOLDS_SCHEMAS, resolve, walk
 from minicpm_runtime.worker.chat.lark import fault_in, json_rule
 
 _STRING_LIMITS = ("type", "pattern", "format", "minLength", "maxLength")

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.errors import InvalidRequestError, ModelFileError
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.errors import InvalidRequestError, ModelFileError
 from minicpm_runtime.worker.chat.sandbox import SandboxedTemplate, TemplateRefusalError
 from minicpm_runtime.worker.chat.tokenizer import Tokenizer
 

@@ -8,7 +8,7 @@ import msgspec
 import tokenizers
 from tokenizers import Regex, pre_tokenizers
 
-from minicpm_runtime.errors import ModelFileError
+from minicpm_runtime.core.errors import ModelFileError
 
 _CONTROL, _USER_DEFINED = 3, 4
 _ADDED_TYPES = {2, _CONTROL, _USER_DEFINED, 5}  # with unknown and unused

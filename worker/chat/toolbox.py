@@ -5,8 +5,8 @@ import re
 import secrets
 from dataclasses import dataclass
 
-from minicpm_runtime.conversation import JsonObject, NamedTool, Request, Tool, ToolCall
-from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.core.conversation import JsonObject, NamedTool, Request, Tool, ToolCall
+from minicpm_runtime.core.errors import InvalidRequestError
 
 FREEFORM_PARAMETER = "input"
 _NAME = re.compile(r'[^"<>\x00-\x1f]{1,256}')

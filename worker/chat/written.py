@@ -3,7 +3,7 @@
 import codecs
 from array import array
 
-from minicpm_runtime.events import TokenLogprob
+from minicpm_runtime.core.events import TokenLogprob
 from minicpm_runtime.worker.chat.loop_guard import CHECK_INTERVAL, LoopLimit
 from minicpm_runtime.worker.chat.tokenizer import Tokenizer
 from minicpm_runtime.worker.job import Logprobs

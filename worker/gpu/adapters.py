@@ -15,8 +15,8 @@ import psutil
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from minicpm_runtime.engine_options import AdapterInfo
-from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.core.engine_options import AdapterInfo
+from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.worker.gpu import quick_types
 
 Description = Mapping[str, Any]

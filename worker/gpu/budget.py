@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from minicpm_runtime.engine_options import AdapterInfo, EngineOptions
-from minicpm_runtime.errors import DeviceError
-from minicpm_runtime.worker.files.architectures import read_config
-from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.llama import LlamaConfig, is_matrix
+from minicpm_runtime.core.engine_options import AdapterInfo, EngineOptions
+from minicpm_runtime.core.errors import DeviceError
+from minicpm_runtime.formats.architectures import read_config
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.llama import LlamaConfig, is_matrix
 from minicpm_runtime.worker.gpu.decoder import layer_kinds, matrix_rows
 from minicpm_runtime.worker.gpu.device import Limits
 from minicpm_runtime.worker.gpu.llama import AttentionLayer

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
-from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.hybrid import HybridConfig
-from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.hybrid import HybridConfig
+from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.hybrid import DeltaLayer, GatedAttentionLayer
 from minicpm_runtime.worker.gpu.layer import Extent, Layer, Tensors
 from minicpm_runtime.worker.gpu.llama import AttentionLayer, rope_frequencies

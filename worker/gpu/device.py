@@ -10,7 +10,7 @@ from typing import Self
 
 import wgpu
 
-from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.worker.gpu import native
 from minicpm_runtime.worker.gpu.adapters import AdapterChoice
 from minicpm_runtime.worker.gpu.source import render

@@ -4,8 +4,8 @@ from typing import cast
 
 import numpy as np
 
-from minicpm_runtime.worker.files.hybrid import CONVOLUTION_TAPS, DELTA_SIZE, HybridConfig
-from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.formats.hybrid import CONVOLUTION_TAPS, DELTA_SIZE, HybridConfig
+from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.attention import Attention
 from minicpm_runtime.worker.gpu.device import BoundKernel
 from minicpm_runtime.worker.gpu.layer import Extent, Layer, Tensors

@@ -9,8 +9,8 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.attention import Tiling
 from minicpm_runtime.worker.gpu.matrix import Matrix, Rows, interleaved
 from minicpm_runtime.worker.gpu.native import Command

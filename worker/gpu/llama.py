@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.attention import Attention
 from minicpm_runtime.worker.gpu.layer import Extent, Layer, Tensors
 from minicpm_runtime.worker.gpu.matrix import Rows, stacked

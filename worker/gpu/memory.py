@@ -7,7 +7,7 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.worker.gpu.device import Device
 
 STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST

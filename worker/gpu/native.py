@@ -7,7 +7,7 @@ import wgpu
 from wgpu.backends.wgpu_native._api import GPUShaderModule, libf, to_c_string_view
 from wgpu.backends.wgpu_native._ffi import ffi, lib, lib_version_info
 
-from minicpm_runtime.errors import DeviceLostError
+from minicpm_runtime.core.errors import DeviceLostError
 
 Handle = Any
 Command = tuple[Handle, Handle, int, int, int]  # pipeline, bind group and workgroup counts

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from minicpm_runtime.worker.files.gguf_file import GgufFile
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.attention import tile
 from minicpm_runtime.worker.gpu.decoder import Decoder
 from minicpm_runtime.worker.gpu.flight import Flight

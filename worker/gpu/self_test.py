@@ -3,8 +3,8 @@
 import gguf
 import numpy as np
 
-from minicpm_runtime.errors import DeviceError
-from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.core.errors import DeviceError
+from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.device import Device
 from minicpm_runtime.worker.gpu.matrix import Rows, Uploader
 from minicpm_runtime.worker.gpu.memory import Memory

@@ -5,8 +5,8 @@ import struct
 from collections.abc import Sequence
 from hashlib import blake2s
 
-from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.errors import DeviceError
+from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Logprobs
 from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, Choice, Outcome, Step, is_penalised
 

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.projector import ProjectorConfig
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.projector import ProjectorConfig
 from minicpm_runtime.worker.gpu import native
 from minicpm_runtime.worker.gpu.memory import READBACK, Memory
 from minicpm_runtime.worker.gpu.tower_plan import Extent, Operation, TowerPlan

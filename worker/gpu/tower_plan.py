@@ -6,7 +6,7 @@ Patches come in an order in which joining a 2 x 2 window is reading four rows as
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from minicpm_runtime.worker.files.projector import ProjectorConfig
+from minicpm_runtime.formats.projector import ProjectorConfig
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.product import Product
 from minicpm_runtime.worker.gpu.tower_space import TowerSpace

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from minicpm_runtime.errors import DeviceError
-from minicpm_runtime.worker.files.gguf_file import GgufFile
-from minicpm_runtime.worker.files.projector import ProjectorConfig, is_matrix, matching_projector
+from minicpm_runtime.core.errors import DeviceError
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.projector import ProjectorConfig, is_matrix, matching_projector
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
 from minicpm_runtime.worker.gpu.matrix import READ_AHEAD, Matrix, Rows, Uploader, stacked
 from minicpm_runtime.worker.gpu.memory import Memory

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from minicpm_runtime.conversation import Sampling
-from minicpm_runtime.errors import ConfigError
-from minicpm_runtime.runtime.home import home, write_atomically
+from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.core.home import home, write_atomically
 from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.gpu.device import KernelError
 from minicpm_runtime.worker.gpu.layer import Layer

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import TypeVar
 
-from minicpm_runtime.engine_options import AdapterInfo
+from minicpm_runtime.core.engine_options import AdapterInfo
 from minicpm_runtime.worker.gpu.matrix import Matrix
 from minicpm_runtime.worker.gpu.shapes import (
     AnyAttentionShape,

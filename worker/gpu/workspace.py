@@ -2,8 +2,8 @@
 
 import wgpu
 
-from minicpm_runtime.worker.files.hybrid import HybridConfig
-from minicpm_runtime.worker.files.llama import LlamaConfig
+from minicpm_runtime.formats.hybrid import HybridConfig
+from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
 from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.step_buffer import OUTCOME, PLACE_BYTES, runs_bytes, step_bytes

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, cast
 
 import psutil
 
-from minicpm_runtime.engine_options import AdapterInfo
-from minicpm_runtime.errors import DeviceError
-from minicpm_runtime.runtime.models.slot import StoredModel
-from minicpm_runtime.runtime.supervision.specs import WorkerSpec
+from minicpm_runtime.core.engine_options import AdapterInfo
+from minicpm_runtime.core.errors import DeviceError
+from minicpm_runtime.core.specs import WorkerSpec
+from minicpm_runtime.formats.architectures import read_config
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.store.slot import StoredModel
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
-from minicpm_runtime.worker.files.architectures import read_config
-from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.sidecar.engine import SPARE_TOKENS, CacheSize, SidecarEngine
 from minicpm_runtime.worker.sidecar.server import LlamaServer

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from minicpm_runtime.conversation import JsonObject
-from minicpm_runtime.engine_options import AdapterInfo, MemoryStats
-from minicpm_runtime.errors import ContextOverflowError, InvalidRequestError, OverloadedError
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.engine_options import AdapterInfo, MemoryStats
+from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestError, OverloadedError
 from minicpm_runtime.worker.job import Ending, Job, Logprobs
 from minicpm_runtime.worker.sidecar.sampling import sampling_fields
 from minicpm_runtime.worker.sidecar.server import LlamaServer

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minicpm_runtime.conversation import JsonObject, Sampling
+from minicpm_runtime.core.conversation import JsonObject, Sampling
 from minicpm_runtime.worker.job import TokenMask
 
 LIFT = 200  # at temperature 1, far more than separates any two logits

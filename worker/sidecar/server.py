@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from minicpm_runtime.errors import DeviceError, DeviceLostError, InvalidRequestError
+from minicpm_runtime.core.errors import DeviceError, DeviceLostError, InvalidRequestError
 
 START_SECONDS = 300
 FLAGS = (

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
-from minicpm_runtime.conversation import JsonObject
+from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.worker.chat.tokenizer import Tokenizer
 from minicpm_runtime.worker.job import Job
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from cachetools import LRUCache
 from PIL import Image
 
-from minicpm_runtime.conversation import Media, Request, media_in
-from minicpm_runtime.errors import ContextOverflowError, OverloadedError
-from minicpm_runtime.events import Failed
+from minicpm_runtime.core.conversation import Media, Request, media_in
+from minicpm_runtime.core.errors import ContextOverflowError, OverloadedError
+from minicpm_runtime.core.events import Failed
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.job import Job

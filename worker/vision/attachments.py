@@ -10,8 +10,8 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from minicpm_runtime.conversation import FRAME_LIST, Media
-from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.core.conversation import FRAME_LIST, Media
+from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.worker.vision.images import read_image
 from minicpm_runtime.worker.vision.layout import Detail, Layout, MediaError
 from minicpm_runtime.worker.vision.reel import MAX_FRAMES, Reel

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from minicpm_runtime.worker.files.projector import PATCH
+from minicpm_runtime.formats.projector import PATCH
 
 VIEW_SIDE = 448
 UNIT = 4 * PATCH  # in both modes, as in the release that the model shipped with

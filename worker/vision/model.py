@@ -11,16 +11,16 @@ from typing import Any, Self
 import msgspec
 import wgpu
 
-from minicpm_runtime.conversation import Request, media_in
-from minicpm_runtime.engine_options import EngineOptions
-from minicpm_runtime.errors import DeviceError, DeviceLostError, MiniCPMError, OverloadedError
-from minicpm_runtime.events import Event, Failed, Finished, Usage
-from minicpm_runtime.profile import Profile
+from minicpm_runtime.core.conversation import Request, media_in
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.errors import DeviceError, DeviceLostError, MiniCPMError, OverloadedError
+from minicpm_runtime.core.events import Event, Failed, Finished, Usage
+from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.engine import Engine, Hardware
-from minicpm_runtime.worker.files.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.tower import Tower
 from minicpm_runtime.worker.gpu.tower_space import reserved_for

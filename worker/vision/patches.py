@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from minicpm_runtime.worker.files.projector import PATCH, POSITION_SIDE
+from minicpm_runtime.formats.projector import PATCH, POSITION_SIDE
 from minicpm_runtime.worker.vision.layout import PATCH_RECORD, VIEW_SIDE, Layout, Size
 
 STRIPS = 6

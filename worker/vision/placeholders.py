@@ -7,8 +7,8 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from minicpm_runtime.conversation import Media, Message, Part, Request, Text, ToolResult
-from minicpm_runtime.errors import InvalidRequestError, ModelFileError
+from minicpm_runtime.core.conversation import Media, Message, Part, Request, Text, ToolResult
+from minicpm_runtime.core.errors import InvalidRequestError, ModelFileError
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.messages import template_messages
 from minicpm_runtime.worker.job import Embedding

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
-from minicpm_runtime.conversation import Media
-from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.core.conversation import Media
+from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.worker.background import Pool
 from minicpm_runtime.worker.gpu.tower import Rows, Tower
 from minicpm_runtime.worker.vision.attachments import Attachment, blame, digest_of, name_of, survey

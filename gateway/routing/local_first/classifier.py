@@ -8,9 +8,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from minicpm_runtime.conversation import Message, OutputFormat, Request, Sampling, Text
-from minicpm_runtime.events import Failed, Finished, TokenLogprob
-from minicpm_runtime.gateway.protocols.reply import collect
+from minicpm_runtime.core.conversation import Message, OutputFormat, Request, Sampling, Text
+from minicpm_runtime.core.events import Failed, Finished, TokenLogprob
 from minicpm_runtime.gateway.routing import transcript
 from minicpm_runtime.gateway.routing.history import text_of
 from minicpm_runtime.gateway.routing.local_first import prompts
@@ -19,6 +18,7 @@ from minicpm_runtime.gateway.routing.local_first.size import estimate
 from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
 from minicpm_runtime.gateway.routing.strategies.judge import without_fence
 from minicpm_runtime.gateway.routing.strategy import Call, Reply, Steps, Turn
+from minicpm_runtime.protocols.reply import collect
 
 WORD_TOKENS = 8
 ALTERNATIVES = 20

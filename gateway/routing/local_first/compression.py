@@ -7,11 +7,9 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
-from minicpm_runtime.conversation import Message, Request, Sampling, Text, ToolCall, ToolResult
-from minicpm_runtime.errors import ContextOverflowError, RequestFailedError
-from minicpm_runtime.events import Finished, Usage
-from minicpm_runtime.gateway.protocols.failures import OVERFLOW
-from minicpm_runtime.gateway.protocols.reply import collect
+from minicpm_runtime.core.conversation import Message, Request, Sampling, Text, ToolCall, ToolResult
+from minicpm_runtime.core.errors import ContextOverflowError, RequestFailedError
+from minicpm_runtime.core.events import Finished, Usage
 from minicpm_runtime.gateway.routing import transcript
 from minicpm_runtime.gateway.routing.history import with_messages
 from minicpm_runtime.gateway.routing.local_first.masking import learn_secrets, masked
@@ -20,6 +18,8 @@ from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
 from minicpm_runtime.gateway.routing.local_first.size import count, estimate, estimate_parts, estimate_text
 from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
 from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, Steps, Turn
+from minicpm_runtime.protocols.failures import OVERFLOW
+from minicpm_runtime.protocols.reply import collect
 
 MAX_CALLS = 32  # for one request
 PROMPT_TOKENS = 200

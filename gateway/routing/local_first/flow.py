@@ -6,11 +6,10 @@ This only chooses. The policy is enforced again, and finally, by the gate that e
 from collections.abc import Hashable
 from functools import cached_property
 
-from minicpm_runtime.conversation import Request, media_in
-from minicpm_runtime.errors import ContextOverflowError, MiniCPMError
-from minicpm_runtime.events import Failed
+from minicpm_runtime.core.conversation import Request, media_in
+from minicpm_runtime.core.errors import ContextOverflowError, MiniCPMError
+from minicpm_runtime.core.events import Failed
 from minicpm_runtime.gateway.policy.verdict import PolicyError
-from minicpm_runtime.gateway.protocols.failures import OVERFLOW
 from minicpm_runtime.gateway.routing.history import text_of
 from minicpm_runtime.gateway.routing.local_first.classifier import Classifier
 from minicpm_runtime.gateway.routing.local_first.compression import Compressed, Compression, Job
@@ -20,6 +19,7 @@ from minicpm_runtime.gateway.routing.local_first.screen import INVALID_OUTPUT, S
 from minicpm_runtime.gateway.routing.local_first.size import count, estimate
 from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
 from minicpm_runtime.gateway.routing.strategy import Decision, Steps, Turn, another_may_answer
+from minicpm_runtime.protocols.failures import OVERFLOW
 
 REPLY_TOKENS = 1024  # a prompt that leaves less room than this is moved or compressed, where the route can
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from minicpm_runtime.conversation import Request
+from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.gateway.routing.history import without_media
 from minicpm_runtime.gateway.routing.strategy import Call, Steps
 

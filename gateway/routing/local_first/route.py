@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
-from minicpm_runtime.conversation import Request, media_in
+from minicpm_runtime.core.conversation import Request, media_in
 from minicpm_runtime.gateway.config.tables import Count, Fraction, Mistakes, Positive, TargetName
 from minicpm_runtime.gateway.policy.verdict import Policy
 from minicpm_runtime.gateway.routing.strategy import Route, Strategy

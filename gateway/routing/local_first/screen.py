@@ -4,12 +4,12 @@ from typing import Any
 
 import msgspec
 
-from minicpm_runtime.conversation import JsonObject, NamedTool, Request, Text, ToolCall
-from minicpm_runtime.events import Event, Failed, Finished, ReasoningDelta, TextDelta, ToolCallStart
-from minicpm_runtime.gateway.protocols.reply import Reply, collect
+from minicpm_runtime.core.conversation import JsonObject, NamedTool, Request, Text, ToolCall
+from minicpm_runtime.core.events import Event, Failed, Finished, ReasoningDelta, TextDelta, ToolCallStart
+from minicpm_runtime.core.validation import violation
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.gateway.routing.local_first.prompts import SUMMARY_HEADING
-from minicpm_runtime.validation import violation
+from minicpm_runtime.protocols.reply import Reply, collect
 
 INVALID_OUTPUT = "invalid_output"
 

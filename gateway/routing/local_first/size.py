@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from minicpm_runtime.conversation import Media, Part, Request, ToolCall, ToolResult
+from minicpm_runtime.core.conversation import Media, Part, Request, ToolCall, ToolResult
 from minicpm_runtime.gateway.routing.strategy import Call, Steps
 
 BYTES_PER_TOKEN = 4

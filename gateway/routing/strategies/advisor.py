@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from minicpm_runtime.conversation import Message, Request, Sampling, Text, ToolCall, ToolResult
-from minicpm_runtime.events import Failed
+from minicpm_runtime.core.conversation import Message, Request, Sampling, Text, ToolCall, ToolResult
+from minicpm_runtime.core.events import Failed
 from minicpm_runtime.gateway.config.tables import Count, Mistakes, Positive, TargetName
 from minicpm_runtime.gateway.patterns import compile_pattern, fault_in
 from minicpm_runtime.gateway.routing.history import newest_first, with_messages

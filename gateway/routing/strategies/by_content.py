@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from minicpm_runtime.conversation import Request, media_in
-from minicpm_runtime.errors import InvalidRequestError
+from minicpm_runtime.core.conversation import Request, media_in
+from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.gateway.config.tables import TargetName
 from minicpm_runtime.gateway.routing.strategy import Decision, Route, Strategy
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from minicpm_runtime.conversation import Message, Request, Text
+from minicpm_runtime.core.conversation import Message, Request, Text
 from minicpm_runtime.gateway.config.tables import Mistakes, Name, Table, TargetName
 from minicpm_runtime.gateway.routing.history import text_of, user_messages
 from minicpm_runtime.gateway.routing.strategies.affinity import Affinity, ClassifierKeys

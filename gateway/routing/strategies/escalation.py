@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from minicpm_runtime.conversation import Message, Text
+from minicpm_runtime.core.conversation import Message, Text
 from minicpm_runtime.gateway.config.tables import Positive, Table
 from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
 from minicpm_runtime.gateway.routing.strategies.capability import WeakOrStrongRoute

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from minicpm_runtime.conversation import (
+from minicpm_runtime.core.conversation import (
     JsonObject,
     Message,
     OutputFormat,

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from minicpm_runtime.conversation import Message, Part, Reasoning, Request, Text, ToolCall
+from minicpm_runtime.core.conversation import Message, Part, Reasoning, Request, Text, ToolCall
 from minicpm_runtime.gateway.config.tables import Prose
 from minicpm_runtime.gateway.routing.history import newest_first, with_messages, with_note, with_system_prompt
 from minicpm_runtime.gateway.routing.session import Memory

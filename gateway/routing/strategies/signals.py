@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from minicpm_runtime.conversation import Request, Text, ToolCall, ToolResult
+from minicpm_runtime.core.conversation import Request, Text, ToolCall, ToolResult
 from minicpm_runtime.gateway.routing.history import newest_first, text_of
 from minicpm_runtime.gateway.routing.strategies.tool_kinds import Kind, kind_of, lowered, pattern
 

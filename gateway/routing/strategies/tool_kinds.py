@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from minicpm_runtime.conversation import ToolCall
+from minicpm_runtime.core.conversation import ToolCall
 from minicpm_runtime.gateway.config.tables import Mistakes, Name, Table
 from minicpm_runtime.gateway.patterns import compile_pattern
 

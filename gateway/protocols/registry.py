@@ -1,7 +1,0 @@
-"""The codecs, by their name in the config."""
-
-from minicpm_runtime.gateway.protocols.chat import CHAT
-from minicpm_runtime.gateway.protocols.messages import MESSAGES
-from minicpm_runtime.gateway.protocols.responses import RESPONSES
-
-CODECS = {codec.format: codec for codec in (CHAT, RESPONSES, MESSAGES)}

@@ -1,0 +1,1 @@
+"""What every layer shares: the request, events, errors, wire messages and the home folder."""

@@ -1,0 +1,109 @@
+"""The neutral event stream. Every request ends with exactly one Finished or Failed."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from minicpm_runtime.core.errors import MiniCPMError, RequestFailedError
+
+FinishReason = Literal[
+    "stop", "stop_string", "tool_calls", "max_tokens", "context", "repetition", "refusal", "cancelled"
+]
+
+
+class Prefill(Struct, tag=True):
+    done: int
+    total: int
+
+
+class TokenLogprob(Struct):
+    token: bytes
+    logprob: float
+    top: list[tuple[bytes, float]] = []
+
+
+class ReasoningDelta(Struct, tag=True):
+    text: str
+
+
+class ReasoningSignature(Struct, tag=True):
+    """An upstream's seal, which ends the reasoning before it."""
+
+    signature: str
+
+
+class TextDelta(Struct, tag=True):
+    text: str
+    logprobs: list[TokenLogprob] | None = None
+
+
+class ToolCallStart(Struct, tag=True):
+    id: str
+    name: str
+    namespace: str | None = None
+    freeform: bool = False
+
+
+class ToolCallDelta(Struct, tag=True):
+    """More of the arguments of the call that started last."""
+
+    arguments: str
+
+
+class Usage(Struct):
+    prompt_tokens: int = 0  # cached tokens included
+    cached_tokens: int = 0
+    completion_tokens: int = 0  # reasoning tokens included
+    reasoning_tokens: int = 0
+    cache_creation_tokens: int = 0  # among the prompt tokens
+
+
+class Timings(Struct):
+    queue_ms: float
+    ttft_ms: float
+    decode_ms: float
+    tokens_per_second: float
+
+
+class Finished(Struct, tag=True):
+    reason: FinishReason
+    usage: Usage
+    stop_string: str | None = None
+    timings: Timings | None = None
+
+
+class Failed(Struct, tag=True):
+    status: int
+    code: str
+    message: str
+    field: str | None = None
+    retry_after: float | None = None  # seconds
+
+    @classmethod
+    def from_error(cls, error: MiniCPMError) -> "Failed":
+        return cls(error.status, error.code, str(error), getattr(error, "field", None))
+
+    @classmethod
+    def of_upstream(cls, message: str) -> "Failed":
+        return cls(502, "upstream_error", message)
+
+    def to_error(self) -> RequestFailedError:
+        return RequestFailedError(self.status, self.code, self.message, self.field)
+
+
+class UpstreamReply(Struct, tag=True):
+    """Opens the first batch of an HTTP upstream."""
+
+    headers: dict[str, str]  # those that the caller may see
+    dropped: list[str]  # what the translation to this upstream could not carry
+    verbatim: bool  # whether the caller's body was sent as it came, so that each batch holds a Verbatim
+
+
+class Verbatim(Struct, tag=True):
+    """The bytes that the other events of its batch were read from, for a caller who speaks the same protocol."""
+
+    data: bytes
+
+
+Delta = ReasoningDelta | ReasoningSignature | TextDelta | ToolCallStart | ToolCallDelta
+Event = Prefill | UpstreamReply | Verbatim | Delta | Finished | Failed

@@ -1,0 +1,91 @@
+"""The one daemon of a home folder: its lock, and the record that other commands read."""
+
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.home import home
+from minicpm_runtime.core.logs import log
+from minicpm_runtime.core.wire import ProcessStatus
+
+LOCK_NAME, RECORD_NAME = "daemon.lock", "daemon.json"
+
+
+class Record(msgspec.Struct):
+    pid: int
+    url: str
+    tls_cert: str | None = None
+    state: Literal["starting", "serving", "stopping"] = "starting"
+    gateway: ProcessStatus | None = None
+    workers: list[ProcessStatus] = []
+
+    def trust(self) -> ssl.SSLContext | None:
+        """For callers on this machine: the daemon's own certificate, whatever name it bears."""
+        if self.tls_cert is None:
+            return None
+        context = ssl.create_default_context(cafile=self.tls_cert)
+        context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+        return context
+
+    def describe(self) -> str:
+        lines = [f"{self.state} at {self.url} (pid {self.pid})"]
+        for process in filter(None, (self.gateway, *self.workers)):
+            facts = [process.state.replace("_", " ")]
+            if process.state == "loading" and process.stage:
+                facts[0] += f" ({process.stage} {process.loaded_percent}%)"
+            if process.pid:
+                facts.append(f"pid {process.pid}")
+            if process.adapter:
+                facts.append(process.adapter.name + (" (software)" if process.adapter.software else ""))
+                facts.append(process.adapter.backend)
+            if process.memory:
+                held, budget = process.memory.held_bytes // 2**20, process.memory.budget_bytes // 2**20
+                facts.append(f"{held:,} of {budget:,} MiB, window {process.context_window:,}")
+            lines.append(f"  {process.model or process.role}: {', '.join(facts)}")
+            if process.last_error:
+                lines.append(f"    restarts: {process.restarts}; last failure: {process.last_error}")
+        return "\n".join(lines)
+
+    def save(self) -> None:
+        draft = home() / f"{RECORD_NAME}.new"
+        try:
+            draft.write_bytes(msgspec.json.encode(self))
+            draft.replace(home() / RECORD_NAME)
+        except OSError as error:  # a full disk is no reason to stop serving
+            log.warning("`status` will be out of date", cause=str(error))
+
+
+@contextmanager
+def claim() -> Iterator[None]:
+    """The system frees the lock when its holder dies, so a killed daemon never blocks the next."""
+    lock = FileLock(home() / LOCK_NAME)
+    try:
+        lock.acquire(timeout=0.5)
+    except Timeout:
+        record = running_daemon()
+        where = f" at {record.url} (pid {record.pid})" if record else ""
+        raise MiniCPMError(f"a daemon is already running{where}; end it with `minicpm-runtime stop`") from None
+    try:
+        (home() / RECORD_NAME).unlink(missing_ok=True)
+        yield
+    finally:
+        (home() / RECORD_NAME).unlink(missing_ok=True)
+        lock.release()
+
+
+def running_daemon() -> Record | None:
+    try:
+        # The wait outlasts another command's look at the lock.
+        with FileLock(home() / LOCK_NAME).acquire(timeout=0.05, poll_interval=0.01):
+            return None
+    except Timeout:
+        pass
+    try:
+        return msgspec.json.decode((home() / RECORD_NAME).read_bytes(), type=Record)
+    except FileNotFoundError:
+        return None

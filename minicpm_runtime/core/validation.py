@@ -1,0 +1,117 @@
+"""Checks values against the JSON Schemas that callers send, which may be broken, slow, or of an older draft."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from fractions import Fraction
+from itertools import islice
+from typing import Any
+from urllib.parse import unquote
+
+import jsonschema
+from referencing import Registry
+
+from minicpm_runtime.core.conversation import JsonObject
+
+HOLDS_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+HOLDS_SCHEMAS = {"anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalProperties"}
+_PATTERN_SECONDS = 0.05
+
+
+def walk(schema: Any, place: str) -> Iterator[tuple[JsonObject, str]]:
+    if isinstance(schema, list):
+        for index, member in enumerate(schema):
+            yield from walk(member, f"{place}/{index}")
+    elif isinstance(schema, dict):
+        yield schema, place
+        for keyword, value in schema.items():
+            if keyword in HOLDS_SCHEMAS:
+                yield from walk(value, f"{place}/{keyword}")
+            elif keyword in HOLDS_NAMED_SCHEMAS and isinstance(value, dict):
+                for name, member in value.items():
+                    yield from walk(member, f"{place}/{keyword}/{name}")
+
+
+def resolve(root: JsonObject, reference: Any) -> Any:
+    """What a pointer into the same schema names, or None. Nothing is ever fetched."""
+    if not isinstance(reference, str) or reference.split("/")[0] != "#":
+        return None
+    node: Any = root
+    for step in reference.split("/")[1:]:
+        members = {str(index): member for index, member in enumerate(node)} if isinstance(node, list) else node
+        if not isinstance(members, dict):
+            return None
+        node = members.get(unquote(step).replace("~1", "/").replace("~0", "~"))
+    return node
+
+
+def _multiple_of(validator: Any, factor: Any, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
+    """In decimal: as floats, 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(factor)):
+        yield jsonschema.ValidationError(f"{value} is not a multiple of {factor}")
+
+
+def _pattern(validator: Any, pattern: Any, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
+    """Python's own `re` lacks \\p{...}, and has no time limit: one pattern could stall every reply."""
+    if validator.is_type(value, "string") and not _matches(pattern, value):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _matches(pattern: str, text: str) -> bool:
+    import regex  # few schemas need it
+
+    try:
+        return bool(regex.search(pattern, text, timeout=_PATTERN_SECONDS))
+    except TimeoutError:
+        return False
+    except (regex.error, TypeError) as error:
+        raise ValueError("not a pattern") from error
+
+
+def _either_draft(keyword: str, older_form: type, older_keyword: str) -> Callable[..., Any]:
+    """Tools made from OpenAPI or by Zod still write this keyword as draft 4 does."""
+
+    def check(validator: Any, given: Any, value: Any, schema: Any) -> Any:
+        if not isinstance(given, older_form):
+            return jsonschema.Draft202012Validator.VALIDATORS[keyword](validator, given, value, schema)
+        if older_keyword in schema:
+            return jsonschema.Draft4Validator.VALIDATORS[older_keyword](validator, schema[older_keyword], value, schema)
+        return None
+
+    return check
+
+
+_KEYWORDS = {
+    "multipleOf": _multiple_of,
+    "pattern": _pattern,
+    "exclusiveMinimum": _either_draft("exclusiveMinimum", bool, "minimum"),
+    "exclusiveMaximum": _either_draft("exclusiveMaximum", bool, "maximum"),
+    "items": _either_draft("items", list, "items"),
+}
+_Validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, _KEYWORDS)  # type: ignore[no-untyped-call]
+
+
+def schema_errors(schema: JsonObject, value: Any, limit: int = 20) -> list[jsonschema.ValidationError]:
+    errors: list[jsonschema.ValidationError] = []
+    with suppress(Exception):  # a broken part of a schema can raise anything; what was found before it stands
+        errors.extend(islice(_Validator(schema, registry=Registry()).iter_errors(value), limit))
+    return errors
+
+
+def violation(schema: JsonObject, value: Any) -> str | None:
+    """The keyword that a value breaks, and where. The value itself is left out, since errors may be logged."""
+    for error in schema_errors(schema, value, limit=1):
+        return f"'{error.validator}' at " + "/".join(["#", *map(str, list(error.absolute_schema_path)[:-1])])
+    return None
+
+
+def is_malformed(schema: JsonObject) -> bool:
+    """Whether finished values cannot be checked against it either."""
+    for node, _ in walk(schema, "#"):
+        if "$ref" in node and resolve(schema, node["$ref"]) is None:
+            return True
+        try:
+            if "pattern" in node:
+                _matches(node["pattern"], "")
+        except ValueError:
+            return True
+    return not _Validator(_Validator.META_SCHEMA).is_valid(schema)

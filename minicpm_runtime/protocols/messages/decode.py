@@ -1,0 +1,179 @@
+"""A Messages request to the neutral conversation."""
+
+from typing import Any
+
+import msgspec
+
+from minicpm_runtime.core.conversation import (
+    Media,
+    Message,
+    NamedTool,
+    OutputFormat,
+    Part,
+    Reasoning,
+    Request,
+    Sampling,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.protocols import signatures
+from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.content import ANTHROPIC_FILE, arrange, data_url, thinks_at
+from minicpm_runtime.protocols.messages.body import Block, Body, OutputConfig, Source, Turn, WireTool
+from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse, unread_fields
+
+BODY = msgspec.json.Decoder(Body)
+KNOWN = frozenset(Body.__struct_fields__) - {"thread"}
+NO_CONFIG = OutputConfig()
+
+
+def decode_request(data: bytes) -> Decoded:
+    body, fields = parse(BODY, data), parse(FIELDS, data)
+    dropped = unread_fields(fields, KNOWN)
+    history = _History(body, dropped)
+    config = body.output_config or NO_CONFIG
+    request = Request(
+        body.model,
+        arrange(history.messages, "messages"),
+        list(history.tools.values()),
+        max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # only Anthropic reads a prompt for no token
+        stop=body.stop_sequences or [],
+        sampling=Sampling(temperature=body.temperature, top_k=body.top_k, top_p=body.top_p),
+        # Callers who do not ask for thinking expect their text in the first block.
+        thinking=body.thinking.type != "disabled" if body.thinking else bool(thinks_at(config.effort)),
+        thinking_budget=body.thinking.budget_tokens if body.thinking else None,
+        effort=config.effort,
+        stream=bool(body.stream),
+    )
+    if output := config.format or body.output_format:
+        limit_nesting([output.schema], "output_config.format")
+        request.output_format = OutputFormat(output.schema)
+    if choice := body.tool_choice:
+        request.parallel_tool_calls = not choice.disable_parallel_tool_use
+        if choice.type == "tool":
+            request.tool_choice = NamedTool(choice.name or "")
+        else:
+            request.tool_choice = "required" if choice.type == "any" else choice.type
+    if body.max_tokens == 0 and _needs_output(request):
+        message = "max_tokens: 0 only warms the cache, so it allows no stream, thinking budget, format or forced call"
+        raise InvalidRequestError(message, "max_tokens")
+    state = "thread" if body.thread and body.thread.previous_message_id else None
+    return Decoded(request, fields, dropped, state, warms_cache=body.max_tokens == 0)
+
+
+def _needs_output(request: Request) -> bool:
+    forced_call = request.tool_choice not in ("auto", "none")
+    return bool(request.stream or request.thinking_budget or request.output_format or forced_call)
+
+
+class _History:
+    """The messages and the tools together, since a message can bring in a tool."""
+
+    def __init__(self, body: Body, dropped: list[str]) -> None:
+        self.messages: list[Message] = []
+        self.tools: dict[str, Tool] = {}
+        self._dropped = dropped
+        self._inputs: list[Any] = []
+        self._unseen: dict[str, Tool] = {}
+        # The search that Anthropic itself runs is left out, so nothing would bring in a deferred tool.
+        hosted_search = any(tool.type and tool.type.startswith("tool_search") for tool in body.tools or ())
+        for tool in body.tools or ():
+            self._add_tool(tool, deferred=bool(tool.defer_loading) and not hosted_search)
+        limit_nesting([tool.parameters for tool in self.tools.values()], "tools")
+        if body.system:
+            self.messages.append(Message("system", [*self._content(body.system)]))
+        for turn in body.messages:
+            self._add_turn(turn)
+        limit_nesting(self._inputs, "messages")
+
+    def _add_tool(self, given: WireTool, deferred: bool) -> None:
+        if given.name is None or given.type not in (None, "custom"):
+            self._dropped.append(f"tools.{given.type}")
+            return
+        if given.input_examples:
+            self._dropped.append("tools.input_examples")
+        tool = self.tools[given.name] = Tool(
+            given.name,
+            given.description or "",
+            given.input_schema,
+            strict=given.strict,
+            eager=bool(given.eager_input_streaming),
+            deferred=deferred,
+        )
+        if deferred:
+            self._unseen[tool.name] = tool
+
+    def _add_turn(self, turn: Turn) -> None:
+        messages = self.messages
+        if isinstance(turn.content, str):
+            messages.append(Message(turn.role, [Text(turn.content)] if turn.content else []))
+            return
+        parts: list[Part] = []
+        before = len(messages)
+        for block in turn.content:
+            kind = block.type
+            if kind == "tool_result":
+                if isinstance(block.content, dict):
+                    raise InvalidRequestError("messages: a tool_result's content must be text or a list", "messages")
+                result = ToolResult(block.tool_use_id or "", self._content(block.content), bool(block.is_error))
+                messages.append(Message("tool", [result]))
+            elif kind == "tool_use":
+                self._inputs.append(block.input)
+                parts.append(ToolCall(block.id or "", block.name or "", msgspec.json.encode(block.input).decode()))
+            elif kind == "thinking":
+                seal = signatures.from_wire(block.signature, signatures.ANTHROPIC)
+                parts.append(Reasoning(block.thinking or "", seal))
+            elif kind == "redacted_thinking":
+                parts.append(Reasoning("", signatures.from_wire(block.data, signatures.ANTHROPIC_REDACTED)))
+            else:
+                parts += self._block(block)
+        if parts or len(messages) == before:
+            messages.append(Message(turn.role, parts))
+
+    def _content(self, content: str | list[Block] | None) -> list[Text | Media]:
+        if isinstance(content, str):
+            return [Text(content)] if content else []
+        return [part for block in content or () for part in self._block(block)]
+
+    def _block(self, block: Block) -> list[Text | Media]:
+        match block.type:
+            case "text":
+                return [Text(block.text or "")]
+            case "image" | "document" | "video":
+                return [*self._content(block.context), *self._attachment(block)]
+            case "search_result" if isinstance(block.content, list):
+                return [Text(f"{block.title} ({block.source})"), *self._content(block.content)]
+            case "compaction" if isinstance(block.content, str):
+                return [Text(block.content)]
+            case "tool_reference":
+                return [self._definition(block.tool_name)]
+            case "tool_addition" if block.tool and (given := block.tool.definition):
+                limit_nesting([given.input_schema], "messages")
+                self._add_tool(given, deferred=True)
+                return [self._definition(given.name)]
+            case "tool_addition" if block.tool:
+                return [self._definition(block.tool.name)]
+        self._dropped.append(f"content.{block.type}")
+        return []
+
+    def _definition(self, name: str | None) -> Text:
+        """Whole only once, so that references cannot multiply a request's size."""
+        tool = self._unseen.pop(name or "", None)
+        whole = {"description": tool.description, "parameters": tool.parameters} if tool else {}
+        return Text(msgspec.json.encode({"name": name, **whole}).decode())
+
+    def _attachment(self, block: Block) -> list[Text | Media]:
+        source = block.source
+        if not isinstance(source, Source):
+            raise InvalidRequestError(f"messages: the source of a {block.type} block must be an object", "messages")
+        if source.type == "base64":
+            url = data_url(source.media_type or "", source.data or "")
+        elif source.type in ("url", "file"):
+            url = source.url or f"{ANTHROPIC_FILE}{source.file_id}"
+        else:
+            return [*self._content(block.title), *self._content(source.content or source.data)]
+        kind: Any = block.type
+        return [Media(kind, url, filename=block.title)]

@@ -1,0 +1,223 @@
+"""The neutral conversation to a Messages request."""
+
+import base64
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import asdict
+
+from minicpm_runtime.core.conversation import (
+    JsonObject,
+    Media,
+    Message,
+    NamedTool,
+    Part,
+    Reasoning,
+    Request,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.protocols import signatures
+from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, split_data_url, unsendable
+from minicpm_runtime.protocols.ids import legal_id
+from minicpm_runtime.protocols.messages.schemas import with_limits_in_words
+from minicpm_runtime.protocols.parsing import present
+from minicpm_runtime.protocols.tools import flat_arguments, flat_name, flat_parameters, is_json_object
+
+DEFAULT_MAX_TOKENS = 64_000
+MIN_THINKING_BUDGET = 1024
+REFUSED_FIELDS = ("reasoning_effort", "context_management")  # the second needs a beta header, which we do not forward
+CACHE_POINT = {"type": "ephemeral"}
+ISSUERS = (signatures.ANTHROPIC, signatures.ANTHROPIC_REDACTED)
+TURNS = msgspec.json.Decoder(list[Raw])
+JSON_ONLY = "Answer with one JSON object and nothing else."
+
+
+def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
+    body: JsonObject = dict(decoded.fields)
+    dropped += [name for name in REFUSED_FIELDS if body.pop(name, None) is not None]
+    reasoning = [part for turn in decoded.request.messages for part in turn.parts if isinstance(part, Reasoning)]
+    if not all(signatures.issued_by(part.signature, *ISSUERS) for part in reasoning):
+        dropped.append("assistant.reasoning")
+        turns = [_without_foreign_thinking(turn) for turn in msgspec.json.decode(body["messages"])]
+        body["messages"] = Raw(msgspec.json.encode([turn for turn in turns if turn["content"]]))
+    if "cache_control" not in body and not any(b'"cache_control"' in bytes(raw) for raw in decoded.fields.values()):
+        earlier = TURNS.decode(body["messages"])
+        last = [msgspec.json.decode(raw) for raw in earlier[-1:]]
+        _mark_for_caching(last)
+        body["messages"] = earlier[:-1] + last
+    return body
+
+
+def _without_foreign_thinking(turn: JsonObject) -> JsonObject:
+    def is_foreign(block: JsonObject) -> bool:
+        seal = signatures.from_wire(block.get("signature"), signatures.ANTHROPIC)
+        return block["type"] == "thinking" and not signatures.issued_by(seal, *ISSUERS)
+
+    if isinstance(turn["content"], list):
+        turn["content"] = [block for block in turn["content"] if not is_foreign(block)]
+    return turn
+
+
+def _mark_for_caching(turns: list[JsonObject]) -> None:
+    if not turns or not (content := turns[-1]["content"]):
+        return
+    blocks = turns[-1]["content"] = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if blocks[-1]["type"] not in ("thinking", "redacted_thinking"):
+        blocks[-1]["cache_control"] = CACHE_POINT
+
+
+def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> JsonObject:
+    has_system = bool(request.messages) and request.messages[0].role == "system"
+    system = _blocks(request.messages[0].parts, dropped) if has_system else []
+    turns = _turns(request.messages[has_system:], dropped)
+    _mark_for_caching(turns)
+    output = request.output_format
+    if output and output.schema is None:
+        system.append({"type": "text", "text": JSON_ONLY})
+        dropped.append("json_object")
+    thinking = _thinking(request, dropped)
+    schema = with_limits_in_words(output.schema, dropped) if output and output.schema is not None else None
+    config = present(
+        effort=request.effort if request.effort not in ("none", "minimal") else None,
+        format=None if schema is None else {"type": "json_schema", "schema": schema},
+    )
+    body = present(
+        model=request.model,
+        system=system or None,
+        messages=turns,
+        max_tokens=request.max_tokens,
+        stop_sequences=request.stop or None,
+        stream=request.stream or None,
+        thinking=thinking,
+        output_config=config or None,
+        **_sampling(request, thinking is not None, dropped),
+    )
+    if request.tools:
+        body["tools"] = [_tool(tool, dropped) for tool in request.tools]
+        body["tool_choice"] = _tool_choice(request)
+    dropped += present(logprobs=request.top_logprobs, ignore_eos=request.ignore_eos or None)
+    return body
+
+
+def _thinking(request: Request, dropped: list[str]) -> JsonObject | None:
+    budget = request.thinking_budget
+    if request.thinking is False or not (request.thinking or budget):
+        return None
+    room = (request.max_tokens or DEFAULT_MAX_TOKENS) - 1
+    forced_call = request.tools and request.tool_choice not in ("auto", "none")
+    if forced_call or (budget is not None and room < MIN_THINKING_BUDGET):
+        dropped.append("thinking")
+        return None
+    if budget is None:
+        return {"type": "adaptive"}
+    return {"type": "enabled", "budget_tokens": min(max(budget, MIN_THINKING_BUDGET), room)}
+
+
+def _sampling(request: Request, thinking: bool, dropped: list[str]) -> JsonObject:
+    """Anthropic has three settings, a temperature of at most 1, and none of them while thinking."""
+    given = present(**asdict(request.sampling))
+    if given.get("top_k", 1) < 1:  # local servers' way of saying no limit
+        del given["top_k"]
+    kept: JsonObject = (
+        {} if thinking else {name: given[name] for name in ("temperature", "top_k", "top_p") if name in given}
+    )
+    if "temperature" in kept:
+        kept["temperature"] = min(kept["temperature"], 1.0)
+    dropped += [name for name in given if kept.get(name) != given[name]]
+    return kept
+
+
+def _tool(tool: Tool, dropped: list[str]) -> JsonObject:
+    schema = {"type": "object", **flat_parameters(tool)}
+    schema = with_limits_in_words(schema, dropped) if tool.strict else schema
+    return present(name=flat_name(tool), description=tool.description, input_schema=schema, strict=tool.strict)
+
+
+def _tool_choice(request: Request) -> JsonObject:
+    choice = request.tool_choice
+    if choice == "none":
+        return {"type": "none"}
+    single = {} if request.parallel_tool_calls else {"disable_parallel_tool_use": True}
+    if isinstance(choice, NamedTool):
+        return {"type": "tool", "name": flat_name(choice), **single}
+    return {"type": "any" if choice == "required" else "auto", **single}
+
+
+def _turns(messages: list[Message], dropped: list[str]) -> list[JsonObject]:
+    """Tool results and late system messages take their place in a user turn, where results must come first."""
+    turns: list[JsonObject] = []
+    results = 0
+    for message in messages:
+        if not (blocks := _blocks(message.parts, dropped)):
+            continue
+        role = "assistant" if message.role == "assistant" else "user"
+        if not turns or turns[-1]["role"] != role:
+            turns.append({"role": role, "content": []})
+            results = 0
+        if message.role == "tool":
+            turns[-1]["content"][results:results] = blocks
+            results += len(blocks)
+        else:
+            turns[-1]["content"] += blocks
+    return turns
+
+
+def _blocks(parts: Sequence[Part], dropped: list[str]) -> list[JsonObject]:
+    blocks: list[JsonObject] = []
+    for part in parts:
+        if isinstance(part, Text):
+            if part.text and not part.text.isspace():
+                blocks.append({"type": "text", "text": part.text})
+        elif isinstance(part, ToolCall):
+            blocks.append(tool_use_block(part))
+        elif isinstance(part, ToolResult):
+            result = {"type": "tool_result", "tool_use_id": legal_id(part.call_id)}
+            blocks.append(
+                result | present(content=_blocks(part.parts, dropped) or None, is_error=part.is_error or None)
+            )
+        elif isinstance(part, Media):
+            blocks.append(present(type=part.kind, source=_source(part), title=part.filename))
+        elif signatures.issued_by(part.signature, *ISSUERS):
+            blocks.append(thinking_block(part))
+        else:
+            dropped.append("assistant.reasoning")
+    return blocks
+
+
+def tool_use_block(call: ToolCall) -> JsonObject:
+    arguments = flat_arguments(call) or "{}"
+    # The input must be an object. Under this key, the client's check fails and the model learns why.
+    given = Raw(arguments) if is_json_object(arguments) else {"INVALID_JSON": arguments}
+    return {"type": "tool_use", "id": legal_id(call.id), "name": flat_name(call), "input": given}
+
+
+def thinking_block(reasoning: Reasoning) -> JsonObject:
+    if signatures.issued_by(reasoning.signature, signatures.ANTHROPIC_REDACTED):
+        return {
+            "type": "redacted_thinking",
+            "data": signatures.to_wire(reasoning.signature, signatures.ANTHROPIC_REDACTED),
+        }
+    signature = signatures.to_wire(reasoning.signature, signatures.ANTHROPIC)
+    return {"type": "thinking", "thinking": reasoning.text, "signature": signature}
+
+
+def _source(media: Media) -> JsonObject:
+    if media.kind not in ("image", "document") or media.url.startswith(OPENAI_FILE):
+        raise unsendable(media, "Anthropic Messages")
+    if media.url.startswith(ANTHROPIC_FILE):
+        return {"type": "file", "file_id": media.url.removeprefix(ANTHROPIC_FILE)}
+    if not media.url.startswith("data:"):
+        return {"type": "url", "url": media.url}
+    media_type, data = split_data_url(media.url)
+    if not media_type.startswith("text/"):
+        return {"type": "base64", "media_type": media_type, "data": data}
+    try:
+        return {"type": "text", "media_type": "text/plain", "data": base64.b64decode(data).decode()}
+    except ValueError:
+        raise InvalidRequestError("A text document must be UTF-8 in base64", "messages") from None

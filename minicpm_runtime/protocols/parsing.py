@@ -1,0 +1,85 @@
+"""JSON from callers: typed decoding whose errors name the field."""
+
+import gc
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw
+
+from minicpm_runtime.core.errors import InvalidRequestError
+
+MAX_NESTING = 100
+TOO_DEEP = f"JSON is nested more than {MAX_NESTING} levels deep"
+
+Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+CountOrUnlimited = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+NonNegative = Annotated[float, Meta(ge=0)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+
+Fields = dict[str, Raw]
+NULL = Raw(b"null")
+FIELDS = msgspec.json.Decoder(Fields)
+LOCATION = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
+MISSING = re.compile(r"missing required field `(.*?)`")
+HALF_A_CHARACTER = re.compile(rb"\\(?<!\\\\)u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
+
+T = TypeVar("T")
+
+
+def check_utf8(body: bytes) -> None:
+    """A decoder checks only the fields that it reads, and the others may be passed on."""
+    try:
+        if not body.isascii():
+            body.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(f"The body is not valid JSON in UTF-8: {error}") from None
+
+
+def parse(decoder: msgspec.json.Decoder[T], body: bytes) -> T:
+    try:
+        return decoder.decode(body)
+    except msgspec.ValidationError as error:
+        raise _naming_the_field(str(error)) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        half = HALF_A_CHARACTER.search(body)
+        cause = (
+            f"{half[0].decode()} at byte {half.start()} is half of a character that was cut in two" if half else error
+        )
+        raise InvalidRequestError(f"The body is not valid JSON in UTF-8: {cause}") from None
+    except RecursionError:
+        raise InvalidRequestError(TOO_DEEP) from None
+
+
+def _naming_the_field(message: str) -> InvalidRequestError:
+    path = [found[1] for pattern in (LOCATION, MISSING) if (found := pattern.search(message)) and found[1]]
+    field = ".".join(path) or None
+    return InvalidRequestError(f"{field or 'body'}: {LOCATION.sub('', message)}", field)
+
+
+def require(struct: msgspec.Struct, names: Iterable[str]) -> None:
+    """For `__post_init__`, where what is required depends on a `type` that may be one we have never seen."""
+    for name in names:
+        if getattr(struct, name) is None:
+            raise ValueError(f"Object missing required field `{name}`")
+
+
+def limit_nesting(values: list[Any], field: str) -> None:
+    """Schemas and tool inputs are free-form, and later stages walk them recursively."""
+    for _ in range(MAX_NESTING + 1):
+        values = gc.get_referents(*values)  # the members of every list and dict, a level at a time, in C
+        if not values:
+            return
+    raise InvalidRequestError(f"{field}: {TOO_DEEP}", field)
+
+
+def unread_fields(fields: Fields, known: frozenset[str]) -> list[str]:
+    return [name for name, value in fields.items() if name not in known and value != NULL]
+
+
+def present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

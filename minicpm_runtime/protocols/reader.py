@@ -1,0 +1,143 @@
+"""An upstream's bytes to events: the part that the three protocols share."""
+
+import re
+from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
+from collections.abc import Callable
+from functools import cached_property
+
+from minicpm_runtime.core.conversation import Request, Tool
+from minicpm_runtime.core.events import Event, Failed, Finished, FinishReason, ToolCallDelta, ToolCallStart, Usage
+from minicpm_runtime.protocols import sse
+from minicpm_runtime.protocols.ids import CallIds
+from minicpm_runtime.protocols.reply import CUT_SHORT
+from minicpm_runtime.protocols.tools import flat_name, freeform_input
+
+MAX_REPLY_BYTES = 64 << 20  # of a whole reply, or of one frame of a stream
+TOO_LARGE = Failed.of_upstream(f"The upstream sent over {MAX_REPLY_BYTES >> 20} MiB in one piece")
+ERROR_FIELD = re.compile(rb'"error": ?["{]')
+
+
+class Reader(ABC):
+    """Each call returns the deltas that its bytes complete, neighbours merged. `end` is set when the reply is over."""
+
+    def __init__(self, request: Request) -> None:
+        self.end: Finished | Failed | None = None
+        self.saw_foreign_output = False  # output that has no neutral form, such as a hosted tool's call
+        self._request = request
+        self._frames = sse.FrameBuffer()
+        self._last_read = b""
+        self._events: list[Event] = []
+        self._pieces: list[str] = []
+        self._piece_kind: Callable[[str], Event] = ToolCallDelta
+        self._call: ToolCallStart | None = None
+        self._call_has_arguments = False
+        self._wrapped_input: list[str] | None = None
+        self._called = False
+
+    @abstractmethod
+    def _read_whole(self, body: bytes) -> None: ...
+
+    @abstractmethod
+    def _read_payloads(self, payloads: bytes) -> None: ...
+
+    def _condensed(self, frames: bytes) -> bytes:
+        """Frames that mean the same, and are cheaper to decode."""
+        return frames
+
+    def _read_end(self, announced: bool) -> None:
+        self.end = CUT_SHORT
+
+    def whole(self, body: bytes) -> list[Event]:
+        self._last_read = body
+        return self._read(self._read_whole, body)
+
+    def feed(self, data: bytes) -> list[Event]:
+        """Empty `data` is the end of the stream, which also completes a last frame that lacks its blank line."""
+        self._last_read = self._frames.feed(data or b"\n\n").removeprefix(BOM_UTF8)
+        payloads, done = sse.payloads(self._condensed(self._last_read))
+        events = self._read(self._read_payloads, payloads)
+        if len(self._frames) > MAX_REPLY_BYTES:
+            self.end = TOO_LARGE
+        if self.end is None and (done or not data):
+            self._read_end(announced=done)
+            events += self._take()
+        return events
+
+    def verbatim(self) -> bytes:
+        """The bytes behind the last events, short of any error: callers get errors in our own words."""
+        data = self._last_read
+        if isinstance(self.end, Failed):
+            error = ERROR_FIELD.search(data)
+            data = data[: data.rfind(b"\n\n", 0, error.start()) + 1] if error else b""
+            data = data and data + b"\n"
+        return self._ids.rewrite(data) if self._called else data
+
+    def _read(self, read: Callable[[bytes], None], data: bytes) -> list[Event]:
+        try:
+            read(data)
+        except (ValueError, RecursionError) as error:
+            self.end = Failed.of_upstream(f"The upstream's reply does not follow its protocol: {error}")
+        return self._take()
+
+    def _take(self) -> list[Event]:
+        self._merge()
+        events, self._events = self._events, []
+        return events
+
+    def _add(self, kind: Callable[[str], Event], piece: str | None) -> None:
+        if not piece:
+            return
+        if kind is not self._piece_kind:
+            self._merge()
+            self._piece_kind = kind
+        self._pieces.append(piece)
+
+    def _emit(self, event: Event) -> None:
+        self._merge()
+        self._events.append(event)
+
+    def _merge(self) -> None:
+        if self._pieces:
+            self._events.append(self._piece_kind("".join(self._pieces)))
+            self._pieces.clear()
+
+    @cached_property
+    def _ids(self) -> CallIds:
+        return CallIds(self._request)
+
+    @cached_property
+    def _tools(self) -> dict[str, Tool]:
+        return {flat_name(tool): tool for tool in self._request.tools}
+
+    def _start_call(self, call_id: str, name: str, namespace: str | None = None, freeform: bool = False) -> None:
+        """`call_id` comes from `_ids.claim`. A tool that was flattened for this upstream gets its own form back."""
+        self._end_call()
+        if namespace is None and (tool := self._tools.get(name)):
+            name, namespace = tool.name, tool.namespace
+            if tool.freeform and not freeform:
+                freeform, self._wrapped_input = True, []
+        self._call = ToolCallStart(call_id, name, namespace, freeform)
+        self._called, self._call_has_arguments = True, False
+        self._emit(self._call)
+
+    def _add_arguments(self, piece: str | None) -> None:
+        if self._call is None or not piece:
+            return
+        self._call_has_arguments = True
+        if self._wrapped_input is None:
+            self._add(ToolCallDelta, piece)
+        else:
+            self._wrapped_input.append(piece)
+
+    def _end_call(self) -> None:
+        if self._wrapped_input is not None:
+            self._add(ToolCallDelta, freeform_input("".join(self._wrapped_input)))
+        elif self._call and not self._call.freeform and not self._call_has_arguments:
+            self._add(ToolCallDelta, "{}")
+        self._call = self._wrapped_input = None
+
+    def _finish(self, reason: FinishReason, usage: Usage, stop_string: str | None = None) -> Finished:
+        self._end_call()
+        self.end = Finished("tool_calls" if reason == "stop" and self._called else reason, usage, stop_string)
+        return self.end

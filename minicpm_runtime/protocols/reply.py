@@ -1,0 +1,87 @@
+"""A whole reply, gathered from events."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from minicpm_runtime.core.conversation import Reasoning, Text, ToolCall
+from minicpm_runtime.core.events import (
+    Event,
+    Failed,
+    Finished,
+    ReasoningDelta,
+    ReasoningSignature,
+    TextDelta,
+    TokenLogprob,
+    ToolCallDelta,
+    ToolCallStart,
+)
+
+ReplyPart = Reasoning | Text | ToolCall
+CUT_SHORT = Failed.of_upstream("The reply stopped before its end")
+
+
+class Reply(Struct):
+    parts: list[ReplyPart]
+    end: Finished | Failed
+    logprobs: list[TokenLogprob] = []
+
+    @property
+    def text(self) -> str:
+        return "".join([part.text for part in self.parts if isinstance(part, Text)])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([part.text for part in self.parts if isinstance(part, Reasoning)])
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @property
+    def finished(self) -> Finished:
+        assert isinstance(self.end, Finished)
+        return self.end
+
+
+def part_opened_by(event: Event, current: ReplyPart | None) -> ReplyPart | None:
+    """The new, empty part that this event begins, if it does not continue the current one."""
+    if isinstance(event, TextDelta):
+        return None if isinstance(current, Text) else Text("")
+    if isinstance(event, ReasoningDelta | ReasoningSignature):
+        return None if isinstance(current, Reasoning) and current.signature is None else Reasoning("")
+    if isinstance(event, ToolCallStart):
+        return ToolCall(event.id, event.name, "", event.namespace, event.freeform)
+    return None
+
+
+def fill(part: ReplyPart, pieces: list[str]) -> None:
+    if isinstance(part, ToolCall):
+        part.arguments = "".join(pieces)
+    else:
+        part.text = "".join(pieces)
+
+
+def collect(events: Iterable[Event]) -> Reply:
+    reply = Reply([], CUT_SHORT)
+    current: ReplyPart | None = None
+    pieces: list[list[str]] = []
+    for event in events:
+        if opened := part_opened_by(event, current):
+            current = opened
+            reply.parts.append(opened)
+            pieces.append([])
+        if isinstance(event, TextDelta):
+            pieces[-1].append(event.text)
+            reply.logprobs += event.logprobs or ()
+        elif isinstance(event, Finished | Failed):
+            reply.end = event
+        elif isinstance(event, ReasoningDelta):
+            pieces[-1].append(event.text)
+        elif isinstance(event, ToolCallDelta):
+            pieces[-1].append(event.arguments)
+        elif isinstance(event, ReasoningSignature) and isinstance(current, Reasoning):
+            current.signature = event.signature
+    for part, texts in zip(reply.parts, pieces, strict=True):
+        fill(part, texts)
+    return reply

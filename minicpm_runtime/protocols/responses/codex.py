@@ -1,0 +1,35 @@
+"""Codex ends its turn at a refused prompt. It compacts and goes on only after a reply that reports a full window."""
+
+import re
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+
+from minicpm_runtime.core.conversation import Request, Text
+from minicpm_runtime.core.events import Event, Failed, Finished, TextDelta, Usage
+from minicpm_runtime.protocols.failures import OVERFLOW
+from minicpm_runtime.protocols.responses.writer import ResponsesWriter
+
+ORDINARY_TURN = re.compile(r'"request_kind": ?"turn"')
+CUE = "The conversation has outgrown the model's window, and must be compacted."
+OVER_ANY_WINDOW = 100_000_000  # reported as cached, which keeps it out of Codex's count of tokens used
+
+
+def can_compact(request: Request, headers: Mapping[str, str]) -> bool:
+    """Its compaction needs the real refusal, to shorten itself. So do a turn with nothing to summarise and a retry."""
+    if not (request.stream and ORDINARY_TURN.search(headers.get("x-codex-turn-metadata", ""))):
+        return False
+    replies = [message for message in request.messages if message.role == "assistant"]
+    return bool(replies) and Text(CUE) not in replies[-1].parts
+
+
+async def overflow_as_cue(
+    batches: AsyncGenerator[list[Event], None], writer: ResponsesWriter
+) -> AsyncGenerator[list[Event], None]:
+    async with aclosing(batches):
+        first = await anext(batches)
+        if isinstance(first[0], Failed) and first[0].code == OVERFLOW:
+            writer.extra_fields["end_turn"] = False
+            first = [TextDelta(CUE), Finished("stop", Usage(OVER_ANY_WINDOW, OVER_ANY_WINDOW))]
+        yield first
+        async for batch in batches:
+            yield batch

@@ -1,0 +1,162 @@
+"""A Responses request to the neutral conversation."""
+
+import msgspec
+
+from minicpm_runtime.core.conversation import (
+    Media,
+    Message,
+    NamedTool,
+    OutputFormat,
+    Part,
+    Request,
+    Sampling,
+    Text,
+    Tool,
+    ToolResult,
+)
+from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.content import arrange, data_url, openai_media, thinks_at
+from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse, unread_fields
+from minicpm_runtime.protocols.responses.body import Body, Conversation, TextSettings, ToolChoice
+from minicpm_runtime.protocols.responses.items import Content, Item, WireTool
+
+LOGPROBS = "message.output_text.logprobs"
+HONOURED_INCLUDES = (LOGPROBS, "reasoning.encrypted_content")
+MODEL_ITEMS = {"message", "reasoning", "function_call", "custom_tool_call"}
+TOOL_OUTPUTS = {"function_call_output", "custom_tool_call_output"}
+BODY = msgspec.json.Decoder(Body)
+KNOWN = frozenset(Body.__struct_fields__)
+
+
+def decode_request(data: bytes) -> Decoded:
+    """History that the body only refers to is not in the request, and the result says where it is."""
+    body, fields = parse(BODY, data), parse(FIELDS, data)
+    if body.background:
+        raise InvalidRequestError("background: responses cannot run in the background; stream instead", "background")
+    dropped = unread_fields(fields, KNOWN)
+    dropped += [f"include.{name}" for name in body.include or () if name not in HONOURED_INCLUDES]
+    items = body.input if isinstance(body.input, list) else _as_items(body.input)
+    messages = [Message("system", [Text(body.instructions)])] if body.instructions else []
+    tools = list(body.tools or ())
+    conversation = body.conversation.id if isinstance(body.conversation, Conversation) else body.conversation
+    state = "conversation" if conversation else "prompt" if body.prompt else None
+    if _add_items(messages, tools, items, dropped):
+        state = "input"
+    effort = body.reasoning.effort if body.reasoning else None
+    request = Request(
+        body.model,
+        arrange(messages, "input") if messages or not (state or body.previous_response_id) else [],
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+        output_format=_output_format(body.text, dropped) if body.text else None,
+        max_tokens=body.max_output_tokens,
+        sampling=msgspec.convert(body, Sampling, from_attributes=True),
+        top_logprobs=body.top_logprobs or (0 if LOGPROBS in (body.include or ()) else None),
+        thinking=thinks_at(effort),
+        effort=effort,
+        stream=bool(body.stream),
+    )
+    _set_tools(request, tools, body, dropped)
+    store, previous_id = body.store is not False, body.previous_response_id
+    return Decoded(request, fields, dropped, state, store=store, previous_id=previous_id, conversation=conversation)
+
+
+def _as_items(text: str) -> list[Item]:
+    return [Item(role="user", content=text)] if text else []
+
+
+def _output_format(text: TextSettings, dropped: list[str]) -> OutputFormat | None:
+    if text.verbosity:
+        dropped.append("text.verbosity")
+    if text.format is None or text.format.type == "text":
+        return None
+    limit_nesting([text.format.schema], "text.format")
+    return OutputFormat(text.format.schema, text.format.name, text.format.strict)
+
+
+def _set_tools(request: Request, tools: list[WireTool], body: Body, dropped: list[str]) -> None:
+    by_name: dict[tuple[str | None, str], Tool] = {}  # a tool may be declared again by a later item
+    for entry in tools:
+        namespace, members = (entry.name, entry.tools or []) if entry.type == "namespace" else (None, [entry])
+        for tool in members:
+            if tool.name is None or tool.type not in ("function", "custom"):
+                dropped.append(f"tools.{tool.type}")
+                continue
+            grammar = msgspec.structs.asdict(tool.format) if tool.format and tool.format.definition else None
+            by_name[namespace, tool.name] = Tool(
+                tool.name,
+                tool.description or "",
+                tool.parameters,
+                namespace,
+                tool.type == "custom",
+                tool.strict,
+                grammar,
+                bool(tool.eager_input_streaming),
+            )
+    request.tools = list(by_name.values())
+    limit_nesting([tool.parameters for tool in request.tools], "tools")
+    choice = body.tool_choice
+    if not isinstance(choice, ToolChoice):
+        request.tool_choice = choice or "auto"
+    elif choice.type == "allowed_tools":
+        allowed = {tool.name for tool in choice.tools or ()} - {None}
+        request.tools = [tool for tool in request.tools if tool.name in allowed or tool.namespace in allowed]
+        request.tool_choice = choice.mode
+    elif choice.type in ("function", "custom"):
+        request.tool_choice = NamedTool(choice.name or "", choice.namespace)
+    else:
+        dropped.append("tool_choice")
+
+
+def _add_items(messages: list[Message], tools: list[WireTool], items: list[Item], dropped: list[str]) -> bool:
+    """Whether any of them only stands for history that is kept elsewhere."""
+    refers_back = False
+    turn: list[Part] | None = None  # one turn of the model is several items in a row
+    for item in items:
+        kind = item.type
+        if kind in TOOL_OUTPUTS and not isinstance(item.output, dict):
+            output = _content(item.output, dropped)
+            if item.call_id is None:
+                messages.append(Message("user", [Text(f"Output of {item.name}:"), *output]))
+            else:
+                messages.append(Message("tool", [ToolResult(item.call_id, output)]))
+            turn = None
+        elif kind == "message" and item.role != "assistant":
+            messages.append(Message("user" if item.role == "user" else "system", [*_content(item.content, dropped)]))
+            turn = None
+        elif kind in MODEL_ITEMS:
+            if turn is None:
+                messages.append(Message("assistant", turn := []))
+            if kind == "message":
+                turn += _content(item.content, dropped)
+            else:
+                turn.append(item.reasoning() if kind == "reasoning" else item.call())
+        elif kind in ("additional_tools", "tool_search_output") and isinstance(item.tools, list):
+            tools += item.tools
+        elif kind in ("compaction", "compaction_trigger", "item_reference"):
+            refers_back = True
+        else:
+            dropped.append(f"input.{kind}")
+    return refers_back
+
+
+def _content(content: str | list[Content] | None, dropped: list[str]) -> list[Text | Media]:
+    if isinstance(content, str):
+        return [Text(content)] if content else []
+    parts: list[Text | Media] = []
+    for part in content or ():
+        if part.type in ("input_text", "output_text", "text", "refusal"):
+            parts.append(Text(part.text or part.refusal or ""))
+        elif part.type == "input_image":
+            detail = None if part.detail == "auto" else part.detail
+            parts.append(openai_media("image", part.image_url, part.file_id, detail))
+        elif part.type == "input_file":
+            url = data_url("application/pdf", part.file_data) if part.file_data else part.file_url
+            parts.append(openai_media("document", url, part.file_id, None, part.filename))
+        elif part.type == "input_audio":
+            parts.append(openai_media("audio", part.audio_url, part.file_id))
+        elif part.video_url or part.type == "input_video_reference":
+            parts.append(openai_media("video", part.video_url, part.file_id))
+        else:
+            dropped.append(f"content.{part.type}")
+    return parts

@@ -1,0 +1,42 @@
+"""The items of a reply that is passed through, each with an id that no other reply has, and its index."""
+
+import msgspec
+from msgspec import Raw
+
+from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.protocols.ids import RelayedIds
+from minicpm_runtime.protocols.parsing import FIELDS, NULL
+
+CONTENT_FRAMES = ("response.content_part", "response.output_text", "response.reasoning_text")
+ITEMS = msgspec.json.Decoder(list[Raw] | None)
+
+
+class RelayedItems:
+    def __init__(self, ids: RelayedIds) -> None:
+        self._ids = ids
+        self._places: dict[bytes, tuple[int, Raw]] = {}  # by the upstream's id
+
+    def mend(self, frame: JsonObject) -> None:
+        if "item_id" in frame:
+            index, frame["item_id"] = self._place(frame["item_id"])
+        elif "item" in frame:
+            index, frame["item"] = self._item(frame["item"])
+        else:
+            return
+        if "output_index" not in frame:  # llama.cpp leaves out the indexes, which OpenAI's SDK needs
+            frame["output_index"] = index
+            if frame["type"].startswith(CONTENT_FRAMES):
+                frame.setdefault("content_index", 0)
+
+    def output(self, items: Raw) -> list[Raw]:
+        return [self._item(item)[1] for item in ITEMS.decode(items) or ()]
+
+    def _item(self, item: Raw) -> tuple[int, Raw]:
+        fields = FIELDS.decode(item)
+        index, item_id = self._place(fields.get("id", NULL))
+        return index, item.copy() if item_id == NULL else Raw(msgspec.json.encode({**fields, "id": item_id}))
+
+    def _place(self, item_id: Raw) -> tuple[int, Raw]:
+        if (issued := bytes(item_id)) not in self._places:
+            self._places[issued] = len(self._places), Raw(self._ids.claim(issued))
+        return self._places[issued]

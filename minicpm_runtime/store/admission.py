@@ -1,0 +1,68 @@
+"""What a file from outside the manifest must pass before it is stored or approved."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.core.errors import InvalidRequestError, ModelFileError
+from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.formats.architectures import read_config
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.llama import STOP_IDS_KEY, LlamaConfig
+from minicpm_runtime.formats.projector import matching_projector
+from minicpm_runtime.worker.chat.chat_format import ChatFormat
+from minicpm_runtime.worker.chat.sampling import check_sampling
+
+_SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+
+
+def admit_files(paths: Sequence[Path]) -> Profile:
+    headers = [GgufFile.open(path) for path in paths]
+    return admit_vision(*headers) if len(headers) > 1 else admit_text(*headers)
+
+
+def admit_text(file: GgufFile) -> Profile:
+    """Checks tensors, tokenizer and chat template, from the header alone."""
+    LlamaConfig.from_gguf(file)
+    _check_chat(file)
+    return declared_profile(file)
+
+
+def admit_vision(file: GgufFile, projector: GgufFile) -> Profile:
+    for each, wanted, part in (file, "qwen35", "language model"), (projector, "clip", "projector"):
+        if (architecture := each.metadata.get("general.architecture")) != wanted:
+            raise ModelFileError(
+                f"{each.path} has the architecture {architecture!r:.80}, so it is not the {part} of MiniCPM-V 4.6. "
+                "Use --mmproj with that model only."
+            )
+    read_config(file)
+    matching_projector(projector, file)
+    _check_chat(file)
+    return declared_profile(file)
+
+
+def _check_chat(file: GgufFile) -> None:
+    try:
+        ChatFormat(file.metadata)
+    except ModelFileError as error:
+        raise ModelFileError(f"{file.path}: {error}") from error
+
+
+def declared_profile(file: GgufFile) -> Profile:
+    """The sampling settings and stop ids that the file itself recommends."""
+    sampling = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
+    # Zero and below mean "off", and rounding undoes the noise of float32.
+    used = {name: round(value, 6) for name, value in sampling.items() if isinstance(value, int | float) and value > 0}
+    try:
+        stop_ids = msgspec.convert(file.metadata.get(STOP_IDS_KEY, ()), tuple[int, ...])
+        defaults = msgspec.convert(used, Sampling)
+        check_sampling(defaults)
+    except (msgspec.ValidationError, InvalidRequestError) as error:
+        fault = str(error).removesuffix(".")
+        raise ModelFileError(f"{file.path} has invalid generation settings: {fault}. Convert it again.") from error
+    tokens = file.metadata.get("tokenizer.ggml.tokens")
+    if isinstance(tokens, list) and not all(0 <= token < len(tokens) for token in stop_ids):
+        raise ModelFileError(f"{file.path} names a stop token outside its vocabulary. Convert it again.")
+    return Profile(stop_ids, defaults)
