@@ -12,7 +12,6 @@ from minicpm_runtime.core.events import Failed
 from minicpm_runtime.core.faults import explained
 from minicpm_runtime.gateway import ui
 from minicpm_runtime.gateway.bodies import Bodies
-from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.delivery import error_response, who_and_why
 from minicpm_runtime.gateway.endpoints import Endpoints, Shared
@@ -94,7 +93,6 @@ class Gateway:
         finally:
             self._in_flight -= 1
             self._shared.bodies.release(http)
-            current_caller.set(None)
             if path in MODEL_PATHS:
                 self._shared.metrics.client_response(status)
 

@@ -11,9 +11,9 @@ from minicpm_runtime.core.conversation import JsonObject, Message, Text
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.core.events import Usage
 from minicpm_runtime.gateway.policy.verdict import Policy
-from minicpm_runtime.gateway.routing.history import with_messages
-from minicpm_runtime.gateway.routing.local_first.compression import Compressed
-from minicpm_runtime.gateway.routing.local_first.prompts import SUMMARY_HEADING
+from minicpm_runtime.gateway.strategies.history import with_messages
+from minicpm_runtime.gateway.strategies.local_first.compression import Compressed
+from minicpm_runtime.gateway.strategies.local_first.prompts import SUMMARY_HEADING
 from minicpm_runtime.protocols.codec import Decoded
 from minicpm_runtime.protocols.ids import random_id
 from minicpm_runtime.protocols.parsing import NULL

@@ -13,12 +13,12 @@ from minicpm_runtime.core.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.core.events import Finished
 from minicpm_runtime.gateway import compaction, fallback_proxy
 from minicpm_runtime.gateway.bodies import Bodies
-from minicpm_runtime.gateway.caller import Caller, current_caller
 from minicpm_runtime.gateway.config.file import Config
+from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response, who_and_why
+from minicpm_runtime.gateway.gate import build_redactor
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.monitoring.stats import summarise
-from minicpm_runtime.gateway.policy.gate import build_redactor
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
 from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.stored_responses import StoredResponses, Turn
@@ -108,28 +108,26 @@ class Endpoints:
             if client:
                 await client.close()
 
-    def _admit(self, http: web.BaseRequest, codec: Codec, decoded: Decoded) -> Decoded:
-        current_caller.set(Caller(codec, decoded, http.headers, self._shared.key))
-        return decoded
+    def _context(self, http: web.BaseRequest, codec: Codec, decoded: Decoded) -> RequestContext:
+        return RequestContext(headers=http.headers, own_keys=(self._shared.key,), codec=codec, decoded=decoded)
 
     def _resume(self, http: web.BaseRequest, body: bytes) -> Turn:
         """Policy comes before any stored history is used."""
         turn = self._shared.stored.resume(body)
-        decoded = self._admit(http, RESPONSES, turn.decoded)
-        check_continuation(turn.policy, self._policy(decoded), decoded.request.model)
+        check_continuation(turn.policy, self._policy(turn.decoded), turn.decoded.request.model)
         return turn
 
     def _whole_request(self, http: web.BaseRequest, codec: Codec, body: bytes) -> Decoded:
         if codec is RESPONSES:
             return self._resume(http, body).decoded
-        return self._admit(http, codec, codec.decode_request(body))
+        return codec.decode_request(body)
 
     def _policy(self, decoded: Decoded) -> Policy:
         return self._router.route(decoded.request.model).data_policy or LOOSEST
 
     async def _complete(self, codec: Codec, http: web.BaseRequest) -> web.StreamResponse:
         decoded = self._whole_request(http, codec, await self._body(http))
-        answer = self._router.answer(decoded.request, http.headers)
+        answer = self._router.answer(decoded.request, self._context(http, codec, decoded))
         return await Delivery(http, codec, codec.writer(decoded, self._shared.ids), answer).run()
 
     async def _respond(self, http: web.BaseRequest) -> web.StreamResponse:
@@ -138,7 +136,8 @@ class Endpoints:
 
         turn = self._resume(http, await self._body(http))
         decoded = turn.decoded
-        answer = self._router.answer(decoded.request, http.headers, turn.pinned_target(decoded.request.model))
+        context = self._context(http, RESPONSES, decoded)
+        answer = self._router.answer(decoded.request, context, turn.pinned_target(decoded.request.model))
         writer = ResponsesWriter(decoded, self._shared.ids)
         if codex.can_compact(decoded.request, http.headers):
             answer.events = codex.overflow_as_cue(answer.events, writer)
@@ -148,13 +147,13 @@ class Endpoints:
         return await fallback_proxy.forward(http, await self._shared.bodies.read(http), client, self._shared.key)
 
     async def _count_tokens(self, codec: Codec, http: web.BaseRequest) -> web.Response:
-        request = self._whole_request(http, codec, await self._body(http)).request
-        count = {"input_tokens": await self._router.count_tokens(request, http.headers)}
+        decoded = self._whole_request(http, codec, await self._body(http))
+        count = {"input_tokens": await self._router.count_tokens(decoded.request, self._context(http, codec, decoded))}
         return json_response({"object": "response.input_tokens", **count} if codec is RESPONSES else count)
 
     async def _compact(self, http: web.BaseRequest) -> web.Response:
         decoded = self._whole_request(http, RESPONSES, await self._body(http))
-        result = await self._router.compact(decoded.request, http.headers)
+        result = await self._router.compact(decoded.request, self._context(http, RESPONSES, decoded))
         if isinstance(result, bytes):
             return web.Response(body=result, headers=JSON)
         response = json_response(compaction.response(decoded, result, self._policy(decoded)))
@@ -166,7 +165,7 @@ class Endpoints:
         body = parse(DECISION, await self._body(http))
         codec = CODECS[body.input_format]
         decoded = self._whole_request(http, codec, bytes(body.request))
-        explanation, events = await self._router.explain(decoded.request, http.headers)
+        explanation, events = await self._router.explain(decoded.request, self._context(http, codec, decoded))
         if events and isinstance(events[-1], Finished):
             writer = codec.writer(decoded, self._shared.ids)
             writer.model = explanation["selected"]["model"] if explanation["selected"] else decoded.request.model

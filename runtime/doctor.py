@@ -14,7 +14,7 @@ from minicpm_runtime.core.errors import TIMED_OUT, MiniCPMError
 from minicpm_runtime.core.home import api_key, home
 from minicpm_runtime.core.instance import running_daemon
 from minicpm_runtime.core.specs import KnownAnswer, Placement, ProbeSpec
-from minicpm_runtime.gateway.config.tables import ClientSettings
+from minicpm_runtime.gateway.settings import ClientSettings
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.plan import Wishes, make_plan, probe

@@ -12,7 +12,7 @@ from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
 from minicpm_runtime.core.wire import Ready, Reload, Report
 from minicpm_runtime.gateway.config.file import Config, parse_config, read_config
-from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
 from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.placement import place

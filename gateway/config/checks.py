@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from minicpm_runtime.gateway.config.reader import Reader, join
-from minicpm_runtime.gateway.config.tables import RUNTIME_CLIENT, ClientSettings, Mistakes, TargetSettings
-from minicpm_runtime.gateway.routing.strategy import Route
+from minicpm_runtime.gateway.settings import RUNTIME_CLIENT, ClientSettings, Mistakes, TargetSettings
+from minicpm_runtime.gateway.strategies.base import Route
 
 
 def check_between_tables(

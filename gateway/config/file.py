@@ -13,7 +13,9 @@ from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway.config.checks import check_between_tables, is_trusted
 from minicpm_runtime.gateway.config.reader import INVALID, is_name, join
 from minicpm_runtime.gateway.config.routes import RouteReader
-from minicpm_runtime.gateway.config.tables import (
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy
+from minicpm_runtime.gateway.redaction.settings import RedactionSettings
+from minicpm_runtime.gateway.settings import (
     RUNTIME_CLIENT,
     ClientName,
     ClientSettings,
@@ -23,11 +25,9 @@ from minicpm_runtime.gateway.config.tables import (
     TargetName,
     TargetSettings,
 )
-from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy
-from minicpm_runtime.gateway.redaction.settings import RedactionSettings
-from minicpm_runtime.gateway.routing.strategies.by_content import ByContentRoute
-from minicpm_runtime.gateway.routing.strategies.passthrough import PassthroughRoute
-from minicpm_runtime.gateway.routing.strategy import Route
+from minicpm_runtime.gateway.strategies.base import Route
+from minicpm_runtime.gateway.strategies.by_content import ByContentRoute
+from minicpm_runtime.gateway.strategies.passthrough import PassthroughRoute
 
 DEFAULT_ROUTE = Name("minicpm")
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
-from minicpm_runtime.gateway.config.tables import Name, Prose, Table
+from minicpm_runtime.gateway.settings import Name, Prose, Table
 
 T = TypeVar("T", bound=Table)
 INVALID: Any = object()

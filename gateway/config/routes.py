@@ -4,18 +4,18 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from minicpm_runtime.gateway.config.reader import INVALID, Reader, keys_of
-from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.routing.strategies.advisor import AdvisorRoute
-from minicpm_runtime.gateway.routing.strategies.capability import CapabilityRoute
-from minicpm_runtime.gateway.routing.strategies.composite import CompositeRoute
-from minicpm_runtime.gateway.routing.strategies.custom import CustomRoute, SubagentClassifier
-from minicpm_runtime.gateway.routing.strategies.escalation import EscalationRoute
-from minicpm_runtime.gateway.routing.strategies.noop import NoopRoute
-from minicpm_runtime.gateway.routing.strategies.passthrough import PassthroughRoute
-from minicpm_runtime.gateway.routing.strategies.plan_execute import PlanExecuteRoute
-from minicpm_runtime.gateway.routing.strategies.random_split import RandomRoute
-from minicpm_runtime.gateway.routing.strategies.stage import AutoRoute, StageClassifier, StageRoute
-from minicpm_runtime.gateway.routing.strategy import Route, Subagents
+from minicpm_runtime.gateway.strategies.advisor import AdvisorRoute
+from minicpm_runtime.gateway.strategies.base import Route, Subagents
+from minicpm_runtime.gateway.strategies.capability import CapabilityRoute
+from minicpm_runtime.gateway.strategies.composite import CompositeRoute
+from minicpm_runtime.gateway.strategies.custom import CustomRoute, SubagentClassifier
+from minicpm_runtime.gateway.strategies.escalation import EscalationRoute
+from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.strategies.noop import NoopRoute
+from minicpm_runtime.gateway.strategies.passthrough import PassthroughRoute
+from minicpm_runtime.gateway.strategies.plan_execute import PlanExecuteRoute
+from minicpm_runtime.gateway.strategies.random_split import RandomRoute
+from minicpm_runtime.gateway.strategies.stage import AutoRoute, StageClassifier, StageRoute
 
 _TYPES: dict[str, type[Route]] = {
     "noop": NoopRoute,

@@ -70,6 +70,7 @@ HISTOGRAMS: dict[str, tuple[str, str, tuple[float, ...]]] = {
 class Activity(Struct, gc=False):
     """What became of a recent request. Kept in memory alone, and free of its content."""
 
+    key_id: str  # of the caller's API key
     ended_at: float  # Unix time
     duration_ms: float
     route: str

@@ -9,8 +9,8 @@ from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.events import Usage
 from minicpm_runtime.gateway.json_lines import JsonLines
 from minicpm_runtime.gateway.monitoring.stats import TOKEN_KINDS
-from minicpm_runtime.gateway.routing.session import Session
-from minicpm_runtime.gateway.routing.strategy import Route
+from minicpm_runtime.gateway.session import Session
+from minicpm_runtime.gateway.strategies.base import Route
 
 _TOKEN_FIELDS = [f"{kind}_tokens" for kind in TOKEN_KINDS]
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.events import Event
-from minicpm_runtime.gateway.caller import current_caller
+from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.redaction.detectors.credentials import between_gutters
 from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind, RedactionError
@@ -43,8 +43,8 @@ class Redactor:
         self._placeholders = Placeholders(key or stored_key())
         self._own = Values({secret.encode(): "token" for secret in known if len(secret) >= SHORTEST_INSIDE_WORDS})
 
-    def redact(self, request: Request) -> "Redacted":
-        _refuse_unread_blocks()
+    def redact(self, request: Request, context: RequestContext | None = None) -> "Redacted":
+        _refuse_unread_blocks(context or RequestContext())
         with _failing_closed():
             return Redacted(self, request)
 
@@ -151,10 +151,10 @@ def _near_masks(pieces: list[str]) -> str:
     return "".join(each if len(each) < 3 * NEAR else f"{each[:NEAR]}\n\0\n{each[-NEAR:]}" for each in pieces)
 
 
-def _refuse_unread_blocks() -> None:
+def _refuse_unread_blocks(context: RequestContext) -> None:
     """An answer given without a part of the conversation would be a wrong one."""
-    caller = current_caller.get()
-    if caller and (caller.decoded.upstream_state or any(n.startswith(UNREAD_BLOCKS) for n in caller.decoded.dropped)):
+    decoded = context.decoded
+    if decoded and (decoded.upstream_state or any(n.startswith(UNREAD_BLOCKS) for n in decoded.dropped)):
         raise RedactionError("The request has a block of an unknown or sealed type, which cannot be scanned; remove it")
 
 

@@ -4,8 +4,8 @@ import unicodedata
 from dataclasses import field
 from typing import Any
 
-from minicpm_runtime.gateway.config.tables import Mistakes, Prose, Table
 from minicpm_runtime.gateway.patterns import compile_pattern, fault_in
+from minicpm_runtime.gateway.settings import Mistakes, Prose, Table
 
 SHORTEST_LITERAL = 2
 

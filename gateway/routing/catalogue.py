@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.gateway.config.file import DEFAULT_ROUTE, Config
-from minicpm_runtime.gateway.config.tables import TargetSettings
-from minicpm_runtime.gateway.routing.strategy import Route
+from minicpm_runtime.gateway.settings import TargetSettings
+from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.target import Target
 
 

@@ -9,11 +9,11 @@ from minicpm_runtime.core.conversation import Request, media_in
 from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed
 from minicpm_runtime.gateway.config.file import Config
-from minicpm_runtime.gateway.config.tables import TargetSettings
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
-from minicpm_runtime.gateway.routing.history import with_system_prompt
-from minicpm_runtime.gateway.routing.session import Session
-from minicpm_runtime.gateway.routing.strategy import Call, Decision, Reply, Route, Steps, Strategy, Surroundings, Turn
+from minicpm_runtime.gateway.session import Session
+from minicpm_runtime.gateway.settings import TargetSettings
+from minicpm_runtime.gateway.strategies.base import Call, Decision, Reply, Route, Steps, Strategy, Surroundings, Turn
+from minicpm_runtime.gateway.strategies.history import with_system_prompt
 
 HostCall = Callable[[TargetSettings, Request], str | list[Event]]
 

@@ -10,10 +10,10 @@ from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.core.events import Event
 from minicpm_runtime.gateway.config.file import Config, load_config, parse_config
-from minicpm_runtime.gateway.config.tables import Format, TargetSettings
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.routing.decider import Decider, Plan
 from minicpm_runtime.gateway.routing.router import Answer, Router
+from minicpm_runtime.gateway.settings import Format, TargetSettings
 from minicpm_runtime.gateway.target import Target
 from minicpm_runtime.protocols.registry import CODECS
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Hashable, Mapping
 from contextlib import aclosing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic, time
 from typing import TYPE_CHECKING, cast
@@ -12,19 +13,18 @@ from weakref import WeakValueDictionary
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed, Finished
-from minicpm_runtime.gateway.caller import current_caller
 from minicpm_runtime.gateway.config.file import Config
+from minicpm_runtime.gateway.context import RequestContext
+from minicpm_runtime.gateway.gate import Gate, build_redactor
 from minicpm_runtime.gateway.monitoring.metrics import Activity, Metrics
 from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog
 from minicpm_runtime.gateway.policy.audit import AuditLog
-from minicpm_runtime.gateway.policy.gate import Gate, build_redactor
 from minicpm_runtime.gateway.routing.catalogue import describe_models, describe_target
 from minicpm_runtime.gateway.routing.decider import Decider
-from minicpm_runtime.gateway.routing.history import with_system_prompt
-from minicpm_runtime.gateway.routing.local_first.compression import Compressed, compact
 from minicpm_runtime.gateway.routing.run import Fleet, Run
-from minicpm_runtime.gateway.routing.session import Session
-from minicpm_runtime.gateway.routing.strategy import Decision, Reply, Route, Steps, T, Turn
+from minicpm_runtime.gateway.strategies.base import Decision, Reply, Route, Steps, T, Turn
+from minicpm_runtime.gateway.strategies.history import with_system_prompt
+from minicpm_runtime.gateway.strategies.local_first.compression import Compressed, compact
 from minicpm_runtime.gateway.target import Target
 
 if TYPE_CHECKING:
@@ -65,20 +65,18 @@ class Router:
         self._fleet = Fleet(targets, config.targets, self.metrics, log, self._gate, Counter(), formats)
         self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
-    def answer(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS, pinned: str | None = None) -> Answer:
-        """`headers` are case-insensitive or lower-case. `pinned` is the target of the response being continued."""
+    def answer(self, request: Request, context: RequestContext | None = None, pinned: str | None = None) -> Answer:
+        """`pinned` is the target of the response being continued."""
         answer = Answer()
-        run = Run(self._fleet, self._decider.admit(request), Session(headers))
+        run = Run(self._fleet, self._decider.admit(request), context or RequestContext())
         if run.route.data_policy and self._gate.audit:
             answer.headers = {AUDIT_ID: run.id}
         answer.events = self._answer(answer, run, request, pinned)
         return answer
 
-    async def explain(
-        self, request: Request, headers: Mapping[str, str] = _NO_HEADERS
-    ) -> tuple[JsonObject, list[Event] | None]:
+    async def explain(self, request: Request, context: RequestContext) -> tuple[JsonObject, list[Event] | None]:
         """The decision alone, and the answer if deciding produced one. Judges do run."""
-        run = Run(self._fleet, self._decider.admit(request), Session(headers), rehearsal=True)
+        run = Run(self._fleet, self._decider.admit(request), replace(context, dry_run=True))
         decision = await self._decide(run, request, None)
         names = [*decision.targets, *filter(None, [decision.reserve])]
         targets = [describe_target(self.config, name) for name in names]
@@ -88,18 +86,18 @@ class Router:
             explanation |= await self._explain_policy(run, decision, request, names)
         return explanation, decision.reply.events if decision.reply else None
 
-    async def count_tokens(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS) -> int:
+    async def count_tokens(self, request: Request, context: RequestContext) -> int:
         """By the first target that can count, local ones and then the caller's protocol first. No judge runs."""
-        run = Run(self._fleet, self._decider.route(request.model), Session(headers))
+        run = Run(self._fleet, self._decider.route(request.model), context)
         able = run.able_to_continue(run.route.counting_targets(request), request)
-        for name in sorted(able, key=self._counting_order):
+        for name in sorted(able, key=lambda name: self._counting_order(name, context)):
             if getattr(self._fleet.targets[name], "counts_tokens", True):
                 return await self._gate.count_tokens(run, name, request)
         raise InvalidRequestError(f"model {run.route.id!r} has no target that counts tokens", "model")
 
-    async def compact(self, request: Request, headers: Mapping[str, str] = _NO_HEADERS) -> bytes | Compressed | None:
+    async def compact(self, request: Request, context: RequestContext) -> bytes | Compressed | None:
         """A Responses upstream's own reply, or else a local model's work. Under a policy it is always the latter."""
-        run = Run(self._fleet, self._decider.route(request.model), Session(headers))
+        run = Run(self._fleet, self._decider.route(request.model), context)
         route, settings = run.route, self.config.targets
         able = run.able_to_continue(route.reachable_targets, request)
         local = route.local_targets or [name for name in able if settings[name].local]
@@ -164,7 +162,9 @@ class Router:
         outcome = "ok" if usage else end.code if type(end) is Failed else "cancelled"
         route = run.route
         decided = route.id, route.data_policy, answer.model, answer.rationale, run.sent_to
-        self.metrics.activity.append(Activity(time(), run.elapsed_ms(), *decided, outcome, usage, timings))
+        self.metrics.activity.append(
+            Activity(run.context.key_id, time(), run.elapsed_ms(), *decided, outcome, usage, timings)
+        )
 
     def _settle(self, answer: Answer, run: Run, decision: Decision, latest: Event) -> None:
         answer.target = run.target
@@ -180,7 +180,7 @@ class Router:
         for name in (name for name in names if self._gate.crosses(run.route, name)):
             try:
                 prompt = self.config.targets[name].system_prompt
-                sent = await self._gate.preview(run.route, name, with_system_prompt(request, prompt))
+                sent = await self._gate.preview(run, name, with_system_prompt(request, prompt))
             except MiniCPMError as error:
                 failure = Failed.from_error(error)
         refusal = failure and {"status": failure.status, "code": failure.code, "message": failure.message}
@@ -214,9 +214,9 @@ class Router:
             return self.config.targets[decision.targets[0]].id
         return "none" if decision.reply and decision.reply.failure else route.id
 
-    def _counting_order(self, name: str) -> tuple[bool, ...]:
-        target, caller = self.config.targets[name], current_caller.get()
-        native = target.local or (caller is not None and self._fleet.formats[name] == caller.codec.format)
+    def _counting_order(self, name: str, context: RequestContext) -> tuple[bool, ...]:
+        target, codec = self.config.targets[name], context.codec
+        native = target.local or (codec is not None and self._fleet.formats[name] == codec.format)
         by_family = (family not in target.id.lower() for family in ("opus", "sonnet", "haiku"))
         return not target.local, not native, *by_family
 

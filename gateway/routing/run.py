@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from functools import cached_property
 from time import perf_counter
 
 from msgspec import Struct
@@ -11,17 +10,15 @@ from msgspec import Struct
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import TIMED_OUT, ContextOverflowError, InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.events import Delta, Event, Failed, Finished, Prefill, Usage
-from minicpm_runtime.gateway.caller import current_caller
-from minicpm_runtime.gateway.config.tables import TargetSettings
+from minicpm_runtime.gateway.context import RequestContext
+from minicpm_runtime.gateway.gate import Gate, Purpose
 from minicpm_runtime.gateway.monitoring.metrics import CLASSIFIER, Metrics
 from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog
-from minicpm_runtime.gateway.policy.gate import Gate, Purpose
 from minicpm_runtime.gateway.routing.catalogue import window_of
-from minicpm_runtime.gateway.routing.history import with_system_prompt
-from minicpm_runtime.gateway.routing.session import Session
-from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, Surroundings, TargetState, another_may_answer
+from minicpm_runtime.gateway.settings import TargetSettings
+from minicpm_runtime.gateway.strategies.base import Call, Reply, Route, Surroundings, TargetState, another_may_answer
+from minicpm_runtime.gateway.strategies.history import with_system_prompt
 from minicpm_runtime.gateway.target import Target
-from minicpm_runtime.protocols.ids import random_id
 from minicpm_runtime.protocols.reply import CUT_SHORT
 
 _LATE = Failed(504, TIMED_OUT, "the model did not answer in time")
@@ -40,20 +37,21 @@ class Fleet(Struct):
 
 
 class Run(Surroundings):
-    def __init__(self, fleet: Fleet, route: Route, session: Session, rehearsal: bool = False) -> None:
-        self.rehearsal = rehearsal
+    def __init__(self, fleet: Fleet, route: Route, context: RequestContext) -> None:
+        self.rehearsal = context.dry_run
+        self.context = context
         self.fleet = fleet
         self.route = route
-        self.session = session
+        self.session = context.session
         self.started = perf_counter()
         self.target = ""  # the one called last
         self.detours = ""  # the targets passed over on the way to it
         self.sent_to: list[str] = []  # the models outside the trust boundary that were called
         self._consulted: list[tuple[Reply, float]] = []
 
-    @cached_property
+    @property
     def id(self) -> str:
-        return random_id()
+        return self.context.id
 
     def state(self, target: str) -> TargetState:
         fleet = self.fleet
@@ -68,8 +66,8 @@ class Run(Surroundings):
 
     def able_to_continue(self, names: Sequence[str], request: Request) -> Sequence[str]:
         """History that an upstream holds is reached only by the caller's own body, sent there unedited."""
-        caller = current_caller.get()
-        if caller is None or not (field := caller.decoded.upstream_state):
+        caller = self.context
+        if caller.decoded is None or caller.codec is None or not (field := caller.decoded.upstream_state):
             return names
         if self.route.data_policy:
             why = "which a route with a data policy cannot see"
@@ -83,7 +81,7 @@ class Run(Surroundings):
 
     def check_history(self, request: Request) -> None:
         """Before any judge is paid."""
-        if (caller := current_caller.get()) and caller.decoded.upstream_state:
+        if self.context.decoded and self.context.decoded.upstream_state:
             self.able_to_continue(self.route.reachable_targets, request)
 
     def _passing_through(self, names: Sequence[str], protocol: str) -> list[str]:
@@ -179,7 +177,7 @@ class Run(Surroundings):
 
     async def _mask(self, request: Request) -> Reply:
         try:
-            return Reply("", [[Finished("stop", Usage())]], await self.fleet.gate.redact(self.route, request))
+            return Reply("", [[Finished("stop", Usage())]], await self.fleet.gate.redact(self, request))
         except MiniCPMError as error:
             return Reply("", [[Failed.from_error(error)]])
 

@@ -11,11 +11,11 @@ from yarl import URL
 
 from minicpm_runtime.core.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.core.events import Failed
-from minicpm_runtime.gateway.caller import Caller, current_caller
-from minicpm_runtime.gateway.config.tables import ClientSettings
+from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, scanning
 from minicpm_runtime.gateway.proxy import is_loopback
+from minicpm_runtime.gateway.settings import ClientSettings
 from minicpm_runtime.gateway.upstream.connections import Connections, HttpResponse
 from minicpm_runtime.gateway.upstream.reliability import read_retry_after
 from minicpm_runtime.protocols.failures import read_error_body
@@ -84,15 +84,11 @@ class UpstreamClient:
     ) -> HttpResponse:
         """The deadline, on the monotonic clock, covers the response too."""
         await scanning(len(body) if verdict and verdict.redacted else 0, lambda: self.check(verdict, headers, body))
-        # A new connection keeps the context that it was made in, and must not keep a prompt and credentials with it.
-        hidden = current_caller.set(None)
         try:
             response = await self._connections.request(method, url, headers, body, deadline)
         except RequestFailedError:
             self.metrics.upstream_attempt(None)
             raise
-        finally:
-            current_caller.reset(hidden)
         self.metrics.upstream_attempt(response.status)
         return response
 
@@ -121,13 +117,11 @@ class UpstreamClient:
     def deadline(self) -> float | None:
         return None if self.settings.timeout_ms is None else time.monotonic() + self.settings.timeout_ms / 1000
 
-    def headers_for(self, caller: Caller | None, redacted: bool = False) -> Mapping[str, str]:
+    def headers_for(self, context: RequestContext, redacted: bool = False) -> Mapping[str, str]:
         """With a redacted request, nothing of the caller's goes but a credential that `forward_auth` asks for."""
-        if caller is None:
-            return self._headers
-        forwarded = caller.forwardable(ALWAYS_FORWARDED)
+        forwarded = context.forwardable_headers(ALWAYS_FORWARDED)
         if self.settings.forward_auth:
-            forwarded |= self._credential_of(caller)
+            forwarded |= self._credential_of(context)
         if redacted:
             forwarded = {name: value for name, value in forwarded.items() if name in FORWARDED_WHEN_REDACTED}
         if not forwarded:
@@ -137,12 +131,12 @@ class UpstreamClient:
         headers.update(self.settings.extra_headers)
         return headers
 
-    def _credential_of(self, caller: Caller) -> dict[str, str]:
+    def _credential_of(self, context: RequestContext) -> dict[str, str]:
         anthropic = self.settings.anthropic
-        if anthropic != (caller.codec is MESSAGES):
+        if context.codec and anthropic != (context.codec is MESSAGES):
             family = "/v1/messages" if anthropic else "an OpenAI endpoint"
             raise InvalidRequestError(f"This model forwards your own credential, so call it through {family}", "model")
-        forwarded = caller.forwardable(ANTHROPIC_AUTH if anthropic else OPENAI_AUTH + OPENAI_CLIENT)
+        forwarded = context.forwardable_headers(ANTHROPIC_AUTH if anthropic else OPENAI_AUTH + OPENAI_CLIENT)
         betas = [beta.strip() for beta in forwarded.pop("anthropic-beta", "").split(",")]
         if oauth := ",".join(beta for beta in betas if beta.startswith("oauth-")):
             forwarded["anthropic-beta"] = oauth

@@ -13,9 +13,9 @@ from yarl import URL
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import TIMED_OUT, InvalidRequestError, MiniCPMError, RequestFailedError, is_transient
 from minicpm_runtime.core.events import Event, Failed, UpstreamReply, Verbatim
-from minicpm_runtime.gateway.caller import current_caller
-from minicpm_runtime.gateway.config.tables import TargetSettings
+from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
+from minicpm_runtime.gateway.settings import TargetSettings
 from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body, read_refusal
 from minicpm_runtime.gateway.upstream.connections import HttpResponse
 from minicpm_runtime.gateway.upstream.reliability import Breaker, retry_wait
@@ -70,10 +70,12 @@ class Upstream:
     def healthy(self) -> bool:
         return self._breaker.is_closed(time.monotonic())
 
-    async def generate(self, request: Request, verdict: Verdict | None = None) -> AsyncGenerator[list[Event], None]:
+    async def generate(
+        self, request: Request, verdict: Verdict | None = None, context: RequestContext | None = None
+    ) -> AsyncGenerator[list[Event], None]:
         """Nothing is yielded before the first output, and a Failed is always a batch of its own."""
         try:
-            outgoing = self._outgoing(request, verdict)
+            outgoing = self._outgoing(request, verdict, context)
             opened = await self._call(outgoing, lambda response: self._open(response, request, outgoing))
         except MiniCPMError as error:
             opened = Failed.from_error(error)
@@ -98,24 +100,28 @@ class Upstream:
             yield batch
         yield [self.client.presentable(reader.end, outgoing.headers)]
 
-    def preview(self, request: Request, verdict: Verdict) -> msgspec.Raw:
-        outgoing = self._outgoing(request, verdict)
+    def preview(self, request: Request, verdict: Verdict, context: RequestContext) -> msgspec.Raw:
+        outgoing = self._outgoing(request, verdict, context)
         self.client.check(verdict, outgoing.headers, outgoing.body)
         return msgspec.Raw(outgoing.body)
 
-    async def count_tokens(self, request: Request, verdict: Verdict | None = None) -> int:
+    async def count_tokens(
+        self, request: Request, verdict: Verdict | None = None, context: RequestContext | None = None
+    ) -> int:
         if not self.counts_tokens:
             raise InvalidRequestError("An OpenAI Chat upstream cannot count tokens", "model")
         endpoint = "count_tokens" if self.client.codec is MESSAGES else "input_tokens"
-        body = await self._ask(self._outgoing(request, verdict, endpoint))
+        body = await self._ask(self._outgoing(request, verdict, context, endpoint))
         try:
             return msgspec.json.decode(body, type=TokenCount).input_tokens
         except ValueError:
             raise Failed.of_upstream("The upstream gave no token count").to_error() from None
 
-    async def compact(self, request: Request, verdict: Verdict | None = None) -> bytes:
+    async def compact(
+        self, request: Request, verdict: Verdict | None = None, context: RequestContext | None = None
+    ) -> bytes:
         """For a Responses upstream. What it returns is sealed, so it is passed on as it is."""
-        return await self._ask(self._outgoing(request, verdict, "compact"))
+        return await self._ask(self._outgoing(request, verdict, context, "compact"))
 
     async def _ask(self, outgoing: Outgoing) -> bytes:
         body = await self._call(outgoing, read_body)
@@ -123,13 +129,15 @@ class Upstream:
             raise body.to_error()
         return self.client.without_keys(body)
 
-    def _outgoing(self, request: Request, verdict: Verdict | None, endpoint: str = "") -> Outgoing:
+    def _outgoing(
+        self, request: Request, verdict: Verdict | None, context: RequestContext | None, endpoint: str = ""
+    ) -> Outgoing:
         """The caller's own body goes only for the very request decoded from it, so no edit can be bypassed."""
         if verdict and verdict.request is not request:
             raise PolicyError("The policy cleared another request than this one.")
-        codec, caller, dropped = self.client.codec, current_caller.get(), list[str]()
-        if caller and caller.codec is codec and caller.decoded.request is request:
-            body, replayed = codec.replay_request(caller.decoded, dropped), True
+        codec, context, dropped = self.client.codec, context or RequestContext(), list[str]()
+        if context.decoded and context.codec is codec and context.decoded.request is request:
+            body, replayed = codec.replay_request(context.decoded, dropped), True
         else:
             body, replayed = codec.encode_request(request, self.client.settings.trusted, dropped), False
         body["model"] = self.settings.id
@@ -140,7 +148,7 @@ class Upstream:
             self._apply_settings(body)
         if endpoint in COUNTED_FIELDS:
             body = {name: value for name, value in body.items() if name in COUNTED_FIELDS[endpoint]}
-        headers = self.client.headers_for(caller, verdict is not None and verdict.redacted)
+        headers = self.client.headers_for(context, verdict is not None and verdict.redacted)
         return Outgoing(url, msgspec.json.encode(body), headers, dropped, replayed, self.client.deadline(), verdict)
 
     def _apply_settings(self, body: JsonObject) -> None:

@@ -12,7 +12,7 @@ from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import TIMED_OUT, InvalidRequestError, RequestFailedError, UnavailableError
 from minicpm_runtime.core.events import Finished, Usage
 from minicpm_runtime.core.instance import running_daemon
-from minicpm_runtime.gateway.config.tables import ClientName, ClientSettings, Format, Name, TargetSettings, is_http_url
+from minicpm_runtime.gateway.settings import ClientName, ClientSettings, Format, Name, TargetSettings, is_http_url
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
 from minicpm_runtime.gateway.upstream.target import Upstream
 from minicpm_runtime.library.background import BackgroundLoop, StoppedError, unless_cancelled

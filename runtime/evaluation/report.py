@@ -5,7 +5,7 @@ from statistics import median
 
 from msgspec import Struct
 
-from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 
 
 class Attempt(Struct):

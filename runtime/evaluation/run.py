@@ -18,7 +18,7 @@ from minicpm_runtime.core.errors import ConfigError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed, Finished
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.policy.verdict import LOOSEST
-from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 from minicpm_runtime.protocols.chat import CHAT
 from minicpm_runtime.protocols.failures import read_error_body
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect

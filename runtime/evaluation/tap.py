@@ -11,8 +11,8 @@ from aiohttp import web
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import RequestFailedError
 from minicpm_runtime.core.events import Finished
-from minicpm_runtime.gateway.config.tables import ClientSettings
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, Verdict
+from minicpm_runtime.gateway.settings import ClientSettings
 from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body
 from minicpm_runtime.gateway.upstream.connections import HttpResponse
 

@@ -9,8 +9,8 @@ import pytest
 from aiohttp import web
 from structlog.testing import capture_logs
 
-from minicpm_runtime.gateway.caller import Caller
-from minicpm_runtime.gateway.config.tables import ClientSettings
+from minicpm_runtime.gateway.context import RequestContext
+from minicpm_runtime.gateway.settings import ClientSettings
 from minicpm_runtime.gateway.upstream import reliability
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
 from minicpm_runtime.gateway.upstream.reliability import Breaker, read_retry_after, retry_wait
@@ -296,7 +296,7 @@ async def test_other_paths_go_to_the_fallback_client_with_the_callers_credential
 
 async def test_a_pooled_connection_keeps_nothing_of_the_request_that_opened_it(gateway):
     assert (await gateway.post(CHAT, greeting(CHAT, CHAT, "CANARY-HELD"))).status == 200
-    callers = [found for found in gc.get_objects() if type(found) is Caller]
+    callers = [found for found in gc.get_objects() if type(found) is RequestContext and found.decoded]
     assert not any("CANARY-HELD" in str(caller.decoded.request) for caller in callers)
 
 

@@ -10,12 +10,12 @@ from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.core.events import Failed, ReasoningDelta
 from minicpm_runtime.gateway import app
 from minicpm_runtime.gateway.config.file import parse_config
-from minicpm_runtime.gateway.config.tables import ClientSettings, TargetSettings
 from minicpm_runtime.gateway.json_lines import JsonLines
 from minicpm_runtime.gateway.policy import audit as audit_module
 from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
 from minicpm_runtime.gateway.routing.library import Decider, read_request
-from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.settings import ClientSettings, TargetSettings
+from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
 from minicpm_runtime.gateway.upstream.target import Upstream
 from support.gateway import CHAT, KEY, MESSAGES, RESPONSES

@@ -11,10 +11,10 @@ import pytest
 
 from minicpm_runtime.core.events import Failed, ReasoningDelta, TextDelta
 from minicpm_runtime.gateway import endpoints
-from minicpm_runtime.gateway.policy.gate import Gate
+from minicpm_runtime.gateway.gate import Gate
 from minicpm_runtime.gateway.policy.verdict import Verdict
-from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.routing.local_first.screen import Screen
+from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.strategies.local_first.screen import Screen
 from minicpm_runtime.gateway.upstream import reliability
 from support.gateway import ENDPOINTS, MESSAGES, RESPONSES, running_gateway
 from support.policy import (
@@ -238,9 +238,9 @@ def takes_over_regardless(monkeypatch):
 
 def clears_unchanged(policy):
     def sabotage(monkeypatch):
-        async def verdict(gate, route, name, request, honest=Gate._verdict):
-            if route.data_policy != policy:
-                return await honest(gate, route, name, request)
+        async def verdict(gate, errand, name, request, honest=Gate._verdict):
+            if errand.route.data_policy != policy:
+                return await honest(gate, errand, name, request)
             return Verdict(ALLOWED, gate._upstream(name).client, request), None
 
         takes_over_regardless(monkeypatch)

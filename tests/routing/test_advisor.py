@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minicpm_runtime.gateway.routing.transcript import render
+from minicpm_runtime.gateway.strategies.transcript import render
 from support.routing import ADVISOR, assistant, session, system, tool_use, user
 from support.upstreams import Call, answer
 

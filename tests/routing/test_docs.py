@@ -11,10 +11,10 @@ import pytest
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.config.reader import keys_of
-from minicpm_runtime.gateway.config.tables import Table
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.monitoring.prometheus import exposition
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
+from minicpm_runtime.gateway.settings import Table
 from support.gateway import CHAT, greeting, running_gateway
 
 DOCS = "".join(

@@ -9,7 +9,7 @@ from aiohttp import web
 from minicpm_runtime.core.events import Failed, Finished, Prefill, TextDelta, Usage
 from minicpm_runtime.gateway.config.file import Config, parse_config
 from minicpm_runtime.gateway.routing.library import Router, read_request
-from minicpm_runtime.gateway.routing.session import MAX_SESSIONS, Memory, Session
+from minicpm_runtime.gateway.session import MAX_SESSIONS, Memory, Session
 from support.gateway import (
     CHAT,
     FORMATS,

@@ -4,8 +4,8 @@ import pytest
 
 from minicpm_runtime.core.conversation import ToolCall
 from minicpm_runtime.gateway.routing.library import Decider, parse_config, read_request
-from minicpm_runtime.gateway.routing.strategies.signals import read_signals
-from minicpm_runtime.gateway.routing.strategies.tool_kinds import ToolSemantics, kind_of
+from minicpm_runtime.gateway.strategies.signals import read_signals
+from minicpm_runtime.gateway.strategies.tool_kinds import ToolSemantics, kind_of
 from support.gateway import MESSAGES
 from support.routing import (
     STAGE,

@@ -11,10 +11,10 @@ from msgspec import Struct
 from minicpm_runtime.core.conversation import Message, Request
 from minicpm_runtime.core.errors import TIMED_OUT, ContextOverflowError, is_transient
 from minicpm_runtime.core.events import Event, Failed, Finished, TextDelta, Usage
-from minicpm_runtime.gateway.config.tables import Name, Positive, Table, TargetSettings
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.policy.verdict import Policy
-from minicpm_runtime.gateway.routing.session import Session
+from minicpm_runtime.gateway.session import Session
+from minicpm_runtime.gateway.settings import Name, Positive, Table, TargetSettings
 from minicpm_runtime.protocols.reply import collect
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from minicpm_runtime.core.conversation import Message, Request, Text
-from minicpm_runtime.gateway.config.tables import Mistakes, Name, Table, TargetName
-from minicpm_runtime.gateway.routing.history import text_of, user_messages
-from minicpm_runtime.gateway.routing.strategies.affinity import Affinity, ClassifierKeys
-from minicpm_runtime.gateway.routing.strategies.judge import Judge, NoVerdict, task_view
-from minicpm_runtime.gateway.routing.strategy import Decision, Route, Steps, Strategy, Turn, preferring
+from minicpm_runtime.gateway.settings import Mistakes, Name, Table, TargetName
+from minicpm_runtime.gateway.strategies.affinity import Affinity, ClassifierKeys
+from minicpm_runtime.gateway.strategies.base import Decision, Route, Steps, Strategy, Turn, preferring
+from minicpm_runtime.gateway.strategies.history import text_of, user_messages
+from minicpm_runtime.gateway.strategies.judge import Judge, NoVerdict, task_view
 
 
 class Selector(Table):

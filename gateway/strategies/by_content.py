@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from minicpm_runtime.core.conversation import Request, media_in
 from minicpm_runtime.core.errors import InvalidRequestError
-from minicpm_runtime.gateway.config.tables import TargetName
-from minicpm_runtime.gateway.routing.strategy import Decision, Route, Strategy
+from minicpm_runtime.gateway.settings import TargetName
+from minicpm_runtime.gateway.strategies.base import Decision, Route, Strategy
 
 
 class ByContentRoute(Route):

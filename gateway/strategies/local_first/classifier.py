@@ -10,14 +10,14 @@ from msgspec import Meta, Struct
 
 from minicpm_runtime.core.conversation import Message, OutputFormat, Request, Sampling, Text
 from minicpm_runtime.core.events import Failed, Finished, TokenLogprob
-from minicpm_runtime.gateway.routing import transcript
-from minicpm_runtime.gateway.routing.history import text_of
-from minicpm_runtime.gateway.routing.local_first import prompts
-from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.routing.local_first.size import estimate
-from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
-from minicpm_runtime.gateway.routing.strategies.judge import without_fence
-from minicpm_runtime.gateway.routing.strategy import Call, Reply, Steps, Turn
+from minicpm_runtime.gateway.session import IDLE_SECONDS, Memory
+from minicpm_runtime.gateway.strategies import transcript
+from minicpm_runtime.gateway.strategies.base import Call, Reply, Steps, Turn
+from minicpm_runtime.gateway.strategies.history import text_of
+from minicpm_runtime.gateway.strategies.judge import without_fence
+from minicpm_runtime.gateway.strategies.local_first import prompts
+from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.strategies.local_first.size import estimate
 from minicpm_runtime.protocols.reply import collect
 
 WORD_TOKENS = 8

@@ -6,8 +6,8 @@ from itertools import accumulate
 from random import Random
 from typing import ClassVar
 
-from minicpm_runtime.gateway.config.tables import Count, Mistakes, TargetName
-from minicpm_runtime.gateway.routing.strategy import Decision, Route, Strategy, preferring
+from minicpm_runtime.gateway.settings import Count, Mistakes, TargetName
+from minicpm_runtime.gateway.strategies.base import Decision, Route, Strategy, preferring
 
 
 class RandomRoute(Route):

@@ -5,11 +5,11 @@ from typing import Annotated, ClassVar
 
 import msgspec
 
-from minicpm_runtime.gateway.config.tables import Fraction, Mistakes, TargetName
-from minicpm_runtime.gateway.routing.strategies.affinity import Affinity, ClassifierKeys
-from minicpm_runtime.gateway.routing.strategies.judge import Judge, NoVerdict, task_view
-from minicpm_runtime.gateway.routing.strategies.prompts import CAPABILITY
-from minicpm_runtime.gateway.routing.strategy import Decision, Route, Steps, Strategy, Turn, preferring
+from minicpm_runtime.gateway.settings import Fraction, Mistakes, TargetName
+from minicpm_runtime.gateway.strategies.affinity import Affinity, ClassifierKeys
+from minicpm_runtime.gateway.strategies.base import Decision, Route, Steps, Strategy, Turn, preferring
+from minicpm_runtime.gateway.strategies.judge import Judge, NoVerdict, task_view
+from minicpm_runtime.gateway.strategies.prompts import CAPABILITY
 
 _BOUNDARY_OF_RULE = {
     **{f"SUP-{number}": "supported" for number in range(1, 6)},

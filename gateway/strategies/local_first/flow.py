@@ -10,15 +10,15 @@ from minicpm_runtime.core.conversation import Request, media_in
 from minicpm_runtime.core.errors import ContextOverflowError, MiniCPMError
 from minicpm_runtime.core.events import Failed
 from minicpm_runtime.gateway.policy.verdict import PolicyError
-from minicpm_runtime.gateway.routing.history import text_of
-from minicpm_runtime.gateway.routing.local_first.classifier import Classifier
-from minicpm_runtime.gateway.routing.local_first.compression import Compressed, Compression, Job
-from minicpm_runtime.gateway.routing.local_first.masking import learn_secrets, masked
-from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.routing.local_first.screen import INVALID_OUTPUT, Screen
-from minicpm_runtime.gateway.routing.local_first.size import count, estimate
-from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
-from minicpm_runtime.gateway.routing.strategy import Decision, Steps, Turn, another_may_answer
+from minicpm_runtime.gateway.session import IDLE_SECONDS, Memory
+from minicpm_runtime.gateway.strategies.base import Decision, Steps, Turn, another_may_answer
+from minicpm_runtime.gateway.strategies.history import text_of
+from minicpm_runtime.gateway.strategies.local_first.classifier import Classifier
+from minicpm_runtime.gateway.strategies.local_first.compression import Compressed, Compression, Job
+from minicpm_runtime.gateway.strategies.local_first.masking import learn_secrets, masked
+from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.strategies.local_first.screen import INVALID_OUTPUT, Screen
+from minicpm_runtime.gateway.strategies.local_first.size import count, estimate
 from minicpm_runtime.protocols.failures import OVERFLOW
 
 REPLY_TOKENS = 1024  # a prompt that leaves less room than this is moved or compressed, where the route can

@@ -10,14 +10,14 @@ from msgspec import Struct
 from minicpm_runtime.core.conversation import Message, Request, Sampling, Text, ToolCall, ToolResult
 from minicpm_runtime.core.errors import ContextOverflowError, RequestFailedError
 from minicpm_runtime.core.events import Finished, Usage
-from minicpm_runtime.gateway.routing import transcript
-from minicpm_runtime.gateway.routing.history import with_messages
-from minicpm_runtime.gateway.routing.local_first.masking import learn_secrets, masked
-from minicpm_runtime.gateway.routing.local_first.prompts import SUMMARISE, SUMMARY_HEADING
-from minicpm_runtime.gateway.routing.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.routing.local_first.size import count, estimate, estimate_parts, estimate_text
-from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
-from minicpm_runtime.gateway.routing.strategy import Call, Reply, Route, Steps, Turn
+from minicpm_runtime.gateway.session import IDLE_SECONDS, Memory
+from minicpm_runtime.gateway.strategies import transcript
+from minicpm_runtime.gateway.strategies.base import Call, Reply, Route, Steps, Turn
+from minicpm_runtime.gateway.strategies.history import with_messages
+from minicpm_runtime.gateway.strategies.local_first.masking import learn_secrets, masked
+from minicpm_runtime.gateway.strategies.local_first.prompts import SUMMARISE, SUMMARY_HEADING
+from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.strategies.local_first.size import count, estimate, estimate_parts, estimate_text
 from minicpm_runtime.protocols.failures import OVERFLOW
 from minicpm_runtime.protocols.reply import collect
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Literal, Protocol, cast
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.events import Event, Failed, Finished, Usage
 from minicpm_runtime.gateway.config.file import Config
+from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.policy.audit import AuditLog
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, scanning
-from minicpm_runtime.gateway.routing.local_first.size import size_of
-from minicpm_runtime.gateway.routing.strategy import Route
+from minicpm_runtime.gateway.strategies.base import Route
+from minicpm_runtime.gateway.strategies.local_first.size import size_of
 from minicpm_runtime.gateway.target import Target
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ class Errand(Protocol):
 
     route: Route
     rehearsal: bool
+    context: RequestContext
 
     @property
     def id(self) -> str: ...
@@ -56,35 +58,41 @@ class Gate:
         self, errand: Errand, name: str, request: Request, purpose: Purpose
     ) -> AsyncGenerator[list[Event], None]:
         if not self.crosses(errand.route, name):
-            return self._targets[name].generate(request)
+            if self._config.targets[name].local or not hasattr(self._targets[name], "client"):
+                return self._targets[name].generate(request)
+            return self._upstream(name).generate(request, None, errand.context)
         verdict, redacted = await self._clear(errand, name, request, purpose)
         if redacted is None:
-            return self._upstream(name).generate(request, verdict)
-        return redacted.restore(self._upstream(name).generate(redacted.request, verdict))
+            return self._upstream(name).generate(request, verdict, errand.context)
+        return redacted.restore(self._upstream(name).generate(redacted.request, verdict, errand.context))
 
     async def count_tokens(self, errand: Errand, name: str, request: Request) -> int:
         if not self.crosses(errand.route, name):
-            return await self._targets[name].count_tokens(request)
+            if self._config.targets[name].local or not hasattr(self._targets[name], "client"):
+                return await self._targets[name].count_tokens(request)
+            return await self._upstream(name).count_tokens(request, None, errand.context)
         verdict, redacted = await self._clear(errand, name, request, "count")
-        return await self._upstream(name).count_tokens(redacted.request if redacted else request, verdict)
+        return await self._upstream(name).count_tokens(
+            redacted.request if redacted else request, verdict, errand.context
+        )
 
     async def compact(self, errand: Errand, name: str, request: Request) -> bytes:
         verdict = None
         if self.crosses(errand.route, name):
             verdict, _ = await self._clear(errand, name, request, "compact")
-        return await self._upstream(name).compact(request, verdict)
+        return await self._upstream(name).compact(request, verdict, errand.context)
 
-    async def preview(self, route: Route, name: str, request: Request) -> JsonObject:
+    async def preview(self, errand: Errand, name: str, request: Request) -> JsonObject:
         """The body that `generate` would send, without sending it."""
-        verdict, redacted = await self._verdict(route, name, request)
+        verdict, redacted = await self._verdict(errand, name, request)
         sent = redacted.request if redacted else request
-        body = await scanning(size_of(sent), lambda: self._upstream(name).preview(sent, verdict))
+        body = await scanning(size_of(sent), lambda: self._upstream(name).preview(sent, verdict, errand.context))
         return {"target": name, "body": body, "redactions": dict(redacted.counts) if redacted else {}}
 
-    async def redact(self, route: Route, request: Request) -> "Redacted | None":
-        if (redactor := self._redactor) is None or route.data_policy != "cloud_redacted":
+    async def redact(self, errand: Errand, request: Request) -> "Redacted | None":
+        if (redactor := self._redactor) is None or errand.route.data_policy != "cloud_redacted":
             return None
-        return await scanning(size_of(request), lambda: redactor.redact(request))
+        return await scanning(size_of(request), lambda: redactor.redact(request, errand.context))
 
     def crosses(self, route: Route, name: str) -> bool:
         """A policy's strong target counts as the cloud even on a trusted client, unless it is one of our workers."""
@@ -111,9 +119,9 @@ class Gate:
                 completion_tokens=usage.completion_tokens,
             )
 
-    async def _verdict(self, route: Route, name: str, request: Request) -> tuple[Verdict, "Redacted | None"]:
-        policy, client = route.data_policy or LOOSEST, self._upstream(name).client
-        if redacted := await self.redact(route, request):
+    async def _verdict(self, errand: Errand, name: str, request: Request) -> tuple[Verdict, "Redacted | None"]:
+        policy, client = errand.route.data_policy or LOOSEST, self._upstream(name).client
+        if redacted := await self.redact(errand, request):
             return Verdict(policy, client, redacted.request, redacted.check), redacted
         return Verdict(policy, client, request), None
 
@@ -123,7 +131,7 @@ class Gate:
         route = errand.route
         if errand.rehearsal and route.data_policy:
             raise PolicyError("/v1/decision sends nothing to the cloud.")
-        verdict, redacted = await self._verdict(route, name, request)
+        verdict, redacted = await self._verdict(errand, name, request)
         if self.audit and route.data_policy:
             self.audit.require(
                 "cloud_call",

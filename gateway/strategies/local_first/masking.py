@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from minicpm_runtime.core.conversation import Request
-from minicpm_runtime.gateway.routing.history import without_media
-from minicpm_runtime.gateway.routing.strategy import Call, Steps
+from minicpm_runtime.gateway.strategies.base import Call, Steps
+from minicpm_runtime.gateway.strategies.history import without_media
 
 if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redacted

@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar
 from msgspec import Meta
 
 from minicpm_runtime.core.conversation import Request, media_in
-from minicpm_runtime.gateway.config.tables import Count, Fraction, Mistakes, Positive, TargetName
 from minicpm_runtime.gateway.policy.verdict import Policy
-from minicpm_runtime.gateway.routing.strategy import Route, Strategy
+from minicpm_runtime.gateway.settings import Count, Fraction, Mistakes, Positive, TargetName
+from minicpm_runtime.gateway.strategies.base import Route, Strategy
 
 CONTROL_BUDGET = 4096
 KEEP_RECENT_MESSAGES = 6
@@ -74,6 +74,6 @@ class LocalFirstRoute(Route):
         return max((size for name, size in of_targets.items() if name in names), default=None)
 
     def strategy(self) -> Strategy:
-        from minicpm_runtime.gateway.routing.local_first.flow import LocalFirst  # its validator is slow to import
+        from minicpm_runtime.gateway.strategies.local_first.flow import LocalFirst  # its validator is slow to import
 
         return LocalFirst(self).decide

@@ -18,10 +18,10 @@ from minicpm_runtime.core.conversation import (
     ToolCall,
     ToolResult,
 )
-from minicpm_runtime.gateway.config.tables import Mistakes, Positive, Prose, Table
-from minicpm_runtime.gateway.routing.history import user_messages
-from minicpm_runtime.gateway.routing.strategies.prompts import WINDOW_REMINDER
-from minicpm_runtime.gateway.routing.strategy import Call, Steps, Turn
+from minicpm_runtime.gateway.settings import Mistakes, Positive, Prose, Table
+from minicpm_runtime.gateway.strategies.base import Call, Steps, Turn
+from minicpm_runtime.gateway.strategies.history import user_messages
+from minicpm_runtime.gateway.strategies.prompts import WINDOW_REMINDER
 
 V = TypeVar("V")
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Hashable
 from typing import Generic, Literal, TypeVar
 
-from minicpm_runtime.gateway.config.tables import Count, Mistakes
-from minicpm_runtime.gateway.routing.history import text_of, user_messages, user_spoke_last
-from minicpm_runtime.gateway.routing.session import Memory
-from minicpm_runtime.gateway.routing.strategies.judge import JudgeKeys
-from minicpm_runtime.gateway.routing.strategy import Steps, Turn
+from minicpm_runtime.gateway.session import Memory
+from minicpm_runtime.gateway.settings import Count, Mistakes
+from minicpm_runtime.gateway.strategies.base import Steps, Turn
+from minicpm_runtime.gateway.strategies.history import text_of, user_messages, user_spoke_last
+from minicpm_runtime.gateway.strategies.judge import JudgeKeys
 
 C = TypeVar("C")
 

@@ -3,13 +3,13 @@
 from typing import ClassVar
 
 from minicpm_runtime.core.conversation import Message, Part, Reasoning, Request, Text, ToolCall
-from minicpm_runtime.gateway.config.tables import Prose
-from minicpm_runtime.gateway.routing.history import newest_first, with_messages, with_note, with_system_prompt
-from minicpm_runtime.gateway.routing.session import Memory
-from minicpm_runtime.gateway.routing.strategies.prompts import PLANNING
-from minicpm_runtime.gateway.routing.strategies.stage import Tiers
-from minicpm_runtime.gateway.routing.strategies.tool_kinds import kind_of
-from minicpm_runtime.gateway.routing.strategy import Decision, Route, Strategy, Turn
+from minicpm_runtime.gateway.session import Memory
+from minicpm_runtime.gateway.settings import Prose
+from minicpm_runtime.gateway.strategies.base import Decision, Route, Strategy, Turn
+from minicpm_runtime.gateway.strategies.history import newest_first, with_messages, with_note, with_system_prompt
+from minicpm_runtime.gateway.strategies.prompts import PLANNING
+from minicpm_runtime.gateway.strategies.stage import Tiers
+from minicpm_runtime.gateway.strategies.tool_kinds import kind_of
 
 
 class PlanExecuteRoute(Tiers, Route):

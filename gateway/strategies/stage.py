@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
-from minicpm_runtime.gateway.config.tables import Count, Fraction, Prose, Table, TargetName
-from minicpm_runtime.gateway.routing.history import with_note, with_system_prompt
-from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
-from minicpm_runtime.gateway.routing.strategies.capability import CapabilityKeys
-from minicpm_runtime.gateway.routing.strategies.signals import CRITICAL, Signals, read_signals
-from minicpm_runtime.gateway.routing.strategies.tool_kinds import ToolSemantics
-from minicpm_runtime.gateway.routing.strategy import Decision, DelegatingRoute, Route, Steps, Strategy, Turn, preferring
+from minicpm_runtime.gateway.session import IDLE_SECONDS, Memory
+from minicpm_runtime.gateway.settings import Count, Fraction, Prose, Table, TargetName
+from minicpm_runtime.gateway.strategies.base import Decision, DelegatingRoute, Route, Steps, Strategy, Turn, preferring
+from minicpm_runtime.gateway.strategies.capability import CapabilityKeys
+from minicpm_runtime.gateway.strategies.history import with_note, with_system_prompt
+from minicpm_runtime.gateway.strategies.signals import CRITICAL, Signals, read_signals
+from minicpm_runtime.gateway.strategies.tool_kinds import ToolSemantics
 
 
 class HandoffNotes(Table):

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from minicpm_runtime.gateway.routing.strategy import Decision, Reply, Route, Strategy
+from minicpm_runtime.gateway.strategies.base import Decision, Reply, Route, Strategy
 
 
 class NoopRoute(Route):

@@ -5,12 +5,9 @@ from typing import Annotated, Literal
 import msgspec
 
 from minicpm_runtime.core.conversation import Message, Text
-from minicpm_runtime.gateway.config.tables import Positive, Table
-from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
-from minicpm_runtime.gateway.routing.strategies.capability import WeakOrStrongRoute
-from minicpm_runtime.gateway.routing.strategies.judge import Judge, JudgeKeys, NoVerdict
-from minicpm_runtime.gateway.routing.strategies.prompts import ESCALATION
-from minicpm_runtime.gateway.routing.strategy import (
+from minicpm_runtime.gateway.session import IDLE_SECONDS, Memory
+from minicpm_runtime.gateway.settings import Positive, Table
+from minicpm_runtime.gateway.strategies.base import (
     Call,
     Decision,
     Steps,
@@ -19,7 +16,10 @@ from minicpm_runtime.gateway.routing.strategy import (
     another_may_answer,
     preferring,
 )
-from minicpm_runtime.gateway.routing.transcript import entry, render
+from minicpm_runtime.gateway.strategies.capability import WeakOrStrongRoute
+from minicpm_runtime.gateway.strategies.judge import Judge, JudgeKeys, NoVerdict
+from minicpm_runtime.gateway.strategies.prompts import ESCALATION
+from minicpm_runtime.gateway.strategies.transcript import entry, render
 
 _SYSTEM_CHARS, _TASK_CHARS, _TOTAL_CHARS = 1000, 4000, 18000
 _SCHEMA = {

@@ -8,13 +8,13 @@ from msgspec import Meta, Struct
 
 from minicpm_runtime.core.conversation import Message, Request, Sampling, Text, ToolCall, ToolResult
 from minicpm_runtime.core.events import Failed
-from minicpm_runtime.gateway.config.tables import Count, Mistakes, Positive, TargetName
 from minicpm_runtime.gateway.patterns import compile_pattern, fault_in
-from minicpm_runtime.gateway.routing.history import newest_first, with_messages
-from minicpm_runtime.gateway.routing.session import Memory
-from minicpm_runtime.gateway.routing.strategies.prompts import REDO_FEEDBACK, REVIEWER
-from minicpm_runtime.gateway.routing.strategy import Call, Decision, Reply, Route, Steps, Strategy, Turn
-from minicpm_runtime.gateway.routing.transcript import entry, render
+from minicpm_runtime.gateway.session import Memory
+from minicpm_runtime.gateway.settings import Count, Mistakes, Positive, TargetName
+from minicpm_runtime.gateway.strategies.base import Call, Decision, Reply, Route, Steps, Strategy, Turn
+from minicpm_runtime.gateway.strategies.history import newest_first, with_messages
+from minicpm_runtime.gateway.strategies.prompts import REDO_FEEDBACK, REVIEWER
+from minicpm_runtime.gateway.strategies.transcript import entry, render
 
 MAX_FAILED_REVIEWS = 3
 _VERDICT = re.compile(r"\W{0,20}(?:(?:final )?verdict\W{1,10})?(APPROVE|REDO)\b[\s*_`:.,\]-]*", re.IGNORECASE)

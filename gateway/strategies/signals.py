@@ -6,8 +6,8 @@ from itertools import islice
 from msgspec import Struct
 
 from minicpm_runtime.core.conversation import Request, Text, ToolCall, ToolResult
-from minicpm_runtime.gateway.routing.history import newest_first, text_of
-from minicpm_runtime.gateway.routing.strategies.tool_kinds import Kind, kind_of, lowered, pattern
+from minicpm_runtime.gateway.strategies.history import newest_first, text_of
+from minicpm_runtime.gateway.strategies.tool_kinds import Kind, kind_of, lowered, pattern
 
 CRITICAL, HARD, SOFT = 1.0, 0.7, 0.3
 _DEEP_RUN_MESSAGES = 8

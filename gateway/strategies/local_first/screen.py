@@ -8,7 +8,7 @@ from minicpm_runtime.core.conversation import JsonObject, NamedTool, Request, Te
 from minicpm_runtime.core.events import Event, Failed, Finished, ReasoningDelta, TextDelta, ToolCallStart
 from minicpm_runtime.core.validation import violation
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
-from minicpm_runtime.gateway.routing.local_first.prompts import SUMMARY_HEADING
+from minicpm_runtime.gateway.strategies.local_first.prompts import SUMMARY_HEADING
 from minicpm_runtime.protocols.reply import Reply, collect
 
 INVALID_OUTPUT = "invalid_output"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from minicpm_runtime.core.conversation import Media, Part, Request, ToolCall, ToolResult
-from minicpm_runtime.gateway.routing.strategy import Call, Steps
+from minicpm_runtime.gateway.strategies.base import Call, Steps
 
 BYTES_PER_TOKEN = 4
 FRAME_TOKENS = 4  # round each part

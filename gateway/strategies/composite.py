@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from minicpm_runtime.gateway.config.tables import Mistakes
-from minicpm_runtime.gateway.routing.history import user_spoke_last
-from minicpm_runtime.gateway.routing.session import IDLE_SECONDS, Memory
-from minicpm_runtime.gateway.routing.strategies.affinity import Affinity
-from minicpm_runtime.gateway.routing.strategies.stage import Stage, StageClassifier, StageKeys
-from minicpm_runtime.gateway.routing.strategy import Decision, DelegatingRoute, Steps, Strategy, Turn
+from minicpm_runtime.gateway.session import IDLE_SECONDS, Memory
+from minicpm_runtime.gateway.settings import Mistakes
+from minicpm_runtime.gateway.strategies.affinity import Affinity
+from minicpm_runtime.gateway.strategies.base import Decision, DelegatingRoute, Steps, Strategy, Turn
+from minicpm_runtime.gateway.strategies.history import user_spoke_last
+from minicpm_runtime.gateway.strategies.stage import Stage, StageClassifier, StageKeys
 
 
 class CompositeClassifier(StageClassifier):

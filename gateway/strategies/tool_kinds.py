@@ -8,8 +8,8 @@ from typing import Any, Literal
 import msgspec
 
 from minicpm_runtime.core.conversation import ToolCall
-from minicpm_runtime.gateway.config.tables import Mistakes, Name, Table
 from minicpm_runtime.gateway.patterns import compile_pattern
+from minicpm_runtime.gateway.settings import Mistakes, Name, Table
 
 Kind = Literal["observe", "mutate", "plan", "new"]
 

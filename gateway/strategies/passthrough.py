@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from minicpm_runtime.gateway.config.tables import TargetName
-from minicpm_runtime.gateway.routing.strategy import Decision, DelegatingRoute, Strategy
+from minicpm_runtime.gateway.settings import TargetName
+from minicpm_runtime.gateway.strategies.base import Decision, DelegatingRoute, Strategy
 
 
 class PassthroughRoute(DelegatingRoute):
