@@ -11,7 +11,16 @@ from minicpm_runtime.core.home import home
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.specs import GatewaySpec
 from minicpm_runtime.core.supervisor_channel import Tether
-from minicpm_runtime.core.wire import LAST_WORDS_SECONDS, PULSE_SECONDS, Drain, Order, Pulse, Ready, Reload, WorkerNews
+from minicpm_runtime.core.wire import (
+    HEARTBEAT_SECONDS,
+    SHUTDOWN_GRACE_SECONDS,
+    ControlMessage,
+    Drain,
+    Heartbeat,
+    Ready,
+    Reload,
+    WorkerUpdate,
+)
 from minicpm_runtime.gateway.app import MAX_IN_FLIGHT, Gateway
 from minicpm_runtime.gateway.config.file import Config, parse_config
 from minicpm_runtime.gateway.workers import SupervisedWorkers
@@ -34,9 +43,9 @@ async def serve(tether: Tether, spec: GatewaySpec) -> None:
         workers.unload_after(config.runtime.vision_idle_seconds)
         return config
 
-    def obey(order: Order) -> None:
+    def obey(order: ControlMessage) -> None:
         match order:
-            case WorkerNews():
+            case WorkerUpdate():
                 workers.update(order)
             case Drain():
                 draining.set()
@@ -48,14 +57,14 @@ async def serve(tether: Tether, spec: GatewaySpec) -> None:
                     log.error("config not reloaded; the old one stays", cause=str(error))
 
     def pulse() -> None:
-        tether.report(Pulse())
-        loop.call_later(PULSE_SECONDS, pulse)
+        tether.report(Heartbeat())
+        loop.call_later(HEARTBEAT_SECONDS, pulse)
 
     config = configure(spec.serving)
     logs = {"routing_log": routing_log, "audit_log": home() / "audit.jsonl"}
     gateway = Gateway(config, workers, spec.key, host=listening.host, **logs)
     tether.follow(lambda order: loop.call_soon_threadsafe(obey, order))
-    runner = gateway.runner(listening.shutdown_seconds + LAST_WORDS_SECONDS)
+    runner = gateway.runner(listening.shutdown_seconds + SHUTDOWN_GRACE_SECONDS)
     await runner.setup()
     site = web.TCPSite(runner, listening.host, listening.port, backlog=listening.backlog, ssl_context=listening.tls())
     try:

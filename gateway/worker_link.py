@@ -10,12 +10,12 @@ import zmq
 
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.events import Failed, Finished
-from minicpm_runtime.core.wire import Cancel, Command, Replies, Reply, Submit, TokenCount
+from minicpm_runtime.core.wire import Cancel, Command, StepOutputs, Submit, TokenCount, WorkerOutput
 
 EVENTS, POLLIN, NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 LAST_REPLIES = (Finished, Failed, TokenCount)
 
-decode_replies = msgspec.msgpack.Decoder(Replies).decode
+decode_replies = msgspec.msgpack.Decoder(StepOutputs).decode
 encode = msgspec.json.Encoder().encode
 # A worker outlives a gateway, and must not take a new gateway's keys for the old one's.
 keys = itertools.count(secrets.randbits(62))
@@ -25,10 +25,10 @@ class Inbox:
     __slots__ = ("replies", "waiter")
 
     def __init__(self) -> None:
-        self.replies: list[Reply] = []
+        self.replies: list[WorkerOutput] = []
         self.waiter: asyncio.Future[None] | None = None
 
-    def put(self, reply: Reply) -> None:
+    def put(self, reply: WorkerOutput) -> None:
         self.replies.append(reply)
         if self.waiter is not None and not self.waiter.done():
             self.waiter.set_result(None)
@@ -50,7 +50,7 @@ class Link:
         self._socket.connect(endpoint)
         self._loop.add_reader(self._socket.fileno(), self._receive)
 
-    async def ask(self, request: Request) -> AsyncGenerator[list[Reply], None]:
+    async def ask(self, request: Request) -> AsyncGenerator[list[WorkerOutput], None]:
         key = next(keys)
         command = Submit(key, msgspec.Raw(encode(request)))
         inbox = self._inboxes[key] = Inbox()

@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import UnavailableError
 from minicpm_runtime.core.events import Event, Failed
-from minicpm_runtime.core.wire import Address, Demand, ProcessStatus, TokenCount, WorkerNews
+from minicpm_runtime.core.wire import Address, ProcessStatus, TokenCount, WorkerDemand, WorkerUpdate
 from minicpm_runtime.gateway.target import Target
 
 if TYPE_CHECKING:
@@ -191,9 +191,9 @@ class Replicas:
 
 
 class SupervisedWorkers:
-    def __init__(self, workers: Mapping[str, ProcessStatus], report: Callable[[Demand], None]) -> None:
+    def __init__(self, workers: Mapping[str, ProcessStatus], report: Callable[[WorkerDemand], None]) -> None:
         def demand(name: str, done_with: Address | None) -> None:
-            report(Demand(name, done_with))
+            report(WorkerDemand(name, done_with))
 
         self._workers: dict[str, WorkerTarget] = {}
         by_model: dict[str, list[WorkerTarget]] = {}
@@ -212,7 +212,7 @@ class SupervisedWorkers:
     def status(self) -> list[JsonObject]:
         return [msgspec.to_builtins(worker.status) for worker in self._workers.values()]
 
-    def update(self, news: WorkerNews) -> None:
+    def update(self, news: WorkerUpdate) -> None:
         self._workers[news.worker].update(news.status, news.address)
 
     def unload_after(self, idle_seconds: float) -> None:

@@ -19,7 +19,7 @@ from minicpm_runtime.worker.background import in_background
 
 if TYPE_CHECKING:
     from minicpm_runtime.formats.gguf_file import GgufFile
-    from minicpm_runtime.store.store import StoredModel
+    from minicpm_runtime.store.model_dir import StoredModel
     from minicpm_runtime.worker.model import LocalModel
 
 
@@ -65,9 +65,9 @@ def choose_backend(spec: WorkerSpec) -> Backend:
 
 
 def fitting_window(backend: Backend, name: str) -> int | None:
-    from minicpm_runtime.store.outline import outline  # slow to import, and a stored model starts without it
+    from minicpm_runtime.store.remote_sources import peek_header  # slow to import, and a stored model starts without it
 
-    header = outline(name)
+    header = peek_header(name)
     return backend.check_fit(header) if header else None
 
 

@@ -21,17 +21,17 @@ from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.specs import WorkerSpec
 from minicpm_runtime.core.supervisor_channel import Tether
 from minicpm_runtime.core.wire import (
-    PULSE_SECONDS,
+    HEARTBEAT_SECONDS,
     Address,
     Cancel,
     Command,
+    Heartbeat,
     Loading,
-    Pulse,
     Ready,
-    Replies,
-    Reply,
+    StepOutputs,
     Submit,
     TokenCount,
+    WorkerOutput,
 )
 from minicpm_runtime.store.progress import Progress
 from minicpm_runtime.worker.backends import load_model
@@ -50,7 +50,7 @@ decode_request = msgspec.json.Decoder(Request).decode
 encode_replies = msgspec.msgpack.Encoder().encode
 
 
-class Generator:
+class EngineLoop:
     """Steps the model for one gateway at a time, and sends each step's events as one message."""
 
     def __init__(self, model: LocalModel, socket: zmq.Socket[bytes]) -> None:
@@ -58,13 +58,13 @@ class Generator:
         self._socket = socket
         self._gateway = b""
         self._open: set[int] = set()
-        self._unsent: Replies = []
+        self._unsent: StepOutputs = []
 
     def turn(self) -> bool:
         """False if nothing came for a whole pulse."""
         if self._unsent:
             self._socket.poll(RETRY_MS)
-        elif not self._model.busy and not self._socket.poll(int(PULSE_SECONDS * 1000)):
+        elif not self._model.busy and not self._socket.poll(int(HEARTBEAT_SECONDS * 1000)):
             return False
         for gateway, command in self._commands():
             self._obey(gateway, command)
@@ -115,12 +115,12 @@ class Generator:
         self._unsent = []
 
 
-def answer_counts(model: LocalModel, socket: zmq.Socket[bytes]) -> None:
+def serve_token_counts(model: LocalModel, socket: zmq.Socket[bytes]) -> None:
     while True:
         gateway, command = socket.recv(), decode_command(socket.recv())
         if not isinstance(command, Submit):
             continue
-        reply: Reply
+        reply: WorkerOutput
         try:
             reply = TokenCount(model.count_tokens(decode_request(command.request)))
         except Exception as error:
@@ -163,7 +163,7 @@ def progress_reports(tether: Tether) -> Progress:
             log.debug(f"{stage} {'done' if done == total else 'begun'}")
         if (now := time.monotonic()) >= next_report:
             tether.report(Loading(stage, 100 * done // total if total else 0))
-            next_report = now + PULSE_SECONDS / 10
+            next_report = now + HEARTBEAT_SECONDS / 10
 
     return report
 
@@ -177,23 +177,23 @@ def serve(tether: Tether, spec: WorkerSpec) -> None:
     model = load_model(spec, progress_reports(tether))
     engine = model.engine
     generate, count, address = bind(Path(spec.socket_folder))
-    threading.Thread(target=answer_counts, args=(model, count), name="counts", daemon=True).start()
+    threading.Thread(target=serve_token_counts, args=(model, count), name="counts", daemon=True).start()
     tether.report(Ready(address, engine.adapter, engine.context_window, engine.memory()))
     log.debug("ready")
     gc.freeze()  # or a full collection would walk the whole vocabulary between two tokens
     gc.enable()
-    generator = Generator(model, generate)
+    generator = EngineLoop(model, generate)
     next_pulse, worked = 0.0, True
     while True:
         had_worked, worked = worked, generator.turn()
         if had_worked and not worked:
-            tether.report(Pulse(engine.memory()))
+            tether.report(Heartbeat(engine.memory()))
             model.rest()
             release_freed_memory()
         # The pulse comes from the thread that owns the device, so that a stuck driver shows as silence.
         if (now := time.monotonic()) >= next_pulse:
-            tether.report(Pulse(engine.memory()))
-            next_pulse = now + PULSE_SECONDS / 2
+            tether.report(Heartbeat(engine.memory()))
+            next_pulse = now + HEARTBEAT_SECONDS / 2
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from minicpm_runtime.core.specs import WorkerSpec
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.hybrid import HybridConfig
 from minicpm_runtime.formats.projector import PUBLISHED
-from minicpm_runtime.store.slot import StoredModel
+from minicpm_runtime.store.model_dir import StoredModel
 from minicpm_runtime.worker.engine import Hardware
 from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.self_test import self_test

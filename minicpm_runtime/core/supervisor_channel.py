@@ -11,7 +11,7 @@ import msgspec
 
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.core.logs import configure_logs, log
-from minicpm_runtime.core.wire import Fatal, Order, Report
+from minicpm_runtime.core.wire import ControlMessage, Fatal, Report
 
 Spec = TypeVar("Spec")
 
@@ -32,13 +32,13 @@ class Tether:
         except OSError:
             self._exit(0)
 
-    def follow(self, on_order: Callable[[Order], object] = lambda _: None) -> None:
+    def follow(self, on_order: Callable[[ControlMessage], object] = lambda _: None) -> None:
         """Takes orders on a thread, and ends the process when the supervisor lets go or dies, however it dies."""
 
         def listen() -> None:
             try:
                 for line in self._orders:
-                    on_order(msgspec.json.decode(line, type=Order))
+                    on_order(msgspec.json.decode(line, type=ControlMessage))
             finally:
                 self._exit(0)
 

@@ -11,8 +11,10 @@ from minicpm_runtime.core.events import Event
 
 
 class Submit(Struct, tag=True, array_like=True):
+    """Starts a request. `key` identifies it in the worker's outputs and in Cancel."""
+
     key: int
-    request: Raw  # decoded apart, so that a bad request fails alone
+    request: Raw  # decoded separately, so that a bad request fails alone
 
 
 class Cancel(Struct, tag=True, array_like=True):
@@ -28,17 +30,19 @@ class TokenCount(Struct, tag=True):
     tokens: int
 
 
-Reply = Event | TokenCount
-Replies = list[tuple[int, Reply]]  # all that one step produced, by key
+WorkerOutput = Event | TokenCount
+StepOutputs = list[tuple[int, WorkerOutput]]  # the outputs of one engine step, each with its request's key
 
 
 class Address(Struct, frozen=True):
+    """The ZeroMQ endpoints of a worker."""
+
     generate: str
     count: str  # served by a thread of its own, so that a count never waits for the GPU
-    curve_key: bytes | None  # over TCP; only a caller that holds it can finish the handshake
+    curve_key: bytes | None  # the CURVE public key that a client needs to connect over TCP; None over IPC
 
 
-# Child to supervisor, as JSON lines on the child's stdout. Any of them is a sign of life.
+# Child to supervisor, as JSON lines on the child's stdout. Any of them counts as a heartbeat.
 
 
 class Loading(Struct, tag=True):
@@ -53,23 +57,25 @@ class Ready(Struct, tag=True):
     memory: MemoryStats | None = None
 
 
-class Pulse(Struct, tag=True):
+class Heartbeat(Struct, tag=True):
     memory: MemoryStats | None = None
 
 
 class Fatal(Struct, tag=True):
+    """Says why the child is about to exit."""
+
     cause: str
 
 
-class Demand(Struct, tag=True):
-    """The gateway needs a worker that runs on demand; or is done with the one at an address, and sends it no more."""
+class WorkerDemand(Struct, tag=True):
+    """The gateway asks for an on-demand worker to start or, with `done_with`, says that it may be unloaded."""
 
     worker: str
     done_with: Address | None = None
 
 
-Report = Loading | Ready | Pulse | Fatal | Demand
-PULSE_SECONDS = 1.0
+Report = Loading | Ready | Heartbeat | Fatal | WorkerDemand
+HEARTBEAT_SECONDS = 1.0
 
 # Supervisor to gateway, as JSON lines on the gateway's stdin.
 
@@ -91,21 +97,25 @@ class ProcessStatus(Struct, frozen=True):
     last_error: str | None = None
 
 
-class WorkerNews(Struct, tag=True):
+class WorkerUpdate(Struct, tag=True):
+    """Tells the gateway a worker's new status and address."""
+
     worker: str
     status: ProcessStatus
     address: Address | None
 
 
 class Drain(Struct, tag=True):
-    """Stop listening, let the requests in flight end, and exit."""
+    """Tells the gateway to stop listening, let the requests in flight end, and exit."""
 
 
 class Reload(Struct, tag=True, frozen=True):
-    config_text: str  # as it was checked: a restart never reads a half-edited file
+    """Gives the gateway a new config, and the models that it names."""
+
+    config_text: str  # the validated text, so that a restart never reads a half-edited file
     text_model: str | None
     vision_model: str | None
 
 
-Order = WorkerNews | Drain | Reload
-LAST_WORDS_SECONDS = 1.0  # after the workers stop, for the gateway to tell its callers so
+ControlMessage = WorkerUpdate | Drain | Reload
+SHUTDOWN_GRACE_SECONDS = 1.0  # lets the gateway send its callers an error after the workers stop

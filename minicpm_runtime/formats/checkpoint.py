@@ -41,7 +41,7 @@ class _Weight:
 
     @property
     def type(self) -> str:
-        """The engine has no BF16. F16 holds its values exactly down to 8e-6, and within 3e-8 below that."""
+        """The GGUF type to write. BF16 becomes F16, which is exact down to 8e-6 and within 3e-8 below that."""
         return "F32" if self.source.type == "F32" or len(self.source.shape) == 1 else "F16"
 
 
@@ -50,7 +50,7 @@ def is_checkpoint_file(name: str) -> bool:
 
 
 class Checkpoint:
-    """Opening one reads no weights, and refuses whatever the engine could not run."""
+    """A checkpoint folder. Opening one reads no weights, and refuses whatever the engine could not run."""
 
     def __init__(self, folder: Path) -> None:
         settings = CheckpointConfig.read(folder)
@@ -91,7 +91,7 @@ class Checkpoint:
 
 
 def _weights(folder: Path, settings: CheckpointConfig) -> dict[str, _Weight]:
-    """By GGUF name."""
+    """Returns the checkpoint's weights by their GGUF names."""
     names = get_tensor_name_map(MODEL_ARCH.LLAMA, settings.num_hidden_layers)
     weights = {}
     for shard in _shards(folder):
@@ -154,7 +154,7 @@ def _encode(rows: NDArray[Any], weight: _Weight) -> NDArray[Any]:
     if weight.source.type == "BF16":
         rows = _bf16_table(weight.type).take(rows)
     rows = rows.astype(_STORED_AS[weight.type], copy=False)
-    # numpy's own test is slow for F16.
+    # np.isfinite is slow for F16, so this compares the bits without the sign against those of infinity.
     finite = (rows.view("<u2") & 0x7FFF).max() < 0x7C00 if weight.type == "F16" else np.isfinite(rows).all()
     if not finite:
         raise ModelFileError(
@@ -166,10 +166,11 @@ def _encode(rows: NDArray[Any], weight: _Weight) -> NDArray[Any]:
 
 @cache
 def _bf16_table(kind: str) -> NDArray[Any]:
+    """Returns a look-up table from every BF16 bit pattern to its value in the given type."""
     with np.errstate(over="ignore", invalid="ignore"):
         return (np.arange(1 << 16, dtype="<u4") << 16).view("<f4").astype(_STORED_AS[kind])
 
 
 def _interleave_halves(rows: NDArray[Any], head_size: int) -> NDArray[Any]:
-    """transformers rotates dimensions j and j + head_size / 2 together; GGUF keeps them side by side."""
+    """Reorders Q or K rows for RoPE: transformers pairs j with j + head_size / 2, and GGUF pairs neighbours."""
     return rows.reshape(-1, 2, head_size // 2, rows.shape[-1]).swapaxes(1, 2).reshape(rows.shape)

@@ -1,4 +1,4 @@
-"""The JSON settings of a transformers checkpoint."""
+"""Reads the JSON settings of a transformers checkpoint."""
 
 import json
 from pathlib import Path
@@ -22,7 +22,7 @@ class _Identity(msgspec.Struct):
 
 
 class CheckpointConfig(msgspec.Struct):
-    """config.json, with transformers' defaults."""
+    """The content of config.json, with transformers' defaults."""
 
     vocab_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
     hidden_size: Count
@@ -85,6 +85,8 @@ class CheckpointConfig(msgspec.Struct):
 
 
 class GenerationConfig(msgspec.Struct):
+    """The content of generation_config.json."""
+
     eos_token_id: int | list[int] | None = None
     do_sample: bool | None = None
     temperature: Real | None = None

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer and chat template, as GGUF metadata."""
+"""Converts a checkpoint's tokenizer and chat template to GGUF metadata."""
 
 import json
 from pathlib import Path
@@ -11,9 +11,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.formats.checkpoint_config import CheckpointConfig, GenerationConfig, read_settings, read_text
 from minicpm_runtime.formats.llama import STOP_IDS_KEY, unsupported
-from minicpm_runtime.worker.chat.tokenizer import LLAMA3_LABELS, SPLITS, pre_tokenizer
+from minicpm_runtime.formats.tokenizer import LLAMA3_LABELS, PRE_TOKENIZERS, pre_tokenizer
 
-# Every split in common use cuts this text in its own way.
+# Each supported pre-tokenizer splits this text differently.
 _PROBE = "We'LL see   12345678 fooBar_baz(x);\r\n\n\t$y  \n /a/b\n/c 3.14 你好，世界 かなカナ e\u0301té ½٣ 🙂! it's  "
 
 
@@ -24,13 +24,13 @@ class _AddedToken(msgspec.Struct):
     rstrip: bool = False
 
 
-class _WordMarks(msgspec.Struct):
+class _SubwordAffixes(msgspec.Struct):
     continuing_subword_prefix: str | None = None
     end_of_word_suffix: str | None = None
 
 
 class _TokenizerFile(msgspec.Struct):
-    model: _WordMarks = msgspec.field(default_factory=_WordMarks)
+    model: _SubwordAffixes = msgspec.field(default_factory=_SubwordAffixes)
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -39,7 +39,7 @@ class _NamedTemplate(msgspec.Struct):
 
 
 class _TokenizerConfig(msgspec.Struct):
-    """tokenizer_config.json, and special_tokens_map.json, which older checkpoints use for the same keys."""
+    """The content of tokenizer_config.json, or of special_tokens_map.json in older checkpoints."""
 
     bos_token: str | _AddedToken | None = None
     eos_token: str | _AddedToken | None = None
@@ -86,7 +86,7 @@ def tokenizer_metadata(folder: Path, config: CheckpointConfig, generation: Gener
     ids |= dict(zip(("eos", "eot", "eom"), stop_ids, strict=False))  # the three that llama.cpp stops at
     keys = {
         "model": "gpt2",
-        "pre": _split_label(folder, tokenizer),
+        "pre": _pre_tokenizer_name(folder, tokenizer),
         "tokens": [text_by_id.get(index, f"[PAD{index}]") for index in range(config.vocab_size)],
         "token_type": [int(types.get(index, TokenType.UNUSED)) for index in range(config.vocab_size)],
         "merges": _merges(folder, tokenizer),
@@ -137,8 +137,8 @@ def _template(folder: Path, settings: _TokenizerConfig) -> str:
     return template
 
 
-def _split_label(folder: Path, tokenizer: Tokenizer) -> str:
-    """Goes by behaviour, since tokenizer.json has many ways to spell one split."""
+def _pre_tokenizer_name(folder: Path, tokenizer: Tokenizer) -> str:
+    """Finds the GGUF pre-tokenizer name by splitting a sample, since tokenizer.json has many spellings for each."""
     if not isinstance(tokenizer.model, models.BPE):
         raise unsupported(folder, f"a {type(tokenizer.model).__name__} tokenizer")
     if tokenizer.model.byte_fallback:
@@ -147,10 +147,10 @@ def _split_label(folder: Path, tokenizer: Tokenizer) -> str:
         raise unsupported(folder, f"a tokenizer that rewrites its text ({type(tokenizer.normalizer).__name__})")
     pieces = tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE) if tokenizer.pre_tokenizer else None
     takes_whole_words = tokenizer.model.ignore_merges  # which is all that tells some labels apart
-    for label in sorted(SPLITS, key=lambda label: (label in LLAMA3_LABELS) != takes_whole_words):
+    for label in sorted(PRE_TOKENIZERS, key=lambda label: (label in LLAMA3_LABELS) != takes_whole_words):
         if pre_tokenizer(label).pre_tokenize_str(_PROBE) == pieces:
             return label
-    raise unsupported(folder, f"a pre-tokenizer other than {', '.join(SPLITS)}")
+    raise unsupported(folder, f"a pre-tokenizer other than {', '.join(PRE_TOKENIZERS)}")
 
 
 def _merges(folder: Path, tokenizer: Tokenizer) -> list[str]:

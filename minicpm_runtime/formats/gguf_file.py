@@ -59,6 +59,8 @@ class TensorInfo:
 
 @dataclass(frozen=True, eq=False)
 class GgufFile:
+    """A GGUF file's parsed header. Tensor data is read on demand."""
+
     path: Path
     metadata: dict[str, Any] = field(repr=False)
     tensors: dict[str, TensorInfo] = field(repr=False)
@@ -76,16 +78,17 @@ class GgufFile:
 
     @classmethod
     def from_prefix(cls, prefix: bytes, file_size: int, name: str) -> Self:
-        """The header of a file that is not here yet. Raises IncompleteHeaderError if it needs more bytes."""
+        """Parses the first bytes of a remote file. Raises IncompleteHeaderError if the header needs more."""
         return cls(Path(name), *_HeaderReader(io.BytesIO(prefix), file_size, name).read())
 
     def shape_fault(self, name: str, shape: tuple[int, ...]) -> str | None:
+        """Says what is wrong if a tensor is missing or has another shape."""
         if (tensor := self.tensors.get(name)) is None:
             return f"tensor {name} is missing"
         return None if tensor.shape == shape else f"tensor {name} has the shape {tensor.shape}, not {shape}"
 
     def read(self, name: str, first_row: int = 0, row_count: int | None = None) -> NDArray[np.uint8]:
-        """A tensor's raw rows, as (rows, row_bytes). A count that passes the last row stops there."""
+        """Reads a tensor's raw rows, as (rows, row_bytes). A count that passes the last row stops there."""
         tensor = self.tensors[name]
         rows = range(tensor.rows)[first_row:][:row_count]
         data = np.empty((len(rows), tensor.row_bytes), np.uint8)
@@ -187,7 +190,7 @@ class _HeaderReader:
         return self._strings(1)[0]
 
     def _strings(self, count: int) -> list[str]:
-        """The hot loop: a vocabulary is a quarter of a million strings."""
+        """Reads length-prefixed strings. It is inlined by hand, since a vocabulary has a quarter of a million."""
         read, position, limit, strings = self._stream.read, self._position, self._limit, []
         for _ in range(count):
             length = int.from_bytes(prefix := read(8), "little")

@@ -8,12 +8,12 @@ from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.formats.gguf_file import GgufFile
 
 PROJECTOR_TYPE = "minicpmv4_6"
-PATCH = 14
-POSITION_SIDE = 70
+PATCH = 14  # pixels along a patch's side
+POSITION_SIDE = 70  # the position embeddings form a square grid with this side
 MATRIX_TYPES = ("F16", "F32")
 LARGEST_HEAD = 96  # attention keeps a query and its sum in registers
 
-# What preprocessing takes for granted.
+# Image preprocessing assumes these values.
 _FIXED: dict[str, Any] = {
     "general.architecture": "clip",
     "clip.projector_type": PROJECTOR_TYPE,
@@ -42,7 +42,7 @@ class ProjectorConfig:
 
     @classmethod
     def from_gguf(cls, file: GgufFile) -> Self:
-        """Reads the header alone."""
+        """Reads the config from the header, and refuses a projector that the engine cannot run."""
         for key, expected in _FIXED.items():
             if (found := file.metadata.get(key)) != expected:
                 raise _refused(file, f"{key} is {found!r:.80}, not {expected!r}")
@@ -72,7 +72,7 @@ class ProjectorConfig:
         return config
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor, output dimension first."""
+        """Returns the shape of every tensor, output dimension first."""
         hidden, window = self.hidden, 4 * self.hidden
         attention = {"ln1": (hidden,)} | {f"attn_{part}": (hidden, hidden) for part in ("q", "k", "v", "out")}
         block = attention | {"ln2": (hidden,), "ffn_up": (self.ffn, hidden), "ffn_down": (hidden, self.ffn)}
@@ -108,6 +108,7 @@ PUBLISHED = ProjectorConfig(layers=27, hidden=1152, ffn=4304, heads=16, merge_af
 
 
 def matching_projector(projector: GgufFile, model: GgufFile) -> ProjectorConfig:
+    """Returns the projector's config, after checking that it belongs to this language model."""
     config = ProjectorConfig.from_gguf(projector)
     embedding = model.tensors.get("token_embd.weight")
     if model.metadata.get("general.architecture") != "qwen35" or not embedding or embedding.shape[-1] != config.output:

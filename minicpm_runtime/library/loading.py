@@ -16,7 +16,8 @@ from minicpm_runtime.library.errors import LoadCancelledError
 from minicpm_runtime.library.options import refuse_unknown
 from minicpm_runtime.library.signals import POLL_SECONDS, Signal, SignalLike
 from minicpm_runtime.manifests import LIBRARY_DEFAULT
-from minicpm_runtime.store.sources import Source, locate
+from minicpm_runtime.store.locate import locate
+from minicpm_runtime.store.sources import Source
 from minicpm_runtime.worker.model import LocalModel
 
 Status = Literal["init", "config", "support", "tokenizer", "weights", "ready"]

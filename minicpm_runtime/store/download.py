@@ -1,4 +1,4 @@
-"""Files over HTTP, through huggingface_hub's client. Its own downloader does not resume after a restart."""
+"""Resumable downloads through huggingface_hub's HTTP client, whose own downloader cannot resume after a restart."""
 
 import re
 import time
@@ -17,16 +17,16 @@ from minicpm_runtime.core.errors import MiniCPMError, ModelFileError, is_transie
 from minicpm_runtime.formats.gguf_file import GgufFile, IncompleteHeaderError
 from minicpm_runtime.manifests import Entry
 
-RETRY_DELAYS = (0.5, 1.0, 2.0)  # after attempts in a row that got no further
+RETRY_DELAYS = (0.5, 1.0, 2.0)  # seconds to wait after consecutive attempts that made no progress
 _TIMEOUT = httpx.Timeout(max(30, constants.HF_HUB_DOWNLOAD_TIMEOUT), connect=10)
 _FIRST_HEADER_BYTES = 6 << 20  # holds a MiniCPM5 header
-_REFUSALS = {
+_HTTP_REASONS = {
     401: "the file is private or missing, or the token is wrong",
     403: "access is forbidden, by the host or by a proxy on the way",
     404: "there is no such file or revision",
 }
 
-# Or the client would find out which coding agent runs it, and tell the hub.
+# With telemetry on, the client tells the hub which coding agent runs it.
 constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
@@ -49,10 +49,10 @@ class RemoteFile:
     version: str | None = None  # whatever names this content where no digest is known: a commit or an ETag
     token: str | None = field(default=None, repr=False)
 
-    def probed(self) -> Self:
-        """With the size and version that the host reports."""
+    def with_metadata(self) -> Self:
+        """Returns a copy with the size and version that the host reports."""
         with self._get("0-0") as response:
-            size = _whole_size(response)
+            size = _total_size(response)
             validator = response.headers.get("etag", response.headers.get("last-modified"))
         if size is None:
             raise RefusedError(f"{_host(self.url)} gives no size for {self.name}. Download it and load it by its path.")
@@ -60,7 +60,7 @@ class RemoteFile:
 
     def header(self) -> GgufFile:
         """Reads no more of a GGUF file than its header needs."""
-        size = self.size or self.probed().size or 0
+        size = self.size or self.with_metadata().size or 0
         prefix, wanted = bytearray(), _FIRST_HEADER_BYTES
         with self._get("0-") as response:
             for chunk in response.iter_bytes():
@@ -91,7 +91,7 @@ class RemoteFile:
     def _append(self, partial: Path, size: int, on_bytes: Callable[[int], None]) -> None:
         start = partial.stat().st_size if partial.stat().st_size < size else 0
         with self._get(f"{start}-") as response, partial.open("ab") as stream:
-            if (offered := _whole_size(response)) not in (None, size):  # a Wi-Fi network's login page, say
+            if (offered := _total_size(response)) not in (None, size):  # a Wi-Fi network's login page, say
                 raise RefusedError(
                     f"{_host(self.url)} offered {offered:,} bytes for {self.name}, not {size:,}. "
                     "Check that no proxy or login page answers in its place."
@@ -114,7 +114,7 @@ class RemoteFile:
         headers = build_hf_headers(token=self.token) if on_hub(self.url) else {}
         headers |= {"Range": f"bytes={byte_range}", "Accept-Encoding": "identity"}
         with (
-            _explained(self.url, self.name),
+            _translate_errors(self.url, self.name),
             get_session().stream("GET", self.url, headers=headers, timeout=_TIMEOUT) as response,
         ):
             response.raise_for_status()
@@ -134,7 +134,7 @@ def file_name_in(url: str) -> str:
 
 
 def hub_location(url: str) -> tuple[str, str, str] | None:
-    """The repository, revision and file that a link into the hub points at."""
+    """Parses a link into the hub as its repository, revision and file."""
     link = re.fullmatch(r"/([^/]+/[^/]+)/(?:resolve|blob)/([^/]+)/([^?#]+).*", url.removeprefix(constants.ENDPOINT))
     return (link[1], unquote(link[2]), unquote(link[3])) if link and on_hub(url) else None
 
@@ -147,8 +147,8 @@ def pinned_files(entry: Entry, token: str | None = None) -> list[RemoteFile]:
 
 
 def repo_files(repo: str, revision: str | None, token: str | None) -> dict[str, RemoteFile]:
-    """Every file of a hub repository, all at one commit."""
-    with _explained(constants.ENDPOINT, repo):
+    """Lists every file of a hub repository, all at one commit."""
+    with _translate_errors(constants.ENDPOINT, repo):
         info = HfApi(constants.ENDPOINT, token).model_info(repo, revision=revision, files_metadata=True, timeout=15)
     return {
         file.rfilename: RemoteFile(
@@ -163,7 +163,7 @@ def repo_files(repo: str, revision: str | None, token: str | None) -> dict[str, 
     }
 
 
-def _whole_size(response: httpx.Response) -> int | None:
+def _total_size(response: httpx.Response) -> int | None:
     if response.headers.get("content-encoding", "identity") != "identity":
         return None
     whole = response.headers.get("content-range", response.headers.get("content-length", "")).split("/")[-1]
@@ -179,8 +179,8 @@ def _host(url: str) -> str:
 
 
 @contextmanager
-def _explained(url: str, name: str) -> Iterator[None]:
-    """Messages name the host alone, and causes are dropped, since a URL may hold a secret."""
+def _translate_errors(url: str, name: str) -> Iterator[None]:
+    """Turns HTTP errors into ours. They name only the host and drop their cause, since a URL may hold a secret."""
     try:
         get_session()
     except (ValueError, OSError, httpx.InvalidURL) as error:
@@ -194,7 +194,7 @@ def _explained(url: str, name: str) -> Iterator[None]:
         status = error.response.status_code
         if is_transient(status):
             raise NetworkError(f"{_host(url)} answered HTTP {status} for {name}. Try again later.") from None
-        reason = _REFUSALS.get(status, "the request was not accepted")
+        reason = _HTTP_REASONS.get(status, "the request was not accepted")
         raise RefusedError(f"{_host(url)} refused {name} (HTTP {status}): {reason}.") from None
     except OfflineModeIsEnabled:
         raise NetworkError(f"{name} is not stored yet, and HF_HUB_OFFLINE is set. Unset it to download.") from None

@@ -1,4 +1,4 @@
-"""Progress of long work on model files."""
+"""Reports the progress of downloading, verifying, converting and loading a model."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +22,7 @@ def no_progress(stage: str, done: int, total: int) -> None:
 
 @contextmanager
 def terminal_progress() -> Iterator[Progress]:
-    """A bar on stderr; or, where that is no terminal, one line for each stage. rich is loaded on first use."""
+    """Shows progress on stderr: a bar on a terminal, and otherwise one line for each stage."""
     with ExitStack() as stack:
         display = cache(lambda: stack.enter_context(_display()))
         yield lambda stage, done, total: display()(stage, done, total)
@@ -30,7 +30,7 @@ def terminal_progress() -> Iterator[Progress]:
 
 @contextmanager
 def _display() -> Iterator[Progress]:
-    from rich import console
+    from rich import console  # slow to import, and most starts report no progress
     from rich import progress as rich
 
     stderr = console.Console(stderr=True)

@@ -12,11 +12,9 @@ from typing import Literal
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.core.home import home
 from minicpm_runtime.manifests import MODELS, QUICK_TRY, Entry, Role
+from minicpm_runtime.store.digests import DigestCache
+from minicpm_runtime.store.model_dir import FileChangedError, ModelDir, Record, StoredModel, short_hash
 from minicpm_runtime.store.progress import Progress, no_progress
-from minicpm_runtime.store.slot import ChangedError, Record, Slot, StoredModel, tag
-from minicpm_runtime.store.verification import Digests
-
-__all__ = ["Listing", "Store", "StoredModel"]
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@+-]{0,99}")
 _AUTOMATIC_ROUTE = "minicpm"
@@ -26,6 +24,8 @@ State = Literal["available", "partial", "stored", "approved", "cached", "damaged
 
 @dataclass(frozen=True, slots=True)
 class Listing:
+    """One row of `minicpm-runtime models`."""
+
     name: str
     role: Role
     state: State
@@ -34,14 +34,17 @@ class Listing:
 
 
 class Store:
-    """Downloading and converting import their libraries on first use, so that a stored model starts quickly."""
+    """Lists, downloads, approves and verifies the models in the home folder.
+
+    Downloading and converting import their libraries on first use, so that a stored model starts quickly.
+    """
 
     def __init__(self, root: Path | None = None) -> None:
         self._root = (root or home()).resolve()
-        self.digests = Digests(self._root / "digests")
+        self.digests = DigestCache(self._root / "digests")
 
     def names(self) -> list[str]:
-        """What the daemon may be asked for: the manifest's models and the approved ones."""
+        """Returns the names that the daemon may load: the manifest's models and the approved ones."""
         approved = {path.parent.name for path in self._root.glob("models/*/record.json")}
         return [*MODELS, *sorted(approved - MODELS.keys())]
 
@@ -56,14 +59,14 @@ class Store:
         return "vision" if len(self._record(name).files) > 1 else "text"
 
     def unverified_path(self, name: str, index: int = 0) -> Path:
-        """For a look at the header. Load only what `verify` gives. A projector is the second file."""
-        return self._slot(name).paths(self._record(name))[index]
+        """Returns a file's path for reading its header only. Index 1 is the projector. To load it, use `verify`."""
+        return self._model_dir(name).paths(self._record(name))[index]
 
     def verify(self, name: str, progress: Progress = no_progress) -> StoredModel:
-        """Never touches the network."""
+        """Checks a stored model's files against their digests, without using the network."""
         try:
-            model = self._slot(name).verified(self._record(name), progress)
-        except ChangedError as error:
+            model = self._model_dir(name).verified(self._record(name), progress)
+        except FileChangedError as error:
             raise self._with_remedy(name, error) from error
         return replace(model, profile=MODELS[name].profile) if name in MODELS else model
 
@@ -78,32 +81,34 @@ class Store:
         if name not in MODELS:
             return self.verify(name, progress)
         from minicpm_runtime.store.download import NetworkError, RefusedError, pinned_files
-        from minicpm_runtime.store.filling import fill_by_download
+        from minicpm_runtime.store.install import install_download
 
         entry = MODELS[name]
         try:
-            fill_by_download(self._slot(name), pinned_files(entry, token), entry.profile, progress)
+            install_download(self._model_dir(name), pinned_files(entry, token), entry.profile, progress)
         except (RefusedError, NetworkError) as error:
-            raise type(error)(f"Could not download {name} from {entry.repo}. {error}{_other_ways(name)}") from None
+            raise type(error)(
+                f"Could not download {name} from {entry.repo}. {error}{_download_alternatives(name)}"
+            ) from None
         return self.verify(name, progress)
 
     def approve(
         self, path: Path, name: str, mmproj: Path | None = None, progress: Progress = no_progress
     ) -> StoredModel:
-        """A GGUF file stays where it is, held to its present digest. A checkpoint is converted into the store."""
-        from minicpm_runtime.store.admission import admit_files
-        from minicpm_runtime.store.filling import fill_from_checkpoint
+        """Pins a user's model under a name. A GGUF file stays where it is; a checkpoint is converted."""
+        from minicpm_runtime.store.install import install_checkpoint
+        from minicpm_runtime.store.model_checks import check_files
 
         self._check_new_name(name)
-        slot = self._slot(name)
-        paths = [local_model(each) for each in (path, mmproj) if each]
+        model_dir = self._model_dir(name)
+        paths = [resolve_model_path(each) for each in (path, mmproj) if each]
         if paths[0].is_dir():
             if name in MODELS or mmproj:
                 raise ModelFileError("A checkpoint needs a name of its own, outside the manifest, and no --mmproj.")
-            return fill_from_checkpoint(slot, paths[0], progress)
-        with slot.changing(progress):
-            declared = MODELS[name].profile if name in MODELS else admit_files(paths)
-            files = [slot.describe(each, progress) for each in paths]
+            return install_checkpoint(model_dir, paths[0], progress)
+        with model_dir.locked(progress):
+            declared = MODELS[name].profile if name in MODELS else check_files(paths)
+            files = [model_dir.file_record(each, progress) for each in paths]
             digests = [file.sha256 for file in files]
             if name in MODELS and digests != _digests(MODELS[name]):
                 raise ModelFileError(
@@ -111,45 +116,45 @@ class Store:
                     f"({', '.join(pin.name for pin in MODELS[name].files)}). Choose another name."
                 )
             published = next((entry.profile for entry in MODELS.values() if _digests(entry) == digests), None)
-            return slot.commit(files, published or declared, tag(*digests))
+            return model_dir.commit(files, published or declared, short_hash(*digests))
 
     def remove(self, name: str, progress: Progress = no_progress) -> list[Path]:
         """Deletes what the store made. Returns the person's own files, which stay."""
-        slot = next((slot for slot in self._slots() if slot.name == name), None)
-        if slot is None:
+        model_dir = next((model_dir for model_dir in self._model_dirs() if model_dir.name == name), None)
+        if model_dir is None:
             raise ModelFileError(f"Nothing is stored as {name!r}. See what is: minicpm-runtime models")
-        with slot.changing(progress):
+        with model_dir.locked(progress):
             own = []
-            with suppress(ChangedError):
-                files = record.files if (record := slot.record()) else ()
+            with suppress(FileChangedError):
+                files = record.files if (record := model_dir.record()) else ()
                 own = [Path(file.path) for file in files if Path(file.path).is_absolute()]
-            slot.remove()
+            model_dir.remove()
         return own
 
     def listing(self) -> list[Listing]:
-        """Looks at sizes only, so it is quick."""
+        """Lists every model. It compares sizes and hashes nothing, so it is quick."""
         rows = {name: Listing(name, entry.role, "available", entry.size) for name, entry in MODELS.items()}
-        for slot in self._slots():
+        for model_dir in self._model_dirs():
             with suppress(FileNotFoundError):  # another command is changing it
-                rows[slot.name] = self._listed(slot)
+                rows[model_dir.name] = self._listed(model_dir)
         return list(rows.values())
 
-    def cache_slot(self, label: str, *identity: object) -> Slot:
-        """For what the library's caller names. The daemon never looks here."""
-        name = f"{re.sub(r'[^A-Za-z0-9._]+', '-', label).strip('-.')[:60]}~{tag(*identity)}"
-        return Slot(self._root / "cache" / name, self.digests)
+    def cache_dir(self, label: str, *identity: object) -> ModelDir:
+        """Returns the folder for a model that the library fetches. The daemon never loads from it."""
+        name = f"{re.sub(r'[^A-Za-z0-9._]+', '-', label).strip('-.')[:60]}~{short_hash(*identity)}"
+        return ModelDir(self._root / "cache" / name, self.digests)
 
-    def _slot(self, name: str) -> Slot:
-        return Slot(self._root / "models" / name, self.digests)
+    def _model_dir(self, name: str) -> ModelDir:
+        return ModelDir(self._root / "models" / name, self.digests)
 
-    def _slots(self) -> list[Slot]:
-        folders = [folder for shelf in ("models", "cache") for folder in sorted(self._root.glob(f"{shelf}/*/"))]
-        return [slot for folder in folders if (slot := Slot(folder, self.digests)).exists()]
+    def _model_dirs(self) -> list[ModelDir]:
+        folders = [folder for area in ("models", "cache") for folder in sorted(self._root.glob(f"{area}/*/"))]
+        return [model_dir for folder in folders if (model_dir := ModelDir(folder, self.digests)).exists()]
 
     def _record(self, name: str) -> Record:
         try:
-            record = self._slot(name).record() if _NAME.fullmatch(name) else None
-        except ChangedError as error:
+            record = self._model_dir(name).record() if _NAME.fullmatch(name) else None
+        except FileChangedError as error:
             raise self._with_remedy(name, error) from error
         if name not in MODELS:
             if record is None:
@@ -159,19 +164,21 @@ class Store:
             raise ModelFileError(f"{name} is not stored yet. Download it: minicpm-runtime pull {name}")
         return record
 
-    def _listed(self, slot: Slot) -> Listing:
-        role = MODELS[slot.name].role if slot.name in MODELS else "text"
+    def _listed(self, model_dir: ModelDir) -> Listing:
+        role = MODELS[model_dir.name].role if model_dir.name in MODELS else "text"
         try:
-            record = slot.record()
+            record = model_dir.record()
         except ModelFileError:
-            return Listing(slot.name, role, "damaged", slot.held_bytes())
-        if record is None or (slot.name in MODELS and not self.is_stored(slot.name)):
-            return Listing(slot.name, role, "partial", slot.held_bytes())
-        paths, sizes = slot.paths(record), [file.size for file in record.files]
-        state: State = "stored" if slot.name in MODELS else "approved" if _NAME.fullmatch(slot.name) else "cached"
+            return Listing(model_dir.name, role, "damaged", model_dir.disk_bytes())
+        if record is None or (model_dir.name in MODELS and not self.is_stored(model_dir.name)):
+            return Listing(model_dir.name, role, "partial", model_dir.disk_bytes())
+        paths, sizes = model_dir.paths(record), [file.size for file in record.files]
+        state: State = (
+            "stored" if model_dir.name in MODELS else "approved" if _NAME.fullmatch(model_dir.name) else "cached"
+        )
         if [path.stat().st_size if os.access(path, os.R_OK) else None for path in paths] != sizes:
             state = "damaged"
-        return Listing(slot.name, "vision" if len(paths) > 1 else "text", state, sum(sizes), paths[0])
+        return Listing(model_dir.name, "vision" if len(paths) > 1 else "text", state, sum(sizes), paths[0])
 
     def _check_new_name(self, name: str) -> None:
         if not _NAME.fullmatch(name):
@@ -182,7 +189,7 @@ class Store:
             if taken != name and taken.lower() == name.lower():  # they would share a folder on macOS and Windows
                 raise ModelFileError(f"{name} differs from {taken} only in case. Choose another name.")
 
-    def _with_remedy(self, name: str, error: ChangedError) -> ModelFileError:
+    def _with_remedy(self, name: str, error: FileChangedError) -> ModelFileError:
         if name in MODELS:
             return ModelFileError(f"{error} Download it again: minicpm-runtime pull {name}")
         return ModelFileError(f"{error} If you trust it, approve it again: minicpm-runtime approve PATH --name {name}")
@@ -201,9 +208,9 @@ class Store:
         )
 
 
-def local_model(path: Path) -> Path:
-    """The .gguf file, or the folder of the checkpoint, that a person means by `path`."""
-    path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's forms of these two can raise)
+def resolve_model_path(path: Path) -> Path:
+    """Returns the .gguf file, or the checkpoint folder, that a user means by `path`."""
+    path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser and Path.exists can raise)
     if not os.path.exists(path):  # noqa: PTH110
         raise ModelFileError(f"There is no file or folder at {path}. Check the path.")
     # A link to a file is kept: a hub cache's checkpoints are folders of them.
@@ -223,11 +230,11 @@ def _digests(entry: Entry) -> list[str]:
 
 def _is_pinned(record: Record, entry: Entry) -> bool:
     if entry.is_checkpoint:
-        return record.origin == tag(*_digests(entry))
+        return record.origin == short_hash(*_digests(entry))
     return [file.sha256 for file in record.files] == _digests(entry)
 
 
-def _other_ways(name: str) -> str:
+def _download_alternatives(name: str) -> str:
     entry, advice = MODELS[name], ""
     if not entry.is_checkpoint:
         files = " --mmproj ".join(pin.name for pin in entry.files)

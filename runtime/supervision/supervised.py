@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.core.logs import log
-from minicpm_runtime.core.wire import Address, Demand, Loading, ProcessStatus, Pulse, Ready
+from minicpm_runtime.core.wire import Address, Heartbeat, Loading, ProcessStatus, Ready, WorkerDemand
 from minicpm_runtime.runtime.supervision.child import Child
 
 HANG_SECONDS = 30.0
@@ -30,7 +30,7 @@ class Supervised:
         launch: Callable[[], AbstractAsyncContextManager[Child]],
         hang_seconds: float | None,
         on_change: Callable[[], None],
-        on_demand: Callable[[Demand], None] = lambda _: None,
+        on_demand: Callable[[WorkerDemand], None] = lambda _: None,
     ) -> None:
         self.status = status
         self.address: Address | None = None
@@ -78,11 +78,11 @@ class Supervised:
                 match report := await child.next_report(self._patience()):
                     case Loading(stage, percent):
                         self._update(stage=stage, loaded_percent=percent)
-                    case Pulse(memory):
+                    case Heartbeat(memory):
                         self._update(memory=memory)
                     case Ready():
                         self._serve(report)
-                    case Demand():
+                    case WorkerDemand():
                         self._on_demand(report)
         except MiniCPMError as error:
             self._fail(str(error))
@@ -146,7 +146,7 @@ class OnDemand(Supervised):
         self._wanted = asyncio.Event()
         self.started.set_result(None)
 
-    def obey(self, demand: Demand) -> None:
+    def obey(self, demand: WorkerDemand) -> None:
         if demand.done_with is None:
             self._wanted.set()
         elif demand.done_with == self.address and self.child:

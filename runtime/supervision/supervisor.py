@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.specs import GatewaySpec, Placement, WorkerSpec
-from minicpm_runtime.core.wire import LAST_WORDS_SECONDS, Demand, Drain, ProcessStatus, Reload, WorkerNews
+from minicpm_runtime.core.wire import SHUTDOWN_GRACE_SECONDS, Drain, ProcessStatus, Reload, WorkerDemand, WorkerUpdate
 from minicpm_runtime.runtime.supervision.child import Child, spawn
 from minicpm_runtime.runtime.supervision.supervised import OnDemand, Supervised
 
@@ -49,7 +49,7 @@ class Supervisor:
         """Workers go first, so that the gateway can still end each request in flight with an error."""
         self.gateway.let_end()
         await asyncio.gather(*(worker.stop() for worker in self.workers.values()))
-        await self.drain(LAST_WORDS_SECONDS)
+        await self.drain(SHUTDOWN_GRACE_SECONDS)
         await self.gateway.stop()
 
     async def drain(self, seconds: float) -> None:
@@ -81,12 +81,12 @@ class Supervisor:
             async with spawn("worker", spec) as child:
                 yield child
 
-    def _on_demand(self, demand: Demand) -> None:
+    def _on_demand(self, demand: WorkerDemand) -> None:
         if isinstance(worker := self.workers[demand.worker], OnDemand):
             worker.obey(demand)
 
     def _publish(self) -> None:
         if self.gateway.child:
             for name, worker in self.workers.items():
-                self.gateway.child.send(WorkerNews(name, worker.status, worker.address))
+                self.gateway.child.send(WorkerUpdate(name, worker.status, worker.address))
         self._on_change(self)

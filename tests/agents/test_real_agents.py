@@ -7,7 +7,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from minicpm_runtime.formats.standin import write_standin
+from standin.model import write_standin
 from support.agents import AGENTS, EDITED, ENDINGS, SECRET, SETTINGS, WINDOW, LongTask, PlayedTask
 from support.daemon import Installation
 from support.standins import tiny_model

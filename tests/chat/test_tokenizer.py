@@ -6,9 +6,9 @@ import pytest
 
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.tokenizer import Tokenizer, _sliced, pre_tokenizer
 from minicpm_runtime.store.store import Store
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
-from minicpm_runtime.worker.chat.tokenizer import Tokenizer, _sliced, pre_tokenizer
 from support.replies import request, say, shared_text
 from support.scripted_engine import standin_metadata
 
@@ -64,7 +64,7 @@ def test_smollm2_prompt_matches_transformers(smollm2, reference, system):
 
 @pytest.mark.parametrize("label", ["minicpm5", "qwen2", "qwen35", "llama-bpe", "smollm", "gpt-2"])
 def test_long_text_is_sliced_only_between_words(label, monkeypatch):
-    monkeypatch.setattr("minicpm_runtime.worker.chat.tokenizer._SLICE_CHARACTERS", 1)
+    monkeypatch.setattr("minicpm_runtime.formats.tokenizer._SLICE_CHARACTERS", 1)
     text = "".join(random.Random(0).choices([*FRAGMENTS, *",.:'，。\u0301"], k=5000))
     slices, split = list(_sliced(text)), pre_tokenizer(label).pre_tokenize_str
     assert len(slices) > 400

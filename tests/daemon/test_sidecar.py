@@ -15,7 +15,7 @@ from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.events import Finished, ReasoningDelta, TextDelta, ToolCallDelta
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.core.specs import Placement, WorkerSpec
-from minicpm_runtime.store.store import StoredModel
+from minicpm_runtime.store.model_dir import StoredModel
 from minicpm_runtime.worker.sidecar.backend import Sidecar
 from minicpm_runtime.worker.sidecar.engine import SPARE_TOKENS
 from support.daemon import is_gone, wait_for

@@ -9,7 +9,7 @@ from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.events import TextDelta
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.core.specs import Placement, WorkerSpec
-from minicpm_runtime.store.store import StoredModel
+from minicpm_runtime.store.model_dir import StoredModel
 from minicpm_runtime.worker.sidecar.backend import Sidecar
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 from support.daemon import Installation, wait_for

@@ -12,9 +12,9 @@ import zmq
 from minicpm_runtime.core.conversation import Message, Request, Text
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.core.events import Failed, Finished
-from minicpm_runtime.core.wire import ProcessStatus, Replies, Submit
+from minicpm_runtime.core.wire import ProcessStatus, StepOutputs, Submit
 from minicpm_runtime.gateway.workers import WorkerTarget
-from minicpm_runtime.worker.process import Generator, answer_counts, bind
+from minicpm_runtime.worker.process import EngineLoop, bind, serve_token_counts
 from support.scripted_engine import scripted_model
 
 READY = ProcessStatus("text", "tiny", "ready")
@@ -28,7 +28,7 @@ class Worker:
     def __init__(self, folder, reply):
         self.model = scripted_model(reply, window=100_000)
         self.socket, self.counts, self.address = bind(folder)
-        self.generator = Generator(self.model, self.socket)
+        self.generator = EngineLoop(self.model, self.socket)
 
     def target(self):
         target = WorkerTarget(ProcessStatus("text", "tiny"))
@@ -88,7 +88,7 @@ def test_a_gateway_that_stops_reading_pauses_the_work_and_loses_nothing(make_wor
             if worker.model.busy or not caller.poll(100):
                 worker.generator.turn()
             while caller.poll(0):
-                events += [event for _, event in msgspec.msgpack.decode(caller.recv(), type=Replies)]
+                events += [event for _, event in msgspec.msgpack.decode(caller.recv(), type=StepOutputs)]
     assert sum(len(getattr(event, "text", "")) for event in events) == 6000
 
 
@@ -122,7 +122,7 @@ async def test_a_request_that_breaks_the_worker_fails_alone_and_is_not_logged(ma
 
 async def test_counts_are_answered_while_the_model_stands_still(make_worker):
     worker = make_worker()
-    threading.Thread(target=answer_counts, args=(worker.model, worker.counts), daemon=True).start()
+    threading.Thread(target=serve_token_counts, args=(worker.model, worker.counts), daemon=True).start()
     target = worker.target()
     count = await target.count_tokens(request())
     assert count == (await worker.answer(target, request()))[-1].usage.prompt_tokens

@@ -5,9 +5,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from minicpm_runtime.formats.standin import write_standin
 from minicpm_runtime.worker.gpu.device import Limits
 from minicpm_runtime.worker.gpu.tuning import Tuning
+from standin.model import write_standin
 from support.divergence import PASSAGE, GemmTuning, divergences, llama_cpp_logits, logits_of_last, reference_logits
 from support.engines import generate, loaded, logits_along, relative_error
 from support.standins import reference_model, tiny_model

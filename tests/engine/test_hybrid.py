@@ -11,7 +11,6 @@ import pytest
 
 from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.errors import DeviceError, InvalidRequestError, ModelFileError
-from minicpm_runtime.formats import standin
 from minicpm_runtime.formats.architectures import read_config
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.llama import is_matrix
@@ -20,6 +19,7 @@ from minicpm_runtime.worker.engine import Engine, Hardware, check_fit
 from minicpm_runtime.worker.gpu.device import Device, Limits
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
 from minicpm_runtime.worker.job import Embedding, Job, Steer
+from standin import model as standin
 from support.divergence import PASSAGE, llama_cpp_logits, log_softmax, reference_logits
 from support.engines import Recorder, finish, generate, loaded, logits_along, relative_error
 from support.hybrids import reference_hybrid, tiny_hybrid

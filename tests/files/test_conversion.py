@@ -13,7 +13,7 @@ from tokenizers import Tokenizer as ReferenceTokenizer
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.formats.checkpoint import Checkpoint
 from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.worker.chat.tokenizer import Tokenizer
+from minicpm_runtime.formats.tokenizer import Tokenizer
 from support.standins import reference_model
 
 TEXT = "We'LL add  12345 to a  1.5;\n\n\tdef f(x):\n        return 'é 你好 🙂'  \n"

@@ -15,7 +15,7 @@ from minicpm_runtime.core.home import home
 from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.store import download
 from minicpm_runtime.store.download import NetworkError
-from minicpm_runtime.store.sources import locate
+from minicpm_runtime.store.locate import locate
 from minicpm_runtime.store.store import Store
 from support.hub import running_hub
 from support.standins import tiny_model

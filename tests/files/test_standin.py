@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from minicpm_runtime.formats import standin
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.llama import MATRIX_TYPES, LlamaConfig
-from minicpm_runtime.formats.standin_vocabulary import FULL_SIZE, vocabulary_metadata
+from minicpm_runtime.formats.tokenizer import Tokenizer
 from minicpm_runtime.manifests import MODELS
-from minicpm_runtime.worker.chat.tokenizer import Tokenizer
+from standin import model as standin
+from standin.vocabulary import FULL_SIZE, vocabulary_metadata
 from support.standins import dequantised, reference_model, tiny_model
 
 ROOT = Path(__file__).parents[2]
@@ -112,7 +112,7 @@ def test_llama_cpp_scores_a_stand_in_as_the_reference_does(tmp_path, llama_logit
 
 
 def test_the_script_runs_from_a_bare_checkout(tmp_path):
-    for folder in "minicpm_runtime", "worker", "scripts":
+    for folder in "minicpm_runtime", "tests/standin", "scripts":
         shutil.copytree(ROOT / folder, tmp_path / folder)
     (tmp_path / "template").write_text("{{ messages }}")
     # Without site.py no editable install is found.

@@ -16,7 +16,7 @@ from minicpm_runtime.core.errors import ConfigError, ModelFileError
 from minicpm_runtime.core.home import api_key, home
 from minicpm_runtime.formats.llama import STOP_IDS_KEY
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS
-from minicpm_runtime.store import verification
+from minicpm_runtime.store import digests
 from minicpm_runtime.store.store import Store
 from support.sight import tiny_pair
 from support.standins import tiny_model
@@ -64,7 +64,7 @@ def test_an_approved_file_stays_in_place_and_survives_removal(store, own_file):
 
 @posix_only
 def test_a_verification_is_remembered(store, own_file):
-    if verification.in_memory(own_file):
+    if digests.in_memory(own_file):
         pytest.skip("nothing on tmpfs is remembered")
     stages = []
     store.approve(own_file, "mine", progress=lambda stage, *_: stages.append(stage))
@@ -85,14 +85,14 @@ def test_a_change_is_noticed_with_the_mtime_put_back_however_soon_it_comes(store
 
 
 def test_a_change_in_the_tick_of_the_last_one_is_noticed(store, tmp_path, monkeypatch):
-    exact = verification._Fingerprint.of
+    exact = digests._Fingerprint.of
 
     def stamped_by_the_tick(path):  # recent Linux stamps finely enough to hide the race
         fingerprint = exact(path)
         tick = fingerprint.ctime_ns // 10_000_000 * 10_000_000 + 1
         return replace(fingerprint, mtime_ns=tick, ctime_ns=tick)
 
-    monkeypatch.setattr(verification._Fingerprint, "of", stamped_by_the_tick)
+    monkeypatch.setattr(digests._Fingerprint, "of", stamped_by_the_tick)
     path = tmp_path / "file"
     for number in range(10):
         path.write_bytes(b"0")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.hybrid import CONVOLUTION_TAPS, DELTA_SIZE, HybridConfig
-from minicpm_runtime.formats.standin import write_random_model
+from standin.model import write_random_model
 from support.standins import REFERENCE_NAMES, TINY, dequantised
 
 TINY_HYBRID = TINY | {"rope_base": 1e7, "tied_output": True, "attention_interval": 2, "delta_heads": 2}

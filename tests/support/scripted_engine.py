@@ -8,18 +8,18 @@ from importlib import resources
 import numpy as np
 
 from minicpm_runtime.core.engine_options import AdapterInfo, MemoryStats
-from minicpm_runtime.formats.standin_vocabulary import vocabulary_metadata
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.job import Logprobs
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.page_cache import PageCache
 from minicpm_runtime.worker.scheduler import Scheduler
 from minicpm_runtime.worker.step import Outcome
+from standin.vocabulary import vocabulary_metadata
 
 
 @cache
 def standin_template():
-    return resources.files("minicpm_runtime.formats").joinpath("standin_template.jinja").read_text("utf-8")
+    return resources.files("standin").joinpath("template.jinja").read_text("utf-8")
 
 
 def standin_metadata(template=None, vocabulary=1024):

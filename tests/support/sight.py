@@ -13,7 +13,7 @@ from PIL import Image
 
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.projector import ProjectorConfig
-from minicpm_runtime.formats.standin_projector import write_random_projector
+from standin.projector import write_random_projector
 from support.hybrids import tiny_hybrid
 
 TINY_PROJECTOR = ProjectorConfig(layers=2, hidden=24, ffn=40, heads=2, merge_after=0, output=64)

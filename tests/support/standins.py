@@ -9,7 +9,7 @@ import gguf
 
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.llama import LlamaConfig
-from minicpm_runtime.formats.standin import q4_k_m_mix, write_random_model
+from standin.model import q4_k_m_mix, write_random_model
 
 TINY = {
     "layers": 2,

@@ -14,12 +14,12 @@ from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.core.events import Finished
 from minicpm_runtime.core.profile import Profile
-from minicpm_runtime.formats.standin_projector import write_random_projector
 from minicpm_runtime.runtime.bench import servers
 from minicpm_runtime.worker.gpu.tower import Tower
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.vision import reader
 from minicpm_runtime.worker.vision.videos import read_video
+from standin.projector import write_random_projector
 from support.hybrids import reference_hybrid
 from support.replies import ask, ask_all, request, say
 from support.sight import (

@@ -10,7 +10,6 @@ import pytest
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.projector import PUBLISHED, ProjectorConfig, is_matrix
-from minicpm_runtime.formats.standin_projector import write_random_projector, write_standin_projector
 from minicpm_runtime.worker.gpu.adapters import choose_adapter
 from minicpm_runtime.worker.gpu.device import Limits, shared_device
 from minicpm_runtime.worker.gpu.memory import Memory
@@ -18,6 +17,7 @@ from minicpm_runtime.worker.gpu.tower import Tower
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
 from minicpm_runtime.worker.vision.layout import Detail, Layout, Size
 from minicpm_runtime.worker.vision.patches import cut
+from standin.projector import write_random_projector, write_standin_projector
 from support.sight import TINY_PROJECTOR, picture, reference_embeddings, reference_vision
 
 

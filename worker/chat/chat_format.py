@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from minicpm_runtime.core.conversation import JsonObject, Message, Request, ToolCall
-from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError, ModelFileError
+from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.formats.chat_template import SAMPLE_QUESTION, ChatTemplate
+from minicpm_runtime.formats.tokenizer import Tokenizer
 from minicpm_runtime.worker.chat.call_format import CallFormat
 from minicpm_runtime.worker.chat.constraint import Grammars
 from minicpm_runtime.worker.chat.json_calls import JsonCalls
 from minicpm_runtime.worker.chat.markup_calls import MarkupCalls, VisionMarkupCalls
 from minicpm_runtime.worker.chat.messages import template_messages
-from minicpm_runtime.worker.chat.template import ChatTemplate
-from minicpm_runtime.worker.chat.tokenizer import Tokenizer
 from minicpm_runtime.worker.chat.toolbox import Toolbox
 from minicpm_runtime.worker.chat.turn_cache import Prompt, TurnCache
 
@@ -22,10 +22,6 @@ MAX_PROMPT_CHARACTERS = 4 << 20  # 32 for each token of the longest window
 
 # A model that opens another turn has finished its own.
 _TURN_TOKENS = ("<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
-_QUESTION: JsonObject = {"role": "user", "content": "question"}
-_ANSWER: JsonObject = {"role": "assistant", "content": "probe answer"}
-_TOOL: JsonObject = {"name": "probe", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
-_CALL: JsonObject = {"id": "probe0001", "type": "function", "function": {"name": "probe", "arguments": {"key": "text"}}}
 
 
 class PromptTooLargeError(InvalidRequestError):
@@ -50,11 +46,11 @@ class ChatFormat:
         self.tokenizer = Tokenizer(metadata)
         self.template = ChatTemplate(metadata.get("tokenizer.chat_template"), self.tokenizer)
         controls = self.tokenizer.controls
-        end_of_turn = self._probe_end_of_turn()
+        end_of_turn = self.template.end_of_turn
         usual = {controls[text] for text in _TURN_TOKENS if text in controls}
         self.stop_ids = frozenset({end_of_turn, *usual, *self.tokenizer.declared_stops, *self.profile.stop_ids})
-        self.think = self._probe_thinking()
-        self.calls = self._probe_calls()
+        self.think = self._find_think_tags()
+        self.calls = self._detect_call_format()
         self.opener_ids = [controls[tag] for tag in self.calls.openers if tag in controls]  # none if spelled as text
         tags = [controls[tag] for tag in self.calls.tags if tag in controls]
         self.string_closers = [*tags, *(token for text in '"]>' for token in self.tokenizer.encode(text))]
@@ -83,41 +79,21 @@ class ChatFormat:
     def remember(self, prompt: Prompt, reply: Message, written: list[int]) -> None:
         """When the reply comes back as history, it will be the tokens that the model wrote."""
         with suppress(MiniCPMError, RecursionError):  # a reply that cannot be rendered cannot come back either
-            marked = self._render([_QUESTION, *template_messages([reply])], [], add_generation_prompt=False)
+            marked = self._render([SAMPLE_QUESTION, *template_messages([reply])], [], add_generation_prompt=False)
             self._turns.remember_reply(prompt, written, marked)
 
     def _render(self, messages: list[JsonObject], tools: list[JsonObject], **variables: Any) -> str:
         messages, tools = self.calls.present(messages, tools)
         return self.template.render(messages, tools=tools or None, **variables)
 
-    def _probe_end_of_turn(self) -> int:
-        self.template.probe([{"role": "system", "content": "rules"}, _QUESTION], add_generation_prompt=True)
-        marked = self.template.probe([_QUESTION, _ANSWER], add_generation_prompt=False)
-        if _QUESTION["content"] not in marked or _ANSWER["content"] not in marked:
-            raise ModelFileError("The chat template is refused: it does not show the conversation to the model.")
-        controls = set(self.tokenizer.controls.values())
-        after = self.template.encode(marked.rpartition(_ANSWER["content"])[2])
-        end = next((token for token in after if token in controls), self.tokenizer.eos)
-        if end is None:
-            raise ModelFileError("Neither the file nor its chat template names a token that ends a reply.")
-        return end
-
-    def _probe_thinking(self) -> ThinkTags | None:
-        for thinking in (True, False):
-            self.template.probe([_QUESTION], add_generation_prompt=True, enable_thinking=thinking)
+    def _find_think_tags(self) -> ThinkTags | None:
         controls, encode = self.tokenizer.controls, self.tokenizer.encode
         if "<think>" not in controls or "</think>" not in controls:
             return None
         return ThinkTags(controls["<think>"], controls["</think>"], encode("\n"), encode("\n\n"))
 
-    def _probe_calls(self) -> CallFormat:
-        result = {"role": "tool", "tool_call_id": _CALL["id"], "content": "result"}
-        marked = self.template.probe(
-            [_QUESTION, _ANSWER | {"tool_calls": [_CALL]}, result],
-            tools=[{"type": "function", "function": _TOOL}],
-            add_generation_prompt=True,
-        )
-        shown = self.template.unmark(marked)
+    def _detect_call_format(self) -> CallFormat:
+        shown = self.template.sample_tool_call
         if '<function name="probe"><param name="key">text</param></function>' in shown:
             return MarkupCalls()
         if "<tool_call>\n<function=probe>\n<parameter=key>\ntext\n</parameter>\n</function>\n</tool_call>" in shown:

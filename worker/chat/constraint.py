@@ -9,8 +9,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.formats.tokenizer import Tokenizer
 from minicpm_runtime.worker.chat.lark import LIMITS
-from minicpm_runtime.worker.chat.tokenizer import Tokenizer
 from minicpm_runtime.worker.job import TokenMask
 
 _LONGEST_TOKEN = 1023  # bytes; llguidance panics at a longer one, so no grammar allows it

@@ -1,29 +1,19 @@
 """A request's settings, checked, over the model's defaults."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from msgspec import structs
 
 from minicpm_runtime.core.conversation import Request, Sampling
 from minicpm_runtime.core.errors import InvalidRequestError
-from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.core.profile import Profile, check_ranges, check_sampling
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_BIAS = 100.0
 
-_SAMPLING_RANGES = {
-    "temperature": (0, 100),
-    "top_k": (-1, math.inf),  # clients turn it off with 0 or -1
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-}
 _REQUEST_RANGES = {"max_tokens": (1, math.inf), "thinking_budget": (0, math.inf), "top_logprobs": (0, MAX_TOP_LOGPROBS)}
 
 
@@ -33,21 +23,9 @@ class PhaseSampling:
     answer: Sampling
 
 
-def _check_ranges(settings: object, ranges: Mapping[str, tuple[float, float]]) -> None:
-    for field, (low, high) in ranges.items():
-        value = getattr(settings, field)
-        if value is not None and not low <= value <= high:
-            allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-            raise InvalidRequestError(f"{field} must be {allowed}, not {value}.", field)
-
-
-def check_sampling(sampling: Sampling) -> None:
-    _check_ranges(sampling, _SAMPLING_RANGES)
-
-
 def check_settings(request: Request, vocabulary_size: int) -> None:
     check_sampling(request.sampling)
-    _check_ranges(request, _REQUEST_RANGES)
+    check_ranges(request, _REQUEST_RANGES)
     for token, bias in (request.sampling.logit_bias or {}).items():
         if not (0 <= token < vocabulary_size and -MAX_BIAS <= bias <= MAX_BIAS):
             message = f"logit_bias takes token ids below {vocabulary_size} and biases between -100 and 100."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
-from minicpm_runtime.worker.chat.template import ChatTemplate
+from minicpm_runtime.formats.chat_template import ChatTemplate
 
 _CAPACITY = 16 << 20  # characters and tokens together
 _ENTRY_COST = 200

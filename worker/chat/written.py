@@ -4,8 +4,8 @@ import codecs
 from array import array
 
 from minicpm_runtime.core.events import TokenLogprob
+from minicpm_runtime.formats.tokenizer import Tokenizer
 from minicpm_runtime.worker.chat.loop_guard import CHECK_INTERVAL, LoopLimit
-from minicpm_runtime.worker.chat.tokenizer import Tokenizer
 from minicpm_runtime.worker.job import Logprobs
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")

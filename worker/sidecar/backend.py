@@ -12,7 +12,7 @@ from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.core.specs import WorkerSpec
 from minicpm_runtime.formats.architectures import read_config
 from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.store.slot import StoredModel
+from minicpm_runtime.store.model_dir import StoredModel
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.sidecar.engine import SPARE_TOKENS, CacheSize, SidecarEngine

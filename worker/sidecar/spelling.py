@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from minicpm_runtime.core.conversation import JsonObject
-from minicpm_runtime.worker.chat.tokenizer import Tokenizer
+from minicpm_runtime.formats.tokenizer import Tokenizer
 from minicpm_runtime.worker.job import Job
 
 REST_OF_PICTURE = -1  # a picture's first token is a negative number of its own

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.formats.gguf_writer import TensorSource, write_gguf
 from minicpm_runtime.formats.hybrid import HybridConfig
 from minicpm_runtime.formats.llama import LlamaConfig, is_matrix
-from minicpm_runtime.formats.standin_vocabulary import (
+from standin.vocabulary import (
     FULL_SIZE,
     VISION_FULL_SIZE,
     vision_vocabulary_metadata,
@@ -133,8 +132,8 @@ def write_random_model(
     """`massive_residual` puts values in the thousands into the residual stream at BOS, as the real models do."""
     vision = isinstance(config, HybridConfig)
     if template is None:
-        default = "standin_vision_template.jinja" if vision else "standin_template.jinja"
-        template = resources.files(__package__).joinpath(default).read_text("utf-8")
+        default = "vision_template.jinja" if vision else "template.jinja"
+        template = Path(__file__).with_name(default).read_text("utf-8")
     header = {
         "general.architecture": config.architecture,
         "general.type": "model",

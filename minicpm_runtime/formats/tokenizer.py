@@ -6,20 +6,21 @@ from typing import Any
 
 import msgspec
 import tokenizers
+from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
 
 from minicpm_runtime.core.errors import ModelFileError
 
-_CONTROL, _USER_DEFINED = 3, 4
-_ADDED_TYPES = {2, _CONTROL, _USER_DEFINED, 5}  # with unknown and unused
-_WORTH_THREADS = 1000  # characters; fewer take less time than waking the tokenizer's threads does
+_ADDED_TYPES = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED}
+_MINICPM5_VOCABULARY_SIZE, _MINICPM5_FUNCTION_TOKEN = 130_560, 18
+_MIN_BATCH_CHARACTERS = 1000  # shorter text takes less time than waking the tokenizer's threads does
 # The library holds some 300 bytes for each token of a call, so long text goes in slices, a batch at a time.
 _SLICE_CHARACTERS, _BATCH_SLICES = 4096, 64
-# Every split below ends a word here, whatever else surrounds it.
+# Every pre-tokenizer below ends a word here, so slicing here does not change the tokens.
 _WORD_END = re.compile(r"[!-~](?= )|[0-9A-Za-z\u4e00-\u9fa5](?=[\n,.:;，。])")
 
 
-def _words(digits: str, letters: str = r"\p{L}") -> str:
+def _word_pattern(digits: str, letters: str = r"\p{L}") -> str:
     return (
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
         rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -28,11 +29,11 @@ def _words(digits: str, letters: str = r"\p{L}") -> str:
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 LLAMA3_LABELS = ("llama-bpe", "llama3", "llama-v3")
-SPLITS = {
-    "minicpm5": (r"\p{N}{1,3}", _words(r"\p{N}+")),
-    "qwen2": (_words(r"\p{N}"),),
-    "qwen35": (_words(r"\p{N}", letters=r"\p{L}\p{M}"),),
-    **dict.fromkeys([*LLAMA3_LABELS, "smaug-bpe", "dbrx"], (_words(r"\p{N}{1,3}"),)),
+PRE_TOKENIZERS = {
+    "minicpm5": (r"\p{N}{1,3}", _word_pattern(r"\p{N}+")),
+    "qwen2": (_word_pattern(r"\p{N}"),),
+    "qwen35": (_word_pattern(r"\p{N}", letters=r"\p{L}\p{M}"),),
+    **dict.fromkeys([*LLAMA3_LABELS, "smaug-bpe", "dbrx"], (_word_pattern(r"\p{N}{1,3}"),)),
     **dict.fromkeys(["smollm", "starcoder", "refact"], (r"\p{N}", _GPT2)),
     **dict.fromkeys(["gpt-2", "olmo", "mpt"], (_GPT2,)),
 }
@@ -42,7 +43,7 @@ _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _TO_BYTE = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
-class _Keys(msgspec.Struct, rename=lambda name: f"tokenizer.ggml.{name}"):
+class _TokenizerMetadata(msgspec.Struct, rename=lambda name: f"tokenizer.ggml.{name}"):
     model: str
     tokens: list[str]
     token_type: list[int]
@@ -56,14 +57,19 @@ class _Keys(msgspec.Struct, rename=lambda name: f"tokenizer.ggml.{name}"):
 
 
 class Tokenizer:
+    """Encodes text and decodes tokens. `controls` maps each control token's text to its id."""
+
     def __init__(self, metadata: Mapping[str, Any]) -> None:
-        keys = _read_keys(metadata)
+        keys = _read_metadata(metadata)
         self._tokens = keys.tokens
         self.size = len(keys.tokens)
         added = {keys.tokens[token]: token for token, kind in enumerate(keys.token_type) if kind in _ADDED_TYPES}
         self._added = frozenset(added.values())
         self.controls = {text: token for text, token in added.items() if text.strip()}
-        is_minicpm5 = self.size == 130_560 and self.controls.get("<function") == 18
+        is_minicpm5 = (self.size, self.controls.get("<function")) == (
+            _MINICPM5_VOCABULARY_SIZE,
+            _MINICPM5_FUNCTION_TOKEN,
+        )
         label = "minicpm5" if is_minicpm5 else keys.pre  # the published 1B files say llama-bpe
 
         self.bos = keys.bos_token_id
@@ -79,7 +85,7 @@ class Tokenizer:
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         whole = [text if text.isascii() else _without_lone_surrogates(text) for text in texts]
-        if sum(map(len, whole)) < _WORTH_THREADS:
+        if sum(map(len, whole)) < _MIN_BATCH_CHARACTERS:
             return [self._bpe.encode(text, add_special_tokens=False).ids if text else [] for text in whole]
         encoded: list[list[int]] = [[] for _ in whole]
         slices = [(index, part) for index, text in enumerate(whole) for part in _sliced(text)]
@@ -91,7 +97,7 @@ class Tokenizer:
         return encoded
 
     def piece(self, token: int) -> bytes:
-        """A token's bytes, which may be part of a character. A control token gives its own text."""
+        """Returns a token's bytes, which may be part of a character. A control token gives its own text."""
         if token in self._added:
             return self._tokens[token].encode()
         return self._tokens[token].translate(_TO_BYTE).encode("latin-1", "replace")
@@ -112,12 +118,12 @@ def _without_lone_surrogates(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _read_keys(metadata: Mapping[str, Any]) -> _Keys:
+def _read_metadata(metadata: Mapping[str, Any]) -> _TokenizerMetadata:
     model = metadata.get("tokenizer.ggml.model")
     if model != "gpt2":
         raise ModelFileError(f"The file's tokenizer is {model!r}. Only byte-level BPE ('gpt2') is supported.")
     try:
-        keys = msgspec.convert(metadata, _Keys)
+        keys = msgspec.convert(metadata, _TokenizerMetadata)
     except msgspec.ValidationError as error:
         raise ModelFileError(f"The file's tokenizer is malformed: {error}. Convert the model again.") from error
     size = len(keys.tokens)
@@ -127,12 +133,12 @@ def _read_keys(metadata: Mapping[str, Any]) -> _Keys:
     return keys
 
 
-def _build_bpe(keys: _Keys, label: str, controls: Mapping[str, int]) -> tokenizers.Tokenizer:
-    if label not in SPLITS:
+def _build_bpe(keys: _TokenizerMetadata, label: str, controls: Mapping[str, int]) -> tokenizers.Tokenizer:
+    if label not in PRE_TOKENIZERS:
         raise ModelFileError(
-            f"The file's pre-tokenizer {label!r} is not supported. These are: {', '.join(sorted(SPLITS))}."
+            f"The file's pre-tokenizer {label!r} is not supported. These are: {', '.join(sorted(PRE_TOKENIZERS))}."
         )
-    # Without the control tokens in it, no merge can reach one.
+    # Control tokens are left out of the BPE vocabulary, so that no merge can produce one.
     vocabulary = dict(zip(keys.tokens, range(len(keys.tokens)), strict=True))
     for text in controls:
         del vocabulary[text]
@@ -149,5 +155,5 @@ def _build_bpe(keys: _Keys, label: str, controls: Mapping[str, int]) -> tokenize
 
 
 def pre_tokenizer(label: str) -> pre_tokenizers.PreTokenizer:
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[label]]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PRE_TOKENIZERS[label]]
     return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])

@@ -11,7 +11,7 @@ from typing import Any
 from gguf import TokenType
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from minicpm_runtime.worker.chat.tokenizer import pre_tokenizer
+from minicpm_runtime.formats.tokenizer import pre_tokenizer
 
 FULL_SIZE = 130_560
 VISION_FULL_SIZE = 248_094

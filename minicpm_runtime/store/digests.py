@@ -1,4 +1,4 @@
-"""SHA-256 digests of model files, remembered for as long as a file is provably untouched."""
+"""Computes SHA-256 digests of model files, and caches each for as long as its file is provably unchanged."""
 
 import hashlib
 import os
@@ -29,22 +29,22 @@ class _Fingerprint(msgspec.Struct, frozen=True):
         return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-class _Note(msgspec.Struct):
+class _CacheEntry(msgspec.Struct):
     fingerprint: _Fingerprint
     sha256: str
 
 
-class Digests:
+class DigestCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def sha256(self, path: Path, progress: Progress = no_progress) -> str:
         fingerprint = _Fingerprint.of(path)
         with suppress(OSError, msgspec.DecodeError):
-            note = msgspec.json.decode(self._note_path(path).read_bytes(), type=_Note)
-            if note.fingerprint == fingerprint:
-                return note.sha256
-        rememberable = _settle(path, fingerprint)
+            entry = msgspec.json.decode(self._entry_path(path).read_bytes(), type=_CacheEntry)
+            if entry.fingerprint == fingerprint:
+                return entry.sha256
+        cacheable = _flush_timestamp(path, fingerprint)
         digest = hashlib.sha256()
         with path.open("rb") as stream:
             while chunk := stream.read(_CHUNK_BYTES):
@@ -52,21 +52,23 @@ class Digests:
                 progress("verify", stream.tell(), fingerprint.size)
         if _Fingerprint.of(path) != fingerprint:
             raise ModelFileError(f"{path} changed while it was being verified. Try again once it is complete.")
-        if rememberable:
+        if cacheable:
             with suppress(OSError):  # a full or read-only disk costs only the time to hash again
                 self._folder.mkdir(exist_ok=True)
-                write_atomically(self._note_path(path), msgspec.json.encode(_Note(fingerprint, digest.hexdigest())))
+                write_atomically(
+                    self._entry_path(path), msgspec.json.encode(_CacheEntry(fingerprint, digest.hexdigest()))
+                )
         return digest.hexdigest()
 
     def forget(self, path: Path) -> None:
-        self._note_path(path).unlink(missing_ok=True)
+        self._entry_path(path).unlink(missing_ok=True)
 
-    def _note_path(self, path: Path) -> Path:
+    def _entry_path(self, path: Path) -> Path:
         return self._folder / f"{hashlib.sha256(os.fsencode(path)).hexdigest()[:32]}.json"
 
 
-def _settle(path: Path, fingerprint: _Fingerprint) -> bool:
-    """Makes sure that any change from now on moves the file's ctime, or says that it cannot."""
+def _flush_timestamp(path: Path, fingerprint: _Fingerprint) -> bool:
+    """Ensures that any later change to the file moves its ctime. Returns False where that cannot be ensured."""
     # Windows gives the creation time as ctime, and file systems with coarse stamps (FAT) keep no true one.
     if os.name != "posix" or fingerprint.ctime_ns % _CLOCK_TICK_NS == 0:
         return False
@@ -82,7 +84,7 @@ def _settle(path: Path, fingerprint: _Fingerprint) -> bool:
 
 
 def in_memory(path: Path) -> bool:
-    """Such a file system stamps no write through a memory map."""
+    """Says whether a path is on tmpfs or ramfs, where a write through a memory map moves no timestamp."""
     import psutil  # a model that is already verified starts without it
 
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)]

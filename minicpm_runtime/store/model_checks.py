@@ -1,4 +1,4 @@
-"""What a file from outside the manifest must pass before it is stored or approved."""
+"""Checks that a file from outside the manifest is a supported model, before it is stored or approved."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,30 +7,31 @@ import msgspec
 
 from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.core.errors import InvalidRequestError, ModelFileError
-from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.core.profile import Profile, check_sampling
 from minicpm_runtime.formats.architectures import read_config
+from minicpm_runtime.formats.chat_template import ChatTemplate
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.llama import STOP_IDS_KEY, LlamaConfig
 from minicpm_runtime.formats.projector import matching_projector
-from minicpm_runtime.worker.chat.chat_format import ChatFormat
-from minicpm_runtime.worker.chat.sampling import check_sampling
+from minicpm_runtime.formats.tokenizer import Tokenizer
 
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
-def admit_files(paths: Sequence[Path]) -> Profile:
+def check_files(paths: Sequence[Path]) -> Profile:
+    """Checks a text model, or a vision model and its projector, and returns its profile."""
     headers = [GgufFile.open(path) for path in paths]
-    return admit_vision(*headers) if len(headers) > 1 else admit_text(*headers)
+    return check_vision_model(*headers) if len(headers) > 1 else check_text_model(*headers)
 
 
-def admit_text(file: GgufFile) -> Profile:
+def check_text_model(file: GgufFile) -> Profile:
     """Checks tensors, tokenizer and chat template, from the header alone."""
     LlamaConfig.from_gguf(file)
-    _check_chat(file)
+    _check_chat_template(file)
     return declared_profile(file)
 
 
-def admit_vision(file: GgufFile, projector: GgufFile) -> Profile:
+def check_vision_model(file: GgufFile, projector: GgufFile) -> Profile:
     for each, wanted, part in (file, "qwen35", "language model"), (projector, "clip", "projector"):
         if (architecture := each.metadata.get("general.architecture")) != wanted:
             raise ModelFileError(
@@ -39,19 +40,19 @@ def admit_vision(file: GgufFile, projector: GgufFile) -> Profile:
             )
     read_config(file)
     matching_projector(projector, file)
-    _check_chat(file)
+    _check_chat_template(file)
     return declared_profile(file)
 
 
-def _check_chat(file: GgufFile) -> None:
+def _check_chat_template(file: GgufFile) -> None:
     try:
-        ChatFormat(file.metadata)
+        ChatTemplate(file.metadata.get("tokenizer.chat_template"), Tokenizer(file.metadata))
     except ModelFileError as error:
         raise ModelFileError(f"{file.path}: {error}") from error
 
 
 def declared_profile(file: GgufFile) -> Profile:
-    """The sampling settings and stop ids that the file itself recommends."""
+    """Returns the sampling settings and stop ids that the file itself recommends."""
     sampling = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
     # Zero and below mean "off", and rounding undoes the noise of float32.
     used = {name: round(value, 6) for name, value in sampling.items() if isinstance(value, int | float) and value > 0}

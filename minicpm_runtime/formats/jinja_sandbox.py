@@ -1,4 +1,4 @@
-"""Jinja's sandbox, with a meter: it keeps a template from Python's internals, but not from loops or huge strings."""
+"""Extends Jinja's sandbox with limits on time and text size, since by itself it only hides Python's internals."""
 
 import json
 import threading
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, ValuesView
 from datetime import datetime
 from functools import wraps
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import TemplateError, nodes, pass_context
 from jinja2.exceptions import SecurityError
@@ -16,7 +16,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 MAX_SOURCE_CHARACTERS = 100_000
-_ITEM_COST = 16
+_ITEM_COST = 16  # characters charged for each item of a collection and each pass of a loop
 _MAX_INDENT = 16
 _TOO_MUCH = "it loops too long or builds too much text"
 
@@ -37,12 +37,20 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _SAFE_ATTRIBUTES = {str: _STRING_METHODS, dict: _DICT_METHODS, LoopContext: {"first", "last", "index0"}}
 
 
+class RenderBudget(NamedTuple):
+    characters: int  # built in all, intermediate values included
+    cpu_seconds: float
+
+
 class TemplateRefusalError(TemplateError):
-    """The template's own raise_exception: it does not take this conversation."""
+    """The template called raise_exception, because it does not accept this conversation."""
 
 
 class SandboxedTemplate:
-    """Raises SecurityError for what is forbidden or too costly. `rewrite` is applied to each string in the source."""
+    """A compiled template that raises SecurityError for what is forbidden or too costly.
+
+    `rewrite` is applied to each string in the source.
+    """
 
     def __init__(self, source: str, rewrite: Callable[[str], str]) -> None:
         if len(source) > MAX_SOURCE_CHARACTERS:
@@ -52,9 +60,9 @@ class SandboxedTemplate:
         self._template = self._environment.from_string(tree.set_environment(self._environment))
         self._lock = threading.Lock()
 
-    def render(self, variables: dict[str, Any], characters: int, seconds: float) -> str:
+    def render(self, variables: dict[str, Any], budget: RenderBudget) -> str:
         with self._lock:
-            self._environment.allow(characters, seconds)
+            self._environment.reset_budget(budget)
             return self._template.render(variables)
 
 
@@ -78,17 +86,17 @@ class _Instrumenter(NodeTransformer):
             case nodes.TemplateData():
                 return nodes.Const(self._rewrite(node.data), lineno=node.lineno)
             case nodes.For():
-                node.iter = _through("_each", node.iter)
+                node.iter = _wrap_in_filter("_charge_items", node.iter)
             case nodes.Output() | nodes.Concat():
-                node.nodes = [_through("_spend", child) for child in node.nodes]
+                node.nodes = [_wrap_in_filter("_charge_value", child) for child in node.nodes]
             case nodes.Add() | nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
-                return _through("_spend", node)
+                return _wrap_in_filter("_charge_value", node)
             case nodes.Getitem(arg=nodes.Slice()):
-                return _through("_copy", node)
+                return _wrap_in_filter("_charge_copy", node)
         return node
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
+def _wrap_in_filter(name: str, node: nodes.Node) -> nodes.Filter:
     if isinstance(node, nodes.Filter) and node.name == name:
         return node
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
@@ -100,6 +108,8 @@ class _Namespace(Namespace):
 
 
 class _MeteredEnvironment(ImmutableSandboxedEnvironment):
+    """A sandbox that charges every operation which can grow text against a RenderBudget."""
+
     intercepted_binops = frozenset("*%")
 
     def __init__(self) -> None:
@@ -108,9 +118,9 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
         self.filters = {name: self._metered(name, function) for name, function in filters.items()}
         self.filters |= dict.fromkeys(_NEVER_GROWING, len)
         # Taking the context keeps Jinja from running these at compile time, where they would count only once.
-        self.filters["_spend"] = self._spend
-        self.filters["_copy"] = pass_context(lambda _, value: self._copy(value))
-        self.filters["_each"] = pass_context(lambda _, values: self._each(values))
+        self.filters["_charge_value"] = self._charge_value
+        self.filters["_charge_copy"] = pass_context(lambda _, value: self._charge_copy(value))
+        self.filters["_charge_items"] = pass_context(lambda _, values: self._charge_items(values))
         del self.tests["divisibleby"], self.tests["odd"], self.tests["even"]  # their % formats a string
         self.globals = {
             "range": self.globals["range"],
@@ -118,12 +128,12 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
             "raise_exception": _raise_exception,
             "strftime_now": lambda form: datetime.now().strftime(form[:40]),
         }
-        self.allow(MAX_SOURCE_CHARACTERS, 1.0)
+        self.reset_budget(RenderBudget(MAX_SOURCE_CHARACTERS, cpu_seconds=1.0))  # for compiling
 
-    def allow(self, characters: int, seconds: float) -> None:
-        self._characters = characters
-        self._deadline = time.thread_time() + seconds
-        self._earliest_deadline = time.monotonic() + seconds  # this clock is far cheaper to read
+    def reset_budget(self, budget: RenderBudget) -> None:
+        self._characters = budget.characters
+        self._deadline = time.thread_time() + budget.cpu_seconds
+        self._earliest_deadline = time.monotonic() + budget.cpu_seconds  # this clock is far cheaper to read
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Messages, strings and loop counters make up most look-ups, and the general path is far slower.
@@ -157,16 +167,16 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
             raise SecurityError("it formats strings with %")
         else:
             count, repeated = (left, right) if isinstance(left, int) else (right, left)
-            self._charge(max(count, 0) * self._weigh(repeated))
+            self._charge(max(count, 0) * self._printed_size(repeated))
         return self.binop_table[operator](left, right)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._check_clock()
         receiver = getattr(function, "__self__", None)
         if type(receiver) is dict:
-            return self._copy(function(*args))
+            return self._charge_copy(function(*args))
         if not isinstance(receiver, str):
-            return self._copy(super().call(context, function, *args, **kwargs))
+            return self._charge_copy(super().call(context, function, *args, **kwargs))
         if function.__name__ == "join":
             args = (list(args[0]),)
             self._charge_growth(args[0], receiver)
@@ -174,7 +184,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
             self._charge(receiver.count(args[0]) * len(args[1]))
         elif function.__name__.endswith("strip"):
             self._charge(len(receiver) * sum(map(len, filter(None, args))))
-        return self._spend(None, function(*args))
+        return self._charge_value(None, function(*args))
 
     def _metered(self, name: str, function: Any) -> Callable[..., Any]:
         first = int(hasattr(function, "jinja_pass_arg"))  # such a filter's value comes after its context
@@ -187,35 +197,37 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
                 self._charge_growth(value, *options, *kwargs.values())
                 args = (*args[:first], value, *options)
             result = function(*args, **kwargs)
-            return self._spend(None, list(self._each(result)) if isinstance(result, Iterator) else result)
+            return self._charge_value(
+                None, list(self._charge_items(result)) if isinstance(result, Iterator) else result
+            )
 
         return metered
 
     def _charge_growth(self, value: str | list[Any], *options: Any) -> None:
         """Pays beforehand for an operation that may apply one of its options at each place in the value."""
         widths = [option if isinstance(option, int) else len(str(option)) for option in options]
-        self._charge(self._weigh(value) + (len(value) + 1) * max([0, *widths]))
+        self._charge(self._printed_size(value) + (len(value) + 1) * max([0, *widths]))
 
-    def _each(self, values: Iterable[Any]) -> Iterator[Any]:
+    def _charge_items(self, values: Iterable[Any]) -> Iterator[Any]:
         for value in values:
             self._check_clock()
             self._charge(_ITEM_COST)
             yield value
 
     @pass_context
-    def _spend(self, context: Context | None, value: Any) -> Any:
-        self._characters -= len(value) if type(value) is str else self._weigh(value)
+    def _charge_value(self, context: Context | None, value: Any) -> Any:
+        self._characters -= len(value) if type(value) is str else self._printed_size(value)
         if self._characters < 0:
             raise SecurityError(_TOO_MUCH)
         return value
 
-    def _copy(self, value: Any) -> Any:
+    def _charge_copy(self, value: Any) -> Any:
         if isinstance(value, str | list | tuple):
             self._charge(len(value))
         return value
 
-    def _weigh(self, value: Any) -> int:
-        """About the length that a value prints at. A list that holds one string many times counts it each time."""
+    def _printed_size(self, value: Any) -> int:
+        """Estimates a value's printed length. A string that a list holds many times counts each time."""
         if isinstance(value, str):
             return len(value)
         if isinstance(value, dict):
@@ -223,7 +235,7 @@ class _MeteredEnvironment(ImmutableSandboxedEnvironment):
         if type(value) in (int, bool) or not isinstance(value, _COLLECTIONS):
             return _ITEM_COST
         self._charge(_ITEM_COST * len(value))
-        return _ITEM_COST + sum(map(self._weigh, value))
+        return _ITEM_COST + sum(map(self._printed_size, value))
 
     def _charge(self, characters: int) -> None:
         self._characters -= characters
@@ -246,7 +258,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """As transformers defines it. Jinja's own escapes HTML and sorts keys."""
+    """Implements `tojson` as transformers does. Jinja's own filter escapes HTML and sorts keys."""
     if (indent or 0) > _MAX_INDENT or len("".join(separators or ())) > _MAX_INDENT:
         raise SecurityError(_TOO_MUCH)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)

@@ -8,7 +8,7 @@ from gguf import GGML_QUANT_VERSION, LlamaFileType
 
 from minicpm_runtime.formats.gguf_writer import TensorSource, write_gguf
 from minicpm_runtime.formats.projector import PUBLISHED, ProjectorConfig, is_matrix
-from minicpm_runtime.formats.standin import random_chunks
+from standin.model import random_chunks
 
 
 def write_standin_projector(path: Path, layers: int | None = None, seed: int = 0) -> None:
