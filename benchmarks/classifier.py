@@ -18,7 +18,7 @@ from pathlib import Path
 import aiohttp
 
 from minicpm_runtime.runtime.bench.servers import own_daemon
-from minicpm_runtime.runtime.plan import Wishes, make_plan
+from minicpm_runtime.runtime.plan import Overrides, make_plan
 
 WORDS = "the of and to in that is for on with as by at from it this be are was or an not but they have one all".split()  # noqa: SIM905
 WARM_UP_RUNS = 3
@@ -94,7 +94,7 @@ async def main(arguments):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "routes.toml")
         path.write_text(config(arguments.model, arguments.view_chars))
-        plan = make_plan(Wishes(config=path))
+        plan = make_plan(Overrides(config=path))
     async with own_daemon(plan) as server, aiohttp.ClientSession(server.url, headers={"x-api-key": server.key}) as http:
         client = Client(http)
         print(f"{arguments.model} on {server.adapter}")

@@ -27,7 +27,7 @@ from PIL import Image, ImageDraw
 
 from minicpm_runtime import MiniCPM5ForCausalLM
 from minicpm_runtime.runtime.bench.servers import own_daemon
-from minicpm_runtime.runtime.plan import Wishes, make_plan
+from minicpm_runtime.runtime.plan import Overrides, make_plan
 
 SOURCE = Path(argparse.__file__).read_text("utf-8")
 WRITTEN = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
@@ -185,7 +185,7 @@ def one_more_turn():
 
 
 async def time_http(table, options):
-    plan = make_plan(Wishes(model=options.model, vision_model=options.vision))
+    plan = make_plan(Overrides(model=options.model, vision_model=options.vision))
     async with own_daemon(plan) as server, aiohttp.ClientSession(server.url, headers={"x-api-key": server.key}) as http:
         print(f"{options.model} on {server.adapter}; replies of {options.tokens} tokens, through Chat unless named")
         client = Http(http, options.model, options.tokens)

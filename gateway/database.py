@@ -51,7 +51,7 @@ class Database:
                     self._disconnect()
                 self._connection = self._connection or self._connect()
                 with self._connection:
-                    self._connection.execute("BEGIN")
+                    self._connection.execute("BEGIN IMMEDIATE")  # waits for another process that writes
                     yield self._connection
             except (sqlite3.Error, OSError) as error:
                 if self._path:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from minicpm_runtime.core.specs import GatewaySpec
-from minicpm_runtime.core.supervisor_channel import Tether
+from minicpm_runtime.core.supervisor_channel import SupervisorChannel
 
 
 @contextmanager
@@ -28,4 +28,4 @@ if __name__ == "__main__":
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     gc.enable()
-    Tether().run("gateway", GatewaySpec, main)
+    SupervisorChannel().run("gateway", GatewaySpec, main)

@@ -10,7 +10,7 @@ from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.core.home import home
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.specs import GatewaySpec
-from minicpm_runtime.core.supervisor_channel import Tether
+from minicpm_runtime.core.supervisor_channel import SupervisorChannel
 from minicpm_runtime.core.wire import (
     HEARTBEAT_SECONDS,
     SHUTDOWN_GRACE_SECONDS,
@@ -31,10 +31,10 @@ else:
     from uvloop import new_event_loop
 
 
-async def serve(tether: Tether, spec: GatewaySpec) -> None:
+async def serve(supervisor: SupervisorChannel, spec: GatewaySpec) -> None:
     loop = asyncio.get_running_loop()
-    listening = spec.listening
-    workers = SupervisedWorkers({name: worker.first_status for name, worker in spec.workers.items()}, tether.report)
+    server = spec.server
+    workers = SupervisedWorkers({name: worker.initial_status for name, worker in spec.workers.items()}, supervisor.send)
     routing_log = Path(spec.routing_log) if spec.routing_log else None
     draining = asyncio.Event()
 
@@ -57,21 +57,21 @@ async def serve(tether: Tether, spec: GatewaySpec) -> None:
                     log.error("config not reloaded; the old one stays", cause=str(error))
 
     def pulse() -> None:
-        tether.report(Heartbeat())
+        supervisor.send(Heartbeat())
         loop.call_later(HEARTBEAT_SECONDS, pulse)
 
-    config = configure(spec.serving)
+    config = configure(spec.config)
     logs = {"routing_log": routing_log, "audit_log": home() / "audit.jsonl"}
-    gateway = Gateway(config, workers, spec.key, host=listening.host, **logs)
-    tether.follow(lambda order: loop.call_soon_threadsafe(obey, order))
-    runner = gateway.runner(listening.shutdown_seconds + SHUTDOWN_GRACE_SECONDS)
+    gateway = Gateway(config, workers, spec.key, host=server.host, **logs)
+    supervisor.listen(lambda order: loop.call_soon_threadsafe(obey, order))
+    runner = gateway.runner(server.shutdown_seconds + SHUTDOWN_GRACE_SECONDS)
     await runner.setup()
-    site = web.TCPSite(runner, listening.host, listening.port, backlog=listening.backlog, ssl_context=listening.tls())
+    site = web.TCPSite(runner, server.host, server.port, backlog=server.backlog, ssl_context=server.tls_context())
     try:
         await site.start()
     except OSError as error:
-        raise listening.refusal(error) from None
-    tether.report(Ready())
+        raise server.bind_error(error) from None
+    supervisor.send(Ready())
     pulse()
     await draining.wait()
     await runner.cleanup()
@@ -89,6 +89,6 @@ def allow_more_sockets() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def main(tether: Tether, spec: GatewaySpec) -> None:
+def main(supervisor: SupervisorChannel, spec: GatewaySpec) -> None:
     allow_more_sockets()
-    new_event_loop().run_until_complete(serve(tether, spec))
+    new_event_loop().run_until_complete(serve(supervisor, spec))

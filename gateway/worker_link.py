@@ -12,30 +12,27 @@ from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.events import Failed, Finished
 from minicpm_runtime.core.wire import Cancel, Command, StepOutputs, Submit, TokenCount, WorkerOutput
 
-EVENTS, POLLIN, NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
-LAST_REPLIES = (Finished, Failed, TokenCount)
+FINAL_REPLIES = (Finished, Failed, TokenCount)
 
 decode_replies = msgspec.msgpack.Decoder(StepOutputs).decode
-encode = msgspec.json.Encoder().encode
-# A worker outlives a gateway, and must not take a new gateway's keys for the old one's.
-keys = itertools.count(secrets.randbits(62))
+# A worker outlives a gateway, so a new gateway must not reuse the old one's request ids.
+request_ids = itertools.count(secrets.randbits(62))
 
 
 class Inbox:
-    __slots__ = ("replies", "waiter")
+    """The replies to one request that its task has not read yet."""
 
     def __init__(self) -> None:
         self.replies: list[WorkerOutput] = []
-        self.waiter: asyncio.Future[None] | None = None
+        self.has_replies = asyncio.Event()
 
     def put(self, reply: WorkerOutput) -> None:
         self.replies.append(reply)
-        if self.waiter is not None and not self.waiter.done():
-            self.waiter.set_result(None)
+        self.has_replies.set()
 
 
-class Link:
-    """One socket to one worker process. The event loop reads it directly: zmq.asyncio costs far more a message."""
+class WorkerLink:
+    """One socket to one worker process, shared by all requests. The event loop reads it directly."""
 
     def __init__(self, endpoint: str, curve_key: bytes | None) -> None:
         self._loop = asyncio.get_running_loop()
@@ -50,23 +47,24 @@ class Link:
         self._socket.connect(endpoint)
         self._loop.add_reader(self._socket.fileno(), self._receive)
 
-    async def ask(self, request: Request) -> AsyncGenerator[list[WorkerOutput], None]:
-        key = next(keys)
-        command = Submit(key, msgspec.Raw(encode(request)))
-        inbox = self._inboxes[key] = Inbox()
+    async def submit(self, request: Request) -> AsyncGenerator[list[WorkerOutput], None]:
+        """Sends a request and yields batches of its replies. Closing the generator early cancels the request."""
+        request_id = next(request_ids)
+        command = Submit(request_id, msgspec.Raw(msgspec.json.encode(request)))
+        inbox = self._inboxes[request_id] = Inbox()
         try:
             self._send(command)
-            while inbox.replies or key in self._inboxes:
-                if not inbox.replies:
-                    inbox.waiter = self._loop.create_future()
-                    await inbox.waiter
+            while inbox.replies or request_id in self._inboxes:
+                await inbox.has_replies.wait()
+                inbox.has_replies.clear()
                 replies, inbox.replies = inbox.replies, []
                 yield replies
         finally:
-            if self._inboxes.pop(key, None):
-                self._send(Cancel(key))
+            if self._inboxes.pop(request_id, None):
+                self._send(Cancel(request_id))
 
     def close(self, failure: Failed) -> None:
+        """Closes the socket, and ends each unfinished request with `failure`."""
         self._receive()
         self._loop.remove_reader(self._socket.fileno())
         self._socket.close(linger=0)
@@ -75,13 +73,13 @@ class Link:
         self._inboxes.clear()
 
     def _send(self, command: Command) -> None:
-        self._socket.send(encode(command), NOBLOCK)
-        self._receive()  # the descriptor signals edges, and a send can swallow one
+        self._socket.send(msgspec.json.encode(command), zmq.NOBLOCK)
+        self._receive()  # ZeroMQ's descriptor is edge-triggered, and a send can consume the edge of a reply
 
     def _receive(self) -> None:
-        while self._socket.get(EVENTS) & POLLIN:  # type: ignore[operator]
-            for key, reply in decode_replies(self._socket.recv()):
-                if inbox := self._inboxes.get(key):
+        while self._socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+            for request_id, reply in decode_replies(self._socket.recv()):
+                if inbox := self._inboxes.get(request_id):
                     inbox.put(reply)
-                    if isinstance(reply, LAST_REPLIES):
-                        del self._inboxes[key]
+                    if isinstance(reply, FINAL_REPLIES):
+                        del self._inboxes[request_id]

@@ -1,11 +1,10 @@
-"""The supervised workers as targets."""
+"""Presents the supervised worker processes to the router as targets."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from contextvars import Context
-from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import msgspec
 from cachetools import LRUCache
@@ -13,27 +12,26 @@ from cachetools import LRUCache
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import UnavailableError
 from minicpm_runtime.core.events import Event, Failed
-from minicpm_runtime.core.wire import Address, ProcessStatus, TokenCount, WorkerDemand, WorkerUpdate
+from minicpm_runtime.core.wire import Address, LoadWorker, ProcessStatus, TokenCount, UnloadWorker, WorkerUpdate
 from minicpm_runtime.gateway.target import Target
-
-if TYPE_CHECKING:
-    from minicpm_runtime.gateway.worker_link import Link
+from minicpm_runtime.gateway.worker_link import WorkerLink
 
 LOAD_WAIT_SECONDS = 120
 REMEMBERED_CONVERSATIONS = 10_000
 
-Links = tuple["Link", "Link"]  # to generate, and to count
+Links = tuple[WorkerLink, WorkerLink]  # one for generation, and one for token counts
+SendToSupervisor = Callable[[LoadWorker | UnloadWorker], None]
 
 
 class WorkerTarget:
-    """One model, across the restarts of its worker. A request that comes while it loads waits for it."""
+    """A model in one worker, across that worker's restarts. A request that arrives while it loads waits."""
 
     def __init__(self, status: ProcessStatus) -> None:
         self.status = status
-        self.users = 0
+        self.in_flight = 0
         self._address: Address | None = None
         self._links: Links | None = None
-        self._settled = asyncio.Event()
+        self._not_loading = asyncio.Event()
 
     @property
     def context_window(self) -> int | None:
@@ -51,44 +49,43 @@ class WorkerTarget:
             self._address = address
             self._links = None
             if address:
-                from minicpm_runtime.gateway.worker_link import Link  # a pure gateway never loads ZeroMQ
-
-                self._links = Link(address.generate, address.curve_key), Link(address.count, address.curve_key)
+                curve_key = address.curve_key
+                self._links = WorkerLink(address.generate, curve_key), WorkerLink(address.count, curve_key)
         if status.state in ("loading", "restarting"):
-            self._settled.clear()
+            self._not_loading.clear()
         else:
-            self._settled.set()
+            self._not_loading.set()
 
     async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
-        self._count_user(1)
+        self._add_in_flight(1)
         try:
             link, _ = self._links or await self._wait_for_links()
-            async with aclosing(link.ask(request)) as batches:
+            async with aclosing(link.submit(request)) as batches:
                 async for batch in batches:
                     yield cast("list[Event]", batch)
         except UnavailableError as error:
             yield [Failed.from_error(error)]
         finally:
-            self._count_user(-1)
+            self._add_in_flight(-1)
 
     async def count_tokens(self, request: Request) -> int:
-        self._count_user(1)
+        self._add_in_flight(1)
         try:
             _, link = self._links or await self._wait_for_links()
-            async with aclosing(link.ask(request)) as batches:
+            async with aclosing(link.submit(request)) as batches:
                 [reply] = await anext(batches)
         finally:
-            self._count_user(-1)
+            self._add_in_flight(-1)
         if isinstance(reply, TokenCount):
             return reply.tokens
         raise cast("Failed", reply).to_error()
 
-    def _count_user(self, change: int) -> None:
-        self.users += change
+    def _add_in_flight(self, change: int) -> None:
+        self.in_flight += change
 
     async def _wait_for_links(self) -> Links:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._settled.wait(), LOAD_WAIT_SECONDS)
+            await asyncio.wait_for(self._not_loading.wait(), LOAD_WAIT_SECONDS)
         if self._links is None:
             raise self._unavailable()
         return self._links
@@ -109,58 +106,66 @@ class WorkerTarget:
 
 
 class OnDemandTarget(WorkerTarget):
-    """Asks for its worker and gives it up. Only the gateway knows that no request is on its way, so it decides."""
+    """A model whose worker is loaded by a request and unloaded when idle.
 
-    def __init__(self, status: ProcessStatus, demand: Callable[[Address | None], None]) -> None:
+    The gateway decides when to unload, since only it knows that no request is on its way to the worker.
+    """
+
+    def __init__(self, name: str, status: ProcessStatus, send: SendToSupervisor) -> None:
         super().__init__(status)
         self.idle_seconds = 300.0
-        self._demand = demand
-        self._given_up: Address | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._news = asyncio.Event()
+        self._name = name
+        self._send = send
+        self._unloaded_address: Address | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._updated = asyncio.Event()
 
     @property
     def healthy(self) -> bool:
         return self.status.state != "stopped"
 
     def update(self, status: ProcessStatus, address: Address | None) -> None:
-        super().update(status, None if address == self._given_up else address)
-        self._news.set()
-        self._news.clear()
-        self._count_user(0)
+        super().update(status, None if address == self._unloaded_address else address)
+        self._updated.set()
+        self._updated.clear()
+        self._update_idle_timer()
 
-    def _count_user(self, change: int) -> None:
-        self.users += change
-        idle = self._address is not None and not self.users
-        if idle and not self._timer:
-            # In the last request's context, the timer would keep its images.
-            self._timer = asyncio.get_running_loop().call_later(self.idle_seconds, self._give_up, context=Context())
-        elif not idle and self._timer:
-            self._timer.cancel()
-            self._timer = None
+    def _add_in_flight(self, change: int) -> None:
+        self.in_flight += change
+        self._update_idle_timer()
 
-    def _give_up(self) -> None:
-        self._given_up = self._address
-        self._demand(self._given_up)
+    def _update_idle_timer(self) -> None:
+        if self._address and not self.in_flight:
+            # The timer gets an empty context, or it would keep the last request's images in memory.
+            self._idle_timer = self._idle_timer or asyncio.get_running_loop().call_later(
+                self.idle_seconds, self._unload, self._address, context=Context()
+            )
+        elif self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
+
+    def _unload(self, address: Address) -> None:
+        self._unloaded_address = address
+        self._send(UnloadWorker(self._name, address))
         self.update(self.status, None)
 
     async def _wait_for_links(self) -> Links:
-        """A download may take an hour. The supervisor ends a worker that stops making progress."""
+        """Waits with no timeout, since a download may take an hour. The supervisor kills a worker that stalls."""
         failures = self.status.failures
-        self._demand(None)
+        self._send(LoadWorker(self._name))
         while self._links is None:
             if self.status.failures > failures or not self.healthy:
                 raise self._unavailable()
-            await self._news.wait()
+            await self._updated.wait()
         return self._links
 
 
 class Replicas:
-    """One model on several adapters. A conversation starts on the least busy, and stays where its cache is."""
+    """One model on several adapters. A conversation starts on the least busy, and stays with its KV cache."""
 
     def __init__(self, workers: list[WorkerTarget]) -> None:
         self._workers = workers
-        self._homes = LRUCache[int, WorkerTarget](REMEMBERED_CONVERSATIONS)
+        self._affinity = LRUCache[int, WorkerTarget](REMEMBERED_CONVERSATIONS)
 
     @property
     def context_window(self) -> int | None:
@@ -171,34 +176,33 @@ class Replicas:
         return any(worker.healthy for worker in self._workers)
 
     def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
-        return self._home(request).generate(request)
+        return self._worker_for(request).generate(request)
 
     async def count_tokens(self, request: Request) -> int:
         return await self._least_busy().count_tokens(request)
 
-    def _home(self, request: Request) -> WorkerTarget:
+    def _worker_for(self, request: Request) -> WorkerTarget:
         opening = next((message for message in request.messages if message.role == "user"), None)
         conversation = hash(msgspec.msgpack.encode(opening))
-        home = self._homes.get(conversation)
-        if home is None or not home.healthy:
-            home = self._homes[conversation] = self._least_busy()
-            self._workers.remove(home)
-            self._workers.append(home)  # equals take turns, so that every adapter's cache is used
-        return home
+        worker = self._affinity.get(conversation)
+        if worker is None or not worker.healthy:
+            worker = self._affinity[conversation] = self._least_busy()
+            self._workers.remove(worker)
+            self._workers.append(worker)  # round-robin among equally busy workers, to use every cache
+        return worker
 
     def _least_busy(self) -> WorkerTarget:
-        return min(self._workers, key=lambda worker: (not worker.healthy, worker.users))
+        return min(self._workers, key=lambda worker: (not worker.healthy, worker.in_flight))
 
 
 class SupervisedWorkers:
-    def __init__(self, workers: Mapping[str, ProcessStatus], report: Callable[[WorkerDemand], None]) -> None:
-        def demand(name: str, done_with: Address | None) -> None:
-            report(WorkerDemand(name, done_with))
+    """All the workers, with one target for each model, kept current by the supervisor's updates."""
 
+    def __init__(self, workers: Mapping[str, ProcessStatus], send: SendToSupervisor) -> None:
         self._workers: dict[str, WorkerTarget] = {}
         by_model: dict[str, list[WorkerTarget]] = {}
         for name, status in workers.items():
-            worker = OnDemandTarget(status, partial(demand, name)) if status.role == "vision" else WorkerTarget(status)
+            worker = OnDemandTarget(name, status, send) if status.role == "vision" else WorkerTarget(status)
             self._workers[name] = worker
             by_model.setdefault(status.model or name, []).append(worker)
         self.targets: dict[str, Target] = {
@@ -212,8 +216,8 @@ class SupervisedWorkers:
     def status(self) -> list[JsonObject]:
         return [msgspec.to_builtins(worker.status) for worker in self._workers.values()]
 
-    def update(self, news: WorkerUpdate) -> None:
-        self._workers[news.worker].update(news.status, news.address)
+    def update(self, update: WorkerUpdate) -> None:
+        self._workers[update.worker].update(update.status, update.address)
 
     def unload_after(self, idle_seconds: float) -> None:
         for worker in self._workers.values():

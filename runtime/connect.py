@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.core.home import KEY_VARIABLE, api_key, key_expression
-from minicpm_runtime.core.instance import Record, running_daemon
+from minicpm_runtime.core.instance import DaemonRecord, running_daemon
 
 LONGEST_REPLY = 32_000
 
@@ -108,10 +108,10 @@ def find_connection(model: str | None) -> Connection:
     return Connection(record.url, model, windows[model])
 
 
-def list_models(record: Record) -> JsonObject:
+def list_models(record: DaemonRecord) -> JsonObject:
     address = urlsplit(record.url).netloc
     connection = http.client.HTTPConnection(address, timeout=10)
-    if context := record.trust():
+    if context := record.tls_context():
         connection = http.client.HTTPSConnection(address, timeout=10, context=context)
     with closing(connection):
         connection.request("GET", "/v1/models", headers={"Authorization": f"Bearer {api_key()}"})

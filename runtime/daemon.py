@@ -13,19 +13,19 @@ from typing import cast
 
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.core.home import api_key, key_expression
-from minicpm_runtime.core.instance import Record, claim
+from minicpm_runtime.core.instance import DaemonRecord, daemon_lock
 from minicpm_runtime.core.logs import log
+from minicpm_runtime.core.server_options import ServerOptions
 from minicpm_runtime.core.specs import GatewaySpec
 from minicpm_runtime.runtime import systemd
-from minicpm_runtime.runtime.listening import Listening
-from minicpm_runtime.runtime.plan import Plan, Wishes, make_plan, obtain_models
+from minicpm_runtime.runtime.plan import Overrides, Plan, make_plan, obtain_models
 from minicpm_runtime.runtime.supervision.supervisor import Supervisor
 from minicpm_runtime.store.store import Store
 
 
-def dry_run(wishes: Wishes, listening: Listening) -> None:
-    plan = make_plan(wishes)
-    listening.tls()
+def dry_run(overrides: Overrides, server: ServerOptions) -> None:
+    plan = make_plan(overrides)
+    server.tls_context()
     store = Store()
     for name in plan.config.local_models:
         if store.is_stored(name):
@@ -35,25 +35,29 @@ def dry_run(wishes: Wishes, listening: Listening) -> None:
 
 
 def run(
-    runner: asyncio.Runner, wishes: Wishes, listening: Listening, routing_log: Path | None, hang_seconds: float | None
+    runner: asyncio.Runner,
+    overrides: Overrides,
+    server: ServerOptions,
+    routing_log: Path | None,
+    hang_seconds: float | None,
 ) -> None:
     """Every quick check comes before the download, which may take an hour."""
-    plan = make_plan(wishes)
-    listening.tls()
-    with claim():
-        listening = listening.checked()
-        spec = plan.gateway_spec(listening, api_key(), routing_log)
-        record = Record(os.getpid(), listening.url, listening.tls_cert)
+    plan = make_plan(overrides)
+    server.tls_context()
+    with daemon_lock():
+        server = server.with_free_port()
+        spec = plan.gateway_spec(server, api_key(), routing_log)
+        record = DaemonRecord(os.getpid(), server.url, server.tls_cert)
         record.save()
-        if not (listening.tls_cert or listening.loopback):
-            log.warning(f"the key and prompts will reach {listening.host} unencrypted; add --tls-cert and --tls-key")
+        if not (server.tls_cert or server.is_loopback):
+            log.warning(f"the key and prompts will reach {server.host} unencrypted; add --tls-cert and --tls-key")
         obtain_models(plan)
-        runner.run(Daemon(wishes, plan, spec, record).serve(hang_seconds))
+        runner.run(Daemon(overrides, plan, spec, record).serve(hang_seconds))
 
 
 class Daemon:
-    def __init__(self, wishes: Wishes, plan: Plan, spec: GatewaySpec, record: Record) -> None:
-        self._wishes = wishes
+    def __init__(self, overrides: Overrides, plan: Plan, spec: GatewaySpec, record: DaemonRecord) -> None:
+        self._overrides = overrides
         self._plan = plan
         self._spec = spec
         self._record = record
@@ -90,12 +94,12 @@ class Daemon:
                 self._record.save()
                 systemd.notify("STOPPING=1")
                 log.info("stopping once the requests in flight have ended")
-                await supervisor.drain(self._spec.listening.shutdown_seconds)
+                await supervisor.drain(self._spec.server.shutdown_seconds)
         log.info("stopped")
 
     def _reload(self, supervisor: Supervisor) -> None:
         try:
-            plan = make_plan(self._wishes)
+            plan = make_plan(self._overrides)
             self._plan.check_workers_serve(plan)
         except MiniCPMError as error:
             log.error("config not reloaded; the old one stays", cause=str(error))
@@ -113,7 +117,7 @@ def on_signal(number: signal.Signals, action: Callable[[], object]) -> None:
     signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(action))
 
 
-def greeting(plan: Plan, record: Record) -> str:
+def greeting(plan: Plan, record: DaemonRecord) -> str:
     lines = [f"Serving at {record.url}/v1"]
     for worker in record.workers:
         if worker.role == "vision" or worker.adapter is None:

@@ -13,11 +13,11 @@ from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.errors import TIMED_OUT, MiniCPMError
 from minicpm_runtime.core.home import api_key, home
 from minicpm_runtime.core.instance import running_daemon
+from minicpm_runtime.core.server_options import ServerOptions
 from minicpm_runtime.core.specs import KnownAnswer, Placement, ProbeSpec
 from minicpm_runtime.gateway.settings import ClientSettings
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
-from minicpm_runtime.runtime.listening import Listening
-from minicpm_runtime.runtime.plan import Wishes, make_plan, probe
+from minicpm_runtime.runtime.plan import Overrides, make_plan, probe
 from minicpm_runtime.store.store import Store
 
 UPSTREAM_SECONDS = 10
@@ -32,15 +32,19 @@ class Finding(NamedTuple):
     detail: str
 
 
-def examine(wishes: Wishes, listening: Listening) -> Iterator[Finding]:
+def examine(overrides: Overrides, server: ServerOptions) -> Iterator[Finding]:
     yield (state := run("state", check_state))
     if state.grade == "FAIL":
         return
-    yield run("port", partial(check_port, listening))
-    options, wanted, clients = EngineOptions(wishes.adapter if isinstance(wishes.adapter, str) else None), None, {}
+    yield run("port", partial(check_port, server))
+    options, wanted, clients = (
+        EngineOptions(overrides.adapter if isinstance(overrides.adapter, str) else None),
+        None,
+        {},
+    )
     placements: dict[str, Placement] = {}
     try:
-        plan = make_plan(wishes)
+        plan = make_plan(overrides)
         placements = {worker.model: worker for worker in reversed(plan.workers.values())}
         options, wanted, clients = plan.options, plan.config.local_models, plan.config.clients
         yield Finding("config", "ok", f"routes {', '.join(sorted(plan.config.routes))}")
@@ -73,10 +77,10 @@ def check_state() -> Outcome:
     return "ok", f"kept in {home()}"
 
 
-def check_port(listening: Listening) -> Outcome:
+def check_port(server: ServerOptions) -> Outcome:
     record = running_daemon()
     if record is None:
-        return "ok", f"{listening.checked().port} is free"
+        return "ok", f"{server.with_free_port().port} is free"
     looping = any(process and process.state == "crash_loop" for process in (record.gateway, *record.workers))
     return "FAIL" if looping else "ok", f"the daemon is {record.describe()}"
 

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from minicpm_runtime.core.engine_options import AdapterInfo, EngineOptions
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.core.logs import log
+from minicpm_runtime.core.server_options import ServerOptions
 from minicpm_runtime.core.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
-from minicpm_runtime.core.wire import Ready, Reload, Report
+from minicpm_runtime.core.wire import ChildMessage, Ready, Reload
 from minicpm_runtime.gateway.config.file import Config, parse_config, read_config
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
-from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.placement import place
 from minicpm_runtime.runtime.supervision.child import spawn
 from minicpm_runtime.store.progress import terminal_progress
@@ -23,7 +23,7 @@ from minicpm_runtime.store.store import Store
 PROBE_SECONDS = 300
 
 
-class Wishes(Struct, frozen=True):
+class Overrides(Struct, frozen=True):
     """The flags that say what to serve. Each one overrides the config."""
 
     config: Path | None = None
@@ -58,28 +58,28 @@ class Plan(Struct, frozen=True):
         if any(worker.rating_tokens > self.workers[name].rating_tokens for name, worker in later.workers.items()):
             raise ConfigError("a first classifier on a local model, or a larger classifier_view_chars, needs a restart")
 
-    def gateway_spec(self, listening: Listening, key: str, routing_log: Path | None = None) -> GatewaySpec:
+    def gateway_spec(self, server: ServerOptions, key: str, routing_log: Path | None = None) -> GatewaySpec:
         log = str(routing_log) if routing_log else None
-        return GatewaySpec(listening, key, self.serving, self.config_source, self.workers, log)
+        return GatewaySpec(server, key, self.serving, self.config_source, self.workers, log)
 
 
-def make_plan(wishes: Wishes) -> Plan:
+def make_plan(overrides: Overrides) -> Plan:
     wanted_backend()
-    text, source = (read_config(wishes.config), str(wishes.config)) if wishes.config else ("", "config")
+    text, source = (read_config(overrides.config), str(overrides.config)) if overrides.config else ("", "config")
     store = Store()
     config = parse_config(text, source, store.names())
-    text_model = wishes.model or (None if config.routes else DAEMON_DEFAULT)
-    vision_model = wishes.vision_model or (None if config.routes else VISION_DEFAULT)
+    text_model = overrides.model or (None if config.routes else DAEMON_DEFAULT)
+    vision_model = overrides.vision_model or (None if config.routes else VISION_DEFAULT)
     config = config.serving(text_model, vision_model)
     # `role` refuses a name that the store does not know.
     vision = [name for name in config.local_models if store.role(name) == "vision" or name == vision_model]
     resident = [name for name in config.local_models if name not in vision]
-    chosen = wishes.adapter or config.runtime.adapters or config.runtime.adapter
+    chosen = overrides.adapter or config.runtime.adapters or config.runtime.adapter
     adapters: list[str | None] = [chosen] if isinstance(chosen, str) else [*(chosen or [None])]
     options = EngineOptions(
         adapter=adapters[0],
-        gpu_memory_mb=wishes.gpu_memory_mb or config.runtime.gpu_memory_mb,
-        max_context=wishes.max_context or config.runtime.max_context,
+        gpu_memory_mb=overrides.gpu_memory_mb or config.runtime.gpu_memory_mb,
+        max_context=overrides.max_context or config.runtime.max_context,
         drafts=config.runtime.drafts,
     )
     # A manifest model counts whole, even while its download is not.
@@ -111,9 +111,9 @@ def obtain_models(plan: Plan) -> None:
 def probe(spec: ProbeSpec) -> tuple[AdapterInfo, int | None]:
     """The adapter, and the model's window on it where the model's header can be had."""
 
-    async def ask() -> Report:
+    async def ask() -> ChildMessage:
         async with spawn("adapter check", spec) as child:
-            return await child.next_report(PROBE_SECONDS)
+            return await child.receive(PROBE_SECONDS)
 
     report = asyncio.run(ask())
     assert isinstance(report, Ready) and report.adapter

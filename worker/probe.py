@@ -2,7 +2,7 @@
 
 from minicpm_runtime.core.errors import DeviceError, MiniCPMError
 from minicpm_runtime.core.specs import KnownAnswer, Placement, ProbeSpec, WorkerSpec
-from minicpm_runtime.core.supervisor_channel import Tether
+from minicpm_runtime.core.supervisor_channel import SupervisorChannel
 from minicpm_runtime.core.wire import Ready
 from minicpm_runtime.store.store import Store
 from minicpm_runtime.worker.backends import choose_backend, fitting_window
@@ -10,8 +10,8 @@ from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.model import LocalModel
 
 
-def probe(tether: Tether, spec: ProbeSpec) -> None:
-    tether.follow()
+def probe(supervisor: SupervisorChannel, spec: ProbeSpec) -> None:
+    supervisor.listen()
     backend = choose_backend(WorkerSpec(spec.placement or Placement(""), spec.options))
     backend.self_test()
     window = None
@@ -21,7 +21,7 @@ def probe(tether: Tether, spec: ProbeSpec) -> None:
             model = backend.load(Store().verify(spec.placement.model), lambda *_: None)
             for answer in spec.known_answers:
                 check_answer(model, answer)
-    tether.report(Ready(adapter=backend.adapter, context_window=window))
+    supervisor.send(Ready(adapter=backend.adapter, context_window=window))
 
 
 def check_answer(model: LocalModel, answer: KnownAnswer) -> None:
@@ -55,4 +55,4 @@ class Tokens(list[int]):
 
 
 if __name__ == "__main__":
-    Tether().run("probe", ProbeSpec, probe)
+    SupervisorChannel().run("probe", ProbeSpec, probe)

@@ -19,7 +19,7 @@ from minicpm_runtime.core.events import Failed, Finished
 from minicpm_runtime.core.faults import explained
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.specs import WorkerSpec
-from minicpm_runtime.core.supervisor_channel import Tether
+from minicpm_runtime.core.supervisor_channel import SupervisorChannel
 from minicpm_runtime.core.wire import (
     HEARTBEAT_SECONDS,
     Address,
@@ -154,7 +154,7 @@ def bind(folder: Path) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes], Address]:
     return generate, count, address
 
 
-def progress_reports(tether: Tether) -> Progress:
+def progress_reports(supervisor: SupervisorChannel) -> Progress:
     next_report = 0.0
 
     def report(stage: str, done: int, total: int) -> None:
@@ -162,23 +162,23 @@ def progress_reports(tether: Tether) -> Progress:
         if not next_report or done == total > 0:
             log.debug(f"{stage} {'done' if done == total else 'begun'}")
         if (now := time.monotonic()) >= next_report:
-            tether.report(Loading(stage, 100 * done // total if total else 0))
+            supervisor.send(Loading(stage, 100 * done // total if total else 0))
             next_report = now + HEARTBEAT_SECONDS / 10
 
     return report
 
 
-def serve(tether: Tether, spec: WorkerSpec) -> None:
-    tether.on_exit = lambda: shutil.rmtree(spec.socket_folder, ignore_errors=True)
-    tether.follow()
+def serve(supervisor: SupervisorChannel, spec: WorkerSpec) -> None:
+    supervisor.on_exit = lambda: shutil.rmtree(spec.socket_folder, ignore_errors=True)
+    supervisor.listen()
     log.debug("started")
     limit_spare_memory()
     gc.disable()  # loading makes a million objects and no cycles, and collections would walk them over and over
-    model = load_model(spec, progress_reports(tether))
+    model = load_model(spec, progress_reports(supervisor))
     engine = model.engine
     generate, count, address = bind(Path(spec.socket_folder))
     threading.Thread(target=serve_token_counts, args=(model, count), name="counts", daemon=True).start()
-    tether.report(Ready(address, engine.adapter, engine.context_window, engine.memory()))
+    supervisor.send(Ready(address, engine.adapter, engine.context_window, engine.memory()))
     log.debug("ready")
     gc.freeze()  # or a full collection would walk the whole vocabulary between two tokens
     gc.enable()
@@ -187,14 +187,14 @@ def serve(tether: Tether, spec: WorkerSpec) -> None:
     while True:
         had_worked, worked = worked, generator.turn()
         if had_worked and not worked:
-            tether.report(Heartbeat(engine.memory()))
+            supervisor.send(Heartbeat(engine.memory()))
             model.rest()
             release_freed_memory()
         # The pulse comes from the thread that owns the device, so that a stuck driver shows as silence.
         if (now := time.monotonic()) >= next_pulse:
-            tether.report(Heartbeat(engine.memory()))
+            supervisor.send(Heartbeat(engine.memory()))
             next_pulse = now + HEARTBEAT_SECONDS / 2
 
 
 if __name__ == "__main__":
-    Tether().run("worker", WorkerSpec, serve)
+    SupervisorChannel().run("worker", WorkerSpec, serve)

@@ -18,36 +18,36 @@ KEY_VARIABLE = "MINICPM_RUNTIME_API_KEY"
 
 
 def home() -> Path:
-    """Created, owner-only, on first use."""
+    """Returns the home folder, which is created owner-only on first use."""
     default = platformdirs.user_data_dir("minicpm-runtime", appauthor=False)
     path = Path(os.environ.get(HOME_VARIABLE) or default).expanduser().absolute()
-    with _explained(path):
+    with _as_config_error(path):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
     return path
 
 
 def api_key() -> str:
-    """The key that the environment sets, or else the stored one, generated on first use."""
+    """Returns the owner's key: the environment's, or else the stored one, which is generated on first use."""
     if key := os.environ.get(KEY_VARIABLE, "").strip():
-        return _checked(key, KEY_VARIABLE)
+        return _valid_key(key, KEY_VARIABLE)
     path = home() / "key"
-    with _explained(path):
+    with _as_config_error(path):
         if not _stored_key(path):
             _generate_key(path)
         if path.stat().st_mode & 0o077:
             path.chmod(0o600)
-        return _checked(_stored_key(path), str(path))
+        return _valid_key(_stored_key(path), str(path))
 
 
 def key_expression() -> str:
-    """Shell text that reads the key when it is run."""
+    """Returns a shell expression that expands to the owner's key, so that printed commands never hold it."""
     if os.environ.get(KEY_VARIABLE, "").strip():
         return f"${KEY_VARIABLE}"
     return f"$(cat {shlex.quote(str(home() / 'key'))})"
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Owner-only. Readers see the old content or the new, even after a crash or on a full disk."""
+    """Replaces a file with an owner-only one. Readers see the old content or the new, even after a crash."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as stream:
@@ -71,14 +71,14 @@ def _generate_key(path: Path) -> None:
             write_atomically(path, f"mcr-{secrets.token_urlsafe(32)}\n".encode())
 
 
-def _checked(key: str, source: str) -> str:
+def _valid_key(key: str, source: str) -> str:
     if not re.fullmatch(r"[!-~]+", key):
         raise ConfigError(f"The API key in {source} cannot be sent in a header. Use one line of ASCII with no spaces.")
     return key
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _as_config_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

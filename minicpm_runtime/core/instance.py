@@ -16,7 +16,9 @@ from minicpm_runtime.core.wire import ProcessStatus
 LOCK_NAME, RECORD_NAME = "daemon.lock", "daemon.json"
 
 
-class Record(msgspec.Struct):
+class DaemonRecord(msgspec.Struct):
+    """The running daemon's state, which the supervisor keeps in a file for other commands."""
+
     pid: int
     url: str
     tls_cert: str | None = None
@@ -24,8 +26,8 @@ class Record(msgspec.Struct):
     gateway: ProcessStatus | None = None
     workers: list[ProcessStatus] = []
 
-    def trust(self) -> ssl.SSLContext | None:
-        """For callers on this machine: the daemon's own certificate, whatever name it bears."""
+    def tls_context(self) -> ssl.SSLContext | None:
+        """Returns a client context that trusts the daemon's own certificate, whatever host it names."""
         if self.tls_cert is None:
             return None
         context = ssl.create_default_context(cafile=self.tls_cert)
@@ -61,8 +63,8 @@ class Record(msgspec.Struct):
 
 
 @contextmanager
-def claim() -> Iterator[None]:
-    """The system frees the lock when its holder dies, so a killed daemon never blocks the next."""
+def daemon_lock() -> Iterator[None]:
+    """Holds the home folder's daemon lock. The system frees it when we die, so a killed daemon blocks nothing."""
     lock = FileLock(home() / LOCK_NAME)
     try:
         lock.acquire(timeout=0.5)
@@ -78,14 +80,15 @@ def claim() -> Iterator[None]:
         lock.release()
 
 
-def running_daemon() -> Record | None:
+def running_daemon() -> DaemonRecord | None:
+    """Returns the record of this home folder's daemon, if one is running."""
     try:
-        # The wait outlasts another command's look at the lock.
+        # Another command may hold the lock for an instant, to make this same check.
         with FileLock(home() / LOCK_NAME).acquire(timeout=0.05, poll_interval=0.01):
             return None
     except Timeout:
         pass
     try:
-        return msgspec.json.decode((home() / RECORD_NAME).read_bytes(), type=Record)
+        return msgspec.json.decode((home() / RECORD_NAME).read_bytes(), type=DaemonRecord)
     except FileNotFoundError:
         return None

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.core.server_options import ServerOptions
 from minicpm_runtime.core.wire import ProcessStatus, Reload
-from minicpm_runtime.runtime.listening import Listening
 
 BACKEND_VARIABLE = "MINICPM_RUNTIME_BACKEND"
 
 
 def wanted_backend() -> str | None:
+    """Returns the backend that the environment forces, or None for the automatic choice."""
     wanted = os.environ.get(BACKEND_VARIABLE, "").strip().lower() or None
     if wanted not in (None, "webgpu", "llama.cpp"):
         raise ConfigError(f"{BACKEND_VARIABLE} is {wanted!r}; set it to webgpu or llama.cpp, or unset it")
@@ -22,29 +23,35 @@ def wanted_backend() -> str | None:
 
 
 class Placement(Struct, frozen=True):
+    """One worker's model, its adapter, and its share of that adapter's memory."""
+
     model: str
-    role: Literal["text", "vision"] = "text"  # resident, or run on demand
+    role: Literal["text", "vision"] = "text"  # a text worker always runs, and a vision worker on demand
     adapter: str | None = None
     share: float = 1  # of the adapter's memory, among the workers of its role
-    spare_bytes: int = 0  # to leave for vision, if it can
-    rating_tokens: int = 0  # of its cache, to keep for the routes that it classifies for
+    spare_bytes: int = 0  # memory that a text worker leaves for the vision worker, if it can
+    rating_tokens: int = 0  # KV cache reserved for the router's classifier
 
     def applied_to(self, options: EngineOptions) -> EngineOptions:
         return replace(options, adapter=self.adapter, transient_tokens=self.rating_tokens)
 
     @property
-    def first_status(self) -> ProcessStatus:
+    def initial_status(self) -> ProcessStatus:
         return ProcessStatus(self.role, self.model, "unloaded" if self.role == "vision" else "loading")
 
 
 class WorkerSpec(Struct, frozen=True):
+    """What a worker process loads, and where it binds its sockets."""
+
     placement: Placement
     options: EngineOptions
     socket_folder: str = ""
-    taken_bytes: int = 0  # what the text workers on its adapter may grow to
+    taken_bytes: int = 0  # the memory budgets of the text workers on the same adapter
 
 
 class KnownAnswer(Struct, frozen=True):
+    """A prompt with the token ids that these models must encode it to, or greedily continue it with."""
+
     models: list[str]
     prompt: str
     prompt_ids: list[int] | None = None
@@ -52,17 +59,19 @@ class KnownAnswer(Struct, frozen=True):
 
 
 class ProbeSpec(Struct, frozen=True):
-    """Test the adapter, and see whether a model, stored or not, fits on it."""
+    """Asks a short-lived process to test an adapter, and to check that a model fits on it."""
 
     options: EngineOptions
     placement: Placement | None = None
-    known_answers: list[KnownAnswer] = []  # to ask of a stored model
+    known_answers: list[KnownAnswer] = []  # checked only when the model is stored
 
 
 class GatewaySpec(Struct, frozen=True):
-    listening: Listening
+    """What the gateway process serves, and where."""
+
+    server: ServerOptions
     key: str
-    serving: Reload
+    config: Reload
     config_source: str
     workers: dict[str, Placement]
     routing_log: str | None = None

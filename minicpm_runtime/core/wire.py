@@ -67,14 +67,20 @@ class Fatal(Struct, tag=True):
     cause: str
 
 
-class WorkerDemand(Struct, tag=True):
-    """The gateway asks for an on-demand worker to start or, with `done_with`, says that it may be unloaded."""
+class LoadWorker(Struct, tag=True):
+    """The gateway has a request for an on-demand worker that is not running."""
 
     worker: str
-    done_with: Address | None = None
 
 
-Report = Loading | Ready | Heartbeat | Fatal | WorkerDemand
+class UnloadWorker(Struct, tag=True):
+    """The on-demand worker at this address is idle, and the gateway will send it nothing more."""
+
+    worker: str
+    address: Address
+
+
+ChildMessage = Loading | Ready | Heartbeat | Fatal | LoadWorker | UnloadWorker
 HEARTBEAT_SECONDS = 1.0
 
 # Supervisor to gateway, as JSON lines on the gateway's stdin.

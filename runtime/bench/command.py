@@ -49,7 +49,7 @@ def bench(
     from minicpm_runtime.runtime.bench.run import Bench
     from minicpm_runtime.runtime.bench.scenarios import parse_scenario
     from minicpm_runtime.runtime.bench.servers import Server
-    from minicpm_runtime.runtime.plan import Wishes, make_plan, obtain_models
+    from minicpm_runtime.runtime.plan import Overrides, make_plan, obtain_models
     from minicpm_runtime.store.store import Store
 
     configure_logs("bench")
@@ -64,7 +64,7 @@ def bench(
         asyncio.run(measuring.run_at(Server(url, api_key())))
     else:
         os.environ[BACKEND_VARIABLE] = wanted_backend() or "webgpu"  # or the peer would be measured twice
-        plan = make_plan(Wishes(model=model, adapter=adapter, gpu_memory_mb=gpu_memory_mb))
+        plan = make_plan(Overrides(model=model, adapter=adapter, gpu_memory_mb=gpu_memory_mb))
         plan = replace(plan, options=replace(plan.options, drafts=drafts))
         obtain_models(plan)
         asyncio.run(measuring.run_own(plan))

@@ -17,8 +17,8 @@ from tokenizers.decoders import ByteLevel
 
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.server_options import ServerOptions
 from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.plan import Plan
 from minicpm_runtime.runtime.supervision.supervisor import Supervisor
 
@@ -42,29 +42,29 @@ class Server:
 @asynccontextmanager
 async def own_daemon(plan: Plan) -> AsyncIterator[Server]:
     """The same processes as `start` runs, without its lock, so that a running daemon is no obstacle."""
-    spec = plan.gateway_spec(Listening(port=0).checked(), secrets.token_urlsafe())
+    spec = plan.gateway_spec(ServerOptions(port=0).with_free_port(), secrets.token_urlsafe())
     async with Supervisor(spec, plan.options) as supervisor:
         adapter = next(iter(supervisor.workers.values())).status.adapter  # a vision worker has none until it is needed
-        yield Server(spec.listening.url, spec.key, f"{adapter.name}, {adapter.backend}" if adapter else None)
+        yield Server(spec.server.url, spec.key, f"{adapter.name}, {adapter.backend}" if adapter else None)
 
 
 @asynccontextmanager
 async def llama_server(
     session: aiohttp.ClientSession, program: str, model: Path, slots: int, slot_tokens: int
 ) -> AsyncIterator[Server]:
-    listening, key = Listening(port=0).checked(), secrets.token_urlsafe()
-    flags = {"--model": model, "--port": listening.port, "--parallel": slots, "--ctx-size": slots * slot_tokens}
-    command = [program, "--host", listening.host, *LLAMA_FLAGS, *(str(word) for flag in flags.items() for word in flag)]
+    options, key = ServerOptions(port=0).with_free_port(), secrets.token_urlsafe()
+    flags = {"--model": model, "--port": options.port, "--parallel": slots, "--ctx-size": slots * slot_tokens}
+    command = [program, "--host", options.host, *LLAMA_FLAGS, *(str(word) for flag in flags.items() for word in flag)]
     with tempfile.TemporaryFile() as log:
         process = await asyncio.create_subprocess_exec(
             *command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | {"LLAMA_API_KEY": key}
         )
         try:
-            if not await becomes_healthy(session, listening.url, process):
+            if not await becomes_healthy(session, options.url, process):
                 log.seek(0)
                 last_lines = b" | ".join(log.read().splitlines()[-4:]).decode(errors="replace")
                 raise MiniCPMError(f"llama-server did not start: {last_lines}")
-            yield Server(listening.url, key, extra_fields={"logit_bias": ban_part_characters(model)})
+            yield Server(options.url, key, extra_fields={"logit_bias": ban_part_characters(model)})
         finally:
             with suppress(ProcessLookupError):
                 process.kill()

@@ -58,7 +58,7 @@ def start(
     environment_file: Path | None,
 ) -> None:
     """Serve models and routes over HTTP, in the foreground."""
-    from minicpm_runtime.runtime.supervision.child import head_start
+    from minicpm_runtime.runtime.supervision.child import prespawn
 
     shutdown_seconds = seconds("--shutdown-timeout", shutdown_timeout)
     hang_seconds = seconds("--hang-timeout", hang_timeout, least=2) if hang_timeout else None
@@ -69,20 +69,20 @@ def start(
     surely_needed = [] if dry_run else ["gateway", "worker"] if model or not config else ["gateway"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     told_to_stop = nullcontext() if dry_run else suppress(KeyboardInterrupt)
-    with told_to_stop, head_start(surely_needed) as runner:
+    with told_to_stop, prespawn(surely_needed) as runner:
         from minicpm_runtime.core.logs import configure_logs
+        from minicpm_runtime.core.server_options import ServerOptions
         from minicpm_runtime.runtime import daemon
-        from minicpm_runtime.runtime.listening import Listening
-        from minicpm_runtime.runtime.plan import Wishes
+        from minicpm_runtime.runtime.plan import Overrides
 
         configure_logs("supervisor")
-        wishes = Wishes(config, model, vision_model, list(adapter), gpu_memory_mb, max_context)
+        overrides = Overrides(config, model, vision_model, list(adapter), gpu_memory_mb, max_context)
         cert, key = (str(path.absolute()) if path else None for path in (tls_cert, tls_key))
-        listening = Listening(host, port, backlog, cert, key, shutdown_seconds)
+        server = ServerOptions(host, port, backlog, cert, key, shutdown_seconds)
         if dry_run:
-            daemon.dry_run(wishes, listening)
+            daemon.dry_run(overrides, server)
         else:
-            daemon.run(runner, wishes, listening, routing_log_file, hang_seconds)
+            daemon.run(runner, overrides, server, routing_log_file, hang_seconds)
 
 
 @command

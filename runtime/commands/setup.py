@@ -16,12 +16,12 @@ from minicpm_runtime.runtime.commands.flags import adapter_flag, config_flag, ho
 @adapter_flag
 def doctor(config: Path | None, model: str | None, host: str, port: int, adapter: str | None) -> None:
     """Check the config, port, GPU, models and upstreams. Each fault comes with its remedy."""
+    from minicpm_runtime.core.server_options import ServerOptions
     from minicpm_runtime.runtime.doctor import examine
-    from minicpm_runtime.runtime.listening import Listening
-    from minicpm_runtime.runtime.plan import Wishes
+    from minicpm_runtime.runtime.plan import Overrides
 
     healthy = True
-    for finding in examine(Wishes(config, model, adapter=adapter), Listening(host, port)):
+    for finding in examine(Overrides(config, model, adapter=adapter), ServerOptions(host, port)):
         print(f"{finding.grade:<4}  {finding.subject}: {finding.detail}".replace("\n", "\n      "), flush=True)
         healthy &= finding.grade != "FAIL"
     sys.exit(0 if healthy else 1)

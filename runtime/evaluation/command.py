@@ -40,7 +40,7 @@ def evaluate(
     from minicpm_runtime.runtime.evaluation.report import Pair, table
     from minicpm_runtime.runtime.evaluation.run import Evaluation, choose_route
     from minicpm_runtime.runtime.evaluation.tasks import SHIPPED, read_tasks
-    from minicpm_runtime.runtime.plan import Wishes, make_plan, obtain_models
+    from minicpm_runtime.runtime.plan import Overrides, make_plan, obtain_models
 
     def show(pair: Pair) -> None:
         routed, cloud = ("pass" if attempt.passed else "FAIL" for attempt in (pair.routed, pair.cloud_only))
@@ -50,7 +50,7 @@ def evaluate(
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     every = read_tasks(tasks or SHIPPED)
     count = min(limit or len(every), len(every))
-    plan = make_plan(Wishes(config, adapter=adapter, gpu_memory_mb=gpu_memory_mb))
+    plan = make_plan(Overrides(config, adapter=adapter, gpu_memory_mb=gpu_memory_mb))
     chosen = choose_route(plan.config, route)
     if tasks and chosen.policy != "cloud_allowed" and not send_tasks_to_cloud:
         raise ConfigError(

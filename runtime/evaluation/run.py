@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import ConfigError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed, Finished
+from minicpm_runtime.core.server_options import ServerOptions
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.policy.verdict import LOOSEST
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
@@ -25,7 +26,6 @@ from minicpm_runtime.protocols.reply import CUT_SHORT, collect
 from minicpm_runtime.runtime.evaluation.report import Attempt, Pair, PeakMemory, Report, summarise
 from minicpm_runtime.runtime.evaluation.tap import Tap, Traffic
 from minicpm_runtime.runtime.evaluation.tasks import Expectation, Task
-from minicpm_runtime.runtime.listening import Listening
 from minicpm_runtime.runtime.plan import Plan
 from minicpm_runtime.runtime.supervision.supervisor import Supervisor
 
@@ -56,13 +56,13 @@ class Evaluation:
         self._route = route
         self._strong = plan.config.targets[route.strong_target]
         self._tap = Tap(plan.config.clients[self._strong.llm_client])
-        self._listening = Listening(port=0).checked()
+        self._server = ServerOptions(port=0).with_free_port()
         self._memory = PeakMemory()
 
     async def run(self, tasks: list[Task], on_pair: Callable[[Pair], None]) -> Report:
         key, pairs = secrets.token_urlsafe(), []
         async with self._tap.listening() as tap_url:
-            spec = replace(self._plan, config_text=self._config_through(tap_url)).gateway_spec(self._listening, key)
+            spec = replace(self._plan, config_text=self._config_through(tap_url)).gateway_spec(self._server, key)
             timeout = aiohttp.ClientTimeout(sock_read=SILENCE_SECONDS)
             async with (
                 Supervisor(spec, self._plan.options) as supervisor,
@@ -118,7 +118,7 @@ class Evaluation:
         events: list[Event] = []
         started, first_token_ms, model = time.perf_counter(), None, "none"
         try:
-            async with session.post(f"{self._listening.url}/v1/chat/completions", json=body) as response:
+            async with session.post(f"{self._server.url}/v1/chat/completions", json=body) as response:
                 if not response.ok:
                     return [read_error_body(response.status, await response.read())], None, model
                 while reader.end is None:

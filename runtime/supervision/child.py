@@ -1,4 +1,4 @@
-"""The supervisor's end of one child process. The other end is tether.py."""
+"""The supervisor's end of one child process. The child's end is core/supervisor_channel.py."""
 
 import asyncio
 import signal
@@ -11,10 +11,11 @@ from typing import Any, Self, cast
 import msgspec
 
 from minicpm_runtime.core.errors import MiniCPMError
-from minicpm_runtime.core.wire import Fatal, Report
+from minicpm_runtime.core.wire import ChildMessage, Fatal
 
 EXIT_SECONDS = 2
-PATIENCE_TICKS = 4
+TIMEOUT_TICKS = 4  # the parts that a timeout is waited in
+MAX_MESSAGE_BYTES = 16 << 20
 MODULES = {
     "gateway": "minicpm_runtime.gateway.process",
     "worker": "minicpm_runtime.worker.process",
@@ -22,13 +23,11 @@ MODULES = {
 }
 
 # In a group of its own a child misses the terminal's Ctrl-C, and the supervisor decides the order of the shutdown.
-OWN_GROUP: dict[str, Any]
+OWN_PROCESS_GROUP: dict[str, Any]
 if sys.platform == "win32":
-    OWN_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    OWN_PROCESS_GROUP = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 else:
-    OWN_GROUP = {"process_group": 0}
-
-decode_report = msgspec.json.Decoder(Report).decode
+    OWN_PROCESS_GROUP = {"process_group": 0}
 
 
 class ChildError(MiniCPMError):
@@ -40,79 +39,89 @@ class Child:
         self.pid = process.pid
         self._name = name
         self._process = process
-        self._orders = cast("asyncio.StreamWriter", process.stdin)
-        self._reports = cast("asyncio.StreamReader", process.stdout)
+        self._kill_cause: str | None = None
+        self._stdin = cast("asyncio.StreamWriter", process.stdin)
+        self._stdout = cast("asyncio.StreamReader", process.stdout)
 
     @classmethod
     async def start(cls, name: str) -> Self:
-        """A fresh interpreter, never a fork: GPU drivers do not survive one. It waits for its spec."""
+        """Starts a fresh interpreter, which waits for its spec. GPU drivers do not survive a fork."""
         flags = "-P", "-m", MODULES[name]  # -P keeps the working folder off its path
         process = await asyncio.create_subprocess_exec(
-            sys.executable, *flags, stdin=subprocess.PIPE, stdout=subprocess.PIPE, limit=2**24, **OWN_GROUP
+            sys.executable,
+            *flags,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            limit=MAX_MESSAGE_BYTES,
+            **OWN_PROCESS_GROUP,
         )
         return cls(name, process)
 
     def send(self, message: msgspec.Struct) -> None:
-        if not self._orders.is_closing():
-            self._orders.write(msgspec.json.encode(message) + b"\n")
+        if not self._stdin.is_closing():
+            self._stdin.write(msgspec.json.encode(message) + b"\n")
 
-    async def next_report(self, patience_seconds: float) -> Report:
-        reading = asyncio.ensure_future(self._reports.readline())
+    async def receive(self, timeout: float) -> ChildMessage:
+        """Returns the child's next message. Raises if it fails, exits or is silent for `timeout` seconds."""
+        reading = asyncio.ensure_future(self._stdout.readline())
         try:
-            # Ticks are counted instead of time, so that a supervisor that was itself suspended blames no child.
-            for _ in range(PATIENCE_TICKS):
-                await asyncio.wait([reading], timeout=patience_seconds / PATIENCE_TICKS)
+            # If the supervisor itself is suspended, only one of these waits expires, and the child is not blamed.
+            for _ in range(TIMEOUT_TICKS):
+                await asyncio.wait([reading], timeout=timeout / TIMEOUT_TICKS)
                 if reading.done():
                     break
             else:
-                self._kill()
-                raise ChildError(f"the {self._name} hung for {patience_seconds:g} s and was killed")
+                self.kill()
+                raise ChildError(f"the {self._name} hung for {timeout:g} s and was killed")
         finally:
             reading.cancel()
         if not reading.result().endswith(b"\n"):
-            raise ChildError(f"the {self._name} {describe_exit(await self._process.wait())}")
-        report: Report = decode_report(reading.result())
-        if isinstance(report, Fatal):
-            raise ChildError(report.cause)
-        return report
+            raise ChildError(self._kill_cause or f"the {self._name} {describe_exit(await self._process.wait())}")
+        message: ChildMessage = msgspec.json.decode(reading.result(), type=ChildMessage)
+        if isinstance(message, Fatal):
+            raise ChildError(message.cause)
+        return message
 
-    def let_go(self) -> None:
-        self._orders.close()
+    def ask_to_exit(self) -> None:
+        """Closes the child's stdin, which makes it exit."""
+        self._stdin.close()
 
-    async def stop(self, patience_seconds: float = EXIT_SECONDS) -> None:
-        self.let_go()
+    async def stop(self, timeout: float = EXIT_SECONDS) -> None:
+        self.ask_to_exit()
         try:
-            await asyncio.wait_for(self._process.wait(), patience_seconds)
+            await asyncio.wait_for(self._process.wait(), timeout)
         except TimeoutError:
             pass
         finally:
-            self._kill()
+            self.kill()
             await self._process.wait()
 
-    def _kill(self) -> None:
+    def kill(self, cause: str | None = None) -> None:
+        self._kill_cause = cause
         with suppress(ProcessLookupError):
             self._process.kill()
 
 
-_started_ahead: dict[str, Child] = {}
+_prespawned: dict[str, Child] = {}
 
 
 @contextmanager
-def head_start(names: Iterable[str]) -> Iterator[asyncio.Runner]:
-    """These children do their imports while the caller does its own. `spawn` takes them over, on this runner."""
+def prespawn(names: Iterable[str]) -> Iterator[asyncio.Runner]:
+    """Starts children early, so that they import while the caller does. `spawn`, on this runner, then uses them."""
     with asyncio.Runner() as runner:
         try:
             for name in names:
-                _started_ahead[name] = runner.run(Child.start(name))
+                _prespawned[name] = runner.run(Child.start(name))
             yield runner
         finally:
-            while _started_ahead:
-                runner.run(_started_ahead.popitem()[1].stop(patience_seconds=0))
+            while _prespawned:
+                runner.run(_prespawned.popitem()[1].stop(timeout=0))
 
 
 @asynccontextmanager
 async def spawn(name: str, spec: msgspec.Struct) -> AsyncIterator[Child]:
-    child = _started_ahead.pop(name, None) or await Child.start(name)
+    """Runs a child with this spec until the block ends."""
+    child = _prespawned.pop(name, None) or await Child.start(name)
     try:
         child.send(spec)
         yield child

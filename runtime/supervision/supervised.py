@@ -1,28 +1,30 @@
-"""One process across its restarts."""
+"""Runs one child process, watches its heartbeats, and restarts it with exponential backoff."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.core.logs import log
-from minicpm_runtime.core.wire import Address, Heartbeat, Loading, ProcessStatus, Ready, WorkerDemand
+from minicpm_runtime.core.wire import Address, Heartbeat, Loading, LoadWorker, ProcessStatus, Ready, UnloadWorker
 from minicpm_runtime.runtime.supervision.child import Child
 
 HANG_SECONDS = 30.0
 LOADING_HANG_SECONDS = 300.0  # a driver may compile shaders for minutes
 STABLE_SECONDS = 10.0  # a process that served this long has its earlier failures forgiven
 CRASH_LOOP_FAILURES = 3
-FIRST_DELAY, LONGEST_DELAY = 0.125, 30.0
-LONGEST_DELAY_AFTER_SERVING = 2.0  # one bad request must not keep a model that loads well away for long
+FIRST_BACKOFF_SECONDS = 0.125
+MAX_BACKOFF_SECONDS = 30.0
+MAX_BACKOFF_AFTER_READY_SECONDS = 2.0  # a model that loads well comes back soon after a bad request
 
 
-class Supervised:
-    """Always running. A failure before it first serves is the user's to fix, and is not retried."""
+class SupervisedProcess:
+    """A process that is kept running. If it fails before it is first ready, the user must fix that: no restart."""
 
     def __init__(
         self,
@@ -30,25 +32,32 @@ class Supervised:
         launch: Callable[[], AbstractAsyncContextManager[Child]],
         hang_seconds: float | None,
         on_change: Callable[[], None],
-        on_demand: Callable[[WorkerDemand], None] = lambda _: None,
+        on_worker_request: Callable[[LoadWorker | UnloadWorker], None] = lambda _: None,
     ) -> None:
         self.status = status
         self.address: Address | None = None
         self.child: Child | None = None
-        self.budget_bytes = 0  # as it last served: it will take as much again
+        self.budget_bytes = 0  # its memory budget when last ready, which it takes again after a restart
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._launch = launch
         self._hang_seconds = hang_seconds
         self._on_change = on_change
-        self._on_demand = on_demand
+        self._on_worker_request = on_worker_request
         self._failures_in_a_row = 0
-        self._delay = 0.0
+        self._backoff = 0.0
         self._ready_since = 0.0
         self._restart = True
         self.task = asyncio.create_task(self._run())
 
-    def let_end(self) -> None:
+    def disable_restart(self) -> None:
         self._restart = False
+
+    def restart_if_unreachable(self) -> None:
+        """Restarts a worker whose socket files were deleted, as cleaners of temporary folders do."""
+        endpoints = (self.address.generate, self.address.count) if self.address else ()
+        files = [Path(endpoint.removeprefix("ipc://")) for endpoint in endpoints if endpoint.startswith("ipc://")]
+        if self.child and not all(file.exists() for file in files):
+            self.child.kill(f"its sockets in {files[0].parent} were deleted")
 
     async def stop(self) -> None:
         self.task.cancel()
@@ -58,11 +67,11 @@ class Supervised:
 
     async def _run(self) -> None:
         while self._restart:
-            await self._live_once()
+            await self._run_once()
             if self._restart:
-                await asyncio.sleep(self._delay)
+                await asyncio.sleep(self._backoff)
 
-    async def _live_once(self) -> None:
+    async def _run_once(self) -> None:
         try:
             async with self._launch() as child:
                 await self._watch(child)
@@ -70,33 +79,33 @@ class Supervised:
             self._fail(str(error))
 
     async def _watch(self, child: Child) -> None:
-        """Reports a failure before the child is reaped, so that its requests hear at once."""
+        """Handles the child's messages until it fails. The failure is published at once, before the child is reaped."""
         self.child = child
         self._update(pid=child.pid, stage=None, loaded_percent=0, restarts=self.status.failures)
         try:
             while True:
-                match report := await child.next_report(self._patience()):
+                match message := await child.receive(self._hang_timeout()):
                     case Loading(stage, percent):
                         self._update(stage=stage, loaded_percent=percent)
                     case Heartbeat(memory):
                         self._update(memory=memory)
                     case Ready():
-                        self._serve(report)
-                    case WorkerDemand():
-                        self._on_demand(report)
+                        self._mark_ready(message)
+                    case LoadWorker() | UnloadWorker():
+                        self._on_worker_request(message)
         except MiniCPMError as error:
             self._fail(str(error))
         finally:
             self.child = None
 
-    def _patience(self) -> float:
+    def _hang_timeout(self) -> float:
         if self.status.state not in ("ready", "unloading"):
             return LOADING_HANG_SECONDS
         # A software adapter compiles each kernel on first use, and a CPU may take minutes over one image.
         on_cpu = self.status.adapter and self.status.adapter.kind == "CPU"
         return self._hang_seconds or (LOADING_HANG_SECONDS if on_cpu else HANG_SECONDS)
 
-    def _serve(self, ready: Ready) -> None:
+    def _mark_ready(self, ready: Ready) -> None:
         self.address = ready.address
         self.budget_bytes = ready.memory.budget_bytes if ready.memory else 0
         self._ready_since = time.monotonic()
@@ -121,9 +130,10 @@ class Supervised:
             return
         served = self.status.state == "ready"
         if served and time.monotonic() - self._ready_since >= STABLE_SECONDS:
-            self._failures_in_a_row, self._delay = 0, 0.0
+            self._failures_in_a_row, self._backoff = 0, 0.0
         self._failures_in_a_row += 1
-        self._delay = min(2 * self._delay or FIRST_DELAY, LONGEST_DELAY_AFTER_SERVING if served else LONGEST_DELAY)
+        limit = MAX_BACKOFF_AFTER_READY_SECONDS if served else MAX_BACKOFF_SECONDS
+        self._backoff = min(2 * self._backoff or FIRST_BACKOFF_SECONDS, limit)
         self._record_failure("crash_loop" if self._failures_in_a_row >= CRASH_LOOP_FAILURES else "restarting", cause)
 
     def _record_failure(self, state: str, cause: str) -> None:
@@ -138,29 +148,29 @@ class Supervised:
             self._on_change()
 
 
-class OnDemand(Supervised):
-    """Running only while the gateway wants it. After a failure it is the next request that tries again."""
+class OnDemandProcess(SupervisedProcess):
+    """A worker that runs only while the gateway needs it. After a failure, the next request starts it again."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._wanted = asyncio.Event()
         self.started.set_result(None)
 
-    def obey(self, demand: WorkerDemand) -> None:
-        if demand.done_with is None:
+    def handle(self, request: LoadWorker | UnloadWorker) -> None:
+        if isinstance(request, LoadWorker):
             self._wanted.set()
-        elif demand.done_with == self.address and self.child:
+        elif request.address == self.address and self.child:
             self._wanted.clear()
             self.address = None
             self._update(state="unloading")
-            self.child.let_go()
+            self.child.ask_to_exit()
 
     async def _run(self) -> None:
         while True:
             await self._wanted.wait()
             self._update(state="loading")
-            await self._live_once()
-            await asyncio.sleep(FIRST_DELAY)
+            await self._run_once()
+            await asyncio.sleep(FIRST_BACKOFF_SECONDS)
 
     def _fail(self, cause: str) -> None:
         if self.status.state == "unloading":

@@ -5,17 +5,28 @@ import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.specs import GatewaySpec, Placement, WorkerSpec
-from minicpm_runtime.core.wire import SHUTDOWN_GRACE_SECONDS, Drain, ProcessStatus, Reload, WorkerDemand, WorkerUpdate
+from minicpm_runtime.core.wire import (
+    SHUTDOWN_GRACE_SECONDS,
+    Drain,
+    LoadWorker,
+    ProcessStatus,
+    Reload,
+    UnloadWorker,
+    WorkerUpdate,
+)
 from minicpm_runtime.runtime.supervision.child import Child, spawn
-from minicpm_runtime.runtime.supervision.supervised import OnDemand, Supervised
+from minicpm_runtime.runtime.supervision.supervised import OnDemandProcess, SupervisedProcess
 
 
 class Supervisor:
+    """Starts the processes on entering its block, and stops them on leaving it."""
+
     def __init__(
         self,
         spec: GatewaySpec,
@@ -27,13 +38,13 @@ class Supervisor:
         self._options = options
         self._on_change = on_change
         self.workers = {
-            name: (OnDemand if placement.role == "vision" else Supervised)(
-                placement.first_status, partial(self._launch_worker, placement), hang_seconds, self._publish
+            name: (OnDemandProcess if placement.role == "vision" else SupervisedProcess)(
+                placement.initial_status, partial(self._launch_worker, placement), hang_seconds, self._publish
             )
             for name, placement in spec.workers.items()
         }
-        self.gateway = Supervised(
-            ProcessStatus("gateway"), self._launch_gateway, hang_seconds, self._publish, self._on_demand
+        self.gateway = SupervisedProcess(
+            ProcessStatus("gateway"), self._launch_gateway, hang_seconds, self._publish, self._on_worker_request
         )
 
     async def __aenter__(self) -> "Supervisor":
@@ -46,46 +57,50 @@ class Supervisor:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        """Workers go first, so that the gateway can still end each request in flight with an error."""
-        self.gateway.let_end()
+        """Stops the workers first, so that the gateway can still end each request in flight with an error."""
+        self.gateway.disable_restart()
         await asyncio.gather(*(worker.stop() for worker in self.workers.values()))
         await self.drain(SHUTDOWN_GRACE_SECONDS)
         await self.gateway.stop()
 
     async def drain(self, seconds: float) -> None:
-        """Takes no new requests, and waits for those in flight."""
-        self.gateway.let_end()
+        """Tells the gateway to take no new requests, and waits for those in flight."""
+        self.gateway.disable_restart()
         if self.gateway.child and self.gateway.status.state == "ready":
             self.gateway.child.send(Drain())
             await asyncio.wait([self.gateway.task], timeout=seconds)
 
-    def reload(self, order: Reload) -> None:
-        self._spec = replace(self._spec, serving=order)
+    def reload(self, config: Reload) -> None:
+        self._spec = replace(self._spec, config=config)
         if self.gateway.child:
-            self.gateway.child.send(order)
+            self.gateway.child.send(config)
 
     def _launch_gateway(self) -> AbstractAsyncContextManager[Child]:
+        for worker in self.workers.values():  # an open connection outlives a socket file, but a new one needs it
+            worker.restart_if_unreachable()
         return spawn("gateway", self._spec)
 
     @asynccontextmanager
     async def _launch_worker(self, placement: Placement) -> AsyncIterator[Child]:
-        """Each launch has sockets of its own, in an owner-only folder."""
+        """Spawns a worker, with a new owner-only folder for its sockets."""
         taken = 0
         if placement.role == "vision":
             others = self._spec.workers.items()
             residents = [name for name, other in others if other.role == "text" and other.adapter == placement.adapter]
             await asyncio.gather(*(asyncio.shield(self.workers[name].started) for name in residents))
             taken = sum(self.workers[name].budget_bytes for name in residents)
+        Path(tempfile.gettempdir()).mkdir(mode=0o700, parents=True, exist_ok=True)  # a cleaner may have removed it
         with tempfile.TemporaryDirectory(prefix="minicpm-") as folder:
             spec = WorkerSpec(placement, placement.applied_to(self._options), folder, taken)
             async with spawn("worker", spec) as child:
                 yield child
 
-    def _on_demand(self, demand: WorkerDemand) -> None:
-        if isinstance(worker := self.workers[demand.worker], OnDemand):
-            worker.obey(demand)
+    def _on_worker_request(self, request: LoadWorker | UnloadWorker) -> None:
+        if isinstance(worker := self.workers[request.worker], OnDemandProcess):
+            worker.handle(request)
 
     def _publish(self) -> None:
+        """Tells the gateway and the daemon's record the state of every worker."""
         if self.gateway.child:
             for name, worker in self.workers.items():
                 self.gateway.child.send(WorkerUpdate(name, worker.status, worker.address))

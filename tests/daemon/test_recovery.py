@@ -1,5 +1,7 @@
 import os
+import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import openai
@@ -44,6 +46,18 @@ def test_a_crashed_gateway_returns_on_its_port_and_keeps_the_worker(installation
         wait_for(lambda: (gateway := daemon.record()["gateway"])["restarts"] and gateway["state"] == "ready")
         assert daemon.ask().usage.completion_tokens == 4
         assert daemon.worker()["pid"] == worker
+
+
+def test_a_restarted_gateway_reaches_a_worker_whose_socket_folder_was_cleaned_away(installation):
+    with tempfile.TemporaryDirectory() as parent:  # tmp_path is too long for a socket
+        (folder := Path(parent, "tmp")).mkdir()
+        with installation.start(TMPDIR=str(folder)) as daemon:
+            shutil.rmtree(folder)
+            assert daemon.ask().usage.completion_tokens == 4
+            os.kill(daemon.record()["gateway"]["pid"], signal.SIGKILL)
+            wait_for(lambda: (gateway := daemon.record()["gateway"])["restarts"] and gateway["state"] == "ready")
+            assert daemon.ask().usage.completion_tokens == 4
+            assert "were deleted" in daemon.worker()["last_error"]
 
 
 @pytest.mark.slow

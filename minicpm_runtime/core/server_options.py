@@ -1,4 +1,4 @@
-"""Where and how the gateway listens."""
+"""The address, TLS files and shutdown timeout of the gateway's HTTP server."""
 
 import errno
 import ipaddress
@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.errors import ConfigError
 
-WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-class Listening(Struct, frozen=True):
+class ServerOptions(Struct, frozen=True):
     host: str = "127.0.0.1"
     port: int = 4000
     backlog: int = 65535
@@ -23,15 +23,15 @@ class Listening(Struct, frozen=True):
 
     @property
     def url(self) -> str:
-        host = WILDCARDS.get(self.host, self.host)
+        host = WILDCARD_TO_LOOPBACK.get(self.host, self.host)
         return f"{'https' if self.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{self.port}"
 
     @property
-    def loopback(self) -> bool:
+    def is_loopback(self) -> bool:
         found = socket.getaddrinfo(self.host, None)
         return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
-    def tls(self) -> ssl.SSLContext | None:
+    def tls_context(self) -> ssl.SSLContext | None:
         if not (self.tls_cert or self.tls_key):
             return None
         if not (self.tls_cert and self.tls_key):
@@ -45,8 +45,8 @@ class Listening(Struct, frozen=True):
             ) from None
         return context
 
-    def checked(self) -> "Listening":
-        """Proves that the port can be had, and turns port 0 into a free one."""
+    def with_free_port(self) -> "ServerOptions":
+        """Checks that the port is free, and replaces port 0 with one that is."""
         if not self.host:
             raise ConfigError("--host is empty; give an address, such as 127.0.0.1")
         try:
@@ -54,9 +54,9 @@ class Listening(Struct, frozen=True):
             with socket.create_server(address, family=family) as server:
                 return replace(self, port=server.getsockname()[1])
         except (OSError, UnicodeError) as error:
-            raise self.refusal(error) from None
+            raise self.bind_error(error) from None
 
-    def refusal(self, error: Exception) -> ConfigError:
+    def bind_error(self, error: Exception) -> ConfigError:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             return ConfigError(
                 f"port {self.port} on {self.host} is in use; end what holds it or pick another with --port"
