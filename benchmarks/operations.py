@@ -16,7 +16,7 @@ from minicpm_runtime.worker.engine import Engine
 from minicpm_runtime.worker.gpu.tuner import Tuner
 from minicpm_runtime.worker.step import SLOTS, pages_for
 
-PRODUCTS = ("qkv", "out", "gate_up", "down")
+LINEARS = ("qkv", "out", "gate_up", "down")
 
 
 class Profiler:
@@ -30,17 +30,17 @@ class Profiler:
         commands = [command for chain in chains for command in chain]
         return 1e6 * min(self.device.seconds(commands) for _ in range(3)) / len(chains)
 
-    def product_groups(self, step):
+    def linear_groups(self, step):
         groups = {}
-        for name, layer in itertools.product(PRODUCTS, self.runner.model.layers):
-            product = getattr(layer, name)
-            bits = "+".join(str(4 * each.format.planes + each.format.high_bits) for each in product.matrix.pieces)
+        for name, layer in itertools.product(LINEARS, self.runner.model.layers):
+            linear = getattr(layer, name)
+            bits = "+".join(str(4 * each.format.planes + each.format.high_bits) for each in linear.matrix.shards)
             kind = "delta " if layer.recurrent and name == "qkv" else ""
-            groups.setdefault(f"{kind}{name}, {bits} bits", []).append(product)
+            groups.setdefault(f"{kind}{name}, {bits} bits", []).append(linear)
         return groups | ({"logits": [self.runner.model.head] * 8} if step.tokens <= SLOTS else {})
 
-    def product_rates(self, matrix, tokens, microseconds):
-        bandwidth = sum(piece.buffer.size for piece in matrix.pieces) / microseconds / 1e3
+    def linear_rates(self, matrix, tokens, microseconds):
+        bandwidth = sum(shard.buffer.size for shard in matrix.shards) / microseconds / 1e3
         rate = 8 * matrix.quads * matrix.width * tokens / microseconds / 1e6
         share = rate / (self.integer_rate if matrix.quantised else self.float_rate)
         return f"{bandwidth:5.0f} GB/s ({bandwidth / self.bandwidth:3.0%}) {rate:5.1f} Top/s ({share:3.0%})"
@@ -52,20 +52,20 @@ class Profiler:
         host, wall = self.steady(step)
         print(f"{tokens} tokens after {context}: {tokens / wall:,.0f} a second, {host * 1e6:,.0f} us on the host")
         model, choices = self.runner.model, len(step.choices)
-        [extent] = self.runner.describe(step)
-        commands = model.commands(extent)
+        [shape] = self.runner.describe(step)
+        commands = model.commands(shape)
         sampled = commands + self.runner.sampler.commands(choices, False)  # whose code the rest evicts from every cache
         rounds = [(self.microseconds([commands]), self.microseconds([sampled])) for _ in range(3)]
         whole, with_choice = map(min, zip(*rounds, strict=True))
         print(f"  {'layers and logits':24}{whole:10,.1f} us")
         if tokens <= SLOTS:
             print(f"  {'choosing tokens':24}{with_choice - whole:10,.1f} us")
-        for name, products in self.product_groups(step).items():
-            taken = self.microseconds([product.commands(tokens) for product in products])
-            print(f"  {name:24}{taken:10,.1f} us {self.product_rates(products[0].matrix, tokens, taken)}")
-        for name, recurrent in (f"attention in {extent.tiling.splits} splits", False), ("delta", True):
+        for name, linears in self.linear_groups(step).items():
+            taken = self.microseconds([linear.commands(tokens) for linear in linears])
+            print(f"  {name:24}{taken:10,.1f} us {self.product_rates(linears[0].matrix, tokens, taken)}")
+        for name, recurrent in (f"attention in {shape.tiling.splits} splits", False), ("delta", True):
             if layers := [layer for layer in model.layers if layer.recurrent == recurrent]:
-                print(f"  {name:24}{self.microseconds([layer.mixer_commands(extent) for layer in layers]):10,.1f} us")
+                print(f"  {name:24}{self.microseconds([layer.mixer_commands(shape) for layer in layers]):10,.1f} us")
 
     def steady(self, step):
         """The processor time of launching a step, and the time from one to the next."""

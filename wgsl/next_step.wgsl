@@ -1,10 +1,10 @@
-// Between the steps of a burst: moves each step's description up by one place.
+// Runs between the steps of a multi-step decode: shifts the queued step descriptions forward by one.
 
 var<storage, read_write> batch: array<vec4u>;
 
-@compute @workgroup_size(PLACE_WORDS)
+@compute @workgroup_size(STEP_WORDS)
 fn main(@builtin(local_invocation_index) word: u32) {
-    for (var place = 1u; place < PLACES; place++) {
-        batch[(place - 1u) * PLACE_WORDS + word] = batch[place * PLACE_WORDS + word];
+    for (var index = 1u; index < MAX_STEPS; index++) {
+        batch[(index - 1u) * STEP_WORDS + word] = batch[index * STEP_WORDS + word];
     }
 }

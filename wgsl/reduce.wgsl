@@ -1,27 +1,27 @@
-// Combines one value from each thread of a workgroup of 256, and gives every thread the result.
-// These kernels run once a step, so fetching their code costs more than running it. Atomics keep it short.
+// Workgroup-wide reductions over 256 threads, each of which gets the result.
+// These kernels run once a step, so fetching their code costs more than running it. Atomics keep the code short.
 
 const THREADS = 256u;
-const NOTHING = Best(2.0 * EXCLUDED, 0u);
+const NO_TOKEN = ArgMax(2.0 * EXCLUDED, 0u);
 
-var<workgroup> gathered: atomic<u32>;  // 0 between uses
+var<workgroup> accumulator: atomic<u32>;  // 0 between uses
 var<workgroup> settled: u32;
 var<workgroup> addends: array<vec2f, THREADS>;
 
-fn begin_reducing(thread: u32) {
-    if thread == 0u { atomicStore(&gathered, 0u); }
+fn init_reduce(thread: u32) {
+    if thread == 0u { atomicStore(&accumulator, 0u); }
     workgroupBarrier();
 }
 
-fn take_gathered(thread: u32) -> u32 {
+fn take_accumulator(thread: u32) -> u32 {
     workgroupBarrier();
-    if thread == 0u { settled = atomicExchange(&gathered, 0u); }
+    if thread == 0u { settled = atomicExchange(&accumulator, 0u); }
     return workgroupUniformLoad(&settled);
 }
 
-fn largest(own: u32, takes_part: bool, thread: u32) -> u32 {
-    if takes_part { atomicMax(&gathered, own); }
-    return take_gathered(thread);
+fn reduce_max_u32(own: u32, takes_part: bool, thread: u32) -> u32 {
+    if takes_part { atomicMax(&accumulator, own); }
+    return take_accumulator(thread);
 }
 
 // An integer that is ordered as the float is.
@@ -30,17 +30,17 @@ fn ordinal(value: f32) -> u32 {
     return select(bits | 0x80000000u, ~bits, bits >= 0x80000000u);
 }
 
-fn highest_of_all(own: f32, takes_part: bool, thread: u32) -> f32 {
-    let winner = largest(ordinal(own), takes_part, thread);
+fn reduce_max(own: f32, takes_part: bool, thread: u32) -> f32 {
+    let winner = reduce_max_u32(ordinal(own), takes_part, thread);
     return bitcast<f32>(select(~winner, winner & 0x7FFFFFFFu, winner >= 0x80000000u));
 }
 
-fn best_of_all(own: Best, takes_part: bool, thread: u32) -> Best {
-    let value = highest_of_all(own.value, takes_part, thread);
-    return Best(value, ~largest(~own.token, takes_part && ordinal(own.value) == ordinal(value), thread));
+fn reduce_argmax(own: ArgMax, takes_part: bool, thread: u32) -> ArgMax {
+    let value = reduce_max(own.value, takes_part, thread);
+    return ArgMax(value, ~reduce_max_u32(~own.token, takes_part && ordinal(own.value) == ordinal(value), thread));
 }
 
-fn sum_of_all(own: vec2f, thread: u32) -> vec2f {
+fn reduce_sum(own: vec2f, thread: u32) -> vec2f {
     addends[thread] = own;
     for (var left = THREADS / 4u; left > 0u; left /= 4u) {
         workgroupBarrier();

@@ -1,6 +1,6 @@
-// Turns GGUF rows into the stripes of format.wgsl. A thread takes one octet of one quad.
+// Repacks GGUF rows into the layout of weight_layout.wgsl. A thread takes one octet of one quad.
 
-#include "format.wgsl"
+#include "weight_layout.wgsl"
 
 struct Upload {
     first_quad: u32,
@@ -8,7 +8,7 @@ struct Upload {
 }
 
 var<storage, read> upload: Upload;
-var<storage, read_write> stripes: array<vec4u>;
+var<storage, read_write> repacked: array<vec4u>;
 
 const FORMAT = {{ format }};
 
@@ -25,10 +25,10 @@ fn byte(address: u32) -> u32 {
     return (upload.rows[address / 4u] >> (address % 4u * 8u)) & 0xFFu;
 }
 
-// Each type gives `codes`, four columns as a byte each, and the `factors` and `scales` that start at a column.
-// `row` is the row's address.
+// Each type defines `quants`, four columns as a byte each, and the `sub_scales` and `scales` that start at a column.
+// `row` is the row's byte address. The offsets are those of ggml's block_q8_0, block_q6_K, block_q4_K and block_q5_K.
 #if type == "Q8_0"
-fn codes(row: u32, column: u32) -> u32 {
+fn quants(row: u32, column: u32) -> u32 {
     return four_bytes(row + column / 32u * 34u + 2u + column % 32u) ^ 0x80808080u;
 }
 
@@ -37,7 +37,7 @@ fn scales(row: u32, column: u32) -> u32 {
     return halfword(row + column / 32u * 34u) | (halfword(row + next / 32u * 34u) << 16u);
 }
 #elif type == "Q6_K"
-fn codes(row: u32, column: u32) -> u32 {
+fn quants(row: u32, column: u32) -> u32 {
     let block = row + column / 256u * 210u;
     let half = column % 256u / 128u;
     let low = four_bytes(block + half * 64u + column % 64u) >> (column % 128u / 64u * 4u);
@@ -45,7 +45,7 @@ fn codes(row: u32, column: u32) -> u32 {
     return (low & 0x0F0F0F0Fu) | ((high & 0x03030303u) << 4u);
 }
 
-fn factors(row: u32, column: u32) -> u32 {
+fn sub_scales(row: u32, column: u32) -> u32 {
     return four_bytes(row + column / 256u * 210u + 192u + column % 256u / 16u);
 }
 
@@ -55,27 +55,27 @@ fn scales(row: u32, column: u32) -> u32 {
 #elif type in ("Q4_K", "Q5_K")
 const BLOCK_BYTES = 144u + 32u * FORMAT.high_bits;
 
-fn codes(row: u32, column: u32) -> u32 {
+fn quants(row: u32, column: u32) -> u32 {
     let block = row + column / 256u * BLOCK_BYTES;
-    let part = column % 256u / 32u;
-    let low = four_bytes(block + BLOCK_BYTES - 128u + part / 2u * 32u + column % 32u) >> (part % 2u * 4u);
-    let high = four_bytes(block + 16u + column % 32u) >> part;
+    let sub_block = column % 256u / 32u;
+    let low = four_bytes(block + BLOCK_BYTES - 128u + sub_block / 2u * 32u + column % 32u) >> (sub_block % 2u * 4u);
+    let high = four_bytes(block + 16u + column % 32u) >> sub_block;
     return (low & 0x0F0F0F0Fu) | ((high & (FORMAT.high_bits * 0x01010101u)) << 4u);
 }
 
-// Of a block's eight pairs of six-bit factors, the last four keep their top bits above the first four.
-fn factor_pair(block: u32, part: u32) -> u32 {
-    let front = vec2u(byte(block + 4u + part % 4u), byte(block + 8u + part % 4u));
-    let back = byte(block + 12u + part % 4u);
+// Of a block's eight pairs of six-bit scales and mins, the last four keep their top bits above the first four.
+fn scale_min_pair(block: u32, sub_block: u32) -> u32 {
+    let front = vec2u(byte(block + 4u + sub_block % 4u), byte(block + 8u + sub_block % 4u));
+    let back = byte(block + 12u + sub_block % 4u);
     let late = vec2u(back & 15u, back >> 4u) | ((front >> vec2u(6u)) << vec2u(4u));
-    let pair = select(front & vec2u(63u), late, part >= 4u);
+    let pair = select(front & vec2u(63u), late, sub_block >= 4u);
     return pair.x | (pair.y << 8u);
 }
 
-fn factors(row: u32, column: u32) -> u32 {
+fn sub_scales(row: u32, column: u32) -> u32 {
     let block = row + column / 256u * BLOCK_BYTES;
-    let part = column % 256u / 32u;
-    return factor_pair(block, part) | (factor_pair(block, part + 1u) << 16u);
+    let sub_block = column % 256u / 32u;
+    return scale_min_pair(block, sub_block) | (scale_min_pair(block, sub_block + 1u) << 16u);
 }
 
 fn scales(row: u32, column: u32) -> u32 {
@@ -87,9 +87,9 @@ fn plane_bits(row: u32, octet: u32, plane: u32) -> u32 {
 #if type in ("F32", "F16")
     return upload.rows[row / 4u + octet * FORMAT.planes + plane];
 #elif type == "Q8_0"
-    return codes(row, octet * 8u + plane * 4u);
+    return quants(row, octet * 8u + plane * 4u);
 #else
-    return (codes(row, octet * 8u) & 0x0F0F0F0Fu) | ((codes(row, octet * 8u + 4u) & 0x0F0F0F0Fu) << 4u);
+    return (quants(row, octet * 8u) & 0x0F0F0F0Fu) | ((quants(row, octet * 8u + 4u) & 0x0F0F0F0Fu) << 4u);
 #endif
 }
 
@@ -97,7 +97,7 @@ fn plane_bits(row: u32, octet: u32, plane: u32) -> u32 {
 fn high_bits(row: u32, octet: u32) -> u32 {
     var bits = 0u;
     for (var half = 0u; half < 2u * octets_per_high_word(FORMAT); half++) {
-        let high = (codes(row, octet * 8u + half * 4u) >> 4u) & 0x03030303u;
+        let high = (quants(row, octet * 8u + half * 4u) >> 4u) & 0x03030303u;
         bits |= high << high_shift(FORMAT, half / 2u, half % 2u);
     }
     return bits;
@@ -109,29 +109,29 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     let octet = id.x;
     if octet >= OCTETS { return; }
     let rows = (id.y * 4u + vec4u(0u, 1u, 2u, 3u)) * ROW_BYTES;
-    let stripe = (upload.first_quad + id.y) * STRIPE;
+    let quad_start = (upload.first_quad + id.y) * QUAD_STRIDE;
     for (var plane = 0u; plane < FORMAT.planes; plane++) {
-        stripes[stripe + plane * OCTETS + octet] = vec4u(
+        repacked[quad_start + plane * OCTETS + octet] = vec4u(
             plane_bits(rows.x, octet, plane), plane_bits(rows.y, octet, plane),
             plane_bits(rows.z, octet, plane), plane_bits(rows.w, octet, plane),
         );
     }
 #if type in ("Q5_K", "Q6_K")
     if octet % octets_per_high_word(FORMAT) == 0u {
-        stripes[stripe + high_word(FORMAT, octet)] =
+        repacked[quad_start + high_word(FORMAT, octet)] =
             vec4u(high_bits(rows.x, octet), high_bits(rows.y, octet), high_bits(rows.z, octet), high_bits(rows.w, octet));
     }
 #endif
     let column = octet * 8u;
 #if type.endswith("_K")
     if octet % 8u == 0u {
-        stripes[stripe + factor_word(FORMAT, octet)] =
-            vec4u(factors(rows.x, column), factors(rows.y, column), factors(rows.z, column), factors(rows.w, column));
+        repacked[quad_start + sub_scale_word(FORMAT, octet)] =
+            vec4u(sub_scales(rows.x, column), sub_scales(rows.y, column), sub_scales(rows.z, column), sub_scales(rows.w, column));
     }
 #endif
 #if type not in ("F32", "F16")
     if octet % octets_per_scale_word(FORMAT) == 0u {
-        stripes[stripe + scale_word(FORMAT, octet)] =
+        repacked[quad_start + scale_word(FORMAT, octet)] =
             vec4u(scales(rows.x, column), scales(rows.y, column), scales(rows.z, column), scales(rows.w, column));
     }
 #endif

@@ -1,7 +1,7 @@
-// What the host says about one step. worker/gpu/step_buffer.py writes it.
+// The description of one step's batch, which worker/gpu/step_buffer.py writes.
 
-// Stands for the token that the slot's previous step chose, which the host may not have seen yet.
-const LAST_CHOSEN = 0xFFFFFFFFu;
+// Stands for the token that the slot's previous step sampled, which the host may not have seen yet.
+const LAST_SAMPLED = 0xFFFFFFFFu;
 
 struct Token {
     id: u32,
@@ -10,7 +10,7 @@ struct Token {
     page: u32,
 }
 
-// Neighbouring tokens of one sequence, which attend together.
+// A query tile: consecutive tokens of one sequence, which one attention workgroup takes together.
 struct Tile {
     first_token: u32,
     tokens: u32,
@@ -23,8 +23,8 @@ struct Entry {
     tile: Tile,
 }
 
-// How to choose the token that follows one of the step's tokens.
-struct Choice {
+// How to sample the token that follows one of the step's tokens.
+struct SamplingParams {
     token: u32,
     slot: u32,
     noise_key: vec2u,
@@ -35,19 +35,19 @@ struct Choice {
     repetition_penalty: f32,
     presence_penalty: f32,
     frequency_penalty: f32,
-    adjusted: u32,             // whether the slot's counts and biases apply
+    penalized: u32,            // whether the slot's counts and biases apply
     masked: u32,               // whether the slot's mask applies
-    logprobs: u32,             // 0 is none, 1 the chosen token's, 1 + n the n likeliest too
+    logprobs: u32,             // 0 is none, 1 the sampled token's, 1 + n the n likeliest too
 }
 
 struct Step {
     serial: u32,
     tokens: u32,
-    choice_count: u32,
+    sample_count: u32,
     splits: u32,
     split_keys: u32,
-    first_outcome: u32,  // the steps of a burst put theirs one after the other
-    @align(16) choices: array<Choice, SLOTS>,
+    first_sample: u32,  // where this step's results start, in a multi-step decode
+    @align(16) samples: array<SamplingParams, SLOTS>,
     entries: array<Entry>,
 }
 

@@ -7,7 +7,16 @@ from minicpm_runtime.worker.drafts import Drafter
 from minicpm_runtime.worker.job import Ending, Job, Steer
 from minicpm_runtime.worker.page_cache import PageCache, PageKeys
 from minicpm_runtime.worker.state_trail import StateTrail
-from minicpm_runtime.worker.step import EMBEDDED, LAST_CHOSEN, PAGE_TOKENS, SLOTS, Choice, Span, is_penalised, pages_for
+from minicpm_runtime.worker.step import (
+    EMBEDDED,
+    LAST_SAMPLED,
+    PAGE_TOKENS,
+    SLOTS,
+    Choice,
+    Span,
+    is_penalised,
+    pages_for,
+)
 
 CALM_TOKENS = 16  # a steer or a wrong guess is often followed by another, which a burst would delay
 
@@ -95,7 +104,7 @@ class Sequence:
         return not self._trail or self._trail.reserve(self.computed, end, end >= len(self.tokens))
 
     def advance(self, count: int, drafted: int = 0) -> Span:
-        tokens = self.tokens[self.computed : self.computed + count] or [LAST_CHOSEN]
+        tokens = self.tokens[self.computed : self.computed + count] or [LAST_SAMPLED]
         if drafted and self._drafter:
             self.unverified += self._drafter.guesses(self._unknown, drafted)
             self._first_guess = self.computed + 1

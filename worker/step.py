@@ -9,7 +9,7 @@ from minicpm_runtime.worker.job import Embedding, Logprobs, TokenMask
 PAGE_TOKENS = 16
 SLOTS = 32  # sequences that run at once, and choices in one step or burst
 LONGEST_BURST = 4  # steps
-LAST_CHOSEN = 0xFFFFFFFF  # stands for the token that the slot's previous step chose, still on the GPU
+LAST_SAMPLED = 0xFFFFFFFF  # stands for the token that the slot's previous step chose, still on the GPU
 EMBEDDED = 0xFFFFFFFE  # stands for a row of an Embedding
 
 

@@ -16,7 +16,7 @@ from minicpm_runtime.store.model_dir import StoredModel
 from minicpm_runtime.worker.engine import Hardware
 from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.self_test import self_test
-from minicpm_runtime.worker.gpu.tower_space import tower_bytes
+from minicpm_runtime.worker.gpu.vision_workspace import tower_bytes
 from minicpm_runtime.worker.model import LocalModel
 
 AGENT_WINDOW = 32_768  # a text worker gives up no memory that it needs for this

@@ -96,7 +96,7 @@ def _headers(source: Source, options: LoadOptions) -> tuple[GgufFile | None, Ggu
 
 def _check_support(header: GgufFile | None, projector: GgufFile | None, options: EngineOptions) -> None:
     from minicpm_runtime.worker.engine import Hardware, check_fit  # the GPU driver is loaded only when it is needed
-    from minicpm_runtime.worker.gpu.tower_space import reserved_for
+    from minicpm_runtime.worker.gpu.vision_workspace import reserved_for
 
     def check() -> None:
         limits = Hardware.detect(options).limits

@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 
-from minicpm_runtime.worker.gpu.attention import Attention, tile
-from minicpm_runtime.worker.gpu.shapes import AttentionShape, LongAttentionShape, PromptAttentionShape
-from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Split, Tuning, attentions
+from minicpm_runtime.worker.gpu.attention import Attention, plan_attention
+from minicpm_runtime.worker.gpu.kernel_configs import (
+    DecodeAttentionConfig,
+    PagedAttentionConfig,
+    PrefillAttentionConfig,
+)
+from minicpm_runtime.worker.gpu.tuning import AttentionCandidate, SoftwareTuning, Tuning, attention_candidates
 from minicpm_runtime.worker.step import Span, Step, pages_for
 from support.engines import relative_error
 from support.operations import cache_views, describe, get, put, workspace_for
@@ -13,7 +17,7 @@ from support.operations import cache_views, describe, get, put, workspace_for
 
 def fixed(shape, workgroups):
     tuning = SoftwareTuning()
-    tuning.attention = lambda *_: Split(shape, workgroups)
+    tuning.attention = lambda *_: AttentionCandidate(shape, workgroups)
     return tuning
 
 
@@ -43,13 +47,13 @@ def attend(memory, tuning, heads, kv_heads, head_size, spans):
 
     put(workspace, "queries", queries)
     put(workspace, "page_table", table, np.uint32)
-    for poisoned in ("attended", "split_sums", "split_weights"):
+    for poisoned in ("mixer_output", "partial_outputs", "partial_stats"):
         put(workspace, poisoned, np.full(workspace.buffers[poisoned].size // 4, np.nan))
-    tiling, split_keys = tile(workspace, step)
+    tiling, split_keys = plan_attention(workspace, step)
     describe(workspace, step, tiling.tile_tokens, tiling.splits, split_keys)
     attention = Attention(workspace, memory.upload(cache))
     memory.device.run(attention.commands(step.tokens, tiling))
-    found = get(workspace, "attended", *np.shape(expected))
+    found = get(workspace, "mixer_output", *np.shape(expected))
     return np.max([relative_error(*pair) for pair in zip(found, expected, strict=True)]), tiling.splits
 
 
@@ -57,15 +61,35 @@ def attend(memory, tuning, heads, kv_heads, head_size, spans):
     ("tuning", "sizes", "spans", "split"),
     [
         (SoftwareTuning(), (9, 3, 64), [(0, 37), (50, 1)], False),
-        (fixed(AttentionShape(1, 1, 4, 16, 2), 1), (2, 2, 32), [(0, 1), (15, 2), (130, 1)], False),
-        (fixed(AttentionShape(2, 2, 2, 32, 1), 200), (8, 1, 128), [(0, 1), (1201, 1), (62, 4)], True),
-        (fixed(AttentionShape(2, 4, 1, 32, 1), 400), (6, 2, 64), [(91, 41), (0, 9)], True),
-        (fixed(AttentionShape(2, 2, 1, 32, 1), 1), (2, 1, 256), [(20, 17)], False),
-        (fixed(LongAttentionShape(4, 4), 60), (8, 1, 128), [(0, 1), (1201, 1), (62, 4)], True),
-        (fixed(LongAttentionShape(4, 3), 1), (6, 2, 64), [(0, 1), (1201, 1), (62, 5)], False),
-        (fixed(LongAttentionShape(4, 2), 40), (2, 2, 32), [(415, 1), (62, 3)], True),
-        (fixed(PromptAttentionShape(8, 8), 1), (9, 3, 64), [(0, 37), (150, 30)], False),
-        (fixed(PromptAttentionShape(4, 4), 200), (6, 2, 64), [(191, 41), (0, 9)], True),
+        (
+            fixed(PagedAttentionConfig(rows=1, row_teams=1, key_teams=4, keys=16, unroll=2), 1),
+            (2, 2, 32),
+            [(0, 1), (15, 2), (130, 1)],
+            False,
+        ),
+        (
+            fixed(PagedAttentionConfig(rows=2, row_teams=2, key_teams=2, keys=32, unroll=1), 200),
+            (8, 1, 128),
+            [(0, 1), (1201, 1), (62, 4)],
+            True,
+        ),
+        (
+            fixed(PagedAttentionConfig(rows=2, row_teams=4, key_teams=1, keys=32, unroll=1), 400),
+            (6, 2, 64),
+            [(91, 41), (0, 9)],
+            True,
+        ),
+        (
+            fixed(PagedAttentionConfig(rows=2, row_teams=2, key_teams=1, keys=32, unroll=1), 1),
+            (2, 1, 256),
+            [(20, 17)],
+            False,
+        ),
+        (fixed(DecodeAttentionConfig(rows=4, teams=4), 60), (8, 1, 128), [(0, 1), (1201, 1), (62, 4)], True),
+        (fixed(DecodeAttentionConfig(rows=4, teams=3), 1), (6, 2, 64), [(0, 1), (1201, 1), (62, 5)], False),
+        (fixed(DecodeAttentionConfig(rows=4, teams=2), 40), (2, 2, 32), [(415, 1), (62, 3)], True),
+        (fixed(PrefillAttentionConfig(rows=8, teams=8), 1), (9, 3, 64), [(0, 37), (150, 30)], False),
+        (fixed(PrefillAttentionConfig(rows=4, teams=4), 200), (6, 2, 64), [(191, 41), (0, 9)], True),
         (Tuning(), (16, 2, 128), [(100, 1), (7, 1)], False),
         (Tuning(), (16, 2, 128), [(200, 21)], True),
     ],
@@ -78,7 +102,10 @@ def test_attention_matches_float64(memory, tuning, sizes, spans, split):
 
 def test_a_growing_context_keeps_its_tiling_and_so_its_plan(memory):
     workspace = workspace_for(memory, Tuning(), heads=16, kv_heads=2, head_size=128, context=8192)
-    assert len({tile(workspace, Step([Span(0, position, [0], [], 0)]))[0] for position in range(600, 8000, 7)}) == 1
+    assert (
+        len({plan_attention(workspace, Step([Span(0, position, [0], [], 0)]))[0] for position in range(600, 8000, 7)})
+        == 1
+    )
 
 
 def test_attention_over_a_full_window(memory):
@@ -86,12 +113,14 @@ def test_attention_over_a_full_window(memory):
     assert error < 1e-4
 
 
-KINDS = [(kind, tokens, context) for kind in ("decoding", "prompt") for tokens in (1, 64) for context in (512, 4096)]
+KINDS = [(kind, tokens, context) for kind in ("decode", "prefill") for tokens in (1, 64) for context in (512, 4096)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", list(dict.fromkeys(way for kind in KINDS for way in attentions(*kind, 8))), ids=str)
+@pytest.mark.parametrize(
+    "way", list(dict.fromkeys(way for kind in KINDS for way in attention_candidates(*kind, 8))), ids=str
+)
 @pytest.mark.parametrize("sizes", [(16, 2, 128), (8, 1, 64), (8, 1, 256)], ids=str)
 def test_every_way_that_the_tuner_may_pick(roomy_memory, way, sizes):
-    error, _ = attend(roomy_memory, fixed(way.shape, way.workgroups), *sizes, [(0, 1), (1201, 37), (62, 4)])
+    error, _ = attend(roomy_memory, fixed(way.config, way.workgroups), *sizes, [(0, 1), (1201, 37), (62, 4)])
     assert error < 1e-5

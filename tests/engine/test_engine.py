@@ -240,7 +240,7 @@ def test_a_cancelled_load_frees_its_memory(tiny):
 
 
 def test_an_adapter_that_computes_wrongly_is_refused(tiny, monkeypatch):
-    monkeypatch.setattr(self_test.Product, "commands", lambda *_: [])
+    monkeypatch.setattr(self_test.Linear, "commands", lambda *_: [])
     with pytest.raises(DeviceError, match="quantised product wrong"), loaded(tiny):
         pass
 

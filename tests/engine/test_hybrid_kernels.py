@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from minicpm_runtime.formats.hybrid import HybridConfig
-from minicpm_runtime.worker.gpu.attention import tile
+from minicpm_runtime.worker.gpu.attention import plan_attention
 from minicpm_runtime.worker.gpu.hybrid import DeltaLayer, GatedAttentionLayer
-from minicpm_runtime.worker.gpu.layer import Extent
+from minicpm_runtime.worker.gpu.kernel_configs import DeltaNetConfig, PagedAttentionConfig
+from minicpm_runtime.worker.gpu.layer import BatchShape
 from minicpm_runtime.worker.gpu.matrix import Matrix
-from minicpm_runtime.worker.gpu.shapes import AttentionShape, DeltaShape
 from minicpm_runtime.worker.gpu.step_buffer import pack_runs
-from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Split, Tuning
+from minicpm_runtime.worker.gpu.tuning import AttentionCandidate, SoftwareTuning, Tuning
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.step import Span, Step
 from support.engines import relative_error
@@ -29,7 +29,7 @@ class Floats(dict):
 def mixer(kind, workspace, tensors, units):
     """A layer without its products, and with a cache that is all NaN."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("minicpm_runtime.worker.gpu.layer.Product", lambda *_, **__: None)
+        patch.setattr("minicpm_runtime.worker.gpu.layer.Linear", lambda *_, **__: None)
         layer = kind(workspace, tensors, dict.fromkeys(["qkv", "out", "gate_up", "down"], Matrix([])))
     layer.grow_cache(units)
     workspace.memory.write(layer.cache, 0, np.full(layer.cache.size, 0xFF, np.uint8))
@@ -62,7 +62,14 @@ def delta_net(tensors, projected):
 
 
 @pytest.mark.parametrize(
-    "shape", [SoftwareTuning().delta(1, 1), Tuning().delta(1, 1), Tuning().delta(99, 1), DeltaShape(128, 2, 3)], ids=str
+    "shape",
+    [
+        SoftwareTuning().delta(1, 1),
+        Tuning().delta(1, 1),
+        Tuning().delta(99, 1),
+        DeltaNetConfig(columns=128, lanes=2, chunk=3),
+    ],
+    ids=str,
 )
 def test_the_delta_net_matches_float64_from_every_saved_state(memory, shape):
     random = np.random.default_rng(0)
@@ -86,9 +93,9 @@ def test_the_delta_net_matches_float64_from_every_saved_state(memory, shape):
             inputs += list(sequences[sequence, start:end])
             wanted += list(expected[sequence][start:end])
         put(workspace, "projected", inputs)
-        memory.write(workspace.buffers["spans"], 0, pack_runs(step))
-        memory.device.run(layer.mixer_commands(Extent(step.tokens, len(spans), 0, None), shape))
-        found = get(workspace, "attended", step.tokens, WIDTH)
+        memory.write(workspace.buffers["state_slots"], 0, pack_runs(step))
+        memory.device.run(layer.mixer_commands(BatchShape(step.tokens, len(spans), 0, None), shape))
+        found = get(workspace, "mixer_output", step.tokens, WIDTH)
         assert np.max([relative_error(*pair) for pair in zip(found, wanted, strict=True)]) < 2e-5
 
 
@@ -96,7 +103,9 @@ def test_the_delta_net_matches_float64_from_every_saved_state(memory, shape):
 def test_gated_attention_matches_float64(memory, size, workgroups, splits):
     random, tokens, heads, turning = np.random.default_rng(0), 40, 4, size // 8
     tuning = SoftwareTuning()
-    tuning.attention = lambda *_: Split(AttentionShape(1, 1, 1, 32, 1), workgroups)
+    tuning.attention = lambda *_: AttentionCandidate(
+        PagedAttentionConfig(rows=1, row_teams=1, key_teams=1, keys=32, unroll=1), workgroups
+    )
     workspace = Workspace(memory, HybridConfig(**TINY_HYBRID | {"head_size": size}), tuning)
     norms = Floats({f"attn_{part}_norm.weight": normal(random, size) for part in "qk"})
     layer = mixer(GatedAttentionLayer, workspace, norms, 3)
@@ -115,11 +124,11 @@ def test_gated_attention_matches_float64(memory, size, workgroups, splits):
     expected = np.einsum("htk,khd->thd", weights / weights.sum(-1, keepdims=True), v) * sigmoid(gates)
 
     step = Step([Span(0, 0, [0] * tokens, [2, 0, 1], 0)])
-    tiling, split_keys = tile(workspace, step)
+    tiling, split_keys = plan_attention(workspace, step)
     describe(workspace, step, tiling.tile_tokens, tiling.splits, split_keys)
     put(workspace, "page_table", [2, 0, 1], np.uint32)
-    put(workspace, "rotations", turns, np.complex64)
+    put(workspace, "rope_cos_sin", turns, np.complex64)
     put(workspace, "projected", projected)
-    memory.device.run(layer.mixer_commands(Extent(tokens, 1, 0, tiling)))
+    memory.device.run(layer.mixer_commands(BatchShape(tokens, 1, 0, tiling)))
     assert tiling.splits == splits
-    assert relative_error(get(workspace, "attended", tokens, heads, size), expected) < 1e-4
+    assert relative_error(get(workspace, "mixer_output", tokens, heads, size), expected) < 1e-4

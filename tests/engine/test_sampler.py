@@ -27,7 +27,7 @@ def choose(memory, request):
             sampler.prepare(slot, choice)
         describe(workspace, Step([Span(slot, 0, [0], [0], 0, choice) for slot, choice in enumerate(choices)]))
         memory.device.run(sampler.commands(len(choices), any(each.top_logprobs is not None for each in choices)))
-        return unpack_outcomes(bytes(memory.read(workspace.buffers["outcomes"])), 1, choices)
+        return unpack_outcomes(bytes(memory.read(workspace.buffers["sampled_tokens"])), 1, choices)
 
     return choose
 

@@ -16,7 +16,7 @@ from minicpm_runtime.worker.job import Embedding, Job, Steer
 from minicpm_runtime.worker.page_cache import PageCache
 from minicpm_runtime.worker.scheduler import DECODE_STEPS_PER_CHUNK, MAX_WAITING, Scheduler
 from minicpm_runtime.worker.state_trail import state_cache
-from minicpm_runtime.worker.step import EMBEDDED, LAST_CHOSEN, SLOTS, Outcome
+from minicpm_runtime.worker.step import EMBEDDED, LAST_SAMPLED, SLOTS, Outcome
 from support.engines import Recorder
 
 MASK = np.array([0b10], np.uint32)
@@ -52,7 +52,7 @@ class Machine:
         self.states = state_cache(cells, lambda capacity: capacity <= (cells_grow_to or cells)) if cells else None
         self.scheduler = Scheduler(self.cache, window, self.states, drafts)
         self.chunk, self.burst, self.depth = chunk, burst, depth if burst == 1 else min(depth, 2)
-        self.cells, self.tables, self.last_chosen, self.remembered = {}, {}, {}, {}
+        self.cells, self.tables, self.last_sampled, self.remembered = {}, {}, {}, {}
         self.outcomes = deque()
         self.computed = self.drafted = self.steps = self.sequels = 0
 
@@ -95,7 +95,7 @@ class Machine:
             context = [self.cells[self.tables[span.slot][at // 16], at % 16] for at in range(end)]
             assert not self.states or self.remembered[span.cells[end]] == context
             outcomes.append(Outcome(next_token(context, span.choice.allowed is not None)))
-            self.last_chosen[span.slot] = None if span.drafted else outcomes[-1].token  # several choices race for it
+            self.last_sampled[span.slot] = None if span.drafted else outcomes[-1].token  # several choices race for it
         return outcomes
 
     def token_at(self, span, position):
@@ -103,7 +103,7 @@ class Machine:
         if token == EMBEDDED:
             (image,) = (each for each in span.embeddings if each.position <= position < each.end)
             return int(image.rows[position - image.position])
-        return self.last_chosen[span.slot] if token == LAST_CHOSEN else token
+        return self.last_sampled[span.slot] if token == LAST_SAMPLED else token
 
     def recur(self, span, tokens):
         before = self.remembered[span.cells[span.position]] if span.position else []

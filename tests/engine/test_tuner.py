@@ -7,7 +7,7 @@ import pytest
 from minicpm_runtime.worker.gpu import device as device_module
 from minicpm_runtime.worker.gpu import tuner as tuner_module
 from minicpm_runtime.worker.gpu.device import Device, KernelError
-from minicpm_runtime.worker.gpu.shapes import MatvecShape
+from minicpm_runtime.worker.gpu.kernel_configs import MatvecConfig
 from minicpm_runtime.worker.gpu.source import Source, render
 from minicpm_runtime.worker.gpu.tuner import Tuner
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
@@ -21,8 +21,10 @@ class TwoWays(SoftwareTuning):
 
     teams = (8, 16)
 
-    def product(self, tokens, matrix):
-        ways = [MatvecShape("float", 8, 2, teams, 1, 1) for teams in self.teams]
+    def linear(self, tokens, matrix):
+        ways = [
+            MatvecConfig(arithmetic="f32", tokens=8, quads=2, teams=teams, lanes=1, unroll=1) for teams in self.teams
+        ]
         return self._pick(f"{tokens} x {matrix.description}", ways)
 
 
@@ -96,8 +98,8 @@ def test_a_candidate_that_does_not_compile_is_passed_over(tiny, timings, monkeyp
 
 def test_picks_that_another_worker_saves_meanwhile_are_kept(tiny, timings, monkeypatch):
     def save_meanwhile(tuner):
-        tuner._memo().parent.mkdir(exist_ok=True)
-        tuner._memo().write_text('{"other work": 1}')
+        tuner._cache_path().parent.mkdir(exist_ok=True)
+        tuner._cache_path().write_text('{"other work": 1}')
 
     monkeypatch.setattr(Tuner, "warm_up", save_meanwhile)
     own = tune(tiny)[0]

@@ -5,7 +5,7 @@ import subprocess
 import gguf
 import numpy as np
 
-from minicpm_runtime.worker.gpu.shapes import GemmShape
+from minicpm_runtime.worker.gpu.kernel_configs import GemmConfig
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from support.engines import logits_along
 
@@ -26,8 +26,15 @@ before it can reach the quay. Passengers are told to allow an extra half hour, a
 class GemmTuning(Tuning):
     """Takes the prompt's kernels however few the tokens, so that every position's logits can be read."""
 
-    def product(self, tokens, matrix):
-        return GemmShape("staged" if matrix.quantised else "float", 4, 1, 16, 8, 4)
+    def linear(self, tokens, matrix):
+        return GemmConfig(
+            arithmetic="int8_block" if matrix.quantised else "f32",
+            tokens=4,
+            quads=1,
+            row_threads=16,
+            token_threads=8,
+            stage_blocks=4,
+        )
 
 
 def log_softmax(logits):

@@ -87,7 +87,7 @@ def logits_along(engine, tokens, chunks):
         ends = range(start + length - wanted + 1, start + length + 1)
         starts = [start, *ends[:-1]]
         spans = [Span(0, a, tokens[a:b], pages, 0, Choice(Sampling(), 0)) for a, b in zip(starts, ends, strict=True)]
-        if "spans" in workspace.buffers:
+        if "state_slots" in workspace.buffers:
             (span,) = spans
             span.cells = ({start: index % 2} if start else {}) | {span.end: 1 - index % 2}
         runner.launch(Step(spans))

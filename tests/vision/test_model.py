@@ -15,7 +15,7 @@ from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.core.events import Finished
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.runtime.bench import servers
-from minicpm_runtime.worker.gpu.tower import Tower
+from minicpm_runtime.worker.gpu.vision_tower import VisionTower
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.vision import reader
 from minicpm_runtime.worker.vision.videos import read_video
@@ -63,9 +63,9 @@ def seen(model, monkeypatch):
 
 @pytest.fixture
 def encoded_views(monkeypatch):
-    counts, encode = [], Tower.encode
+    counts, encode = [], VisionTower.encode
     monkeypatch.setattr(
-        Tower, "encode", lambda tower, views, mode: counts.append(len(views)) or encode(tower, views, mode)
+        VisionTower, "encode", lambda tower, views, mode: counts.append(len(views)) or encode(tower, views, mode)
     )
     return counts
 

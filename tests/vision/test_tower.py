@@ -13,8 +13,8 @@ from minicpm_runtime.formats.projector import PUBLISHED, ProjectorConfig, is_mat
 from minicpm_runtime.worker.gpu.adapters import choose_adapter
 from minicpm_runtime.worker.gpu.device import Limits, shared_device
 from minicpm_runtime.worker.gpu.memory import Memory
-from minicpm_runtime.worker.gpu.tower import Tower
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
+from minicpm_runtime.worker.gpu.vision_tower import VisionTower
 from minicpm_runtime.worker.vision.layout import Detail, Layout, Size
 from minicpm_runtime.worker.vision.patches import cut
 from standin.projector import write_random_projector, write_standin_projector
@@ -24,7 +24,7 @@ from support.sight import TINY_PROJECTOR, picture, reference_embeddings, referen
 @contextmanager
 def loaded(path, tuning, limits=None):
     memory = Memory(shared_device(choose_adapter().handle, limits or Limits(), True))
-    yield Tower(memory, tuning, GgufFile.open(path), lambda _: None), reference_vision(path)
+    yield VisionTower(memory, tuning, GgufFile.open(path), lambda _: None), reference_vision(path)
     memory.close()
 
 

@@ -10,7 +10,7 @@ from minicpm_runtime.formats.llama import LlamaConfig, is_matrix
 from minicpm_runtime.worker.gpu.decoder import layer_kinds, matrix_rows
 from minicpm_runtime.worker.gpu.device import Limits
 from minicpm_runtime.worker.gpu.llama import AttentionLayer
-from minicpm_runtime.worker.gpu.matrix import PIECE_ALIGNMENT
+from minicpm_runtime.worker.gpu.matrix import SHARD_ALIGNMENT
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.gpu.workspace import buffer_sizes
 from minicpm_runtime.worker.state_trail import CELLS_PER_SEQUENCE
@@ -71,9 +71,9 @@ def make_budget(
             f"[runtime] gpu_memory_mb.{advice}"
         )
 
-    stripes = (rows.gpu_bytes // rows.quads for rows in matrices)
+    quad_sizes = (rows.gpu_bytes // rows.quads for rows in matrices)
     largest = max(
-        *working, PIECE_ALIGNMENT * max(stripes), least_pages * layer_page_bytes, LEAST_CELLS * layer_cell_bytes
+        *working, SHARD_ALIGNMENT * max(quad_sizes), least_pages * layer_page_bytes, LEAST_CELLS * layer_cell_bytes
     )
     if largest > limits.buffer_bytes:
         raise DeviceError(

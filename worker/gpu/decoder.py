@@ -6,11 +6,11 @@ from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.hybrid import HybridConfig
 from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.hybrid import DeltaLayer, GatedAttentionLayer
-from minicpm_runtime.worker.gpu.layer import Extent, Layer, Tensors
+from minicpm_runtime.worker.gpu.layer import BatchShape, Layer, Tensors
+from minicpm_runtime.worker.gpu.linear import Linear
 from minicpm_runtime.worker.gpu.llama import AttentionLayer, rope_frequencies
-from minicpm_runtime.worker.gpu.matrix import READ_AHEAD, Rows, Uploader, piece_buffers, piece_parameters
+from minicpm_runtime.worker.gpu.matrix import READ_AHEAD, Rows, Uploader, shard_buffers, shard_parameters
 from minicpm_runtime.worker.gpu.native import Command
-from minicpm_runtime.worker.gpu.product import Product
 from minicpm_runtime.worker.gpu.workspace import Workspace
 
 EMBED_THREADS = 128
@@ -41,23 +41,23 @@ class Decoder:
         frequencies = {"frequencies": memory.upload(rope_frequencies(config))}
         self._embed = [
             workspace.bind(
-                "embed", frequencies | piece_buffers([piece]), **piece_parameters([piece]), THREADS=EMBED_THREADS
+                "embed", frequencies | shard_buffers([shard]), **shard_parameters([shard]), THREADS=EMBED_THREADS
             )
-            for piece in outer["token_embd"].pieces
+            for shard in outer["token_embd"].shards
         ]
         self.layers = [
             kind(workspace, Tensors(file, f"blk.{index}."), layers[index])
             for index, kind in enumerate(layer_kinds(config))
         ]
         norm = memory.upload(file.read("output_norm.weight"))
-        self.head = Product(workspace, outer.get("output", outer["token_embd"]), "residual", "logits", norm)
+        self.head = Linear(workspace, outer.get("output", outer["token_embd"]), "residual", "logits", norm)
 
-    def compile(self, extent: Extent) -> None:
+    def compile(self, shape: BatchShape) -> None:
         """Layers of one make share their kernels, so one of each is enough."""
-        self.commands(extent, {layer.make: layer for layer in self.layers}.values())
+        self.commands(shape, {layer.kernel_key: layer for layer in self.layers}.values())
 
-    def commands(self, extent: Extent, layers: Iterable[Layer] | None = None) -> list[Command]:
-        commands = [embed.over(extent.tokens) for embed in self._embed]
+    def commands(self, shape: BatchShape, layers: Iterable[Layer] | None = None) -> list[Command]:
+        commands = [embed.over(shape.tokens) for embed in self._embed]
         for layer in layers or self.layers:
-            commands += layer.commands(extent)
-        return commands + self.head.commands(extent.choices) if extent.choices else commands
+            commands += layer.commands(shape)
+        return commands + self.head.commands(shape.choices) if shape.choices else commands

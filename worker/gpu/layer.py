@@ -1,4 +1,4 @@
-"""What every kind of layer is: a product, a mixer that looks back over the sequence, a product, and the FFN."""
+"""The base of every decoder layer: an input projection, a token mixer, an output projection, and the FFN."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -11,30 +11,30 @@ from numpy.typing import NDArray
 
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.llama import LlamaConfig
-from minicpm_runtime.worker.gpu.attention import Tiling
+from minicpm_runtime.worker.gpu.attention import AttentionTiling
+from minicpm_runtime.worker.gpu.linear import Linear
 from minicpm_runtime.worker.gpu.matrix import Matrix, Rows, interleaved
 from minicpm_runtime.worker.gpu.native import Command
-from minicpm_runtime.worker.gpu.product import Product
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.step import Step
 
 
-class Extent(NamedTuple):
-    """All that a step's dispatches depend on."""
+class BatchShape(NamedTuple):
+    """The sizes of a step, which are all that its dispatches depend on."""
 
     tokens: int
     spans: int
     choices: int
-    tiling: Tiling
+    tiling: AttentionTiling
 
     @classmethod
-    def of(cls, step: Step, tiling: Tiling) -> Self:
+    def of(cls, step: Step, tiling: AttentionTiling) -> Self:
         return cls(step.tokens, len(step.spans), len(step.choices), tiling)
 
 
 @dataclass(frozen=True)
 class Tensors:
-    """Those of a file's tensors whose names start with `prefix`."""
+    """A view of a file's tensors whose names start with `prefix`."""
 
     file: GgufFile
     prefix: str = ""
@@ -48,31 +48,29 @@ class Tensors:
 
 
 class Layer(ABC):
-    """Its mixer leaves its result in `attended`, and remembers the past in `cache`, which grows by units."""
+    """A decoder layer. Its mixer, attention or a recurrence, writes `mixer_output` and keeps the past in `cache`."""
 
-    recurrent: ClassVar[bool] = False  # whether a unit is a state's cell rather than a page
+    recurrent: ClassVar[bool] = False  # whether the cache holds state slots instead of KV pages
     ffn_norm: ClassVar[str] = "ffn_norm"
-    qkv: Product
+    qkv: Linear
 
     def __init__(self, workspace: Workspace, tensors: Tensors, matrices: Mapping[str, Matrix]) -> None:
         self._workspace = workspace
-        self.make = type(self), *(str(piece) for matrix in matrices.values() for piece in matrix.pieces)
+        self.kernel_key = type(self), *(str(shard) for matrix in matrices.values() for shard in matrix.shards)
         mixer_norm, ffn_norm = (
             workspace.memory.upload(tensors.floats(f"{name}.weight")) for name in ("attn_norm", self.ffn_norm)
         )
-        self._product_into: Callable[..., Product] = partial(
-            Product, workspace, matrices["qkv"], "residual", norm=mixer_norm
-        )
-        self.out = Product(workspace, matrices["out"], "attended", "residual")
-        self.gate_up = Product(workspace, matrices["gate_up"], "residual", "gated", ffn_norm)
-        self.down = Product(workspace, matrices["down"], "gated", "residual")
+        self._make_qkv: Callable[..., Linear] = partial(Linear, workspace, matrices["qkv"], "residual", norm=mixer_norm)
+        self.out = Linear(workspace, matrices["out"], "mixer_output", "residual")
+        self.gate_up = Linear(workspace, matrices["gate_up"], "residual", "swiglu", ffn_norm)
+        self.down = Linear(workspace, matrices["down"], "ffn_hidden", "residual")
         self.cache = workspace.memory.allocate(self.unit_bytes(workspace.config))
         self._load_mixer(tensors)
         self._bind_cache()
 
     @classmethod
     def matrix_rows(cls, tensors: Tensors) -> dict[str, list[Rows]]:
-        """Matrices that read the same input are joined."""
+        """Returns the layer's matrices by role, fusing those that read the same input."""
         qkv, out = cls._mixer_rows(tensors)
         gate_up = interleaved(tensors.rows("ffn_gate"), tensors.rows("ffn_up"))
         return {"qkv": qkv, "out": [out], "gate_up": [gate_up], "down": [tensors.rows("ffn_down")]}
@@ -83,34 +81,36 @@ class Layer(ABC):
             self.cache = self._workspace.memory.enlarge(self.cache, size)
             self._bind_cache()
 
-    def forget_shapes(self) -> None:
-        for product in (self.qkv, self.out, self.gate_up, self.down):
-            product.forget_shapes()
+    def drop_kernels(self) -> None:
+        for linear in (self.qkv, self.out, self.gate_up, self.down):
+            linear.drop_kernels()
         self._bind_cache()
 
-    def commands(self, extent: Extent) -> list[Command]:
+    def commands(self, shape: BatchShape) -> list[Command]:
         return [
-            *self.qkv.commands(extent.tokens),
-            *self.mixer_commands(extent),
-            *self.out.commands(extent.tokens),
-            *self.gate_up.commands(extent.tokens),
-            *self.down.commands(extent.tokens),
+            *self.qkv.commands(shape.tokens),
+            *self.mixer_commands(shape),
+            *self.out.commands(shape.tokens),
+            *self.gate_up.commands(shape.tokens),
+            *self.down.commands(shape.tokens),
         ]
 
     @staticmethod
     @abstractmethod
-    def unit_bytes(config: LlamaConfig) -> int: ...
+    def unit_bytes(config: LlamaConfig) -> int:
+        """Returns the size of one unit of `cache`: a KV page, or a state slot."""
 
     @abstractmethod
-    def mixer_commands(self, extent: Extent) -> list[Command]: ...
+    def mixer_commands(self, shape: BatchShape) -> list[Command]: ...
 
     @staticmethod
     @abstractmethod
     def _mixer_rows(tensors: Tensors) -> tuple[list[Rows], Rows]:
-        """The matrices before and after the mixer."""
+        """Returns the mixer's input and output projections."""
 
     def _load_mixer(self, tensors: Tensors) -> None:  # noqa: B027
         """Uploads whatever else the mixer needs."""
 
     @abstractmethod
-    def _bind_cache(self) -> None: ...
+    def _bind_cache(self) -> None:
+        """Binds the kernels that use `cache`, whenever that buffer is replaced."""

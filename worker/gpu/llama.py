@@ -4,7 +4,7 @@ import numpy as np
 
 from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.attention import Attention
-from minicpm_runtime.worker.gpu.layer import Extent, Layer, Tensors
+from minicpm_runtime.worker.gpu.layer import BatchShape, Layer, Tensors
 from minicpm_runtime.worker.gpu.matrix import Rows, stacked
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.step import PAGE_TOKENS
@@ -22,13 +22,13 @@ class AttentionLayer(Layer):
     def unit_bytes(config: LlamaConfig) -> int:
         return PAGE_TOKENS * config.kv_heads * config.head_size * 4  # a key and a value in f16
 
-    def mixer_commands(self, extent: Extent) -> list[Command]:
-        return self.attention.commands(extent.tokens, extent.tiling)
+    def mixer_commands(self, shape: BatchShape) -> list[Command]:
+        return self.attention.commands(shape.tokens, shape.tiling)
 
     @staticmethod
     def _mixer_rows(tensors: Tensors) -> tuple[list[Rows], Rows]:
         return stacked(*(tensors.rows(f"attn_{part}") for part in "qkv")), tensors.rows("attn_output")
 
     def _bind_cache(self) -> None:
-        self.qkv = self._product_into("attention", buffers={"cache": self.cache})
+        self.qkv = self._make_qkv("rope_kv", buffers={"kv_cache": self.cache})
         self.attention = Attention(self._workspace, self.cache)

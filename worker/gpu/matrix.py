@@ -1,4 +1,4 @@
-"""Weight matrices on the GPU, in the layout that wgsl/format.wgsl describes."""
+"""Weight matrices on the GPU, in the layout of wgsl/weight_layout.wgsl: quads of four rows, octets of eight columns."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,45 +19,48 @@ from minicpm_runtime.worker.gpu.memory import Memory
 
 WORD_BYTES = 16
 UPLOAD_BYTES = 16 << 20
-READ_AHEAD = 4  # chunks, while a whole model loads
+READ_AHEAD = 4  # chunks that are read from disk at once while a whole model loads
 REPACK_THREADS = 64
-PIECE_ALIGNMENT = 8  # quads; no thread's quads then lie in two pieces
-MAX_PIECE_QUADS = MAX_WORKGROUPS // 2  # a dispatch takes two pieces, and may give each quad a workgroup
+SHARD_ALIGNMENT = 8  # in quads, so that no thread's quads span two shards
+MAX_SHARD_QUADS = MAX_WORKGROUPS // 2  # a dispatch takes two shards, and may give each quad a workgroup
 
 
 @dataclass(frozen=True)
-class Format:
+class QuantFormat:
+    """How a GGUF tensor type is stored on the GPU. Its string is the WGSL struct of the same name."""
+
     planes: int
     high_bits: int = 0
-    factor_octets: int = 0
-    zero: int = 0
+    sub_scale_octets: int = 0
+    zero_point: int = 0
 
     def __str__(self) -> str:
-        return f"Format({self.planes}, {self.high_bits}, {self.factor_octets}, {self.zero})"
+        return f"QuantFormat({self.planes}, {self.high_bits}, {self.sub_scale_octets}, {self.zero_point})"
 
     @property
     def quantised(self) -> bool:
         return self.planes <= 2
 
-    def stripe_words(self, width: int) -> int:
+    def quad_words(self, width: int) -> int:
+        """Returns how many 16-byte words hold four rows of this width."""
         octets = width // 8
-        scaling_words = octets // 8 + octets // 32 if self.factor_octets else -(-octets // 8) * self.quantised
+        scaling_words = octets // 8 + octets // 32 if self.sub_scale_octets else -(-octets // 8) * self.quantised
         return self.planes * octets + self.high_bits * octets // 4 + scaling_words
 
 
 FORMATS = {
-    "F32": Format(planes=8),
-    "F16": Format(planes=4),
-    "Q8_0": Format(planes=2, zero=128),
-    "Q6_K": Format(planes=1, high_bits=2, factor_octets=2, zero=32),
-    "Q5_K": Format(planes=1, high_bits=1, factor_octets=4),
-    "Q4_K": Format(planes=1, factor_octets=4),
+    "F32": QuantFormat(planes=8),
+    "F16": QuantFormat(planes=4),
+    "Q8_0": QuantFormat(planes=2, zero_point=128),
+    "Q6_K": QuantFormat(planes=1, high_bits=2, sub_scale_octets=2, zero_point=32),
+    "Q5_K": QuantFormat(planes=1, high_bits=1, sub_scale_octets=4),
+    "Q4_K": QuantFormat(planes=1, sub_scale_octets=4),
 }
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows as a GGUF file stores them. `read` takes the first row and a count."""
+    """The rows of a matrix as a GGUF file stores them. `read` takes the first row and a count."""
 
     type: str
     count: int
@@ -75,11 +78,11 @@ class Rows:
 
     @property
     def gpu_bytes(self) -> int:
-        return self.quads * FORMATS[self.type].stripe_words(self.width) * WORD_BYTES
+        return self.quads * FORMATS[self.type].quad_words(self.width) * WORD_BYTES
 
 
 def stacked(*parts: Rows) -> list[Rows]:
-    """One part after the other, with neighbours of one type joined."""
+    """Concatenates matrices by rows, joining neighbours of the same type."""
     return [_joined(list(run)) for _, run in groupby(parts, lambda part: part.type)]
 
 
@@ -96,6 +99,7 @@ def _joined(parts: list[Rows]) -> Rows:
 
 
 def interleaved(even: Rows, odd: Rows) -> Rows:
+    """Alternates the rows of two matrices, so that an epilogue sees both results side by side."""
     if even.type != odd.type:  # a quad has one format
         even, odd = _as_float(even), _as_float(odd)
 
@@ -112,11 +116,13 @@ def _as_float(rows: Rows) -> Rows:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Shard:
+    """A range of a matrix's quads that has one format and one buffer. Its string is for the WGSL struct."""
+
     first_quad: int
     quads: int
     width: int
-    format: Format
+    format: QuantFormat
     buffer: wgpu.GPUBuffer
 
     @property
@@ -124,51 +130,55 @@ class Piece:
         return self.first_quad + self.quads
 
     def __str__(self) -> str:
-        return f"{self.first_quad}, {self.quads}, {self.format.stripe_words(self.width)}, {self.format}"
+        return f"{self.first_quad}, {self.quads}, {self.format.quad_words(self.width)}, {self.format}"
 
 
 @dataclass(frozen=True)
 class Matrix:
-    pieces: list[Piece]
+    """A weight matrix, split by rows where its types differ or it exceeds a buffer or a dispatch."""
+
+    shards: list[Shard]
 
     @property
     def width(self) -> int:
-        return self.pieces[0].width
+        return self.shards[0].width
 
     @property
     def quads(self) -> int:
-        return self.pieces[-1].end_quad
+        return self.shards[-1].end_quad
 
     @property
     def description(self) -> str:
-        """Matrices that differ only in their few further bits are tuned as one."""
-        return f"{4 * self.quads} x {self.width} in {4 * self.pieces[0].format.planes} bits"
+        """The matrix's key in the tuning cache. Q4_K, Q5_K and Q6_K share one, and are tuned together."""
+        return f"{4 * self.quads} x {self.width} in {4 * self.shards[0].format.planes} bits"
 
     @property
     def quantised(self) -> bool:
-        return all(piece.format.quantised for piece in self.pieces)
+        return all(shard.format.quantised for shard in self.shards)
 
 
-def piece_parameters(pieces: Sequence[Piece]) -> dict[str, object]:
-    """What wgsl/weights.wgsl needs to read these pieces."""
-    return {"WIDTH": pieces[0].width, "pieces": tuple(map(str, pieces))}
+def shard_parameters(shards: Sequence[Shard]) -> dict[str, object]:
+    """Returns the parameters that wgsl/weights.wgsl needs to read these shards."""
+    return {"WIDTH": shards[0].width, "shards": tuple(map(str, shards))}
 
 
-def piece_buffers(pieces: Sequence[Piece]) -> dict[str, wgpu.GPUBuffer]:
-    return {f"weights{index}": piece.buffer for index, piece in enumerate(pieces)}
+def shard_buffers(shards: Sequence[Shard]) -> dict[str, wgpu.GPUBuffer]:
+    return {f"weights{index}": shard.buffer for index, shard in enumerate(shards)}
 
 
 class Chunk(NamedTuple):
+    """Rows that are being read from disk, and where they go."""
+
     data: Future[NDArray[np.uint8]]
     repack: BoundKernel
-    piece: Piece
+    shard: Shard
     first_quad: int
 
 
 class Uploader:
-    """Sends rows to the GPU a few megabytes at a time, and has it repack them.
+    """Sends rows to the GPU a few megabytes at a time, and repacks them there.
 
-    With `read_ahead`, so many chunks are being read meanwhile, and matrices are whole only after `close`.
+    With `read_ahead`, that many chunks are read in the background, and matrices are complete only after `close`.
     """
 
     def __init__(self, memory: Memory, on_bytes: Callable[[int], None] = lambda _: None, read_ahead: int = 0) -> None:
@@ -179,49 +189,49 @@ class Uploader:
         self._upload = memory.allocate(min(UPLOAD_BYTES, memory.device.limits.buffer_bytes))
 
     def matrix(self, parts: Sequence[Rows]) -> Matrix:
-        pieces: list[Piece] = []
+        shards: list[Shard] = []
         for rows in parts:
-            stripe_bytes = rows.gpu_bytes // rows.quads
-            most = min(self._memory.device.limits.buffer_bytes // stripe_bytes, MAX_PIECE_QUADS)
-            most -= most % PIECE_ALIGNMENT
-            for start in range(0, rows.quads, most):
-                quads = min(most, rows.quads - start)
-                first_quad = pieces[-1].end_quad if pieces else 0
-                buffer = self._memory.allocate(quads * stripe_bytes)
-                pieces.append(Piece(first_quad, quads, rows.width, FORMATS[rows.type], buffer))
-                self._fill(pieces[-1], rows, start)
-        return Matrix(pieces)
+            quad_bytes = rows.gpu_bytes // rows.quads
+            max_quads = min(self._memory.device.limits.buffer_bytes // quad_bytes, MAX_SHARD_QUADS)
+            max_quads -= max_quads % SHARD_ALIGNMENT
+            for start in range(0, rows.quads, max_quads):
+                quads = min(max_quads, rows.quads - start)
+                first_quad = shards[-1].end_quad if shards else 0
+                buffer = self._memory.allocate(quads * quad_bytes)
+                shards.append(Shard(first_quad, quads, rows.width, FORMATS[rows.type], buffer))
+                self._fill(shards[-1], rows, start)
+        return Matrix(shards)
 
     def close(self) -> None:
         while self._chunks:
             self._send(self._chunks.popleft())
         self._memory.free(self._upload)
 
-    def _fill(self, piece: Piece, rows: Rows, source_quad: int) -> None:
+    def _fill(self, shard: Shard, rows: Rows, source_quad: int) -> None:
         repack = self._memory.device.kernel(
             "repack",
             type=rows.type,
-            format=piece.format,
+            format=shard.format,
             WIDTH=rows.width,
             ROW_BYTES=rows.row_bytes,
-            STRIPE=piece.format.stripe_words(rows.width),
+            QUAD_STRIDE=shard.format.quad_words(rows.width),
             THREADS=REPACK_THREADS,
-        ).bind({"upload": self._upload, "stripes": piece.buffer})
-        most = (self._upload.size - 4) // (4 * rows.row_bytes)
-        for start in range(0, piece.quads, most):
-            quads = min(most, piece.quads - start)
+        ).bind({"upload": self._upload, "repacked": shard.buffer})
+        max_quads = (self._upload.size - 4) // (4 * rows.row_bytes)
+        for start in range(0, shard.quads, max_quads):
+            quads = min(max_quads, shard.quads - start)
             data = in_background(partial(rows.read, 4 * (source_quad + start), 4 * quads))
-            self._chunks.append(Chunk(data, repack, piece, start))
+            self._chunks.append(Chunk(data, repack, shard, start))
             if len(self._chunks) > self._read_ahead:
                 self._send(self._chunks.popleft())
 
     def _send(self, chunk: Chunk) -> None:
-        device, piece, data = self._memory.device, chunk.piece, chunk.data.result()
+        device, shard, data = self._memory.device, chunk.shard, chunk.data.result()
         if missing := -len(data) % 4:
             data = np.pad(data, ((0, missing), (0, 0)))
         quads = len(data) // 4
         device.wait()  # else the whole model would queue up in host memory
         self._memory.write(self._upload, 0, np.array([chunk.first_quad], np.uint32))
         self._memory.write(self._upload, 4, data)
-        device.run([chunk.repack.over(-(-piece.width // 8 // REPACK_THREADS), quads)])
-        self._on_bytes(quads * piece.format.stripe_words(piece.width) * WORD_BYTES)
+        device.run([chunk.repack.over(-(-shard.width // 8 // REPACK_THREADS), quads)])
+        self._on_bytes(quads * shard.format.quad_words(shard.width) * WORD_BYTES)

@@ -7,10 +7,10 @@ from functools import lru_cache
 import numpy as np
 
 from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.worker.gpu.attention import tile
+from minicpm_runtime.worker.gpu.attention import plan_attention
 from minicpm_runtime.worker.gpu.decoder import Decoder
 from minicpm_runtime.worker.gpu.flight import Flight
-from minicpm_runtime.worker.gpu.layer import Extent
+from minicpm_runtime.worker.gpu.layer import BatchShape
 from minicpm_runtime.worker.gpu.memory import OutOfMemoryError
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.sampler import Sampler
@@ -26,10 +26,10 @@ class Runner:
         self.workspace = workspace
         self.model = Decoder(workspace, file, on_bytes)
         self.sampler = Sampler(workspace)
-        self._next_step = workspace.bind("next_step", PLACES=LONGEST_BURST, PLACE_WORDS=PLACE_BYTES // 16)
+        self._next_step = workspace.bind("next_step", MAX_STEPS=LONGEST_BURST, STEP_WORDS=PLACE_BYTES // 16)
         self._plan = lru_cache(PLANS_KEPT)(self._make_plan)
         self._serial = 0
-        self.flight = Flight(workspace.memory, workspace.buffers["outcomes"], workspace.tuning.steps_in_flight)
+        self.flight = Flight(workspace.memory, workspace.buffers["sampled_tokens"], workspace.tuning.steps_in_flight)
         self._awaited: deque[tuple[int, list[Choice]]] = deque()
 
     def grow_cache(self, units: int, recurrent: bool = False) -> bool:
@@ -48,23 +48,23 @@ class Runner:
 
     def prepare(self, step: Step) -> None:
         """Compiles what a step of this shape needs. Before the first launch, several threads may do so at once."""
-        self.model.compile(Extent.of(step, tile(self.workspace, step)[0]))
+        self.model.compile(BatchShape.of(step, plan_attention(self.workspace, step)[0]))
 
-    def describe(self, step: Step) -> list[Extent]:
+    def describe(self, step: Step) -> list[BatchShape]:
         """Puts the step and its sequels where the kernels will read them."""
         self._serial = self._serial % 0xFFFFFFFF + 1  # never 0, which is what work left undone reads as
-        extents, places = list[Extent](), []
+        shapes, places = list[BatchShape](), []
         for each in (step, *step.sequels):
             self._send_inputs(each)
-            tiling, split_keys = tile(self.workspace, each)
-            earlier_choices = sum(extent.choices for extent in extents)
+            tiling, split_keys = plan_attention(self.workspace, each)
+            earlier_choices = sum(shape.choices for shape in shapes)
             packed = pack_step(each, self._serial, tiling.tile_tokens, tiling.splits, split_keys, earlier_choices)
             places.append(packed.ljust(PLACE_BYTES, b"\0"))
-            extents.append(Extent.of(each, tiling))
+            shapes.append(BatchShape.of(each, tiling))
         self.workspace.memory.write(self.workspace.buffers["batch"], 0, b"".join(places))
         if step.spans[0].cells:
-            self.workspace.memory.write(self.workspace.buffers["spans"], 0, pack_runs(step))
-        return extents
+            self.workspace.memory.write(self.workspace.buffers["state_slots"], 0, pack_runs(step))
+        return shapes
 
     def launch(self, step: Step) -> None:
         choices = [choice for each in (step, *step.sequels) for choice in each.choices]
@@ -85,10 +85,10 @@ class Runner:
         self.flight.close()
         self.workspace.memory.close()
 
-    def _make_plan(self, logprobs: bool, extent: Extent, *sequels: Extent) -> list[Command]:
-        commands = self.model.commands(extent)
-        if extent.choices:
-            commands += self.sampler.commands(extent.choices, logprobs)
+    def _make_plan(self, logprobs: bool, shape: BatchShape, *sequels: BatchShape) -> list[Command]:
+        commands = self.model.commands(shape)
+        if shape.choices:
+            commands += self.sampler.commands(shape.choices, logprobs)
         if sequels:
             commands += [self._next_step.over(1), *self._plan(logprobs, *sequels)]
         return commands

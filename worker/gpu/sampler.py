@@ -14,8 +14,8 @@ class Sampler:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._bins = vocabulary_bins(workspace.config.vocab)
-        self._score = workspace.bind("score", GROUP_BINS=GROUP_BINS)
-        self._choose = workspace.bind("choose")
+        self._score = workspace.bind("sample_scores", GROUP_BINS=GROUP_BINS)
+        self._choose = workspace.bind("sample")
         self._logprobs = workspace.bind("logprobs")
 
     def commands(self, choices: int, logprobs: bool) -> list[Command]:
@@ -28,11 +28,11 @@ class Sampler:
         if choice.allowed is not None:
             mask = np.zeros(self._bins, np.uint32)
             mask[: len(choice.allowed)] = choice.allowed[: self._bins]
-            memory.write(buffers["masks"], slot * mask.nbytes, mask)
+            memory.write(buffers["token_masks"], slot * mask.nbytes, mask)
         if choice.reply is not None and is_adjusted(choice.sampling):
             table = np.zeros(-(-self._workspace.config.vocab // 4) * 4, [("bias", "<f2"), ("uses", "<u2")])
             bias = choice.sampling.logit_bias or {}
             table["bias"][list(bias)] = np.clip(list(bias.values()), -60_000, 60_000)
             tokens, uses = np.unique(np.array(choice.reply, np.int64), return_counts=True)
             table["uses"][tokens] = np.minimum(uses, 0xFFFF)
-            memory.write(buffers["adjustments"], slot * table.nbytes, table.view(np.uint32))
+            memory.write(buffers["penalties"], slot * table.nbytes, table.view(np.uint32))

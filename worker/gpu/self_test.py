@@ -6,9 +6,9 @@ import numpy as np
 from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.device import Device
+from minicpm_runtime.worker.gpu.linear import Linear
 from minicpm_runtime.worker.gpu.matrix import Rows, Uploader
 from minicpm_runtime.worker.gpu.memory import Memory
-from minicpm_runtime.worker.gpu.product import Product
 from minicpm_runtime.worker.gpu.step_buffer import pack_step
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.gpu.workspace import Workspace
@@ -35,7 +35,7 @@ def self_test(device: Device, tuning: Tuning, name: str) -> None:
     try:
         if (total := _workgroup_sum(memory)) != 8256:
             fault = f"summed 1 to 128 as {total}"
-        elif not (error := _product_error(Workspace(memory, CONFIG, tuning))) < 0.02:
+        elif not (error := _linear_error(Workspace(memory, CONFIG, tuning))) < 0.02:
             fault = f"got a quantised product wrong by {error:.0%}"
         else:
             return
@@ -51,17 +51,17 @@ def _workgroup_sum(memory: Memory) -> int:
     return int.from_bytes(memory.read(result), "little")
 
 
-def _product_error(workspace: Workspace) -> float:
+def _linear_error(workspace: Workspace) -> float:
     memory, buffers = workspace.memory, workspace.buffers
     random = np.random.default_rng(0)
     # Small enough that the scales are subnormal in f16, as some are in real files.
     blocks = gguf.quantize(random.normal(0, 1e-3, (WIDTH, WIDTH)).astype(np.float32), gguf.GGMLQuantizationType.Q8_0)
     x = random.normal(0, 1, WIDTH).astype(np.float32)
     matrix = Uploader(memory).matrix([Rows("Q8_0", WIDTH, WIDTH, lambda first, count: blocks[first : first + count])])
-    product = Product(workspace, matrix, "gated", "residual")
-    memory.write(buffers["gated"], 0, x)
+    linear = Linear(workspace, matrix, "ffn_hidden", "residual")
+    memory.write(buffers["ffn_hidden"], 0, x)
     memory.write(buffers["batch"], 0, pack_step(Step([Span(0, 0, [0], [0], 0)]), 1, 1, 1, 1))
-    memory.device.run(product.commands(1))
+    memory.device.run(linear.commands(1))
     expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0) @ x
     found = np.frombuffer(memory.read(buffers["residual"]), np.float32, WIDTH)
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))

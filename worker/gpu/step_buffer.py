@@ -1,4 +1,4 @@
-"""The bytes that tell the kernels about a step (wgsl/step.wgsl), and those they answer with (wgsl/sampling.wgsl)."""
+"""Packs a step's description for the kernels (wgsl/step.wgsl), and unpacks the tokens that they sample."""
 
 import math
 import struct
@@ -63,7 +63,7 @@ def pack_step(
 
 
 def pack_runs(step: Step) -> bytearray:
-    """Which states the step reads and writes, for wgsl/delta.wgsl."""
+    """Which states the step reads and writes, for wgsl/delta_net.wgsl."""
     data = bytearray(b"\xff" * runs_bytes(step.tokens))
     row = 0
     for index, span in enumerate(step.spans):

@@ -1,166 +1,205 @@
-"""The kernel shapes that are worth trying for each kind of work, and which of them an adapter has picked."""
+"""The candidate kernel configs for each workload, and which of them this adapter uses."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TypeVar
 
 from minicpm_runtime.core.engine_options import AdapterInfo
-from minicpm_runtime.worker.gpu.matrix import Matrix
-from minicpm_runtime.worker.gpu.shapes import (
-    AnyAttentionShape,
-    AttentionShape,
-    DeltaShape,
-    GemmShape,
-    LongAttentionShape,
-    MatvecShape,
-    ProductShape,
-    PromptAttentionShape,
+from minicpm_runtime.worker.gpu.kernel_configs import (
+    AttentionConfig,
+    DecodeAttentionConfig,
+    DeltaNetConfig,
+    GemmConfig,
+    LinearConfig,
+    MatvecConfig,
+    PagedAttentionConfig,
+    PrefillAttentionConfig,
     largest_divisor,
 )
+from minicpm_runtime.worker.gpu.matrix import Matrix
 
-SHORT_CONTEXT = 512  # up to here, splitting it costs more than it gains
+SHORT_CONTEXT = 512  # up to this many keys, split-K costs more than it gains
+LONGEST_CONTEXT_BUCKET = 65_536
+TALL_QUADS = 1024  # a matrix with more has enough rows to fill the GPU without a wide split of K
+SMALL_GEMM = 256 * 1024  # in tokens times quads
+LARGE_GEMM = 512 * 1024
+FULL_WAVE = 132  # workgroups: one for each core of an H100
 
 T = TypeVar("T")
-Picks = dict[str, int]  # for each kind of work, the place of a candidate in its list
-Offers = dict[str, Sequence[object]]
+Picks = dict[str, int]  # for each workload, the index of the chosen candidate
+Candidates = dict[str, Sequence[object]]
 
-_trial: ContextVar[tuple[Picks, Offers] | None] = ContextVar("trial", default=None)
+_override: ContextVar[tuple[Picks, Candidates] | None] = ContextVar("override", default=None)
 
 
 @contextmanager
-def trying(picks: Picks) -> Iterator[Offers]:
-    """Within the block, this thread takes these picks. It is given the candidates that were on offer."""
-    offered: Offers = {}
-    token = _trial.set((picks, offered))
+def override_picks(picks: Picks) -> Iterator[Candidates]:
+    """Makes this thread use `picks` within the block, and yields the candidates of each workload that it meets."""
+    seen: Candidates = {}
+    token = _override.set((picks, seen))
     try:
-        yield offered
+        yield seen
     finally:
-        _trial.reset(token)
+        _override.reset(token)
 
 
 @dataclass(frozen=True)
-class Split:
-    """One way to run attention."""
+class AttentionCandidate:
+    """One way to run attention: a kernel config, and how far to split the keys."""
 
-    shape: AnyAttentionShape
-    workgroups: int  # the context is split until there are about this many
+    config: AttentionConfig
+    workgroups: int  # the keys are split until there are about this many
 
 
 class Tuning:
-    """For GPUs. The first candidate of each list serves until the Tuner has measured them."""
+    """Chooses kernel configs for a GPU. Each workload uses its first candidate until the Tuner has measured them."""
 
     max_tokens = 2048
     steps_in_flight = 3
     max_split_rows = 2048  # tokens times splits
 
-    def __init__(self, integer_dots: bool = True) -> None:
-        self._integer_dots = integer_dots
+    def __init__(self, int8_dots: bool = True) -> None:
+        self._int8_dots = int8_dots
         self.picks: Picks = {}
 
-    def product(self, tokens: int, matrix: Matrix) -> ProductShape:
-        size, integer = _rounded_up(tokens, 2), matrix.quantised and self._integer_dots
-        candidates = (integer_products if integer else float_products)(size, matrix.quads)
+    def linear(self, tokens: int, matrix: Matrix) -> LinearConfig:
+        size, integer = _next_power(tokens, 2), matrix.quantised and self._int8_dots
+        candidates = (int8_linear_candidates if integer else f32_linear_candidates)(size, matrix.quads)
         return self._pick(f"{size} x {matrix.description}", candidates)
 
-    def attention(self, tokens: int, spans: int, context: int, group: int) -> Split:
-        kind = "prompt" if tokens > 8 * spans else "draft" if tokens > 3 * spans else "decoding"
-        size = _rounded_up(tokens, 4)
-        reach = SHORT_CONTEXT if context <= SHORT_CONTEXT else min(_rounded_up(context, 4), 65_536)
-        return self._pick(f"{size} x {kind} attention of {group} to {reach}", attentions(kind, size, reach, group))
+    def attention(self, tokens: int, spans: int, context: int, group: int) -> AttentionCandidate:
+        kind = "prefill" if tokens > 8 * spans else "draft" if tokens > 3 * spans else "decode"
+        size = _next_power(tokens, 4)
+        context_bucket = (
+            SHORT_CONTEXT if context <= SHORT_CONTEXT else min(_next_power(context, 4), LONGEST_CONTEXT_BUCKET)
+        )
+        return self._pick(
+            f"{size} x {kind} attention of {group} to {context_bucket}",
+            attention_candidates(kind, size, context_bucket, group),
+        )
 
-    def delta(self, tokens: int, spans: int) -> DeltaShape:
+    def delta(self, tokens: int, spans: int) -> DeltaNetConfig:
         if tokens <= 4 * spans:
-            return self._pick("short delta", [DeltaShape(128, lanes, 1) for lanes in (4, 2, 1)])
-        return self._pick("long delta", [DeltaShape(16, 8, 16), DeltaShape(32, 4, 8), DeltaShape(128, 2, 4)])
+            return self._pick("short delta", [DeltaNetConfig(columns=128, lanes=lanes, chunk=1) for lanes in (4, 2, 1)])
+        candidates = [
+            DeltaNetConfig(columns=16, lanes=8, chunk=16),
+            DeltaNetConfig(columns=32, lanes=4, chunk=8),
+            DeltaNetConfig(columns=128, lanes=2, chunk=4),
+        ]
+        return self._pick("long delta", candidates)
 
-    def _pick(self, work: str, candidates: Sequence[T]) -> T:
-        trial, offered = _trial.get() or ({}, {})
-        offered[work] = candidates
-        return candidates[trial.get(work, self.picks.get(work, 0)) % len(candidates)]
+    def _pick(self, workload: str, candidates: Sequence[T]) -> T:
+        override, seen = _override.get() or ({}, {})
+        seen[workload] = candidates
+        return candidates[override.get(workload, self.picks.get(workload, 0)) % len(candidates)]
 
 
 class SoftwareTuning(Tuning):
-    """For an adapter that runs on the CPU, where barriers are dear and loads are cheap only if all threads agree."""
+    """Fixed configs for an adapter that runs on the CPU, where barriers and divergent loads are slow."""
 
     max_tokens = 128
     steps_in_flight = 1
 
-    def product(self, tokens: int, matrix: Matrix) -> ProductShape:
-        return MatvecShape("float", 1, 2, 8, 1, 1) if tokens <= 2 else MatvecShape("float", 8, 4, 8, 1, 1)
+    def linear(self, tokens: int, matrix: Matrix) -> LinearConfig:
+        if tokens <= 2:
+            return MatvecConfig(arithmetic="f32", tokens=1, quads=2, teams=8, lanes=1, unroll=1)
+        return MatvecConfig(arithmetic="f32", tokens=8, quads=4, teams=8, lanes=1, unroll=1)
 
-    def attention(self, tokens: int, spans: int, context: int, group: int) -> Split:
-        return Split(AttentionShape(largest_divisor(group, 4), 1, 1, 64, 1), 1)
+    def attention(self, tokens: int, spans: int, context: int, group: int) -> AttentionCandidate:
+        return AttentionCandidate(
+            PagedAttentionConfig(rows=largest_divisor(group, 4), row_teams=1, key_teams=1, keys=64, unroll=1), 1
+        )
 
-    def delta(self, tokens: int, spans: int) -> DeltaShape:
-        return DeltaShape(128, 1, 1)
+    def delta(self, tokens: int, spans: int) -> DeltaNetConfig:
+        return DeltaNetConfig(columns=128, lanes=1, chunk=1)
 
 
 def tuning_for(adapter: AdapterInfo) -> Tuning:
-    # Metal has no instruction for packed dot products.
-    return SoftwareTuning() if adapter.software else Tuning(integer_dots=adapter.backend != "Metal")
+    """Returns the tuning for an adapter. Metal gets f32 arithmetic, since it has no DP4A instruction."""
+    return SoftwareTuning() if adapter.software else Tuning(int8_dots=adapter.backend != "Metal")
 
 
-def _rounded_up(number: int, base: int) -> int:
+def _next_power(number: int, base: int) -> int:
     power = 1
     while power < number:
         power *= base
     return power
 
 
-def _led_by(first: T, *others: T) -> list[T]:
+def _with_default(first: T, *others: T) -> list[T]:
     return list(dict.fromkeys([first, *others]))
 
 
 @cache
-def float_products(tokens: int, quads: int) -> Sequence[ProductShape]:
-    matvec, gemm = partial(MatvecShape, "float"), partial(GemmShape, "float")
-    tall = quads > 1024
+def f32_linear_candidates(tokens: int, quads: int) -> Sequence[LinearConfig]:
+    """Returns the configs to try for a matrix of `quads` in f32 arithmetic, the default first."""
+    matvec, gemm = partial(MatvecConfig, arithmetic="f32"), partial(GemmConfig, arithmetic="f32")
+    tall = quads > TALL_QUADS
     if tokens <= 2:
-        wide, narrow = matvec(tokens, 1, 1, 288, 1), matvec(tokens, 2, 1, 96, 1)
-        return _led_by(narrow if tall else wide, wide, narrow, matvec(tokens, 1, 1, 96, 2), matvec(tokens, 2, 4, 32, 1))
-    few = matvec(4, 2 if tall else 1, 2, 32, 2)
+        wide = matvec(tokens=tokens, quads=1, teams=1, lanes=288, unroll=1)
+        narrow = matvec(tokens=tokens, quads=2, teams=1, lanes=96, unroll=1)
+        unrolled = matvec(tokens=tokens, quads=1, teams=1, lanes=96, unroll=2)
+        four_teams = matvec(tokens=tokens, quads=2, teams=4, lanes=32, unroll=1)
+        return _with_default(narrow if tall else wide, wide, narrow, unrolled, four_teams)
+    one_quad, two_quads = (matvec(tokens=4, quads=count, teams=2, lanes=32, unroll=2) for count in (1, 2))
+    batched = two_quads if tall else one_quad
     if tokens <= 32:
-        return _led_by(few, matvec(4, 1, 1, 96, 2), matvec(4, 1, 2, 32, 2), matvec(4, 2, 2, 32, 2))
-    small, medium, large = gemm(4, 1, 16, 8, 4), gemm(8, 1, 16, 8, 2), gemm(8, 2, 16, 8, 1)
-    if tokens * quads < 256 * 1024:
-        return _led_by(few if tokens <= (64 if tall else 128) else small, few, small, medium)
-    return _led_by(large if tokens * quads >= 512 * 1024 else medium, medium, large, gemm(16, 2, 16, 8, 1))
+        return _with_default(batched, matvec(tokens=4, quads=1, teams=1, lanes=96, unroll=2), one_quad, two_quads)
+    small = gemm(tokens=4, quads=1, stage_blocks=4)
+    medium = gemm(tokens=8, quads=1, stage_blocks=2)
+    large = gemm(tokens=8, quads=2, stage_blocks=1)
+    if tokens * quads < SMALL_GEMM:
+        return _with_default(batched if tokens <= (64 if tall else 128) else small, batched, small, medium)
+    largest = gemm(tokens=16, quads=2, stage_blocks=1)
+    return _with_default(large if tokens * quads >= LARGE_GEMM else medium, medium, large, largest)
 
 
 @cache
-def integer_products(tokens: int, quads: int) -> Sequence[ProductShape]:
-    """Each list ends with floats, for a GPU that only emulates packed dot products."""
-    rounded, staged = partial(MatvecShape, "rounded", tokens), partial(MatvecShape, "staged")
-    tall, floats = quads > 1024, float_products(tokens, quads)[0]
+def int8_linear_candidates(tokens: int, quads: int) -> Sequence[LinearConfig]:
+    """Returns the configs to try for a quantised matrix. The last is f32, for a GPU that only emulates DP4A."""
+    tall, f32 = quads > TALL_QUADS, f32_linear_candidates(tokens, quads)[0]
     if tokens <= 2:
-        narrow = rounded(2, 1, 64, 2), rounded(2, 4, 32, 2)
-        wide = rounded(1, 1, 384, 2), rounded(2, 1, 384, 2), rounded(2, 1, 384, 1)
-        return [*narrow, rounded(2, 1, 128, 1), floats] if tall else [*wide, narrow[1], floats]
-    wide_four, four, eight = staged(4, 1, 2, 64, 1), staged(4, 1, 2, 32, 1), staged(8, 1, 2, 32, 2)
+        inline = partial(MatvecConfig, arithmetic="int8_inline", tokens=tokens, quads=2, teams=1)
+        four_teams = inline(teams=4, lanes=32, unroll=2)
+        if tall:
+            return [inline(lanes=64, unroll=2), four_teams, inline(lanes=128, unroll=1), f32]
+        wide = partial(inline, lanes=384)
+        return [wide(quads=1, unroll=2), wide(unroll=2), wide(unroll=1), four_teams, f32]
+    matvec = partial(MatvecConfig, arithmetic="int8_block", quads=1, teams=2, lanes=32, unroll=1)
+    wide_four, four, eight = matvec(tokens=4, lanes=64), matvec(tokens=4), matvec(tokens=8, unroll=2)
     if tokens <= 32:
-        first = eight if tall and tokens > 4 else wide_four if tokens <= 8 else four
-        return _led_by(first, wide_four, four, eight, floats)
-    gemm = partial(GemmShape, "staged")
-    small, medium = gemm(4, 1, 16, 8, 4), gemm(8, 1, 16, 8, 2)
-    if tokens * quads < 256 * 1024:
-        return _led_by(four if tokens <= 128 and not tall else small, staged(8, 1, 2, 32, 1), small, medium, floats)
-    return [medium, small, gemm(16, 1, 32, 4, 2), floats]
+        default = eight if tall and tokens > 4 else wide_four if tokens <= 8 else four
+        return _with_default(default, wide_four, four, eight, f32)
+    gemm = partial(GemmConfig, arithmetic="int8_block", quads=1)
+    small, medium = gemm(tokens=4, stage_blocks=4), gemm(tokens=8, stage_blocks=2)
+    if tokens * quads < SMALL_GEMM:
+        return _with_default(four if tokens <= 128 and not tall else small, matvec(tokens=8), small, medium, f32)
+    return [medium, small, gemm(tokens=16, row_threads=32, token_threads=4, stage_blocks=2), f32]
 
 
 @cache
-def attentions(kind: str, tokens: int, context: int, group: int) -> Sequence[Split]:
-    """`group` is how many query heads share a KV head."""
-    small, large = Split(PromptAttentionShape(4, 8), 264), Split(PromptAttentionShape(8, 16), 132)
-    if kind == "prompt" and (tokens > 16 or context > 1024):
-        direct = Split(AttentionShape(4, 8, 1, 128, 1), 264)
-        return _led_by(large if tokens > 256 else small, small, large, direct, Split(small.shape, 32))
+def attention_candidates(kind: str, tokens: int, context: int, group: int) -> Sequence[AttentionCandidate]:
+    """Returns the ways to try for attention, the default first. `group` is how many query heads share a KV head."""
+
+    def paged(workgroups: int, **fields: int) -> AttentionCandidate:
+        return AttentionCandidate(PagedAttentionConfig(**fields), workgroups=workgroups)
+
+    small = AttentionCandidate(PrefillAttentionConfig(rows=4, teams=8), workgroups=2 * FULL_WAVE)
+    if kind == "prefill" and (tokens > 16 or context > 1024):
+        large = AttentionCandidate(PrefillAttentionConfig(rows=8, teams=16), workgroups=FULL_WAVE)
+        untiled = paged(2 * FULL_WAVE, rows=4, row_teams=8, key_teams=1, keys=128, unroll=1)
+        return _with_default(large if tokens > 256 else small, small, large, untiled, replace(small, workgroups=32))
     pair = largest_divisor(group, 2)
-    single, paired = Split(AttentionShape(1, 1, 32, 16, 2), 1), Split(AttentionShape(1, pair, 16, 16, 4), 1)
     if context <= SHORT_CONTEXT:
-        return _led_by(single if tokens <= 4 else paired, single, paired, Split(AttentionShape(1, 1, 16, 16, 16), 1))
-    long, narrow = Split(LongAttentionShape(4, 4), 264), Split(LongAttentionShape(4, 2), 512)
-    lean = Split(AttentionShape(pair, 1, 16, 16, 8), 264)  # for a GPU with fewer registers
-    return _led_by(small if kind == "draft" and tokens > 4 else long, long, narrow, Split(long.shape, 64), lean)
+        single = paged(1, rows=1, row_teams=1, key_teams=32, keys=16, unroll=2)
+        paired = paged(1, rows=1, row_teams=pair, key_teams=16, keys=16, unroll=4)
+        unrolled = paged(1, rows=1, row_teams=1, key_teams=16, keys=16, unroll=16)
+        return _with_default(single if tokens <= 4 else paired, single, paired, unrolled)
+    decode = AttentionCandidate(DecodeAttentionConfig(rows=4, teams=4), workgroups=2 * FULL_WAVE)
+    narrow = AttentionCandidate(DecodeAttentionConfig(rows=4, teams=2), workgroups=512)
+    few_registers = paged(2 * FULL_WAVE, rows=pair, row_teams=1, key_teams=16, keys=16, unroll=8)
+    default = small if kind == "draft" and tokens > 4 else decode
+    return _with_default(default, decode, narrow, replace(decode, workgroups=64), few_registers)

@@ -1,4 +1,4 @@
-"""What every operation of one model shares: its sizes, as kernel constants, and the buffers between operations."""
+"""The activation buffers and kernel constants that all of a language model's layers share."""
 
 import wgpu
 
@@ -13,14 +13,18 @@ from minicpm_runtime.worker.step import LONGEST_BURST, PAGE_TOKENS, SLOTS, pages
 
 Buffers = dict[str, wgpu.GPUBuffer]
 TOKEN_ALIGNMENT = 128  # kernels read whole tiles of tokens
-GUESTS = {"split_sums": "gated", "scores": "gated", "logits": "queries"}  # each uses a buffer that is idle meanwhile
+STATS_BYTES = 8  # a softmax maximum and sum
+BIN_TOKENS = 32  # see wgsl/sample_common.wgsl
+# Each key shares the memory of its value, which is idle while the key is in use.
+BUFFER_ALIASES = {"partial_outputs": "ffn_hidden", "scores": "ffn_hidden", "logits": "queries"}
 
 
 def vocabulary_bins(vocab: int) -> int:
-    return -(-vocab // 32)
+    return -(-vocab // BIN_TOKENS)
 
 
 def max_step_tokens(config: LlamaConfig, tuning: Tuning, limits: Limits) -> int:
+    """Returns the most tokens that one step may have."""
     fitting = (
         limits.buffer_bytes // (4 * max(_widest(config), _projected_width(config))) // TOKEN_ALIGNMENT * TOKEN_ALIGNMENT
     )
@@ -28,33 +32,34 @@ def max_step_tokens(config: LlamaConfig, tuning: Tuning, limits: Limits) -> int:
 
 
 def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[str, int]:
+    """Returns the bytes of each workspace buffer, by the name that the kernels give it."""
     tokens = max_step_tokens(config, tuning, limits)
     attention_width = config.heads * config.head_size
     split_rows = min(tuning.max_split_rows, limits.buffer_bytes // (4 * attention_width))
     bins = vocabulary_bins(config.vocab)
     projected = _projected_width(config)
-    sizes = ({"projected": 4 * tokens * projected, "spans": runs_bytes(tokens)} if projected else {}) | {
+    sizes = ({"projected": 4 * tokens * projected, "state_slots": runs_bytes(tokens)} if projected else {}) | {
         "batch": max(step_bytes(tokens), LONGEST_BURST * PLACE_BYTES),
         "page_table": 4 * SLOTS * pages_for(config.context),
-        "rotations": 4 * tokens * config.head_size,
+        "rope_cos_sin": 4 * tokens * config.head_size,
         "residual": 4 * tokens * config.hidden,
         "queries": 4 * tokens * attention_width,
-        "attended": 4 * tokens * _mixed_width(config),
-        "gated": 4 * tokens * config.ffn,
-        "staged": tokens * max(4 * config.hidden, _widest(config)),
-        "staged_scales": tokens * _widest(config) // 4,
-        "split_sums": 4 * split_rows * attention_width,
-        "split_weights": 8 * split_rows * config.heads,
-        "logits": 128 * SLOTS * bins,
-        "scores": 128 * SLOTS * bins,
-        "adjustments": 128 * SLOTS * bins,
+        "mixer_output": 4 * tokens * _mixed_width(config),
+        "ffn_hidden": 4 * tokens * config.ffn,
+        "activations": tokens * max(4 * config.hidden, _widest(config)),
+        "activation_scales": tokens * _widest(config) // 4,
+        "partial_outputs": 4 * split_rows * attention_width,
+        "partial_stats": STATS_BYTES * split_rows * config.heads,
+        "logits": 4 * BIN_TOKENS * SLOTS * bins,
+        "scores": 4 * BIN_TOKENS * SLOTS * bins,
+        "penalties": 4 * BIN_TOKENS * SLOTS * bins,
         "bins": 16 * SLOTS * bins,
-        "masks": 4 * SLOTS * bins,
-        "last_chosen": 4 * SLOTS,
-        "outcomes": OUTCOME.size * SLOTS,
+        "token_masks": 4 * SLOTS * bins,
+        "last_sampled": 4 * SLOTS,
+        "sampled_tokens": OUTCOME.size * SLOTS,
     }
-    for guest, host in GUESTS.items():
-        sizes[host] = max(sizes[host], sizes.pop(guest))
+    for alias, owner in BUFFER_ALIASES.items():
+        sizes[owner] = max(sizes[owner], sizes.pop(alias))
     return sizes
 
 
@@ -75,6 +80,8 @@ def _projected_width(config: LlamaConfig) -> int:
 
 
 class Workspace:
+    """Owns the activation buffers, and binds kernels to them by name."""
+
     def __init__(self, memory: Memory, config: LlamaConfig, tuning: Tuning) -> None:
         self.memory = memory
         self.config = config
@@ -83,7 +90,7 @@ class Workspace:
         self.max_tokens = max_step_tokens(config, tuning, self.limits)
         self.table_pages = pages_for(config.context)
         self.buffers = {name: memory.allocate(size) for name, size in buffer_sizes(config, tuning, self.limits).items()}
-        self.buffers |= {guest: self.buffers[host] for guest, host in GUESTS.items()}
+        self.buffers |= {alias: self.buffers[owner] for alias, owner in BUFFER_ALIASES.items()}
         self._constants = {
             "SLOTS": SLOTS,
             "PAGE_TOKENS": PAGE_TOKENS,
@@ -97,5 +104,5 @@ class Workspace:
         }
 
     def bind(self, kernel: str, buffers: Buffers | None = None, **parameters: object) -> BoundKernel:
-        """A kernel on the shared buffers, and on `buffers` where it names those."""
+        """Compiles a kernel and binds it to the shared buffers. `buffers` adds to those, or replaces them."""
         return self.memory.device.kernel(kernel, **self._constants, **parameters).bind(self.buffers | (buffers or {}))

@@ -14,7 +14,7 @@ UNIT = 4 * PATCH  # in both modes, as in the release that the model shipped with
 MAX_SLICES = 36
 MAX_ASPECT = 1000
 MAX_VIEW_PATCHES = 4096  # which that allows
-PATCH_RECORD = np.dtype([("pixels", np.uint8, (PATCH, 3 * PATCH)), ("position", "<u4")])  # see wgsl/patches.wgsl
+PATCH_RECORD = np.dtype([("pixels", np.uint8, (PATCH, 3 * PATCH)), ("position", "<u4")])  # see wgsl/patch_embed.wgsl
 _DETAIL = re.compile(r"([1-9][0-9]?)(?:@(4|16)x)?")
 _NAMED_DETAILS = {"low": "1", "medium": "9", "high": "36", "original": "36@4x"}
 

@@ -22,8 +22,8 @@ from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.engine import Engine, Hardware
 from minicpm_runtime.worker.gpu.device import shared_device
-from minicpm_runtime.worker.gpu.tower import Tower
-from minicpm_runtime.worker.gpu.tower_space import reserved_for
+from minicpm_runtime.worker.gpu.vision_tower import VisionTower
+from minicpm_runtime.worker.gpu.vision_workspace import reserved_for
 from minicpm_runtime.worker.model import IDLE_WAIT_SECONDS, LocalModel
 from minicpm_runtime.worker.vision.attachments import Attachment
 from minicpm_runtime.worker.vision.placeholders import Placeholders
@@ -39,7 +39,7 @@ class Reading:
 
 
 class VisionModel(LocalModel):
-    def __init__(self, chat: ChatFormat, engine: Engine, tower: Tower) -> None:
+    def __init__(self, chat: ChatFormat, engine: Engine, tower: VisionTower) -> None:
         super().__init__(chat, engine)
         self._placeholders = Placeholders(chat)
         self._reader = Reader(tower)
@@ -74,7 +74,7 @@ class VisionModel(LocalModel):
             chat = in_background(partial(ChatFormat, file.metadata, profile))
             engine = Engine.load(file, options, on_engine_progress, hardware, reserved_bytes=reserved)
             on_failure.callback(engine.close)
-            tower = Tower(engine.runner.workspace.memory, hardware.tuning, projector, on_bytes)
+            tower = VisionTower(engine.runner.workspace.memory, hardware.tuning, projector, on_bytes)
             model = cls(chat.result(), engine, tower)
             on_failure.pop_all()
         return model

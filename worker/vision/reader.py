@@ -11,7 +11,7 @@ from cachetools import LRUCache
 from minicpm_runtime.core.conversation import Media
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.worker.background import Pool
-from minicpm_runtime.worker.gpu.tower import Rows, Tower
+from minicpm_runtime.worker.gpu.vision_tower import Embeddings, VisionTower
 from minicpm_runtime.worker.vision.attachments import Attachment, blame, digest_of, name_of, survey
 from minicpm_runtime.worker.vision.patches import STRIPS, Patches, cut
 
@@ -32,7 +32,7 @@ def result_of(future: Future[T]) -> Task[T]:
 
 
 class Reader:
-    def __init__(self, tower: Tower) -> None:
+    def __init__(self, tower: VisionTower) -> None:
         self._tower = tower
         self._read_before = LRUCache[bytes, Attachment](CACHE_BYTES, getsizeof=lambda read: read.held_bytes)
         self._lock = threading.Lock()
@@ -88,7 +88,7 @@ class Reader:
             with self._lock:
                 self._read_before[attachment.digest] = attachment
 
-    def _encode(self, batch: Batch) -> Task[list[Rows]]:
+    def _encode(self, batch: Batch) -> Task[list[Embeddings]]:
         self._tower_line.append(batch)
         try:
             while self._tower_line[0] is not batch:

@@ -1,0 +1,5 @@
+// Epilogue: adds a bias.
+
+#include "epilogue_bias_common.wgsl"
+
+fn activate(previous: vec4f, x: vec4f) -> vec4f { return x; }

@@ -1,0 +1,128 @@
+"""A linear layer: a weight matrix times the step's tokens, with a fused RMS norm and epilogue."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import wgpu
+
+from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
+from minicpm_runtime.worker.gpu.kernel_configs import (
+    GemmConfig,
+    KernelConfig,
+    LinearConfig,
+    MatvecConfig,
+    largest_divisor,
+)
+from minicpm_runtime.worker.gpu.matrix import FORMATS, Matrix, Shard, shard_buffers, shard_parameters
+from minicpm_runtime.worker.gpu.native import Command
+from minicpm_runtime.worker.gpu.tuning import Tuning
+from minicpm_runtime.worker.gpu.workspace import Buffers
+
+QUANTIZE_BLOCKS = 64  # the most blocks of 32 that one workgroup of norm_quantize.wgsl takes
+
+
+class KernelBinder(Protocol):
+    """What a linear layer needs of a workspace, the language model's or the vision tower's."""
+
+    buffers: Buffers
+    limits: Limits
+    tuning: Tuning
+
+    def bind(self, kernel: str, buffers: Buffers | None = None, **parameters: object) -> BoundKernel: ...
+
+
+class Dispatch(NamedTuple):
+    """A kernel, with the tokens that one workgroup takes and the workgroups that cover the rows."""
+
+    kernel: BoundKernel
+    workgroup_tokens: int
+    row_workgroups: int
+
+
+class Linear:
+    """Multiplies the workspace's buffer `source` by a matrix, after an RMS norm if `norm` gives its weights.
+
+    `epilogue` names a wgsl/epilogue_*.wgsl file, and `buffers` holds what that needs beyond the workspace.
+    """
+
+    def __init__(
+        self,
+        workspace: KernelBinder,
+        matrix: Matrix,
+        source: str,
+        epilogue: str,
+        norm: wgpu.GPUBuffer | None = None,
+        buffers: Buffers | None = None,
+    ) -> None:
+        self.matrix = matrix
+        self._workspace = workspace
+        self._epilogue = epilogue
+        self._rms_norm = norm is not None
+        self._buffers = {"input": workspace.buffers[source]} | ({"norm": norm} if norm else {}) | (buffers or {})
+        # Q8_0 is chosen for accuracy and needs no input sums, so its inputs get a second scale in the sum's place.
+        self._half_block_scales = int(all(shard.format == FORMATS["Q8_0"] for shard in matrix.shards))
+        self._dispatches: dict[KernelConfig, list[Dispatch]] = {}
+
+    def commands(self, tokens: int, config: LinearConfig | None = None) -> list[Command]:
+        """Returns the dispatches for this many tokens, compiling their kernels on first use."""
+        config = config or self._workspace.tuning.linear(tokens, self.matrix)
+        if config not in self._dispatches:
+            fitted = config.fitted(self.matrix.width, self._workspace.limits)
+            self._dispatches[config] = self._gemm(fitted) if isinstance(fitted, GemmConfig) else self._matvec(fitted)
+        return [kernel.over(-(-tokens // tile), rows) for kernel, tile, rows in self._dispatches[config]]
+
+    def drop_kernels(self) -> None:
+        self._dispatches.clear()
+
+    def _matvec(self, config: MatvecConfig) -> list[Dispatch]:
+        prequantized = config.arithmetic == "int8_block"
+        dispatches = [self._norm_quantize(int8=True)] if prequantized else []
+        for start in range(0, len(self.matrix.shards), 2):  # the kernel binds two shards at most
+            pair = self.matrix.shards[start : start + 2]
+            kernel = self._bind("matvec", pair, config, self._buffers, rms_norm=self._rms_norm and not prequantized)
+            dispatches.append(
+                Dispatch(kernel, config.tokens, -(-sum(shard.quads for shard in pair) // (config.teams * config.quads)))
+            )
+        return dispatches
+
+    def _gemm(self, config: GemmConfig) -> list[Dispatch]:
+        int8 = config.arithmetic == "int8_block"
+        dispatches = [self._norm_quantize(int8)] if int8 or self._rms_norm else []
+        buffers = self._buffers if dispatches else self._buffers | {"activations": self._buffers["input"]}
+        for shard in self.matrix.shards:
+            kernel = self._bind("gemm", [shard], config, buffers)
+            dispatches.append(
+                Dispatch(
+                    kernel, config.tokens * config.token_threads, -(-shard.quads // (config.quads * config.row_threads))
+                )
+            )
+        return dispatches
+
+    def _norm_quantize(self, int8: bool) -> Dispatch:
+        blocks = largest_divisor(self.matrix.width // 32, QUANTIZE_BLOCKS)
+        kernel = self._workspace.bind(
+            "norm_quantize",
+            self._buffers,
+            WIDTH=self.matrix.width,
+            THREADS=4 * blocks,
+            HALF_BLOCK_SCALES=self._half_block_scales,
+            epilogue=self._epilogue,
+            rms_norm=self._rms_norm,
+            int8=int8,
+        )
+        return Dispatch(kernel, 1, self.matrix.width // (32 * blocks))
+
+    def _bind(
+        self, kernel: str, shards: Sequence[Shard], config: KernelConfig, buffers: Buffers, **more: object
+    ) -> BoundKernel:
+        return self._workspace.bind(
+            kernel,
+            buffers | shard_buffers(shards),
+            **shard_parameters(shards),
+            **config.parameters(),
+            **more,
+            HALF_BLOCK_SCALES=self._half_block_scales,
+            epilogue=self._epilogue,
+            ALL_QUADS=self.matrix.quads,
+            END_QUAD=shards[-1].end_quad,
+        )

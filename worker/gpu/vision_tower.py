@@ -1,0 +1,85 @@
+"""Runs the vision encoder in short submissions, so that the language model's steps fit between them."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.projector import ProjectorConfig
+from minicpm_runtime.worker.gpu import native
+from minicpm_runtime.worker.gpu.memory import READBACK, Memory
+from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
+from minicpm_runtime.worker.gpu.vision_graph import Operation, VisionBatch, VisionGraph
+from minicpm_runtime.worker.gpu.vision_workspace import MERGE_FACTORS, VisionWorkspace, batch_patches
+from minicpm_runtime.worker.vision.patches import Patches
+
+SUBMISSION_MULTIPLICATIONS = 30e9  # 2 ms on an H100, and 60 ms at one Tflop/s
+SOFTWARE_SUBMISSION_MULTIPLICATIONS = 0.5e9
+SUBMISSIONS_IN_FLIGHT = 2
+
+Embeddings = NDArray[np.float32]
+
+
+class VisionTower:
+    """Encodes views of images. Kernels compile on first use, since a request is already waiting when it loads."""
+
+    def __init__(self, memory: Memory, tuning: Tuning, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
+        self.config = ProjectorConfig.from_gguf(file)
+        self.max_patches = batch_patches(self.config, memory.device.limits)
+        self._memory = memory
+        self._workspace = VisionWorkspace(memory, tuning, self.config)
+        self._workspace.upload(file, on_bytes)
+        self._operations = cache(self._plan)
+        self._readback = cache(self._make_readback)
+        software = isinstance(tuning, SoftwareTuning)
+        self._submission_multiplications = (
+            SOFTWARE_SUBMISSION_MULTIPLICATIONS if software else SUBMISSION_MULTIPLICATIONS
+        )
+
+    def encode(self, views: Sequence[Patches], patches_per_token: int) -> Generator[None, None, list[Embeddings]]:
+        """Returns each view's embeddings, yielding after every submission. Only one call may be under way at a time."""
+        sizes = np.array([len(view) for view in views], np.uint32)
+        batch = VisionBatch(len(views), int(sizes.sum()), int(sizes.max()))
+        if batch.patches > self.max_patches:  # kernels may run without bounds checks
+            raise ValueError(f"{batch.patches} patches do not fit a batch of {self.max_patches}")
+        self._upload_views(views, sizes)
+        device = self._memory.device.wgpu
+        in_flight: deque[int] = deque()
+        commands: list[native.Command] = []
+        multiplications = 0
+        for operation in self._operations(patches_per_token):
+            if multiplications >= self._submission_multiplications:
+                if len(in_flight) == SUBMISSIONS_IN_FLIGHT:
+                    native.wait(device, in_flight.popleft())
+                in_flight.append(native.submit(device, native.finish(native.record(device, commands))))
+                commands, multiplications = [], 0
+                yield
+            work = operation(batch)
+            commands += work.commands
+            multiplications += work.multiplications
+        readback = self._readback(patches_per_token)
+        readback.launch(native.finish(readback.record(commands)))
+        rows = np.frombuffer(readback.read(), np.float32).reshape(-1, self.config.output)
+        return [part.copy() for part in np.split(rows, sizes.cumsum() // patches_per_token)[:-1]]
+
+    def _upload_views(self, views: Sequence[Patches], sizes: NDArray[np.uint32]) -> None:
+        buffers, write = self._workspace.buffers, self._memory.write
+        starts = sizes.cumsum(dtype=np.uint32) - sizes
+        for view, start in zip(views, starts, strict=True):
+            write(buffers["patches"], int(start) * view.itemsize, view.view(np.uint8))
+        write(buffers["views"], 0, np.stack([starts, sizes], axis=1))
+        for merge_factor in MERGE_FACTORS:
+            write(
+                buffers[f"batch{merge_factor}"], 0, np.array([0, sizes.sum() // merge_factor], np.uint32)
+            )  # see wgsl/step.wgsl
+
+    def _plan(self, patches_per_token: int) -> list[Operation]:
+        return list(VisionGraph(self._workspace, self.config).operations(patches_per_token))
+
+    def _make_readback(self, patches_per_token: int) -> native.Readback:
+        size = 4 * self.config.output * self.max_patches // patches_per_token
+        buffer = self._memory.allocate(size, READBACK)
+        return native.Readback(self._memory.device.wgpu, self._workspace.buffers["embeddings"], buffer)

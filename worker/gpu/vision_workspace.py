@@ -1,0 +1,106 @@
+"""The vision tower's buffers and weights on the GPU, and how much memory they take."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minicpm_runtime.core.errors import DeviceError
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.formats.projector import ProjectorConfig, is_matrix, matching_projector
+from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
+from minicpm_runtime.worker.gpu.matrix import READ_AHEAD, Matrix, Rows, Uploader, stacked
+from minicpm_runtime.worker.gpu.memory import Memory
+from minicpm_runtime.worker.gpu.step_buffer import step_bytes
+from minicpm_runtime.worker.gpu.tuning import Tuning
+from minicpm_runtime.worker.gpu.workspace import TOKEN_ALIGNMENT, Buffers
+from minicpm_runtime.worker.step import SLOTS
+from minicpm_runtime.worker.vision.layout import MAX_VIEW_PATCHES, PATCH_RECORD
+
+PATCH_WIDTH = PATCH_RECORD.itemsize
+BATCH_PATCHES = 10_240  # the nine views of a screenshot together
+MERGE_FACTORS = (1, 4, 16)  # patches to a token: before, between and after the mergers
+_PATCH_ALIGNMENT = TOKEN_ALIGNMENT * MERGE_FACTORS[-1]
+
+
+def batch_patches(config: ProjectorConfig, limits: Limits) -> int:
+    """Returns the most patches that one batch may have."""
+    fitting = limits.buffer_bytes // (4 * max(_widest(config), PATCH_WIDTH)) // _PATCH_ALIGNMENT * _PATCH_ALIGNMENT
+    if fitting < MAX_VIEW_PATCHES:
+        raise DeviceError(f"The vision tower needs GPU buffers above {limits.buffer_bytes:,} bytes. Use another GPU.")
+    return min(BATCH_PATCHES, fitting)
+
+
+def tower_bytes(config: ProjectorConfig, limits: Limits, weight_bytes: int | None = None) -> int:
+    """Returns the tower's GPU memory. Without `weight_bytes`, its matrices are assumed to be F16."""
+    shapes = config.tensor_shapes().items()
+    weights = weight_bytes or sum(math.prod(shape) * (2 if is_matrix(name, shape) else 4) for name, shape in shapes)
+    sizes = _buffer_sizes(config, limits)
+    return weights + sum(sizes.values()) + 2 * sizes["embeddings"]  # which go to the host through two more buffers
+
+
+def reserved_for(projector: GgufFile, model: GgufFile, limits: Limits) -> int:
+    """Returns the GPU memory that a projector takes from its model's budget. Raises if the two do not match."""
+    weight_bytes = sum(tensor.size for tensor in projector.tensors.values())
+    return tower_bytes(matching_projector(projector, model), limits, weight_bytes)
+
+
+def _widest(config: ProjectorConfig) -> int:
+    return max(config.ffn, 3 * config.hidden)
+
+
+def _buffer_sizes(config: ProjectorConfig, limits: Limits) -> dict[str, int]:
+    patches = batch_patches(config, limits)
+    return {
+        "patches": patches * PATCH_WIDTH,
+        "views": patches,
+        "residual": 4 * patches * config.hidden,
+        "merged_residual": patches * config.hidden,
+        "narrow": 4 * patches * max(config.hidden, PATCH_WIDTH),
+        "wide": 4 * patches * _widest(config),
+        "embeddings": patches * config.output,
+        **{
+            f"batch{merge_factor}": step_bytes(1) for merge_factor in MERGE_FACTORS
+        },  # linear layers read their token count from one
+    }
+
+
+class VisionWorkspace:
+    """Owns the vision tower's weights and activation buffers, and binds kernels to them by name."""
+
+    def __init__(self, memory: Memory, tuning: Tuning, config: ProjectorConfig) -> None:
+        self.memory = memory
+        self.tuning = tuning
+        self.limits = memory.device.limits
+        self.buffers = {name: memory.allocate(size) for name, size in _buffer_sizes(config, self.limits).items()}
+        self.matrices: dict[str, Matrix] = {}
+
+    def bind(self, kernel: str, buffers: Buffers | None = None, **parameters: object) -> BoundKernel:
+        return self.memory.device.kernel(kernel, SLOTS=SLOTS, **parameters).bind(self.buffers | (buffers or {}))
+
+    def upload(self, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
+        """Uploads matrices to `matrices` and other tensors to `buffers`, by name. Q, K and V are fused as attn_qkv."""
+        uploader = Uploader(self.memory, on_bytes, READ_AHEAD)
+        for name, tensor in file.tensors.items():
+            if ".attn_k." in name or ".attn_v." in name:
+                continue
+            parts = [name.replace("attn_q", f"attn_{part}") for part in "qkv"] if ".attn_q." in name else [name]
+            joined_name = name.replace("attn_q", "attn_qkv")
+            if is_matrix(name, tensor.shape):
+                self.matrices[joined_name] = uploader.matrix(stacked(*(_rows(file, part) for part in parts)))
+            else:
+                self.buffers[joined_name] = self.memory.upload(np.concatenate([file.read(part) for part in parts]))
+                on_bytes(self.buffers[joined_name].size)
+        uploader.close()
+
+
+def _rows(file: GgufFile, name: str) -> Rows:
+    tensor = file.tensors[name]
+    if len(tensor.shape) == 2:
+        return Rows(tensor.type, tensor.rows, tensor.shape[1], lambda first, count: file.read(name, first, count))
+    # The convolution is a matrix whose rows are padded to whole octets.
+    flat = file.read(name).reshape(tensor.shape[0], -1)
+    row_bytes = PATCH_WIDTH * tensor.size // math.prod(tensor.shape)
+    padded: NDArray[np.uint8] = np.pad(flat, ((0, 0), (0, row_bytes - flat.shape[1])))
+    return Rows(tensor.type, len(padded), PATCH_WIDTH, lambda first, count: padded[first : first + count])
