@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.engine_options import EngineOptions
-from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestError, MiniCPMError, OverloadedError
+from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError, OverloadedError
 from minicpm_runtime.core.events import Event, Failed, Finished, Usage
 from minicpm_runtime.core.faults import explained
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.background import Pool, in_background
-from minicpm_runtime.worker.chat.chat_format import ChatFormat, PromptTooLargeError
+from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.scheduler import MAX_WAITING
@@ -135,8 +135,6 @@ class LocalModel:
         self._preparer.submit(generation.prepare_calls)
 
     def _explained(self, error: Exception) -> MiniCPMError:
-        if isinstance(error, PromptTooLargeError):
-            return ContextOverflowError(error.estimated_tokens, self.engine.context_window)
         if isinstance(error, RecursionError):
             return _too_deep()
         return explained(error)

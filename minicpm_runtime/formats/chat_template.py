@@ -82,10 +82,10 @@ class ChatTemplate:
             raise ModelFileError(f"The chat template is refused: it builds the control token {unmarked[0]} from parts.")
         return marked
 
-    def encode_all(self, marked_texts: list[str]) -> list[list[int]]:
-        """Tokenises marked texts in one batch. Each mark becomes its control token."""
+    def encode_all(self, marked_texts: list[str], limit: int | None = None) -> list[list[int]]:
+        """Tokenises marked texts in one batch. Each mark becomes its control token. `limit` is the tokenizer's."""
         splits = [self._marks.split(marked) for marked in marked_texts]
-        plain = iter(self._tokenizer.encode_all([text for split in splits for text in split[::2]]))
+        plain = iter(self._tokenizer.encode_all([text for split in splits for text in split[::2]], limit))
         encoded = []
         for split in splits:
             tokens = next(plain)

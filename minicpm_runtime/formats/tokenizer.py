@@ -1,6 +1,7 @@
 """The byte-level BPE of a GGUF file. Text never yields a control token: only a template can ask for one."""
 
 import re
+import string
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,9 +16,11 @@ _ADDED_TYPES = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED, To
 _MINICPM5_VOCABULARY_SIZE, _MINICPM5_FUNCTION_TOKEN = 130_560, 18
 _MIN_BATCH_CHARACTERS = 1000  # shorter text takes less time than waking the tokenizer's threads does
 # The library holds some 300 bytes for each token of a call, so long text goes in slices, a batch at a time.
-_SLICE_CHARACTERS, _BATCH_SLICES = 4096, 64
+_SLICE_CHARACTERS, _BATCH_CHARACTERS = 4096, 64 << 10
 # Every pre-tokenizer below ends a word here, so slicing here does not change the tokens.
-_WORD_END = re.compile(r"[!-~](?= )|[0-9A-Za-z\u4e00-\u9fa5](?=[\n,.:;，。])")
+_WORD_END = re.compile(rf"[!-~](?= )|[^\W_](?=[ \n，。、{re.escape(string.punctuation)}])")
+# A run with no word end is cut at this length. That can split one token in two, and loses no text.
+_MAX_SLICE_CHARACTERS = 32 << 10
 
 
 def _word_pattern(digits: str, letters: str = r"\p{L}") -> str:
@@ -41,6 +44,13 @@ PRE_TOKENIZERS = {
 # Byte-level vocabularies spell each unprintable byte as a character from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _TO_BYTE = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+class TokenLimitError(Exception):
+    """Tokenising stopped early, because the text has more tokens than the caller's limit."""
+
+    def __init__(self, estimated_tokens: int) -> None:
+        self.estimated_tokens = estimated_tokens
 
 
 class _TokenizerMetadata(msgspec.Struct, rename=lambda name: f"tokenizer.ggml.{name}"):
@@ -83,17 +93,21 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
 
-    def encode_all(self, texts: list[str]) -> list[list[int]]:
+    def encode_all(self, texts: list[str], limit: int | None = None) -> list[list[int]]:
+        """Tokenises texts in batches. Raises TokenLimitError rather than start a batch after `limit` tokens."""
         whole = [text if text.isascii() else _without_lone_surrogates(text) for text in texts]
-        if sum(map(len, whole)) < _MIN_BATCH_CHARACTERS:
+        if (characters := sum(map(len, whole))) < _MIN_BATCH_CHARACTERS:
             return [self._bpe.encode(text, add_special_tokens=False).ids if text else [] for text in whole]
         encoded: list[list[int]] = [[] for _ in whole]
-        slices = [(index, part) for index, text in enumerate(whole) for part in _sliced(text)]
-        for start in range(0, len(slices), _BATCH_SLICES):
-            batch = slices[start : start + _BATCH_SLICES]
+        tokens = characters_done = 0
+        for batch in _batches(whole):
+            if limit is not None and tokens > limit:
+                raise TokenLimitError(tokens * characters // characters_done)
             encodings = self._bpe.encode_batch_fast([part for _, part in batch], add_special_tokens=False)
-            for (index, _), encoding in zip(batch, encodings, strict=True):
+            for (index, part), encoding in zip(batch, encodings, strict=True):
                 encoded[index] += encoding.ids
+                tokens += len(encoding)
+                characters_done += len(part)
         return encoded
 
     def piece(self, token: int) -> bytes:
@@ -106,12 +120,27 @@ class Tokenizer:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
 
 
+def _batches(texts: list[str]) -> Iterator[list[tuple[int, str]]]:
+    """Groups the slices of all texts into batches. Each slice comes with the index of its text."""
+    batch: list[tuple[int, str]] = []
+    characters = 0
+    for index, text in enumerate(texts):
+        for part in _sliced(text):
+            if characters >= _BATCH_CHARACTERS:
+                yield batch
+                batch, characters = [], 0
+            batch.append((index, part))
+            characters += len(part)
+    yield batch
+
+
 def _sliced(text: str) -> Iterator[str]:
     start = 0
-    while word_end := _WORD_END.search(text, start + _SLICE_CHARACTERS):
-        yield text[start : word_end.end()]
-        start = word_end.end()
-    yield text[start:]
+    while start < len(text):
+        word_end = _WORD_END.search(text, start + _SLICE_CHARACTERS, start + _MAX_SLICE_CHARACTERS)
+        end = word_end.end() if word_end else start + _MAX_SLICE_CHARACTERS
+        yield text[start:end]
+        start = end
 
 
 def _without_lone_surrogates(text: str) -> str:

@@ -15,7 +15,7 @@ def slow_prompt(monkeypatch):
     model = scripted_model(lambda prompt: "one two three")
     model.submit("running", request())
     released, prompt = threading.Event(), model.chat.prompt
-    monkeypatch.setattr(model.chat, "prompt", lambda asked: released.wait(30) and prompt(asked))
+    monkeypatch.setattr(model.chat, "prompt", lambda *asked: released.wait(30) and prompt(*asked))
     model.submit("slow", request())
     yield model, released.set
     released.set()
@@ -49,7 +49,7 @@ def test_a_request_can_be_cancelled_while_it_is_prepared(slow_prompt):
 def test_a_fault_in_preparing_one_request_ends_it_alone(monkeypatch, capsys):
     model = scripted_model(lambda prompt: "fine")
     prompt = model.chat.prompt
-    monkeypatch.setattr(model.chat, "prompt", lambda asked: {}[asked.stop[0]] if asked.stop else prompt(asked))
+    monkeypatch.setattr(model.chat, "prompt", lambda asked, _: {}[asked.stop[0]] if asked.stop else prompt(asked))
     first, broken, last = ask_all(model, [request(), request(stop=["CANARY"]), request()])
     assert (first.text, broken.end.status, last.text) == ("fine", 500, "fine")
     assert "CANARY" not in broken.end.message + capsys.readouterr().err

@@ -173,6 +173,6 @@ def test_a_warm_turn_tokenises_only_what_is_new(chat, monkeypatch):
     chat.prompt(request([*history, say("user", "old")]))
     seen = []
     encode_all = chat.tokenizer.encode_all
-    monkeypatch.setattr(chat.tokenizer, "encode_all", lambda texts: seen.extend(texts) or encode_all(texts))
+    monkeypatch.setattr(chat.tokenizer, "encode_all", lambda texts, _: seen.extend(texts) or encode_all(texts))
     chat.prompt(request([*history, say("user", "new")]))
     assert "".join(seen) == "\nuser\nnew"

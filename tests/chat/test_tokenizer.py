@@ -65,7 +65,7 @@ def test_smollm2_prompt_matches_transformers(smollm2, reference, system):
 @pytest.mark.parametrize("label", ["minicpm5", "qwen2", "qwen35", "llama-bpe", "smollm", "gpt-2"])
 def test_long_text_is_sliced_only_between_words(label, monkeypatch):
     monkeypatch.setattr("minicpm_runtime.formats.tokenizer._SLICE_CHARACTERS", 1)
-    text = "".join(random.Random(0).choices([*FRAGMENTS, *",.:'，。\u0301"], k=5000))
+    text = "".join(random.Random(0).choices([*FRAGMENTS, *",.:'+/=，。、я\u0301"], k=5000))
     slices, split = list(_sliced(text)), pre_tokenizer(label).pre_tokenize_str
     assert len(slices) > 400
     assert [word for part in slices for word, _ in split(part)] == [word for word, _ in split(text)]

@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 import minicpm_runtime
 from minicpm_runtime.core.conversation import Media
 from minicpm_runtime.core.errors import InvalidRequestError
-from minicpm_runtime.worker.vision.attachments import blame, digest_of, name_of, survey
+from minicpm_runtime.worker.vision.attachments import digest_of, name_of, survey
 from support.sight import data_url, encoded, picture, png_declaring, video
 
 SMOOTH = picture(7, 5).resize((96, 64), Image.Resampling.BICUBIC)
@@ -23,8 +23,7 @@ def decoded(data, kind="image", detail=None):
     url = data if isinstance(data, str) else data_url(data, "application/octet-stream")
     media = Media(kind, url, detail, "sent.bin")
     attachment = survey(media, b"", name_of(media, 1))
-    with blame(attachment.name):
-        pictures = list(attachment.reel.pictures())
+    pictures = [each for each, _ in attachment.pictures()]
     assert [(each.mode, each.size) for each in pictures] == [("RGB", size) for size in attachment.reel.sizes]
     return pictures
 
@@ -60,13 +59,13 @@ def joined(pages, format, **options):
     return encoded(pages[0], format, save_all=True, append_images=pages[1:], **options)
 
 
-@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "HEIF"])
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"])
 def test_every_format(format):
     [found] = decoded(saved(SMOOTH, format))
     assert distance(found, SMOOTH) < (1e-9 if format in ("PNG", "BMP", "TIFF") else 8)
 
 
-@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "TIFF", "HEIF"])
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize(("orientation", "stored"), list(enumerate(STORED_AS, 2)))
 def test_a_photo_is_turned_upright(format, orientation, stored):
     exif = Image.Exif()

@@ -163,7 +163,7 @@ def test_frames_are_picked_as_transformers_video_processor_does(tmp_path, fps, c
     path, sample = tmp_path / "clip.mp4", MiniCPMV4_6VideoProcessor().sample_frames
     path.write_bytes(video([20 + index * 37 % 200 for index in range(count)], fps, g="12"))
     theirs, _ = load_video(str(path), backend="pyav", sample_indices_fn=sample)
-    np.testing.assert_array_equal(list(map(np.asarray, read_video(path.read_bytes()).pictures())), theirs)
+    np.testing.assert_array_equal(list(map(np.asarray, read_video(path.read_bytes()).pictures(1))), theirs)
 
 
 def test_images_in_tool_results_are_seen_in_the_order_of_their_calls(model, reference, seen):

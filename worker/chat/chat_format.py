@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minicpm_runtime.core.conversation import JsonObject, Message, Request, ToolCall
-from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.formats.chat_template import SAMPLE_QUESTION, ChatTemplate
 from minicpm_runtime.formats.tokenizer import Tokenizer
@@ -19,15 +19,10 @@ from minicpm_runtime.worker.chat.toolbox import Toolbox
 from minicpm_runtime.worker.chat.turn_cache import Prompt, TurnCache
 
 MAX_PROMPT_CHARACTERS = 4 << 20  # 32 for each token of the longest window
+_TYPICAL_CHARACTERS_PER_TOKEN = 4
 
 # A model that opens another turn has finished its own.
 _TURN_TOKENS = ("<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
-
-
-class PromptTooLargeError(InvalidRequestError):
-    def __init__(self, characters: int) -> None:
-        super().__init__(f"prompt is too long: {characters} characters > {MAX_PROMPT_CHARACTERS} maximum", "messages")
-        self.estimated_tokens = characters // 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,24 +52,28 @@ class ChatFormat:
         self.grammars = Grammars(self.tokenizer, self.stop_ids, self.calls.tags)
         self._turns = TurnCache(self.template, end_of_turn)
 
-    def prompt(self, request: Request) -> Prompt:
+    def prompt(self, request: Request, window: int | None = None) -> Prompt:
+        """Renders and tokenises a request. With `window`, one that is far too long is refused before all that work."""
+        fewest_tokens = len(request.messages) + sum(not tool.deferred for tool in request.tools)
+        if window and fewest_tokens > window:
+            raise ContextOverflowError(fewest_tokens, window)
         toolbox = Toolbox(request)
         parts = (part for message in request.messages for part in message.parts)
         arguments = sum(len(part.arguments) for part in parts if isinstance(part, ToolCall))
-        _check_size(arguments)  # before they are parsed
+        _check_size(arguments, window)  # before they are parsed
         messages = template_messages(request.messages)
-        _check_size(arguments + sum(len(message["content"]) for message in messages))
+        _check_size(arguments + sum(len(message["content"]) for message in messages), window)
         begun = messages.pop()["content"] if continues_reply(request) else ""
         # A tag that is spelled as text cannot be banned, so there tool_choice none hides the tools.
         tools = toolbox.definitions() if toolbox.callable or self.opener_ids else []
         thinking = wants_thinking(request)
         switch = {} if thinking is None else {"enable_thinking": thinking}
         marked = self._render(messages, tools, add_generation_prompt=True, **switch) + begun
-        _check_size(len(marked))
+        _check_size(len(marked), window)
         if self.tokenizer.bos is not None and self.tokenizer.needs_bos:
             bos = self.template.mark_of(self.tokenizer.bos)
             marked = marked if marked.startswith(bos) else bos + marked
-        return self._turns.encode(marked)
+        return self._turns.encode(marked, window)
 
     def remember(self, prompt: Prompt, reply: Message, written: list[int]) -> None:
         """When the reply comes back as history, it will be the tokens that the model wrote."""
@@ -101,9 +100,13 @@ class ChatFormat:
         return JsonCalls(self.template.mark)
 
 
-def _check_size(characters: int) -> None:
-    if characters > MAX_PROMPT_CHARACTERS:
-        raise PromptTooLargeError(characters)
+def _check_size(characters: int, window: int | None) -> None:
+    if characters <= MAX_PROMPT_CHARACTERS:
+        return
+    if window:
+        raise ContextOverflowError(characters // _TYPICAL_CHARACTERS_PER_TOKEN, window)
+    message = f"prompt is too long: {characters} characters > {MAX_PROMPT_CHARACTERS} maximum"
+    raise InvalidRequestError(message, "messages")
 
 
 def continues_reply(request: Request) -> bool:

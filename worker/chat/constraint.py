@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.formats.tokenizer import Tokenizer
-from minicpm_runtime.worker.chat.lark import LIMITS
+from minicpm_runtime.worker.chat.lark import LIMITS, explain_error
 from minicpm_runtime.worker.job import TokenMask
 
 _LONGEST_TOKEN = 1023  # bytes; llguidance panics at a longer one, so no grammar allows it
@@ -31,7 +31,9 @@ class Constraint:
         return self._matcher.is_stopped()
 
     def accept(self, token: int) -> bool:
-        return self._matcher.try_consume_tokens([token]) == 1
+        accepted = self._matcher.try_consume_tokens([token]) == 1
+        self._raise_if_broken()
+        return accepted
 
     def take_back(self) -> None:
         self._matcher.rollback(1)
@@ -64,8 +66,8 @@ class Constraint:
     def _raise_if_broken(self) -> None:
         if self._matcher.is_stopped() and (self._matcher.is_error() or not self.may_end):
             self._grammars.forget()
-            reason = self._matcher.get_error().partition("\n")[0][:200] or "no value fits it"
-            raise InvalidRequestError(f"The schema cannot be enforced: {reason}")
+            reason = explain_error(self._matcher.get_error()) or "no value fits it"
+            raise InvalidRequestError(f"The schema cannot be enforced: {reason}.")
 
 
 class Grammars:

@@ -31,11 +31,11 @@ class Generation:
         self._chat = chat
         self._request = request
         self._emit = emit
-        self._rules = ReplyRules(request, chat.calls, chat.grammars, check_calls)
-        self._prompt = chat.prompt(request)
+        self._prompt = chat.prompt(request, window)
         self._usage = Usage(prompt_tokens=len(self._prompt.tokens))
         if len(self._prompt.tokens) > window:
             raise ContextOverflowError(len(self._prompt.tokens), window)
+        self._rules = ReplyRules(request, chat.calls, chat.grammars, check_calls)
         room = min(request.max_tokens or window, window - len(self._prompt.tokens))
         self._written = Written(chat.tokenizer, room, request.loop_guard and not request.ignore_eos)
 

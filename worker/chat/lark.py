@@ -9,9 +9,26 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from minicpm_runtime.core.conversation import JsonObject
 
 ANYTHING = "/(?s:.*)/"
+MAX_PARSER_ITEMS = 16_000  # alternatives open at one point of the output; an optional property takes four
 LIMITS = LLParserLimits(
-    initial_lexer_fuel=10_000_000, step_lexer_fuel=20_000_000, precompute_large_lexemes=False, verbose_errors=False
+    max_items_in_row=MAX_PARSER_ITEMS,
+    step_max_items=1_000_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=20_000_000,
+    precompute_large_lexemes=False,
+    verbose_errors=False,
 )
+# What llguidance says when a grammar passes one of its limits, and what that means for the schema's author.
+_LIMIT_MESSAGES = {
+    "Current row has|[Tt]oo many items": (
+        f"it passes the limit of about {MAX_PARSER_ITEMS // 4:,} optional properties or alternatives in one place"
+    ),
+    "too large|too big": "it passes the limit of 50,000 subschemas, counting every combination under allOf",
+    "recursion limit|too deep": "it passes the limit of about 60 levels of nesting",
+    "fuel|[Tt]oo many (states|expressions)": "its patterns or lengths pass the limit on the size of a regex",
+    "panic": "the grammar compiler cannot handle this combination of keywords",
+}
+_MAX_ERROR_CHARACTERS = 200
 
 # Free whitespace would let a model pad for ever, and leaves no token to skip ahead over.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -30,7 +47,15 @@ def json_rule(schema: JsonObject) -> str:
 def fault_in(grammar: str) -> str:
     """Why llguidance cannot compile a grammar, or nothing."""
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
-    return messages[0] if failed else ""
+    return explain_error(messages[0]) if failed else ""
+
+
+def explain_error(error: str) -> str:
+    """Turns an error from llguidance into one line, which names the limit if the grammar passed one."""
+    line = error.partition("\n")[0]
+    return next(
+        (plain for said, plain in _LIMIT_MESSAGES.items() if re.search(said, line)), line[:_MAX_ERROR_CHARACTERS]
+    )
 
 
 def search_terminal(pattern: str) -> str | None:

@@ -104,13 +104,14 @@ def _branches(schema: Any, root: JsonObject) -> list[JsonObject]:
         rest = _merged(outer, inner if isinstance(inner, dict) else {})
         if "$ref" in rest:
             pending.append((rest, resolve(root, rest.pop("$ref"))))
-        elif members := rest.pop("allOf", None):
-            pending.append((rest | {"allOf": members[1:]}, members[0]))
         elif options := rest.pop("anyOf", None) or rest.pop("oneOf", None):
             pending += [(rest, option) for option in options]
+        elif members := rest.pop("allOf", None):
+            pending.append((rest | {"allOf": members[1:]}, members[0]))
         else:
             branches += [rest | {"type": kind} for kind in _types(rest)]
-    return branches
+    # With too many to list, any value may be written, and the finished call is validated against the schema.
+    return [{"type": kind} for kind in _TYPES] if pending else branches
 
 
 def _merged(outer: JsonObject, inner: JsonObject) -> JsonObject:

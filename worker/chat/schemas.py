@@ -6,9 +6,12 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.core.validation import HOLDS_NAMED_SCHEMAS, HOLDS_SCHEMAS, resolve, walk
 from minicpm_runtime.worker.chat.lark import fault_in, json_rule
 
+MAX_SUBSCHEMAS_PER_VALUE = 20_000
+_SAME_VALUE_KEYWORDS = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 _STRING_LIMITS = ("type", "pattern", "format", "minLength", "maxLength")
 _ANNOTATIONS = {"description", "title", "default", "examples", "$schema", "$id", "$comment", "x-guidance"}
 
@@ -26,6 +29,7 @@ def enforceable(schema: JsonObject) -> Enforceable:
 @lru_cache(maxsize=1024)
 def _enforceable(text: str) -> Enforceable:
     schema = json.loads(text)
+    _check_expansion(schema)
     for node, _ in walk(schema, "#"):
         for keyword in _ANNOTATIONS & node.keys():
             del node[keyword]
@@ -51,6 +55,28 @@ def _enforceable(text: str) -> Enforceable:
     return Enforceable(schema, dropped)
 
 
+def _check_expansion(root: JsonObject) -> None:
+    """Refuses references that multiply, since validating one value against them would take exponential time."""
+    counts: dict[int, int] = {}
+
+    def subschemas(node: Any) -> int:
+        if isinstance(node, list):
+            return sum(map(subschemas, node))
+        if not isinstance(node, dict):
+            return 0
+        if id(node) not in counts:
+            counts[id(node)] = 1  # what a cycle counts as
+            counts[id(node)] += subschemas([resolve(root, node.get("$ref")), *map(node.get, _SAME_VALUE_KEYWORDS)])
+        return counts[id(node)]
+
+    for node, place in walk(root, "#"):
+        if subschemas(node) > MAX_SUBSCHEMAS_PER_VALUE:
+            raise InvalidRequestError(
+                f"The schema cannot be enforced: with references expanded, {place} passes the limit of "
+                f"{MAX_SUBSCHEMAS_PER_VALUE:,} subschemas for one value."
+            )
+
+
 def _avoid_dead_ends(root: JsonObject, node: JsonObject) -> None:
     """Says in other keywords what the grammar would lose, where a value could be begun and never ended."""
     if isinstance(options := node.get("anyOf"), list):
@@ -62,7 +88,7 @@ def _avoid_dead_ends(root: JsonObject, node: JsonObject) -> None:
 
 
 def _fault(schema: JsonObject) -> str:
-    return fault_in(f"start: {json_rule(schema)}").partition("\n")[0][:200]
+    return fault_in(f"start: {json_rule(schema)}")
 
 
 def _supported(root: JsonObject, keyword: str, value: Any) -> bool:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
+from minicpm_runtime.core.errors import ContextOverflowError
 from minicpm_runtime.formats.chat_template import ChatTemplate
+from minicpm_runtime.formats.tokenizer import TokenLimitError
 
 _CAPACITY = 16 << 20  # characters and tokens together
 _ENTRY_COST = 200
@@ -37,7 +39,8 @@ class TurnCache:
         self._entries = LRUCache[_Key, _Entry](_CAPACITY, getsizeof=lambda entry: entry.cost)
         self._lock = threading.Lock()
 
-    def encode(self, marked: str) -> Prompt:
+    def encode(self, marked: str, window: int | None) -> Prompt:
+        """Tokenises a rendered prompt. One far past `window` is refused early, with an estimated count."""
         turns = marked.split(self._separator)
         known: list[_Entry | None] = []
         history_hash = 0
@@ -47,7 +50,11 @@ class TurnCache:
                 history_hash = hash((history_hash, turn))
             known.append(self._entries.get(turns[-1]))
         missing = [turn for turn, entry in zip(turns, known, strict=True) if entry is None]
-        fresh = dict(zip(missing, self._template.encode_all(missing), strict=True))
+        try:
+            fresh = dict(zip(missing, self._template.encode_all(missing, window), strict=True))
+        except TokenLimitError as error:
+            cached = sum(len(entry.tokens) for entry in known if entry)
+            raise ContextOverflowError(cached + error.estimated_tokens, window or 0) from None
         whole = array("I")
         for turn, entry in zip(turns, known, strict=True):
             open_turn = (entry or self._put(turn, fresh[turn])).tokens

@@ -21,7 +21,7 @@ from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.sidecar.engine import SidecarEngine
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 from minicpm_runtime.worker.sidecar.spelling import REST_OF_PICTURE, PictureJob, Speller
-from minicpm_runtime.worker.vision.attachments import Attachment, blame, digest_of, name_of, survey
+from minicpm_runtime.worker.vision.attachments import Attachment, digest_of, name_of, survey
 from minicpm_runtime.worker.vision.layout import VIEW_SIDE, Layout
 from minicpm_runtime.worker.vision.placeholders import IMAGE_PAD, Placeholders, find_run
 
@@ -37,7 +37,7 @@ class Picture(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Pictures(Attachment):
-    pictures: list[Picture]
+    files: list[Picture]
 
 
 class PicturePlaceholders(Placeholders):
@@ -45,7 +45,7 @@ class PicturePlaceholders(Placeholders):
 
     def _text(self, attachment: Attachment, image_ids: Iterator[int]) -> str:
         assert isinstance(attachment, Pictures)
-        pads = [self._mark[IMAGE_PAD] * picture.tokens for picture in attachment.pictures]
+        pads = [self._mark[IMAGE_PAD] * picture.tokens for picture in attachment.files]
         if attachment.is_video:
             return "".join(pads)
         return "\n".join(self._within("image_id", str(next(image_ids))) + each for each in pads)
@@ -77,7 +77,7 @@ class SidecarVisionModel(LocalModel):
     def _prepare(self, key: Hashable, request: Request) -> Generation:
         request, attachments = self._fill(request)
         generation = Generation(self.chat, request, self.engine.context_window, partial(self._emit, key))
-        pictures = [picture for each in attachments if isinstance(each, Pictures) for picture in each.pictures]
+        pictures = [picture for each in attachments if isinstance(each, Pictures) for picture in each.files]
         generation.job = self._with_pictures(generation.job, pictures)
         return generation
 
@@ -95,11 +95,9 @@ class SidecarVisionModel(LocalModel):
                 found = survey(media, digest, name)
                 if (tokens := sum(found.view_tokens)) > room:  # refused before any picture is decoded
                     raise ContextOverflowError(window - room + tokens, window)
-                assert found.reel
-                with blame(name):
-                    files = list(map(_encoded, found.reel.pictures(), found.layouts))
+                files = [_encoded(picture, layout) for picture, layout in found.pictures()]
                 pictures = [Picture(data, self._measure(data)) for data in files]
-                self._known[digest] = Pictures(digest, found.layouts, found.is_video, pictures=pictures)
+                self._known[digest] = Pictures(digest, found.layouts, found.is_video, found.max_slices, files=pictures)
             return self._known[digest]
 
     def _measure(self, data: str) -> int:

@@ -9,14 +9,16 @@ from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from minicpm_runtime.core.conversation import FRAME_LIST, Media
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.worker.vision.images import read_image
 from minicpm_runtime.worker.vision.layout import Detail, Layout, MediaError
-from minicpm_runtime.worker.vision.reel import MAX_FRAMES, Reel
+from minicpm_runtime.worker.vision.reel import MAX_FRAMES, Reel, optional_decoder
 
 MAX_FILE_BYTES = 256 << 20
+_PDF_SIGNATURE_WITHIN = 1024  # bytes from the start
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -25,6 +27,7 @@ class Attachment:
     digest: bytes
     layouts: list[Layout]  # one for each image, page or frame
     is_video: bool
+    max_slices: int
     reel: Reel | None = None  # until it has been read
     name: str = ""
     rows: list[NDArray[np.float32]] = field(default_factory=list)  # for each view read so far
@@ -36,6 +39,12 @@ class Attachment:
     @property
     def held_bytes(self) -> int:
         return sum(rows.nbytes for rows in self.rows)
+
+    def pictures(self) -> Iterator[tuple[Image.Image, Layout]]:
+        """Decodes each image, page or frame in turn."""
+        assert self.reel
+        with blame(self.name):
+            yield from zip(self.reel.pictures(self.max_slices), self.layouts, strict=True)
 
 
 def digest_of(media: Media) -> bytes:
@@ -53,7 +62,9 @@ def survey(media: Media, digest: bytes, name: str) -> Attachment:
         files = _files(media)
         reel = _frame_list(files) if media.url.startswith(FRAME_LIST) else _reel(files[0], media)
         detail = Detail.parse(media.detail, reel.is_video)
-        return Attachment(digest, [Layout.of(size, detail) for size in reel.sizes], reel.is_video, reel, name)
+        return Attachment(
+            digest, [Layout.of(size, detail) for size in reel.sizes], reel.is_video, detail.max_slices, reel, name
+        )
 
 
 @contextmanager
@@ -62,8 +73,6 @@ def blame(name: str) -> Iterator[None]:
         yield
     except MediaError as error:
         raise InvalidRequestError(f"{name} {error}.", "messages") from error
-    except ImportError:  # no fault of the file
-        raise
     except Exception as error:  # a damaged file can provoke any exception in its decoder
         reason = str(getattr(error, "strerror", None) or error).rstrip(". \n")[:120]
         raise InvalidRequestError(f"{name} is damaged or of an unknown format: {reason}.", "messages") from error
@@ -89,14 +98,14 @@ def _reel(data: bytes, media: Media) -> Reel:
     """Clients mislabel files, so the bytes decide. PDFium and FFmpeg are loaded only when they are needed."""
     if reel := read_image(data):
         return reel
-    from minicpm_runtime.worker.vision.documents import is_pdf, read_pdf
-
-    if is_pdf(data):
+    if b"%PDF-" in data[:_PDF_SIGNATURE_WITHIN]:
+        with optional_decoder("pypdfium2", "a PDF"):
+            from minicpm_runtime.worker.vision.documents import read_pdf
         return read_pdf(data, Detail.parse(media.detail, is_video=False).max_slices)
     if media.kind != "video" and not media.url.startswith("data:video/"):
-        raise MediaError("is damaged, or is not a PNG, JPEG, WebP, GIF, BMP, TIFF, HEIC or PDF file")
-    from minicpm_runtime.worker.vision.videos import read_video
-
+        raise MediaError("is damaged, or is not a PNG, JPEG, WebP, GIF, BMP, TIFF, AVIF, HEIC or PDF file")
+    with optional_decoder("av", "a video"):
+        from minicpm_runtime.worker.vision.videos import read_video
     return read_video(data)
 
 
@@ -108,4 +117,4 @@ def _frame_list(files: list[bytes]) -> Reel:
             raise MediaError(f"has a frame, number {number}, that is not a still image")
         reels.append(reel)
     sizes = [reel.sizes[0] for reel in reels]
-    return Reel(sizes, lambda: chain.from_iterable(reel.pictures() for reel in reels), is_video=True)
+    return Reel(sizes, lambda slices: chain.from_iterable(reel.pictures(slices) for reel in reels), is_video=True)

@@ -16,10 +16,6 @@ MAX_SCALE = 300 / 72  # 300 dots an inch
 _pdfium_lock = threading.Lock()  # PDFium allows one thread at a time, even on different documents
 
 
-def is_pdf(data: bytes) -> bool:
-    return b"%PDF-" in data[:1024]
-
-
 def read_pdf(data: bytes, max_slices: int) -> Reel:
     """A page of any size is drawn with about as many pixels as its slices hold."""
     if b" obj" in data.rpartition(b"%%EOF")[2]:  # PDFium would make do with the pages before the cut
@@ -29,7 +25,7 @@ def read_pdf(data: bytes, max_slices: int) -> Reel:
         points = [document.get_page_size(index) for index in range(len(document))]
     scales = [min(MAX_SCALE, VIEW_SIDE * math.sqrt(max_slices / (width * height))) for width, height in points]
     sizes = [Size(*(math.ceil(side * scale) for side in page)) for page, scale in zip(points, scales, strict=True)]
-    return Reel(sizes, lambda: (_draw(data, index, scale) for index, scale in enumerate(scales)))
+    return Reel(sizes, lambda _: (_draw(data, index, scale) for index, scale in enumerate(scales)))
 
 
 def _draw(data: bytes, index: int, scale: float) -> Image.Image:
@@ -38,7 +34,7 @@ def _draw(data: bytes, index: int, scale: float) -> Image.Image:
         page = document[index]
         for embedded in page.get_objects(filter=[pdfium.raw.FPDF_PAGEOBJ_IMAGE]):
             checked_size(*embedded.get_px_size())
-        bitmap = page.render(scale=scale)
+        bitmap = page.render(scale=scale, extra_flags=pdfium.raw.FPDF_RENDER_LIMITEDIMAGECACHE)
         picture: Image.Image = bitmap.to_pil().convert("RGB")
         bitmap.close()
         return picture

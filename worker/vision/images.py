@@ -1,20 +1,33 @@
 """Image files, as a viewer would show them: upright, in 8-bit RGB, and on white where they are transparent."""
 
 import io
+import math
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 
 import numpy as np
-import pi_heif
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from minicpm_runtime.worker.vision.layout import MediaError, Size
-from minicpm_runtime.worker.vision.reel import MAX_FRAMES, MAX_PIXELS, Reel, check_pages, checked_size
+from minicpm_runtime.worker.vision.reel import (
+    MAX_FRAMES,
+    MAX_PIXELS,
+    Reel,
+    check_pages,
+    checked_size,
+    optional_decoder,
+    reduction_factor,
+)
 
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "HEIF")  # Pillow reads more, some through other programs
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow reads more, some through other programs
+_HEIF_SIGNATURE = re.compile(rb"....ftyp(he[iv][cxms]|m[is]f1)", re.DOTALL)
+_BAND_PIXELS = 1 << 20  # converted to RGB at a time
 MAX_ANIMATION_PIXELS = 4_000_000_000  # over all frames: each is drawn on the one before, so none can be skipped
 _PAGED = ("TIFF", "HEIF")
-_ANIMATED = ("GIF", "WEBP", "PNG")  # the further pictures of a JPEG are previews, depth or gain maps
+_ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")  # the further pictures of a JPEG are previews, depth or gain maps
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -27,7 +40,6 @@ _TURNS = {
 _SIDEWAYS = (5, 6, 7, 8)
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
-pi_heif.register_heif_opener()
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 << 20)  # editors leave megabytes of history
 
 
@@ -46,7 +58,7 @@ def read_image(data: bytes) -> Reel | None:
         image = _open(file := _File(data))
     except UnidentifiedImageError:
         return None
-    with image:
+    with closing(image):
         checked_size(*image.size)
         count = getattr(image, "n_frames", 1) if image.format in _PAGED + _ANIMATED else 1
         if image.format == "GIF" and file.ran_out:  # it states no count, so only its end mark shows it to be whole
@@ -62,19 +74,25 @@ def read_image(data: bytes) -> Reel | None:
             shown = list(range(count))
             sizes = [_upright_size(page, data) for page in _frames(image, shown)]
 
-    def pictures() -> Iterator[Image.Image]:
-        with _open(io.BytesIO(data)) as image:
-            for frame in _frames(image, shown):
-                frame.load()  # first, so that damage to its pixels is never taken for odd metadata
-                turn = _TURNS.get(_orientation(frame, data))
-                yield _as_rgb(frame) if turn is None else _as_rgb(frame).transpose(turn)
+    def pictures(max_slices: int) -> Iterator[Image.Image]:
+        with closing(_open(io.BytesIO(data))) as image:
+            for index in shown:
+                image.seek(index)
+                yield _decode(image, data, max_slices)
 
     return Reel(sizes, pictures, is_video)
 
 
 def _open(file: io.BytesIO) -> Image.Image:
     try:
-        return Image.open(file, formats=FORMATS)
+        if not _HEIF_SIGNATURE.match(file.getvalue()):
+            return Image.open(file, formats=FORMATS)
+        with suppress(UnidentifiedImageError):  # some AVIF files have HEIF's signature
+            return Image.open(file, formats=["AVIF"])
+        with optional_decoder("pi-heif", "a HEIC image"):
+            import pi_heif
+        pi_heif.register_heif_opener()
+        return Image.open(file, formats=["HEIF"])
     except Image.DecompressionBombError as error:
         raise MediaError(f"has more than the limit of {MAX_PIXELS:,} pixels") from error
 
@@ -101,25 +119,56 @@ def _upright_size(image: Image.Image, data: bytes) -> Size:
     return Size(image.height, image.width) if _orientation(image, data) in _SIDEWAYS else Size(*image.size)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _as_8_bit(image)
-    if image.has_transparency_data:
-        coloured = image.convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
-        image.paste(coloured, mask=coloured)
-        return image
-    return image.convert("RGB")  # a copy, which outlives the file and its next frame
+def _decode(image: Image.Image, data: bytes, max_slices: int) -> Image.Image:
+    """Decodes the current frame to an upright RGB copy, which is reduced if it is far larger than its slices."""
+    if (factor := reduction_factor(*image.size, max_slices)) > 1:
+        drafted_from = image.width
+        image.draft(None, (image.width // factor, image.height // factor))  # JPEG decodes at 1/2, 1/4 or 1/8
+        factor = max(1, factor * image.width // drafted_from)
+    image.load()  # first, so that damage to its pixels is never taken for odd metadata
+    to_8_bit = _grey_scaler(image) if image.mode.startswith(("I", "F")) else None
+    width, height = image.size
+    picture = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)), None)
+    for box in _bands(image, factor):
+        band = to_8_bit(image.crop(box)) if to_8_bit else image.crop(box)
+        picture.paste(_on_white(band).reduce(factor), (0, box[1] // factor))
+    transpose = _TURNS.get(_orientation(image, data))
+    return picture if transpose is None else picture.transpose(transpose)
 
 
-def _as_8_bit(image: Image.Image) -> Image.Image:
-    """Pillow would clip deep greys at 255. Those of 32 bits have no agreed range, so theirs is stretched."""
-    values = np.asarray(image)
+def _bands(image: Image.Image, row_multiple: int = 1) -> list[tuple[int, int, int, int]]:
+    """Returns the boxes of horizontal bands that cover an image."""
+    rows = row_multiple * math.ceil(_BAND_PIXELS / (image.width * row_multiple))
+    return [(0, top, image.width, min(top + rows, image.height)) for top in range(0, image.height, rows)]
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    coloured = image.convert("RGBA")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(coloured, mask=coloured)
+    return white
+
+
+def _grey_scaler(image: Image.Image) -> Callable[[Image.Image], Image.Image]:
+    """Returns a function that scales a band of this 16-bit or 32-bit grey image to 8 bits, where Pillow would clip."""
     if image.mode.startswith("I;16"):
-        grey = (values >> 8).astype(np.uint8)
-        if image.format == "TIFF" and image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0:
-            grey = ~grey  # zero is white, which Pillow heeds only up to 8 bits
-        grey[values == image.info.get("transparency", -1)] = 255
-        return Image.fromarray(grey)
-    finite = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
-    return Image.fromarray(np.rint((finite - finite.min()) * (255 / (np.ptp(finite) or 1))).astype(np.uint8))
+        # A TIFF may say that zero is white, which Pillow heeds only up to 8 bits.
+        inverted = image.format == "TIFF" and image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
+
+        def shift(band: Image.Image) -> Image.Image:
+            values = np.asarray(band)
+            grey = ((~values if inverted else values) >> 8).astype(np.uint8)
+            grey[values == image.info.get("transparency", -1)] = 255
+            return Image.fromarray(grey)
+
+        return shift
+
+    def finite(band: Image.Image) -> NDArray[np.float32]:
+        return np.nan_to_num(np.asarray(band, np.float32), posinf=0, neginf=0)
+
+    # 32-bit greys have no agreed range, so the image's own is stretched.
+    extremes = [(values.min(), values.max()) for values in map(finite, map(image.crop, _bands(image)))]
+    low, scale = np.min(extremes), 255 / (np.ptp(extremes) or 1)
+    return lambda band: Image.fromarray(np.rint((finite(band) - low) * scale).astype(np.uint8))

@@ -1,5 +1,6 @@
 """A picture's views as the bytes that the vision tower reads."""
 
+import math
 from concurrent.futures import Executor
 
 import numpy as np
@@ -10,6 +11,7 @@ from minicpm_runtime.formats.projector import PATCH, POSITION_SIDE
 from minicpm_runtime.worker.vision.layout import PATCH_RECORD, VIEW_SIDE, Layout, Size
 
 STRIPS = 6
+_MAX_STRIP = 256  # rows or columns; each thread holds a copy of its strip
 _FILTER = Image.Resampling.BICUBIC
 
 Patches = NDArray[np.void]
@@ -42,7 +44,7 @@ def _resized(picture: Image.Image, size: Size, helpers: Executor) -> NDArray[np.
         resized[:, left:right] = np.asarray(strip)
 
     for resize_strip, length in (resize_rows, height), (resize_columns, size.width):
-        edges = sorted({length * strip // STRIPS for strip in range(STRIPS + 1)})
+        edges = [*range(0, length, min(math.ceil(length / STRIPS), _MAX_STRIP)), length]
         list(helpers.map(resize_strip, edges, edges[1:]))
     return resized
 

@@ -12,7 +12,7 @@ from minicpm_runtime.core.conversation import Media
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.worker.background import Pool
 from minicpm_runtime.worker.gpu.vision_tower import Embeddings, VisionTower
-from minicpm_runtime.worker.vision.attachments import Attachment, blame, digest_of, name_of, survey
+from minicpm_runtime.worker.vision.attachments import Attachment, digest_of, name_of, survey
 from minicpm_runtime.worker.vision.patches import STRIPS, Patches, cut
 
 MAX_VISUAL_TOKENS = 65_536  # in one request
@@ -110,10 +110,8 @@ class Reader:
         yield batch
 
     def _views(self, attachment: Attachment) -> Iterator[Patches]:
-        assert attachment.reel
-        with blame(attachment.name):
-            for picture, layout in zip(attachment.reel.pictures(), attachment.layouts, strict=True):
-                yield from cut(picture, layout, self._resizers)
+        for picture, layout in attachment.pictures():
+            yield from cut(picture, layout, self._resizers)
 
 
 def _mode(attachment: Attachment) -> int:

@@ -14,7 +14,14 @@ from av.container import InputContainer
 from PIL import Image, ImageOps
 
 from minicpm_runtime.worker.vision.layout import MediaError, Size
-from minicpm_runtime.worker.vision.reel import MAX_FRAMES, MAX_PIXELS, Reel, checked_size
+from minicpm_runtime.worker.vision.reel import (
+    MAX_FRAMES,
+    MAX_FULL_SIZE_PIXELS,
+    MAX_PIXELS,
+    Reel,
+    checked_size,
+    reduction_factor,
+)
 
 MAX_SECONDS = 3600
 MAX_VIDEO_PIXELS = 500_000_000_000  # over all frames: an hour of 1080p at 60 a second
@@ -55,8 +62,17 @@ def read_video(data: bytes) -> Reel:
     if len(timeline.frames) * stored.width * stored.height > MAX_VIDEO_PIXELS:
         raise MediaError(f"has more than the limit of {MAX_VIDEO_PIXELS:,} pixels in its frames. Send a shorter part")
     wanted = [timeline.shown_at(second) for second in sample_times(timeline.seconds)]
-    [first] = _pictures(data, timeline, wanted[:1])  # only a decoded frame tells its rotation
-    return Reel([Size(*first.size)] * len(wanted), lambda: _pictures(data, timeline, wanted), is_video=True)
+    [first] = _frames(data, timeline, wanted[:1])  # only a decoded frame tells its rotation
+    mirrored = _is_mirrored(first)
+    size = Size(first.height, first.width) if first.rotation % 180 == 90 else Size(first.width, first.height)
+
+    def pictures(max_slices: int) -> Iterator[Image.Image]:
+        for frame in _frames(data, timeline, wanted):
+            factor = reduction_factor(frame.width, frame.height, max_slices)
+            picture = frame.to_image(width=frame.width // factor, height=frame.height // factor)
+            yield (ImageOps.flip(picture) if mirrored else picture).rotate(frame.rotation, expand=True)
+
+    return Reel([size] * len(wanted), pictures, is_video=True)
 
 
 def sample_times(seconds: float) -> list[float]:
@@ -104,18 +120,19 @@ def _timeline(container: InputContainer) -> Timeline:
     return Timeline(frames, sorted(keyframes), stream.time_base, seconds)
 
 
-def _pictures(data: bytes, timeline: Timeline, wanted: list[int]) -> Iterator[Image.Image]:
+def _frames(data: bytes, timeline: Timeline, wanted: list[int]) -> Iterator[av.VideoFrame]:
+    """Decodes the frame on screen at each wanted timestamp."""
     with _open(data) as container:
         stream = container.streams.video[0]
         stream.cctx.options = {"max_pixels": str(MAX_PIXELS)}
-        stream.cctx.thread_type = "AUTO"
+        # With AUTO, each thread holds frames of its own.
+        stream.cctx.thread_type = "SLICE" if stream.cctx.width * stream.cctx.height > MAX_FULL_SIZE_PIXELS else "AUTO"
         # Other containers have no index, and a seek in them may land past its target.
         can_seek = container.format.name.startswith(("mov", "matroska"))
         decoded = container.decode(stream)
         if container.format.name == "avi":
             decoded = _restamped(decoded, timeline.frames)
         frame: av.VideoFrame | None = None
-        mirrored = None
         for timestamp in wanted:
             passed = bisect_right(timeline.keyframes, timestamp)
             if can_seek and frame and passed and timeline.keyframes[passed - 1] > (frame.pts or 0):
@@ -125,9 +142,7 @@ def _pictures(data: bytes, timeline: Timeline, wanted: list[int]) -> Iterator[Im
                 frame = next(decoded, None)
                 if frame is None or frame.is_corrupt:
                     raise MediaError(f"is damaged near second {float(timestamp * timeline.time_base):.0f}")
-            mirrored = _is_mirrored(frame) if mirrored is None else mirrored
-            picture = frame.to_image()
-            yield (ImageOps.flip(picture) if mirrored else picture).rotate(frame.rotation, expand=True)
+            yield frame
 
 
 def _is_mirrored(frame: av.VideoFrame) -> bool:
