@@ -25,7 +25,7 @@ SCANNER = REDACTOR.scanner
 
 def findings(text):
     scan = Scan([("", text)], set())
-    scan.look(SCANNER.find)
+    scan.run(SCANNER.find)
     return scan.findings().get(0, [])
 
 
@@ -85,7 +85,7 @@ def milliseconds(request, afresh=True):
     """Of this process's CPU, to mask and then to check the outgoing bytes."""
     if afresh:
         REDACTOR.memory = Memory()
-        SCANNER.judged.clear()
+        SCANNER.cache.clear()
     started = time.process_time()
     redacted = REDACTOR.redact(request)
     masking = time.process_time() - started

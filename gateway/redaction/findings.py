@@ -1,13 +1,7 @@
-"""What detectors report, and the form that they share."""
+"""Defines what detectors report, and the interface that they all satisfy."""
 
-import re
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
-
-import re2
+from collections.abc import Iterable, Sequence
+from typing import Literal, Protocol
 
 from minicpm_runtime.core.errors import MiniCPMError
 
@@ -24,63 +18,37 @@ Kind = Literal[
     "operator",
     "random",
 ]
-Span = tuple[int, int]  # in bytes of UTF-8
+Span = tuple[int, int]  # start and end, in bytes of UTF-8
 Finding = tuple[int, int, Kind]
 
 MAX_VALUES = 100_000  # in one request
-FIELD_QUOTE = b"\x01"  # stands round a JSON string that is scanned behind its key, and so may hold any other quote
-BLANK = b"\x02"  # covers a placeholder, which is no secret whatever it is given to
-_ANYWHERE = re2._Anchor.UNANCHORED
+# Detectors meet these two control bytes in their text, and a NUL between two of the request's strings.
+FIELD_QUOTE = b"\x01"  # quotes a JSON string that is scanned as `key: value`, since the string may hold any other quote
+BLANK = b"\x02"  # overwrites each byte of a placeholder, so that it is not masked again
 
 
-@dataclass(frozen=True, eq=False)
-class Detector:
-    """RE2 finds candidates in linear time. `judge` looks around each, and gives the spans to mask."""
+class Detector(Protocol):
+    """Finds sensitive values in text, by any method."""
 
-    kind: Kind
-    pattern: Any
-    judge: Callable[[bytes, int, int], Iterable[Span]] | None = None
-    overlapping: bool = False  # a rejected candidate may hide the start of a true one; only for short patterns
-    # Every candidate holds one of these simpler patterns. With none given, its own pattern is its landmark.
-    cues: Sequence[str] = ()  # words and what follows them, in bytes and in the pattern's own case
-    landmarks: Sequence[str] = ()  # shapes
+    @property
+    def prefilter(self) -> str | None:
+        """An RE2 pattern that occurs wherever this detector can find a value, or None if it must read all text."""
 
-    def find(self, text: bytes, within: Iterable[Span]) -> Iterator[Finding]:
-        """Candidates lie `within` these spans. A judge sees all of the text."""
-        position, judge, kind = 0, self.judge, self.kind
-        search = self.pattern._regexp.Match  # the wrapper round this takes longer than a search does
-        for first, last in within:
-            position = max(position, first)
-            while position < last and (groups := search(_ANYWHERE, text, position, last))[0][0] >= 0:
-                start, end = groups[0]
-                position = start + 1 if self.overlapping or start == end else end
-                for span in judge(text, start, end) if judge else [groups[self._group]]:
-                    if span[0] < span[1]:
-                        yield span[0], span[1], kind
-                        position = end if end > span[1] else span[1]
+    @property
+    def multiline(self) -> bool:
+        """Whether line numbers or a diff's signs can hide a value, so that text must also be read without them."""
 
-    @cached_property
-    def _group(self) -> int:
-        return int(self.pattern.groupindex.get(b"value", 0))
+    def find(self, text: bytes, within: Sequence[Span]) -> Iterable[Finding]:
+        """Searches the spans `within`. All of the text may serve as context, and a finding may lie outside them."""
 
 
 class RedactionError(MiniCPMError):
-    """Its message never quotes the request."""
+    """Says that a request could not be redacted or a reply restored. The message never quotes either."""
 
     code = "redaction_failed"
     status = 400
 
 
-def each(words: str, then: str = "") -> list[str]:
-    """Cues, of words with a `|` between them. As one pattern, many words are sought several times slower."""
-    return [word + then for word in words.split("|")]
-
-
-def limit_values(count: int) -> None:
+def check_value_count(count: int) -> None:
     if count > MAX_VALUES:
         raise RedactionError(f"The request has over {MAX_VALUES:,} values to mask; send less")
-
-
-def end_of(run: re.Pattern[bytes], text: bytes, start: int, limit: int = sys.maxsize) -> int:
-    found = run.match(text, start, limit)
-    return found.end() if found else start

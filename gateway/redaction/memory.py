@@ -8,7 +8,7 @@ from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind
 from minicpm_runtime.gateway.redaction.placeholders import LABELS, SECRET
 from minicpm_runtime.gateway.redaction.protocol_words import PROTOCOL_WORDS
-from minicpm_runtime.gateway.redaction.spelling import View, plainly
+from minicpm_runtime.gateway.redaction.spelling import View, normalize
 
 MAX_BYTES = 2 << 20
 ENTRY_BYTES = 100  # what an entry costs beside its text
@@ -63,7 +63,7 @@ class Memory:
     def _learn(self, found: Iterable[tuple[bytes, Kind]]) -> list[Values]:
         new: dict[bytes, Kind] = {}
         for written, kind in found:
-            for value in {written, plainly(written)}:
+            for value in {written, normalize(written)}:
                 if value in self._kinds:
                     self._kinds[value] = self._kinds.pop(value)
                 elif _is_distinctive(value):

@@ -8,9 +8,9 @@ from functools import partial
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.events import Event
 from minicpm_runtime.gateway.context import RequestContext
-from minicpm_runtime.gateway.redaction.detectors.credentials import between_gutters
-from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED
+from minicpm_runtime.gateway.redaction.detectors.values import SAMPLE_BYTES
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind, RedactionError
+from minicpm_runtime.gateway.redaction.gutters import split_at_gutters
 from minicpm_runtime.gateway.redaction.memory import PROCESS_MEMORY, SHORTEST_INSIDE_WORDS, Memory, Values, find_values
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders
 from minicpm_runtime.gateway.redaction.outgoing import seals_in, unread_fields
@@ -55,7 +55,7 @@ class Redactor:
         found = [
             (value, kind)
             for value, kind in scan.found_values()
-            if kind != "email" and (kind != "random" or len(value) <= LONGEST_JUDGED)
+            if kind != "email" and (kind != "random" or len(value) <= SAMPLE_BYTES)
         ]
         if found or not known:
             known = list(dict.fromkeys([self._own, *known, *self.memory.learn(found)]))
@@ -67,7 +67,7 @@ class Redactor:
 
     def _detect(self, fields: list[Field]) -> Scan:
         scan = Scan(fields, self.scanner.allowed)
-        scan.look(self.scanner.find)
+        scan.run(self.scanner.find)
         return scan
 
     def placeholder(self, value: bytes, kind: Kind) -> str:
@@ -130,7 +130,7 @@ class Redacted:
     def _mask(self, text: bytes, findings: list[Finding], again: bool) -> list[str]:
         pieces: list[str] = []
         position, vault = 0, self._vault
-        findings = list(between_gutters(text, findings))
+        findings = list(split_at_gutters(text, findings))
         for start, end, kind in findings:
             value = vault.unmasked(text[start:end].decode()).encode() if again else text[start:end]
             placeholder = vault.keep(value.decode(), self._redactor.placeholder(value, kind), kind)
@@ -142,7 +142,7 @@ class Redacted:
 
 def _recognise(scan: Scan, known: list[Values]) -> Scan:
     search = partial(find_values, [values for values in known if values.entries])
-    scan.look(lambda blocks: [block.find(search) for block in blocks])
+    scan.run(lambda blocks: [block.find(search) for block in blocks])
     return scan
 
 

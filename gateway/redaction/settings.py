@@ -1,8 +1,6 @@
-"""The `[redaction]` table: what the operator adds to the built-in detectors, and exempts from them."""
+"""Defines the `[redaction]` table: what the operator adds to the built-in detectors, and exempts from them."""
 
-import unicodedata
 from dataclasses import field
-from typing import Any
 
 from minicpm_runtime.gateway.patterns import compile_pattern, fault_in
 from minicpm_runtime.gateway.settings import Mistakes, Prose, Table
@@ -32,12 +30,3 @@ class RedactionSettings(Table):
             for index, region in enumerate(self.phone_regions):
                 if region.upper() not in SUPPORTED_REGIONS:
                     yield f"phone_regions[{index}]", 'is not a region; use two-letter codes such as "US" or "GB"'
-
-    def compiled(self) -> list[Any]:
-        """The literals are one more pattern, which ignores case, spacing and how accents are composed."""
-        from re2 import escape
-
-        spellings = {unicodedata.normalize(form, literal) for literal in self.literals for form in ("NFC", "NFD")}
-        phrases = [r"\s+".join(map(escape, text.split())) for text in sorted(spellings, key=len, reverse=True)]
-        literals = [f"(?i){'|'.join(phrases)}"] if phrases else []
-        return [compile_pattern(f"(?m){pattern}") for pattern in (*self.patterns, *literals)]

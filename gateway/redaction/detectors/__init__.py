@@ -1,1 +1,1 @@
-"""The built-in detectors."""
+"""Holds the detectors, one module for each family of values."""

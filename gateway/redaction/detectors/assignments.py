@@ -5,9 +5,10 @@ import string
 from collections.abc import Iterator
 from functools import lru_cache
 
-from minicpm_runtime.gateway.patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, match_end, text_before
+from minicpm_runtime.gateway.redaction.detectors.keywords import ANY_PASSWORD, KEY, PASSWORD, PHRASE, TOKEN
 from minicpm_runtime.gateway.redaction.detectors.values import (
-    LONGEST_JUDGED,
+    SAMPLE_BYTES,
     Strength,
     bare_is_secret,
     is_path,
@@ -15,8 +16,7 @@ from minicpm_runtime.gateway.redaction.detectors.values import (
     is_setting,
     quoted_is_secret,
 )
-from minicpm_runtime.gateway.redaction.detectors.words import A_PASSWORD, KEY, PASSWORD, PHRASE, TOKEN
-from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Span, each, end_of
+from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Span
 from minicpm_runtime.gateway.redaction.gutters import SPACE
 
 # Every name that _SAID begins with is here too, or `api_key = x` would be read as prose that ends before its `=`.
@@ -115,13 +115,13 @@ def _meaning(stem: bytes, candidate: bytes) -> tuple[Strength | None, bytes]:
 def _assignment(text: bytes, start: int, end: int) -> Iterator[Span]:
     if _MASKED.match(text, end):
         return
-    before = text[max(start - 40, 0) : start]
+    before = text_before(text, start, 40)
     stem = before[len(before.rstrip(_NAME_BYTES)) :]
     strength, between = _meaning(stem, text[start : min(end, start + 80)])
     is_in_a_url = between == b":" and (text.startswith(b"//", end) or before.endswith(b"://" + stem))
     if strength is None or is_in_a_url:
         return
-    end = end_of(_LEAD, text, end)
+    end = match_end(_LEAD, text, end)
     opening = _OPENING.match(text, end)
     first = opening.end() if opening else end
     if scheme := _SCHEME.match(text, first):
@@ -136,7 +136,7 @@ def _assignment(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 def _unquoted(text: bytes, name: int, first: int, strength: Strength, between: bytes) -> Iterator[Span]:
-    last = _bare_end(text, name, first, first + LONGEST_JUDGED)
+    last = _bare_end(text, name, first, first + SAMPLE_BYTES)
     if not (value := _judged(text, first, last)):
         return
     if strength in ("variable", "sure") and between.strip() and (groups := _APP_PASSWORD.match(text, first)):
@@ -145,16 +145,16 @@ def _unquoted(text: bytes, name: int, first: int, strength: Strength, between: b
     if strength == "sure" and between == b" = " and is_setting(value, text[last : last + 1]):
         strength = "variable" if _starts_line(text, name) else strength
     if bare_is_secret(value, strength, between, text[last : last + 8]):
-        yield first, _bare_end(text, name, first, len(text)) if last - first > LONGEST_JUDGED // 2 else last
+        yield first, _bare_end(text, name, first, len(text)) if last - first > SAMPLE_BYTES // 2 else last
 
 
 def _judged(text: bytes, first: int, last: int) -> bytes | None:
-    value = text[first : min(last, first + LONGEST_JUDGED)].replace(BLANK, b"")
+    value = text[first : min(last, first + SAMPLE_BYTES)].replace(BLANK, b"")
     return None if len(value.strip(b"`")) < 3 or is_reference(value) or is_path(value) else value
 
 
 def _starts_line(text: bytes, name: int) -> bool:
-    return _GUTTER.search(text[max(name - LOOKS_BACK, 0) : name]) is not None
+    return _GUTTER.search(text_before(text, name, LOOKS_BACK)) is not None
 
 
 def _closing(text: bytes, position: int, opening: re.Match[bytes]) -> int | None:
@@ -179,7 +179,7 @@ def _bare_end(text: bytes, name: int, first: int, limit: int) -> int:
         return first
     value = bare[0]
     # Inside a string, \n ends the line. Elsewhere it is two characters of the secret.
-    if (escape := _ESCAPED_LINE_END.search(value)) and _QUOTED_BEFORE.search(text[max(name - LOOKS_BACK, 0) : name]):
+    if (escape := _ESCAPED_LINE_END.search(value)) and _QUOTED_BEFORE.search(text_before(text, name, LOOKS_BACK)):
         value = value[: escape.start()].rstrip(b"\\")
     end = len(value.rstrip(b",;.:)]}"))
     is_balanced = (opener := _OPENERS.get(value[end : end + 1])) and opener in value
@@ -187,15 +187,14 @@ def _bare_end(text: bytes, name: int, first: int, limit: int) -> int:
 
 
 def _weak_assignment(text: bytes, start: int, _: int) -> Iterator[Span]:
-    return _assignment(text, start, end_of(_WEAK_NAME, text, start))
+    return _assignment(text, start, match_end(_WEAK_NAME, text, start))
 
 
-_CUES = (
-    *A_PASSWORD,
-    *each("secret|psk|authorization|cookie|sessionid|密钥|秘钥|令牌|identified by|bearer "),
-    rf"{KEY}|(?:token|pass|pwd?){_SUFFIX}(?:{_ASSIGNS})|(?-i:_(?:TOKEN|KEY|PASS|SALT))|--[\w-]*token|token is",
+_KEYWORDS = (
+    f"{ANY_PASSWORD}|secret|psk|authorization|cookie|sessionid|密钥|秘钥|令牌|identified by|bearer |{KEY}"
+    rf"|(?:token|pass|pwd?){_SUFFIX}(?:{_ASSIGNS})|(?-i:_(?:TOKEN|KEY|PASS|SALT))|--[\w-]*token|token is"
 )
 DETECTORS = (
-    Detector("assignment", compile_pattern(CANDIDATE), _assignment, cues=_CUES),
-    Detector("assignment", compile_pattern(WEAK_CANDIDATE), _weak_assignment, cues=[WEAK_CANDIDATE]),
+    PatternDetector("assignment", CANDIDATE, _assignment, prefilter=_KEYWORDS),
+    PatternDetector("assignment", WEAK_CANDIDATE, _weak_assignment),
 )

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED, is_reference, looks_random
-from minicpm_runtime.gateway.redaction.findings import Detector, Finding, Kind, Span, each, end_of
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, match_end
+from minicpm_runtime.gateway.redaction.detectors.values import SAMPLE_BYTES, is_reference, looks_random
+from minicpm_runtime.gateway.redaction.findings import Span
 
 # Issuers change the length of their keys more often than the prefix, so only the prefix is held to.
 PREFIXES = {
@@ -21,19 +21,24 @@ PREFIXES = {
 }
 _PREFIX = "|".join(PREFIXES.values())
 TOKEN = rf"(?:\b|_)(?:{_PREFIX})[\w-]{{16}}|\bSG\.[\w-]{{8}}"
-# Those with no such prefix, each with its cues.
-SHAPES = {
-    r"\b(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}\b": "AKIA|ASIA|ABIA|ACCA",  # AWS
-    r"\b[0-9a-f]{32}-us\d\d?\b": r"-us\d",  # Mailchimp
-    r"\bK10[0-9a-f]{64}::\w+:\w+": "K10",  # k3s
-    r"\bv[1-4]\.(?:local|public)\.[\w.-]{30,}": r"\.local\.|\.public\.",  # PASETO
-    r"\bAGE-SECRET-KEY-1[A-Z0-9]+": "AGE-SECRET",
-    r"\d{8,10}:AA[\w-]{30,}": ":AA",  # Telegram
-    r"hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{20,}": r"hooks\.slack",
-    r"discord(?:app)?\.com/api/webhooks/[\w/-]{30,}": "/webhooks/",
-}
-# Twilio, Airtable and Discord, whose first letters are too common for a cue.
-OTHER_SHAPES = r"\bSK[0-9a-f]{32}\b|\bpat\w{14}\.[0-9a-f]{64}|\b[MNO][\w-]{23,27}\.G[\w-]{5}\.[\w-]{27,}"
+# Tokens that have no such prefix.
+SHAPES = (
+    r"\b(?:AKIA|ASIA|ABIA|ACCA)[A-Z0-9]{16}\b",  # AWS
+    r"\b[0-9a-f]{32}-us\d\d?\b",  # Mailchimp
+    r"\bK10[0-9a-f]{64}::\w+:\w+",  # k3s
+    r"\bv[1-4]\.(?:local|public)\.[\w.-]{30,}",  # PASETO
+    r"\bAGE-SECRET-KEY-1[A-Z0-9]+",
+    r"\d{8,10}:AA[\w-]{30,}",  # Telegram
+    r"hooks\.slack\.com/(?:services|workflows|triggers)/[\w/]{20,}",
+    r"discord(?:app)?\.com/api/webhooks/[\w/-]{30,}",
+    r"\bSK[0-9a-f]{32}\b",  # Twilio
+    r"\bpat\w{14}\.[0-9a-f]{64}",  # Airtable
+    r"\b[MNO][\w-]{23,27}\.G[\w-]{5}\.[\w-]{27,}",  # Discord
+)
+_ANY_SHAPE = (
+    r"AKIA|ASIA|ABIA|ACCA|-us\d|K10|\.local\.|\.public\.|AGE-SECRET|:AA|hooks\.slack|/webhooks/"
+    r"|\bSK[0-9a-f]|\bpat\w+\.[0-9a-f]{8}|\.G[\w-]{5}\."
+)
 JWT = r"\beyJ[\w-]{8,}(?:\.[\w=-]*){2,4}"
 _KEY_TITLE = "(?:[A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?|OpenVPN [\\w -]{1,30}[1y]) ?-----?"
 KEY_FOOTER = rf"(?m)^(?P<value>[A-Za-z\d+/]+=*)\r?\n-----END {_KEY_TITLE}"
@@ -55,8 +60,6 @@ _BASE64 = re.compile(rb"[A-Za-z0-9+/=]*")
 _KEY_LINE = re.compile(rb"(?:(?!-----)[^\0]){0,160}?(?:[A-Za-z0-9+/]{40,}={0,2}|[0-9a-f]{32})")
 _SHORT_KEY_LINE = re.compile(rb"(?:\s|\\+[nr]){1,16}[A-Za-z0-9+/]{8,}={0,2}(?![^\s\\\x01\"'])")
 _KEY_END = re.compile(rf"[^\0]{{0,160}}?-----? ?END {_KEY_TITLE}".encode())
-_LINE_NUMBER = re.compile(r"(?:\r?\n|\\+n) *\d+(?:\t|\\+t|→|: ?|\| ?)".encode())
-_DIFF_SIGN = re.compile(rb"(?:\r?\n|\\+n)[+-]")
 _UP_TO_HOST = re.compile(rb"""(?:(?!://)[^\s\x01"]){1,4096}?(?=@[\w.\[${-][^\s@/\x01"']{0,256}+(?!@))""")
 # A password that nobody escaped may hold `@word/`, which is no host when a dotted one follows.
 _PAST_A_FALSE_HOST = re.compile(rb"""@\w+/[^\s\x01"'@/?]{1,64}(?=@[\w-]+[.:])""")
@@ -67,42 +70,29 @@ _OPTION_VALUE = re.compile(rb"""[^\s\x01"']{3,256}""")
 
 def _token(text: bytes, start: int, end: int) -> Iterator[Span]:
     start += text.startswith(b"_", start)
-    sample = text[start : end_of(_TOKEN_REST, text, end, start + LONGEST_JUDGED)]
+    sample = text[start : match_end(_TOKEN_REST, text, end, start + SAMPLE_BYTES)]
     if _UNMISTAKABLE.match(sample) or (not _WORDS.fullmatch(sample) and looks_random(sample[3:])):
-        yield start, end_of(_TOKEN_REST, text, end)
+        yield start, match_end(_TOKEN_REST, text, end)
 
 
 def _private_key(text: bytes, start: int, end: int) -> Iterator[Span]:
     """A header alone is code that handles keys. A key that was cut short is still masked."""
     if text.startswith(b"LS0t", start):  # a whole PEM file in base64, as Kubernetes keeps it
         if any(text.find(word, start, start + 60) > 0 for word in (b"UFJJVkFU", b"BSSVZBVE", b"QUklWQVR")):
-            yield start, end_of(_BASE64, text, end)
+            yield start, match_end(_BASE64, text, end)
         return
     position = end
     while line := _KEY_LINE.match(text, position) or _SHORT_KEY_LINE.match(text, position):
         position = line.end()
     if position > end:
-        yield start, end_of(_KEY_END, text, position)
-
-
-def between_gutters(text: bytes, findings: list[Finding]) -> Iterator[tuple[int, int, Kind]]:
-    """An editor's line numbers and a diff's signs stay in the clear, or restoring a key would write them into it."""
-    for start, end, kind in findings:
-        if kind == "private_key":
-            gutter = _DIFF_SIGN if text.endswith((b"+", b"-"), 0, start) else _LINE_NUMBER
-            for gap in gutter.finditer(text, start, end):
-                if start < gap.start():
-                    yield start, gap.start(), kind
-                start = gap.end()
-        if start < end:
-            yield start, end, kind
+        yield start, match_end(_KEY_END, text, position)
 
 
 def _url_password(text: bytes, start: int, end: int) -> Iterator[Span]:
     if (user := _LONG_USER.match(text, start + 3)) and looks_random(user[0]):  # a token in its place
         yield user.span()
     if text.endswith(b":", start, end) and not _PORT.match(text, end) and (password := _UP_TO_HOST.match(text, end)):
-        last = end_of(_PAST_A_FALSE_HOST, text, password.end())
+        last = match_end(_PAST_A_FALSE_HOST, text, password.end())
         if last > password.end() or not is_reference(password[0]):
             yield end, last
 
@@ -120,14 +110,13 @@ def _curl_password(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 DETECTORS = (
-    Detector("private_key", compile_pattern(KEY_HEADER), _private_key, cues=each("-BEGIN |- BEGIN |PuTTY-|LS0tLS1C")),
-    Detector("private_key", compile_pattern(KEY_FOOTER), cues=["-END "]),
-    Detector("jwt", compile_pattern(JWT), cues=["eyJ"]),
-    Detector("token", compile_pattern(TOKEN), _token, overlapping=True, cues=[*each(_PREFIX, r"[\w-]{16}"), r"SG\."]),
-    Detector("token", compile_pattern("|".join(SHAPES)), cues=each("|".join(SHAPES.values()))),
-    Detector("token", compile_pattern(OTHER_SHAPES), landmarks=[r"\bSK[0-9a-f]|\bpat\w+\.[0-9a-f]{8}|\.G[\w-]{5}\."]),
-    Detector("url_credential", compile_pattern(URL_PASSWORD), _url_password, landmarks=[r"://[^\s/]*[:@]"]),
-    Detector("url_credential", compile_pattern(CURL_USER), _curl_password, cues=["curl"]),
-    Detector("url_credential", compile_pattern(NO_SCHEME), _before_a_host, landmarks=[_NO_SCHEMES_HOST]),
-    Detector("url_credential", compile_pattern(KEY_IN_A_PATH), cues=each(_BEFORE_A_KEY)),
+    PatternDetector("private_key", KEY_HEADER, _private_key, prefilter="- ?BEGIN |PuTTY-|LS0tLS1C"),
+    PatternDetector("private_key", KEY_FOOTER, prefilter="-END "),
+    PatternDetector("jwt", JWT, prefilter="eyJ"),
+    PatternDetector("token", TOKEN, _token, prefilter=rf"(?:\b|_)(?:{_PREFIX})[\w-]{{8}}", overlapping=True),
+    PatternDetector("token", "|".join(SHAPES), prefilter=_ANY_SHAPE),
+    PatternDetector("url_credential", URL_PASSWORD, _url_password, prefilter=r"://[^\s/]*[:@]"),
+    PatternDetector("url_credential", CURL_USER, _curl_password, prefilter=r"(?:^|\s)(?:-u|--user|--proxy-user)[ =]"),
+    PatternDetector("url_credential", NO_SCHEME, _before_a_host, prefilter=_NO_SCHEMES_HOST),
+    PatternDetector("url_credential", KEY_IN_A_PATH, prefilter=_BEFORE_A_KEY),
 )

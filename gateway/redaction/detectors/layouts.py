@@ -1,12 +1,13 @@
 """Secrets known by where they stand: in a command, a call or a file whose layout gives them no name."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
-from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction.detectors.values import is_path, is_reference
-from minicpm_runtime.gateway.redaction.detectors.words import is_technical_term
-from minicpm_runtime.gateway.redaction.findings import Detector, Span, each
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, match_end
+from minicpm_runtime.gateway.redaction.detectors.keywords import ANY_PASSWORD, PASSWORD
+from minicpm_runtime.gateway.redaction.detectors.values import is_path, is_random_key, is_reference, is_technical_term
+from minicpm_runtime.gateway.redaction.findings import Finding, Span
 
 REACH = 400  # bytes on either side of a landmark
 
@@ -79,6 +80,24 @@ PASSWORD_HASH = r"(?:\$(?:[156y]|2[aby]|apr1|argon2i?d?)|pbkdf2_sha256|SCRAM-SHA
 
 _ECHOED = re.compile(rf"echo (?:-n )?{_ARGUMENT} ?\Z".encode())
 
+LONGEST_MANIFEST = 1 << 14
+
+_ANY_LIST = rf"""{ANY_PASSWORD}|(?:keys|tokens|secrets)["']?(?::\r?\n|(?::| =) ?\[)"""
+LIST = rf"""(?i)(?:{PASSWORD}|keys|tokens|secrets)["']?(?::\r?\n|(?::| =) ?\[\s*[^\]])"""
+CODES = "recovery[ _-]codes|backup[ _-]codes|scratch[ _-]codes|恢复码|备用码"
+SECRET_KIND = r"""kind"?: ?"?Secret\b"""
+
+_ITEM = re.compile(rb"""\s*(?:- +(?P<bare>[^\0- "':]++)(?![^\r\n])|[-,]?\s*["'](?P<quoted>[^\0- "']+)["'](?!:))""")
+_CODE = re.compile(
+    rb"""(?>(?:[\s,"'*`\[-]|\d\d?[.)] )+)((?=[\w-]{0,12}\d)(?:\d{4} \d{4}|[^\W_]{4,}+(?:-\w{4,})+|[^\W_]{8,}))"""
+)
+_TO_THE_CODES = re.compile(rb"[^\n:]{0,80}:?")
+_DATA = re.compile(rb"""\b(?:data|stringData)(?::\r?\n|": ?\{)""")
+_DIVIDER = re.compile(rb"---(?<![-#=]---)(?<![-#=\w] ---)\r?\n")  # behind any gutter, but not as a comment's end
+_NO_MEMBER = rb"(?: *+(?:#[^\n\0]*+)?\r?\n)*"
+_MAPPING = re.compile(rb"(?<=\{)[^{}\0]*|%s( +)[^\n\0]*(?:\n%s\1[^\n\0]*)*" % (_NO_MEMBER, _NO_MEMBER))
+_MEMBER = re.compile(rb"""[\w"]: ?["']?([^\0- "'][^\0\x01\r\n"']{3,})""")
+
 
 def _secret_in(found: re.Match[bytes] | None) -> Iterator[Span]:
     if found and (group := found.lastgroup):
@@ -87,25 +106,57 @@ def _secret_in(found: re.Match[bytes] | None) -> Iterator[Span]:
             yield found.span(group)
 
 
-def _after(cues: str, layout: str) -> Detector:
+def _after(keywords: str, layout: str) -> PatternDetector:
     pattern = re.compile(layout.encode())
 
-    def judge(text: bytes, _: int, end: int) -> Iterator[Span]:
+    def extract(text: bytes, _: int, end: int) -> Iterator[Span]:
         return _secret_in(pattern.match(text, end, end + REACH))
 
-    return Detector("assignment", compile_pattern(cues), judge, cues=each(cues))
+    return PatternDetector("assignment", keywords, extract)
 
 
 def _piped(text: bytes, start: int, _: int) -> Iterator[Span]:
     return _secret_in(_ECHOED.search(text, max(start - REACH, 0), start))
 
 
+def _items(text: bytes, start: int, end: int) -> Iterator[Span]:
+    position = text.find(b"[", start, end) + 1 or end
+    are_passwords = text[start : start + 3].lower() not in (b"key", b"tok", b"sec")
+    while item := _ITEM.match(text, position):
+        value, position = item[item.lastgroup or 0], item.end()
+        if is_random_key(value) or (are_passwords and not value.isalpha() and not is_reference(value)):
+            yield item.span(item.lastgroup or 0)
+
+
+def _codes(text: bytes, _: int, end: int) -> Iterator[Span]:
+    position = match_end(_TO_THE_CODES, text, end)
+    while code := _CODE.match(text, position):
+        position = code.end()
+        yield code.span(1)
+
+
+class KubernetesSecrets(PatternDetector):
+    def find(self, text: bytes, within: Sequence[Span]) -> Iterator[Finding]:
+        """A list of Secrets has no `---` between them, so each is read from where the last one's reach ended."""
+        read_to = 0
+        for kind in chain.from_iterable(self.pattern.finditer(text, *span) for span in within):
+            earliest, latest = max(kind.start() - LONGEST_MANIFEST, read_to), kind.end() + LONGEST_MANIFEST
+            first = max((each.end() for each in _DIVIDER.finditer(text, earliest, kind.start())), default=earliest)
+            divider = _DIVIDER.search(text, max(kind.end(), read_to), latest)
+            last = divider.start() if divider else latest
+            read_to = last if divider else last - len(b'stringData": {')
+            for data in _DATA.finditer(text, first, last):
+                end = match_end(_MAPPING, text, data.end(), data.end() + LONGEST_MANIFEST)
+                members = _MEMBER.finditer(text, data.end(), end)
+                yield from ((*member.span(1), self.kind) for member in members if not is_reference(member[1]))
+
+
 DETECTORS = (
-    *(
-        _after("|".join(rf"\b{command} " for command in each(commands)), _OPTIONS + option + _ARGUMENT)
-        for option, commands in OPTIONS.items()
-    ),
-    *(_after(cues, layout) for cues, layout in AFTER.items()),
-    Detector("assignment", compile_pattern(PIPED_INTO), _piped, cues=["echo "]),
-    Detector("assignment", compile_pattern(rf"{PASSWORD_HASH}[\w./=,+$]{{28,}}"), landmarks=[PASSWORD_HASH]),
+    *(_after(rf"\b(?:{commands}) ", _OPTIONS + option + _ARGUMENT) for option, commands in OPTIONS.items()),
+    *(_after(keywords, layout) for keywords, layout in AFTER.items()),
+    PatternDetector("assignment", PIPED_INTO, _piped, prefilter="echo "),
+    PatternDetector("assignment", rf"{PASSWORD_HASH}[\w./=,+$]{{28,}}", prefilter=PASSWORD_HASH),
+    PatternDetector("assignment", LIST, _items, prefilter=_ANY_LIST),
+    PatternDetector("assignment", f"(?i){CODES}", _codes),
+    KubernetesSecrets("assignment", SECRET_KIND),
 )

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from stdnum import iban, luhn
 
-from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction.findings import Detector, Kind, Span, each
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, text_before
+from minicpm_runtime.gateway.redaction.findings import Kind, Span
 
 # Scripts that put spaces between words. In the others an address cannot be told from the sentence round it.
 _LETTER = r"A-Za-z\x{c0}-\x{d6}\x{d8}-\x{f6}\x{f8}-\x{24f}\x{300}-\x{52f}\x{1e00}-\x{1eff}"
@@ -24,16 +24,12 @@ IBAN = (
     r"|[a-z]{2}\d\d[a-z]{0,4}\d{10,26}(?:[a-z]\d{2,11})?)\b"
 )
 NUMBER = r"(?:[ _-]?(?:number|nummer|num|no\.?|nr\.?|#))"
-CARD_LABELS = [
-    *each(r"card|\bcc|karten", NUMBER),
-    *each("credit[ _-]?card|debit[ _-]?card|卡号|卡號|信用卡|银行卡|カード番号"),
-]
-BANK_LABELS = [
-    *each("checking|savings|beneficiary", " account"),
-    *each(r"account|acct|\bacc|a/c|routing|konto", NUMBER),
-    *each(r"bank[ _-]?account|sort[ _-]?code|\baba\b|\bbsb\b|\bclabe\b|账号|帐号|帳號|账户(?:号码)?|口座番号"),
-]
-AFTER_A_BRANCH = each(r"sort[ _-]?code|\bbsb|\baba|routing", r"[^a-z\n]+(?:(?:number|no)[^a-z\n]+)?acc(?:oun)?t?")
+CARD_LABELS = rf"(?:card|\bcc|karten){NUMBER}|credit[ _-]?card|debit[ _-]?card|卡号|卡號|信用卡|银行卡|カード番号"
+BANK_LABELS = (
+    rf"(?:checking|savings|beneficiary) account|(?:account|acct|\bacc|a/c|routing|konto){NUMBER}"
+    r"|bank[ _-]?account|sort[ _-]?code|\baba\b|\bbsb\b|\bclabe\b|账号|帐号|帳號|账户(?:号码)?|口座番号"
+)
+AFTER_A_BRANCH = r"(?:sort[ _-]?code|\bbsb|\baba|routing)[^a-z\n]+(?:(?:number|no)[^a-z\n]+)?acc(?:oun)?t?"
 _LABEL_TO_VALUE = r"""(?:\\*["'])?(?: is| at| on|是|为|は)?[ \t:：=#>*]*(?:\\*["'\x01])?"""
 
 _NOT_A_MAILBOX = re.compile(rb"git@.*|.*@\dx\.\w+|.*\.(?:png|jpe?g|gif|svg|webp|js|ts|css|json|service|patch|diff)")
@@ -49,7 +45,7 @@ _NOT_DIGITS = bytes(set(range(256)) - set(b"0123456789"))
 
 
 def _email(text: bytes, start: int, end: int) -> Iterator[Span]:
-    before = text[max(start - 100, 0) : start]
+    before = text_before(text, start, 100)
     is_user_at_host = before.endswith(b"://") and not text.startswith(b":", end)
     if not (is_user_at_host or _NOT_A_MAILBOX.fullmatch(text, start, end) or _URL_USER.search(before)):
         yield start, end
@@ -79,19 +75,19 @@ def _iban(text: bytes, start: int, end: int) -> Iterator[Span]:
             return
 
 
-def labelled(kind: Kind, labels: list[str], fewest_digits: int) -> Detector:
+def labelled(kind: Kind, labels: str, fewest_digits: int) -> PatternDetector:
     """A number that is called what it is needs no checksum."""
     number = rf"\+?\(?\d(?:[ ()./-]{{0,2}}\d){{{fewest_digits - 1},22}}"
-    pattern = compile_pattern(f"(?i)(?:{'|'.join(labels)}){_LABEL_TO_VALUE}(?P<value>{number})")
-    return Detector(kind, pattern, cues=[rf"(?:{'|'.join(labels)}){_LABEL_TO_VALUE}\+?\(?\d"])
+    label = f"(?i)(?:{labels}){_LABEL_TO_VALUE}"
+    return PatternDetector(kind, f"{label}(?P<value>{number})", prefilter=rf"{label}\+?\(?\d")
 
 
 DETECTORS = (
-    Detector("card", compile_pattern(CARD), _card, overlapping=True),
+    PatternDetector("card", CARD, _card, overlapping=True),
     labelled("card", CARD_LABELS, 12),
-    Detector("bank", compile_pattern(IBAN), _iban, overlapping=True),
+    PatternDetector("bank", IBAN, _iban, overlapping=True),
     labelled("bank", BANK_LABELS, 6),
     labelled("bank", AFTER_A_BRANCH, 6),
-    Detector("email", compile_pattern(EMAIL), _email, landmarks=[r"\S@[^\s.]+\."]),
-    Detector("email", compile_pattern(SPELT_OUT), cues=[r"[\[(]at[\])]"]),
+    PatternDetector("email", EMAIL, _email, prefilter=r"\S@[^\s.]+\."),
+    PatternDetector("email", SPELT_OUT, prefilter=r"[\[(]at[\])]"),
 )

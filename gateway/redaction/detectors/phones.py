@@ -6,9 +6,9 @@ from functools import cache
 
 from phonenumbers import PhoneMetadata, region_code_for_country_code
 
-from minicpm_runtime.gateway.patterns import compile_pattern
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, text_before
 from minicpm_runtime.gateway.redaction.detectors.personal import NUMBER, digits_of, group_ends, labelled
-from minicpm_runtime.gateway.redaction.findings import Detector, Span, each
+from minicpm_runtime.gateway.redaction.findings import Span
 
 INTERNATIONAL = r"\+\(?[1-9](?:(?:[ ().-]{0,2}| / )\d){7,16}|\b00[1-9]\d{0,2}[ .-](?:[ ().-]{0,2}\d){7,13}"
 NATIONAL = (
@@ -22,18 +22,14 @@ NATIONAL = (
     r"(?:\(0\d{1,5}\) ?|\b0[1-9]\d{1,3}[ /-])(?:\d{5,8}|\d{2,8}(?:[ -]\d{2,5}){1,3})\b",
     r"\b0[1-9](?:(?:[ .-]\d\d){4}|[ -]\d{3,4}[ -]\d{4}|\d{8,9})\b",
 )
-_NAMES = each("phone|mobile|msisdn|whatsapp|telefono?|teléfono?|téléphone|celular|телефона?")
-_NAMES += each("电话|電話|手机|手機|座机|传真|携帯|전화")
+_NAMES = (
+    r"phone|mobile|msisdn|whatsapp|telefono?|teléfono?|téléphone|celular|телефона?|\b(?:tel\.?|fax|cell|mob\b|ph\b)"
+    "|电话|電話|手机|手機|座机|传真|携帯|전화"
+)
 _WHICH = rf"(?:{NUMBER}|号码?|號碼|番号|번호|[ _-]?\(?(?:home|work|office|\d\b)\)?)?"
-LABELS = [
-    *(name + _WHICH for name in (*_NAMES, r"\b(?:tel\.?|fax|cell|mob\b|ph\b)")),
-    "call me",
-    f"contact{NUMBER}",
-    "联系方式",
-    r"wa\.me/",
-]
+LABELS = rf"(?:{_NAMES}){_WHICH}|call me|contact{NUMBER}|联系方式|wa\.me/"
 # After these, only a number of full length is taken for one.
-HINTS = [r"\b(?:call|ring|dial|text|sms|reach|contact|(?:my|his|her|their|our) number)(?: (?:me|us|him|her|them))?"]
+HINTS = r"\b(?:call|ring|dial|text|sms|reach|contact|(?:my|his|her|their|our) number)(?: (?:me|us|him|her|them))?"
 
 _DECIMAL = re.compile(rb"\+\d+\.\d+")
 _IN_A_LONGER_NUMBER = re.compile(rb"(?:\d[.-]|[+/_]|[a-fA-F]-)\Z")
@@ -43,7 +39,7 @@ SHORTEST_NATIONAL = 9
 
 
 def _international(text: bytes, start: int, end: int) -> Iterator[Span]:
-    if _DECIMAL.fullmatch(text, start, end) or text[max(start - 1, 0) : start].isalnum():
+    if _DECIMAL.fullmatch(text, start, end) or text_before(text, start, 1).isalnum():
         return
     for last in group_ends(text, start, end)[:3]:
         digits = digits_of(text[start:last]).lstrip(b"0")
@@ -81,11 +77,11 @@ def _alone(text: bytes, start: int, end: int) -> Iterator[Span]:
         yield start, end
 
 
-def detectors(regions: Sequence[str]) -> tuple[Detector, ...]:
+def detectors(regions: Sequence[str]) -> tuple[PatternDetector, ...]:
     return (
-        Detector("phone", compile_pattern(INTERNATIONAL), _international),
-        Detector("phone", compile_pattern("|".join(NATIONAL)), _national),
-        *(Detector("phone", compile_pattern(_ungrouped(region)), _alone) for region in regions),
+        PatternDetector("phone", INTERNATIONAL, _international),
+        PatternDetector("phone", "|".join(NATIONAL), _national),
+        *(PatternDetector("phone", _ungrouped(region), _alone) for region in regions),
         labelled("phone", LABELS, 7),
         labelled("phone", HINTS, 10),
     )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from minicpm_runtime.gateway.redaction.findings import end_of
+from minicpm_runtime.gateway.redaction.detectors.base import match_end
 
 Row = list[re.Match[bytes]]
 
@@ -58,6 +58,6 @@ def lines(cell: re.Pattern[bytes], text: bytes, position: int, fewest_cells: int
 
 
 def html_rows(text: bytes, position: int) -> Iterator[Row]:
-    while row := row_at(_HTML_CELL, text, end_of(_HTML_ROW, text, position)):
+    while row := row_at(_HTML_CELL, text, match_end(_HTML_ROW, text, position)):
         yield row
         position = row[-1].end()

@@ -1,16 +1,16 @@
 """Values known by the heading of their column: in CSV, TSV, Markdown, HTML, a command's output, or SQL."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 
 from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction.detectors import personal, phones, sql, words
+from minicpm_runtime.gateway.redaction.detectors import keywords, personal, phones, sql
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, match_end
 from minicpm_runtime.gateway.redaction.detectors.rows import CELLS, LONE_CELL, Row, filled, html_rows, lines, row_at
-from minicpm_runtime.gateway.redaction.detectors.values import LONGEST_JUDGED, is_random_key, is_reference
-from minicpm_runtime.gateway.redaction.findings import BLANK, Detector, Finding, Kind, Span, each, end_of
+from minicpm_runtime.gateway.redaction.detectors.values import SAMPLE_BYTES, is_random_key, is_reference
+from minicpm_runtime.gateway.redaction.findings import BLANK, Finding, Kind, Span
 from minicpm_runtime.gateway.redaction.gutters import GUTTER, LINE_NUMBER
 
 _NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
@@ -19,23 +19,25 @@ _KEY = re.compile(rb"[\w+/=.-]{16,}")
 Test = Callable[[bytes], object]
 Column = tuple[Kind, Test]
 Table = tuple[list[bytes], Iterator[Row]]  # headings and rows
-_CARD_HEADINGS = [*personal.CARD_LABELS, r"\bcard"]
+TableReader = Callable[[bytes, int, int], Table | None]  # takes the text and the span of a header
+_CARD_HEADINGS = rf"{personal.CARD_LABELS}|\bcard"
 # How a heading ends, what its column then holds, and which of the cells are such values.
 COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
     (
-        rf"(?:{words.PASSWORD}|{words.PHRASE}|{words.KEY}|{words.TOKEN}|secret|(?:\b|_)(?:pass|pwd?))(?:[ _]?hash)?",
+        f"(?:{keywords.PASSWORD}|{keywords.PHRASE}|{keywords.KEY}|{keywords.TOKEN}|secret"
+        r"|(?:\b|_)(?:pass|pwd?))(?:[ _]?hash)?",
         "assignment",
         lambda cell: len(cell) >= 3 and not is_reference(cell) and not _QUANTITY.fullmatch(cell),
     ),
     (
-        f"token|key|credentials?|{words.CJK_KEY}",
+        f"token|key|credentials?|{keywords.CJK_KEY}",
         "assignment",
         lambda cell: _KEY.fullmatch(cell) and is_random_key(cell),
     ),
     (r"\b(?:pin|cv[cv]2?)", "assignment", re.compile(rb"\d{3,8}\Z").match),
-    ("|".join(_CARD_HEADINGS), "card", _NUMBER.fullmatch),
-    ("|".join(personal.BANK_LABELS), "bank", _NUMBER.fullmatch),
-    ("|".join(phones.LABELS), "phone", _NUMBER.match),
+    (_CARD_HEADINGS, "card", _NUMBER.fullmatch),
+    (personal.BANK_LABELS, "bank", _NUMBER.fullmatch),
+    (phones.LABELS, "phone", _NUMBER.match),
 )
 _ASIDE = r"(?: ?\([^\0-\x08\n(),;=]+\))?"  # as in `Password (old)`
 _DATE_OR_AMOUNT = re.compile(rb"(?:19|20)\d\d-\d\d-\d\d(?:[ T]\d\d:.*)?|[\d,]+\.\d\d")
@@ -46,12 +48,14 @@ _WORDS = rf"(?:[^\0-\x08\n\r=(){{}}\[\]<>:]{_ASIDE})*"
 _BETWEEN = r"""["'*`]*(?: ?[,;\t|│]|  )"""
 _NOT_LAST = rf"""(?:{_NAMED}){_ASIDE}(?:{_BETWEEN}{_WORDS}[^\0- ,=(){{}}\[\]<>:]{_ASIDE}|["'*`]* *[|│])"""
 _LAST = rf"""(?:[,;\t|│]|  )[\w\x{{80}}-\x{{10ffff}} "'*`-]*(?:{_NAMED}){_ASIDE}["'*`]*"""
-_RARE = [*each(f"{words.PASSWORD}|{words.CJK_KEY}|secret|credentials?"), words.PHRASE]
-_RARE += [*_CARD_HEADINGS, *personal.BANK_LABELS, *phones.LABELS]
+_RARE = (
+    f"{keywords.PASSWORD}|{keywords.CJK_KEY}|secret|credentials?|{keywords.PHRASE}"
+    f"|{_CARD_HEADINGS}|{personal.BANK_LABELS}|{phones.LABELS}"
+)
 _COMMON = r"(?:key|token|\bpin|\bcv[cv]2?|(?:\b|_)pwd?|(?:[^\w ]|_|^|[^ ] )pass)"
-_MORE_HEADINGS = rf"(?: ?[,;\t]|  )(?:(?:[^\n=(){{}}:\xe3]|\xe3[^\x80]){_ASIDE})*"  # with no Chinese full stop
+_MORE_HEADINGS = rf"(?: ?[,;\t]|  )(?:[^\n=(){{}}:\x{{3000}}-\x{{303f}}]{_ASIDE})*"  # no Chinese punctuation
 _AFTER_A_HEADING = rf"""(?:[ _]?hash)?{_ASIDE}["'*`]*(?:{_MORE_HEADINGS}\n| *[|│]| ?\r*\n)"""
-_CUES = [*(heading + _AFTER_A_HEADING for heading in (*_RARE, _COMMON)), "  pass  "]
+_ANY_HEADER = f"(?i)(?:{_RARE}|{_COMMON}){_AFTER_A_HEADING}|  pass  "
 HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST})[ ,;\t]*\r*\n"
 SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
 LONE_HEADER = rf"(?i)(?:{_NAMED}) +\|?\r?\n *\+?-{{3,}}\+?\r?\n"
@@ -65,6 +69,7 @@ _CODE_OR_PROSE = re.compile(
     rb"\xe3\x80|[\x80-\xff]{31}|, .*[,;]\Z"
 )
 LONGEST_HEADER = 2000
+LONGEST_SQL_HEADER = 1 << 14
 OVERLAPPING_TABLES = 4
 
 
@@ -83,7 +88,7 @@ def _cells_under(columns: dict[int, Column], row: Row) -> Iterator[Finding]:
         if index < len(row):
             group = "bare" if (cell := row[index])["quoted"] is None else "quoted"
             value = (written := cell[group]).rstrip().strip(b"`")
-            if value.strip(BLANK) and test(value[:LONGEST_JUDGED]):
+            if value.strip(BLANK) and test(value[:SAMPLE_BYTES]):
                 start = cell.start(group) + written.index(value)
                 yield start, start + len(value), kind
 
@@ -93,7 +98,7 @@ def _delimited(text: bytes, start: int, end: int) -> Table | None:
     line = text.rfind(b"\n", earliest, start) + 1 or earliest
     if LINE_NUMBER.match(text, end) and LINE_NUMBER.search(text, line, end):
         return None  # it is read without them, or they would be masked with its first column
-    first = end_of(_LINE_START, text, line, start)
+    first = match_end(_LINE_START, text, line, start)
     header = text[first:end].strip()
     if (delimiter := next((delimiter for delimiter in CELLS if delimiter in header), None)) is None:
         return None
@@ -128,17 +133,20 @@ def _html(text: bytes, start: int, _: int) -> Table | None:
     return [cell["quoted"] for cell in next(rows, ())], rows
 
 
-@dataclass(frozen=True, eq=False)
-class Tables(Detector):
-    read: Callable[[bytes, int, int], Table | None] = _delimited
-    reach: int = 0  # how far a header may begin before its landmark's line
+class TableDetector(PatternDetector):
+    """Finds a header with its pattern, has `read` split the table into cells, and masks those in sensitive columns."""
 
-    def find(self, text: bytes, within: Iterable[Span]) -> Iterator[Finding]:
+    def __init__(self, header: str, read: TableReader, prefilter: str, reach: int = 0) -> None:
+        super().__init__("assignment", header, prefilter=prefilter)
+        self._read = read
+        self._reach = reach  # how far before the prefilter's match a header may begin
+
+    def find(self, text: bytes, within: Sequence[Span]) -> Iterator[Finding]:
         """A row may look like a header, and a header like a row, so a few tables are read over the same lines."""
         ends = [0] * OVERLAPPING_TABLES
-        headers = (self.pattern.finditer(text, first - self.reach, last) for first, last in within)
+        headers = (self.pattern.finditer(text, first - self._reach, last) for first, last in within)
         for header in chain.from_iterable(headers):
-            if ends[0] > header.start() or not (table := self.read(text, *header.span())):
+            if ends[0] > header.start() or not (table := self._read(text, *header.span())):
                 continue
             headings, rows = table
             columns = {index: column for index, heading in enumerate(headings) if (column := _column(heading[-60:]))}
@@ -152,14 +160,8 @@ class Tables(Detector):
 
 
 DETECTORS = (
-    Tables("assignment", compile_pattern(HEADER), cues=_CUES),
-    Tables(
-        "assignment",
-        _SQL_HEADER,
-        cues=[r"[^.\w]values\s*[\n(]", "from stdin;"],
-        read=_statement,
-        reach=1 << 14,
-    ),
-    Tables("assignment", compile_pattern(LONE_HEADER), landmarks=[rf" \|?\r?\n{GUTTER}? *\+?---"], read=_one_column),
-    Tables("assignment", compile_pattern(HTML_HEADER), cues=["</th>"], read=_html),
+    TableDetector(HEADER, _delimited, _ANY_HEADER),
+    TableDetector(SQL_HEADER, _statement, r"(?i)[^.\w]values\s*[\n(]|from stdin;", reach=LONGEST_SQL_HEADER),
+    TableDetector(LONE_HEADER, _one_column, rf" \|?\r?\n{GUTTER}? *\+?---"),
+    TableDetector(HTML_HEADER, _html, "(?i)</th>"),
 )

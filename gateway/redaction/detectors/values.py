@@ -25,11 +25,38 @@ _TYPE_ENDS = re.compile(rb"[,);]| [=|]")
 _UNLIKE_CODE = re.compile(rb"[!@#$^~?]|^[A-Z][a-z]+\(\d{2,}\)$")
 LIKE_A_KEY = re.compile(rb"(?<![\w+.-])[\w+-][\w+/-]{19,}+=*+(?![.(]\w)")
 HEXADECIMAL = b"0123456789abcdef-"  # as in a hash or a UUID
-LONGEST_JUDGED = 128
+SAMPLE_BYTES = 128
 
 # How surely a name is a secret's. "variable" is a sure name in a place where no code can stand, and "qualified" is one
 # with more words after it.
 Strength = Literal["variable", "sure", "qualified", "token", "maybe"]
+
+# What is said of a password, as against what one is.
+_ORDINARY = """
+    about above absent again almost already also always an and another any as at available back bad bcrypt been being
+    below best blank both broken built by bytes can case changed chosen clear common complex correct correctly default
+    different does done due easy either else empty enough equal ever exactly expired fake false field fields file fine
+    first for forgotten found from given gone good great hard hash here hidden how in incorrect indeed input insecure
+    inside instead int invalid is it its just kept key known last left less like long longer lost low made manager match
+    mine more much must needed neither never new next nil no none not nothing now null number odd of off often ok okay
+    old on one only or ours out over part password passwords plain plaintext policy prefix present private prompt
+    protected public put random read ready really reset right run safe same secret secure seen sent set short shown
+    simple something still stolen str string strong such sure taken text than that the their then there therefore these
+    this token too true unique unknown unsafe unset up used usual valid very via visible weak weird what when where
+    which while will with without worse written wrong yours
+    argument attribute authentication automatically column form keyword method option parameter property variable
+    falsch richtig leer ungültig abgelaufen nicht erforderlich zu incorrecte invalide requis vide trop incorrecta
+    obligatoria
+"""
+_ORDINARY_WORDS = frozenset(_ORDINARY.encode().split())
+_ORDINARY_ENDING = re.compile(rb"[a-z-]{3,8}(?:[^e]ed|ing|ly|[ai]ble|[st]ive|nal|[ao]ry|tion|ment|less|ic|ous|[ae]nt)")
+_TECHNICAL = re.compile(
+    rb"(?i)(?:hmac|sha|md|aes|des|rsa|pbkdf|argon|blake|pkcs|base|b|utf|latin|iso|cp|rfc|pep|cve|x|oauth|tls|ssl|ipv|http"
+    rb"|u?int|float|win|python|py|urllib|boto|ed|curve|secp|[ehr]s|v|s|ec|k|ntlmv?|socks|krb|fido|i|gh|issue|scram-sha)"
+    rb"[-#]?\d+(?:[a-z]{0,7}\d?)(?:-\w+)*|\d+-?(?:bits?|bytes?|char\w*|digits?|days?|st|nd|rd|th|fa|password)|0x\w+"
+    rb"|\d{4}-\d\d-\d\dT\d+|(?-i:[A-Z]{2,}-\d+)|(?:user|host|server|node|db|test|arg|line|step|file|name|value|app)-?\d{1,2}"
+    rb"|(?:new|old)?password\d"
+)
 
 
 def looks_random(value: bytes) -> bool:
@@ -40,13 +67,13 @@ def looks_random(value: bytes) -> bool:
 
 def is_random_key(value: bytes) -> bool:
     """With little else to go on: so not a name that code has made of words."""
-    sample = value[:LONGEST_JUDGED]
+    sample = value[:SAMPLE_BYTES]
     return looks_random(sample) and (not sample.strip(HEXADECIMAL) or not _is_made_of_words(sample))
 
 
 def is_noise(value: bytes) -> bool:
     """With nothing else to go on: in base 62 or 64, a run of one class of character is about two long."""
-    sample = value[:LONGEST_JUDGED]
+    sample = value[:SAMPLE_BYTES]
     pieces = _PIECES.findall(sample)
     in_words = sum(len(piece) for piece in pieces if len(piece) > 3 and _WORD.fullmatch(piece))
     return sum(map(len, pieces)) < 3.4 * len(pieces) and in_words < 0.4 * len(sample) and len(sample) < 4 * len(pieces)
@@ -58,7 +85,7 @@ def names_a_secret(value: bytes) -> bool:
 
 def is_reference(value: bytes) -> bool:
     """A variable, a template's slot or a stand-in, which says where the secret is and not what it is."""
-    return _REFERENCE.fullmatch(value[:LONGEST_JUDGED]) is not None
+    return _REFERENCE.fullmatch(value[:SAMPLE_BYTES]) is not None
 
 
 def is_path(value: bytes) -> bool:
@@ -155,3 +182,12 @@ def _stands_out(value: bytes, strength: Strength) -> bool:
         return len(value) >= 16 and looks_random(value)
     mixed = _DIGIT.search(value) and not value.isdigit() and value[:1].isalnum() and not names_a_secret(value)
     return looks_random(value) or bool(len(value) >= 8 and mixed and not _SEPARATED_WORDS.fullmatch(value))
+
+
+def is_ordinary_word(word: bytes) -> bool:
+    return (word := word.lower()) in _ORDINARY_WORDS or _ORDINARY_ENDING.fullmatch(word) is not None
+
+
+def is_technical_term(word: bytes) -> bool:
+    """Such as `sha256` or `32-byte`, which mix letters and digits as a password does."""
+    return _TECHNICAL.fullmatch(word) is not None

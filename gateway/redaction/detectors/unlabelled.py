@@ -3,10 +3,15 @@
 import re
 from collections.abc import Iterator
 
-from minicpm_runtime.gateway.patterns import compile_pattern
-from minicpm_runtime.gateway.redaction.detectors.values import LIKE_A_KEY, is_noise, is_path, is_random_key
-from minicpm_runtime.gateway.redaction.detectors.words import is_technical_term
-from minicpm_runtime.gateway.redaction.findings import Detector, Span, end_of
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, match_end
+from minicpm_runtime.gateway.redaction.detectors.values import (
+    LIKE_A_KEY,
+    is_noise,
+    is_path,
+    is_random_key,
+    is_technical_term,
+)
+from minicpm_runtime.gateway.redaction.findings import Span
 
 SHORTEST = 30  # most ids are shorter, and most keys longer
 _ODD = r"(?:[a-z][A-Z][A-Z\d]|[A-Z\d][a-z][A-Z]|[A-Z]\d[a-z]|[a-z]\d[A-Z])"  # a quarter of random text, little of code
@@ -40,7 +45,7 @@ def _random(text: bytes, start: int, end: int) -> Iterator[Span]:
     for first, last in [part.span() for part in _SEGMENT.finditer(text, start, end)] if in_a_path else [(start, end)]:
         word = text[first:last]
         if not word.islower() and is_noise(word) and not _PUBLIC.search(text, max(first - 20, 0), first):
-            yield first, end_of(_REST_OF_BASE64, text, last)
+            yield first, match_end(_REST_OF_BASE64, text, last)
 
 
 def _coined(text: bytes, start: int, end: int) -> Iterator[Span]:
@@ -63,8 +68,8 @@ def _arguments(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 DETECTORS = (
-    Detector("random", compile_pattern(ARGUMENT), _arguments, landmarks=[r"""(?:\(|, ?)b?["'](?:0x)?[\da-f]{8}"""]),
-    Detector("assignment", compile_pattern(VARIABLE), _variable, landmarks=[r"""[A-Z\d]_*=["']?[\w+/-]|\bX-"""]),
-    Detector("random", compile_pattern(RANDOM), _random, landmarks=[_ODD_TWICE]),
-    Detector("assignment", compile_pattern(COINED), _coined, landmarks=[r"[A-Za-z](?:\d\d+[!@#$]|[@!$]\d\d\d)"]),
+    PatternDetector("random", ARGUMENT, _arguments, prefilter=r"""(?:\(|, ?)b?["'](?:0x)?[\da-f]{8}"""),
+    PatternDetector("assignment", VARIABLE, _variable, prefilter=r"""[A-Z\d]_*=["']?[\w+/-]|\bX-"""),
+    PatternDetector("random", RANDOM, _random, prefilter=_ODD_TWICE),
+    PatternDetector("assignment", COINED, _coined, prefilter=r"[A-Za-z](?:\d\d+[!@#$]|[@!$]\d\d\d)"),
 )
