@@ -132,7 +132,7 @@ class LocalModel:
         except Exception as error:
             self._emit(key, Failed.from_error(self._explained(error)))
             return
-        self._preparer.submit(generation.prepare_calls)
+        self._preparer.submit(generation.compile_call_grammar)
 
     def _explained(self, error: Exception) -> MiniCPMError:
         if isinstance(error, RecursionError):

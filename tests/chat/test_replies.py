@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from minicpm_runtime.core.conversation import Message, Sampling, ToolCall
 from minicpm_runtime.core.events import TextDelta
 from minicpm_runtime.core.profile import Profile
-from minicpm_runtime.worker.chat.scanner import Scanner
+from minicpm_runtime.worker.chat.text_filters import StopStringScanner
 from support.replies import PLAIN_TEMPLATE, ask, ask_all, request, result, say, tool
 from support.scripted_engine import scripted_model
 
@@ -156,7 +156,7 @@ def test_stop_strings_match_across_tokens_and_only_in_the_answer():
 def test_the_scanner_stops_where_a_needle_first_ends(needles, pieces):
     text = "".join(pieces)
     matches = [(end, end - len(n)) for end in range(len(text) + 1) for n in needles if text[:end].endswith(n)]
-    scanner, shown, found = Scanner(needles), "", None
+    scanner, shown, found = StopStringScanner(needles), "", None
     for piece in pieces:
         safe, found, _ = scanner.feed(piece)
         shown += safe

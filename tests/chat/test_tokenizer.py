@@ -143,5 +143,5 @@ def test_a_token_too_long_for_grammars_is_left_out_of_them():
     metadata["tokenizer.ggml.tokens"] = [*metadata["tokenizer.ggml.tokens"], "x" * 1023, "x" * 1025]
     metadata["tokenizer.ggml.token_type"] = [*metadata["tokenizer.ggml.token_type"], 1, 1]
     chat = ChatFormat(metadata)
-    accepted = [chat.grammars.start("start: /x+/").accept(chat.tokenizer.size - back) for back in (2, 1)]
+    accepted = [chat.grammars.new_matcher("start: /x+/").accept(chat.tokenizer.size - back) for back in (2, 1)]
     assert accepted == [True, False]

@@ -1,4 +1,4 @@
-"""How one model file talks: its prompt for a request, its stop tokens, its thinking tags and its tool calls."""
+"""A model's chat format: its tokenizer, chat template, stop tokens, thinking tags and tool call format."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,23 +10,24 @@ from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestErro
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.formats.chat_template import SAMPLE_QUESTION, ChatTemplate
 from minicpm_runtime.formats.tokenizer import Tokenizer
-from minicpm_runtime.worker.chat.call_format import CallFormat
-from minicpm_runtime.worker.chat.constraint import Grammars
-from minicpm_runtime.worker.chat.json_calls import JsonCalls
-from minicpm_runtime.worker.chat.markup_calls import MarkupCalls, VisionMarkupCalls
+from minicpm_runtime.worker.chat.grammar import GrammarCompiler
+from minicpm_runtime.worker.chat.json_calls import JsonCallFormat
+from minicpm_runtime.worker.chat.markup_calls import MarkupCallFormat, VisionMarkupCallFormat
 from minicpm_runtime.worker.chat.messages import template_messages
-from minicpm_runtime.worker.chat.toolbox import Toolbox
-from minicpm_runtime.worker.chat.turn_cache import Prompt, TurnCache
+from minicpm_runtime.worker.chat.tokenization_cache import Prompt, TokenizationCache
+from minicpm_runtime.worker.chat.tools import ToolCallFormat, ToolSet
 
-MAX_PROMPT_CHARACTERS = 4 << 20  # 32 for each token of the longest window
+MAX_PROMPT_CHARACTERS = 4 << 20  # 32 characters for each token of a 131,072-token window
 _TYPICAL_CHARACTERS_PER_TOKEN = 4
 
-# A model that opens another turn has finished its own.
-_TURN_TOKENS = ("<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
+# These also stop a reply, since a model that opens another turn has finished its own.
+_TURN_BOUNDARY_TOKENS = ("<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
 
 
 @dataclass(frozen=True, slots=True)
 class ThinkTags:
+    """The tokens that open and close reasoning, and the whitespace that is forced around the closing one."""
+
     open: int
     close: int
     before_close: list[int]
@@ -34,7 +35,7 @@ class ThinkTags:
 
 
 class ChatFormat:
-    """Raises ModelFileError for a tokenizer or template that is unsupported, broken or hostile."""
+    """Builds prompts for one model. Raises ModelFileError for an unsupported or broken tokenizer or template."""
 
     def __init__(self, metadata: Mapping[str, Any], profile: Profile | None = None) -> None:
         self.profile = profile or Profile()
@@ -42,47 +43,48 @@ class ChatFormat:
         self.template = ChatTemplate(metadata.get("tokenizer.chat_template"), self.tokenizer)
         controls = self.tokenizer.controls
         end_of_turn = self.template.end_of_turn
-        usual = {controls[text] for text in _TURN_TOKENS if text in controls}
-        self.stop_ids = frozenset({end_of_turn, *usual, *self.tokenizer.declared_stops, *self.profile.stop_ids})
+        boundaries = {controls[text] for text in _TURN_BOUNDARY_TOKENS if text in controls}
+        self.stop_ids = frozenset({end_of_turn, *boundaries, *self.tokenizer.declared_stops, *self.profile.stop_ids})
         self.think = self._find_think_tags()
-        self.calls = self._detect_call_format()
-        self.opener_ids = [controls[tag] for tag in self.calls.openers if tag in controls]  # none if spelled as text
-        tags = [controls[tag] for tag in self.calls.tags if tag in controls]
+        self.call_format = self._detect_call_format()
+        self.opener_ids = [controls[tag] for tag in self.call_format.openers if tag in controls]  # if any are tokens
+        tags = [controls[tag] for tag in self.call_format.tags if tag in controls]
+        # The tokens that can end a string value, in JSON or in markup.
         self.string_closers = [*tags, *(token for text in '"]>' for token in self.tokenizer.encode(text))]
-        self.grammars = Grammars(self.tokenizer, self.stop_ids, self.calls.tags)
-        self._turns = TurnCache(self.template, end_of_turn)
+        self.grammars = GrammarCompiler(self.tokenizer, self.stop_ids, self.call_format.tags)
+        self._tokenization_cache = TokenizationCache(self.template, end_of_turn)
 
     def prompt(self, request: Request, window: int | None = None) -> Prompt:
         """Renders and tokenises a request. With `window`, one that is far too long is refused before all that work."""
         fewest_tokens = len(request.messages) + sum(not tool.deferred for tool in request.tools)
         if window and fewest_tokens > window:
             raise ContextOverflowError(fewest_tokens, window)
-        toolbox = Toolbox(request)
+        tool_set = ToolSet(request)
         parts = (part for message in request.messages for part in message.parts)
         arguments = sum(len(part.arguments) for part in parts if isinstance(part, ToolCall))
         _check_size(arguments, window)  # before they are parsed
         messages = template_messages(request.messages)
         _check_size(arguments + sum(len(message["content"]) for message in messages), window)
-        begun = messages.pop()["content"] if continues_reply(request) else ""
-        # A tag that is spelled as text cannot be banned, so there tool_choice none hides the tools.
-        tools = toolbox.definitions() if toolbox.callable or self.opener_ids else []
+        prefill_text = messages.pop()["content"] if continues_final_message(request) else ""
+        # tool_choice "none" bans the opener token. Where the opener is plain text, it hides the tools instead.
+        tools = tool_set.definitions() if tool_set.callable or self.opener_ids else []
         thinking = wants_thinking(request)
         switch = {} if thinking is None else {"enable_thinking": thinking}
-        marked = self._render(messages, tools, add_generation_prompt=True, **switch) + begun
+        marked = self._render(messages, tools, add_generation_prompt=True, **switch) + prefill_text
         _check_size(len(marked), window)
         if self.tokenizer.bos is not None and self.tokenizer.needs_bos:
             bos = self.template.mark_of(self.tokenizer.bos)
             marked = marked if marked.startswith(bos) else bos + marked
-        return self._turns.encode(marked, window)
+        return self._tokenization_cache.encode(marked, window)
 
-    def remember(self, prompt: Prompt, reply: Message, written: list[int]) -> None:
-        """When the reply comes back as history, it will be the tokens that the model wrote."""
+    def remember_reply(self, prompt: Prompt, reply: Message, generated: list[int]) -> None:
+        """Caches a reply's generated tokens, so that it hits the prefix cache when it returns as history."""
         with suppress(MiniCPMError, RecursionError):  # a reply that cannot be rendered cannot come back either
             marked = self._render([SAMPLE_QUESTION, *template_messages([reply])], [], add_generation_prompt=False)
-            self._turns.remember_reply(prompt, written, marked)
+            self._tokenization_cache.remember_reply(prompt, generated, marked)
 
     def _render(self, messages: list[JsonObject], tools: list[JsonObject], **variables: Any) -> str:
-        messages, tools = self.calls.present(messages, tools)
+        messages, tools = self.call_format.adapt_prompt(messages, tools)
         return self.template.render(messages, tools=tools or None, **variables)
 
     def _find_think_tags(self) -> ThinkTags | None:
@@ -91,13 +93,13 @@ class ChatFormat:
             return None
         return ThinkTags(controls["<think>"], controls["</think>"], encode("\n"), encode("\n\n"))
 
-    def _detect_call_format(self) -> CallFormat:
+    def _detect_call_format(self) -> ToolCallFormat:
         shown = self.template.sample_tool_call
         if '<function name="probe"><param name="key">text</param></function>' in shown:
-            return MarkupCalls()
+            return MarkupCallFormat()
         if "<tool_call>\n<function=probe>\n<parameter=key>\ntext\n</parameter>\n</function>\n</tool_call>" in shown:
-            return VisionMarkupCalls()
-        return JsonCalls(self.template.mark)
+            return VisionMarkupCallFormat()
+        return JsonCallFormat(self.template.mark)
 
 
 def _check_size(characters: int, window: int | None) -> None:
@@ -109,8 +111,8 @@ def _check_size(characters: int, window: int | None) -> None:
     raise InvalidRequestError(message, "messages")
 
 
-def continues_reply(request: Request) -> bool:
-    """A last message of assistant text is the start of the reply, unless a grammar must have all of it."""
+def continues_final_message(request: Request) -> bool:
+    """Says whether the reply continues a final assistant message. It cannot if a grammar constrains the answer."""
     *earlier, last = request.messages
     if last.role != "assistant" or not earlier or request.output_format or request.tool_choice not in ("auto", "none"):
         return False
@@ -119,4 +121,5 @@ def continues_reply(request: Request) -> bool:
 
 
 def wants_thinking(request: Request) -> bool | None:
-    return False if request.thinking_budget == 0 or continues_reply(request) else request.thinking
+    """Returns whether thinking is on, or None if the model decides."""
+    return False if request.thinking_budget == 0 or continues_final_message(request) else request.thinking

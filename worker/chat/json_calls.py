@@ -1,4 +1,4 @@
-"""Tool calls as JSON between tags, taught in the system prompt, for templates that know no tools."""
+"""The tool call format for chat templates with no tool support: JSON between tags, taught in the system prompt."""
 
 import json
 import re
@@ -9,10 +9,10 @@ from typing import ClassVar
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.worker.chat.lark import json_rule, literal
 from minicpm_runtime.worker.chat.schemas import arguments_schema, scan_json
-from minicpm_runtime.worker.chat.toolbox import Call
+from minicpm_runtime.worker.chat.tools import ParsedCall
 
-# Worded for SmolLM2, which was trained to put its calls in a list. It copies any tag that wraps a result, calls
-# for every question unless it has something to say instead, and repeats its call unless it is asked for an answer.
+# The wording suits SmolLM2, which was trained to put its calls in a list. That model copies any tag around a result,
+# calls a tool for every question unless given another opening, and repeats its call unless asked for an answer.
 _INSTRUCTIONS = """You can call these functions:
 <tools>{tools}</tools>
 
@@ -24,7 +24,7 @@ _AFTER_RESULTS = "Tell me what this result says, in plain words."
 _HEAD = re.compile(r'\{"name": ("(?:[^"\\]|\\.)*"), "arguments": ')
 
 
-class JsonCalls:
+class JsonCallFormat:
     openers: ClassVar[tuple[str, ...]] = ("<tool_call>",)
     tags: ClassVar[tuple[str, ...]] = (*openers, "</tool_call>")
 
@@ -32,7 +32,9 @@ class JsonCalls:
         self._instructions = mark(_INSTRUCTIONS)
         self._call = mark("<tool_call>[{}]</tool_call>")
 
-    def present(self, messages: list[JsonObject], tools: list[JsonObject]) -> tuple[list[JsonObject], list[JsonObject]]:
+    def adapt_prompt(
+        self, messages: list[JsonObject], tools: list[JsonObject]
+    ) -> tuple[list[JsonObject], list[JsonObject]]:
         plain: list[JsonObject] = []
         for role, run in groupby(messages, key=lambda message: message["role"]):
             if role == "tool":
@@ -51,27 +53,27 @@ class JsonCalls:
         calls = [self._call.format(_dumps(call["function"])) for call in message.pop("tool_calls", ())]
         return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
-    def grammar(self, schemas: Mapping[str, JsonObject], several: bool) -> str:
+    def grammar(self, schemas: Mapping[str, JsonObject], parallel: bool) -> str:
         heads = {name: literal(f'{{"name": {_dumps(name)}, "arguments": ') for name in schemas}
         calls = [f'{heads[name]} {json_rule(arguments_schema(schema))} "}}"' for name, schema in schemas.items()]
-        listed = '"[" call (", " call)* "]"' if several else '"[" call "]"'
+        listed = '"[" call (", " call)* "]"' if parallel else '"[" call "]"'
         return "\n".join(
             [
-                'calls: block ("\\n"? block)* "\\n"?' if several else "calls: block",
+                'calls: block ("\\n"? block)* "\\n"?' if parallel else "calls: block",
                 f'block: "<tool_call>" "\\n"? (call | {listed}) "\\n"? "</tool_call>"',
                 f"call: {' | '.join(calls)}",
             ]
         )
 
-    def parse(self, text: str, schemas: Mapping[str, JsonObject]) -> list[Call]:
-        calls: list[Call] = []
+    def parse(self, text: str, schemas: Mapping[str, JsonObject]) -> list[ParsedCall]:
+        calls: list[ParsedCall] = []
         end = 0
         while head := _HEAD.search(text, end):
             try:
                 _, end = scan_json(text, head.end())
             except ValueError:
-                return [*calls, Call(json.loads(head[1]), text[head.end() :], ends_in_value=True)]
-            calls.append(Call(json.loads(head[1]), text[head.end() : end]))
+                return [*calls, ParsedCall(json.loads(head[1]), text[head.end() :], ends_in_value=True)]
+            calls.append(ParsedCall(json.loads(head[1]), text[head.end() : end]))
         return calls
 
 

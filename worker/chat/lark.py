@@ -1,4 +1,4 @@
-"""Pieces of llguidance's Lark dialect."""
+"""Helpers for writing grammars in llguidance's dialect of Lark, and the limits on their size."""
 
 import json
 import re
@@ -30,7 +30,7 @@ _LIMIT_MESSAGES = {
 }
 _MAX_ERROR_CHARACTERS = 200
 
-# Free whitespace would let a model pad for ever, and leaves no token to skip ahead over.
+# Free whitespace would let a model pad for ever, and would leave no forced tokens to jump over.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _REGEX_PARTS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
@@ -44,8 +44,8 @@ def json_rule(schema: JsonObject) -> str:
 
 
 @lru_cache(maxsize=1024)
-def fault_in(grammar: str) -> str:
-    """Why llguidance cannot compile a grammar, or nothing."""
+def grammar_error(grammar: str) -> str:
+    """Returns why llguidance cannot compile a grammar, or an empty string if it can."""
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
     return explain_error(messages[0]) if failed else ""
 
@@ -59,7 +59,7 @@ def explain_error(error: str) -> str:
 
 
 def search_terminal(pattern: str) -> str | None:
-    """Text in which a JSON Schema pattern is found. None if Lark cannot say it, as with an anchor inside a group."""
+    """Returns a terminal for text that contains a match of a JSON Schema pattern, or None if Lark cannot express it."""
     alternatives: list[list[str]] = [[]]
     depth = 0
     for part in _REGEX_PARTS.findall(pattern):
@@ -72,4 +72,4 @@ def search_terminal(pattern: str) -> str | None:
         parts[:] = parts[1:] if parts[:1] == ["^"] else ["(?s:.*)", *parts]
         parts[:] = parts[:-1] if parts[-1:] == ["$"] else [*parts, "(?s:.*)"]
     terminal = f"/({regex_to_lark('|'.join(map(''.join, alternatives)), 'dw')})/"
-    return None if fault_in(f"start: {terminal}") else terminal
+    return None if grammar_error(f"start: {terminal}") else terminal

@@ -1,11 +1,11 @@
-"""Notices a reply that has begun to repeat itself exactly. Rows of a table differ somewhere, so they pass."""
+"""Detects a reply that repeats itself token for token. Similar text, such as the rows of a table, passes."""
 
 from array import array
 from dataclasses import dataclass
 
-CHECK_INTERVAL = 32  # tokens
-_WINDOW = 8192
-_NEEDLE = 64
+CHECK_INTERVAL_TOKENS = 32
+_WINDOW_TOKENS = 8192
+_SUFFIX_TOKENS = 64  # the distance to the last earlier copy of this suffix gives the loop's period
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,14 +15,14 @@ class LoopLimit:
     tokens: int
     repeats: int
 
-    def is_reached(self, written: "array[int]", start: int) -> bool:
-        if len(written) - start < self.tokens:
+    def is_reached(self, generated: "array[int]", start: int) -> bool:
+        if len(generated) - start < self.tokens:
             return False
-        width = written.itemsize
-        recent = written[max(start, len(written) - _WINDOW) :].tobytes()
-        needle = recent[-_NEEDLE * width :]
-        earlier = recent.rfind(needle, 0, len(recent) - width)
-        period = len(recent) - len(needle) - earlier
+        width = generated.itemsize
+        recent = generated[max(start, len(generated) - _WINDOW_TOKENS) :].tobytes()
+        suffix = recent[-_SUFFIX_TOKENS * width :]
+        earlier = recent.rfind(suffix, 0, len(recent) - width)
+        period = len(recent) - len(suffix) - earlier
         span = max(self.tokens * width, self.repeats * period)
         return earlier >= 0 and span <= len(recent) and recent[-span:-period] == recent[period - span :]
 

@@ -1,4 +1,4 @@
-"""Tool calls as tags around each parameter, in MiniCPM5's markup or MiniCPM-V's.
+"""The tool call formats of MiniCPM5 and MiniCPM-V, which put XML-like tags around each parameter.
 
 Nothing in a string is escaped, and only the schema tells the string 007 from a number.
 """
@@ -13,33 +13,35 @@ from typing import Any, ClassVar
 
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.validation import resolve, violation
-from minicpm_runtime.worker.chat.formats import FORMATS
-from minicpm_runtime.worker.chat.lark import fault_in, json_rule, literal, search_terminal
-from minicpm_runtime.worker.chat.markups import MINICPM5, MINICPM_V, Markup
+from minicpm_runtime.worker.chat.lark import grammar_error, json_rule, literal, search_terminal
+from minicpm_runtime.worker.chat.markup_syntax import MINICPM5, MINICPM_V, MarkupSyntax
 from minicpm_runtime.worker.chat.schemas import arguments_schema, scan_json, standalone
-from minicpm_runtime.worker.chat.toolbox import Call
+from minicpm_runtime.worker.chat.string_formats import STRING_FORMATS
+from minicpm_runtime.worker.chat.tools import ParsedCall
 
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _UNORDERED_PARAMETERS = 64  # llguidance tracks those already written in one 64-bit word
 _MAX_SUBSCHEMAS = 1024
 # Counting characters up to a closing tag is costly: the lexer can run out of fuel in the middle of a call.
-# Longer limits are left to ReplyRules, which watches the call as it is written.
-_MAX_COUNT = 128
+# Longer limits are left to OutputConstraints, which validates the call as it is generated.
+_MAX_COUNTED_CHARACTERS = 128
 _LONG_REPEAT = re.compile(r"\{(\d*,)?\d{4}|\)\{(\d*,)?\d{2}")  # a character 1,000 times, or a group 10 times
 
 
-class MarkupCalls:
+class MarkupCallFormat:
     openers: ClassVar[tuple[str, ...]] = ("<function", "<tool_call>")
     tags: ClassVar[tuple[str, ...]] = (*openers, "</function>", "<param", "</param>", "</tool_call>")
-    markup: ClassVar[Markup] = MINICPM5
+    markup: ClassVar[MarkupSyntax] = MINICPM5
 
-    def present(self, messages: list[JsonObject], tools: list[JsonObject]) -> tuple[list[JsonObject], list[JsonObject]]:
+    def adapt_prompt(
+        self, messages: list[JsonObject], tools: list[JsonObject]
+    ) -> tuple[list[JsonObject], list[JsonObject]]:
         return messages, tools
 
-    def grammar(self, schemas: Mapping[str, JsonObject], several: bool) -> str:
+    def grammar(self, schemas: Mapping[str, JsonObject], parallel: bool) -> str:
         markup = self.markup
-        rules = [markup.several_calls if several else "calls: block", *markup.rules]
+        rules = [markup.parallel_calls if parallel else "calls: block", *markup.rules]
         calls = []
         terminals: dict[str, str] = {}
         for index, (name, schema) in enumerate(schemas.items()):
@@ -48,7 +50,7 @@ class MarkupCalls:
         rules += [f"{name}: {body}" for body, name in terminals.items()]
         return "\n".join([*rules, f"call: {' | '.join(calls)}"])
 
-    def parse(self, text: str, schemas: Mapping[str, JsonObject]) -> list[Call]:
+    def parse(self, text: str, schemas: Mapping[str, JsonObject]) -> list[ParsedCall]:
         calls = []
         position = 0
         while function := self.markup.function_pattern.search(text, position):
@@ -59,27 +61,29 @@ class MarkupCalls:
             position = function.end()
             while param := self.markup.parameter_pattern.match(text, position):
                 schema = declared.get(param[1], others)
-                values[param[1]], end = _read_value(text, param.end(), schema, root, self.markup)
+                values[param[1]], end = _parse_value(text, param.end(), schema, root, self.markup)
                 position, is_closed = end or len(text), end is not None
             members = (f"{json.dumps(name, ensure_ascii=False)}: {value}" for name, value in values.items())
             closer = "}" if text.startswith("</function>", position) else ""
-            calls.append(Call(function[1], "{" + ", ".join(members) + closer, ends_in_value=not is_closed))
+            calls.append(ParsedCall(function[1], "{" + ", ".join(members) + closer, ends_in_value=not is_closed))
         return calls
 
 
-class VisionMarkupCalls(MarkupCalls):
+class VisionMarkupCallFormat(MarkupCallFormat):
     openers: ClassVar[tuple[str, ...]] = ("<tool_call>",)
     tags: ClassVar[tuple[str, ...]] = (*openers, "</tool_call>")
-    markup: ClassVar[Markup] = MINICPM_V
+    markup: ClassVar[MarkupSyntax] = MINICPM_V
 
-    def present(self, messages: list[JsonObject], tools: list[JsonObject]) -> tuple[list[JsonObject], list[JsonObject]]:
-        """Its template refuses a system message that is not the first, and agents send those."""
+    def adapt_prompt(
+        self, messages: list[JsonObject], tools: list[JsonObject]
+    ) -> tuple[list[JsonObject], list[JsonObject]]:
+        """Turns later system messages into user messages, since MiniCPM-V's template refuses them."""
         later = [message | {"role": "user"} if message["role"] == "system" else message for message in messages[1:]]
         return messages[:1] + later, tools
 
 
 def _parameters(root: JsonObject) -> tuple[JsonObject, list[str], Any]:
-    """The schema of each named parameter, the required names, and the schema of any other parameter."""
+    """Returns each named parameter's schema, the required names, and the schema of any other parameter."""
     shapes = [shape for shape in _branches(root, root) if shape["type"] == "object"] or [{}]
     required = [name for name in shapes[0].get("required", ()) if all(name in s.get("required", ()) for s in shapes)]
     others = arguments_schema(shapes[0]).get("additionalProperties", True)
@@ -92,7 +96,7 @@ def _parameters(root: JsonObject) -> tuple[JsonObject, list[str], Any]:
 
 
 def _branches(schema: Any, root: JsonObject) -> list[JsonObject]:
-    """A schema as alternatives of one type each. Where `allOf` repeats a keyword, one of them stands."""
+    """Expands a schema to alternatives of one type each. Where `allOf` repeats a keyword, the last one is kept."""
     branches: list[JsonObject] = []
     pending: deque[tuple[JsonObject, Any]] = deque([({}, schema)])
     for _ in range(_MAX_SUBSCHEMAS):  # references may form a cycle
@@ -134,8 +138,8 @@ def _listed_values(schema: JsonObject) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
-def _tool_rules(rule: str, root: JsonObject, markup: Markup, terminals: dict[str, str]) -> Iterator[str]:
-    """Parameters come in any order, each at most once."""
+def _tool_rules(rule: str, root: JsonObject, markup: MarkupSyntax, terminals: dict[str, str]) -> Iterator[str]:
+    """Yields the Lark rules for one tool's parameters, which come in any order and each at most once."""
     declared, required, others = _parameters(root)
     writable = filter(markup.can_name, declared)
     values = {name: _value_rule(declared[name], root, markup, terminals) for name in writable}
@@ -158,8 +162,11 @@ def _tool_rules(rule: str, root: JsonObject, markup: Markup, terminals: dict[str
     yield f"{rule}: {' '.join(ordered) or literal('')}"
 
 
-def _value_rule(schema: Any, root: JsonObject, markup: Markup, terminals: dict[str, str]) -> str:
-    """A value with its closing tag. Empty if no value fits. `terminals` gains a name for each kind of string."""
+def _value_rule(schema: Any, root: JsonObject, markup: MarkupSyntax, terminals: dict[str, str]) -> str:
+    """Returns the rule for a value and its closing tag, or nothing if no value fits.
+
+    Each distinct kind of string is added to `terminals`, which maps its body to its name.
+    """
     branches = _branches(schema, root)
     options = []
     texts = [branch for branch in branches if branch["type"] == "string"]
@@ -167,7 +174,7 @@ def _value_rule(schema: Any, root: JsonObject, markup: Markup, terminals: dict[s
         options.append(terminals.setdefault(" | ".join(strings), f"STRING{len(terminals)}"))
     if typed := [branch for branch in branches if branch["type"] != "string"]:
         whole = standalone({"anyOf": typed}, root)
-        if not fault_in(f"start: {json_rule(whole)}"):
+        if not grammar_error(f"start: {json_rule(whole)}"):
             # The template prints Python's constants, so the model has learned those.
             constants = [literal(text) for text, value in _PYTHON_CONSTANTS.items() if not violation(whole, value)]
             value = f"({' | '.join([json_rule(whole), *constants])})"
@@ -175,17 +182,18 @@ def _value_rule(schema: Any, root: JsonObject, markup: Markup, terminals: dict[s
     return " | ".join(options)
 
 
-def _string_forms(schema: JsonObject, markup: Markup) -> Iterator[str]:
+def _string_forms(schema: JsonObject, markup: MarkupSyntax) -> Iterator[str]:
+    """Yields a terminal for each way to write a string that fits the schema."""
     if (values := _listed_values(schema)) is not None:
         for value in values:
             if isinstance(value, str) and not violation(schema, value):
-                yield from map(literal, markup.spellings(value))
+                yield from map(literal, markup.quoted_forms(value))
         return
-    if schema.keys() & {"minLength", "maxLength", "pattern"} and fault_in(f"start: {json_rule(schema)}"):
+    if schema.keys() & {"minLength", "maxLength", "pattern"} and grammar_error(f"start: {json_rule(schema)}"):
         return  # no string fits
-    limits = [f"/({FORMATS[schema['format']]})/"] if schema.get("format") in FORMATS else []
-    shortest = min(int(schema.get("minLength", 0)), _MAX_COUNT)
-    longest = int(schema["maxLength"]) if schema.get("maxLength", math.inf) <= _MAX_COUNT else ""
+    limits = [f"/({STRING_FORMATS[schema['format']]})/"] if schema.get("format") in STRING_FORMATS else []
+    shortest = min(int(schema.get("minLength", 0)), _MAX_COUNTED_CHARACTERS)
+    longest = int(schema["maxLength"]) if schema.get("maxLength", math.inf) <= _MAX_COUNTED_CHARACTERS else ""
     if shortest or longest != "":
         limits.append(f"/(?s:.{{{shortest},{longest}}})/")
     pattern = schema.get("pattern")
@@ -195,8 +203,11 @@ def _string_forms(schema: JsonObject, markup: Markup) -> Iterator[str]:
         yield quoting.around(f"({' & '.join([quoting.terminal, *limits])})")
 
 
-def _read_value(text: str, start: int, schema: Any, root: JsonObject, markup: Markup) -> tuple[str, int | None]:
-    """A parameter's value as JSON text, and the position after its closing tag. With no tag yet, what is sure of it."""
+def _parse_value(text: str, start: int, schema: Any, root: JsonObject, markup: MarkupSyntax) -> tuple[str, int | None]:
+    """Returns a parameter's value as JSON text, and the position after its closing tag.
+
+    For an unfinished value it returns the part that cannot change any more, and None.
+    """
     quoting = markup.quoting_at(text, start)
     if quoting is None:
         return "", None
@@ -204,29 +215,29 @@ def _read_value(text: str, start: int, schema: Any, root: JsonObject, markup: Ma
     end = text.find(closer, start)
     branches = _branches(schema, root)
     typed = [branch for branch in branches if branch["type"] != "string"]
-    if typed and end >= 0 and (found := _read_literal(text, start, end, closer)):
+    if typed and end >= 0 and (found := _parse_literal(text, start, end, closer)):
         value, source, after = found
         if len(typed) == len(branches) or not violation(standalone({"anyOf": typed}, root), value):
             return source, after + len(closer)
     if len(typed) == len(branches):
-        return _begun_json(text[start:]), None
+        return _partial_json_text(text[start:]), None
     if end >= 0:
         return json.dumps(text[start:end], ensure_ascii=False), end + len(closer)
     if typed:
-        return "", None  # only its end tells a string from another type
-    unsure = next(length for length in reversed(range(len(closer))) if text.endswith(closer[:length], start))
-    return json.dumps(text[start : len(text) - unsure], ensure_ascii=False).removesuffix('"'), None
+        return "", None  # until it ends, a string cannot be told from another type
+    held_back = next(length for length in reversed(range(len(closer))) if text.endswith(closer[:length], start))
+    return json.dumps(text[start : len(text) - held_back], ensure_ascii=False).removesuffix('"'), None
 
 
-def _begun_json(source: str) -> str:
+def _partial_json_text(source: str) -> str:
     try:
         return source[: scan_json(source)[1]]
     except ValueError:
-        return "" if source[:1].isupper() else source  # Python's constants are spelled afresh
+        return "" if source[:1].isupper() else source  # True, False and None are rewritten as JSON once complete
 
 
-def _read_literal(text: str, start: int, first_closer: int, closer: str) -> tuple[Any, str, int] | None:
-    """JSON, whose strings may hold the closing tag, or else a Python literal: its value, JSON text and end."""
+def _parse_literal(text: str, start: int, first_closer: int, closer: str) -> tuple[Any, str, int] | None:
+    """Parses JSON (whose strings may hold the closing tag) or a Python literal, to its value, JSON text and end."""
     try:
         value, end = scan_json(text, start)
         if text.startswith(closer, end):

@@ -1,17 +1,18 @@
-"""Neutral messages as the dictionaries that chat templates read."""
+"""Converts our messages to the dictionaries that chat templates read."""
 
 from collections.abc import Iterable
 from itertools import groupby
 
 from minicpm_runtime.core.conversation import JsonObject, Media, Message, Part, Reasoning, Text, ToolCall, ToolResult
 from minicpm_runtime.core.errors import InvalidRequestError
-from minicpm_runtime.worker.chat.toolbox import arguments_of, flat_name
+from minicpm_runtime.worker.chat.tools import arguments_of, flat_name
 
 _PART_SEPARATORS = {"system": "\n\n", "user": "\n", "tool": "\n", "assistant": ""}
+_ERROR_WORD_WITHIN = 40  # characters; a result that says "error" this early needs no prefix
 
 
 def template_messages(messages: list[Message]) -> list[JsonObject]:
-    """Content is always a string and arguments a dictionary: MiniCPM5's template fails on anything else."""
+    """Converts a conversation. Content is always a string and arguments a dictionary, as MiniCPM5's template needs."""
     if not messages:
         raise InvalidRequestError("messages must hold at least one message.", "messages")
     converted: list[JsonObject] = []
@@ -24,6 +25,7 @@ def template_messages(messages: list[Message]) -> list[JsonObject]:
 
 
 def _append(converted: list[JsonObject], message: JsonObject) -> None:
+    """Appends a message, and merges consecutive leading system messages."""
     if len(converted) == 1 and converted[0]["role"] == message["role"] == "system":
         converted[0]["content"] += "\n\n" + message["content"]
     else:
@@ -48,7 +50,7 @@ def _assistant(message: Message) -> JsonObject:
 
 def _result(result: ToolResult) -> JsonObject:
     content = _text(result.parts, "tool")
-    if result.is_error and "error" not in content[:40].lower():
+    if result.is_error and "error" not in content[:_ERROR_WORD_WITHIN].lower():
         content = f"Error: {content}"  # templates have no other place for the flag
     return {"role": "tool", "tool_call_id": result.call_id, "content": content}
 
@@ -65,7 +67,7 @@ def _text(parts: Iterable[Part], role: str) -> str:
 
 
 def _results_in_call_order(messages: list[JsonObject]) -> list[JsonObject]:
-    """Templates pair results with calls by position alone."""
+    """Sorts tool results into the order of their calls, since templates pair them by position."""
     ordered: list[JsonObject] = []
     places: dict[str, int] = {}
     for role, group in groupby(messages, key=lambda message: message["role"]):

@@ -1,4 +1,4 @@
-"""A request's settings, checked, over the model's defaults."""
+"""Validates a request's sampling settings, and merges them with the model's defaults."""
 
 import math
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _REQUEST_RANGES = {"max_tokens": (1, math.inf), "thinking_budget": (0, math.inf)
 
 @dataclass(frozen=True, slots=True)
 class PhaseSampling:
+    """The settings for reasoning and for the answer. They are one object where they do not differ."""
+
     reasoning: Sampling
     answer: Sampling
 
@@ -35,13 +37,13 @@ def check_settings(request: Request, vocabulary_size: int) -> None:
         raise InvalidRequestError(message, "stop")
 
 
-def resolve_sampling(asked: Sampling, profile: Profile, thinking: bool | None, banned: list[int]) -> PhaseSampling:
+def resolve_sampling(requested: Sampling, profile: Profile, thinking: bool | None, banned: list[int]) -> PhaseSampling:
     defaults = (profile.sampling_without_thinking if thinking is False else None) or profile.sampling
-    answer = structs.replace(defaults, **{k: v for k, v in structs.asdict(asked).items() if v is not None})
+    answer = structs.replace(defaults, **{k: v for k, v in structs.asdict(requested).items() if v is not None})
     if answer.top_k is not None and answer.top_k < 1:
         answer = structs.replace(answer, top_k=None)
     if banned:
         answer = structs.replace(answer, logit_bias=(answer.logit_bias or {}) | dict.fromkeys(banned, -MAX_BIAS))
-    if asked.repetition_penalty is not None or profile.reasoning_repetition_penalty is None:
+    if requested.repetition_penalty is not None or profile.reasoning_repetition_penalty is None:
         return PhaseSampling(answer, answer)
     return PhaseSampling(structs.replace(answer, repetition_penalty=profile.reasoning_repetition_penalty), answer)

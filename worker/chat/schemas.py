@@ -1,4 +1,4 @@
-"""The part of a JSON Schema that a grammar can enforce."""
+"""Reduces a JSON Schema to the part that a grammar can enforce."""
 
 import json
 from dataclasses import dataclass
@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.core.validation import HOLDS_NAMED_SCHEMAS, HOLDS_SCHEMAS, resolve, walk
-from minicpm_runtime.worker.chat.lark import fault_in, json_rule
+from minicpm_runtime.worker.chat.lark import grammar_error, json_rule
 
 MAX_SUBSCHEMAS_PER_VALUE = 20_000
 _SAME_VALUE_KEYWORDS = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+_MAX_INTEGER_DIGITS = 4000  # Python refuses to convert much longer ones
 _STRING_LIMITS = ("type", "pattern", "format", "minLength", "maxLength")
 _ANNOTATIONS = {"description", "title", "default", "examples", "$schema", "$id", "$comment", "x-guidance"}
 
@@ -23,6 +24,7 @@ class Enforceable:
 
 
 def enforceable(schema: JsonObject) -> Enforceable:
+    """Returns the schema without annotations and unsupported keywords, and a list of the keywords dropped."""
     return _enforceable(json.dumps(schema))
 
 
@@ -33,7 +35,7 @@ def _enforceable(text: str) -> Enforceable:
     for node, _ in walk(schema, "#"):
         for keyword in _ANNOTATIONS & node.keys():
             del node[keyword]
-    if not _fault(schema):
+    if not _schema_error(schema):
         return Enforceable(schema, [])
     dropped = []
     for node, place in walk(schema, "#"):
@@ -42,15 +44,17 @@ def _enforceable(text: str) -> Enforceable:
             del node[keyword]
             if keyword != "format":  # which JSON Schema makes a hint
                 dropped.append(f"'{keyword}' at {place}")
-        if "pattern" in node and _fault({keyword: node[keyword] for keyword in _STRING_LIMITS if keyword in node}):
+        if "pattern" in node and _schema_error(
+            {keyword: node[keyword] for keyword in _STRING_LIMITS if keyword in node}
+        ):
             del node["pattern"]  # too hard to meet together with a length or a format
             dropped.append(f"'pattern' at {place}")
-    if _fault(schema):
+    if _schema_error(schema):
         for node, place in walk(schema, "#"):
             if "oneOf" in node and "anyOf" not in node:
                 node["anyOf"] = node.pop("oneOf")
                 dropped.append(f"'oneOf' at {place}")
-    if fault := _fault(schema):
+    if fault := _schema_error(schema):
         return Enforceable({}, [*dropped, f"the schema as a whole ({fault})"])
     return Enforceable(schema, dropped)
 
@@ -78,7 +82,7 @@ def _check_expansion(root: JsonObject) -> None:
 
 
 def _avoid_dead_ends(root: JsonObject, node: JsonObject) -> None:
-    """Says in other keywords what the grammar would lose, where a value could be begun and never ended."""
+    """Rewrites keywords that will be dropped, where without them the model could begin a value it cannot end."""
     if isinstance(options := node.get("anyOf"), list):
         node["anyOf"] = [option for option in options if option != {"not": {}}] or options  # Zod's "undefined"
     if node.get("uniqueItems") is True and isinstance(items := node.get("items"), dict):
@@ -87,22 +91,22 @@ def _avoid_dead_ends(root: JsonObject, node: JsonObject) -> None:
                 node.setdefault("maxItems", len(choices))
 
 
-def _fault(schema: JsonObject) -> str:
-    return fault_in(f"start: {json_rule(schema)}")
+def _schema_error(schema: JsonObject) -> str:
+    return grammar_error(f"start: {json_rule(schema)}")
 
 
 def _supported(root: JsonObject, keyword: str, value: Any) -> bool:
     if keyword == "$ref":
         return resolve(root, value) is not None
     if keyword == "patternProperties" and isinstance(value, dict):
-        return not _fault({keyword: dict.fromkeys(value, True)})
+        return not _schema_error({keyword: dict.fromkeys(value, True)})
     if keyword in HOLDS_NAMED_SCHEMAS | HOLDS_SCHEMAS:
         return True
-    return not _fault({keyword: value})
+    return not _schema_error({keyword: value})
 
 
 def standalone(part: JsonObject, root: JsonObject) -> JsonObject:
-    """A part of a schema, with a copy of the whole for its references to point into."""
+    """Returns a subschema with a copy of the root inside it, so that its references still resolve."""
     if '"$ref"' not in json.dumps(part):
         return part
     whole: JsonObject = json.loads(json.dumps(part | {"$defs": {"root": root}}))
@@ -113,7 +117,7 @@ def standalone(part: JsonObject, root: JsonObject) -> JsonObject:
 
 
 def arguments_schema(schema: JsonObject) -> JsonObject:
-    """A tool that lists its parameters takes no others, unless it says so."""
+    """Returns a tool's schema with unlisted parameters forbidden, unless the schema itself allows them."""
     open_ended = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref"} & schema.keys()
     if open_ended or "properties" not in schema or not set(schema.get("required", ())) <= set(schema["properties"]):
         return schema | {"type": "object"}
@@ -125,7 +129,8 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 def _integer(digits: str) -> int | float:
-    return int(digits) if len(digits) < 4000 else float(digits)  # past that, Python refuses to convert
+    return int(digits) if len(digits) < _MAX_INTEGER_DIGITS else float(digits)
 
 
+# Parses the JSON value at an offset in a string, and returns it with its end.
 scan_json = json.JSONDecoder(parse_constant=_refuse_constant, parse_int=_integer).raw_decode

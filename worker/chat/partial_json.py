@@ -1,4 +1,4 @@
-"""Finds the rules that unfinished JSON has already broken, whatever follows it."""
+"""Validates unfinished JSON: finds the schema violations that no further text could repair."""
 
 import re
 from itertools import groupby
@@ -13,16 +13,19 @@ from minicpm_runtime.worker.chat.schemas import scan_json
 _GAP = re.compile(r"[,:\s]*")
 _STRING_SO_FAR = re.compile(r'"[^"\\]*(?:\\(?:u.{4}|[^u])[^"\\]*)*')
 _NUMBER_SO_FAR = re.compile(r"[-+.\deE]+\Z")
-_CONDITIONAL = {"then", "else"}  # which of them holds may change as more is written
+_CONDITIONAL = {"then", "else"}  # which of these applies may change as the value grows
 _MAX_ERRORS = 256
 
 _Path = list[str | int]
-Breach = Literal["too long", "other"]  # only ending the open string avoids the first
+PrefixViolation = Literal["too long", "other"]  # "too long" means that the open string must end now
 
 
-def breach(schema: JsonObject, prefix: str, number_ended: bool = False) -> Breach | None:
-    """`prefix` is the start of well-formed JSON. A number at its end may still grow, unless the caller says not."""
-    if (read := _read(prefix, 0, number_ended)) is None:
+def prefix_violation(schema: JsonObject, prefix: str, number_ended: bool = False) -> PrefixViolation | None:
+    """Says how the start of a JSON value already breaks a schema, if it does.
+
+    A number at the end of `prefix` may still grow, unless `number_ended` is set.
+    """
+    if (read := _parse(prefix, 0, number_ended)) is None:
         return None
     value, open_path, _ = read
     for error in schema_errors(schema, value, _MAX_ERRORS):
@@ -31,8 +34,8 @@ def breach(schema: JsonObject, prefix: str, number_ended: bool = False) -> Breac
     return None
 
 
-def _read(text: str, start: int, number_ended: bool) -> tuple[Any, _Path | None, int] | None:
-    """The value so far, the path to its innermost open part if it is unfinished, and its end."""
+def _parse(text: str, start: int, number_ended: bool) -> tuple[Any, _Path | None, int] | None:
+    """Returns the value so far, the path to its innermost open part (None if it is complete), and its end."""
     if not number_ended and _NUMBER_SO_FAR.match(text, start):
         return None
     try:
@@ -43,14 +46,14 @@ def _read(text: str, start: int, number_ended: bool) -> tuple[Any, _Path | None,
     if string := _STRING_SO_FAR.match(text, start):
         begun_escape = "?" if string.end() < len(text) else ""
         return scan_json(string[0] + '"')[0] + begun_escape, [], len(text)
-    return _read_open_container(text, start, number_ended) if text.startswith(("[", "{"), start) else None
+    return _parse_open_container(text, start, number_ended) if text.startswith(("[", "{"), start) else None
 
 
-def _read_open_container(text: str, start: int, number_ended: bool) -> tuple[Any, _Path, int]:
+def _parse_open_container(text: str, start: int, number_ended: bool) -> tuple[Any, _Path, int]:
     members: list[Any] = []
     inner: _Path | None = None
     end = start + 1
-    while inner is None and (gap := _GAP.match(text, end)) and (read := _read(text, gap.end(), number_ended)):
+    while inner is None and (gap := _GAP.match(text, end)) and (read := _parse(text, gap.end(), number_ended)):
         member, inner, end = read
         members.append(member)
     if text[start] == "[":
@@ -61,6 +64,7 @@ def _read_open_container(text: str, start: int, number_ended: bool) -> tuple[Any
 
 
 def _is_final(error: ValidationError, open_path: _Path) -> bool:
+    """Says whether an error remains however the open part of the value continues."""
     if _CONDITIONAL.intersection(error.absolute_schema_path):
         return False
     path = list(error.absolute_path)

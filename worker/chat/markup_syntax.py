@@ -21,12 +21,14 @@ class Quoting:
 
 
 @dataclass(frozen=True)
-class Markup:
+class MarkupSyntax:
+    """One model's tool call tags, with the Lark rules for them."""
+
     function: str  # opening tags, with {} for the name
     parameter: str
-    quotings: tuple[Quoting, ...]  # the bare one last
+    quotings: tuple[Quoting, ...]  # the one with no opener last
     rules: tuple[str, ...]  # the quotings' terminals, and `block`: one `call` with what surrounds it
-    several_calls: str
+    parallel_calls: str  # the rule for `calls` when there may be more than one
 
     @cached_property
     def function_pattern(self) -> re.Pattern[str]:
@@ -44,15 +46,15 @@ class Markup:
     def can_name(self, parameter: str) -> bool:
         return self.parameter.split("{}")[1] not in parameter
 
-    def spellings(self, value: str) -> Iterator[str]:
-        """Those that would be read back as this value."""
+    def quoted_forms(self, value: str) -> Iterator[str]:
+        """Yields each quoting of a value that parses back to the same value."""
         for quoting in self.quotings:
-            spelled = quoting.opener + value + quoting.closer
-            if quoting.closer.rstrip() not in value and self.quoting_at(spelled, 0) is quoting:
-                yield spelled
+            quoted = quoting.opener + value + quoting.closer
+            if quoting.closer.rstrip() not in value and self.quoting_at(quoted, 0) is quoting:
+                yield quoted
 
     def quoting_at(self, text: str, start: int) -> Quoting | None:
-        """None while too little has been written to tell."""
+        """Returns the quoting that begins at `start`, or None while too little text follows to tell."""
         for quoting in self.quotings:
             if text.startswith(quoting.opener, start):
                 return quoting
@@ -65,7 +67,7 @@ def _pattern(tag: str) -> re.Pattern[str]:
     return re.compile("(.*?)".join(map(re.escape, tag.split("{}"))), re.DOTALL)
 
 
-MINICPM5 = Markup(
+MINICPM5 = MarkupSyntax(
     function='<function name="{}">',
     parameter='<param name="{}">',
     quotings=(Quoting("<![CDATA[", "]]></param>", "WRAPPED"), Quoting("", "</param>", "BARE")),
@@ -74,10 +76,10 @@ MINICPM5 = Markup(
         rf"BARE: {ANYTHING} & ~/(?s:.*)<\/param>(?s:.*)/ & ~/<!\[CDATA\[(?s:.*)/",
         rf"WRAPPED: {ANYTHING} & ~/(?s:.*)\]\]><\/param>(?s:.*)/",
     ),
-    several_calls=r'calls: block ("\n"? "</tool_call>"? "\n"? block)* "\n"? "</tool_call>"?',
+    parallel_calls=r'calls: block ("\n"? "</tool_call>"? "\n"? block)* "\n"? "</tool_call>"?',
 )
 
-MINICPM_V = Markup(
+MINICPM_V = MarkupSyntax(
     function="<function={}>\n",
     parameter="<parameter={}>\n",
     quotings=(Quoting("", "\n</parameter>\n", "BARE"),),
@@ -85,5 +87,5 @@ MINICPM_V = Markup(
         r'block: "<tool_call>" "\n" call "\n" "</tool_call>"',
         rf"BARE: {ANYTHING} & ~/(?s:.*)\n<\/parameter>(?s:.*)/",
     ),
-    several_calls=r'calls: block ("\n"? block)* "\n"?',
+    parallel_calls=r'calls: block ("\n"? block)* "\n"?',
 )

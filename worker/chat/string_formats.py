@@ -1,4 +1,4 @@
-"""JSON Schema's string formats as regular expressions, for strings that stand outside JSON."""
+"""JSON Schema's string formats as regular expressions, for tool arguments that are written without JSON quoting."""
 
 _HEX = "[0-9a-fA-F]"
 _DAY = "0[1-9]|[12][0-9]"
@@ -20,10 +20,11 @@ _URI_TEXT = rf"([A-Za-z0-9._~:\/?@!$&'()*+,;=\[\]-]|%{_HEX}{{2}})*"
 
 
 def _groups(least: int, most: int) -> str:
+    """Returns a pattern for `least` to `most` groups of an IPv6 address."""
     return f"({_GROUP}(:{_GROUP}){{{max(least - 1, 0)},{most - 1}}})" + ("" if least else "?") if most else ""
 
 
-FORMATS = {
+STRING_FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",

@@ -1,4 +1,4 @@
-"""llguidance matchers: which tokens may come next, and which must."""
+"""Compiles grammars with llguidance, and matches tokens against them."""
 
 import re
 import threading
@@ -16,62 +16,67 @@ from minicpm_runtime.worker.job import TokenMask
 _LONGEST_TOKEN = 1023  # bytes; llguidance panics at a longer one, so no grammar allows it
 
 
-class Constraint:
-    def __init__(self, matcher: LLMatcher, grammars: "Grammars") -> None:
+class GrammarMatcher:
+    """One reply's position in a grammar. It says which tokens may come next, and which must."""
+
+    def __init__(self, matcher: LLMatcher, compiler: "GrammarCompiler") -> None:
         self._matcher = matcher
-        self._grammars = grammars
+        self._compiler = compiler
 
     @property
-    def may_end(self) -> bool:
+    def is_accepting(self) -> bool:
+        """Whether the output so far is complete, so that the reply may end here."""
         return self._matcher.is_accepting()
 
     @property
-    def has_ended(self) -> bool:
-        self._raise_if_broken()
+    def is_terminated(self) -> bool:
+        self._raise_on_error()
         return self._matcher.is_stopped()
 
     def accept(self, token: int) -> bool:
+        """Consumes a token if the grammar allows it, and says whether it did."""
         accepted = self._matcher.try_consume_tokens([token]) == 1
-        self._raise_if_broken()
+        self._raise_on_error()
         return accepted
 
-    def take_back(self) -> None:
+    def rollback(self) -> None:
         self._matcher.rollback(1)
 
     def forced_bytes(self) -> bytes:
         return self._matcher.compute_ff_bytes()
 
     def allows_any(self, characters: str) -> bool:
-        return any(self._matcher.validate_tokens(self._grammars.tokenizer().greedy_tokenize(c)) for c in characters)
+        return any(self._matcher.validate_tokens(self._compiler.tokenizer().greedy_tokenize(c)) for c in characters)
 
     def accept_text(self, text: str) -> bool:
-        self._raise_if_broken()
-        tokens = self._grammars.tokenizer().greedy_tokenize(text)
+        self._raise_on_error()
+        tokens = self._compiler.tokenizer().greedy_tokenize(text)
         return self._matcher.validate_tokens(tokens) == len(tokens) and self._matcher.consume_tokens(tokens)
 
-    def take_forced(self, limit: int) -> list[int]:
+    def consume_forced_tokens(self, limit: int) -> list[int]:
         forced = self._matcher.compute_ff_tokens()[:limit]
         if forced:
             self._matcher.consume_tokens(forced)
         return forced
 
     def mask(self, *also: int) -> TokenMask:
-        words = (self._grammars.tokenizer().vocab_size + 31) // 32
+        """Returns the bitmask of allowed tokens, which also allows those in `also`."""
+        words = (self._compiler.tokenizer().vocab_size + 31) // 32
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words].copy()
-        self._raise_if_broken()
-        for token in (*also, *(self._grammars.stop_ids if self.may_end else ())):
+        self._raise_on_error()
+        for token in (*also, *(self._compiler.stop_ids if self.is_accepting else ())):
             mask[token // 32] |= np.uint32(1 << token % 32)
         return mask
 
-    def _raise_if_broken(self) -> None:
-        if self._matcher.is_stopped() and (self._matcher.is_error() or not self.may_end):
-            self._grammars.forget()
+    def _raise_on_error(self) -> None:
+        if self._matcher.is_stopped() and (self._matcher.is_error() or not self.is_accepting):
+            self._compiler.clear_cache()
             reason = explain_error(self._matcher.get_error()) or "no value fits it"
             raise InvalidRequestError(f"The schema cannot be enforced: {reason}.")
 
 
-class Grammars:
-    """Compiles grammars for one vocabulary, and keeps the latest: an agent sends the same tools on every turn."""
+class GrammarCompiler:
+    """Compiles grammars for one vocabulary. It caches the latest, since agents send the same tools every turn."""
 
     def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int], tags: Collection[str]) -> None:
         self._vocabulary = tokenizer
@@ -81,18 +86,19 @@ class Grammars:
         self._lock = threading.Lock()
         self._compiled = lru_cache(maxsize=16)(self._compile)
 
-    def start(self, grammar: str) -> Constraint:
-        return Constraint(self._compiled(grammar).deep_copy(), self)
+    def new_matcher(self, grammar: str) -> GrammarMatcher:
+        return GrammarMatcher(self._compiled(grammar).deep_copy(), self)
 
-    def prepare(self, grammar: str) -> None:
-        """Safe from any thread."""
+    def compile(self, grammar: str) -> None:
+        """Compiles a grammar into the cache. Safe from any thread."""
         self._compiled(grammar)
 
-    def forget(self) -> None:
-        """Copies of a matcher share its lexer, so one that runs out of room would break those after it."""
+    def clear_cache(self) -> None:
+        """Drops the compiled grammars after an error, since copies of a matcher share its possibly exhausted lexer."""
         self._compiled.cache_clear()
 
     def tokenizer(self) -> LLTokenizer:
+        """Returns llguidance's view of the vocabulary, which is built on first use."""
         with self._lock:
             if self._tokenizer is None:
                 view = _GrammarVocabulary(self._vocabulary, min(self.stop_ids), self._tags)
@@ -105,7 +111,7 @@ class Grammars:
 
 
 class _GrammarVocabulary:
-    """To a grammar, call tags are ordinary text, as they are to the parser. It allows no other control token."""
+    """The vocabulary as llguidance sees it: tool call tags are ordinary text, and other control tokens are barred."""
 
     bos_token_id = None
 

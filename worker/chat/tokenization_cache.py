@@ -1,4 +1,4 @@
-"""Tokens kept turn by turn, so that a long conversation pays only for what is new in it."""
+"""Caches a conversation's tokens turn by turn, so that only its new turns are tokenised."""
 
 import threading
 from array import array
@@ -11,7 +11,7 @@ from minicpm_runtime.formats.chat_template import ChatTemplate
 from minicpm_runtime.formats.tokenizer import TokenLimitError
 
 _CAPACITY = 16 << 20  # characters and tokens together
-_ENTRY_COST = 200
+_ENTRY_COST = 200  # an entry's own overhead, in the same unit
 
 _Key = str | tuple[int, str]  # a turn's marked text; for a reply, also the hash of the turns before it
 
@@ -29,8 +29,8 @@ class _Entry:
     cost: int
 
 
-class TurnCache:
-    """Turns end at a control token, so each one has the same tokens wherever it stands."""
+class TokenizationCache:
+    """Maps a turn's rendered text to its tokens. Turns end at a control token, so each can be tokenised alone."""
 
     def __init__(self, template: ChatTemplate, end_of_turn: int) -> None:
         self._template = template
@@ -63,11 +63,11 @@ class TurnCache:
         whole.pop()
         return Prompt(whole.tolist(), history_hash, open_turn.tolist())
 
-    def remember_reply(self, prompt: Prompt, written: list[int], marked: str) -> None:
-        """`marked` ends with the reply as a closed turn. When that turn follows this prompt, it is `written`."""
+    def remember_reply(self, prompt: Prompt, generated: list[int], marked: str) -> None:
+        """Records that after this prompt, the last closed turn of `marked` has the tokens `generated`."""
         *closed, _ = marked.split(self._separator)
         if closed:
-            self._put((prompt.history_hash, closed[-1]), prompt.open_turn + written)
+            self._put((prompt.history_hash, closed[-1]), prompt.open_turn + generated)
 
     def _put(self, key: _Key, tokens: list[int]) -> _Entry:
         text = key if isinstance(key, str) else key[1]

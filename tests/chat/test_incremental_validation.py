@@ -1,4 +1,4 @@
-"""Keywords that llguidance's grammars leave out, against a model that wants to break them."""
+"""Incremental validation of the keywords that llguidance's grammars leave out, against a model that breaks them."""
 
 import json
 
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from minicpm_runtime.core.conversation import OutputFormat
 from minicpm_runtime.core.validation import violation
-from minicpm_runtime.worker.chat.json_prefix import breach
+from minicpm_runtime.worker.chat.partial_json import prefix_violation
 from support.replies import PLAIN_TEMPLATE, ask, tool
 from support.scripted_engine import scripted_model
 
@@ -123,7 +123,7 @@ VALUES = st.recursive(
 
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(VALUES)
-def test_no_prefix_of_a_valid_value_is_a_breach(value):
+def test_no_prefix_of_a_valid_value_is_a_violation(value):
     def exactly(part):
         if isinstance(part, dict):
             return {"properties": {key: exactly(each) for key, each in part.items()}, "required": list(part)}
@@ -132,5 +132,5 @@ def test_no_prefix_of_a_valid_value_is_a_breach(value):
         return {"anyOf": [{"const": part, "maxLength": len(str(part))}, False]}
 
     text = json.dumps([value])
-    assert not any(breach(exactly([value]), text[:end]) for end in range(len(text) + 1))
-    assert breach({"items": {"not": exactly(value)}}, text[:-1] + ",")
+    assert not any(prefix_violation(exactly([value]), text[:end]) for end in range(len(text) + 1))
+    assert prefix_violation({"items": {"not": exactly(value)}}, text[:-1] + ",")

@@ -3,25 +3,25 @@
 from collections.abc import Iterable
 
 
-class Scanner:
-    """Finds strings across pieces, and holds back only what may be the start of one."""
+class StopStringScanner:
+    """Finds stop strings across streamed pieces, and holds back only what may be the start of one."""
 
-    def __init__(self, needles: Iterable[str]) -> None:
-        self._needles = [needle for needle in needles if needle]
-        self._first_characters = {needle[0] for needle in self._needles}
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._first_characters = {stop[0] for stop in self._stops}
         self._held = ""
 
     def feed(self, piece: str) -> tuple[str, str | None, str]:
-        """The text that is now safe; and the needle that ends first, if any, with the unscanned text after it."""
+        """Returns the text that is safe to emit, the first stop string found (if any), and the text after it."""
         if not self._held and self._first_characters.isdisjoint(piece):
             return piece, None, ""
         text, self._held = self._held + piece, ""
-        found = [(start + len(needle), start) for needle in self._needles if (start := text.find(needle)) >= 0]
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
             end, start = min(found)
             return text[:start], text[start:end], text[end:]
         for start, character in enumerate(text):
-            if character in self._first_characters and any(needle.startswith(text[start:]) for needle in self._needles):
+            if character in self._first_characters and any(stop.startswith(text[start:]) for stop in self._stops):
                 self._held = text[start:]
                 return text[:start], None, ""
         return text, None, ""
@@ -32,7 +32,7 @@ class Scanner:
 
 
 class NewlineTrimmer:
-    """Drops the newlines that only set text apart from the markup before or after it."""
+    """Drops the newlines that only separate text from the markup before or after it."""
 
     def __init__(self, leading: bool, trailing: bool) -> None:
         self._leading = leading

@@ -1,9 +1,11 @@
-"""A request's tools as the model sees them: plain functions with flat names."""
+"""A request's tools as the model sees them, and the interface of a tool call format."""
 
 import json
 import re
 import secrets
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 from minicpm_runtime.core.conversation import JsonObject, NamedTool, Request, Tool, ToolCall
 from minicpm_runtime.core.errors import InvalidRequestError
@@ -13,13 +15,35 @@ _NAME = re.compile(r'[^"<>\x00-\x1f]{1,256}')
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class ParsedCall:
+    """A tool call as parsed from the model's text, which may be unfinished."""
+
     name: str
     arguments: str  # a JSON object, or the start of one
     ends_in_value: bool = False  # whether more may yet be added to the last value
 
 
-class Toolbox:
+class ToolCallFormat(Hashable, Protocol):
+    """One syntax in which models write tool calls."""
+
+    openers: ClassVar[tuple[str, ...]]  # the tags that begin a call, the usual one first
+    tags: ClassVar[tuple[str, ...]]  # markup that is a control token wherever the vocabulary has one
+
+    def adapt_prompt(
+        self, messages: list[JsonObject], tools: list[JsonObject]
+    ) -> tuple[list[JsonObject], list[JsonObject]]:
+        """Returns the messages and tools to give to the chat template."""
+
+    def grammar(self, schemas: Mapping[str, JsonObject], parallel: bool) -> str:
+        """Returns Lark rules in which `calls` is everything from the first opener to the end of the reply."""
+
+    def parse(self, text: str, schemas: Mapping[str, JsonObject]) -> list[ParsedCall]:
+        """Parses text that the grammar has accepted. The last call may be unfinished; more text only extends it."""
+
+
+class ToolSet:
+    """A request's validated tools, by flat name, and what its `tool_choice` allows."""
+
     def __init__(self, request: Request) -> None:
         self.tools: dict[str, Tool] = {}
         for index, tool in enumerate(request.tools):
@@ -33,7 +57,8 @@ class Toolbox:
 
         choice = request.tool_choice
         self.call_required = choice not in ("auto", "none")
-        self.several_calls = request.parallel_tool_calls and not isinstance(choice, NamedTool)
+        self.parallel_calls = request.parallel_tool_calls and not isinstance(choice, NamedTool)
+        # The tools that `tool_choice` lets the model call.
         self.callable = {} if choice == "none" else self.tools
         if isinstance(choice, NamedTool):
             self.callable = self._named(choice)
@@ -44,17 +69,17 @@ class Toolbox:
         wanted = flat_name(choice)
         if wanted in self.tools:
             return {wanted: self.tools[wanted]}
-        namesakes = {name: tool for name, tool in self.tools.items() if tool.name == wanted}
-        if not namesakes:
+        same_name = {name: tool for name, tool in self.tools.items() if tool.name == wanted}
+        if not same_name:
             raise InvalidRequestError(f"tool_choice names {wanted!r}, which is not among the tools.", "tool_choice")
-        return namesakes
+        return same_name
 
     def definitions(self) -> list[JsonObject]:
-        """In the form that transformers gives to chat templates."""
+        """Returns the tool definitions in the form that transformers gives to chat templates."""
         listed = [_definition(name, tool) for name, tool in self.tools.items() if not tool.deferred]
         return [{"type": "function", "function": definition} for definition in listed]
 
-    def to_tool_call(self, call: Call) -> ToolCall:
+    def to_tool_call(self, call: ParsedCall) -> ToolCall:
         tool = self.tools[call.name]
         arguments = json.loads(call.arguments)[FREEFORM_PARAMETER] if tool.freeform else call.arguments
         return ToolCall(f"call_{secrets.token_hex(12)}", tool.name, arguments, tool.namespace, tool.freeform)
@@ -65,6 +90,7 @@ def flat_name(tool: Tool | ToolCall | NamedTool) -> str:
 
 
 def parameters_of(tool: Tool) -> JsonObject:
+    """Returns the JSON Schema of a tool's arguments. A freeform tool has one string parameter."""
     if not tool.freeform:
         return tool.parameters or {"type": "object", "properties": {}}
     text: JsonObject = {"type": "string"}
@@ -77,7 +103,7 @@ def parameters_of(tool: Tool) -> JsonObject:
 
 
 def arguments_of(call: ToolCall) -> JsonObject:
-    """A past call's arguments. Broken ones are shown as they were, so that the model can try again."""
+    """Parses a past call's arguments. Broken ones are kept as text, so that the model can try again."""
     if call.freeform:
         return {FREEFORM_PARAMETER: call.arguments}
     try:
