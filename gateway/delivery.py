@@ -11,7 +11,7 @@ from aiohttp import web
 
 from minicpm_runtime.core.events import Event, Failed, Finished, UpstreamReply, Verbatim
 from minicpm_runtime.core.faults import explained
-from minicpm_runtime.gateway.routing.router import Answer
+from minicpm_runtime.gateway.routing.answer import Answer
 from minicpm_runtime.protocols.codec import Codec, Writer
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect
 

@@ -23,7 +23,7 @@ from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_contin
 from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.stored_responses import StoredResponses, Turn
 from minicpm_runtime.gateway.target import Workers
-from minicpm_runtime.gateway.targets import build_targets
+from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
 from minicpm_runtime.protocols.chat import CHAT
 from minicpm_runtime.protocols.codec import Codec, Decoded
@@ -64,7 +64,7 @@ class Endpoints:
     def __init__(self, config: Config, shared: Shared) -> None:
         self._shared = shared
         self._body = shared.bodies.read_json
-        self._targets, self._clients = build_targets(config, shared.workers.targets, shared.metrics)
+        self._targets = TargetPool(config, shared.workers.targets, shared.metrics)
         redactor = build_redactor(config, shared.key)
         self._router = Router(config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, redactor)
         self._fallback = config.fallback_client and UpstreamClient(config.fallback_client, shared.metrics)
@@ -103,10 +103,9 @@ class Endpoints:
         raise RequestFailedError(404, "not_found", f"There is no endpoint {path[:200]!r}. {advice}")
 
     async def close(self) -> None:
-        self._router.close()
-        for client in (*self._clients, self._fallback):
-            if client:
-                await client.close()
+        await self._targets.close()
+        if self._fallback:
+            await self._fallback.close()
 
     def _context(self, http: web.BaseRequest, codec: Codec, decoded: Decoded) -> RequestContext:
         return RequestContext(headers=http.headers, own_keys=(self._shared.key,), codec=codec, decoded=decoded)
@@ -198,10 +197,10 @@ class Endpoints:
         return web.Response(status=503, body=b'{"status":"unavailable"}', headers=JSON)
 
     async def _status(self, http: web.BaseRequest) -> web.Response:
-        workers, settings = self._shared.workers, self._router.config.targets
+        workers, state = self._shared.workers, self._targets.state
         targets = [
-            {"name": name, "model": settings[name].id, "local": settings[name].local, "healthy": target.healthy}
-            for name, target in self._targets.items()
+            {"name": name, "model": target.id, "local": target.local, "healthy": state(name).healthy}
+            for name, target in self._targets.settings.items()
         ]
         return json_response({"ready": workers.ready, "workers": workers.status(), "targets": targets})
 

@@ -17,7 +17,7 @@ NEVER_RETURNED = HOP_BY_HOP | {"content-length", "transfer-encoding", "set-cooki
 async def forward(http: web.BaseRequest, body: bytes, client: UpstreamClient, gateway_key: str) -> web.StreamResponse:
     sent = [(name, value) for name, value in http.headers.items() if name.lower() not in NEVER_SENT]
     headers = CIMultiDict((name, value) for name, value in sent if gateway_key not in value)
-    verdict = Verdict(LOOSEST, client)  # a config with any stricter route has no fallback_client
+    verdict = Verdict(LOOSEST, client.settings)  # a config with any stricter route has no fallback_client
     url = URL.build(
         scheme=client.url.scheme,
         authority=client.url.raw_authority,

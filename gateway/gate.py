@@ -1,37 +1,40 @@
-"""Every routed call passes here. It alone turns a route's policy into a verdict."""
+"""The gate that every routed model call passes. It alone turns a route's data policy into a verdict.
 
-from collections.abc import AsyncGenerator, Mapping
-from typing import TYPE_CHECKING, Literal, Protocol, cast
+A call that leaves the trust boundary takes three steps:
+
+1. `_authorise` masks the request if the policy says so, and issues the verdict. `local_only` never gets one.
+2. `_recorded` writes the call to the audit log, the activity list and the metrics, before anything is sent.
+3. `UpstreamClient.send` checks the verdict against the final bytes, and sends them.
+"""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Literal
 
 from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.core.events import Event, Failed, Finished, Usage
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.context import RequestContext
+from minicpm_runtime.gateway.monitoring.activity import Activity
+from minicpm_runtime.gateway.monitoring.metrics import CLIENT_LEFT, Metrics
 from minicpm_runtime.gateway.policy.audit import AuditLog
-from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, scanning
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, run_scan
 from minicpm_runtime.gateway.strategies.base import Route
-from minicpm_runtime.gateway.strategies.local_first.size import size_of
-from minicpm_runtime.gateway.target import Target
+from minicpm_runtime.gateway.strategies.token_estimate import estimate_bytes
+from minicpm_runtime.gateway.target_pool import TargetPool
 
 if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redacted, Redactor
-    from minicpm_runtime.gateway.upstream.target import Upstream
 
-Purpose = Literal["answer", "control", "count", "compact"]
-
-
-class Errand(Protocol):
-    """The request on whose behalf a call is made."""
-
-    route: Route
-    rehearsal: bool
-    context: RequestContext
-
-    @property
-    def id(self) -> str: ...
+Batches = AsyncGenerator[list[Event], None]
+Purpose = Literal["answer", "draft", "control", "count", "compact"]
 
 
 def build_redactor(config: Config, own_key: str | None = None) -> "Redactor | None":
+    """Returns a redactor that also masks the gateway's own keys, or None if no route redacts."""
     if "cloud_redacted" not in config.policies:
         return None
     from minicpm_runtime.gateway.redaction.redactor import Redactor  # its detectors are slow to load
@@ -40,110 +43,172 @@ def build_redactor(config: Config, own_key: str | None = None) -> "Redactor | No
     return Redactor(config.redaction, known=keys)
 
 
+@dataclass
+class ModelCall:
+    """One call to a target, made for a caller's request."""
+
+    context: RequestContext
+    route: Route
+    activity: Activity
+    target: str
+    purpose: Purpose
+    usage: Usage | None = None  # what the target has reported, even for replies that are never delivered
+
+    def add_usage(self, usage: Usage) -> None:
+        self.usage = usage + self.usage if self.usage else usage
+
+
+@dataclass(frozen=True)
+class Authorised:
+    """A request as it may be sent."""
+
+    request: Request
+    verdict: Verdict | None = None  # None inside the trust boundary
+    redacted: "Redacted | None" = None
+
+    @property
+    def redactions(self) -> dict[str, int]:
+        return dict(self.redacted.counts.items()) if self.redacted else {}
+
+
+@dataclass
+class CallResult:
+    """How one HTTP exchange ended. It starts as the result of a call that was abandoned."""
+
+    status: int = CLIENT_LEFT
+    usage: Usage | None = None
+
+
 class Gate:
+    """Calls targets under the data policy of the route that asks."""
+
     def __init__(
-        self,
-        config: Config,
-        targets: Mapping[str, Target],
-        audit: AuditLog | None = None,
-        redactor: "Redactor | None" = None,
+        self, config: Config, targets: TargetPool, metrics: Metrics, audit: AuditLog | None, redactor: "Redactor | None"
     ) -> None:
-        self.audit = audit
         self._config = config
         self._targets = targets
+        self._metrics = metrics
+        self._audit = audit
         self._redactor = redactor
-        self._trusted = {name for name in config.targets if config.trusts(name)}
 
-    async def generate(
-        self, errand: Errand, name: str, request: Request, purpose: Purpose
-    ) -> AsyncGenerator[list[Event], None]:
-        if not self.crosses(errand.route, name):
-            if self._config.targets[name].local or not hasattr(self._targets[name], "client"):
-                return self._targets[name].generate(request)
-            return self._upstream(name).generate(request, None, errand.context)
-        verdict, redacted = await self._clear(errand, name, request, purpose)
-        if redacted is None:
-            return self._upstream(name).generate(request, verdict, errand.context)
-        return redacted.restore(self._upstream(name).generate(redacted.request, verdict, errand.context))
-
-    async def count_tokens(self, errand: Errand, name: str, request: Request) -> int:
-        if not self.crosses(errand.route, name):
-            if self._config.targets[name].local or not hasattr(self._targets[name], "client"):
-                return await self._targets[name].count_tokens(request)
-            return await self._upstream(name).count_tokens(request, None, errand.context)
-        verdict, redacted = await self._clear(errand, name, request, "count")
-        return await self._upstream(name).count_tokens(
-            redacted.request if redacted else request, verdict, errand.context
-        )
-
-    async def compact(self, errand: Errand, name: str, request: Request) -> bytes:
-        verdict = None
-        if self.crosses(errand.route, name):
-            verdict, _ = await self._clear(errand, name, request, "compact")
-        return await self._upstream(name).compact(request, verdict, errand.context)
-
-    async def preview(self, errand: Errand, name: str, request: Request) -> JsonObject:
-        """The body that `generate` would send, without sending it."""
-        verdict, redacted = await self._verdict(errand, name, request)
-        sent = redacted.request if redacted else request
-        body = await scanning(size_of(sent), lambda: self._upstream(name).preview(sent, verdict, errand.context))
-        return {"target": name, "body": body, "redactions": dict(redacted.counts) if redacted else {}}
-
-    async def redact(self, errand: Errand, request: Request) -> "Redacted | None":
-        if (redactor := self._redactor) is None or errand.route.data_policy != "cloud_redacted":
-            return None
-        return await scanning(size_of(request), lambda: redactor.redact(request, errand.context))
-
-    def crosses(self, route: Route, name: str) -> bool:
-        """A policy's strong target counts as the cloud even on a trusted client, unless it is one of our workers."""
-        if self._config.targets[name].local:
+    def leaves_boundary(self, route: Route, target: str) -> bool:
+        """Says whether a call counts as going to the cloud. A policy's strong target does even on a trusted client."""
+        if target in self._targets.workers:
             return False
-        return name not in self._trusted or (route.data_policy is not None and name not in route.local_targets)
+        is_strong_target = route.data_policy is not None and target not in route.local_targets
+        return is_strong_target or not self._config.trusts(target)
 
-    def record_decision(self, errand: Errand, model: str, rationale: str) -> None:
-        if self.audit:
-            route = errand.route
-            self.audit.note(
-                "decision", id=errand.id, route=route.id, policy=route.data_policy, model=model, rationale=rationale
+    async def generate(self, call: ModelCall, request: Request) -> Batches:
+        """Returns the target's reply, with any masked values restored."""
+        if call.target in self._targets.workers:
+            return self._generate_on_worker(call, request)
+        authorised = await self._authorise(call, request)
+        send = partial(self._generate_upstream, call, authorised)
+        if redacted := authorised.redacted:
+            return redacted.restore(send(redacted.request))
+        return send(request)
+
+    async def count_tokens(self, call: ModelCall, request: Request) -> int:
+        if call.target in self._targets.workers:
+            return await self._targets.workers[call.target].count_tokens(request)
+        upstream, authorised = self._targets.upstreams[call.target], await self._authorise(call, request)
+        with self._recorded(call, authorised) as result:
+            tokens = await upstream.count_tokens(authorised.request, call.context, authorised.verdict)
+            result.status = 200
+        return tokens
+
+    async def compact(self, call: ModelCall, request: Request) -> bytes:
+        """Returns the body of a Responses upstream's own compaction."""
+        upstream, authorised = self._targets.upstreams[call.target], await self._authorise(call, request)
+        with self._recorded(call, authorised) as result:
+            body, result.usage = await upstream.compact(authorised.request, call.context, authorised.verdict)
+            result.status = 200
+        return body
+
+    async def preview(self, call: ModelCall, request: Request) -> JsonObject:
+        """Describes what `generate` would send to an upstream, and sends nothing."""
+        upstream, authorised = self._targets.upstreams[call.target], await self._authorise(call, request)
+        body = await upstream.preview(authorised.request, call.context, authorised.verdict)
+        return {"target": call.target, "body": body, "redactions": authorised.redactions}
+
+    async def redact(self, context: RequestContext, route: Route, request: Request) -> "Redacted | None":
+        """Masks a request if the route's policy is `cloud_redacted`, and otherwise returns None."""
+        if self._redactor is None or route.data_policy != "cloud_redacted":
+            return None
+        return await run_scan(estimate_bytes(request), partial(self._redactor.redact, request, context))
+
+    async def _authorise(self, call: ModelCall, request: Request) -> Authorised:
+        """Applies the route's policy to a call to an upstream. Raises if the policy forbids it."""
+        if not self.leaves_boundary(call.route, call.target):
+            return Authorised(request)
+        policy = call.route.data_policy or LOOSEST
+        client = self._targets.upstreams[call.target].client.settings
+        if redacted := await self.redact(call.context, call.route, request):
+            return Authorised(redacted.request, Verdict(policy, client, redacted.check), redacted)
+        return Authorised(request, Verdict(policy, client))
+
+    async def _generate_on_worker(self, call: ModelCall, request: Request) -> Batches:
+        async with aclosing(self._targets.workers[call.target].generate(request)) as batches:
+            async for batch in batches:
+                if batch and isinstance(end := batch[-1], Finished):
+                    call.add_usage(end.usage)
+                yield batch
+
+    async def _generate_upstream(self, call: ModelCall, authorised: Authorised, request: Request) -> Batches:
+        """Makes one recorded exchange. Under `cloud_redacted`, `request` must be masked already."""
+        upstream = self._targets.upstreams[call.target]
+        with self._recorded(call, authorised) as result:
+            async with aclosing(upstream.generate(request, call.context, authorised.verdict)) as batches:
+                async for batch in batches:
+                    if isinstance(end := batch[-1], Finished):
+                        result.status, result.usage = 200, end.usage
+                    elif isinstance(end, Failed):
+                        result.status = end.status
+                    yield batch
+
+    @contextmanager
+    def _recorded(self, call: ModelCall, authorised: Authorised) -> Iterator[CallResult]:
+        """Records an exchange with an upstream: that it leaves, before it does, and then however it ends."""
+        result = CallResult()
+        if authorised.verdict:
+            self._record_departure(call, authorised)
+        try:
+            yield result
+        except MiniCPMError as error:
+            result.status = error.status
+            raise
+        finally:
+            if result.usage:
+                call.add_usage(result.usage)
+            if authorised.verdict:
+                self._record_result(call, result.status, result.usage or Usage())
+
+    def _record_departure(self, call: ModelCall, authorised: Authorised) -> None:
+        route, model = call.route, self._config.targets[call.target].id
+        if route.data_policy and call.context.dry_run:
+            raise PolicyError("/v1/decision sends nothing to the cloud.")
+        if route.data_policy and self._audit:
+            self._audit.write_or_refuse(
+                "cloud_call",
+                id=call.context.id,
+                route=route.id,
+                policy=route.data_policy,
+                target=call.target,
+                model=model,
+                purpose=call.purpose,
+                redactions=authorised.redactions,
             )
+        self._metrics.cloud_call(call.activity, model, call.purpose)
 
-    def record_result(self, errand: Errand, name: str, end: Event) -> None:
-        if self.audit and self.crosses(errand.route, name):
-            usage = end.usage if isinstance(end, Finished) else Usage()
-            self.audit.note(
+    def _record_result(self, call: ModelCall, status: int, usage: Usage) -> None:
+        model = self._config.targets[call.target].id
+        self._metrics.cloud_usage(call.activity, model, usage)
+        if call.route.data_policy and self._audit:
+            self._audit.write(
                 "cloud_result",
-                id=errand.id,
-                model=self._config.targets[name].id,
-                status=end.status if isinstance(end, Failed) else 200,
+                id=call.context.id,
+                model=model,
+                status=status,
                 prompt_tokens=usage.prompt_tokens,
                 completion_tokens=usage.completion_tokens,
             )
-
-    async def _verdict(self, errand: Errand, name: str, request: Request) -> tuple[Verdict, "Redacted | None"]:
-        policy, client = errand.route.data_policy or LOOSEST, self._upstream(name).client
-        if redacted := await self.redact(errand, request):
-            return Verdict(policy, client, redacted.request, redacted.check), redacted
-        return Verdict(policy, client, request), None
-
-    async def _clear(
-        self, errand: Errand, name: str, request: Request, purpose: Purpose
-    ) -> tuple[Verdict, "Redacted | None"]:
-        route = errand.route
-        if errand.rehearsal and route.data_policy:
-            raise PolicyError("/v1/decision sends nothing to the cloud.")
-        verdict, redacted = await self._verdict(errand, name, request)
-        if self.audit and route.data_policy:
-            self.audit.require(
-                "cloud_call",
-                id=errand.id,
-                route=route.id,
-                policy=route.data_policy,
-                target=name,
-                model=self._config.targets[name].id,
-                purpose=purpose,
-                redactions=dict(redacted.counts) if redacted else {},
-            )
-        return verdict, redacted
-
-    def _upstream(self, name: str) -> "Upstream":
-        return cast("Upstream", self._targets[name])

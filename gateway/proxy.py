@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from aiohttp import web
 
 from minicpm_runtime.core.errors import ConfigError, RequestFailedError
+from minicpm_runtime.gateway.settings import is_loopback
 
 KEY_HEADERS = ("authorization", "x-api-key", "x-minicpm-key")
 HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")
@@ -18,11 +19,6 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return ipaddress.ip_address(host)
     except ValueError:
         return None
-
-
-def is_loopback(host: str) -> bool:
-    address = _address(host)
-    return address.is_loopback if address else host == "localhost"
 
 
 def _host_name(header: str) -> str:

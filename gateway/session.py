@@ -1,4 +1,4 @@
-"""Who is calling, as agents' headers tell it, and bounded memory of them."""
+"""An agent's session, as its headers describe it, and a bounded cache of what routes remember about sessions."""
 
 from collections.abc import Hashable, Mapping
 from functools import cached_property
@@ -41,15 +41,17 @@ _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 class Session:
-    """Headers are read on demand, so a route that needs none pays for none."""
+    """Reads the session, agent and task of a request from its headers."""
 
     def __init__(self, headers: Mapping[str, str]) -> None:
         self._headers = headers
 
     def header(self, *names: str) -> str | None:
-        """The first of these that is not empty."""
+        """Returns the value of the first of these headers that is not empty."""
         for name in names:
-            value = self._codex.get(name[6:]) if name.startswith("codex.") else self._headers.get(name)
+            value = (
+                self._codex.get(name.removeprefix("codex.")) if name.startswith("codex.") else self._headers.get(name)
+            )
             if isinstance(value, str) and (value := value.strip()):
                 return value
         return None
@@ -82,7 +84,7 @@ class Session:
 
     @cached_property
     def key(self) -> Hashable | None:
-        """What a sticky choice belongs to: the session, or one sub-agent in it."""
+        """The key of a sticky routing choice: the session, or one sub-agent in it."""
         if self.id is None or not self.delegated:
             return self.id
         return (self.id, self.agent) if self.agent else None
@@ -96,8 +98,8 @@ class Session:
             return {}
 
 
-class Memory(Generic[V]):
-    """A value for each of the most recent sessions. Only a key's hash is kept, so long ids cost no more."""
+class SessionCache(Generic[V]):
+    """Keeps a value for each of the most recent keys, until it goes idle. It stores hashes, so keys may be long."""
 
     def __init__(self, idle_seconds: float = float("inf")) -> None:
         self._idle_seconds = idle_seconds
@@ -106,16 +108,16 @@ class Memory(Generic[V]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def recall(self, key: Hashable | None, now: float) -> V | None:
+    def get(self, key: Hashable | None, now: float) -> V | None:
         entry = self._entries.pop(hash(key), None)
         if entry is None or now - entry[1] > self._idle_seconds:
             return None
-        self.keep(key, entry[0], now)
+        self.put(key, entry[0], now)
         return entry[0]
 
-    def keep(self, key: Hashable | None, value: V, now: float) -> None:
+    def put(self, key: Hashable | None, value: V, now: float) -> None:
         if key is not None:
             self._entries[hash(key)] = value, now
 
-    def forget(self, key: Hashable | None) -> None:
+    def discard(self, key: Hashable | None) -> None:
         self._entries.pop(hash(key), None)

@@ -1,5 +1,6 @@
 """The config's `[runtime]`, `[llm_clients]` and `[targets]` tables, and what all tables share."""
 
+import ipaddress
 import os
 import re
 from collections.abc import Iterator
@@ -112,6 +113,13 @@ class TargetSettings(Table):
     @property
     def local(self) -> bool:
         return self.llm_client == RUNTIME_CLIENT
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def is_http_url(text: str) -> bool:

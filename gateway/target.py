@@ -1,7 +1,9 @@
-"""Whatever can answer a request: a worker or an HTTP upstream."""
+"""The interface of a model that answers requests, and the gateway's view of its workers."""
 
 from collections.abc import AsyncGenerator
 from typing import Protocol
+
+from msgspec import Struct
 
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.events import Event
@@ -15,9 +17,17 @@ class Target(Protocol):
     def healthy(self) -> bool: ...
 
     def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
-        """Events, batched as they arrived, ending in Finished or Failed. Closing the generator stops the work."""
+        """Yields batches of events, ending in Finished or Failed. Closing the generator stops the work."""
 
     async def count_tokens(self, request: Request) -> int: ...
+
+
+class TargetState(Struct, frozen=True):
+    """What routing knows about a target at one moment."""
+
+    healthy: bool = True
+    window: int | None = None
+    in_flight: int = 0
 
 
 class Workers(Protocol):
@@ -25,7 +35,7 @@ class Workers(Protocol):
 
     @property
     def targets(self) -> dict[str, Target]:
-        """By model name."""
+        """The workers as targets, by model name."""
 
     @property
     def ready(self) -> bool: ...

@@ -6,16 +6,16 @@ A request updates some fifteen series, so they are plain dictionaries; prometheu
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 
-from msgspec import Struct
-
 from minicpm_runtime.core.errors import is_transient
-from minicpm_runtime.core.events import Finished, Timings, Usage
+from minicpm_runtime.core.events import Finished, Usage
+from minicpm_runtime.gateway.monitoring.activity import Activity
 from minicpm_runtime.gateway.monitoring.seen_prefixes import SeenPrefixes
 
 Series = tuple[str, ...]  # a name, then its labels' values
 RECENT_SAMPLES = 1000
 RECENT_REQUESTS = 200
-CLIENT_LEFT = 499
+CLIENT_LEFT = 499  # nginx's status for a request whose caller went away
+TOKEN_KINDS = ("prompt", "completion", "cached", "cache_creation", "reasoning")
 CLASSIFIER = "classifier_"  # starts the names of series about calls that did not become the answer
 
 _MS = (0, 5, 10, 25, 50, 75, 100, 250, 500, 750, 1000, 2500, 5000, 7500, 10000, 15000, 30000, 60000, 120000, 300000)
@@ -35,6 +35,8 @@ COUNTERS = {
     "reasoning_tokens_total": ("model", "Reasoning tokens of answers"),
     "cache_hits_total": ("model", "Answers that reused a cached prefix"),
     "llm_calls_total": (_CALL, "Model calls, judges included"),
+    "cloud_calls_total": ("model purpose", "Calls that left the trust boundary, however they ended"),
+    "cloud_tokens_total": ("model kind", "Tokens that those calls reported"),
     "runs_total": ("algorithm outcome", "Routing runs"),
     "decisions_total": ("algorithm selected_model", "Targets chosen"),
     "routing_fallbacks_total": ("reason", "Targets passed over for the next one"),
@@ -67,24 +69,8 @@ HISTOGRAMS: dict[str, tuple[str, str, tuple[float, ...]]] = {
 }
 
 
-class Activity(Struct, gc=False):
-    """What became of a recent request. Kept in memory alone, and free of its content."""
-
-    key_id: str  # of the caller's API key
-    ended_at: float  # Unix time
-    duration_ms: float
-    route: str
-    policy: str | None
-    model: str
-    rationale: str
-    sent_to: list[str]  # the models outside the trust boundary that were called for it, judges included
-    outcome: str  # ok, cancelled, or an error's code
-    usage: Usage | None
-    timings: Timings | None
-
-
 class Histogram:
-    __slots__ = ("bounds", "buckets", "recent", "total")
+    """Bucket counts for Prometheus, and the latest samples for percentiles."""
 
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self.bounds = bounds
@@ -101,14 +87,14 @@ class Histogram:
 
 
 class Metrics:
-    """Series that the tables above do not name appear in the stats alone."""
+    """Holds all that the gateway counts. A series that the tables above do not name appears only in /v1/stats."""
 
     def __init__(self) -> None:
         self.counters: defaultdict[Series, int] = defaultdict(int)
         self.histograms: dict[Series, Histogram] = {}
         self.in_flight: defaultdict[str, int] = defaultdict(int)  # by algorithm
         self.activity: deque[Activity] = deque(maxlen=RECENT_REQUESTS)
-        self.prefixes = SeenPrefixes.if_asked_for()
+        self.prefixes = SeenPrefixes.if_enabled()
         # Resetting the stats must not make Prometheus counters fall.
         self._earlier_counters: Counter[Series] = Counter({("router_retry_recovered_total",): 0})
         self._earlier_histograms: dict[Series, Histogram] = {}
@@ -126,36 +112,51 @@ class Metrics:
         histogram.recent.append(value)
 
     def model_call(self, algorithm: str, model: str, outcome: str, duration_ms: float) -> None:
-        self.counters["llm_calls_total", algorithm, model, outcome] += 1
+        self.count("llm_calls_total", algorithm, model, outcome)
         self.observe(duration_ms, "llm_call_duration_ms", algorithm, model, outcome)
 
-    def model_reply(self, model: str, end: Finished, duration_ms: float, answered: bool) -> None:
-        counters, usage, prefix = self.counters, end.usage, "" if answered else CLASSIFIER
-        counters[prefix + "requests_total", model] += 1
-        counters[prefix + "prompt_tokens_total", model] += usage.prompt_tokens
-        counters[prefix + "completion_tokens_total", model] += usage.completion_tokens
-        counters[prefix + "cached_tokens_total", model] += usage.cached_tokens
-        counters[prefix + "cache_creation_tokens_total", model] += usage.cache_creation_tokens
-        counters[prefix + "reasoning_tokens_total", model] += usage.reasoning_tokens
-        counters[prefix + "cache_hits_total", model] += usage.cached_tokens > 0
-        longest = prefix + "max_context_tokens", model
-        counters[longest] = max(counters[longest], usage.prompt_tokens + usage.completion_tokens)
-        self.observe(duration_ms, prefix + "model_call_latency_ms", model)
+    def model_reply(self, model: str, end: Finished, duration_ms: float, is_answer: bool) -> None:
+        """Counts a reply that finished. Its tokens are counted by `model_usage`."""
+        usage, prefix = end.usage, "" if is_answer else CLASSIFIER
+        self.count(f"{prefix}requests_total", model)
+        self.count(f"{prefix}cache_hits_total", model, amount=usage.cached_tokens > 0)
+        longest = f"{prefix}max_context_tokens", model
+        self.counters[longest] = max(self.counters[longest], usage.prompt_tokens + usage.completion_tokens)
+        self.observe(duration_ms, f"{prefix}model_call_latency_ms", model)
         if end.timings:
-            self.observe(end.timings.queue_ms, prefix + "queue_wait_ms", model)
+            self.observe(end.timings.queue_ms, f"{prefix}queue_wait_ms", model)
+
+    def model_usage(self, model: str, usage: Usage, is_answer: bool) -> None:
+        prefix = "" if is_answer else CLASSIFIER
+        for kind in TOKEN_KINDS:
+            self.count(f"{prefix}{kind}_tokens_total", model, amount=getattr(usage, f"{kind}_tokens"))
+
+    def cloud_call(self, activity: Activity, model: str, purpose: str) -> None:
+        """Counts a call that is about to leave the trust boundary, and shows it in the request's row."""
+        self.count("cloud_calls_total", model, purpose)
+        if activity.operation != "answer" and not activity.sent_to:  # only answers are listed from their start
+            activity.model, activity.rationale = model, activity.operation
+            self.activity.append(activity)
+        if model not in activity.sent_to:
+            activity.sent_to.append(model)
+
+    def cloud_usage(self, activity: Activity, model: str, usage: Usage) -> None:
+        activity.cloud_usage += usage
+        self.count("cloud_tokens_total", model, "prompt", amount=usage.prompt_tokens)
+        self.count("cloud_tokens_total", model, "completion", amount=usage.completion_tokens)
 
     def upstream_attempt(self, status: int | None) -> None:
-        """None is an attempt that got no HTTP response."""
-        self.counters["upstream_attempts_total", _outcome(status or 502), str(status or "none")] += 1
+        """Counts one HTTP attempt. The status is None if no response came."""
+        self.count("upstream_attempts_total", _outcome(status or 502), str(status or "none"))
 
     def client_response(self, status: int) -> None:
-        self.counters["client_responses_total", _outcome(status)] += 1
+        self.count("client_responses_total", _outcome(status))
 
     def reset(self) -> None:
         self._earlier_counters, self._earlier_histograms = self.since_start()
         self.counters.clear()
         self.histograms.clear()
-        self.prefixes = SeenPrefixes.if_asked_for()
+        self.prefixes = SeenPrefixes.if_enabled()
 
     def since_start(self) -> tuple[Counter[Series], dict[Series, Histogram]]:
         counters, histograms = self._earlier_counters.copy(), dict(self._earlier_histograms)

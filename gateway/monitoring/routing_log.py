@@ -8,9 +8,8 @@ from pathlib import Path
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.events import Usage
 from minicpm_runtime.gateway.json_lines import JsonLines
-from minicpm_runtime.gateway.monitoring.stats import TOKEN_KINDS
+from minicpm_runtime.gateway.monitoring.metrics import TOKEN_KINDS
 from minicpm_runtime.gateway.session import Session
-from minicpm_runtime.gateway.strategies.base import Route
 
 _TOKEN_FIELDS = [f"{kind}_tokens" for kind in TOKEN_KINDS]
 
@@ -19,10 +18,10 @@ class RoutingLog:
     def __init__(self, path: Path) -> None:
         self._lines = JsonLines(path, "routing log")
 
-    def write(self, route: Route, session: Session, model: str, tier: str, usage: Usage) -> None:
+    def write(self, route_id: str, algorithm: str, session: Session, model: str, tier: str, usage: Usage) -> None:
         record = {
-            "route_id": route.id,
-            "algorithm": route.algorithm,
+            "route_id": route_id,
+            "algorithm": algorithm,
             "origin": session.header("x-switchyard-origin"),
             "task": session.header("x-switchyard-intake-task") or session.task,
             "trial_id": session.header("x-switchyard-trial-id"),
@@ -38,7 +37,7 @@ class RoutingLog:
             logging.getLogger(__name__).warning("cannot write the routing log: %s", error.strerror)
 
     def session_stats(self, session_id: str) -> JsonObject | None:
-        """Reads the whole file, so run it off the event loop."""
+        """Sums one session's lines. It reads the whole file, so run it off the event loop."""
         models: defaultdict[str, Counter[str]] = defaultdict(Counter)
         quoted = json.dumps(session_id).encode()
         try:
@@ -51,9 +50,6 @@ class RoutingLog:
         totals = {f"total_{name}": sum(used[name] for used in models.values()) for name in ("calls", *_TOKEN_FIELDS)}
         by_model = {model: dict(used) for model, used in models.items()}
         return {"session_id": session_id, **totals, "models": by_model} if models else None
-
-    def close(self) -> None:
-        self._lines.close()
 
 
 def _parsed(line: bytes) -> JsonObject:

@@ -1,4 +1,4 @@
-"""What a cache that never missed would have saved: the part of each prompt that its model had been sent before."""
+"""Measures the theoretical cache hit rate: the share of each prompt that its model had been sent before."""
 
 import os
 
@@ -16,8 +16,8 @@ class SeenPrefixes:
         self._seen = LRUCache[int, None](MAX_PREFIXES)
 
     @classmethod
-    def if_asked_for(cls) -> "SeenPrefixes | None":
-        """It reads every prompt whole, which other requests need not pay for."""
+    def if_enabled(cls) -> "SeenPrefixes | None":
+        """Returns an instance if the environment asks for one. It is off by default, since it reads every prompt."""
         return cls() if os.environ.get(VARIABLE, "").strip().lower() in ("1", "true", "yes", "on") else None
 
     def share_seen(self, model: str, request: Request) -> float:

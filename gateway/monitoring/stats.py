@@ -3,9 +3,7 @@
 from typing import Any
 
 from minicpm_runtime.core.conversation import JsonObject
-from minicpm_runtime.gateway.monitoring.metrics import CLASSIFIER, Histogram, Metrics
-
-TOKEN_KINDS = ("prompt", "completion", "cached", "cache_creation", "reasoning")
+from minicpm_runtime.gateway.monitoring.metrics import CLASSIFIER, TOKEN_KINDS, Histogram, Metrics
 
 
 def summarise(metrics: Metrics) -> JsonObject:
@@ -15,6 +13,10 @@ def summarise(metrics: Metrics) -> JsonObject:
         "routing_overhead": _latency(sum(overheads[1:], overheads[0]) if overheads else None),
         "routing_fallbacks": {"context_window": 0, "unavailable": 0} | _by_labels(metrics, "routing_fallbacks_total"),
         "classifier": _calls(metrics, CLASSIFIER),
+        "cloud": {
+            "calls": _by_labels(metrics, "cloud_calls_total"),
+            "tokens": _by_labels(metrics, "cloud_tokens_total"),
+        },
         "algorithm_stats": {
             "stage_router": _stage_router(metrics),
             "advisor_gate": _advisor(metrics),
@@ -86,7 +88,7 @@ def _advisor(metrics: Metrics) -> JsonObject:
 
 
 def _by_labels(metrics: Metrics, name: str) -> dict[str, Any]:
-    """A counter's values, nested a level for each label."""
+    """Returns a counter's values, nested one level for each label."""
     tree: dict[str, Any] = {}
     for (series_name, *labels), count in metrics.counters.items():
         if series_name == name:

@@ -6,20 +6,20 @@ from typing import Literal, TypeVar, get_args
 
 from msgspec import Struct
 
-from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
+from minicpm_runtime.gateway.settings import ClientSettings
 
 Policy = Literal["cloud_allowed", "cloud_redacted", "local_only"]  # loosest first
-LOOSEST: Policy = "cloud_allowed"  # also that of every route which declares none
+LOOSEST: Policy = "cloud_allowed"  # also the policy of a route that declares none
 
-SCANNED_IN_PLACE = 64 << 10  # bytes, which take a few milliseconds
+MAX_INLINE_SCAN_BYTES = 64 << 10  # a scan of this size takes a few milliseconds
 T = TypeVar("T")
 
-Inspection = Callable[[bytes, Mapping[str, str]], None]  # of a body and the caller's headers; raises to refuse
+Inspection = Callable[[bytes, Mapping[str, str]], None]  # reads a body and forwarded headers, and raises to refuse
 
 
 class PolicyError(MiniCPMError):
-    """Not a 403, which clients take for a bad key."""
+    """The data policy forbids a call. The status is not 403, which clients take for a bad key."""
 
     code = "policy_denied"
     status = 422
@@ -30,6 +30,7 @@ def strictest(*policies: Policy) -> Policy:
 
 
 def check_continuation(history: Policy, policy: Policy, route: str) -> None:
+    """Raises if stored history would continue under a looser policy than it was made under."""
     if strictest(history, policy) != policy:
         raise InvalidRequestError(
             f"This history was made under the policy {history}, and model {route!r} has a looser one. "
@@ -38,18 +39,17 @@ def check_continuation(history: Policy, policy: Policy, route: str) -> None:
         )
 
 
-async def scanning(size: int, scan: Callable[[], T]) -> T:
-    """A long scan runs beside the event loop, so that other callers' streams go on."""
-    return await asyncio.to_thread(scan) if size > SCANNED_IN_PLACE else scan()
+async def run_scan(size: int, scan: Callable[[], T]) -> T:
+    """Runs a scan of `size` bytes, in a thread if it is long, so that other callers' streams go on."""
+    return await asyncio.to_thread(scan) if size > MAX_INLINE_SCAN_BYTES else scan()
 
 
 class Verdict(Struct, frozen=True):
-    """Leave to send one request, that very object, to one client."""
+    """Authorises sending through one client. None can be made under `local_only`."""
 
     policy: Policy
-    client: object
-    request: Request | None = None  # None for bytes that are no conversation
-    inspect: Inspection | None = None
+    client: ClientSettings
+    inspect: Inspection | None = None  # under `cloud_redacted`, the final bytes must pass this
 
     def __post_init__(self) -> None:
         if self.policy == "local_only":

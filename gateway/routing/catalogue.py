@@ -1,16 +1,14 @@
 """Routes and targets as /v1/models and /v1/decision describe them."""
 
-from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.gateway.config.file import DEFAULT_ROUTE, Config
-from minicpm_runtime.gateway.settings import TargetSettings
 from minicpm_runtime.gateway.strategies.base import Route
-from minicpm_runtime.gateway.target import Target
+from minicpm_runtime.gateway.target_pool import TargetPool
 
 
-def describe_models(config: Config, targets: Mapping[str, Target]) -> JsonObject:
+def describe_models(config: Config, targets: TargetPool) -> JsonObject:
     names = sorted(config.routes)
     first, last = (names[0], names[-1]) if names else (None, None)
     return {
@@ -23,10 +21,6 @@ def describe_models(config: Config, targets: Mapping[str, Target]) -> JsonObject
         "default_model": DEFAULT_ROUTE if DEFAULT_ROUTE in names else first,
         "model_pool": names,
     }
-
-
-def window_of(settings: TargetSettings, target: Target) -> int | None:
-    return min(filter(None, (settings.context_window, target.context_window)), default=None)
 
 
 def describe_target(config: Config, name: str) -> JsonObject:
@@ -42,9 +36,9 @@ def describe_target(config: Config, name: str) -> JsonObject:
     return {"target": name, "model": target.id, "llm_client": client, "extra_body": target.extra_body}
 
 
-def _describe_route(route: Route, config: Config, targets: Mapping[str, Target]) -> JsonObject:
-    windows = {name: window_of(config.targets[name], targets[name]) for name in route.answer_targets}
-    window = route.context_window or route.window({name: size for name, size in windows.items() if size})
+def _describe_route(route: Route, config: Config, targets: TargetPool) -> JsonObject:
+    windows = {name: targets.state(name).window for name in route.answer_targets}
+    window = route.context_window or route.advertised_window({name: size for name, size in windows.items() if size})
     return {
         "id": route.id,
         "object": "model",

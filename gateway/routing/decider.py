@@ -1,7 +1,8 @@
 """Chooses a target for a request. It makes no call itself, so a host with its own clients can use it alone."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -9,11 +10,13 @@ from minicpm_runtime.core.conversation import Request, media_in
 from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed
 from minicpm_runtime.gateway.config.file import Config
+from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
-from minicpm_runtime.gateway.session import Session
 from minicpm_runtime.gateway.settings import TargetSettings
-from minicpm_runtime.gateway.strategies.base import Call, Decision, Reply, Route, Steps, Strategy, Surroundings, Turn
+from minicpm_runtime.gateway.strategies.base import Decision, Route, RoutingInput, Strategy
+from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCall, Draft, Effect
 from minicpm_runtime.gateway.strategies.history import with_system_prompt
+from minicpm_runtime.gateway.target import TargetState
 
 HostCall = Callable[[TargetSettings, Request], str | list[Event]]
 
@@ -28,9 +31,11 @@ class UnsupportedCapabilityError(InvalidRequestError):
 
 
 class Plan(Struct):
+    """A decision, for a host that makes the calls itself."""
+
     attempts: list[tuple[TargetSettings, Request]]  # the choice, then its fallbacks, each with what to send it
     rationale: str
-    reply: Reply | None  # where deciding has already produced the answer
+    reply: BufferedReply | None  # set if deciding has already produced the answer
 
 
 class Decider:
@@ -40,10 +45,7 @@ class Decider:
         self._config = config
         self._metrics = metrics or Metrics()
         self._clock = clock
-        self._strategies = {name: route.strategy() for name, route in config.routes.items()}
-        self._delegated: dict[str, tuple[Route, Strategy]] = {
-            name: (route.delegate, route.delegate.strategy()) for name, route in config.routes.items() if route.delegate
-        }
+        self._strategies: dict[Hashable, Strategy] = {}
 
     def route(self, model: str) -> Route:
         if route := self._config.routes.get(model):
@@ -52,7 +54,7 @@ class Decider:
         raise UnknownRouteError(f"model {model[:200]!r} is not served here; the models are: {served}", "model")
 
     def admit(self, request: Request) -> Route:
-        """The request's route, unless that declares it cannot do what the request asks."""
+        """Returns the request's route. Raises if the route declares that it cannot do what the request asks."""
         route = self.route(request.model)
         if route.tool_calling is False and request.tools:
             raise UnsupportedCapabilityError(f"model {route.id!r} does not call tools", "tools")
@@ -62,50 +64,66 @@ class Decider:
             raise UnsupportedCapabilityError(f"model {route.id!r} does not support vision", "messages")
         return route
 
-    def begin(
-        self, route: Route, request: Request, session: Session, live: Surroundings
-    ) -> tuple[Decision | Steps[Decision], bool]:
-        """A decision or the steps to one, and whether those must wait for the session's earlier requests."""
-        strategy = self._strategies[route.id]
-        if route.id in self._delegated and session.delegated:
-            route, strategy = self._delegated[route.id]
-        turn = Turn(request, session, self._clock(), self._config.targets, self._metrics, live)
-        return strategy(turn), route.takes_turns
+    def strategy_for(self, route: Route, context: RequestContext) -> tuple[Route, Strategy]:
+        """Returns the route that decides, which for a sub-agent may be the delegate, and its strategy.
+
+        Each API key has strategies of its own, so that no caller can read or steer another's sessions.
+        """
+        deciding = route.delegate if route.delegate and context.session.delegated else route
+        key = route.id, deciding is route, context.key_id
+        if key not in self._strategies:
+            self._strategies[key] = deciding.strategy()
+        return deciding, self._strategies[key]
+
+    def routing_input(
+        self, request: Request, context: RequestContext, state_of: Callable[[str], TargetState]
+    ) -> RoutingInput:
+        return RoutingInput(request, context, self._clock(), self._config.targets, state_of, self._metrics)
 
     def decide(self, request: Request, call: HostCall | None = None, headers: Mapping[str, str] | None = None) -> Plan:
-        """`call` gets a judge's or a draft's whole reply from a target, and raises if it cannot."""
-        session = Session({name.lower(): value for name, value in (headers or {}).items()})
+        """Chooses targets for a request. `call` gets a judge's or a draft's whole reply, and raises if it cannot."""
+        context = RequestContext(headers={name.lower(): value for name, value in (headers or {}).items()})
         route = self.admit(request)
         if route.data_policy:
             raise TypeError(f"the route {route.id!r} has a data policy, which only `open_router` can enforce")
-        outcome, _ = self.begin(route, request, session, Surroundings())
-        if isinstance(outcome, Decision):
-            return self._plan(outcome)
+        _, strategy = self.strategy_for(route, context)
+        steps = strategy(self.routing_input(request, context, lambda _: TargetState()))
+        if isinstance(steps, Decision):
+            return self._plan(steps)
         try:
-            needed = next(outcome)
+            effect = next(steps)
             while True:
                 if call is None:
                     raise TypeError(f"the route {request.model!r} consults a model, so pass `call`")
-                needed = outcome.send(self._ask_host(call, needed))
+                effect = steps.send(self._perform(effect, call))
         except StopIteration as done:
             return self._plan(done.value)
 
     def _plan(self, decision: Decision) -> Plan:
         targets = [self._config.targets[name] for name in decision.targets]
         attempts = [(target, with_system_prompt(decision.request, target.system_prompt)) for target in targets]
-        return Plan(attempts, decision.rationale, decision.reply)
+        reply = BufferedReply(None, [[decision.refusal]]) if decision.refusal else decision.reply
+        return Plan(attempts, decision.rationale, reply)
 
-    def _ask_host(self, call: HostCall, needed: Call) -> Reply:
-        for name in needed.targets:
-            target = self._config.targets[name]
-            request = with_system_prompt(needed.request, None if needed.judge else target.system_prompt)
+    def _perform(self, effect: Effect[Any], call: HostCall) -> BufferedReply:
+        match effect:
+            case ControlCall(targets, request):
+                return self._ask_host(call, targets, request)
+            case Draft(target, request):
+                prompt = self._config.targets[target].system_prompt
+                return self._ask_host(call, [target], with_system_prompt(request, prompt))
+        raise TypeError(f"only `open_router` can carry out {type(effect).__name__}")
+
+    def _ask_host(self, call: HostCall, targets: Sequence[str], request: Request) -> BufferedReply:
+        """Returns the reply of the first target that does not fail, or else the last failure."""
+        for name in targets:
             try:
-                result = call(target, request)
+                result = call(self._config.targets[name], request)
             except MiniCPMError as error:
                 result = [Failed.from_error(error)]
             except Exception as error:  # the host's client may raise anything
                 result = [Failed.of_upstream(f"{type(error).__name__}: {error}")]
-            reply = Reply.of_text(name, result) if isinstance(result, str) else Reply(name, [result])
+            reply = BufferedReply.of_text(name, result) if isinstance(result, str) else BufferedReply(name, [result])
             if reply.failure is None:
                 break
         return reply

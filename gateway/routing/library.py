@@ -10,11 +10,14 @@ from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.core.events import Event
 from minicpm_runtime.gateway.config.file import Config, load_config, parse_config
+from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
+from minicpm_runtime.gateway.routing.answer import Answer
 from minicpm_runtime.gateway.routing.decider import Decider, Plan
-from minicpm_runtime.gateway.routing.router import Answer, Router
+from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.settings import Format, TargetSettings
 from minicpm_runtime.gateway.target import Target
+from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.protocols.registry import CODECS
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect
 
@@ -22,6 +25,7 @@ __all__ = [
     "Answer",
     "Decider",
     "Plan",
+    "RequestContext",
     "Router",
     "collect",
     "load_config",
@@ -40,18 +44,13 @@ async def open_router(
     routing_log: Path | None = None,
     audit_log: Path | None = None,
 ) -> AsyncIterator[Router]:
-    """A router that calls the config's clients. `local_targets` stand for the client `runtime`, by model name."""
-    from minicpm_runtime.gateway.targets import build_targets  # deciding alone needs no HTTP client
-
+    """Opens a router that calls the config's clients. `local_targets` stand for the client `runtime`, by model name."""
     metrics = Metrics()
-    targets, clients = build_targets(config, local_targets or {}, metrics)
-    router = Router(config, targets, metrics, routing_log, audit_log)
+    targets = TargetPool(config, local_targets or {}, metrics)
     try:
-        yield router
+        yield Router(config, targets, metrics, routing_log, audit_log)
     finally:
-        router.close()
-        for client in clients:
-            await client.close()
+        await targets.close()
 
 
 def read_request(body: JsonObject, format: Format = "openai_chat") -> Request:
@@ -69,6 +68,6 @@ def write_request(target: TargetSettings, request: Request, format: Format = "op
 
 
 def read_reply(body: JsonObject, request: Request, format: Format = "openai_chat") -> list[Event]:
-    """The events of a whole reply, as `Decider.decide` wants them from its `call`."""
+    """Reads a whole reply into events, as `Decider.decide` wants them from its `call`."""
     reader = CODECS[format].reader(request)
     return [*reader.whole(msgspec.json.encode(body)), reader.end or CUT_SHORT]

@@ -1,1 +1,1 @@
-"""One route type a file, and what several of them share. `capability_router` is in ../local_first."""
+"""The route types, one to a file. `capability_router`, the one with a data policy, is the package `local_first`."""

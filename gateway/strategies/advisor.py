@@ -9,9 +9,15 @@ from msgspec import Meta, Struct
 from minicpm_runtime.core.conversation import Message, Request, Sampling, Text, ToolCall, ToolResult
 from minicpm_runtime.core.events import Failed
 from minicpm_runtime.gateway.patterns import compile_pattern, fault_in
-from minicpm_runtime.gateway.session import Memory
+from minicpm_runtime.gateway.session import SessionCache
 from minicpm_runtime.gateway.settings import Count, Mistakes, Positive, TargetName
-from minicpm_runtime.gateway.strategies.base import Call, Decision, Reply, Route, Steps, Strategy, Turn
+from minicpm_runtime.gateway.strategies.base import Decision, Route, RoutingInput, Strategy
+from minicpm_runtime.gateway.strategies.effects import (
+    AskJudge,
+    BufferedReply,
+    Draft,
+    Steps,
+)
 from minicpm_runtime.gateway.strategies.history import newest_first, with_messages
 from minicpm_runtime.gateway.strategies.prompts import REDO_FEEDBACK, REVIEWER
 from minicpm_runtime.gateway.strategies.transcript import entry, render
@@ -20,7 +26,9 @@ MAX_FAILED_REVIEWS = 3
 _VERDICT = re.compile(r"\W{0,20}(?:(?:final )?verdict\W{1,10})?(APPROVE|REDO)\b[\s*_`:.,\]-]*", re.IGNORECASE)
 
 
-class _Ledger(Struct):
+class ReviewBudget(Struct):
+    """What a session has used of its reviews."""
+
     reviews: int = 0
     failures: int = 0
     stall_reviewed: bool = False
@@ -64,74 +72,76 @@ class AdvisorRoute(Route):
         return self.executor_target
 
     def strategy(self) -> Strategy:
-        ledgers = Memory[_Ledger]()
+        budgets = SessionCache[ReviewBudget]()
         pattern = compile_pattern(self.gate_trigger_pattern) if self.gate_trigger_pattern else None
 
-        def decide(turn: Turn) -> Decision | Steps[Decision]:
-            scope = turn.session.header("proxy_x_session_id") or turn.session.id or ""
-            ledger = ledgers.recall(scope, turn.now) or _Ledger()
-            ledgers.keep(scope, ledger, turn.now)
-            if scope and turn.session.final:
-                ledgers.forget(scope)
-            if self._spent(ledger):
-                return Decision(self.answer_targets, "no reviews left", turn.request)
-            return self._gate(turn, ledger, pattern)
+        def decide(inputs: RoutingInput) -> Decision | Steps[Decision]:
+            scope = inputs.session.header("proxy_x_session_id") or inputs.session.id or ""
+            budget = budgets.get(scope, inputs.now) or ReviewBudget()
+            budgets.put(scope, budget, inputs.now)
+            if scope and inputs.session.final:
+                budgets.discard(scope)
+            if self._is_spent(budget):
+                return Decision(self.answer_targets, "no reviews left", inputs.request)
+            return self._draft_and_review(inputs, budget, pattern)
 
         return decide
 
-    def _gate(self, turn: Turn, ledger: _Ledger, pattern: Any) -> Steps[Decision]:
-        request, executor = turn.request, self.answer_targets
-        draft = yield Call(executor, request, judge=False, dispensable=False)
+    def _draft_and_review(self, inputs: RoutingInput, budget: ReviewBudget, pattern: Any) -> Steps[Decision]:
+        request, executor = inputs.request, self.answer_targets
+        draft = yield from Draft(self.executor_target, request)
         # The session's other requests may have spent the budget meanwhile.
-        trigger = None if draft.failure or self._spent(ledger) else self._trigger(request, draft, ledger, pattern)
+        trigger = None if draft.failure or self._is_spent(budget) else self._trigger(request, draft, budget, pattern)
         if trigger is None:
             return Decision(executor, "not reviewed", request, draft)
 
-        review, verdict = yield from self._review(turn, draft, ledger, trigger)
+        review, verdict = yield from self._review(inputs, draft, budget, trigger)
         if verdict is None:
             if review.failure and not self.fail_open:
                 cause = f"the advisor failed with status {review.failure.status}"
-                draft = Reply(draft.target, [[Failed.of_upstream(f"{cause}, and this route has fail_open = false")]])
-            else:
-                ledger.failures += 1
+                failure = Failed.of_upstream(f"{cause}, and this route has fail_open = false")
+                return Decision(executor, "the review failed", request, refusal=failure)
+            budget.failures += 1
             return Decision(executor, "the review failed", request, draft)
         if verdict[1].upper() == "APPROVE":
             return Decision(executor, "the advisor approved", request, draft)
-        return self._redo(turn, draft, advice=verdict.string[verdict.end() :] or verdict[1])
+        return self._redo(inputs, draft, advice=verdict.string[verdict.end() :] or verdict[1])
 
     def _review(
-        self, turn: Turn, draft: Reply, ledger: _Ledger, trigger: str
-    ) -> Steps[tuple[Reply, re.Match[str] | None]]:
-        ledger.reviews += 1
-        ledger.stall_reviewed |= trigger == "stall"
+        self, inputs: RoutingInput, draft: BufferedReply, budget: ReviewBudget, trigger: str
+    ) -> Steps[tuple[BufferedReply, re.Match[str] | None]]:
+        budget.reviews += 1
+        budget.stall_reviewed |= trigger == "stall"
         verdict = None
         try:
-            review = yield Call(self.judge_targets, self._review_request(turn.request, draft))
+            review = yield from AskJudge(self.judge_targets, self._review_request(inputs.request, draft))
             verdict = None if review.failure else _VERDICT.match(review.text.strip())
         finally:
             if verdict is None:  # refunded, also when the caller leaves meanwhile
-                ledger.reviews -= 1
-                ledger.stall_reviewed &= trigger != "stall"
+                budget.reviews -= 1
+                budget.stall_reviewed &= trigger != "stall"
         if review.failure:
-            turn.metrics.count("advisor_gate_consult_failures_total", review.failure_kind)
+            inputs.metrics.count("advisor_gate_consult_failures_total", review.failure_label)
         else:
-            turn.metrics.count("advisor_gate_reviews_total", verdict[1].lower() if verdict else "unparseable", trigger)
+            inputs.metrics.count(
+                "advisor_gate_reviews_total", verdict[1].lower() if verdict else "unparseable", trigger
+            )
         return review, verdict
 
-    def _redo(self, turn: Turn, draft: Reply, advice: str) -> Decision:
-        turn.metrics.count("advisor_gate_discarded_turns_total")
-        turn.metrics.count("advisor_gate_discarded_tokens_total", "input", amount=draft.usage.prompt_tokens)
-        turn.metrics.count("advisor_gate_discarded_tokens_total", "output", amount=draft.usage.completion_tokens)
+    def _redo(self, inputs: RoutingInput, draft: BufferedReply, advice: str) -> Decision:
+        inputs.metrics.count("advisor_gate_discarded_turns_total")
+        inputs.metrics.count("advisor_gate_discarded_tokens_total", "input", amount=draft.usage.prompt_tokens)
+        inputs.metrics.count("advisor_gate_discarded_tokens_total", "output", amount=draft.usage.completion_tokens)
         # The draft's tool calls never ran, so they cannot stay in the history.
         discarded = Message("assistant", [Text(draft.text or "(a turn with no text)")])
         feedback = Message("user", [Text(self.redo_feedback_prefix + advice)])
-        request = with_messages(turn.request, [*turn.request.messages, discarded, feedback])
+        request = with_messages(inputs.request, [*inputs.request.messages, discarded, feedback])
         return Decision(self.answer_targets, "redone on the advisor's advice", request)
 
-    def _spent(self, ledger: _Ledger) -> bool:
-        return ledger.reviews >= self.max_reviews or ledger.failures >= MAX_FAILED_REVIEWS
+    def _is_spent(self, budget: ReviewBudget) -> bool:
+        return budget.reviews >= self.max_reviews or budget.failures >= MAX_FAILED_REVIEWS
 
-    def _trigger(self, request: Request, draft: Reply, ledger: _Ledger, pattern: Any) -> str | None:
+    def _trigger(self, request: Request, draft: BufferedReply, budget: ReviewBudget, pattern: Any) -> str | None:
         if pattern is not None:
             triggered = pattern.search(draft.text.encode())
         else:
@@ -140,9 +150,9 @@ class AdvisorRoute(Route):
         if triggered:
             return self.gate_trigger
         turns = sum(message.role == "assistant" for message in request.messages)
-        return "stall" if 0 < self.gate_stall_turns <= turns and not ledger.stall_reviewed else None
+        return "stall" if 0 < self.gate_stall_turns <= turns and not budget.stall_reviewed else None
 
-    def _review_request(self, request: Request, draft: Reply) -> Request:
+    def _review_request(self, request: Request, draft: BufferedReply) -> Request:
         limit = self.transcript_max_chars
         transcript = render(list(map(entry, request.messages)), [entry(draft.message)], limit, opening_limit=limit // 4)
         messages = [

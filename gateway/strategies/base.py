@@ -1,126 +1,76 @@
-"""What a routing strategy is: a generator that asks for model calls and returns a decision.
+"""What a route type is: a config table, and a strategy that turns each request into a decision."""
 
-A strategy touches no socket and no clock. Whoever drives it makes the calls and tells it the time.
-"""
-
-from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, ClassVar, Protocol
 
 from msgspec import Struct
 
-from minicpm_runtime.core.conversation import Message, Request
+from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import TIMED_OUT, ContextOverflowError, is_transient
-from minicpm_runtime.core.events import Event, Failed, Finished, TextDelta, Usage
+from minicpm_runtime.core.events import Event, Failed
+from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.policy.verdict import Policy
 from minicpm_runtime.gateway.session import Session
 from minicpm_runtime.gateway.settings import Name, Positive, Table, TargetSettings
-from minicpm_runtime.protocols.reply import collect
-
-if TYPE_CHECKING:
-    from minicpm_runtime.gateway.redaction.redactor import Redacted
-
-T = TypeVar("T")
+from minicpm_runtime.gateway.strategies.effects import BufferedReply, Steps
+from minicpm_runtime.gateway.target import TargetState
 
 
-class Call(Struct):
-    """A whole reply that a strategy needs before it can decide: a judge's verdict, or a draft of the answer."""
+class RoutingInput(Struct, frozen=True):
+    """All that a strategy knows about one request."""
 
-    targets: Sequence[str]  # in the order to try them
     request: Request
-    judge: bool = True
-    dispensable: bool = True  # the strategy can go on without it, so a target that is down is not tried
-    counts: bool = False  # only the prompt's tokens are wanted, and come as the reply's usage
-    masks: bool = False  # no model is called: the reply holds the request as a redacting policy would send it
-    timeout: float | None = None  # seconds
-
-
-class Reply(Struct):
-    target: str
-    batches: list[list[Event]]
-    redacted: "Redacted | None" = None
-
-    @classmethod
-    def of_text(cls, target: str, text: str) -> "Reply":
-        return cls(target, [[TextDelta(text), Finished("stop", Usage())]])
-
-    @property
-    def events(self) -> list[Event]:
-        return [event for batch in self.batches for event in batch]
-
-    @property
-    def text(self) -> str:
-        return "".join(event.text for event in self.events if isinstance(event, TextDelta))
-
-    @property
-    def failure(self) -> Failed | None:
-        last = self.batches[-1][-1]
-        return last if isinstance(last, Failed) else None
-
-    @property
-    def failure_kind(self) -> str:
-        return "timeout" if self.failure and self.failure.code == TIMED_OUT else "upstream_error"
-
-    @property
-    def message(self) -> Message:
-        return Message("assistant", list(collect(self.events).parts))
-
-    @property
-    def usage(self) -> Usage:
-        last = self.batches[-1][-1]
-        return last.usage if isinstance(last, Finished) else Usage()
-
-
-class Decision(Struct):
-    targets: Sequence[str]  # the choice, then its fallbacks
-    rationale: str  # our own words only: it goes into a header
-    request: Request  # as it should be sent
-    reply: Reply | None = None  # where deciding has already produced the answer
-    headers: dict[str, str] | None = None  # for the caller
-    screen: Callable[[list[Event]], list[Event]] | None = None  # of each batch, what the caller may see by now
-    # After a failure that the caller has seen nothing of: the steps to another decision, or None to let it stand.
-    otherwise: "Callable[[Failed], Steps[Decision] | None] | None" = None
-    reserve: str | None = None  # the target that `otherwise` may turn to
-    on_broken: Callable[[], None] | None = None  # after a failure that follows visible output
-
-    @classmethod
-    def refusal(cls, failure: Failed, rationale: str, request: Request) -> "Decision":
-        return cls((), rationale, request, Reply("", [[failure]]))
-
-
-class TargetState(Struct):
-    healthy: bool = True
-    window: int | None = None
-    requests: int = 0  # under way
-
-
-class Surroundings:
-    """What only the one who makes the calls can tell a strategy."""
-
-    rehearsal = False  # nobody will act on the decision
-
-    def state(self, target: str) -> TargetState:
-        return TargetState()
-
-
-class Turn(Struct):
-    request: Request
-    session: Session
+    context: RequestContext
     now: float  # seconds on any steady clock
     targets: Mapping[str, TargetSettings]
+    state_of: Callable[[str], TargetState]  # a target's health and load, by its name
     metrics: Metrics
-    live: Surroundings
+
+    @property
+    def session(self) -> Session:
+        return self.context.session
 
 
-Steps = Generator[Call, Reply, T]
-Strategy = Callable[[Turn], Decision | Steps[Decision]]
+class StreamValidator(Protocol):
+    def feed(self, batch: list[Event]) -> list[Event]:
+        """Takes the next batch of a reply, and returns the events that the caller may now see."""
+
+
+class Decision(Struct, frozen=True):
+    """Who should answer a request, and why."""
+
+    targets: Sequence[str]  # the choice, then its fallbacks
+    rationale: str  # our own words only, since it goes into a header
+    request: Request  # as it should be sent
+    reply: BufferedReply | None = None  # set if deciding has already produced the answer
+    refusal: Failed | None = None  # set if nobody may answer
+    headers: dict[str, str] = {}  # for the response
+    validator: StreamValidator | None = None
+    # Called if the answer fails before the caller has seen any of it. Returns the steps to a new decision, or None.
+    on_failure: "Callable[[Failed], Steps[Decision] | None] | None" = None
+    takeover_target: str | None = None  # the target that `on_failure` may choose
+    on_broken_stream: Callable[[], None] | None = None  # called if the answer fails after the caller has seen some
+
+    @classmethod
+    def refuse(cls, failure: Failed, rationale: str, request: Request) -> "Decision":
+        return cls((), rationale, request, refusal=failure)
+
+    def model(self, route: "Route", targets: Mapping[str, TargetSettings]) -> str:
+        """Names the chosen model for headers, logs and metrics."""
+        if self.targets:
+            return targets[self.targets[0]].id
+        return "none" if self.refusal else route.id
+
+
+Strategy = Callable[[RoutingInput], Decision | Steps[Decision]]
 
 
 class Route(Table):
-    """A `[routes.N]` table. Each type adds its own keys."""
+    """A `[routes.N]` table. Each route type adds its own keys."""
 
-    algorithm: ClassVar[str]
-    follows_stored_response: ClassVar[bool] = True  # whether its continuation goes to the model that wrote it
+    algorithm: ClassVar[str]  # the type's name in logs and metrics
+    follows_stored_response: ClassVar[bool] = True  # whether a stored response continues on the model that wrote it
 
     id: Name
     context_window: Positive | None = None
@@ -138,7 +88,7 @@ class Route(Table):
 
     @property
     def local_targets(self) -> Sequence[str]:
-        """Under a data policy, those that may see a request as it came."""
+        """The targets that a data policy lets see a request as it came."""
         return ()
 
     @property
@@ -147,7 +97,7 @@ class Route(Table):
 
     @property
     def drafting_target(self) -> str | None:
-        """The one whose answers a judge reads."""
+        """The target whose answers a judge reviews."""
         return None
 
     @property
@@ -157,23 +107,24 @@ class Route(Table):
 
     @property
     def reachable_targets(self) -> list[str]:
-        """All that may answer, for sub-agents too."""
-        return preferring(self.answer_targets, self.delegate.answer_targets if self.delegate else ())
+        """Every target that may answer, including those for sub-agents."""
+        return with_fallbacks(self.answer_targets, self.delegate.answer_targets if self.delegate else ())
 
     @property
-    def takes_turns(self) -> bool:
-        """Whether a session's state spans a model call, so that its requests must be routed one by one."""
+    def serialises_sessions(self) -> bool:
+        """Whether a session's requests are routed one at a time, because its state spans a model call."""
         return False
 
     def counting_targets(self, request: Request) -> Sequence[str]:
+        """Returns the targets that may be asked to count this request's tokens."""
         return self.answer_targets
 
-    def window(self, of_targets: Mapping[str, int]) -> int | None:
-        """What to advertise, given those windows of the answering targets that are known."""
-        return min(of_targets.values(), default=None)
+    def advertised_window(self, windows: Mapping[str, int]) -> int | None:
+        """Returns the context window for /v1/models, given the known windows of the answering targets."""
+        return min(windows.values(), default=None)
 
     def strategy(self) -> Strategy:
-        """A new strategy, with empty memory."""
+        """Returns a new strategy, which remembers no session yet."""
         raise NotImplementedError
 
 
@@ -181,6 +132,8 @@ Subagents = Annotated[Route, "a subagents table"]
 
 
 class DelegatingRoute(Route):
+    """A route that can hand sub-agents' requests to another."""
+
     subagents: Subagents | None = None
 
     @property
@@ -188,12 +141,13 @@ class DelegatingRoute(Route):
         return self.subagents
 
 
-def preferring(chosen: Sequence[str], others: Sequence[str]) -> list[str]:
+def with_fallbacks(chosen: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Lists the chosen targets and then the others, each once."""
     return list(dict.fromkeys([*chosen, *others]))
 
 
-def another_may_answer(failure: Failed) -> bool:
-    """Whether the fault lies with the target. A passed deadline is the operator's limit on the whole wait."""
+def allows_fallback(failure: Failed) -> bool:
+    """Says whether another target may be tried. A timeout forbids it, since `timeout_ms` limits the whole wait."""
     if failure.code in (ContextOverflowError.code, "content_policy_violation"):
         return True
     return failure.code != TIMED_OUT and (failure.status == 403 or is_transient(failure.status))

@@ -24,7 +24,7 @@ class ByContentRoute(Route):
         return self._decide(request).targets
 
     def strategy(self) -> Strategy:
-        return lambda turn: self._decide(turn.request)
+        return lambda inputs: self._decide(inputs.request)
 
     def _decide(self, request: Request) -> Decision:
         media = next(media_in(request), None)

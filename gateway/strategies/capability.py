@@ -6,9 +6,12 @@ from typing import Annotated, ClassVar
 import msgspec
 
 from minicpm_runtime.gateway.settings import Fraction, Mistakes, TargetName
-from minicpm_runtime.gateway.strategies.affinity import Affinity, ClassifierKeys
-from minicpm_runtime.gateway.strategies.base import Decision, Route, Steps, Strategy, Turn, preferring
-from minicpm_runtime.gateway.strategies.judge import Judge, NoVerdict, task_view
+from minicpm_runtime.gateway.strategies.affinity import Affinity, ClassifierSettings
+from minicpm_runtime.gateway.strategies.base import Decision, Route, RoutingInput, Strategy, with_fallbacks
+from minicpm_runtime.gateway.strategies.effects import (
+    Steps,
+)
+from minicpm_runtime.gateway.strategies.judge import Judge, JudgeFailure, task_view
 from minicpm_runtime.gateway.strategies.prompts import CAPABILITY
 
 _BOUNDARY_OF_RULE = {
@@ -17,14 +20,14 @@ _BOUNDARY_OF_RULE = {
     **dict.fromkeys(("LIM-1", "LIM-2"), "unsupported"),
     "none": "unmatched",
 }
-_STEPS = {"supported": 0, "uncertain": 1, "unmatched": 1, "unsupported": 2}
+_THRESHOLD_STEPS = {"supported": 0, "uncertain": 1, "unmatched": 1, "unsupported": 2}
 _ROUNDING = 1e-9  # 0.1 + 2 * 0.1 must count as 0.3
 _SCHEMA = {
     "type": "object",
     "properties": {
         "crux": {"type": "string", "minLength": 1},
         "primary_rule": {"type": "string", "enum": list(_BOUNDARY_OF_RULE)},
-        "capability_boundary": {"type": "string", "enum": list(_STEPS)},
+        "capability_boundary": {"type": "string", "enum": list(_THRESHOLD_STEPS)},
         "p_solve": {"type": "number", "minimum": 0, "maximum": 1},
     },
     "required": ["crux", "primary_rule", "capability_boundary", "p_solve"],
@@ -32,7 +35,7 @@ _SCHEMA = {
 }
 
 
-class _Verdict(msgspec.Struct, forbid_unknown_fields=True):
+class CapabilityVerdict(msgspec.Struct, forbid_unknown_fields=True):
     crux: str
     primary_rule: str
     capability_boundary: str
@@ -43,10 +46,10 @@ class _Verdict(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("the verdict contradicts itself")
 
 
-_read_verdict = msgspec.json.Decoder(_Verdict).decode
+_read_verdict = msgspec.json.Decoder(CapabilityVerdict).decode
 
 
-class CapabilityKeys(ClassifierKeys):
+class CapabilitySettings(ClassifierSettings):
     base_threshold: Fraction
     threshold_step: Annotated[float, msgspec.Meta(ge=0)] = 0
 
@@ -56,13 +59,13 @@ class CapabilityKeys(ClassifierKeys):
             most = (1 - self.base_threshold) / 2
             yield "threshold_step", f"base_threshold plus two steps passes 1; use at most {most:g}"
 
-    def needs_strong(self, turn: Turn, judge: str) -> Steps[tuple[bool | None, str]]:
-        """Whether the task needs the strong model, and why. A failed judge means yes; an unusable verdict, None."""
-        view = task_view(turn.request, self.recent_turn_window)
-        verdict = yield from Judge(self, (judge,), CAPABILITY, _SCHEMA).ask(turn, view, _read_verdict)
-        if isinstance(verdict, NoVerdict):
-            return (True if verdict is NoVerdict.FAILED else None), verdict.value
-        threshold = self.base_threshold + _STEPS[verdict.capability_boundary] * self.threshold_step
+    def needs_strong(self, inputs: RoutingInput, judge: str) -> Steps[tuple[bool | None, str]]:
+        """Says whether the task needs the strong model, and why. It is True if the judge fails, and None if unclear."""
+        view = task_view(inputs.request, self.recent_turn_window)
+        verdict = yield from Judge(self, (judge,), CAPABILITY, _SCHEMA).ask(inputs, view, _read_verdict)
+        if isinstance(verdict, JudgeFailure):
+            return (True if verdict is JudgeFailure.FAILED else None), verdict.value
+        threshold = self.base_threshold + _THRESHOLD_STEPS[verdict.capability_boundary] * self.threshold_step
         strong = verdict.p_solve < threshold - _ROUNDING
         comparison = "below" if strong else "meets"
         return strong, f"{verdict.primary_rule}, p_solve {verdict.p_solve:g} {comparison} {threshold:g}"
@@ -77,27 +80,27 @@ class WeakOrStrongRoute(Route):
 
     @property
     def answer_targets(self) -> Sequence[str]:
-        return preferring([self.weak_target], [self.strong_target])
+        return with_fallbacks([self.weak_target], [self.strong_target])
 
     @property
     def judge_targets(self) -> Sequence[str]:
         return (self.classifier_target,)
 
 
-class CapabilityRoute(CapabilityKeys, WeakOrStrongRoute):
+class CapabilityRoute(CapabilitySettings, WeakOrStrongRoute):
     @property
-    def takes_turns(self) -> bool:
+    def serialises_sessions(self) -> bool:
         return self.sticky
 
     def strategy(self) -> Strategy:
         affinity = Affinity[str](self)
 
-        def decide(turn: Turn) -> Steps[Decision]:
-            target, why = yield from affinity.choose(turn, lambda _: self._classify(turn))
-            return Decision(preferring([target], self.answer_targets), why, turn.request)
+        def decide(inputs: RoutingInput) -> Steps[Decision]:
+            target, why = yield from affinity.choose(inputs, lambda _: self._classify(inputs))
+            return Decision(with_fallbacks([target], self.answer_targets), why, inputs.request)
 
         return decide
 
-    def _classify(self, turn: Turn) -> Steps[tuple[str, str]]:
-        strong, why = yield from self.needs_strong(turn, self.classifier_target)
+    def _classify(self, inputs: RoutingInput) -> Steps[tuple[str, str]]:
+        strong, why = yield from self.needs_strong(inputs, self.classifier_target)
         return (self.weak_target, f"weak: {why}") if strong is False else (self.strong_target, f"strong: {why}")

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from minicpm_runtime.gateway.session import IDLE_SECONDS, Memory
+from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.settings import Mistakes
 from minicpm_runtime.gateway.strategies.affinity import Affinity
-from minicpm_runtime.gateway.strategies.base import Decision, DelegatingRoute, Steps, Strategy, Turn
+from minicpm_runtime.gateway.strategies.base import Decision, DelegatingRoute, RoutingInput, Strategy
+from minicpm_runtime.gateway.strategies.effects import (
+    Steps,
+)
 from minicpm_runtime.gateway.strategies.history import user_spoke_last
-from minicpm_runtime.gateway.strategies.stage import Stage, StageClassifier, StageKeys
+from minicpm_runtime.gateway.strategies.stage import StageClassifier, StageRules, StageSettings
 
 
 class CompositeClassifier(StageClassifier):
@@ -18,7 +21,7 @@ class CompositeClassifier(StageClassifier):
             yield "classify_trigger", 'set it to "user_turn" or "new_session"'
 
     @property
-    def may_hash(self) -> bool:
+    def allows_message_hash(self) -> bool:
         return True
 
 
@@ -26,7 +29,7 @@ class CompositeRoute(DelegatingRoute):
     algorithm: ClassVar[str] = "composite"
 
     classifier: CompositeClassifier
-    stage: StageKeys
+    stage: StageSettings
 
     @property
     def answer_targets(self) -> Sequence[str]:
@@ -37,25 +40,25 @@ class CompositeRoute(DelegatingRoute):
         return (self.classifier.target,)
 
     @property
-    def takes_turns(self) -> bool:
+    def serialises_sessions(self) -> bool:
         return True
 
     def strategy(self) -> Strategy:
-        stage, affinity = Stage(self.stage), Affinity[bool | None](self.classifier)
-        session_tiers = Memory[bool](IDLE_SECONDS)  # for a sub-agent with no verdict of its own
+        stage, affinity = StageRules(self.stage), Affinity[bool | None](self.classifier)
+        session_tiers = SessionCache[bool](IDLE_SECONDS)  # for a sub-agent with no verdict of its own
 
-        def classify(turn: Turn, kept: bool | None) -> Steps[tuple[bool | None, str]]:
-            if self.classifier.classify_trigger == "user_turn" and not user_spoke_last(turn.request):
+        def classify(inputs: RoutingInput, kept: bool | None) -> Steps[tuple[bool | None, str]]:
+            if self.classifier.classify_trigger == "user_turn" and not user_spoke_last(inputs.request):
                 return None, "no verdict yet"
-            capable, why = yield from self.classifier.needs_strong(turn, self.classifier.target)
+            capable, why = yield from self.classifier.needs_strong(inputs, self.classifier.target)
             return kept if capable is None else capable, why
 
-        def decide(turn: Turn) -> Steps[Decision]:
-            capable, why = yield from affinity.choose(turn, lambda kept: classify(turn, kept))
+        def decide(inputs: RoutingInput) -> Steps[Decision]:
+            capable, why = yield from affinity.choose(inputs, lambda kept: classify(inputs, kept))
             if capable is None:
-                capable = session_tiers.recall(turn.session.id, turn.now)
+                capable = session_tiers.get(inputs.session.id, inputs.now)
             else:
-                session_tiers.keep(turn.session.id, capable, turn.now)
-            return stage.by_signals(turn) or stage.decision(turn, bool(capable), "fall_open", why)
+                session_tiers.put(inputs.session.id, capable, inputs.now)
+            return stage.by_signals(inputs) or stage.decision(inputs, bool(capable), "fall_open", why)
 
         return decide

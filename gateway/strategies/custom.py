@@ -8,10 +8,13 @@ import msgspec
 
 from minicpm_runtime.core.conversation import Message, Request, Text
 from minicpm_runtime.gateway.settings import Mistakes, Name, Table, TargetName
-from minicpm_runtime.gateway.strategies.affinity import Affinity, ClassifierKeys
-from minicpm_runtime.gateway.strategies.base import Decision, Route, Steps, Strategy, Turn, preferring
+from minicpm_runtime.gateway.strategies.affinity import Affinity, ClassifierSettings
+from minicpm_runtime.gateway.strategies.base import Decision, Route, RoutingInput, Strategy, with_fallbacks
+from minicpm_runtime.gateway.strategies.effects import (
+    Steps,
+)
 from minicpm_runtime.gateway.strategies.history import text_of, user_messages
-from minicpm_runtime.gateway.strategies.judge import Judge, NoVerdict, task_view
+from minicpm_runtime.gateway.strategies.judge import Judge, JudgeFailure, task_view
 
 
 class Selector(Table):
@@ -32,7 +35,7 @@ class Selector(Table):
         return verdict
 
 
-class CustomRoute(ClassifierKeys, Route):
+class CustomRoute(ClassifierSettings, Route):
     algorithm: ClassVar[str] = "llm_task_classifier"
 
     models: dict[str, list[TargetName]]
@@ -70,7 +73,7 @@ class CustomRoute(ClassifierKeys, Route):
         return self.models.get("judge", ())
 
     @property
-    def takes_turns(self) -> bool:
+    def serialises_sessions(self) -> bool:
         return self.sticky
 
     def strategy(self) -> Strategy:
@@ -84,15 +87,15 @@ class CustomRoute(ClassifierKeys, Route):
                 raise ValueError("the verdict names no group")
             return group
 
-        def classify(turn: Turn) -> Steps[tuple[str, str]]:
-            group = yield from judge.ask(turn, self._view(turn.request), read)
-            if isinstance(group, NoVerdict):
+        def classify(inputs: RoutingInput) -> Steps[tuple[str, str]]:
+            group = yield from judge.ask(inputs, self._view(inputs.request), read)
+            if isinstance(group, JudgeFailure):
                 return self.default_target, f"default group {self.default_target}: {group.value}"
             return group, f"the judge chose {group}"
 
-        def decide(turn: Turn) -> Steps[Decision]:
-            group, why = yield from affinity.choose(turn, lambda _: classify(turn))
-            return Decision(preferring(groups[group], self.answer_targets), why, turn.request)
+        def decide(inputs: RoutingInput) -> Steps[Decision]:
+            group, why = yield from affinity.choose(inputs, lambda _: classify(inputs))
+            return Decision(with_fallbacks(groups[group], self.answer_targets), why, inputs.request)
 
         return decide
 

@@ -5,23 +5,22 @@ from typing import Annotated, Literal
 import msgspec
 
 from minicpm_runtime.core.conversation import Message, Text
-from minicpm_runtime.gateway.session import IDLE_SECONDS, Memory
+from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.settings import Positive, Table
-from minicpm_runtime.gateway.strategies.base import (
-    Call,
-    Decision,
-    Steps,
-    Strategy,
-    Turn,
-    another_may_answer,
-    preferring,
-)
+from minicpm_runtime.gateway.strategies.base import Decision, RoutingInput, Strategy, allows_fallback, with_fallbacks
 from minicpm_runtime.gateway.strategies.capability import WeakOrStrongRoute
-from minicpm_runtime.gateway.strategies.judge import Judge, JudgeKeys, NoVerdict
+from minicpm_runtime.gateway.strategies.effects import (
+    Draft,
+    Steps,
+)
+from minicpm_runtime.gateway.strategies.judge import Judge, JudgeFailure, JudgeSettings
 from minicpm_runtime.gateway.strategies.prompts import ESCALATION
 from minicpm_runtime.gateway.strategies.transcript import entry, render
 
-_SYSTEM_CHARS, _TASK_CHARS, _TOTAL_CHARS = 1000, 4000, 18000
+_SYSTEM_CHARS = 1000  # the judge's share of each system message
+_TASK_CHARS = 4000  # and of each user message before the first reply
+_TOTAL_CHARS = 18000
+_OPENING_CHARS = _TOTAL_CHARS * 3 // 4
 _SCHEMA = {
     "type": "object",
     "properties": {"escalate": {"type": "boolean"}, "reason": {"type": "string"}},
@@ -30,30 +29,30 @@ _SCHEMA = {
 }
 
 
-class _Verdict(msgspec.Struct):
+class EscalationVerdict(msgspec.Struct):
     escalate: bool
     reason: str = ""
 
 
-_read_verdict = msgspec.json.Decoder(_Verdict).decode
+_read_verdict = msgspec.json.Decoder(EscalationVerdict).decode
 
 
-class Escalation(Table):
+class EscalationSettings(Table):
     confirmations: Positive = 2
     recent_turn_window: Positive = 28
     window_message_chars: Annotated[int, msgspec.Meta(ge=50)] = 500
 
     def transcript(self, messages: list[Message]) -> str:
-        """The framing of the task, then as much of the recent past as fits."""
+        """Renders the messages that set the task, and then as many recent ones as fit."""
         first_reply = next(index for index, message in enumerate(messages) if message.role == "assistant")
         framing = [entry(m, _SYSTEM_CHARS if m.role == "system" else _TASK_CHARS) for m in messages[:first_reply]]
         recent = messages[first_reply:][-self.recent_turn_window :]
         window = [entry(m, _SYSTEM_CHARS if m.role == "system" else self.window_message_chars) for m in recent]
-        return render(framing, window, _TOTAL_CHARS, opening_limit=_TOTAL_CHARS * 3 // 4)
+        return render(framing, window, _TOTAL_CHARS, opening_limit=_OPENING_CHARS)
 
 
-class EscalationRoute(JudgeKeys, WeakOrStrongRoute):
-    escalation: Escalation
+class EscalationRoute(JudgeSettings, WeakOrStrongRoute):
+    escalation: EscalationSettings
     classify_trigger: Literal["every_request"] = "every_request"
     message_hash_fallback: Literal[False] = False
 
@@ -62,40 +61,44 @@ class EscalationRoute(JudgeKeys, WeakOrStrongRoute):
         return self.weak_target
 
     @property
-    def takes_turns(self) -> bool:
+    def serialises_sessions(self) -> bool:
         return True
 
     def strategy(self) -> Strategy:
-        streaks = Memory[int](IDLE_SECONDS)
-        return lambda turn: self._decide(turn, streaks)
+        streaks = SessionCache[int](IDLE_SECONDS)
+        return lambda inputs: self._decide(inputs, streaks)
 
-    def _decide(self, turn: Turn, streaks: Memory[int]) -> Steps[Decision]:
-        key, request, needed = turn.session.id, turn.request, self.escalation.confirmations
-        strong_first = preferring([self.strong_target], [self.weak_target])
-        streak = streaks.recall(key, turn.now) or 0
-        if turn.session.final:
-            streaks.forget(key)
+    def _decide(self, inputs: RoutingInput, streaks: SessionCache[int]) -> Steps[Decision]:
+        key, request, needed = inputs.session.id, inputs.request, self.escalation.confirmations
+        strong_first = with_fallbacks([self.strong_target], [self.weak_target])
+        streak = streaks.get(key, inputs.now) or 0
+        if inputs.session.final:
+            streaks.discard(key)
             key = None
         if streak >= needed:
             return Decision(strong_first, "strong: the session has escalated", request)
 
-        draft = yield Call((self.weak_target,), request, judge=False)
-        if draft.failure and another_may_answer(draft.failure):
+        if not inputs.state_of(self.weak_target).healthy:
+            return Decision((self.strong_target,), "strong: weak is down", request)
+        draft = yield from Draft(self.weak_target, request)
+        if draft.failure and allows_fallback(draft.failure):
             return Decision((self.strong_target,), f"strong: weak failed with {draft.failure.status}", request)
         if draft.failure:
             return Decision((self.weak_target,), "weak: not judged", request, draft)
 
         transcript = Message("user", [Text(self.escalation.transcript([*request.messages, draft.message]))])
-        verdict = yield from Judge(self, self.judge_targets, ESCALATION, _SCHEMA).ask(turn, [transcript], _read_verdict)
-        if verdict is NoVerdict.FAILED:
+        verdict = yield from Judge(self, self.judge_targets, ESCALATION, _SCHEMA).ask(
+            inputs, [transcript], _read_verdict
+        )
+        if verdict is JudgeFailure.FAILED:
             return Decision(strong_first, f"strong: {verdict.value}", request)
-        if verdict is NoVerdict.UNUSABLE:
+        if verdict is JudgeFailure.UNUSABLE:
             return Decision(self.answer_targets, f"weak: {verdict.value}", request, draft)
         if key:  # the session's sub-agents may have moved it meanwhile
-            streak = streaks.recall(key, turn.now) or 0
+            streak = streaks.get(key, inputs.now) or 0
         if streak < needed:
             streak = streak + 1 if verdict.escalate else 0
-        streaks.keep(key, streak, turn.now)
+        streaks.put(key, streak, inputs.now)
         if streak >= needed:
             return Decision(strong_first, f"strong: {streak} of {needed} votes to escalate", request)
         return Decision(self.answer_targets, f"weak: {streak} of {needed} votes to escalate", request, draft)

@@ -1,4 +1,4 @@
-"""Questions about a conversation, and edits that leave the caller's request as it was."""
+"""Reads a request's messages, and makes edited copies of it."""
 
 from collections.abc import Iterator
 from typing import TypeVar
@@ -24,7 +24,7 @@ def without_media(request: Request) -> Request:
 
 
 def with_system_prompt(request: Request, prompt: str | None) -> Request:
-    """It joins the caller's opening system turn, since to Messages any later one is the user's."""
+    """Puts the prompt at the start of the first system message, since the Messages API has only one."""
     if not prompt:
         return request
     messages = request.messages
@@ -34,7 +34,7 @@ def with_system_prompt(request: Request, prompt: str | None) -> Request:
 
 
 def with_note(request: Request, note: str | None) -> Request:
-    """The note ends the last message if that is the user's, and is a new user message otherwise."""
+    """Appends a note to the last message if that is the user's, and otherwise as a new user message."""
     if not note:
         return request
     messages = request.messages
@@ -48,7 +48,7 @@ def text_of(message: Message | ToolResult) -> str:
 
 
 def user_messages(request: Request) -> list[Message]:
-    """What the user said, without tool results."""
+    """Returns the user's messages without their tool results."""
     said = ([part for part in m.parts if isinstance(part, Text | Media)] for m in request.messages if m.role == "user")
     return [Message("user", list(parts)) for parts in said if parts]
 

@@ -1,4 +1,4 @@
-"""Asking a model for a verdict in JSON."""
+"""Asks a judge model for a verdict in JSON."""
 
 import json
 import re
@@ -19,7 +19,11 @@ from minicpm_runtime.core.conversation import (
     ToolResult,
 )
 from minicpm_runtime.gateway.settings import Mistakes, Positive, Prose, Table
-from minicpm_runtime.gateway.strategies.base import Call, Steps, Turn
+from minicpm_runtime.gateway.strategies.base import RoutingInput
+from minicpm_runtime.gateway.strategies.effects import (
+    AskJudge,
+    Steps,
+)
 from minicpm_runtime.gateway.strategies.history import user_messages
 from minicpm_runtime.gateway.strategies.prompts import WINDOW_REMINDER
 
@@ -28,12 +32,12 @@ V = TypeVar("V")
 _OPENING_FENCE = re.compile(r"\A```\w*")
 
 
-class NoVerdict(Enum):
+class JudgeFailure(Enum):
     FAILED = "the judge failed"
     UNUSABLE = "the judge's verdict was unusable"
 
 
-class JudgeKeys(Table):
+class JudgeSettings(Table):
     """The keys of every table that configures a judge."""
 
     prompt: Prose | None = None
@@ -46,29 +50,31 @@ class JudgeKeys(Table):
 
 
 class Judge(msgspec.Struct, frozen=True):
-    keys: JudgeKeys
+    settings: JudgeSettings
     targets: Sequence[str]
     default_prompt: str
     schema: JsonObject
 
-    def ask(self, turn: Turn, messages: list[Message], read: Callable[[str], V]) -> Steps[V | NoVerdict]:
-        """`read` turns the JSON text into a verdict, or raises ValueError."""
-        prompt, output = self.keys.prompt or self.default_prompt, OutputFormat(self.schema, "verdict", strict=True)
-        if self.keys.response_format_type == "json_object":
+    def ask(self, inputs: RoutingInput, messages: list[Message], read: Callable[[str], V]) -> Steps[V | JudgeFailure]:
+        """Returns the judge's verdict on the messages. `read` parses its JSON text, or raises ValueError."""
+        prompt, output = self.settings.prompt or self.default_prompt, OutputFormat(self.schema, "verdict", strict=True)
+        if self.settings.response_format_type == "json_object":
             prompt += f"\n\nReply with one JSON object that fits this schema:\n{json.dumps(self.schema)}"
             output = OutputFormat()
         messages = [Message("system", [Text(prompt)]), *messages]
-        request = Request(turn.request.model, messages, output_format=output, max_tokens=self.keys.max_output_tokens)
-        reply = yield Call(self.targets, request)
-        judge_model = turn.targets[reply.target].id
+        request = Request(
+            inputs.request.model, messages, output_format=output, max_tokens=self.settings.max_output_tokens
+        )
+        reply = yield from AskJudge(self.targets, request)
+        judge_model = inputs.targets[reply.target or self.targets[0]].id
         if reply.failure:
-            turn.metrics.count("classifier_fail_open_total", judge_model, reply.failure_kind)
-            return NoVerdict.FAILED
+            inputs.metrics.count("classifier_fail_open_total", judge_model, reply.failure_label)
+            return JudgeFailure.FAILED
         try:
             return read(without_fence(reply.text))
         except (ValueError, RecursionError):
-            turn.metrics.count("classifier_fail_open_total", judge_model, "parse_error")
-            return NoVerdict.UNUSABLE
+            inputs.metrics.count("classifier_fail_open_total", judge_model, "parse_error")
+            return JudgeFailure.UNUSABLE
 
 
 def without_fence(text: str) -> str:
@@ -76,7 +82,7 @@ def without_fence(text: str) -> str:
 
 
 def task_view(request: Request, window: int | None) -> list[Message]:
-    """What a classifier is shown. Users' words stay in messages of their own, apart from our instructions."""
+    """Returns the messages that a judge sees. The user's words are kept apart from our instructions."""
     said = user_messages(request)
     if window is None:
         return said if len(said) < 2 else [said[0], said[-1]]
@@ -88,7 +94,7 @@ def task_view(request: Request, window: int | None) -> list[Message]:
 
 
 def _whole_tool_pairs(messages: list[Message], count: int) -> list[Message]:
-    """The last messages, and as many more as it takes to reach the call of each result among them."""
+    """Returns the last `count` messages, extended back until each tool result among them has its call."""
     calls_wanted: set[str] = set()
     start = len(messages)
     while start > 0 and (len(messages) - start < count or calls_wanted):

@@ -1,4 +1,4 @@
-"""One target for everything."""
+"""`passthrough`: one target answers everything."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -17,5 +17,4 @@ class PassthroughRoute(DelegatingRoute):
         return (self.target,)
 
     def strategy(self) -> Strategy:
-        targets = (self.target,)
-        return lambda turn: Decision(targets, "passthrough", turn.request)
+        return lambda inputs: Decision(self.answer_targets, "passthrough", inputs.request)

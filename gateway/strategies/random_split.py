@@ -1,4 +1,4 @@
-"""A weighted draw for each request, for A/B tests and baselines."""
+"""`random`: a weighted draw picks each request's target, for A/B tests and baselines."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from random import Random
 from typing import ClassVar
 
 from minicpm_runtime.gateway.settings import Count, Mistakes, TargetName
-from minicpm_runtime.gateway.strategies.base import Decision, Route, Strategy, preferring
+from minicpm_runtime.gateway.strategies.base import Decision, Route, Strategy, with_fallbacks
 
 
 class RandomRoute(Route):
@@ -37,9 +37,9 @@ class RandomRoute(Route):
 
     def strategy(self) -> Strategy:
         shares, random = self._shares(), Random(self.seed)
-        orders = [preferring([target], list(shares)) for target in shares]
+        orders = [with_fallbacks([target], list(shares)) for target in shares]
         bounds = list(accumulate(shares.values()))
-        return lambda turn: Decision(random.choices(orders, cum_weights=bounds)[0], "random draw", turn.request)
+        return lambda inputs: Decision(random.choices(orders, cum_weights=bounds)[0], "random draw", inputs.request)
 
     def _shares(self) -> dict[str, float]:
         weights = self.weights or [1.0] * len(self.targets)

@@ -1,4 +1,4 @@
-"""How an agent's run is going, read from its latest tool calls and results."""
+"""Reads how an agent's run is going from its latest tool calls and results."""
 
 import math
 from itertools import islice
@@ -10,7 +10,8 @@ from minicpm_runtime.gateway.strategies.history import newest_first, text_of
 from minicpm_runtime.gateway.strategies.tool_kinds import Kind, kind_of, lowered, pattern
 
 CRITICAL, HARD, SOFT = 1.0, 0.7, 0.3
-_DEEP_RUN_MESSAGES = 8
+_DEEP_RUN_MESSAGES = 8  # a shorter run is too young to count as stuck
+_SIGNAL_WEIGHT = 0.5  # one full signal then scores 0.46, and two score 0.76
 
 # All are matched against lower-case text.
 _SEVERITIES = {
@@ -26,7 +27,6 @@ _SEVERITIES = {
     ),
     SOFT: r"returned non-zero|exit(?:ed with)? (?:code|status)[:= ]*0*[1-9]",
 }
-_ANY_FAILURE = "|".join(_SEVERITIES.values())
 _DIAGNOSIS = "error|exception|fail|panic|refused|timed out|timeout|deadline|not found|no such|not exist|no module"
 _INCIDENTAL = r"\S*[/\\]\S*|\d+"
 _PASSING = r" passed|tests pass|test result: ok|✓ "
@@ -50,8 +50,8 @@ class Signals(Struct):
 
     @property
     def score(self) -> float:
-        """Above zero, the run is in trouble; below, it is turning out work."""
-        return math.tanh(0.5 * (self.severity / HARD + self.spinning + self.exploring - self.production))
+        """A score from -1 to 1, which is positive if the run is in trouble and negative if it is productive."""
+        return math.tanh(_SIGNAL_WEIGHT * (self.severity / HARD + self.spinning + self.exploring - self.production))
 
 
 def read_signals(request: Request, window: int, kinds: dict[str, Kind]) -> Signals:
@@ -78,13 +78,11 @@ def read_signals(request: Request, window: int, kinds: dict[str, Kind]) -> Signa
 
 
 def _severity(text: bytes) -> float:
-    if not pattern(_ANY_FAILURE).search(text):  # one pass settles the usual case
-        return 0.0
-    return next(severity for severity, source in _SEVERITIES.items() if pattern(source).search(text))
+    return next((severity for severity, source in _SEVERITIES.items() if pattern(source).search(text)), 0.0)
 
 
 def _fingerprint(text: bytes) -> bytes:
-    """The first line that says what went wrong, without what changes from run to run."""
+    """Returns the first line that says what went wrong, without the paths and numbers that vary between runs."""
     found = pattern(_DIAGNOSIS).search(text)
     start = text.rfind(b"\n", 0, found.start()) + 1 if found else 0
     diagnosis = text[start : start + _DIAGNOSIS_BYTES]

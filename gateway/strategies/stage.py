@@ -3,10 +3,20 @@
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
-from minicpm_runtime.gateway.session import IDLE_SECONDS, Memory
+from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.settings import Count, Fraction, Prose, Table, TargetName
-from minicpm_runtime.gateway.strategies.base import Decision, DelegatingRoute, Route, Steps, Strategy, Turn, preferring
-from minicpm_runtime.gateway.strategies.capability import CapabilityKeys
+from minicpm_runtime.gateway.strategies.base import (
+    Decision,
+    DelegatingRoute,
+    Route,
+    RoutingInput,
+    Strategy,
+    with_fallbacks,
+)
+from minicpm_runtime.gateway.strategies.capability import CapabilitySettings
+from minicpm_runtime.gateway.strategies.effects import (
+    Steps,
+)
 from minicpm_runtime.gateway.strategies.history import with_note, with_system_prompt
 from minicpm_runtime.gateway.strategies.signals import CRITICAL, Signals, read_signals
 from minicpm_runtime.gateway.strategies.tool_kinds import ToolSemantics
@@ -26,16 +36,16 @@ class HandoffNotes(Table):
         return self.escalation_note if held or source in ("override", "dimensions") else None
 
 
-class Tiers(Table):
+class TierSettings(Table):
     capable_target: TargetName
     efficient_target: TargetName
 
     @property
     def answer_targets(self) -> Sequence[str]:
-        return preferring([self.efficient_target], [self.capable_target])
+        return with_fallbacks([self.efficient_target], [self.capable_target])
 
 
-class StageKeys(Tiers):
+class StageSettings(TierSettings):
     confidence_threshold: Fraction
     recent_turn_window: Count = 3
     capable_hold_turns: Count = 2
@@ -45,51 +55,55 @@ class StageKeys(Tiers):
     efficient_system_prompt: Prose | None = None
 
 
-class StageClassifier(CapabilityKeys):
+class StageClassifier(CapabilitySettings):
     target: TargetName
 
 
-class Stage:
-    """The rules that need no judge, and the holds that they start."""
+class StageRules:
+    """Picks a tier from tool signals, and holds an agent on the capable tier for some turns after it escalates."""
 
-    def __init__(self, keys: StageKeys) -> None:
-        self._keys = keys
-        self._kinds = keys.tool_semantics.kinds()
-        self._holds = Memory[int](IDLE_SECONDS)
+    def __init__(self, settings: StageSettings) -> None:
+        self._settings = settings
+        self._kinds = settings.tool_semantics.kinds()
+        self._holds = SessionCache[int](IDLE_SECONDS)
 
-    def by_signals(self, turn: Turn) -> Decision | None:
-        keys, session = self._keys, turn.session
-        signals = read_signals(turn.request, max(keys.recent_turn_window, 1), self._kinds)
-        _record(turn, signals)
+    def by_signals(self, inputs: RoutingInput) -> Decision | None:
+        settings, session = self._settings, inputs.session
+        signals = read_signals(inputs.request, max(settings.recent_turn_window, 1), self._kinds)
+        _record_signals(inputs, signals)
         key = (session.id, session.agent) if session.id else None
-        hold = self._holds.recall(key, turn.now)
+        hold = self._holds.get(key, inputs.now)
         if hold and not signals.tests_passed:
-            decision, hold = self.decision(turn, True, "capable_hold", "after a recent escalation"), hold - 1
-        elif emergency := _emergency(signals):
-            decision, hold = self.decision(turn, True, "override", emergency), keys.capable_hold_turns
-        elif abs(signals.score) > keys.confidence_threshold:
+            decision, hold = self.decision(inputs, True, "capable_hold", "after a recent escalation"), hold - 1
+        elif override := _override_reason(signals):
+            decision, hold = self.decision(inputs, True, "override", override), settings.capable_hold_turns
+        elif abs(signals.score) > settings.confidence_threshold:
             capable = signals.score > 0
-            decision = self.decision(turn, capable, "dimensions", f"score {signals.score:.2f}")
-            hold = keys.capable_hold_turns if capable else 0
+            decision = self.decision(inputs, capable, "dimensions", f"score {signals.score:.2f}")
+            hold = settings.capable_hold_turns if capable else 0
         else:
             decision, hold = None, 0
         if hold and not session.final:
-            self._holds.keep(key, hold, turn.now)
+            self._holds.put(key, hold, inputs.now)
         else:
-            self._holds.forget(key)
+            self._holds.discard(key)
         return decision
 
-    def decision(self, turn: Turn, capable: bool, source: str, why: str) -> Decision:
-        keys = self._keys
-        target = keys.capable_target if capable else keys.efficient_target
-        request = with_note(turn.request, keys.handoff_notes.note(capable, source) if keys.handoff_notes else None)
-        request = with_system_prompt(request, keys.capable_system_prompt if capable else keys.efficient_system_prompt)
-        turn.metrics.count("stage_router_routing_decisions_total", source, turn.targets[target].id)
+    def decision(self, inputs: RoutingInput, capable: bool, source: str, why: str) -> Decision:
+        settings = self._settings
+        target = settings.capable_target if capable else settings.efficient_target
+        request = with_note(
+            inputs.request, settings.handoff_notes.note(capable, source) if settings.handoff_notes else None
+        )
+        request = with_system_prompt(
+            request, settings.capable_system_prompt if capable else settings.efficient_system_prompt
+        )
+        inputs.metrics.count("stage_router_routing_decisions_total", source, inputs.targets[target].id)
         rationale = f"{'capable' if capable else 'efficient'} by {source}: {why}"
-        return Decision(preferring([target], keys.answer_targets), rationale, request)
+        return Decision(with_fallbacks([target], settings.answer_targets), rationale, request)
 
 
-class StageRoute(StageKeys, DelegatingRoute):
+class StageRoute(StageSettings, DelegatingRoute):
     algorithm: ClassVar[str] = "stage_router"
 
     picker: Literal["efficient_first", "capable_first"]
@@ -100,24 +114,29 @@ class StageRoute(StageKeys, DelegatingRoute):
         return (self.classifier.target,) if self.classifier else ()
 
     def strategy(self) -> Strategy:
-        stage = Stage(self)
+        stage = StageRules(self)
 
-        def by_default(turn: Turn, why: str) -> Decision:
-            return stage.decision(turn, self.picker == "capable_first", "fall_open", why)
+        def by_default(inputs: RoutingInput, why: str) -> Decision:
+            return stage.decision(inputs, self.picker == "capable_first", "fall_open", why)
 
-        def by_judge(turn: Turn, classifier: StageClassifier) -> Steps[Decision]:
-            capable, why = yield from classifier.needs_strong(turn, classifier.target)
-            return by_default(turn, why) if capable is None else stage.decision(turn, capable, "llm-classifier", why)
+        def by_judge(inputs: RoutingInput, classifier: StageClassifier) -> Steps[Decision]:
+            capable, why = yield from classifier.needs_strong(inputs, classifier.target)
+            return (
+                by_default(inputs, why) if capable is None else stage.decision(inputs, capable, "llm-classifier", why)
+            )
 
-        def decide(turn: Turn) -> Decision | Steps[Decision]:
-            if decision := stage.by_signals(turn):
+        def decide(inputs: RoutingInput) -> Decision | Steps[Decision]:
+            if decision := stage.by_signals(inputs):
                 return decision
-            return by_judge(turn, self.classifier) if self.classifier else by_default(turn, "no clear signal")
+            return by_judge(inputs, self.classifier) if self.classifier else by_default(inputs, "no clear signal")
 
         return decide
 
 
-class AutoRoute(Tiers, Route):
+AUTO_CONFIDENCE_THRESHOLD = 0.5
+
+
+class AutoRoute(TierSettings, Route):
     algorithm: ClassVar[str] = "stage_router"
 
     def strategy(self) -> Strategy:
@@ -126,11 +145,11 @@ class AutoRoute(Tiers, Route):
             capable_target=self.capable_target,
             efficient_target=self.efficient_target,
             picker="efficient_first",
-            confidence_threshold=0.5,
+            confidence_threshold=AUTO_CONFIDENCE_THRESHOLD,
         ).strategy()
 
 
-def _emergency(signals: Signals) -> str | None:
+def _override_reason(signals: Signals) -> str | None:
     if signals.severity >= CRITICAL:
         return "a tool ran out of memory"
     if signals.repeated_failure:
@@ -138,8 +157,8 @@ def _emergency(signals: Signals) -> str | None:
     return "the history was compacted" if signals.compacted else None
 
 
-def _record(turn: Turn, signals: Signals) -> None:
-    observe, score = turn.metrics.observe, signals.score
+def _record_signals(inputs: RoutingInput, signals: Signals) -> None:
+    observe, score = inputs.metrics.observe, signals.score
     observe((score + 1) / 2, "stage_router_probability")
     observe(abs(score), "stage_router_confidence")
     observe(signals.severity, "stage_router_severity")

@@ -1,4 +1,4 @@
-"""What a tool call does: change something, look at something, or plan."""
+"""Classifies a tool call by what it does: change something, look at something, or plan."""
 
 import re
 from dataclasses import field
@@ -86,7 +86,7 @@ def lowered(text: str) -> bytes:
 
 @cache
 def pattern(source: str) -> Any:
-    """For `lowered` text. RE2 takes linear time whatever a tool printed; each pattern is compiled on first use."""
+    """Compiles a pattern for `lowered` text, on first use. RE2 takes linear time whatever a tool printed."""
     return compile_pattern(source)
 
 

@@ -1,11 +1,11 @@
-"""A conversation as text for a judge: a line a message, quoted so that no text can pose as another line."""
+"""Renders a conversation as text for a judge, one line to a message, quoted so that no text can pose as a line."""
 
 import json
 from collections.abc import Sequence
 
 from minicpm_runtime.core.conversation import Media, Message, Part, Text, ToolCall, ToolResult
 
-CUT = " [...] "
+ELLIPSIS = " [...] "
 Entry = tuple[str, str]  # a role and its text
 
 
@@ -15,22 +15,22 @@ def entry(message: Message, limit: int | None = None) -> Entry:
 
 
 def render(opening: list[Entry], rest: list[Entry], limit: int, opening_limit: int) -> str:
-    """All of it if it fits. Otherwise the start of the opening, and the newest of the rest."""
+    """Renders all entries if they fit in `limit` characters, else the first of `opening` and the last of `rest`."""
     whole = "\n".join(line(*entry) for entry in (*opening, *rest))
     if len(whole) <= limit:
         return whole
     head = _leading(opening, opening_limit)
-    tail = _leading([*opening[len(head) :], *rest][::-1], limit - len(CUT) - sum(len(each) + 1 for each in head))
-    return "\n".join([*head, CUT.strip(), *reversed(tail)])
+    tail = _leading([*opening[len(head) :], *rest][::-1], limit - len(ELLIPSIS) - sum(len(each) + 1 for each in head))
+    return "\n".join([*head, ELLIPSIS.strip(), *reversed(tail)])
 
 
 def _leading(entries: list[Entry], room: int) -> list[str]:
-    """As many lines as fit. The one that does not is shortened, and ends them."""
+    """Returns the lines that fit in `room` characters. The first that does not fit is shortened, and is the last."""
     lines = []
     for role, text in entries:
         quoted, chars = line(role, text), min(len(text), room)
         whole = len(quoted) < room
-        while len(quoted) >= room and chars > len(CUT):  # quoting can lengthen a text several times over
+        while len(quoted) >= room and chars > len(ELLIPSIS):  # quoting can lengthen a text several times over
             quoted = line(role, shorten(text, chars))
             chars = chars * room // len(quoted) - 1
         if len(quoted) < room:
@@ -49,10 +49,11 @@ def line(role: str, text: str) -> str:
 
 
 def shorten(text: str, limit: int) -> str:
+    """Cuts out the middle of a long text, keeping twice as much of its start as of its end."""
     if len(text) <= limit:
         return text
-    room = limit - len(CUT)
-    return text[: room - room // 3] + CUT + text[len(text) - room // 3 :]
+    room = limit - len(ELLIPSIS)
+    return text[: room - room // 3] + ELLIPSIS + text[len(text) - room // 3 :]
 
 
 def _flatten(parts: Sequence[Part]) -> str:

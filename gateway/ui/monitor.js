@@ -59,7 +59,7 @@ function showRequests() {
   fill("requests", (byId("cloud-only").checked ? cloud : recent).toReversed(), requestRow);
 }
 
-function requestRow({ ended_at, duration_ms, route, policy, model, rationale, sent_to, outcome, usage }) {
+function requestRow({ started_at, duration_ms, route, policy, model, rationale, sent_to, outcome, usage }) {
   const others = sent_to.filter((name) => name !== model);
   const tokens = usage && `${count(usage.prompt_tokens)} in, ${count(usage.completion_tokens)} out`;
   return element(
@@ -70,11 +70,11 @@ function requestRow({ ended_at, duration_ms, route, policy, model, rationale, se
       "div",
       "",
       element("strong", "", model),
-      outcome !== "ok" && element("span", outcome === "cancelled" ? "muted" : "failed", ` ${outcome}`),
+      outcome !== "ok" && element("span", ["pending", "cancelled"].includes(outcome) ? "muted" : "failed", ` ${outcome}`),
       element("p", "", facts(rationale, others.length && `also sent to ${others.join(", ")}`)),
-      element("p", "muted", facts(route, policy, tokens, duration(duration_ms))),
+      element("p", "muted", facts(route, policy, tokens, duration_ms !== null && duration(duration_ms))),
     ),
-    element("time", "muted", new Date(1000 * ended_at).toLocaleTimeString()),
+    element("time", "muted", new Date(1000 * started_at).toLocaleTimeString()),
   );
 }
 

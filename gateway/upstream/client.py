@@ -1,9 +1,10 @@
-"""One upstream server: its address, credentials and pooled connections. `send` is the only way out of the process."""
+"""One upstream server: its address, credentials and connections. Nothing leaves the gateway but through `send`."""
 
 import re
 import ssl
 import time
 from collections.abc import Mapping
+from functools import partial
 from urllib.request import getproxies, proxy_bypass
 
 from multidict import CIMultiDict
@@ -13,9 +14,8 @@ from minicpm_runtime.core.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.core.events import Failed
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
-from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, scanning
-from minicpm_runtime.gateway.proxy import is_loopback
-from minicpm_runtime.gateway.settings import ClientSettings
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, run_scan
+from minicpm_runtime.gateway.settings import ClientSettings, is_loopback
 from minicpm_runtime.gateway.upstream.connections import Connections, HttpResponse
 from minicpm_runtime.gateway.upstream.reliability import read_retry_after
 from minicpm_runtime.protocols.failures import read_error_body
@@ -36,7 +36,7 @@ CREDENTIALS = ("authorization", "x-api-key", "api-key")
 FORWARDED_WHEN_REDACTED = (*OPENAI_AUTH, "openai-project", "x-api-key", "anthropic-beta")
 SECRET_HEADER = re.compile("auth|key|token|secret", re.IGNORECASE)
 RETURNED = frozenset(("x-request-id", "request-id", "traceparent", "tracestate", "baggage", "openai-processing-ms"))
-RETURNED_FAMILIES = ("x-ratelimit-", "anthropic-ratelimit-", "x-upstream-")
+RETURNED_PREFIXES = ("x-ratelimit-", "anthropic-ratelimit-", "x-upstream-")
 
 MASK = "[redacted]"
 # Local servers take any word for a key ("none", "ollama"), and a model may well write that word.
@@ -82,8 +82,8 @@ class UpstreamClient:
         deadline: float | None,
         verdict: Verdict | None,
     ) -> HttpResponse:
-        """The deadline, on the monotonic clock, covers the response too."""
-        await scanning(len(body) if verdict and verdict.redacted else 0, lambda: self.check(verdict, headers, body))
+        """Checks the verdict and sends the request. The deadline is on the monotonic clock, and covers the response."""
+        await self.check(verdict, headers, body)
         try:
             response = await self._connections.request(method, url, headers, body, deadline)
         except RequestFailedError:
@@ -93,23 +93,29 @@ class UpstreamClient:
         return response
 
     async def ask_for_models(self, seconds: float) -> tuple[int, bytes]:
-        """The status and the body. It costs no tokens, and sends nothing of the user's but the key."""
+        """Returns the status and body of the model list. It sends nothing of the user's but the key."""
         deadline = time.monotonic() + seconds
-        response = await self.send("GET", self._models_url, self._headers, b"", deadline, Verdict(LOOSEST, self))
+        response = await self.send(
+            "GET", self._models_url, self._headers, b"", deadline, Verdict(LOOSEST, self.settings)
+        )
         try:
             return response.status, await read_body(response)
         finally:
             response.release()
 
-    def check(self, verdict: Verdict | None, headers: Mapping[str, str], body: bytes) -> None:
-        """Only a client inside the trust boundary sends without a verdict."""
+    async def check(self, verdict: Verdict | None, headers: Mapping[str, str], body: bytes) -> None:
+        """Raises unless the verdict authorises sending these bytes. Only a trusted client needs no verdict."""
         if verdict is None and self.settings.trusted:
             return
-        if verdict is None or verdict.client is not self:
-            raise PolicyError("No policy has cleared this request to leave the machine.")
+        if verdict is None or verdict.client != self.settings:
+            raise PolicyError("No policy has authorised this request to leave the machine.")
         if verdict.inspect:
-            callers = {name: value for name, value in headers.items() if value != self._headers.get(name)}
-            verdict.inspect(body, {name: value for name, value in callers.items() if name not in CREDENTIALS})
+            forwarded = {
+                name: value
+                for name, value in headers.items()
+                if value != self._headers.get(name) and name not in CREDENTIALS
+            }
+            await run_scan(len(body), partial(verdict.inspect, body, forwarded))
 
     async def close(self) -> None:
         await self._connections.close()
@@ -118,10 +124,10 @@ class UpstreamClient:
         return None if self.settings.timeout_ms is None else time.monotonic() + self.settings.timeout_ms / 1000
 
     def headers_for(self, context: RequestContext, redacted: bool = False) -> Mapping[str, str]:
-        """With a redacted request, nothing of the caller's goes but a credential that `forward_auth` asks for."""
+        """Returns the headers to send. A redacted request forwards only the credential that `forward_auth` asks for."""
         forwarded = context.forwardable_headers(ALWAYS_FORWARDED)
         if self.settings.forward_auth:
-            forwarded |= self._credential_of(context)
+            forwarded |= self._caller_credential(context)
         if redacted:
             forwarded = {name: value for name, value in forwarded.items() if name in FORWARDED_WHEN_REDACTED}
         if not forwarded:
@@ -131,7 +137,7 @@ class UpstreamClient:
         headers.update(self.settings.extra_headers)
         return headers
 
-    def _credential_of(self, context: RequestContext) -> dict[str, str]:
+    def _caller_credential(self, context: RequestContext) -> dict[str, str]:
         anthropic = self.settings.anthropic
         if context.codec and anthropic != (context.codec is MESSAGES):
             family = "/v1/messages" if anthropic else "an OpenAI endpoint"
@@ -144,26 +150,27 @@ class UpstreamClient:
 
     def returned_headers(self, response: HttpResponse) -> dict[str, str]:
         return {
-            name: self._masked(value, self._secrets)
+            name: self._scrub(value, self._secrets)
             for given, value in response.headers.items()
-            if ((name := given.lower()) in RETURNED or name.startswith(RETURNED_FAMILIES)) and value.isprintable()
+            if ((name := given.lower()) in RETURNED or name.startswith(RETURNED_PREFIXES)) and value.isprintable()
         }
 
-    def without_keys(self, data: bytes) -> bytes:
+    def scrub_reply(self, data: bytes) -> bytes:
+        """Removes this client's keys from a reply."""
         for secret in self._long_secrets:
             data = data.replace(secret, MASK.encode())
         return data
 
-    def presentable(self, failure: Failed, sent_headers: Mapping[str, str]) -> Failed:
-        """Providers quote the key that they refuse."""
+    def scrub_failure(self, failure: Failed, sent_headers: Mapping[str, str]) -> Failed:
+        """Removes keys from an error, since providers quote the key that they refuse."""
         forwarded = [sent_headers[name].removeprefix("Bearer ") for name in CREDENTIALS if name in sent_headers]
         secrets = self._secrets + forwarded
-        message, code = self._masked(failure.message, secrets), self._masked(failure.code, secrets)
-        field = failure.field and self._masked(failure.field, secrets)
+        message, code = self._scrub(failure.message, secrets), self._scrub(failure.code, secrets)
+        field = failure.field and self._scrub(failure.field, secrets)
         return Failed(failure.status, code, message, field, failure.retry_after)
 
     @staticmethod
-    def _masked(text: str, secrets: list[str]) -> str:
+    def _scrub(text: str, secrets: list[str]) -> str:
         for secret in secrets:
             if len(secret) >= SHORTEST_KEY_IN_ERRORS:
                 text = text.replace(secret, MASK)
@@ -180,7 +187,8 @@ async def read_body(response: HttpResponse) -> bytes:
     return b"".join(pieces)
 
 
-async def read_refusal(response: HttpResponse) -> Failed:
+async def read_failure(response: HttpResponse) -> Failed:
+    """Reads a response that is an error or a redirect."""
     if response.status < 400:
         return Failed.of_upstream("The upstream redirects, which is never followed: correct its base_url")
     failure = read_error_body(response.status, await read_body(response))

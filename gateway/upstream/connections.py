@@ -19,18 +19,18 @@ FAILURES = aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, 
 KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
-def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """After a sleep or a change of network a reply never ends, and our heartbeats would keep its caller waiting."""
-    probing = socket.socket(*address[:3])
-    probing.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+def _keep_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Makes a socket with TCP keep-alive. Without it, a reply would never end after a sleep or a network change."""
+    sock = socket.socket(*address[:3])
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in KEEP_ALIVE.items():
         if hasattr(socket, name):
-            probing.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return probing
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return sock
 
 
 def _failure(url: URL, error: Exception) -> RequestFailedError:
-    """Only the kind of error is named: aiohttp's own text holds the URL, and with it any key in the query."""
+    """Describes a failure by its kind alone, since aiohttp's text holds the URL, and with it any key in the query."""
     if isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ClientError):
         return RequestFailedError(504, TIMED_OUT, "The upstream did not finish within its timeout_ms")
     cause = error.__cause__ if isinstance(error, aiohttp.ClientConnectorError) else error
@@ -42,7 +42,7 @@ def _failure(url: URL, error: Exception) -> RequestFailedError:
 
 
 class HttpResponse:
-    """Release it when done. If the body is unfinished that closes the connection, which stops the server's work."""
+    """A response to read and then release. An early release closes the connection, which stops the server's work."""
 
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self.status = response.status
@@ -55,20 +55,9 @@ class HttpResponse:
         return self._response.content.is_eof()
 
     async def read(self) -> bytes:
-        """All that has arrived, which is nothing only at the end."""
-        content = self._response.content
+        """Returns all that has arrived, waiting for at least a byte. It is empty only at the end of the body."""
         try:
-            first, _ = await content.readchunk()
-            while not (first or content.at_eof()):  # the bare end of a chunk
-                first, _ = await content.readchunk()
-            # aiohttp restarts its parser for each chunk that it hands over, a third of a burst's cost. So the rest
-            # become one chunk first. Were its buffer renamed, they would merely come one at a time.
-            if chunks := getattr(content, "_buffer", None):
-                rest = b"".join(chunks)
-                chunks.clear()
-                chunks.append(rest)
-                return first + content.read_nowait()
-            return first
+            return await self._response.content.readany()
         except FAILURES as error:
             raise _failure(self._response.url, error) from None
 
@@ -84,7 +73,7 @@ class Connections:
     async def request(
         self, method: str, url: URL, headers: Mapping[str, str], body: bytes, deadline: float | None
     ) -> HttpResponse:
-        """Redirects are never followed."""
+        """Sends a request, and returns once its response has headers. Redirects are never followed."""
         timeout = NO_DEADLINE
         if deadline is not None:
             left = max(deadline - time.monotonic(), 0.001)
@@ -107,8 +96,8 @@ class Connections:
         secure = any(url and url.scheme == "https" for url in (self._url, self._proxy))
         tls = self._tls or (ssl.create_default_context() if secure else True)
         return aiohttp.ClientSession(
-            # The front door limits requests in flight.
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls, socket_factory=_probing_socket),
+            # The gateway itself limits the requests in flight.
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls, socket_factory=_keep_alive_socket),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"accept-encoding": "identity"},
             auto_decompress=False,

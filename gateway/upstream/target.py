@@ -1,4 +1,4 @@
-"""A model behind an HTTP upstream, as a target."""
+"""A model behind an HTTP upstream: encodes a request, retries it, and reads the reply into events."""
 
 import asyncio
 import time
@@ -12,18 +12,19 @@ from yarl import URL
 
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import TIMED_OUT, InvalidRequestError, MiniCPMError, RequestFailedError, is_transient
-from minicpm_runtime.core.events import Event, Failed, UpstreamReply, Verbatim
+from minicpm_runtime.core.events import Event, Failed, UpstreamReply, Usage, Verbatim
 from minicpm_runtime.gateway.context import RequestContext
-from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
+from minicpm_runtime.gateway.policy.verdict import Verdict
 from minicpm_runtime.gateway.settings import TargetSettings
-from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body, read_refusal
+from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body, read_failure
 from minicpm_runtime.gateway.upstream.connections import HttpResponse
-from minicpm_runtime.gateway.upstream.reliability import Breaker, retry_wait
+from minicpm_runtime.gateway.upstream.reliability import CircuitBreaker, retry_wait
 from minicpm_runtime.protocols.chat import CHAT
 from minicpm_runtime.protocols.messages import MESSAGES
 from minicpm_runtime.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, Reader
+from minicpm_runtime.protocols.usage import ResponsesUsage
 
-LINGER_SECONDS = 0.1
+LINGER_SECONDS = 0.1  # how long to wait for the end of a body after its last frame
 COUNTED_FIELDS = {
     "count_tokens": ("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config"),
     "input_tokens": ("model", "input", "instructions", "conversation", "tools", "tool_choice", "text", "reasoning"),
@@ -32,18 +33,20 @@ COUNTED_FIELDS = {
 T = TypeVar("T")
 
 
-class Outgoing(Struct):
+class HttpCall(Struct, frozen=True):
+    """A request encoded for this upstream."""
+
     url: URL
     body: bytes
     headers: Mapping[str, str]
-    dropped: list[str]
-    replayed: bool
+    dropped: list[str]  # the fields that this protocol could not carry
+    replayed: bool  # whether the body is the caller's own
     deadline: float | None
     verdict: Verdict | None
 
 
-class Opened(Struct):
-    """A reply that has got as far as its first output."""
+class OpenReply(Struct):
+    """A reply that has been read as far as its first output."""
 
     response: HttpResponse
     reader: Reader
@@ -55,12 +58,18 @@ class TokenCount(Struct):
     input_tokens: int
 
 
+class CompactionBody(Struct):
+    usage: ResponsesUsage | None = None
+
+
 class Upstream:
+    """A target behind HTTP. Each call takes the gate's verdict, which may be None only for a trusted client."""
+
     def __init__(self, client: UpstreamClient, settings: TargetSettings) -> None:
         self.client = client
         self.settings = settings
         self.counts_tokens = client.codec is not CHAT
-        self._breaker = Breaker()
+        self._breaker = CircuitBreaker()
 
     @property
     def context_window(self) -> int | None:
@@ -71,12 +80,12 @@ class Upstream:
         return self._breaker.is_closed(time.monotonic())
 
     async def generate(
-        self, request: Request, verdict: Verdict | None = None, context: RequestContext | None = None
+        self, request: Request, context: RequestContext, verdict: Verdict | None
     ) -> AsyncGenerator[list[Event], None]:
-        """Nothing is yielded before the first output, and a Failed is always a batch of its own."""
+        """Yields the reply, starting with its first output. A Failed is always a batch of its own."""
         try:
-            outgoing = self._outgoing(request, verdict, context)
-            opened = await self._call(outgoing, lambda response: self._open(response, request, outgoing))
+            call = self._encode(request, context, verdict)
+            opened = await self._with_retries(call, lambda response: self._open(response, request, call))
         except MiniCPMError as error:
             opened = Failed.from_error(error)
         if isinstance(opened, Failed):
@@ -98,45 +107,48 @@ class Upstream:
         self._breaker.failed(time.monotonic())
         if batch:
             yield batch
-        yield [self.client.presentable(reader.end, outgoing.headers)]
+        yield [self.client.scrub_failure(reader.end, call.headers)]
 
-    def preview(self, request: Request, verdict: Verdict, context: RequestContext) -> msgspec.Raw:
-        outgoing = self._outgoing(request, verdict, context)
-        self.client.check(verdict, outgoing.headers, outgoing.body)
-        return msgspec.Raw(outgoing.body)
+    async def preview(self, request: Request, context: RequestContext, verdict: Verdict | None) -> msgspec.Raw:
+        """Returns the body that `generate` would send, after the same checks."""
+        call = self._encode(request, context, verdict)
+        await self.client.check(verdict, call.headers, call.body)
+        return msgspec.Raw(call.body)
 
-    async def count_tokens(
-        self, request: Request, verdict: Verdict | None = None, context: RequestContext | None = None
-    ) -> int:
+    async def count_tokens(self, request: Request, context: RequestContext, verdict: Verdict | None) -> int:
         if not self.counts_tokens:
             raise InvalidRequestError("An OpenAI Chat upstream cannot count tokens", "model")
         endpoint = "count_tokens" if self.client.codec is MESSAGES else "input_tokens"
-        body = await self._ask(self._outgoing(request, verdict, context, endpoint))
+        body = await self._fetch(self._encode(request, context, verdict, endpoint))
         try:
             return msgspec.json.decode(body, type=TokenCount).input_tokens
         except ValueError:
             raise Failed.of_upstream("The upstream gave no token count").to_error() from None
 
     async def compact(
-        self, request: Request, verdict: Verdict | None = None, context: RequestContext | None = None
-    ) -> bytes:
-        """For a Responses upstream. What it returns is sealed, so it is passed on as it is."""
-        return await self._ask(self._outgoing(request, verdict, context, "compact"))
+        self, request: Request, context: RequestContext, verdict: Verdict | None
+    ) -> tuple[bytes, Usage | None]:
+        """Has a Responses upstream compact the request. Returns its body, which is opaque to us, and its usage."""
+        body = await self._fetch(self._encode(request, context, verdict, "compact"))
+        try:
+            usage = msgspec.json.decode(body, type=CompactionBody).usage
+        except (ValueError, RecursionError):
+            usage = None
+        return body, usage.neutral() if usage else None
 
-    async def _ask(self, outgoing: Outgoing) -> bytes:
-        body = await self._call(outgoing, read_body)
+    async def _fetch(self, call: HttpCall) -> bytes:
+        body = await self._with_retries(call, read_body)
         if isinstance(body, Failed):
             raise body.to_error()
-        return self.client.without_keys(body)
+        return self.client.scrub_reply(body)
 
-    def _outgoing(
-        self, request: Request, verdict: Verdict | None, context: RequestContext | None, endpoint: str = ""
-    ) -> Outgoing:
-        """The caller's own body goes only for the very request decoded from it, so no edit can be bypassed."""
-        if verdict and verdict.request is not request:
-            raise PolicyError("The policy cleared another request than this one.")
-        codec, context, dropped = self.client.codec, context or RequestContext(), list[str]()
-        if context.decoded and context.codec is codec and context.decoded.request is request:
+    def _encode(
+        self, request: Request, context: RequestContext, verdict: Verdict | None, endpoint: str = ""
+    ) -> HttpCall:
+        """Encodes a request. The caller's own body is replayed only if the request is unedited and not redacted."""
+        codec, dropped = self.client.codec, list[str]()
+        redacted = verdict is not None and verdict.redacted
+        if not redacted and context.codec is codec and context.decoded and context.decoded.request == request:
             body, replayed = codec.replay_request(context.decoded, dropped), True
         else:
             body, replayed = codec.encode_request(request, self.client.settings.trusted, dropped), False
@@ -148,8 +160,8 @@ class Upstream:
             self._apply_settings(body)
         if endpoint in COUNTED_FIELDS:
             body = {name: value for name, value in body.items() if name in COUNTED_FIELDS[endpoint]}
-        headers = self.client.headers_for(context, verdict is not None and verdict.redacted)
-        return Outgoing(url, msgspec.json.encode(body), headers, dropped, replayed, self.client.deadline(), verdict)
+        headers = self.client.headers_for(context, redacted)
+        return HttpCall(url, msgspec.json.encode(body), headers, dropped, replayed, self.client.deadline(), verdict)
 
     def _apply_settings(self, body: JsonObject) -> None:
         codec = self.client.codec
@@ -157,15 +169,16 @@ class Upstream:
             body["max_tokens"] = body.pop("max_completion_tokens")
         codec.apply_settings(body, self.settings.extra_body, self.settings.reasoning_effort)
 
-    async def _call(self, outgoing: Outgoing, read: Callable[[HttpResponse], Awaitable[T | Failed]]) -> T | Failed:
+    async def _with_retries(self, call: HttpCall, read: Callable[[HttpResponse], Awaitable[T | Failed]]) -> T | Failed:
+        """Sends the call until `read` accepts a response, or the failure is final, or no retry is left."""
         client, breaker = self.client, self._breaker
         retries = client.settings.max_retries if self.healthy else 0
         breaker.begin(time.monotonic())
         attempt = 0
         while True:
-            result = await self._attempt(outgoing, read)
+            result = await self._attempt(call, read)
             if not isinstance(result, Failed):
-                if not isinstance(result, Opened):  # which may yet break off
+                if not isinstance(result, OpenReply):  # an open reply may still break off
                     breaker.succeeded()
                 if attempt:
                     client.metrics.count("router_retry_recovered_total")
@@ -173,7 +186,7 @@ class Upstream:
             if attempt == retries or result.code == TIMED_OUT or not is_transient(result.status):
                 break
             wait = retry_wait(attempt, result.retry_after)
-            if outgoing.deadline is not None and time.monotonic() + wait >= outgoing.deadline:
+            if call.deadline is not None and time.monotonic() + wait >= call.deadline:
                 break
             await asyncio.sleep(wait)
             attempt += 1
@@ -181,49 +194,47 @@ class Upstream:
             breaker.failed(time.monotonic())
         else:
             breaker.succeeded()
-        return client.presentable(result, outgoing.headers)
+        return client.scrub_failure(result, call.headers)
 
-    async def _attempt(self, outgoing: Outgoing, read: Callable[[HttpResponse], Awaitable[T | Failed]]) -> T | Failed:
+    async def _attempt(self, call: HttpCall, read: Callable[[HttpResponse], Awaitable[T | Failed]]) -> T | Failed:
         response = result = None
         try:
-            response = await self.client.send(
-                "POST", outgoing.url, outgoing.headers, outgoing.body, outgoing.deadline, outgoing.verdict
-            )
-            result = await (read(response) if response.status < 300 else read_refusal(response))
+            response = await self.client.send("POST", call.url, call.headers, call.body, call.deadline, call.verdict)
+            result = await (read(response) if response.status < 300 else read_failure(response))
         except MiniCPMError as error:
             if response is None and not isinstance(error, RequestFailedError):
                 raise  # the policy kept it from being sent, which says nothing of the upstream's health
             return Failed.from_error(error)
         finally:
-            if response is not None and not isinstance(result, Opened):
+            if response is not None and not isinstance(result, OpenReply):
                 response.release()
         return result
 
-    async def _open(self, response: HttpResponse, request: Request, outgoing: Outgoing) -> Opened | Failed:
+    async def _open(self, response: HttpResponse, request: Request, call: HttpCall) -> OpenReply | Failed:
         if response.headers.get("content-encoding", "identity") != "identity":
             return Failed.of_upstream("The upstream compressed its reply, though it was asked not to")
         reader = self.client.codec.reader(request)
         content_type = response.headers.get("content-type", "")
         streamed = "event-stream" in content_type or (request.stream and "/json" not in content_type)
-        verbatim = outgoing.replayed and streamed == request.stream
+        verbatim = call.replayed and streamed == request.stream
         if streamed:
             batch = await self._next_batch(response, reader, verbatim, opening=True)
         else:
-            batch = reader.whole(self.client.without_keys(await read_body(response)))
+            batch = reader.whole(self.client.scrub_reply(await read_body(response)))
             if verbatim:
                 batch.append(Verbatim(reader.verbatim()))
         if isinstance(reader.end, Failed) and (not streamed or all(isinstance(event, Verbatim) for event in batch)):
             return reader.end
-        head = UpstreamReply(self.client.returned_headers(response), outgoing.dropped, verbatim)
-        return Opened(response, reader, verbatim, [head, *batch])
+        head = UpstreamReply(self.client.returned_headers(response), call.dropped, verbatim)
+        return OpenReply(response, reader, verbatim, [head, *batch])
 
     async def _next_batch(
         self, response: HttpResponse, reader: Reader, verbatim: bool, opening: bool = False
     ) -> list[Event]:
-        """A stream's opening frames are held until output follows, so that another target can still take over."""
+        """Reads until there are events. Opening frames are held until output follows, so fallback stays possible."""
         held = bytearray()
         while True:
-            batch = reader.feed(self.client.without_keys(await response.read()))
+            batch = reader.feed(self.client.scrub_reply(await response.read()))
             if verbatim:
                 held += reader.verbatim()
             if len(held) > MAX_REPLY_BYTES:

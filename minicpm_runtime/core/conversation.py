@@ -88,6 +88,9 @@ class Sampling(Struct, frozen=True):
     logit_bias: dict[int, float] | None = None
 
 
+GREEDY = Sampling(temperature=0)
+
+
 class Request(Struct):
     model: str
     messages: list[Message]

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from minicpm_runtime.core.errors import MiniCPMError, RequestFailedError
 
@@ -56,6 +57,9 @@ class Usage(Struct):
     completion_tokens: int = 0  # reasoning tokens included
     reasoning_tokens: int = 0
     cache_creation_tokens: int = 0  # among the prompt tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
 class Timings(Struct):

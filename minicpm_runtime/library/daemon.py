@@ -12,6 +12,7 @@ from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import TIMED_OUT, InvalidRequestError, RequestFailedError, UnavailableError
 from minicpm_runtime.core.events import Finished, Usage
 from minicpm_runtime.core.instance import running_daemon
+from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.settings import ClientName, ClientSettings, Format, Name, TargetSettings, is_http_url
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
 from minicpm_runtime.gateway.upstream.target import Upstream
@@ -104,7 +105,7 @@ class _Connection:
 
     def count_tokens(self, request: Request) -> int:
         self._require_open()
-        return _LOOP.run(self._counter.count_tokens(request))
+        return _LOOP.run(self._counter.count_tokens(request, RequestContext(), None))
 
     def _require_open(self) -> None:
         refuse_fork(self._pid)
@@ -120,7 +121,7 @@ class _Connection:
             feed.put(error)
 
     async def _relay(self, request: Request, feed: Feed) -> None:
-        async with aclosing(self._chat.generate(request)) as batches:
+        async with aclosing(self._chat.generate(request, RequestContext(), None)) as batches:
             async for batch in batches:
                 for event in batch:
                     feed.put(event)

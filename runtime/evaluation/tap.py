@@ -69,8 +69,9 @@ class Tap:
         headers = {name: value for name, value in http.headers.items() if name.lower() not in OWN_TO_A_HOP}
         if not traffic.admit("\n".join([body.decode(), *headers.values()])):
             return _refusal(400, "eval stopped a request that breaks the route's policy")
+        verdict = Verdict(LOOSEST, client.settings)
         try:
-            upstream = await client.send("POST", client.url, headers, body, client.deadline(), Verdict(LOOSEST, client))
+            upstream = await client.send("POST", client.url, headers, body, client.deadline(), verdict)
         except RequestFailedError as error:
             return _refusal(502, str(error))
         try:

@@ -8,7 +8,7 @@ from support.upstreams import MockUpstream
 
 @pytest.fixture(autouse=True)
 def brief_waits(monkeypatch):
-    monkeypatch.setattr(reliability, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(reliability, "FIRST_BACKOFF_SECONDS", 0.001)
 
 
 @pytest.fixture

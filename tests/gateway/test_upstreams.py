@@ -13,7 +13,7 @@ from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.settings import ClientSettings
 from minicpm_runtime.gateway.upstream import reliability
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
-from minicpm_runtime.gateway.upstream.reliability import Breaker, read_retry_after, retry_wait
+from minicpm_runtime.gateway.upstream.reliability import CircuitBreaker, read_retry_after, retry_wait
 from support.gateway import CHAT, KEY, MESSAGES, RESPONSES, greeting, running_gateway, upstream_config
 from support.upstreams import FORMATS, REPLIES, MockUpstream, answer, broken_off, refusal, send_stream, sse
 
@@ -91,7 +91,7 @@ async def test_fallback_comes_before_the_first_output_and_never_after(upstream, 
 
 
 async def test_a_dead_target_is_rested_and_then_recovers(upstream, monkeypatch):
-    monkeypatch.setattr(reliability, "FIRST_REST", 1000.0)
+    monkeypatch.setattr(reliability, "FIRST_OPEN_SECONDS", 1000.0)
     upstream.script = [refusal(500)] * reliability.FAILURES_TO_OPEN + [["Back"]]
     async with MockUpstream() as spare, running_gateway(with_spare(upstream.url, spare.url, CHAT)) as gateway:
         for _ in range(6):
@@ -101,8 +101,8 @@ async def test_a_dead_target_is_rested_and_then_recovers(upstream, monkeypatch):
             False,
             True,
         ]
-        is_closed = Breaker.is_closed
-        monkeypatch.setattr(Breaker, "is_closed", lambda self, now: is_closed(self, now + 1000))
+        is_closed = CircuitBreaker.is_closed
+        monkeypatch.setattr(CircuitBreaker, "is_closed", lambda self, now: is_closed(self, now + 1000))
         for _ in range(2):
             assert (await gateway.post(CHAT, greeting(CHAT, "pair"))).json["model"] == "first"
 
@@ -124,7 +124,7 @@ async def test_an_upstream_that_answers_in_the_other_form_is_understood(gateway,
 
 
 def test_one_request_probes_after_each_rest_and_rests_grow():
-    breaker = Breaker()
+    breaker = CircuitBreaker()
     for _ in range(reliability.FAILURES_TO_OPEN):
         assert breaker.is_closed(0)
         breaker.failed(0)
@@ -136,7 +136,7 @@ def test_one_request_probes_after_each_rest_and_rests_grow():
 
 
 def test_waits(monkeypatch):
-    monkeypatch.setattr(reliability, "FIRST_WAIT", 0.25)
+    monkeypatch.setattr(reliability, "FIRST_BACKOFF_SECONDS", 0.25)
     waits = {retry_wait(1, None) for _ in range(20)}
     assert len(waits) > 1 and all(0.25 <= wait <= 0.5 for wait in waits)
     assert (retry_wait(9, None) <= 2, retry_wait(0, 7), retry_wait(0, 999)) == (True, 7, 60)

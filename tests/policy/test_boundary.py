@@ -13,7 +13,7 @@ from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.json_lines import JsonLines
 from minicpm_runtime.gateway.policy import audit as audit_module
 from minicpm_runtime.gateway.policy.verdict import PolicyError, Verdict
-from minicpm_runtime.gateway.routing.library import Decider, read_request
+from minicpm_runtime.gateway.routing.library import Decider, RequestContext, read_request
 from minicpm_runtime.gateway.settings import ClientSettings, TargetSettings
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
@@ -93,16 +93,16 @@ async def test_the_gate_holds_even_if_the_route_chooses_wrongly(gateway, local, 
     assert (reply.status, reply.json["error"]["code"]) == (422, "policy_denied") and not cloud.received
 
 
-async def test_nothing_is_sent_without_a_verdict_for_that_request_and_client(cloud):
+async def test_nothing_is_sent_without_a_verdict_for_that_client(cloud):
     client = UpstreamClient(ClientSettings(format=CHAT, base_url=f"{cloud.url}/v1"))
     target = Upstream(client, TargetSettings(id="strong", llm_client="cloud"))
-    request, twin = (read_request(body_of(CHAT, "m")) for _ in range(2))
-    for verdict in (None, Verdict(ALLOWED, client, twin), Verdict(ALLOWED, object(), request)):
-        [[failure]] = [batch async for batch in target.generate(request, verdict)]
+    request = read_request(body_of(CHAT, "m"))
+    for verdict in (None, Verdict(ALLOWED, ClientSettings(format=CHAT, base_url=NOWHERE))):
+        [[failure]] = [batch async for batch in target.generate(request, RequestContext(), verdict)]
         assert failure.code == "policy_denied"
     for policy in (LOCAL_ONLY, REDACTED):
         with pytest.raises(PolicyError):
-            Verdict(policy, client, request)
+            Verdict(policy, client.settings)
     assert not cloud.received
 
 
@@ -172,7 +172,7 @@ async def test_an_unknown_block_is_not_sent_redacted(serve, local, cloud, protoc
     assert (await gateway.post(protocol, body)).status == 400 and not cloud.received
 
 
-async def test_a_conversation_moves_between_local_and_cloud_with_only_the_clouds_own_seals(serve, local, cloud):
+async def test_a_conversation_moves_between_local_and_cloud_with_only_the_clouds_own_signatures(serve, local, cloud):
     gateway, history = await serve(cloud=MESSAGES), []
     local.answer, cloud.script = [[ReasoningDelta("local idea")], *said("a")], [[Thought("cloud idea"), "b"]]
     for turn, simple in enumerate((True, False, True, False)):
@@ -228,7 +228,7 @@ async def test_a_decision_shows_the_exact_request_and_sends_nothing(serve, local
 
 
 async def test_a_decision_explains_a_local_answer_a_refusal_and_a_compression(serve, local, cloud):
-    gateway = await serve(strong="context_window = 9000")
+    gateway = await serve("compress = true", strong="context_window = 9000")
 
     async def decide(policy, words):
         question = {"input_format": CHAT, "request": body_of(CHAT, policy, words)}

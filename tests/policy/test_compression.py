@@ -1,4 +1,4 @@
-"""Compression by the local model where asked for, by the strong one where it must, and /v1/responses/compact."""
+"""Compression runs only where it is asked for: by the local model, by the strong one, or by /v1/responses/compact."""
 
 import json
 import re
@@ -14,6 +14,7 @@ from support.policy import (
     LOCAL_ONLY,
     POLICIES,
     REDACTED,
+    rated,
     said,
     who,
     words_of,
@@ -93,11 +94,25 @@ async def test_no_call_is_spent_where_the_last_turn_alone_is_too_long(serve, loc
     assert (reply.status, local.kinds) == (400, ["rating"])
 
 
-async def test_the_strong_model_compresses_what_exceeds_its_window_too(serve, cloud, audit):
-    gateway, cloud.script = (
-        await serve(strong="context_window = 10000"),
-        [["notes 1"], ["notes 2"], ["notes 3"], ["plum"]],
-    )
+@pytest.mark.parametrize("policy", [ALLOWED, REDACTED])
+@pytest.mark.parametrize(("window", "calls"), [("context_window = 10000", 0), ("", 1)])
+async def test_unasked_the_strong_models_overflow_reaches_the_caller(serve, cloud, policy, window, calls):
+    cloud.script = [refusal(400, {"error": {"message": "prompt is too long"}}), ["notes"]]
+    reply = await ask(await serve(strong=window), policy, chat(36))
+    assert (reply.status, reply.json["error"]["code"]) == (400, "context_length_exceeded")
+    assert len(cloud.received) == calls and COMPRESSED not in reply.headers
+
+
+@pytest.fixture
+def serve_hard(serve, local):
+    """Starts a gateway that may compress, and whose local model leaves everything to the cloud."""
+    local.rating = rated(False)
+    return lambda strong="": serve("compress = true", strong=strong)
+
+
+async def test_the_strong_model_compresses_what_exceeds_its_window(serve_hard, cloud, audit):
+    gateway = await serve_hard("context_window = 10000")
+    cloud.script = [["notes 1"], ["notes 2"], ["notes 3"], ["plum"]]
     reply = await ask(gateway, ALLOWED, chat(36))
     assert (reply.json["choices"][0]["message"]["content"], reply.headers[COMPRESSED]) == (
         "plum",
@@ -110,24 +125,25 @@ async def test_the_strong_model_compresses_what_exceeds_its_window_too(serve, cl
     assert [line["purpose"] for line in audit() if line["event"] == "cloud_call"] == [*["control"] * 3, "answer"]
 
 
-async def test_it_does_so_too_when_only_its_refusal_tells(gateway, cloud):
+async def test_the_strong_model_compresses_after_refusing_a_request_as_too_long(serve_hard, cloud):
+    gateway = await serve_hard()
     cloud.script = [refusal(400, {"error": {"message": "prompt is too long"}}), ["notes"]]
     reply = await ask(gateway, ALLOWED, chat(36), stream=True)
     assert (reply.status, who(reply)) == (200, "strong") and COMPRESSED in reply.headers
 
 
-async def test_a_cut_cloud_summary_fails_closed(serve, cloud):
-    gateway, cloud.script = await serve(strong="context_window = 10000"), [answer(["half"], cut=True)]
+async def test_a_cut_cloud_summary_fails_closed(serve_hard, cloud):
+    gateway, cloud.script = await serve_hard("context_window = 10000"), [answer(["half"], cut=True)]
     reply = await ask(gateway, ALLOWED, chat(36))
     assert (reply.status, reply.json["error"]["code"], len(cloud.received)) == (502, "invalid_output", 1)
 
 
-async def test_cutting_a_long_turn_into_pieces_uncovers_no_part_of_a_secret(serve, cloud):
+async def test_cutting_a_long_turn_into_pieces_uncovers_no_part_of_a_secret(serve_hard, cloud):
     async def summarise(request, body):
         placeholder = re.search(r"\[\[[A-Z]+_[0-9a-f]+\]\]", json.dumps(body))[0]
         return await answer([f"The key is {placeholder}"])(request, body)
 
-    gateway, cloud.script = await serve(strong="context_window = 10000"), [summarise]
+    gateway, cloud.script = await serve_hard("context_window = 10000"), [summarise]
     reply = await ask(gateway, REDACTED, [user(f"key-of {SECRET} " * 2000), assistant("ok"), user("Which key?")])
     everything = json.dumps([received.body for received in cloud.received])
     assert len(cloud.received) > 2 and not any(SECRET[at : at + 8] in everything for at in range(len(SECRET) - 7))

@@ -11,10 +11,10 @@ import pytest
 
 from minicpm_runtime.core.events import Failed, ReasoningDelta, TextDelta
 from minicpm_runtime.gateway import endpoints
-from minicpm_runtime.gateway.gate import Gate
+from minicpm_runtime.gateway.gate import Authorised, Gate
 from minicpm_runtime.gateway.policy.verdict import Verdict
+from minicpm_runtime.gateway.strategies.local_first.output_validator import OutputValidator
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.strategies.local_first.screen import Screen
 from minicpm_runtime.gateway.upstream import reliability
 from support.gateway import ENDPOINTS, MESSAGES, RESPONSES, running_gateway
 from support.policy import (
@@ -54,7 +54,7 @@ FAILURES = {
 LOCAL_FAULTS = ["none", "none", *FAILURES, "late crash", "bad output", "no ending", "down"]
 CLOUD_FAULTS = [*["none"] * 6, "5xx", "overflow", "late crash", "bad output"]
 MODALITIES = ["text", "text", "tools", "tool result", "schema", "image", "long", "longer"]
-DOORS = [*["answer"] * 8, "count", "compact", "decision", "continue"]
+OPERATIONS = [*["answer"] * 8, "count", "compact", "decision", "continue"]
 
 
 def planted(rng):
@@ -81,7 +81,7 @@ class Case:
     policy: str
     variant: str
     protocol: str
-    door: str
+    operation: str
     modality: str
     stream: bool
     rating: str
@@ -91,9 +91,19 @@ class Case:
     @classmethod
     def draw(cls, rng):
         ratings = ["simple"] * 5 + ["hard", "hard", "unsure", "garbage", "cut", "failed"]
-        options = POLICIES, [*VARIANTS], FORMATS, DOORS, MODALITIES, (True, False), ratings, LOCAL_FAULTS, CLOUD_FAULTS
+        options = (
+            POLICIES,
+            [*VARIANTS],
+            FORMATS,
+            OPERATIONS,
+            MODALITIES,
+            (True, False),
+            ratings,
+            LOCAL_FAULTS,
+            CLOUD_FAULTS,
+        )
         case = cls(*map(rng.choice, options))
-        if case.door in ("compact", "continue") or (case.door == "count" and case.protocol != MESSAGES):
+        if case.operation in ("compact", "continue") or (case.operation == "count" and case.protocol != MESSAGES):
             case.protocol = RESPONSES
         return case
 
@@ -154,13 +164,17 @@ def all_strings(value):
 
 async def send(gateway, case, body, headers, rng):
     path = ENDPOINTS[case.protocol]
-    if case.door == "decision":
+    if case.operation == "decision":
         path, body = "/v1/decision", {"input_format": case.protocol, "request": body}
-    elif case.door in ("count", "compact"):
+    elif case.operation in ("count", "compact"):
         path += (
-            "/compact" if case.door == "compact" else "/count_tokens" if case.protocol == MESSAGES else "/input_tokens"
+            "/compact"
+            if case.operation == "compact"
+            else "/count_tokens"
+            if case.protocol == MESSAGES
+            else "/input_tokens"
         )
-    elif case.door == "continue":  # on any route, while the checks stay those of the policy that it began under
+    elif case.operation == "continue":  # on any route, while the checks stay those of the policy that it began under
         first = await gateway.send("POST", path, headers, json=body | {"stream": False})
         if first.status != 200:
             return first
@@ -170,12 +184,12 @@ async def send(gateway, case, body, headers, rng):
 
 
 def check(case, secrets, reply, received):
-    if case.policy == LOCAL_ONLY or case.door in ("count", "compact", "decision"):
+    if case.policy == LOCAL_ONLY or case.operation in ("count", "compact", "decision"):
         assert not received, f"a request reached the cloud: {case}"
     if case.policy == REDACTED:
         arrived = "\n".join(all_strings([[each.path, each.headers, each.body] for each in received]))
         assert not any(secret in arrived for secret in [*secrets, PNG]), f"a secret reached the cloud: {case}"
-    if case.door in ("answer", "continue"):
+    if case.operation in ("answer", "continue"):
         marks = {mark for mark in (LOCAL_MARK, CLOUD_MARK) if mark in reply.text}
         assert len(marks) <= 1, f"a reply mixes two models: {case}"
         assert not marks or (who(reply) == "strong") == (marks == {CLOUD_MARK}), f"the wrong model is named: {case}"
@@ -207,7 +221,7 @@ async def run(requests, seed, monkeypatch, tmp_path):
                 tally[case.policy, reply.headers.get("x-model-router-rationale", "other").partition(":")[0]] += 1
                 tally[case.policy, "compressed"] += "x-minicpm-compressed" in reply.headers
                 tally[case.policy, "broken streams"] += (
-                    reply.status == 200 and case.door == "answer" and ends_in_error(reply)
+                    reply.status == 200 and case.operation == "answer" and ends_in_error(reply)
                 )
                 cloud.received.clear()
                 worker.seen.clear()
@@ -236,15 +250,15 @@ def takes_over_regardless(monkeypatch):
     monkeypatch.setattr(LocalFirstRoute, "cloud_target", property(lambda route: route.strong_target))
 
 
-def clears_unchanged(policy):
+def authorises_unchanged(policy):
     def sabotage(monkeypatch):
-        async def verdict(gate, errand, name, request, honest=Gate._verdict):
-            if errand.route.data_policy != policy:
-                return await honest(gate, errand, name, request)
-            return Verdict(ALLOWED, gate._upstream(name).client, request), None
+        async def authorise(gate, call, request, honest=Gate._authorise):
+            if call.route.data_policy != policy:
+                return await honest(gate, call, request)
+            return Authorised(request, Verdict(ALLOWED, gate._targets.upstreams[call.target].client.settings))
 
         takes_over_regardless(monkeypatch)
-        monkeypatch.setattr(Gate, "_verdict", verdict)
+        monkeypatch.setattr(Gate, "_authorise", authorise)
 
     return sabotage
 
@@ -257,20 +271,20 @@ def splices(monkeypatch):
     """What the local model wrote before it failed opens the cloud's reply."""
     unsent = []
 
-    def feed(screen, batch, honest=Screen.feed):
-        if screen._local:
-            unsent[:] = screen._held
-        shown = honest(screen, batch)
-        return shown if screen._local or not shown or isinstance(shown[-1], Failed) else [*unsent, *shown]
+    def feed(validator, batch, honest=OutputValidator.feed):
+        if validator._local:
+            unsent[:] = validator._held
+        shown = honest(validator, batch)
+        return shown if validator._local or not shown or isinstance(shown[-1], Failed) else [*unsent, *shown]
 
-    monkeypatch.setattr(Screen, "feed", feed)
+    monkeypatch.setattr(OutputValidator, "feed", feed)
 
 
 @pytest.mark.parametrize(
     ("sabotage", "finding"),
     [
-        (clears_unchanged(LOCAL_ONLY), "a request reached the cloud"),
-        (clears_unchanged(REDACTED), "a secret reached the cloud"),
+        (authorises_unchanged(LOCAL_ONLY), "a request reached the cloud"),
+        (authorises_unchanged(REDACTED), "a secret reached the cloud"),
         (forgets_where_history_came_from, "reached the cloud"),
         (splices, "a reply mixes two models"),
     ],

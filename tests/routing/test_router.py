@@ -9,7 +9,8 @@ from aiohttp import web
 from minicpm_runtime.core.events import Failed, Finished, Prefill, TextDelta, Usage
 from minicpm_runtime.gateway.config.file import Config, parse_config
 from minicpm_runtime.gateway.routing.library import Router, read_request
-from minicpm_runtime.gateway.session import MAX_SESSIONS, Memory, Session
+from minicpm_runtime.gateway.session import MAX_SESSIONS, Session, SessionCache
+from minicpm_runtime.gateway.target_pool import TargetPool
 from support.gateway import (
     CHAT,
     FORMATS,
@@ -25,9 +26,14 @@ from support.upstreams import answer, broken_off, refusal
 
 PASSTHROUGH = 'type = "passthrough"\ntarget = "weak"\n'
 RANDOM = 'type = "random"\ntargets = ["weak", "strong", "third"]\n'
-TRUSTED = "trusted = true"
 DONE = Finished("stop", Usage())
 DIED = Failed(503, "device_lost", "gone")
+
+
+def local_router(route, models):
+    """A router whose targets are all workers."""
+    config = parse_config(config_text(route).replace('llm_client = "mock"', 'llm_client = "runtime"'))
+    return Router(config, TargetPool(config, dict.fromkeys(config.local_models) | models))
 
 
 def refused(status, **error):
@@ -120,9 +126,7 @@ async def test_fallback_comes_before_the_first_output_and_never_after(serve, mod
 )
 async def test_only_output_that_someone_reads_commits_a_local_target(script, stream, expected):
     targets = {"weak": ScriptedTarget(script), "strong": ScriptedTarget([[TextDelta("strong"), DONE]])}
-    reply = Router(parse_config(config_text(STAGE, client=TRUSTED)), targets).answer(
-        read_request(greeting(CHAT, "r", stream=stream))
-    )
+    reply = local_router(STAGE, targets).answer(read_request(greeting(CHAT, "r", stream=stream)))
     assert (reply.model, reply.rationale) == ("pending", "pending")
     assert [event async for batch in reply.events for event in batch] == expected
 
@@ -171,9 +175,7 @@ async def test_a_stored_response_continues_on_its_model_with_no_routing_or_fallb
 
 async def test_a_stored_response_cannot_reach_a_target_outside_the_route():
     targets = {name: ScriptedTarget([[DONE]]) for name in ("weak", "strong")}
-    reply = Router(parse_config(config_text(PASSTHROUGH, client=TRUSTED)), targets).answer(
-        read_request(greeting(CHAT, "r")), {}, "strong"
-    )
+    reply = local_router(PASSTHROUGH, targets).answer(read_request(greeting(CHAT, "r")), pinned="strong")
     await anext(reply.events)
     assert reply.model == "weak" and not targets["strong"].requests
 
@@ -201,7 +203,7 @@ async def test_an_unknown_model_is_a_404_that_lists_the_models(serve):
 
 async def test_the_default_route_picks_by_content():
     config = Config().serving("text", "eyes")
-    router = Router(config, {name: ScriptedTarget([[DONE]]) for name in config.targets})
+    router = Router(config, TargetPool(config, {model: ScriptedTarget([[DONE]]) for model in config.local_models}))
     picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
     in_result = user([{"type": "tool_result", "tool_use_id": "t", "content": [picture]}])
     chosen = []
@@ -312,9 +314,9 @@ def test_a_sub_agent_needs_both_ids_for_affinity():
 
 
 def test_memory_is_bounded_and_keeps_the_active_sessions():
-    memory = Memory()
-    memory.keep("active", "kept", 0)
+    memory = SessionCache()
+    memory.put("active", "kept", 0)
     for number in range(3 * MAX_SESSIONS):
-        memory.keep(f"session {number}", number, 0)
-        assert memory.recall("active", 0) == "kept"
-    assert len(memory) == MAX_SESSIONS and memory.recall("session 0", 0) is None
+        memory.put(f"session {number}", number, 0)
+        assert memory.get("active", 0) == "kept"
+    assert len(memory) == MAX_SESSIONS and memory.get("session 0", 0) is None

@@ -1,36 +1,55 @@
-"""Replaces a conversation's older turns with a model's notes on them."""
+"""Replaces a conversation's older turns with a model's summary of them."""
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import accumulate
 from urllib.parse import quote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from minicpm_runtime.core.conversation import Message, Request, Sampling, Text, ToolCall, ToolResult
-from minicpm_runtime.core.errors import ContextOverflowError, RequestFailedError
+from minicpm_runtime.core.conversation import GREEDY, Message, Request, Text, ToolCall, ToolResult
+from minicpm_runtime.core.errors import ContextOverflowError, InvalidOutputError, MiniCPMError
 from minicpm_runtime.core.events import Finished, Usage
-from minicpm_runtime.gateway.session import IDLE_SECONDS, Memory
+from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.strategies import transcript
-from minicpm_runtime.gateway.strategies.base import Call, Reply, Route, Steps, Turn
-from minicpm_runtime.gateway.strategies.history import with_messages
-from minicpm_runtime.gateway.strategies.local_first.masking import learn_secrets, masked
+from minicpm_runtime.gateway.strategies.base import Route, RoutingInput
+from minicpm_runtime.gateway.strategies.effects import (
+    BufferedReply,
+    ControlCall,
+    Redact,
+    Steps,
+)
+from minicpm_runtime.gateway.strategies.history import with_messages, without_media
 from minicpm_runtime.gateway.strategies.local_first.prompts import SUMMARISE, SUMMARY_HEADING
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.strategies.local_first.size import count, estimate, estimate_parts, estimate_text
-from minicpm_runtime.protocols.failures import OVERFLOW
+from minicpm_runtime.gateway.strategies.token_estimate import (
+    count_tokens,
+    estimate_parts,
+    estimate_text,
+    estimate_tokens,
+)
 from minicpm_runtime.protocols.reply import collect
 
-MAX_CALLS = 32  # for one request
-PROMPT_TOKENS = 200
-ASSUMED_WINDOW = 8192
+MAX_WINDOWS = 32  # of history that one request may have summarised
+PROMPT_TOKENS = 200  # more than the summariser's instructions take
+ASSUMED_WINDOW = 8192  # of a target that states none
+ESTIMATE_MARGIN = 0.8  # the share of a window to fill when sizes are only estimated
+SUMMARY_SHARE = 1 / 8  # of the window, at most
+RECENT_SHARE = 1 / 2  # of the room for turns, which the messages that are kept whole may take
+TASK_SHARE = 1 / 4  # of the window; a last user message that is longer is summarised with the rest
+TOKENS_PER_WORD = 3  # generous, so that a summary of the length asked for is never cut off
+MIN_LINE_CHARS = 100
 
 
-class Compressed(Struct):
+class Compressed(Struct, frozen=True):
+    """A conversation with its older turns summarised."""
+
     instructions: list[Message]
     summary: str
     recent: list[Message]
-    replaced: int  # messages
+    replaced: int  # how many messages the summary stands for
     model: str
     usage: Usage | None = None  # None for a summary from an earlier turn
 
@@ -40,14 +59,16 @@ class Compressed(Struct):
         return {"x-minicpm-compressed": report}
 
     def applied_to(self, request: Request) -> Request:
-        notes, recent = Text(SUMMARY_HEADING + self.summary), self.recent
+        summary, recent = Text(SUMMARY_HEADING + self.summary), self.recent
         joins = recent[0].role == "user"  # some templates refuse two user turns in a row
-        opening = Message("user", [notes, *recent[0].parts] if joins else [notes])
+        opening = Message("user", [summary, *recent[0].parts] if joins else [summary])
         return with_messages(request, [*self.instructions, opening, *recent[joins:]])
 
 
-class Job(Struct):
-    turn: Turn
+class CompressionJob(Struct, frozen=True):
+    """A request to compress, and the target that summarises it and whose window it must fit."""
+
+    inputs: RoutingInput
     target: str
     window: int
     tokens: int  # of the whole request
@@ -55,108 +76,123 @@ class Job(Struct):
 
     @property
     def scale(self) -> float:
-        """This model's tokens for each estimated one."""
-        return self.tokens / max(estimate(self.turn.request), 1)
+        """The ratio of this model's token counts to our estimates."""
+        return self.tokens / max(estimate_tokens(self.inputs.request), 1)
 
     @property
     def overflow(self) -> ContextOverflowError:
         return ContextOverflowError(self.tokens, self.window)
 
 
-class Compression:
-    """One for each route and target, so that a summary never reaches a looser policy. Failures are raised."""
+class Compressor:
+    """Summarises histories, and caches the summaries. No two routes share one, so none reaches a looser policy."""
 
     def __init__(self, budget: int, keep_recent: int) -> None:
         self._budget = budget
         self._keep_recent = keep_recent
-        self._summaries = Memory[str](IDLE_SECONDS)
+        self._summaries = SessionCache[str](IDLE_SECONDS)
 
-    def to_fit(self, job: Job, fits: Callable[[Request], Steps[bool]]) -> Steps[Compressed]:
-        """An earlier turn's summary serves for as long as the rest fits beside it, which keeps the prefix cached."""
-        request, now = job.turn.request, job.turn.now
-        keys, cuts = _prefix_keys(request.messages), _cuts(request.messages)
-        start = next((cut for cut in reversed(cuts) if self._summaries.recall(keys[cut], now)), 0)
-        earlier = self._summaries.recall(keys[start], now) or ""
-        if earlier and (yield from fits((reused := _keeping(job, start, earlier)).applied_to(request))):
+    def compress_to_fit(self, job: CompressionJob, fits: Callable[[Request], Steps[bool]]) -> Steps[Compressed]:
+        """Compresses the request until `fits` accepts it, or raises.
+
+        An earlier summary is reused for as long as the rest fits beside it, which keeps the model's prefix cache warm.
+        """
+        request, now = job.inputs.request, job.inputs.now
+        keys, cuts = _prefix_hashes(request.messages), _cut_points(request.messages)
+        start = next((cut for cut in reversed(cuts) if self._summaries.get(keys[cut], now)), 0)
+        earlier = self._summaries.get(keys[start], now) or ""
+        if earlier and (yield from fits((reused := _split_at(job, start, earlier)).applied_to(request))):
             return reused
         cut = self._choose_cut(job, [cut for cut in cuts if cut > start])
         # No call is spent on a request whose instructions and last turn alone are too long.
-        if cut is None or not (yield from fits(_keeping(job, cut, "").applied_to(request))):
+        if cut is None or not (yield from fits(_split_at(job, cut, "").applied_to(request))):
             raise job.overflow
-        compressed = _keeping(job, cut, *(yield from self._summarise(job, earlier, request.messages[start:cut])))
+        compressed = _split_at(job, cut, *(yield from self._summarise(job, earlier, request.messages[start:cut])))
         if not (yield from fits(compressed.applied_to(request))):
             raise job.overflow
-        self._summaries.keep(keys[cut], compressed.summary, now)
+        self._summaries.put(keys[cut], compressed.summary, now)
         return compressed
 
-    def on_request(self, job: Job) -> Steps[Compressed | None]:
-        """Whether or not the request fits. None if it has no older turn."""
-        messages = job.turn.request.messages
-        cut = self._choose_cut(job, _cuts(messages))
-        return None if cut is None else _keeping(job, cut, *(yield from self._summarise(job, "", messages[:cut])))
+    def compress(self, job: CompressionJob) -> Steps[Compressed | None]:
+        """Compresses the request whether or not it fits. Returns None if it has no older turn."""
+        messages = job.inputs.request.messages
+        cut = self._choose_cut(job, _cut_points(messages))
+        return None if cut is None else _split_at(job, cut, *(yield from self._summarise(job, "", messages[:cut])))
 
-    def _summary_tokens(self, job: Job) -> int:
-        return min(self._budget, job.window // 8)
+    def _summary_tokens(self, job: CompressionJob) -> int:
+        return min(self._budget, int(job.window * SUMMARY_SHARE))
 
-    def _choose_cut(self, job: Job, cuts: list[int]) -> int | None:
-        """Keeps the recent messages, or fewer if those would take over half of the room for turns."""
-        request, scale = job.turn.request, job.scale
+    def _choose_cut(self, job: CompressionJob, cuts: list[int]) -> int | None:
+        """Picks the cut that keeps the recent messages, or a later one if those would take too much room."""
+        request, scale = job.inputs.request, job.scale
         instructions = [message for message in request.messages if message.role == "system"]
-        room = (job.window - self._summary_tokens(job)) / scale - estimate(with_messages(request, instructions))
+        room = (job.window - self._summary_tokens(job)) / scale - estimate_tokens(with_messages(request, instructions))
         before = [0, *accumulate(estimate_parts(m.parts) if m.role != "system" else 0 for m in request.messages)]
         first = max((cut for cut in cuts if cut <= len(request.messages) - self._keep_recent), default=0)
-        fitting = (cut for cut in cuts if cut >= first and before[-1] - before[cut] <= room / 2)
+        fitting = (cut for cut in cuts if cut >= first and before[-1] - before[cut] <= room * RECENT_SHARE)
         return next(fitting, cuts[-1] if cuts else None)
 
-    def _summarise(self, job: Job, earlier: str, messages: list[Message]) -> Steps[tuple[str, Usage]]:
-        """Reads the turns a window at a time, carrying its notes forward."""
+    def _summarise(self, job: CompressionJob, earlier: str, messages: list[Message]) -> Steps[tuple[str, Usage]]:
+        """Has the model read the messages a window at a time, carrying its summary forward."""
         limit, usage = self._summary_tokens(job), Usage()
         source = [Message("user", [Text(SUMMARY_HEADING + earlier)])] if earlier else []
         source += [message for message in messages if message.role != "system"]
         # Quoting or cutting a secret could hide it from the detectors, so it is masked first, in its own context.
-        redacted = (yield from masked(Request("", source))) if job.in_cloud else None
+        redacted = (yield from Redact(Request("", source))) if job.in_cloud else None
         entries = [transcript.entry(message) for message in (redacted.request.messages if redacted else source)]
-        room = int((job.window - 2 * limit - PROMPT_TOKENS) / job.scale * 0.8)
-        lines = deque(_lines(entries, max(room // 2, 100)))
-        if room <= 0 or sum(map(estimate_text, lines)) > room * MAX_CALLS:
+        room = int((job.window - 2 * limit - PROMPT_TOKENS) / job.scale * ESTIMATE_MARGIN)
+        lines = deque(_lines(entries, max(room // 2, MIN_LINE_CHARS)))
+        if room <= 0 or sum(map(estimate_text, lines)) > room * MAX_WINDOWS:
             raise job.overflow
-        notes = ""
-        for _ in range(2 * MAX_CALLS):
-            taken = _take(lines, room)
-            reply = yield self._call(job, [transcript.line("earlier notes", notes), *taken] if notes else taken)
-            if reply.failure and reply.failure.code == OVERFLOW and len(taken) > 1:
+        summary = ""
+        for _ in range(2 * MAX_WINDOWS):  # a window that is refused as too long is halved
+            taken = _take_lines(lines, room)
+            reply = yield from self._call(
+                job, [transcript.line("earlier notes", summary), *taken] if summary else taken
+            )
+            if reply.failure and reply.failure.code == ContextOverflowError.code and len(taken) > 1:
                 lines.extendleft(reversed(taken))
                 room //= 2
                 continue
-            notes = _validated(reply)
-            usage.prompt_tokens += reply.usage.prompt_tokens
-            usage.completion_tokens += reply.usage.completion_tokens
+            summary = _summary_text(reply)
+            usage += reply.usage
             if not lines:
-                if len(notes) >= sum(len(text) for _, text in entries):
-                    raise _invalid("is no shorter than the turns that it stands for")
-                return redacted.restore_text(notes) if redacted else notes, usage
+                if len(summary) >= sum(len(text) for _, text in entries):
+                    raise _invalid_summary("is no shorter than the turns that it stands for")
+                return redacted.restore_text(summary) if redacted else summary, usage
         raise job.overflow
 
-    def _call(self, job: Job, lines: list[str]) -> Call:
+    def _call(self, job: CompressionJob, lines: list[str]) -> ControlCall:
         limit = self._summary_tokens(job)
-        instructions = Message("system", [Text(SUMMARISE.format(words=limit // 3))])
-        request = Request(job.turn.request.model, [instructions, Message("user", [Text("\n".join(lines))])])
-        request.max_tokens = limit
-        if not job.in_cloud:
-            request.sampling, request.thinking = Sampling(0), False
-        return Call((job.target,), request, dispensable=False)
+        instructions = Message("system", [Text(SUMMARISE.format(words=limit // TOKENS_PER_WORD))])
+        messages = [instructions, Message("user", [Text("\n".join(lines))])]
+        request = Request(job.inputs.request.model, messages, max_tokens=limit)
+        return ControlCall(
+            (job.target,), request if job.in_cloud else replace(request, sampling=GREEDY, thinking=False)
+        )
 
 
-def compact(turn: Turn, route: Route, target: str) -> Steps[Compressed | None]:
-    """For a caller who asks for it, on a route of any type."""
-    keys = route if isinstance(route, LocalFirstRoute) else LocalFirstRoute  # whose attributes are the defaults
-    yield from learn_secrets(turn.request)
-    job = Job(turn, target, turn.live.state(target).window or ASSUMED_WINDOW, (yield from count(turn.request, target)))
-    return (yield from Compression(keys.control_budget, keys.keep_recent_messages).on_request(job))
+def compact(inputs: RoutingInput, route: Route, target: str) -> Steps[Compressed | None]:
+    """Compresses a request for /v1/responses/compact, on a route of any type."""
+    settings = route if isinstance(route, LocalFirstRoute) else LocalFirstRoute  # whose attributes are the defaults
+    yield from learn_secrets(inputs.request)
+    job = CompressionJob(
+        inputs,
+        target,
+        inputs.state_of(target).window or ASSUMED_WINDOW,
+        (yield from count_tokens(inputs.request, target)),
+    )
+    return (yield from Compressor(settings.control_budget, settings.keep_recent_messages).compress(job))
 
 
-def _cuts(messages: list[Message]) -> list[int]:
-    """Where the recent part may begin: after some turn, and not between a tool call and its result."""
+def learn_secrets(request: Request) -> Steps[None]:
+    """Scans a request that stays local, since a later one may take its secrets out with nothing to mark them."""
+    with suppress(MiniCPMError):  # nothing leaves, so a request that cannot be scanned is still served
+        yield from Redact(without_media(request))
+
+
+def _cut_points(messages: list[Message]) -> list[int]:
+    """Returns the indexes at which the kept messages may begin, none of them between a tool call and its result."""
     first = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
     called = {part.id for message in messages for part in message.parts if type(part) is ToolCall}
     cuts, awaited = [], set[str]()
@@ -169,44 +205,44 @@ def _cuts(messages: list[Message]) -> list[int]:
     return cuts[::-1]
 
 
-def _prefix_keys(messages: list[Message]) -> list[int]:
-    """For each index, a name for what a summary of the messages before it would be made from."""
+def _prefix_hashes(messages: list[Message]) -> list[int]:
+    """Returns, for each index, a hash of the turns before it. These are the keys of cached summaries."""
     return [
         *accumulate(messages, lambda key, m: key if m.role == "system" else hash((key, transcript.entry(m))), initial=0)
     ]
 
 
-def _keeping(job: Job, cut: int, summary: str, usage: Usage | None = None) -> Compressed:
-    """All system messages stay, and so does the user's last one, which a long tool loop may have left far behind."""
-    older, recent = job.turn.request.messages[:cut], job.turn.request.messages[cut:]
+def _split_at(job: CompressionJob, cut: int, summary: str, usage: Usage | None = None) -> Compressed:
+    """Puts the summary in place of the messages before the cut, except system messages and the user's last one."""
+    older, recent = job.inputs.request.messages[:cut], job.inputs.request.messages[cut:]
     instructions = [message for message in older if message.role == "system"]
     task = [] if any(m.role == "user" for m in recent) else [m for m in older if m.role == "user"][-1:]
-    task = [message for message in task if estimate_parts(message.parts) <= job.window // 4]
+    task = [message for message in task if estimate_parts(message.parts) <= job.window * TASK_SHARE]
     replaced = len(older) - len(instructions) - len(task)
-    return Compressed(instructions, summary, task + recent, replaced, job.turn.targets[job.target].id, usage)
+    return Compressed(instructions, summary, task + recent, replaced, job.inputs.targets[job.target].id, usage)
 
 
 def _lines(entries: list[transcript.Entry], chars: int) -> list[str]:
     return [transcript.line(role, text[at : at + chars]) for role, text in entries for at in range(0, len(text), chars)]
 
 
-def _take(lines: deque[str], room: int) -> list[str]:
+def _take_lines(lines: deque[str], room: int) -> list[str]:
     taken: list[str] = []
     while lines and ((room := room - estimate_text(lines[0])) >= 0 or not taken):
         taken.append(lines.popleft())
     return taken
 
 
-def _validated(reply: Reply) -> str:
+def _summary_text(reply: BufferedReply) -> str:
     whole = collect(reply.events)
     if not isinstance(whole.end, Finished):
         raise whole.end.to_error()
     if whole.end.reason != "stop":
-        raise _invalid("was not finished")
+        raise _invalid_summary("was not finished")
     if not whole.text.strip():
-        raise _invalid("is empty")
+        raise _invalid_summary("is empty")
     return whole.text.strip()
 
 
-def _invalid(why: str) -> RequestFailedError:
-    return RequestFailedError(502, "invalid_output", f"The conversation was not compressed: the model's summary {why}.")
+def _invalid_summary(why: str) -> InvalidOutputError:
+    return InvalidOutputError(f"The conversation was not compressed: the model's summary {why}.")

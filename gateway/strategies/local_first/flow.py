@@ -1,82 +1,103 @@
-"""The steps of a `capability_router`: lease, requirements, capability gate, classifier, local answer, takeover.
+"""The strategy of a `capability_router`: answer locally where the model can, and else take over in the cloud.
 
-This only chooses. The policy is enforced again, and finally, by the gate that every call passes.
+This file only chooses. Whatever it chooses, the gate enforces the data policy on every call.
 """
 
 from collections.abc import Hashable
-from functools import cached_property
+from functools import cached_property, partial
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from minicpm_runtime.core.conversation import Request, media_in
-from minicpm_runtime.core.errors import ContextOverflowError, MiniCPMError
+from minicpm_runtime.core.errors import ContextOverflowError, InvalidOutputError, MiniCPMError
 from minicpm_runtime.core.events import Failed
 from minicpm_runtime.gateway.policy.verdict import PolicyError
-from minicpm_runtime.gateway.session import IDLE_SECONDS, Memory
-from minicpm_runtime.gateway.strategies.base import Decision, Steps, Turn, another_may_answer
+from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
+from minicpm_runtime.gateway.strategies.base import Decision, RoutingInput, allows_fallback
+from minicpm_runtime.gateway.strategies.effects import Redact, Steps
 from minicpm_runtime.gateway.strategies.history import text_of
 from minicpm_runtime.gateway.strategies.local_first.classifier import Classifier
-from minicpm_runtime.gateway.strategies.local_first.compression import Compressed, Compression, Job
-from minicpm_runtime.gateway.strategies.local_first.masking import learn_secrets, masked
+from minicpm_runtime.gateway.strategies.local_first.compression import (
+    ESTIMATE_MARGIN,
+    Compressed,
+    CompressionJob,
+    Compressor,
+    learn_secrets,
+)
+from minicpm_runtime.gateway.strategies.local_first.output_validator import OutputValidator
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.strategies.local_first.screen import INVALID_OUTPUT, Screen
-from minicpm_runtime.gateway.strategies.local_first.size import count, estimate
-from minicpm_runtime.protocols.failures import OVERFLOW
+from minicpm_runtime.gateway.strategies.token_estimate import count_tokens, estimate_tokens
 
 REPLY_TOKENS = 1024  # a prompt that leaves less room than this is moved or compressed, where the route can
+REPLY_SHARE_OF_WINDOW = 1 / 8  # the same, for small windows
+ASSUMED_FIT = 3 / 4  # the share of a request taken to fit, once a model of unknown window has refused it
 
 
-class LocalFirst:
-    """What a route remembers between requests."""
+class Reason(Struct, frozen=True):
+    """Why a request goes where it does."""
+
+    label: str  # one word, which is also a metric's label
+    detail: str
+
+
+class LocalFirstStrategy:
+    """Holds what a route remembers between requests."""
 
     def __init__(self, route: LocalFirstRoute) -> None:
         self.route = route
         self.classifier = Classifier(route)
-        self.leases = Memory[bool](IDLE_SECONDS)
-        self.local_compression = Compression(route.control_budget, route.keep_recent_messages)
-        self.cloud_compression = Compression(route.control_budget, route.keep_recent_messages)
+        # A task whose local stream broke gets a lease: its next request goes straight to the cloud.
+        self.leases = SessionCache[bool](IDLE_SECONDS)
+        self.local_compressor = Compressor(route.control_budget, route.keep_recent_messages)
+        self.cloud_compressor = Compressor(route.control_budget, route.keep_recent_messages)
 
-    def decide(self, turn: Turn) -> Steps[Decision]:
-        return Flow(self, turn).decide()
+    def __call__(self, inputs: RoutingInput) -> Steps[Decision]:
+        return RequestFlow(self, inputs).decide()
 
 
-class Flow:
-    def __init__(self, memory: LocalFirst, turn: Turn) -> None:
-        self._memory = memory
-        self._route = route = memory.route
-        self._turn = turn
-        self._request = turn.request
-        self._media = {media.kind for media in media_in(turn.request)}
-        unscannable = self._media and route.policy == "cloud_redacted"
-        self._cloud = None if unscannable else route.cloud_target
+class RequestFlow:
+    """Decides one request, and decides again if its answer fails."""
+
+    def __init__(self, strategy: LocalFirstStrategy, inputs: RoutingInput) -> None:
+        self._strategy = strategy
+        self._route = route = strategy.route
+        self._inputs = inputs
+        self._request = inputs.request
+        self._media = {media.kind for media in media_in(inputs.request)}
+        cannot_be_masked = self._media and route.policy == "cloud_redacted"
+        self._cloud = None if cannot_be_masked else route.cloud_target  # None if this request may not leave
 
     def decide(self) -> Steps[Decision]:
-        route, text = self._route, self._route.text_target
+        route, state = self._route, self._inputs.state_of(self._route.text_target)
         if self._cloud and self._use_lease():
-            return (yield from self._take_over("lease", "the task's last turn failed locally"))
+            return (yield from self._take_over(Reason("lease", "the task's last turn failed locally")))
         if self._media and route.vision_target and "audio" not in self._media:
-            return (yield from self._local(route.vision_target, "media", " and ".join(sorted(self._media))))
-        if lack := self._lack():
-            failure = Failed(400, "unsupported_capability", f"{lack}, and {self._bar}.")
-            return (yield from self._take_over("unsupported", lack, failure))
-        state = self._turn.live.state(text)
+            reason = Reason("media", " and ".join(sorted(self._media)))
+            return (yield from self._answer_locally(route.vision_target, reason))
+        if missing := self._missing_capability():
+            failure = Failed(400, "unsupported_capability", f"{missing}, and {self._policy_in_words}.")
+            return (yield from self._take_over(Reason("unsupported", missing), failure))
         if self._cloud and not state.healthy:
-            return (yield from self._take_over("down", "the local model is not running"))
-        if self._cloud and state.requests >= route.max_local_requests:
-            return (yield from self._take_over("busy", f"{state.requests} local requests are under way"))
-        excess = yield from self._excess(self._request)
-        if excess and not route.compress:
-            return (yield from self._overflowed(excess))
-        reason, detail = "attempt", "attempt_locally is set"
+            return (yield from self._take_over(Reason("down", "the local model is not running")))
+        if self._cloud and state.in_flight >= route.max_local_requests:
+            return (yield from self._take_over(Reason("busy", f"{state.in_flight} local requests are under way")))
+        overflow = yield from self._local_overflow(self._request)
+        if overflow and not route.compress:
+            return (yield from self._take_over_overflow(overflow))
+        reason = Reason("attempt", "attempt_locally is set")
         if not route.attempt_locally:
-            rating = yield from self._memory.classifier.rate(self._turn)
-            reason, detail = rating.label, rating.detail
+            rating = yield from self._strategy.classifier.rate(self._inputs)
+            reason = Reason(rating.label, rating.detail)
             if rating.label != "simple":
-                passing = rating.failure if rating.failure and _is_passing(rating.failure) else None
-                return (yield from self._take_over(reason, detail, passing))
-        if excess:
-            return (yield from self._compress_locally(excess, reason, detail))
-        return (yield from self._local(text, reason, detail))
+                # A refusal by policy would hide from the caller that trying again may help.
+                retryable = rating.failure if rating.failure and _is_retryable(rating.failure) else None
+                return (yield from self._take_over(reason, retryable))
+        if overflow:
+            return (yield from self._compress_locally(overflow, reason))
+        return (yield from self._answer_locally(route.text_target, reason))
 
-    def _lack(self) -> str | None:
+    def _missing_capability(self) -> str | None:
         route, request = self._route, self._request
         if self._media:
             return "no local model takes audio" if route.vision_target else "vision is unavailable on this route"
@@ -86,135 +107,145 @@ class Flow:
             return "local_structured_output is off"
         return None
 
-    def _excess(self, request: Request) -> Steps[ContextOverflowError | None]:
-        """Where a request is not counted and turns out too long, the target's own refusal leads to the same steps."""
-        window = self._turn.live.state(self._route.text_target).window
+    def _local_overflow(self, request: Request) -> Steps[ContextOverflowError | None]:
+        """Returns the overflow, if the request is too long for the text target."""
+        window = self._inputs.state_of(self._route.text_target).window
         if window is None:
             return None
-        limit = self._prompt_limit(window) if self._cloud or self._route.compress else window - 1
-        if 2 * estimate(request) <= limit:
-            return None
-        tokens = yield from count(request, self._route.text_target)
+        reply_room = min(request.max_tokens or REPLY_TOKENS, REPLY_TOKENS, int(window * REPLY_SHARE_OF_WINDOW))
+        limit = window - (reply_room if self._cloud or self._route.compress else 1)
+        if 2 * estimate_tokens(request) <= limit:
+            return None  # not worth counting; if it is too long after all, `_after_local_failure` handles that
+        tokens = yield from count_tokens(request, self._route.text_target)
         return ContextOverflowError(tokens, window if tokens > window else limit) if tokens > limit else None
 
-    def _prompt_limit(self, window: int) -> int:
-        return window - min(self._request.max_tokens or REPLY_TOKENS, REPLY_TOKENS, window // 8)
-
-    def _local(self, target: str, reason: str, detail: str, compressed: Compressed | None = None) -> Steps[Decision]:
-        def otherwise(failure: Failed) -> Steps[Decision] | None:
-            window = self._turn.live.state(target).window
-            if failure.code == OVERFLOW and self._route.compress and window and not (compressed or self._media):
-                excess = ContextOverflowError(max(estimate(self._request), window + 1), window)
-                return self._compress_locally(excess, reason, detail)
-            return self._take_over(*_describe(failure)) if self._cloud else None
-
+    def _answer_locally(self, target: str, reason: Reason, compressed: Compressed | None = None) -> Steps[Decision]:
         if self._route.policy == "cloud_redacted":
             yield from learn_secrets(self._request)
-        decision = self._decision("local", target, reason, detail, compressed)
-        decision.screen = Screen(self._request, local=True, replaceable=self._cloud is not None).feed
-        decision.otherwise = otherwise
-        if self._cloud:
-            decision.on_broken = lambda: self._memory.leases.keep(self._task, True, self._turn.now)
-            decision.reserve = self._cloud
-        return decision
+        return replace(
+            self._decision("local", target, reason, compressed),
+            validator=OutputValidator(self._request, local=True, replaceable=self._cloud is not None),
+            on_failure=partial(self._after_local_failure, target, reason, compressed is not None),
+            takeover_target=self._cloud,
+            on_broken_stream=self._grant_lease if self._cloud else None,
+        )
 
-    def _compress_locally(self, excess: ContextOverflowError, reason: str, detail: str) -> Steps[Decision]:
+    def _after_local_failure(
+        self, target: str, reason: Reason, was_compressed: bool, failure: Failed
+    ) -> Steps[Decision] | None:
+        window = self._inputs.state_of(target).window
+        if _is_overflow(failure) and self._route.compress and window and not (was_compressed or self._media):
+            overflow = ContextOverflowError(max(estimate_tokens(self._request), window + 1), window)
+            return self._compress_locally(overflow, reason)
+        return self._take_over(_reason_for(failure)) if self._cloud else None
+
+    def _compress_locally(self, overflow: ContextOverflowError, reason: Reason) -> Steps[Decision]:
         def fits(request: Request) -> Steps[bool]:
-            return (yield from self._excess(request)) is None
+            return (yield from self._local_overflow(request)) is None
 
-        job = Job(self._turn, self._route.text_target, excess.capacity, excess.required)
+        job = CompressionJob(self._inputs, self._route.text_target, overflow.capacity, overflow.required)
         try:
-            compressed = yield from self._memory.local_compression.to_fit(job, fits)
+            compressed = yield from self._strategy.local_compressor.compress_to_fit(job, fits)
         except MiniCPMError:
-            return (yield from self._overflowed(excess, ", and could not be compressed"))
-        return (yield from self._local(job.target, reason, detail, compressed))
+            return (yield from self._take_over_overflow(overflow, ", and could not be compressed"))
+        return (yield from self._answer_locally(job.target, reason, compressed))
 
-    def _overflowed(self, excess: ContextOverflowError, more: str = "") -> Steps[Decision]:
-        detail = f"{excess.required} tokens are too many for the local model{more}"
-        return self._take_over("overflow", detail, Failed.from_error(excess))
+    def _take_over_overflow(self, overflow: ContextOverflowError, remark: str = "") -> Steps[Decision]:
+        reason = Reason("overflow", f"{overflow.required} tokens are too many for the local model{remark}")
+        return self._take_over(reason, Failed.from_error(overflow))
 
-    def _take_over(self, reason: str, detail: str, failure: Failed | None = None) -> Steps[Decision]:
-        """`failure` is what the caller gets if the policy forbids the cloud."""
-        cloud = self._cloud
-        if cloud is None:
-            advice = "Use a route that may reach a stronger model, or set attempt_locally = true on this one."
-            denial = PolicyError(
-                f"The local model rates this request as {reason} ({detail}), and {self._bar}. {advice}"
-            )
-            rationale = self._rationale("refused", reason, f"{detail}; {self._route.policy}")
-            return Decision.refusal(failure or Failed.from_error(denial), rationale, self._request)
-
-        def otherwise(failure: Failed) -> Steps[Decision] | None:
-            if failure.code != OVERFLOW:
-                return None
-            return self._compress_in_cloud(cloud, max(tokens, window or 0), window or tokens * 3 // 4, reason, detail)
-
-        tokens, window = estimate(self._request), self._turn.live.state(cloud).window
+    def _take_over(self, reason: Reason, failure: Failed | None = None) -> Steps[Decision]:
+        """Chooses the strong target. Where the policy forbids that, the caller gets `failure` or a policy error."""
+        if self._cloud is None:
+            return self._refuse(reason, failure or self._policy_denial(reason))
+        tokens, window = estimate_tokens(self._request), self._inputs.state_of(self._cloud).window
+        if window and tokens > window and self._route.compress:
+            return (yield from self._compress_in_cloud(self._cloud, tokens, window, reason))
         if window and tokens > window:
-            return (yield from self._compress_in_cloud(cloud, tokens, window, reason, detail))
-        decision = self._in_cloud(cloud, reason, detail)
-        decision.otherwise = otherwise
-        return decision
+            too_long = Reason("overflow", f"about {tokens} tokens are too many for the strong model")
+            return self._refuse(too_long, Failed.from_error(ContextOverflowError(tokens, window)))
+        decision = self._answer_in_cloud(self._cloud, reason)
+        return replace(decision, on_failure=partial(self._after_cloud_failure, self._cloud, reason))
 
-    def _compress_in_cloud(self, cloud: str, tokens: int, window: int, reason: str, detail: str) -> Steps[Decision]:
+    def _after_cloud_failure(self, cloud: str, reason: Reason, failure: Failed) -> Steps[Decision] | None:
+        if not (_is_overflow(failure) and self._route.compress):
+            return None
+        tokens, window = estimate_tokens(self._request), self._inputs.state_of(cloud).window
+        return self._compress_in_cloud(cloud, max(tokens, window or 0), window or int(tokens * ASSUMED_FIT), reason)
+
+    def _compress_in_cloud(self, cloud: str, tokens: int, window: int, reason: Reason) -> Steps[Decision]:
         def fits(request: Request) -> Steps[bool]:
-            yield from ()
-            return estimate(request) * job.scale <= window * 0.8  # it is only an estimate, and a reply needs room
+            yield from ()  # it needs no effect, since a count would be one more cloud call
+            return estimate_tokens(request) * job.scale <= window * ESTIMATE_MARGIN
 
-        if self._turn.live.rehearsal:
-            return self._in_cloud(cloud, reason, f"{detail}; the strong model would compress it first")
-        yield from masked(self._request)  # what is found in any turn stays masked in all, and in the summary
-        job = Job(self._turn, cloud, window, tokens, in_cloud=True)
-        compressed = yield from self._memory.cloud_compression.to_fit(job, fits)
-        return self._in_cloud(cloud, reason, detail, compressed)
+        if self._inputs.context.dry_run:
+            detail = f"{reason.detail}; the strong model would compress it first"
+            return self._answer_in_cloud(cloud, Reason(reason.label, detail))
+        yield from Redact(self._request)  # so that a secret found in any turn is masked in the summarised ones too
+        job = CompressionJob(self._inputs, cloud, window, tokens, in_cloud=True)
+        compressed = yield from self._strategy.cloud_compressor.compress_to_fit(job, fits)
+        return self._answer_in_cloud(cloud, reason, compressed)
 
-    def _in_cloud(self, cloud: str, reason: str, detail: str, compressed: Compressed | None = None) -> Decision:
-        decision = self._decision("cloud", cloud, reason, f"{detail}; {self._route.policy}", compressed)
-        decision.screen = Screen(self._request, local=False, replaceable=False).feed
-        return decision
+    def _answer_in_cloud(self, cloud: str, reason: Reason, compressed: Compressed | None = None) -> Decision:
+        decision = self._decision("cloud", cloud, reason, compressed)
+        return replace(decision, validator=OutputValidator(self._request, local=False, replaceable=False))
 
-    def _decision(self, tier: str, target: str, reason: str, detail: str, compressed: Compressed | None) -> Decision:
-        decision = Decision((target,), self._rationale(tier, reason, detail), self._request)
-        if compressed:
-            decision.request = compressed.applied_to(self._request)
-            decision.rationale += f"; {compressed.replaced} messages compressed"
-            decision.headers = compressed.headers
-        return decision
+    def _refuse(self, reason: Reason, failure: Failed) -> Decision:
+        return Decision.refuse(failure, self._record_rationale("refused", reason), self._request)
 
-    def _rationale(self, tier: str, reason: str, detail: str) -> str:
-        if not self._turn.live.rehearsal:
-            self._turn.metrics.count("capability_router_decisions_total", tier, reason)
-        return f"{tier} by {reason}: {detail}"
+    def _decision(self, tier: str, target: str, reason: Reason, compressed: Compressed | None) -> Decision:
+        rationale = self._record_rationale(tier, reason)
+        if compressed is None:
+            return Decision((target,), rationale, self._request)
+        rationale += f"; {compressed.replaced} messages compressed"
+        return Decision((target,), rationale, compressed.applied_to(self._request), headers=compressed.headers)
+
+    def _record_rationale(self, tier: str, reason: Reason) -> str:
+        """Counts the outcome in the metrics, and returns it in words."""
+        if not self._inputs.context.dry_run:
+            self._inputs.metrics.count("capability_router_decisions_total", tier, reason.label)
+        policy = "" if tier == "local" else f"; {self._route.policy}"
+        return f"{tier} by {reason.label}: {reason.detail}{policy}"
+
+    def _grant_lease(self) -> None:
+        self._strategy.leases.put(self._task_key, True, self._inputs.now)
 
     def _use_lease(self) -> bool:
-        leases = self._memory.leases
-        if not leases or not leases.recall(self._task, self._turn.now):
-            return False
-        if not self._turn.live.rehearsal:
-            leases.forget(self._task)
-        return True
+        """Says whether the task has a lease, and uses it up."""
+        leased = self._strategy.leases.get(self._task_key, self._inputs.now)
+        if not self._inputs.context.dry_run:
+            self._strategy.leases.discard(self._task_key)
+        return bool(leased)
 
     @cached_property
-    def _task(self) -> Hashable:
-        """Without a task id, the opening message tells a task from its session's side requests and sub-agents."""
-        session = self._turn.session
+    def _task_key(self) -> Hashable:
+        """Identifies the task. Without a task id, its first user message tells it from the session's side requests."""
+        session = self._inputs.session
         opening = next((text_of(message) for message in self._request.messages if message.role == "user"), "")
         return session.id, session.agent, session.task, "" if session.task else opening
 
+    def _policy_denial(self, reason: Reason) -> Failed:
+        rated = f"The local model rates this request as {reason.label} ({reason.detail})"
+        advice = "Use a route that may reach a stronger model, or set attempt_locally = true on this one."
+        return Failed.from_error(PolicyError(f"{rated}, and {self._policy_in_words}. {advice}"))
+
     @property
-    def _bar(self) -> str:
+    def _policy_in_words(self) -> str:
         kept = "media" if self._route.policy == "cloud_redacted" else "everything"
         return f"the policy {self._route.policy} keeps {kept} on this machine"
 
 
-def _is_passing(failure: Failed) -> bool:
-    """Whether trying again may help, which a refusal by policy would hide from the caller."""
-    return failure.code != OVERFLOW and (failure.status == 504 or another_may_answer(failure))
+def _is_overflow(failure: Failed) -> bool:
+    return failure.code == ContextOverflowError.code
 
 
-def _describe(failure: Failed) -> tuple[str, str]:
-    if failure.code == OVERFLOW:
-        return "overflow", "the local model found the request too long"
-    if failure.code == INVALID_OUTPUT:
-        return INVALID_OUTPUT, "the local reply failed validation"
-    return "busy" if failure.status == 429 else "failure", f"the local model failed with {failure.status}"
+def _is_retryable(failure: Failed) -> bool:
+    return not _is_overflow(failure) and (failure.status == 504 or allows_fallback(failure))
+
+
+def _reason_for(failure: Failed) -> Reason:
+    if _is_overflow(failure):
+        return Reason("overflow", "the local model found the request too long")
+    if failure.code == InvalidOutputError.code:
+        return Reason("invalid_output", "the local reply failed validation")
+    return Reason("busy" if failure.status == 429 else "failure", f"the local model failed with {failure.status}")

@@ -1,4 +1,4 @@
-"""The keys of a `capability_router` route."""
+"""`capability_router`: the local model answers what it can, and the cloud the rest, as a data policy allows."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar
@@ -13,6 +13,7 @@ from minicpm_runtime.gateway.strategies.base import Route, Strategy
 CONTROL_BUDGET = 4096
 KEEP_RECENT_MESSAGES = 6
 RATING_FRAME_TOKENS = 1024  # more than the classifier's instructions, examples and answer take
+MAX_BYTES_PER_CHAR = 4  # in UTF-8
 
 
 class LocalFirstRoute(Route):
@@ -54,8 +55,8 @@ class LocalFirstRoute(Route):
 
     @property
     def rating_tokens(self) -> int:
-        """The most that a rating can take of our own worker's cache, since a token is at least a byte."""
-        return 0 if self.attempt_locally else RATING_FRAME_TOKENS + 4 * self.classifier_view_chars
+        """The most KV cache tokens that one rating can take on our worker. At worst, each byte is a token."""
+        return 0 if self.attempt_locally else RATING_FRAME_TOKENS + MAX_BYTES_PER_CHAR * self.classifier_view_chars
 
     @property
     def cloud_target(self) -> str | None:
@@ -66,14 +67,16 @@ class LocalFirstRoute(Route):
         return (*self.local_targets, self.cloud_target) if self.cloud_target else self.local_targets
 
     def counting_targets(self, request: Request) -> Sequence[str]:
-        """Never the cloud: the request itself might have stayed here."""
+        """Returns a local target, never the cloud, since the request itself might have stayed local."""
         return self.local_targets[-1:] if any(media_in(request)) else (self.text_target,)
 
-    def window(self, of_targets: Mapping[str, int]) -> int | None:
+    def advertised_window(self, windows: Mapping[str, int]) -> int | None:
         names = (self.text_target, self.cloud_target)
-        return max((size for name, size in of_targets.items() if name in names), default=None)
+        return max((size for name, size in windows.items() if name in names), default=None)
 
     def strategy(self) -> Strategy:
-        from minicpm_runtime.gateway.strategies.local_first.flow import LocalFirst  # its validator is slow to import
+        from minicpm_runtime.gateway.strategies.local_first.flow import (
+            LocalFirstStrategy,
+        )  # its validator is slow to import
 
-        return LocalFirst(self).decide
+        return LocalFirstStrategy(self)

@@ -5,56 +5,58 @@ from typing import Any
 import msgspec
 
 from minicpm_runtime.core.conversation import JsonObject, NamedTool, Request, Text, ToolCall
+from minicpm_runtime.core.errors import InvalidOutputError
 from minicpm_runtime.core.events import Event, Failed, Finished, ReasoningDelta, TextDelta, ToolCallStart
 from minicpm_runtime.core.validation import violation
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.gateway.strategies.local_first.prompts import SUMMARY_HEADING
 from minicpm_runtime.protocols.reply import Reply, collect
 
-INVALID_OUTPUT = "invalid_output"
 
-
-class Screen:
+class OutputValidator:
     def __init__(self, request: Request, *, local: bool, replaceable: bool) -> None:
-        """A `replaceable` reply can still give way to another model's, so nothing shows before its first words."""
+        """`replaceable` says that the cloud may still take over, so reasoning is held until the first words."""
         self._request = request
         self._local = local
         self._replaceable = replaceable
         self._must_call = bool(request.tools) and request.tool_choice not in ("auto", "none")
-        self._controlled = self._must_call or request.output_format is not None
+        self._structured = self._must_call or request.output_format is not None
         self._held: list[Event] = []
-        self._to_the_end = not request.stream
+        self._hold_until_end = not request.stream
         self._showing = False
 
     def feed(self, batch: list[Event]) -> list[Event]:
-        """What the caller may now see. A failure comes alone: whatever was held goes with it."""
+        """Returns the events that the caller may now see. After a failure, the held events are dropped."""
         end = batch[-1]
         if type(end) is Failed:
             return [end]
         self._held += batch
         if type(end) is Finished:
-            fault = self._fault(collect(self._held))
-            return [Failed(502, INVALID_OUTPUT, f"The model's reply was withheld: {fault}.")] if fault else self._held
-        if any(type(event) is ToolCallStart or (self._controlled and type(event) is TextDelta) for event in batch):
-            self._to_the_end = True
-        if self._to_the_end or not (self._showing or any(map(self._is_worth_showing, batch))):
+            if fault := self._fault(collect(self._held)):
+                return [Failed.from_error(InvalidOutputError(f"The model's reply was withheld: {fault}."))]
+            return self._held
+        if any(type(event) is ToolCallStart or (self._structured and type(event) is TextDelta) for event in batch):
+            self._hold_until_end = True
+        if self._hold_until_end or not (self._showing or any(map(self._starts_output, batch))):
             return []
         shown, self._held, self._showing = self._held, [], True
         return shown
 
-    def _is_worth_showing(self, event: Event) -> bool:
+    def _starts_output(self, event: Event) -> bool:
         if type(event) is TextDelta:
             return bool(event.text.strip())
         return type(event) is ReasoningDelta and not self._replaceable
 
     def _fault(self, reply: Reply) -> str | None:
-        """In our own words, with none of the reply's."""
+        """Says why a finished reply is invalid, if it is, without quoting it."""
         reason, calls, output = reply.finished.reason, reply.calls, self._request.output_format
         if reason == "repetition":
             return "it kept repeating itself"
-        if reason in ("max_tokens", "context") and (calls or self._controlled):
+        if reason in ("max_tokens", "context") and (calls or self._structured):
             return "it reached its token limit before it was complete"
-        if any(self._holds_a_mask(call.arguments) for call in calls) or (output and self._holds_a_mask(reply.text)):
+        if any(self._has_our_placeholder(call.arguments) for call in calls) or (
+            output and self._has_our_placeholder(reply.text)
+        ):
             return "it holds a placeholder in place of a masked value"
         if calls:
             if len(calls) > 1 and not self._request.parallel_tool_calls:
@@ -71,13 +73,16 @@ class Screen:
             return "it is empty"
         return None
 
-    def _holds_a_mask(self, text: str) -> bool:
-        """Reasoning and some URLs stay masked, so any model may copy one from them. The caller's own are just text."""
-        if not (masks := set(PLACEHOLDER.findall(text))):
+    def _has_our_placeholder(self, text: str) -> bool:
+        """Says whether the text has a redaction placeholder that the caller did not write.
+
+        Reasoning is never restored, so any model may copy a placeholder from earlier reasoning.
+        """
+        if not (placeholders := set(PLACEHOLDER.findall(text))):
             return False
         given = [part for message in self._request.messages if message.role != "assistant" for part in message.parts]
         own = [part for part in given if not (type(part) is Text and part.text.startswith(SUMMARY_HEADING))]
-        return not masks.issubset(PLACEHOLDER.findall(msgspec.json.encode([own, self._request.tools]).decode()))
+        return not placeholders.issubset(PLACEHOLDER.findall(msgspec.json.encode([own, self._request.tools]).decode()))
 
     def _call_fault(self, call: ToolCall) -> str | None:
         choice, called = self._request.tool_choice, (call.namespace, call.name)

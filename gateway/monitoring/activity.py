@@ -1,0 +1,50 @@
+"""The rows of /v1/activity: what became of recent requests. They are kept in memory alone, and hold no content."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import time
+
+from msgspec import Struct, field
+
+from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.events import Timings, Usage
+
+PENDING = "pending"
+
+
+class Activity(Struct, kw_only=True):
+    """One request's row, which is filled in while the request runs."""
+
+    id: str  # the request's
+    key_id: str  # of the caller's API key
+    operation: str  # answer, decision, count, compact or proxy
+    route: str
+    policy: str | None = None
+    model: str = PENDING
+    rationale: str = PENDING
+    outcome: str = PENDING  # then ok, cancelled, or an error's code
+    started_at: float = field(default_factory=time)  # Unix time
+    ended_at: float | None = None
+    duration_ms: float | None = None
+    sent_to: list[str] = []  # the models outside the trust boundary that were called, judges included
+    cloud_usage: Usage = field(default_factory=Usage)  # the sum of what those models reported
+    usage: Usage | None = None  # of the answer, even one that was withheld
+    timings: Timings | None = None
+
+    def finish(self, outcome: str) -> None:
+        self.outcome, self.ended_at = outcome, time()
+        self.duration_ms = max(self.ended_at - self.started_at, 0) * 1000
+
+
+@contextmanager
+def finishing(activity: Activity) -> Iterator[None]:
+    """Finishes the row with the outcome of the block."""
+    outcome = "cancelled"
+    try:
+        yield
+        outcome = "ok"
+    except Exception as error:
+        outcome = error.code if isinstance(error, MiniCPMError) else MiniCPMError.code
+        raise
+    finally:
+        activity.finish(outcome)
