@@ -7,9 +7,8 @@ from pathlib import Path
 
 from aiohttp import web
 
-from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.errors import MiniCPMError, as_user_error
 from minicpm_runtime.core.events import Failed
-from minicpm_runtime.core.faults import explained
 from minicpm_runtime.gateway import ui
 from minicpm_runtime.gateway.bodies import Bodies
 from minicpm_runtime.gateway.config.file import Config
@@ -111,7 +110,7 @@ class Gateway:
         except ConnectionError:
             raise asyncio.CancelledError from None  # the caller left, and a write noticed before aiohttp did
         except Exception as error:
-            failure = Failed.from_error(explained(error))
+            failure = Failed.from_error(as_user_error(error))
             if http.writer.output_size and http.transport:
                 http.transport.abort()  # part of a reply has gone out, and it must not look whole
             return failure

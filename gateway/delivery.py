@@ -9,8 +9,8 @@ from urllib.parse import quote
 import msgspec
 from aiohttp import web
 
+from minicpm_runtime.core.errors import as_user_error
 from minicpm_runtime.core.events import Event, Failed, Finished, UpstreamReply, Verbatim
-from minicpm_runtime.core.faults import explained
 from minicpm_runtime.gateway.routing.answer import Answer
 from minicpm_runtime.protocols.codec import Codec, Writer
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect
@@ -74,7 +74,7 @@ class Delivery:
         try:
             batch = await anext(self._answer.events, None) or [CUT_SHORT]
         except Exception as error:
-            return [Failed.from_error(explained(error))]
+            return [Failed.from_error(as_user_error(error))]
         if self._decided:
             return batch
         self._decided = True

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.engine_options import EngineOptions
-from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError, OverloadedError
+from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError, OverloadedError, as_user_error
 from minicpm_runtime.core.events import Event, Failed, Finished, Usage
-from minicpm_runtime.core.faults import explained
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.background import Pool, in_background
@@ -137,7 +136,7 @@ class LocalModel:
     def _explained(self, error: Exception) -> MiniCPMError:
         if isinstance(error, RecursionError):
             return _too_deep()
-        return explained(error)
+        return as_user_error(error)
 
     def _emit(self, key: Hashable, event: Event) -> None:
         self._events.append((key, event))

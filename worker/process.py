@@ -14,9 +14,8 @@ import msgspec
 import zmq
 
 from minicpm_runtime.core.conversation import Request
-from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.core.errors import InvalidRequestError, as_user_error
 from minicpm_runtime.core.events import Failed, Finished
-from minicpm_runtime.core.faults import explained
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.specs import WorkerSpec
 from minicpm_runtime.core.supervisor_channel import SupervisorChannel
@@ -132,7 +131,7 @@ def failure(error: Exception) -> Failed:
     """One request's fault ends that request alone."""
     if isinstance(error, msgspec.ValidationError):
         error = InvalidRequestError(str(error))
-    return Failed.from_error(explained(error))
+    return Failed.from_error(as_user_error(error))
 
 
 def bind(folder: Path) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes], Address]:

@@ -1,15 +1,18 @@
 """Failures that a user can act on. Each message says what happened and what to do."""
 
+import logging
+import traceback
+
 TIMED_OUT = "upstream_timeout"  # the code of a call that passed its deadline
 
 
 def is_transient(status: int) -> bool:
-    """Whether the same HTTP request may succeed later."""
+    """Says whether the same HTTP request may succeed later."""
     return status in (408, 429) or status >= 500
 
 
 class MiniCPMError(Exception):
-    """Shown as one line, with no traceback."""
+    """The base of our errors. It is shown as one line with no traceback, or sent with its `status` and `code`."""
 
     code = "internal_error"
     status = 500
@@ -45,7 +48,7 @@ class ContextOverflowError(MiniCPMError):
 
 
 class InvalidOutputError(MiniCPMError):
-    """The model broke a rule that it could not be held to."""
+    """The model's reply breaks the request's rules, such as a tool's schema."""
 
     code = "invalid_output"
     status = 502
@@ -72,7 +75,7 @@ class ModelFileError(MiniCPMError):
 
 
 class DeviceError(MiniCPMError):
-    """No usable adapter, too little memory on it, or a wrong result from it."""
+    """There is no usable GPU adapter, or it has too little memory, or it gave a wrong result."""
 
     code = "device_error"
     status = 503
@@ -80,3 +83,12 @@ class DeviceError(MiniCPMError):
 
 class DeviceLostError(DeviceError):
     code = "device_lost"
+
+
+def as_user_error(error: Exception) -> MiniCPMError:
+    """Returns an error that is safe to show. An unexpected one is logged without its text, which may quote a prompt."""
+    if isinstance(error, MiniCPMError):
+        return error
+    kind, place = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger(__name__).error("A request failed unexpectedly with %s:\n%s", kind, place)
+    return MiniCPMError(f"The request failed unexpectedly with {kind}; the log says where.")

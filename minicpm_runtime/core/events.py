@@ -13,6 +13,8 @@ FinishReason = Literal[
 
 
 class Prefill(Struct, tag=True):
+    """How many of the prompt's tokens a local model has processed."""
+
     done: int
     total: int
 
@@ -28,7 +30,7 @@ class ReasoningDelta(Struct, tag=True):
 
 
 class ReasoningSignature(Struct, tag=True):
-    """An upstream's seal, which ends the reasoning before it."""
+    """An upstream's signature over the reasoning before it, which it also ends."""
 
     signature: str
 
@@ -96,9 +98,9 @@ class Failed(Struct, tag=True):
 
 
 class UpstreamReply(Struct, tag=True):
-    """Opens the first batch of an HTTP upstream."""
+    """What an HTTP upstream's reply has besides its content. It is the first event of the first batch."""
 
-    headers: dict[str, str]  # those that the caller may see
+    headers: dict[str, str]  # the response headers that the caller may see
     dropped: list[str]  # what the translation to this upstream could not carry
     verbatim: bool  # whether the caller's body was sent as it came, so that each batch holds a Verbatim
 

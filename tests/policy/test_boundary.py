@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -122,6 +123,8 @@ def test_the_gateway_has_one_way_out():
     leaving = [name for name, text in sources.items() if any(way in text for way in ways_out)]
     assert leaving == ["upstream/connections.py"]
     assert [name for name, text in sources.items() if " Connections(" in text] == ["upstream/client.py"]
+    issuers = {name for name, text in sources.items() if re.search(r"(?<!class )\bVerdict\(", text)}
+    assert issuers == {"gate.py", "fallback_proxy.py", "upstream/client.py"}  # the last, to list models
 
 
 def test_a_host_that_makes_its_own_calls_gets_no_policy_route():

@@ -99,7 +99,7 @@ async def test_local_only_passes_on_a_failure_that_is_worth_a_retry(gateway, loc
         ([['{"simple": true, "confidence": 90}']], "strong"),
     ],
 )
-async def test_another_server_rates_in_json_with_one_compact_recovery(serve, cloud, ratings, expected):
+async def test_another_server_rates_in_json_with_one_shorter_retry(serve, cloud, ratings, expected):
     async with MockUpstream([*ratings, ["mine"]]) as studio:
         config = policy_config(cloud.url).replace(
             '"local"\n        llm_client = "runtime"', '"local"\nllm_client = "own"'

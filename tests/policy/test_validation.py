@@ -118,7 +118,7 @@ async def test_relayed_replies_are_validated_too(serve, cloud, protocol, stream)
     assert "withheld" in replies[2].text and '"c1"' not in replies[2].text
 
 
-async def test_a_mask_copied_from_earlier_reasoning_never_lands_in_a_file(serve, local, cloud):
+async def test_a_placeholder_copied_from_earlier_reasoning_never_lands_in_a_file(serve, local, cloud):
     gateway, local.rating = await serve(cloud=MESSAGES), rated(False)
     body = body_of(MESSAGES, REDACTED, "password=Orch1d-77x", tool=True)
     await gateway.post(MESSAGES, body)

@@ -113,7 +113,7 @@ async def test_the_first_user_message_can_stand_for_a_session(serve, models):
     assert await site.who([user("b")]) == "strong"
 
 
-async def test_a_sessions_requests_take_turns_while_being_routed(serve, models):
+async def test_a_sessions_requests_are_routed_one_at_a_time(serve, models):
     site = await serve(CAPABILITY + NEW_SESSION)
     models.say(judge=(answer([rating(1)], delay=0.05), rating(0)))
     assert await asyncio.gather(*(site.who(headers=session()) for _ in range(5))) == ["weak"] * 5

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from minicpm_runtime.core.events import Failed, Finished, Prefill, TextDelta, Usage
 from minicpm_runtime.gateway.config.file import Config, parse_config
-from minicpm_runtime.gateway.routing.library import Router, read_request
+from minicpm_runtime.gateway.routing.library import RequestContext, Router, read_request
 from minicpm_runtime.gateway.session import MAX_SESSIONS, Session, SessionCache
 from minicpm_runtime.gateway.target_pool import TargetPool
 from support.gateway import (
@@ -21,7 +21,20 @@ from support.gateway import (
     running_gateway,
     upstream_config,
 )
-from support.routing import CAPABILITY, CLASSIFIER, IMAGE, STAGE, composite, config_text, rating, system, user, vote
+from support.routing import (
+    CAPABILITY,
+    CLASSIFIER,
+    IMAGE,
+    STAGE,
+    TIERS,
+    composite,
+    config_text,
+    rating,
+    system,
+    tool_use,
+    user,
+    vote,
+)
 from support.upstreams import answer, broken_off, refusal
 
 PASSTHROUGH = 'type = "passthrough"\ntarget = "weak"\n'
@@ -173,6 +186,20 @@ async def test_a_stored_response_continues_on_its_model_with_no_routing_or_fallb
     assert models.called == ["judge", "weak", "weak", "weak"]
 
 
+async def test_one_key_cannot_steer_another_keys_session():
+    targets = {name: ScriptedTarget([[DONE]]) for name in ("weak", "strong")}
+    router = local_router(f'type = "plan_execute"\n{TIERS}', targets)
+
+    async def who(key_id, messages):
+        context = RequestContext(key_id=key_id, headers={"x-session-id": "s"})
+        reply = router.answer(read_request({"model": "r", "messages": messages}), context)
+        await anext(reply.events)
+        return reply.model
+
+    assert await who("a", [user("Go"), *tool_use("write")]) == "weak"
+    assert [await who(key_id, [user("Go on")]) for key_id in ("a", "b")] == ["weak", "strong"]
+
+
 async def test_a_stored_response_cannot_reach_a_target_outside_the_route():
     targets = {name: ScriptedTarget([[DONE]]) for name in ("weak", "strong")}
     reply = local_router(PASSTHROUGH, targets).answer(read_request(greeting(CHAT, "r")), pinned="strong")
@@ -313,7 +340,7 @@ def test_a_sub_agent_needs_both_ids_for_affinity():
     assert Session({"x-session-id": "s", "thread-id": "a"}).key == "s"
 
 
-def test_memory_is_bounded_and_keeps_the_active_sessions():
+def test_the_session_cache_is_bounded_and_keeps_the_active_sessions():
     memory = SessionCache()
     memory.put("active", "kept", 0)
     for number in range(3 * MAX_SESSIONS):
