@@ -20,8 +20,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from minicpm_runtime.core.conversation import Sampling
-from minicpm_runtime.worker.drafts import STEP_SIZES, Drafter
-from minicpm_runtime.worker.step import Choice, Outcome, Span, Step, pages_for
+from minicpm_runtime.worker.speculative import STEP_SIZES, NgramProposer
+from minicpm_runtime.worker.step import SampledToken, SamplingParams, Span, Step, pages_for
 from support.engines import generate, loaded
 
 SAMPLED = Sampling(temperature=1.0, top_k=40, top_p=0.95)
@@ -35,10 +35,10 @@ def acceptance(replies):
         total = right = steps = 0
         for task in tasks:
             tokens, reply, next_step = list(task["prompt"]), task["reply"], 0
-            drafter = Drafter(tokens)
+            drafter = NgramProposer(tokens)
             for index, token in enumerate(reply):
-                guesses = drafter.guesses(0, FIXED_DRAFT) if drafter.chances(0, 1) else []
-                kept = next((n for n, guess in enumerate(guesses) if [guess] != reply[index + n :][:1]), len(guesses))
+                propose = drafter.propose(0, FIXED_DRAFT) if drafter.acceptance_probabilities(0, 1) else []
+                kept = next((n for n, guess in enumerate(propose) if [guess] != reply[index + n :][:1]), len(propose))
                 right += kept > 0
                 if index == next_step:
                     steps, next_step = steps + 1, index + kept + 1
@@ -53,7 +53,15 @@ def step_milliseconds(runner, context, tokens, runs):
     runner.grow_cache(len(pages))
     times = []
     for run in range(runs + 2):
-        span = Span(0, context, [0] * tokens, pages, len(pages) * bool(run), Choice(SAMPLED, 0), drafted=tokens - 1)
+        span = Span(
+            0,
+            context,
+            [0] * tokens,
+            pages,
+            len(pages) * bool(run),
+            SamplingParams(SAMPLED, 0),
+            num_draft_tokens=tokens - 1,
+        )
         started = time.perf_counter()
         runner.launch(Step([span]))
         runner.collect()
@@ -70,13 +78,13 @@ class Replay:
         self._positions = deque()
 
     def launch(self, step):
-        spans = [span for each in (step, *step.sequels) for span in each.spans]
-        self._positions.append([position for span in spans for position in span.chosen_positions])
+        spans = [span for each in (step, *step.extra_steps) for span in each.spans]
+        self._positions.append([position for span in spans for position in span.sample_positions])
         self._launch(step)
 
     def collect(self):
         self._collect()
-        return [Outcome(self._tokens[position]) for position in self._positions.popleft()]
+        return [SampledToken(self._tokens[position]) for position in self._positions.popleft()]
 
     def speed(self, tasks, context):
         """Tokens a second after the first of each reply."""

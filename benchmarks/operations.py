@@ -37,7 +37,7 @@ class Profiler:
             bits = "+".join(str(4 * each.format.planes + each.format.high_bits) for each in linear.matrix.shards)
             kind = "delta " if layer.recurrent and name == "qkv" else ""
             groups.setdefault(f"{kind}{name}, {bits} bits", []).append(linear)
-        return groups | ({"logits": [self.runner.model.head] * 8} if step.tokens <= SLOTS else {})
+        return groups | ({"logits": [self.runner.model.head] * 8} if step.num_tokens <= SLOTS else {})
 
     def linear_rates(self, matrix, tokens, microseconds):
         bandwidth = sum(shard.buffer.size for shard in matrix.shards) / microseconds / 1e3
@@ -51,15 +51,15 @@ class Profiler:
         self.tuner.warm_up()
         host, wall = self.steady(step)
         print(f"{tokens} tokens after {context}: {tokens / wall:,.0f} a second, {host * 1e6:,.0f} us on the host")
-        model, choices = self.runner.model, len(step.choices)
-        [shape] = self.runner.describe(step)
+        model, samples = self.runner.model, len(step.samples)
+        [shape] = self.runner.upload_step(step)
         commands = model.commands(shape)
-        sampled = commands + self.runner.sampler.commands(choices, False)  # whose code the rest evicts from every cache
+        sampled = commands + self.runner.sampler.commands(samples, False)  # whose code the rest evicts from every cache
         rounds = [(self.microseconds([commands]), self.microseconds([sampled])) for _ in range(3)]
-        whole, with_choice = map(min, zip(*rounds, strict=True))
+        whole, with_sampling = map(min, zip(*rounds, strict=True))
         print(f"  {'layers and logits':24}{whole:10,.1f} us")
         if tokens <= SLOTS:
-            print(f"  {'choosing tokens':24}{with_choice - whole:10,.1f} us")
+            print(f"  {'sampling':24}{with_sampling - whole:10,.1f} us")
         for name, linears in self.linear_groups(step).items():
             taken = self.microseconds([linear.commands(tokens) for linear in linears])
             print(f"  {name:24}{taken:10,.1f} us {self.product_rates(linears[0].matrix, tokens, taken)}")
@@ -72,11 +72,11 @@ class Profiler:
         self.runner.launch(step)
         self.runner.collect()
         for span in step.spans:
-            span.known_pages = len(span.pages)
-        count, in_flight, host = 200 if step.tokens <= SLOTS else 4, 0, 0
+            span.num_sent_pages = len(span.pages)
+        count, in_flight, host = 200 if step.num_tokens <= SLOTS else 4, 0, 0
         start = time.perf_counter()
         for _ in range(count):
-            if not self.runner.flight.has_room:
+            if not self.runner.queue.has_room:
                 self.runner.collect()
                 in_flight -= 1
             host -= time.perf_counter()
@@ -98,7 +98,7 @@ def main():
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 2048])
     parser.add_argument("--context", type=int, nargs="+", default=[128])
     parser.add_argument(
-        "--candidates", action="store_true", help="tune afresh, and show a layer's time with each shape"
+        "--candidates", action="store_true", help="tune afresh, and show a layer's time with each config"
     )
     parser.add_argument(
         "--ceilings",

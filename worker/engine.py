@@ -1,4 +1,4 @@
-"""A model on a GPU, serving many jobs at once. One thread owns it."""
+"""The WebGPU engine: joins the scheduler, which decides each step, to the runner, which computes it."""
 
 import os
 import time
@@ -13,10 +13,11 @@ import wgpu
 from minicpm_runtime.core.engine_options import EngineOptions, MemoryStats
 from minicpm_runtime.core.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
 from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.worker.cost_model import StepCostModel
+from minicpm_runtime.worker.engine_interface import EngineInterface
 from minicpm_runtime.worker.gpu.adapters import AdapterChoice, choose_adapter
 from minicpm_runtime.worker.gpu.budget import Budget, make_budget
 from minicpm_runtime.worker.gpu.device import Limits, brief, shared_device
-from minicpm_runtime.worker.gpu.llama import AttentionLayer
 from minicpm_runtime.worker.gpu.memory import Memory, OutOfMemoryError
 from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.self_test import self_test
@@ -24,16 +25,18 @@ from minicpm_runtime.worker.gpu.tuner import Tuner
 from minicpm_runtime.worker.gpu.tuning import Tuning, tuning_for
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Job
-from minicpm_runtime.worker.pace import Pace
-from minicpm_runtime.worker.page_cache import FIRST_PAGES, PageCache
+from minicpm_runtime.worker.kv_cache import INITIAL_PAGES, PageCache
 from minicpm_runtime.worker.scheduler import Scheduler
-from minicpm_runtime.worker.state_trail import state_cache
+from minicpm_runtime.worker.state_checkpoints import state_cache
+from minicpm_runtime.worker.step import PAGE_TOKENS
 
-FIRST_CACHE_BYTES = 384 << 20
+INITIAL_CACHE_BYTES = 384 << 20
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The adapter that an engine runs on, with its limits and kernel tuning."""
+
     adapter: AdapterChoice
     limits: Limits
     tuning: Tuning
@@ -48,20 +51,22 @@ class Hardware:
 
 
 def check_fit(file: GgufFile, options: EngineOptions, reserved_bytes: int = 0) -> int:
-    """The context window that fits, from the header alone. Raises if the model does not."""
+    """Returns the context window that fits, from the header alone. Raises if the model does not fit."""
     return Hardware.detect(options).budget(file, options, reserved_bytes).config.context
 
 
-class Engine:
+class Engine(EngineInterface):
+    """A model on a GPU, serving many jobs at once."""
+
     def __init__(self, runner: Runner, hardware: Hardware, budget: Budget, drafts: bool) -> None:
         self.adapter = hardware.adapter.info
         self.context_window = budget.config.context
         self.runner = runner
         self._budget = budget
         grow_states = partial(runner.grow_cache, recurrent=True)
-        states = state_cache(budget.state_cells, grow_states) if budget.state_cells else None
-        self._pace = Pace(budget.config, runner.workspace.max_tokens, self.adapter.software)
-        step_seconds = self._pace.step_seconds if drafts else None
+        states = state_cache(budget.state_slots, grow_states) if budget.state_slots else None
+        self._cost_model = StepCostModel(budget.config, runner.workspace.max_tokens, self.adapter.software)
+        step_seconds = self._cost_model.step_seconds if drafts else None
         self._cache = _page_cache(budget, runner)
         if not self._cache.capacity or (states and not states.capacity):
             raise OutOfMemoryError(
@@ -81,7 +86,7 @@ class Engine:
         hardware: Hardware | None = None,
         reserved_bytes: int = 0,
     ) -> Self:
-        """An exception from `on_progress` cancels the load. The budget keeps `reserved_bytes` for the caller."""
+        """Loads and tunes a model, leaving `reserved_bytes` of the budget free. `on_progress` may raise to cancel."""
         hardware = hardware or Hardware.detect(options)
         budget = hardware.budget(file, options, reserved_bytes)
         device = shared_device(hardware.adapter.handle, hardware.limits, options.checked_shaders)
@@ -99,7 +104,7 @@ class Engine:
             on_failure.callback(memory.close)
             runner = Runner(Workspace(memory, budget.config, hardware.tuning), file, on_bytes)
             engine = cls(runner, hardware, budget, options.drafts)
-            if not engine.adapter.software:  # which compiles on first use whatever is done here
+            if not engine.adapter.software:  # a software driver compiles on first use in any case
                 Tuner(runner, engine._cache.capacity, partial(on_bytes, 0)).prepare()
             on_failure.pop_all()
         return engine
@@ -113,7 +118,7 @@ class Engine:
         return MemoryStats(memory.held_bytes, memory.peak_bytes, self._budget.total_bytes)
 
     def submit(self, job: Job) -> None:
-        """Kernels may run without bounds checks, so everything that becomes an index is checked here."""
+        """Queues a job. Kernels may run without bounds checks, so everything that becomes an index is checked here."""
         self._check_usable()
         vocab = self._budget.config.vocab
         if len(job.prompt) >= self.context_window:
@@ -133,14 +138,14 @@ class Engine:
         self._scheduler.cancel(job)
 
     def step(self) -> None:
-        """Launches one more step if it can, and otherwise waits for the oldest. Listeners are called from here."""
+        """Launches one more step if it can, and otherwise waits for the oldest. When idle, it checks the device."""
         self._check_usable()
         try:
             if not self._scheduler.busy:
                 self.runner.check_device()
             elif not self._launch() and self._scheduler.steps_in_flight:
                 self._collect()
-            while self.runner.flight.has_results:
+            while self.runner.queue.has_results:
                 self._collect()
         except (wgpu.GPUError, DeviceError) as error:
             shared_device.cache_clear()
@@ -155,17 +160,17 @@ class Engine:
             self.runner.close()
 
     def _launch(self) -> bool:
-        if self._pace.has_backlog or not self.runner.flight.has_room:
+        if self._cost_model.has_backlog or not self.runner.queue.has_room:
             return False
-        if step := self._scheduler.plan(self._pace.chunk_tokens, self._pace.burst_steps):
+        if step := self._scheduler.schedule(self._cost_model.chunk_tokens, self._cost_model.multi_steps):
             self.runner.launch(step)
-            self._pace.launched(step, time.perf_counter())
+            self._cost_model.on_launch(step, time.perf_counter())
         return step is not None
 
     def _collect(self) -> None:
-        outcomes = self.runner.collect()
-        self._pace.done(time.perf_counter())
-        self._scheduler.deliver(outcomes)
+        samples = self.runner.collect()
+        self._cost_model.on_done(time.perf_counter())
+        self._scheduler.update_from_output(samples)
 
     def _check_usable(self) -> None:
         if self._process != os.getpid():
@@ -175,9 +180,9 @@ class Engine:
 
 
 def _page_cache(budget: Budget, runner: Runner) -> PageCache:
-    page_bytes = budget.config.attention_layers * AttentionLayer.unit_bytes(budget.config)
-    first = min(FIRST_PAGES, FIRST_CACHE_BYTES // page_bytes)
-    return PageCache(budget.cache_pages, runner.grow_cache, first, reserve=budget.transient_pages)
+    page_bytes = PAGE_TOKENS * sum(layer.kv_token_bytes for layer in budget.config.layer_specs)
+    initial = min(INITIAL_PAGES, INITIAL_CACHE_BYTES // page_bytes)
+    return PageCache(budget.cache_pages, runner.grow_cache, initial, reserve=budget.scratch_pages)
 
 
 def _check_embeddings(job: Job, hidden: int) -> None:

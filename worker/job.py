@@ -1,4 +1,4 @@
-"""One generation, as the engine sees it: tokens in, tokens out."""
+"""What an engine takes and reports for one generation: tokens in, tokens out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.core.conversation import CachePool, Sampling
 from minicpm_runtime.core.errors import MiniCPMError
 
 MAX_TOP_LOGPROBS = 20
@@ -19,7 +19,7 @@ TokenMask = NDArray[np.uint32]  # bit t % 32 of word t // 32 allows token t
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
-    """From the model's own distribution, before penalties, masks and temperature."""
+    """Log-probabilities from the model's own distribution, before penalties, masks and temperature."""
 
     chosen: float
     top: list[tuple[int, float]]
@@ -27,7 +27,7 @@ class Logprobs:
 
 @dataclass(frozen=True, slots=True)
 class Steer:
-    """A listener's say in what comes next. The engine drops whatever it had computed ahead."""
+    """A listener's answer to a token, which changes what comes next. The engine drops what it had computed ahead."""
 
     stop: bool = False
     retract: bool = False  # takes back the token just reported
@@ -37,7 +37,7 @@ class Steer:
 
 
 class Listener(Protocol):
-    """Called inside Engine.step or Engine.cancel. Exactly one of on_end and on_error comes last."""
+    """Receives a job's progress, inside the engine's `step` or `cancel`. One on_end or on_error always comes last."""
 
     def on_start(self, cached_tokens: int) -> None: ...
 
@@ -65,11 +65,19 @@ class Embedding:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Job:
+    """A request to generate from a tokenised prompt."""
+
     prompt: Sequence[int]
     listener: Listener
     sampling: Sampling = GREEDY  # an unset field is off; penalties count the reply alone
     max_tokens: int | None = None
     top_logprobs: int | None = None
-    allowed: TokenMask | None = None  # for the first token
-    embeddings: Sequence[Embedding] = ()  # in order, and apart
-    transient: bool = False  # it evicts only what other transient jobs left, and is refused if that is too little
+    allowed: TokenMask | None = None  # the mask for the first token
+    embeddings: Sequence[Embedding] = ()  # in order, and not overlapping
+    cache_pool: CachePool = "main"
+
+    def length_limit(self, window: int) -> tuple[int, Ending]:
+        """Returns the length, prompt included, at which the job must end, and the ending to report there."""
+        if self.max_tokens is None or len(self.prompt) + self.max_tokens > window:
+            return window, "context"
+        return len(self.prompt) + self.max_tokens, "max_tokens"

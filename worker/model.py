@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.engine_options import EngineOptions
@@ -17,11 +17,9 @@ from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.background import Pool, in_background
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
+from minicpm_runtime.worker.engine_interface import EngineInterface
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.scheduler import MAX_WAITING
-
-if TYPE_CHECKING:
-    from minicpm_runtime.worker.engine import Engine
 
 IDLE_WAIT_SECONDS = 0.005  # for a prompt that is being prepared, before the caller may look for other work
 
@@ -29,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class LocalModel:
-    def __init__(self, chat: ChatFormat, engine: "Engine") -> None:
+    def __init__(self, chat: ChatFormat, engine: EngineInterface) -> None:
         self.chat = chat
         self.engine = engine
         self.deliver_invalid_calls = False  # for a caller who validates each call and tells the model what is wrong

@@ -1,38 +1,45 @@
-"""Decides what each step computes, and tells the listeners what came of it. Touches no GPU, socket or clock."""
+"""Continuous batching: decides what each step computes, and reports its results. Touches no GPU, socket or clock."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice, product
+from operator import attrgetter
 from typing import NamedTuple
 
 from minicpm_runtime.core.errors import DeviceError, MiniCPMError, OverloadedError
-from minicpm_runtime.worker.drafts import share_out
 from minicpm_runtime.worker.job import Ending, Job
-from minicpm_runtime.worker.page_cache import PageCache
+from minicpm_runtime.worker.kv_cache import PageCache
 from minicpm_runtime.worker.sequence import Sequence
-from minicpm_runtime.worker.state_trail import CELLS_PER_SEQUENCE
-from minicpm_runtime.worker.step import SLOTS, Outcome, Step, pages_for
+from minicpm_runtime.worker.speculative import allocate_draft_budget
+from minicpm_runtime.worker.state_checkpoints import STATE_SLOTS_PER_SEQUENCE
+from minicpm_runtime.worker.step import SLOTS, SampledToken, Step, pages_for
 
 MAX_WAITING = 512
-SHORT_SPAN = 4  # so few tokens ride along with the decoding sequences
-DECODE_STEPS_PER_CHUNK = 4
+MAX_DECODE_TOKENS = 4  # a sequence with no more uncomputed tokens than this joins the decode batch
+DECODE_STEPS_PER_CHUNK = 4  # between two chunks of a long prefill
 
-StepSeconds = Callable[[int, int, int], float]  # given the sequences, their positions in all, and the step's tokens
+StepSeconds = Callable[[int, int, int], float]  # given the sequences, the sum of their positions, and the step's tokens
 
 
-class Launched(NamedTuple):
+class ScheduledSpan(NamedTuple):
+    """What the scheduler remembers of a span until its results arrive."""
+
     sequence: Sequence
     epoch: int
     end: int
-    choices: int
+    num_samples: int
 
 
 class Scheduler:
+    """Batches jobs into steps, several of which may be in flight before the first one's tokens are known.
+
+    `states` is the cache of a recurrent model's state slots. Without `step_seconds` there is no speculative decoding.
+    """
+
     def __init__(
         self, cache: PageCache, window: int, states: PageCache | None = None, step_seconds: StepSeconds | None = None
     ) -> None:
-        """`states` is for a recurrent model. Without `step_seconds` nothing is drafted."""
         self._step_seconds = step_seconds
         self._cache = cache
         self._states = states
@@ -40,8 +47,8 @@ class Scheduler:
         self._sequences: dict[Job, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
-        self._slots = list(reversed(range(SLOTS)))
-        self._in_flight: deque[list[Launched]] = deque()
+        self._free_slots = list(reversed(range(SLOTS)))
+        self._in_flight: deque[list[ScheduledSpan]] = deque()
         self._decode_steps_owed = 0
 
     @property
@@ -55,164 +62,183 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         if len(self._waiting) >= MAX_WAITING:
             raise OverloadedError(f"{MAX_WAITING} requests are already waiting for the model. Try again shortly.")
-        self._sequences[job] = Sequence(job, self._window, self._states)
+        self._sequences[job] = Sequence(job, self._window, self._cache.pool_for(job), self._states)
         self._waiting.append(self._sequences[job])
 
     def cancel(self, job: Job) -> None:
         if sequence := self._sequences.get(job):
-            self._end(sequence, "cancelled")
+            self._finish(sequence, "cancelled")
 
     def fail_all(self, error: MiniCPMError) -> None:
         for sequence in list(self._sequences.values()):
             self._fail(sequence, error)
-        self._cache.forget()
+        self._cache.reset_prefix_cache()
         if self._states:
-            self._states.forget()
+            self._states.reset_prefix_cache()
 
-    def plan(self, chunk_tokens: Callable[[int], int], burst_steps: Callable[[int, int], int]) -> Step | None:
-        """The next step: a token for each decoding sequence, or else a chunk of prompt.
+    def schedule(self, chunk_tokens: Callable[[int], int], multi_steps: Callable[[int, int], int]) -> Step | None:
+        """Returns the next step, which is a decode batch or a chunk of prefill, or None if nothing can run now.
 
-        `chunk_tokens` says how many tokens a chunk may have at a given position, and `burst_steps` how many
-        decoding steps may go at once, given the sequences and their positions in all.
+        `chunk_tokens` gives the size of a prefill chunk at a position. `multi_steps` gives how many decode steps may
+        be submitted at once, from the number of sequences and the sum of their positions.
         """
-        if any(sequence.unverified for sequence in self._running):
-            return None  # where a draft ends decides the next step, and the others would leave its sequence behind
-        for sequence in self._running:
-            sequence.settle()
-        self._admit()
-        decoding = [sequence for sequence in self._running if 0 < sequence.unread <= SHORT_SPAN]
-        reading = [sequence for sequence in self._running if sequence.unread > SHORT_SPAN]
-        step, launched = Step(), list[Launched]()
-        if decoding and (self._decode_steps_owed or not reading):
-            self._decode_steps_owed = max(0, self._decode_steps_owed - 1)
-            for sequence, drafted in zip(decoding, self._draft_sizes(decoding), strict=True):
-                self._add(step, launched, sequence, SHORT_SPAN, drafted)
-            if step.tokens == len(step.spans) == len(self._running) > 0 and not self._waiting:
-                positions = sum(span.position for span in step.spans)
-                self._add_sequels(step, launched, burst_steps(len(step.spans), positions) - 1)
-        elif reading:
-            # The shortest goes first, so that a small request never waits for a long prompt.
-            for sequence in sorted(reading, key=lambda sequence: sequence.unread):
-                sequence.reuse_prefix(self._cache)
-                if (room := chunk_tokens(sequence.computed) - step.tokens) > 0:
-                    self._add(step, launched, sequence, room)
-            unfinished = any(sequence.unread > SHORT_SPAN for sequence in self._running)
-            self._decode_steps_owed = DECODE_STEPS_PER_CHUNK if unfinished else 1
-        if not launched:
+        if any(sequence.draft_tokens for sequence in self._running):
+            # That sequence must wait for its draft to be verified. The others wait too, to stay in one batch with it.
             return None
-        self._in_flight.append(launched)
+        for sequence in self._running:
+            sequence.prune_checkpoints()
+        self._admit()
+        decoding = [each for each in self._running if 0 < each.num_uncomputed_tokens <= MAX_DECODE_TOKENS]
+        prefilling = [each for each in self._running if each.num_uncomputed_tokens > MAX_DECODE_TOKENS]
+        step, scheduled = Step(), list[ScheduledSpan]()
+        if decoding and (self._decode_steps_owed or not prefilling):
+            self._schedule_decode(step, scheduled, decoding, multi_steps)
+        elif prefilling:
+            self._schedule_prefill(step, scheduled, prefilling, chunk_tokens)
+        if not scheduled:
+            return None
+        self._in_flight.append(scheduled)
         return step
 
-    def deliver(self, outcomes: Iterable[Outcome]) -> None:
-        """Takes the outcomes of the oldest step in flight."""
-        remaining = iter(outcomes)
-        for sequence, epoch, end, choices in self._in_flight.popleft():
+    def update_from_output(self, samples: Iterable[SampledToken]) -> None:
+        """Applies the sampled tokens of the oldest step in flight, and reports them to the listeners."""
+        remaining = iter(samples)
+        for sequence, epoch, end, num_samples in self._in_flight.popleft():
             if sequence.epoch == epoch and end <= len(sequence.job.prompt):
                 sequence.job.listener.on_prefill(end, len(sequence.job.prompt))
-            for outcome in islice(remaining, choices):
+            for sample in islice(remaining, num_samples):
                 if sequence.epoch == epoch:
-                    self._accept(sequence, outcome)
+                    self._accept(sequence, sample)
 
-    def _accept(self, sequence: Sequence, outcome: Outcome) -> None:
-        if outcome.fault:
-            self._fail(sequence, DeviceError(outcome.fault))
+    def _accept(self, sequence: Sequence, sample: SampledToken) -> None:
+        if sample.error:
+            self._fail(sequence, DeviceError(sample.error))
             return
-        sequence.append(outcome.token)
-        steer = sequence.job.listener.on_token(outcome.token, outcome.logprobs)
+        sequence.append(sample.token)
+        steer = sequence.job.listener.on_token(sample.token, sample.logprobs)
         if sequence.job not in self._sequences:
             return  # the listener cancelled it
         if steer and steer.stop:
-            self._end(sequence, "stopped")
+            self._finish(sequence, "stopped")
             return
         if steer:
             sequence.steer(steer)
-        if len(sequence.tokens) >= sequence.limit:
-            self._end(sequence, sequence.ending_at_limit)
+        if len(sequence.tokens) >= sequence.max_length:
+            self._finish(sequence, sequence.ending_at_max_length)
 
     def _admit(self) -> None:
-        most = self._states.limit // CELLS_PER_SEQUENCE if self._states else SLOTS
-        while self._waiting and self._slots and len(self._running) < max(most, 1):
+        """Starts waiting sequences, in order, while the cache has room for them and for all that are running."""
+        max_running = self._states.limit // STATE_SLOTS_PER_SEQUENCE if self._states else SLOTS
+        while self._waiting and self._free_slots and len(self._running) < max(max_running, 1):
             sequence = self._waiting[0]
-            sequence.reuse_prefix(self._cache)
-            rivals = self._rivals(sequence)
-            if sum(each.missing_pages for each in (*rivals, sequence)) <= self._cache.room(sequence.job.transient):
-                sequence.slot = self._slots.pop()
+            sequence.match_prefix()
+            competitors = self._competitors(sequence)
+            if sum(each.num_missing_pages for each in (*competitors, sequence)) <= sequence.pool.num_available_pages():
+                sequence.slot = self._free_slots.pop()
                 self._running.append(self._waiting.popleft())
-            elif rivals:
-                sequence.release(self._cache)
+            elif competitors:
+                sequence.free()
                 return
             else:
-                self._fail(sequence, _out_of_cache(sequence.job))
+                self._fail(sequence, sequence.pool.exhausted_error())
 
-    def _rivals(self, sequence: Sequence) -> list[Sequence]:
-        """The running sequences that it may wait for or displace, oldest first."""
-        return [each for each in self._running if each.job.transient or not sequence.job.transient]
+    def _competitors(self, sequence: Sequence) -> list[Sequence]:
+        """Returns the running sequences that this one may wait for or preempt, oldest first."""
+        return [each for each in self._running if each.pool.priority <= sequence.pool.priority]
+
+    def _schedule_decode(
+        self,
+        step: Step,
+        scheduled: list[ScheduledSpan],
+        decoding: list[Sequence],
+        multi_steps: Callable[[int, int], int],
+    ) -> None:
+        self._decode_steps_owed = max(0, self._decode_steps_owed - 1)
+        for sequence, num_draft_tokens in zip(decoding, self._draft_sizes(decoding), strict=True):
+            self._add_span(step, scheduled, sequence, MAX_DECODE_TOKENS, num_draft_tokens)
+        one_token_each = step.num_tokens == len(step.spans) == len(self._running) > 0
+        if one_token_each and not self._waiting:
+            positions = sum(span.position for span in step.spans)
+            self._add_extra_steps(step, scheduled, multi_steps(len(step.spans), positions) - 1)
+
+    def _schedule_prefill(
+        self, step: Step, scheduled: list[ScheduledSpan], prefilling: list[Sequence], chunk_tokens: Callable[[int], int]
+    ) -> None:
+        # The shortest goes first, so that a small request never waits for a long prompt.
+        for sequence in sorted(prefilling, key=attrgetter("num_uncomputed_tokens")):
+            sequence.match_prefix()
+            if (token_budget := chunk_tokens(sequence.num_computed_tokens) - step.num_tokens) > 0:
+                self._add_span(step, scheduled, sequence, token_budget)
+        unfinished = any(each.num_uncomputed_tokens > MAX_DECODE_TOKENS for each in self._running)
+        self._decode_steps_owed = DECODE_STEPS_PER_CHUNK if unfinished else 1
 
     def _draft_sizes(self, decoding: list[Sequence]) -> list[int]:
-        """Guesses take neither time from a prompt that is being read, nor pages from another sequence."""
-        transient = any(sequence.job.transient for sequence in decoding)
-        crowded = self._cache.room(transient) < pages_for(SLOTS) * len(decoding)
-        if self._step_seconds and not crowded and all(each.unread <= 1 for each in self._running):
-            chances = [sequence.draft_chances() for sequence in decoding]
-            if any(chances):
-                positions = sum(sequence.computed for sequence in decoding)
-                return share_out(chances, partial(self._step_seconds, len(decoding), positions))
+        """Returns how many draft tokens each sequence gets: none during a prefill, or when pages are scarce."""
+        lowest_pool = min(decoding, key=attrgetter("pool.priority")).pool
+        crowded = lowest_pool.num_available_pages() < pages_for(SLOTS) * len(decoding)
+        if self._step_seconds and not crowded and all(each.num_uncomputed_tokens <= 1 for each in self._running):
+            probabilities = [sequence.draft_acceptance() for sequence in decoding]
+            if any(probabilities):
+                positions = sum(sequence.num_computed_tokens for sequence in decoding)
+                return allocate_draft_budget(probabilities, partial(self._step_seconds, len(decoding), positions))
         return [0] * len(decoding)
 
-    def _add(self, step: Step, launched: list[Launched], sequence: Sequence, most: int, drafted: int = 0) -> None:
-        count = min(sequence.unread, most)
-        if sequence not in self._running or not self._reserve(sequence, count + drafted, launched):
+    def _add_span(
+        self, step: Step, scheduled: list[ScheduledSpan], sequence: Sequence, max_tokens: int, num_draft_tokens: int = 0
+    ) -> None:
+        """Adds the sequence's next tokens to the step, unless it was just preempted or can get no pages."""
+        count = min(sequence.num_uncomputed_tokens, max_tokens)
+        if sequence not in self._running or not self._allocate(sequence, count + num_draft_tokens, scheduled):
             return
         if not sequence.started:
             sequence.started = True
-            sequence.job.listener.on_start(sequence.computed)
-        span = sequence.advance(count, drafted)
-        sequence.publish(self._cache)
+            sequence.job.listener.on_start(sequence.num_computed_tokens)
+        span = sequence.next_span(count, num_draft_tokens)
+        sequence.cache_full_pages()
         step.spans.append(span)
-        launched.append(Launched(sequence, sequence.epoch, span.end, len(span.chosen_positions)))
+        scheduled.append(ScheduledSpan(sequence, sequence.epoch, span.end, len(span.sample_positions)))
 
-    def _add_sequels(self, step: Step, launched: list[Launched], count: int) -> None:
-        """All or none, so that the GPU's plans repeat. The pages come first, since no sequel can do without one."""
+    def _add_extra_steps(self, step: Step, scheduled: list[ScheduledSpan], count: int) -> None:
+        """Adds `count` more decode steps for every running sequence, or none, so that the GPU's commands repeat.
+
+        Reserves KV pages for all of the steps first, since a multi-step decode cannot be cut short.
+        """
         if self._step_seconds and any(each.may_draft_soon for each in self._running):
             return
-        if count and all(each.steps_ahead >= count and each.reserve(self._cache, count) for each in self._running):
-            step.sequels = [Step() for _ in range(count)]
-            for sequel, sequence in product(step.sequels, self._running):
-                self._add(sequel, launched, sequence, 1)
+        if count and all(each.max_extra_steps >= count and each.allocate(count) for each in self._running):
+            step.extra_steps = [Step() for _ in range(count)]
+            for extra_step, sequence in product(step.extra_steps, self._running):
+                self._add_span(extra_step, scheduled, sequence, 1)
 
-    def _reserve(self, sequence: Sequence, count: int, launched: list[Launched]) -> bool:
-        """When the cache is full, younger sequences go back to the queue to make room."""
-        while not sequence.reserve(self._cache, count):
-            *older, youngest = self._rivals(sequence)
+    def _allocate(self, sequence: Sequence, count: int, scheduled: list[ScheduledSpan]) -> bool:
+        """Allocates pages for `count` more tokens, preempting younger sequences if the cache is full."""
+        while not sequence.allocate(count):
+            *older, youngest = self._competitors(sequence)
             if not older:
-                self._fail(sequence, _out_of_cache(sequence.job))
+                self._fail(sequence, sequence.pool.exhausted_error())
                 return False
-            if youngest is sequence or any(each.sequence is youngest for each in launched):
+            if youngest is sequence or any(each.sequence is youngest for each in scheduled):
                 return False
-            self._leave(youngest)
-            self._waiting.appendleft(youngest)
+            self._preempt(youngest)
         return True
 
-    def _leave(self, sequence: Sequence) -> None:
-        sequence.release(self._cache)
+    def _preempt(self, sequence: Sequence) -> None:
+        """Sends a running sequence back to the front of the queue, to be recomputed later."""
+        self._remove(sequence)
+        self._waiting.appendleft(sequence)
+
+    def _remove(self, sequence: Sequence) -> None:
+        sequence.free()
         if sequence in self._running:
             self._running.remove(sequence)
-            self._slots.append(sequence.slot)
+            self._free_slots.append(sequence.slot)
         else:
             self._waiting.remove(sequence)
 
-    def _end(self, sequence: Sequence, ending: Ending) -> None:
-        self._leave(self._sequences.pop(sequence.job))
+    def _finish(self, sequence: Sequence, ending: Ending) -> None:
+        self._remove(self._sequences.pop(sequence.job))
         sequence.job.listener.on_end(ending)
 
     def _fail(self, sequence: Sequence, error: MiniCPMError) -> None:
-        self._leave(self._sequences.pop(sequence.job))
+        self._remove(self._sequences.pop(sequence.job))
         sequence.job.listener.on_error(error)
-
-
-def _out_of_cache(job: Job) -> MiniCPMError:
-    if job.transient:
-        return OverloadedError("Conversations fill the model's cache, and this request may evict none of them.")
-    return DeviceError(
-        "The GPU has no memory left for a conversation this long. Close other programs that use it, or shorten it."
-    )

@@ -1,180 +1,200 @@
-"""One job's progress through the model."""
+"""The scheduler's state for one job."""
 
 import secrets
 from collections import deque
 
-from minicpm_runtime.worker.drafts import Drafter
-from minicpm_runtime.worker.job import Ending, Job, Steer
-from minicpm_runtime.worker.page_cache import PageCache, PageKeys
-from minicpm_runtime.worker.state_trail import StateTrail
+from minicpm_runtime.worker.job import Job, Steer
+from minicpm_runtime.worker.kv_cache import PageCache, PageHasher, Pool
+from minicpm_runtime.worker.speculative import NgramProposer
+from minicpm_runtime.worker.state_checkpoints import StateCheckpoints
 from minicpm_runtime.worker.step import (
     EMBEDDED,
     LAST_SAMPLED,
     PAGE_TOKENS,
     SLOTS,
-    Choice,
+    SamplingParams,
     Span,
     is_penalised,
     pages_for,
 )
 
-CALM_TOKENS = 16  # a steer or a wrong guess is often followed by another, which a burst would delay
+COOLDOWN_TOKENS = 16  # without multi-step decode after a rollback, since one rollback is often followed by another
 
 
 class Sequence:
-    """`computed` counts the positions sent to the GPU. It passes `len(tokens)` when steps run ahead."""
+    """A job's tokens, its page table, and how far the GPU has got with them.
 
-    def __init__(self, job: Job, window: int, states: PageCache | None = None) -> None:
+    `num_computed_tokens` counts the positions that have been scheduled. It passes `len(tokens)` when steps run ahead
+    of the host, each on a token that the GPU has sampled and the host has not yet seen.
+    """
+
+    def __init__(self, job: Job, window: int, pool: Pool, states: PageCache | None = None) -> None:
         self.job = job
+        self.pool = pool
         self.tokens = list(job.prompt)
         for embedding in job.embeddings:
             self.tokens[embedding.position : embedding.end] = [EMBEDDED] * len(embedding.rows)
         self.pages: list[int] = []
-        self.computed = 0
+        self.num_computed_tokens = 0
         self.slot = -1
         self.started = False
-        self.epoch = 0  # outcomes launched in an earlier one are dropped
-        wanted = window + 1 if job.max_tokens is None else len(self.tokens) + job.max_tokens
-        self.limit = min(wanted, window)
-        self.ending_at_limit: Ending = "max_tokens" if wanted <= window else "context"
+        self.epoch = 0  # counts rollbacks; the results of steps from an earlier epoch are dropped
+        self.max_length, self.ending_at_max_length = job.length_limit(window)
         self._sampling = job.sampling
         self._seed = secrets.randbits(64) if job.sampling.seed is None else job.sampling.seed
         self._allowed = job.allowed
-        self._keys = PageKeys(job.embeddings)
-        self._trail = StateTrail(states, job, self._key_at) if states else None
-        # A recurrent state cannot go back to a wrong guess, and an embedding's rows are no tokens to copy.
-        self._drafter = None if states or job.embeddings else Drafter(self.tokens)
-        self.unverified: deque[int] = deque()  # the guesses in flight
-        self._first_guess = 0
-        self._calm_from = 0
-        self._published = 0
-        self._known_pages = 0
-        self._counts_known = False
+        self._hasher = PageHasher(job.embeddings)
+        self._checkpoints = StateCheckpoints(states.main, job, self._hash_at) if states else None
+        # A recurrent state cannot be rolled back to a rejected draft token, and an embedding has no tokens to copy.
+        self._proposer = None if states or job.embeddings else NgramProposer(self.tokens)
+        self.draft_tokens: deque[int] = deque()  # in flight, and not yet verified
+        self._draft_start = 0
+        self._cooldown_end = 0
+        self._num_cached_pages = 0
+        self._num_sent_pages = 0
+        self._penalty_counts_valid = False
 
     @property
-    def unread(self) -> int:
-        """How many tokens could go to the GPU now."""
-        if self.computed < len(self.tokens):
-            return len(self.tokens) - self.computed
+    def num_uncomputed_tokens(self) -> int:
+        """How many tokens could be scheduled now."""
+        if self.num_computed_tokens < len(self.tokens):
+            return len(self.tokens) - self.num_computed_tokens
         # After a masked token the listener will most likely steer again, so running ahead would be wasted.
-        return int(self._allowed is None and self.computed + 1 < self.limit)
+        return int(self._allowed is None and self.num_computed_tokens + 1 < self.max_length)
 
     @property
-    def steps_ahead(self) -> int:
-        """How many steps could follow in a burst, each on the token that the one before it chooses."""
-        is_calm = self.computed >= max(len(self.tokens), self._calm_from) and self._allowed is None
-        return self.limit - self.computed - 1 if is_calm and not self._trail else 0
+    def max_extra_steps(self) -> int:
+        """How many extra steps a multi-step decode could give this sequence."""
+        is_steady = self.num_computed_tokens >= max(len(self.tokens), self._cooldown_end) and self._allowed is None
+        return self.max_length - self.num_computed_tokens - 1 if is_steady and not self._checkpoints else 0
 
     @property
     def may_draft_soon(self) -> bool:
-        """Replies often open with a copy."""
-        is_young = len(self.tokens) < len(self.job.prompt) + CALM_TOKENS
-        return self._drafter is not None and (is_young or self._drafter.has_match)
+        """Whether a draft is likely soon: there is an n-gram match, or the reply is new and may open with a copy."""
+        is_young = len(self.tokens) < len(self.job.prompt) + COOLDOWN_TOKENS
+        return self._proposer is not None and (is_young or self._proposer.has_match)
 
     @property
-    def missing_pages(self) -> int:
+    def num_missing_pages(self) -> int:
         return max(0, pages_for(len(self.tokens)) - len(self.pages))
 
-    def draft_chances(self) -> list[float]:
-        """For each guess that could follow the next token to the GPU, the chance that it would be kept."""
-        # The GPU holds one mask and one count of the reply's tokens for a sequence, not one for each guess.
-        if not self._drafter or self._unknown < 0 or self._allowed is not None or is_penalised(self._sampling):
+    def draft_acceptance(self) -> list[float]:
+        """Returns, for each draft token that could be proposed now, the probability that it is accepted."""
+        # The GPU holds one mask and one set of penalty counts for a sequence, not one for each draft token.
+        pending = self._num_pending_tokens
+        if not self._proposer or pending < 0 or self._allowed is not None or is_penalised(self._sampling):
             return []
-        return self._drafter.chances(self._unknown, min(SLOTS - 1, self.limit - self.computed - 2))
+        # The draft follows one token, and one more is sampled after it.
+        max_tokens = min(SLOTS - 1, self.max_length - self.num_computed_tokens - 2)
+        return self._proposer.acceptance_probabilities(pending, max_tokens)
 
-    def reuse_prefix(self, cache: PageCache) -> None:
-        """Skips pages that are cached. The last token is always computed, for its logits."""
-        if self.computed != len(self.pages) * PAGE_TOKENS:
+    def match_prefix(self) -> None:
+        """Skips the pages that the prefix cache has. The last token is always computed, for its logits."""
+        if self.num_computed_tokens != len(self.pages) * PAGE_TOKENS:
             return
-        keys = self._keys.between(self.tokens, len(self.pages), (len(self.tokens) - 1) // PAGE_TOKENS)
-        if self._trail:
-            keys = keys[: self._trail.resume(self.computed, cache.present(keys))]
-        if shared := cache.share(keys, self.job.transient):
-            self.pages += shared
-            self._published = len(self.pages)
-            self.computed = len(self.pages) * PAGE_TOKENS
+        hashes = self._hasher.hashes(self.tokens, len(self.pages), (len(self.tokens) - 1) // PAGE_TOKENS)
+        if self._checkpoints:
+            cached = hashes[: len(self.pool.cache.cached_prefix(hashes))]
+            hashes = hashes[: self._checkpoints.restore(self.num_computed_tokens, cached)]
+        if matched := self.pool.match_prefix(hashes):
+            self.pages += matched
+            self._num_cached_pages = len(self.pages)
+            self.num_computed_tokens = len(self.pages) * PAGE_TOKENS
 
-    def reserve(self, cache: PageCache, count: int) -> bool:
-        """Takes what the next `count` tokens need. If it succeeds, `advance` must follow."""
-        end = self.computed + count
+    def allocate(self, count: int) -> bool:
+        """Allocates the pages and state slots for `count` more tokens. If it succeeds, `next_span` must follow."""
+        end = self.num_computed_tokens + count
         while len(self.pages) < pages_for(end):
-            if (page := cache.take(self.job.transient)) is None:
+            if (page := self.pool.allocate()) is None:
                 return False
             self.pages.append(page)
-        return not self._trail or self._trail.reserve(self.computed, end, end >= len(self.tokens))
+        samples = end >= len(self.tokens)
+        return not self._checkpoints or self._checkpoints.allocate(self.num_computed_tokens, end, samples)
 
-    def advance(self, count: int, drafted: int = 0) -> Span:
-        tokens = self.tokens[self.computed : self.computed + count] or [LAST_SAMPLED]
-        if drafted and self._drafter:
-            self.unverified += self._drafter.guesses(self._unknown, drafted)
-            self._first_guess = self.computed + 1
-            tokens += self.unverified
-        span = Span(self.slot, self.computed, tokens, self.pages, self._known_pages, drafted=drafted)
-        if self.computed < len(self.job.prompt):
+    def next_span(self, count: int, num_draft_tokens: int = 0) -> Span:
+        """Returns the span of the next `count` tokens and a draft, and counts them as computed."""
+        tokens = self.tokens[self.num_computed_tokens : self.num_computed_tokens + count] or [LAST_SAMPLED]
+        if num_draft_tokens and self._proposer:
+            self.draft_tokens += self._proposer.propose(self._num_pending_tokens, num_draft_tokens)
+            self._draft_start = self.num_computed_tokens + 1
+            tokens += self.draft_tokens
+        span = Span(
+            self.slot,
+            self.num_computed_tokens,
+            tokens,
+            self.pages,
+            self._num_sent_pages,
+            num_draft_tokens=num_draft_tokens,
+        )
+        if self.num_computed_tokens < len(self.job.prompt):
             ahead = (each for each in self.job.embeddings if each.end > span.position)
             span.embeddings = [each for each in ahead if each.position < span.end]
-        if self._trail:
-            span.cells = self._trail.cells(self.computed)
-        self.computed = span.end
-        self._known_pages = len(self.pages)
-        if self.computed >= len(self.tokens):
-            reply = None if self._counts_known else self.tokens[len(self.job.prompt) :]
-            span.choice = Choice(self._sampling, self._seed, self._allowed, self.job.top_logprobs, reply)
-            self._counts_known = True
+        if self._checkpoints:
+            span.state_slots = self._checkpoints.slots_from(self.num_computed_tokens)
+        self.num_computed_tokens = span.end
+        self._num_sent_pages = len(self.pages)
+        if self.num_computed_tokens >= len(self.tokens):
+            output_tokens = None if self._penalty_counts_valid else self.tokens[len(self.job.prompt) :]
+            span.sampling_params = SamplingParams(
+                self._sampling, self._seed, self._allowed, self.job.top_logprobs, output_tokens
+            )
+            self._penalty_counts_valid = True
         return span
 
-    def publish(self, cache: PageCache) -> None:
-        """The GPU works in order, so a page can be shared as soon as the step that fills it is planned."""
-        full = min(self.computed, len(self.tokens)) // PAGE_TOKENS
-        for key in self._keys.between(self.tokens, self._published, full):
-            cache.publish(self.pages[self._published], key)
-            self._published += 1
+    def cache_full_pages(self) -> None:
+        """Adds full pages to the prefix cache as soon as they are scheduled, which is safe as steps run in order."""
+        full = min(self.num_computed_tokens, len(self.tokens)) // PAGE_TOKENS
+        for page_hash in self._hasher.hashes(self.tokens, self._num_cached_pages, full):
+            self.pool.cache.cache_full_page(self.pages[self._num_cached_pages], page_hash)
+            self._num_cached_pages += 1
 
-    def settle(self) -> None:
-        """Between steps, lets go of the states that no steer can return to."""
-        if self._trail:
-            self._trail.settle(min(self.computed, len(self.tokens) - 1))
+    def prune_checkpoints(self) -> None:
+        """Frees the state checkpoints that no rollback can return to. Call it between steps."""
+        if self._checkpoints:
+            self._checkpoints.prune(min(self.num_computed_tokens, len(self.tokens) - 1))
 
     def append(self, token: int) -> None:
+        """Adds a sampled token, and rolls back the rest of the draft if the token rejects it."""
         self.tokens.append(token)
         self._allowed = None
-        if self.unverified and len(self.tokens) > self._first_guess and self.unverified.popleft() != token:
-            self._go_back(len(self.tokens) - 1)
+        if self.draft_tokens and len(self.tokens) > self._draft_start and self.draft_tokens.popleft() != token:
+            self._roll_back(len(self.tokens) - 1)
 
     def steer(self, steer: Steer) -> None:
-        """Follows the listener's answer to the token just appended."""
+        """Applies the listener's answer to the token just appended."""
         if steer.retract:
             self.tokens.pop()
-        if steer.forced or steer.sampling or self.computed >= len(self.tokens):
-            self._counts_known = False
-        self._go_back(len(self.tokens) - 1)
-        if self._trail:
-            self._trail.rewind(self.computed)
+        if steer.forced or steer.sampling or self.num_computed_tokens >= len(self.tokens):
+            self._penalty_counts_valid = False
+        self._roll_back(len(self.tokens) - 1)
+        if self._checkpoints:
+            self._checkpoints.rewind(self.num_computed_tokens)
         self.tokens += steer.forced
         self._allowed = steer.allowed
         self._sampling = steer.sampling or self._sampling
 
-    def release(self, cache: PageCache) -> None:
-        """Gives up the pages, and whatever is in flight. The sequence can start again from its tokens."""
-        self.publish(cache)
-        cache.release(self.pages)
-        if self._trail:
-            self._trail.release(min(self.computed, len(self.tokens)))
+    def free(self) -> None:
+        """Frees the pages and drops what is in flight. The sequence can be computed again from its tokens."""
+        self.cache_full_pages()
+        self.pool.cache.free(self.pages)
+        if self._checkpoints:
+            self._checkpoints.free(min(self.num_computed_tokens, len(self.tokens)))
         self.pages = []
-        self._go_back(0)
-        self._published = self._known_pages = 0
-        self._counts_known = False
+        self._roll_back(0)
+        self._num_cached_pages = self._num_sent_pages = 0
+        self._penalty_counts_valid = False
 
     @property
-    def _unknown(self) -> int:
-        """How many tokens the host has yet to see, up to the next that goes to the GPU."""
-        return self.computed + 1 - len(self.tokens)
+    def _num_pending_tokens(self) -> int:
+        """How many tokens the host has yet to see, up to the next one that is scheduled."""
+        return self.num_computed_tokens + 1 - len(self.tokens)
 
-    def _go_back(self, position: int) -> None:
+    def _roll_back(self, position: int) -> None:
+        """Discards everything that was scheduled from `position` on."""
         self.epoch += 1
-        self.computed = position
-        self._calm_from = position + CALM_TOKENS
-        self.unverified.clear()
+        self.num_computed_tokens = position
+        self._cooldown_end = position + COOLDOWN_TOKENS
+        self.draft_tokens.clear()
 
-    def _key_at(self, position: int) -> bytes:
-        return self._keys.between(self.tokens, position // PAGE_TOKENS - 1, position // PAGE_TOKENS)[0]
+    def _hash_at(self, position: int) -> bytes:
+        return self._hasher.hashes(self.tokens, position // PAGE_TOKENS - 1, position // PAGE_TOKENS)[0]

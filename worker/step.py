@@ -1,4 +1,4 @@
-"""One pass through the model, as the scheduler asks for it and the GPU answers."""
+"""One forward pass, as the scheduler describes it and the GPU answers it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,67 +7,78 @@ from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.worker.job import Embedding, Logprobs, TokenMask
 
 PAGE_TOKENS = 16
-SLOTS = 32  # sequences that run at once, and choices in one step or burst
-LONGEST_BURST = 4  # steps
-LAST_SAMPLED = 0xFFFFFFFF  # stands for the token that the slot's previous step chose, still on the GPU
-EMBEDDED = 0xFFFFFFFE  # stands for a row of an Embedding
+SLOTS = 32  # the most sequences that run at once, and the most tokens sampled in one submission
+MAX_MULTI_STEPS = 4  # the most decode steps in one submission
+# Two placeholders for token ids.
+LAST_SAMPLED = 0xFFFFFFFF  # the token that the slot's previous step sampled, which is still on the GPU
+EMBEDDED = 0xFFFFFFFE  # a row of an Embedding
 
 
 @dataclass(slots=True)
-class Choice:
-    """How to choose the token after a span."""
+class SamplingParams:
+    """How to sample the token after a span."""
 
     sampling: Sampling
     seed: int
     allowed: TokenMask | None = None
     top_logprobs: int | None = None
-    reply: Sequence[int] | None = None  # given when the GPU's count of the reply's tokens must be set afresh
+    output_tokens: Sequence[int] | None = None  # the reply so far, given when the GPU's penalty counts are stale
 
 
 @dataclass(slots=True)
 class Span:
-    """The next tokens of one sequence."""
+    """The consecutive tokens that one sequence adds to a step."""
 
     slot: int
-    position: int
+    position: int  # of the first token
     tokens: Sequence[int]
-    pages: Sequence[int]  # the whole sequence's
-    known_pages: int  # how many of them the GPU has been told of
-    choice: Choice | None = None
-    embeddings: Sequence[Embedding] = ()  # those that reach into it
-    # For a recurrent model, by position: the cell of the state to start from, and those to leave later states in.
-    cells: Mapping[int, int] = field(default_factory=dict)
-    drafted: int = 0  # so many of the last tokens are guesses, and the choice is made before each of them too
+    pages: Sequence[int]  # the whole sequence's page table
+    num_sent_pages: int  # how many of its entries the GPU has already
+    sampling_params: SamplingParams | None = None  # None until the last chunk of a prompt
+    embeddings: Sequence[Embedding] = ()  # those that overlap the span
+    # For a recurrent model, by position: the state slot to start from, and those to write later states to.
+    state_slots: Mapping[int, int] = field(default_factory=dict)
+    num_draft_tokens: int = 0  # among the last of `tokens`; a token is sampled at each, to verify it
 
     @property
     def end(self) -> int:
         return self.position + len(self.tokens)
 
     @property
-    def chosen_positions(self) -> range:
-        return range(self.end - self.drafted, self.end + 1) if self.choice else range(0)
+    def sample_positions(self) -> range:
+        return range(self.end - self.num_draft_tokens, self.end + 1) if self.sampling_params else range(0)
 
 
 @dataclass(slots=True)
 class Step:
+    """The batch of one forward pass."""
+
     spans: list[Span] = field(default_factory=list)
-    # Further decoding steps of the same sequences. They go to the GPU with this one, as a burst, and return with it.
-    sequels: list["Step"] = field(default_factory=list)
+    # Multi-step decode: further steps of the same sequences, which are submitted with this one and return with it.
+    extra_steps: list["Step"] = field(default_factory=list)
 
     @property
-    def tokens(self) -> int:
+    def num_tokens(self) -> int:
         return sum(len(span.tokens) for span in self.spans)
 
     @property
-    def choices(self) -> list[Choice]:
-        return [span.choice for span in self.spans if span.choice for _ in range(1 + span.drafted)]
+    def samples(self) -> list[SamplingParams]:
+        """The parameters of each token that the step samples, in order."""
+        return [
+            span.sampling_params
+            for span in self.spans
+            if span.sampling_params
+            for _ in range(1 + span.num_draft_tokens)
+        ]
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class SampledToken:
+    """The result of sampling at one position. With an `error`, the token means nothing."""
+
     token: int
     logprobs: Logprobs | None = None
-    fault: str | None = None
+    error: str | None = None
 
 
 def is_penalised(sampling: Sampling) -> bool:

@@ -9,8 +9,8 @@ from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.specs import WorkerSpec
+from minicpm_runtime.formats.architectures import config_class
 from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.formats.hybrid import HybridConfig
 from minicpm_runtime.formats.projector import PUBLISHED
 from minicpm_runtime.store.model_dir import StoredModel
 from minicpm_runtime.worker.engine import Hardware
@@ -35,8 +35,7 @@ class WebGpu:
 
     def check_fit(self, header: GgufFile) -> int:
         """A vision model is checked only before its download, so its projector is the published one."""
-        sees = header.metadata.get("general.architecture") == HybridConfig.architecture
-        reserved = tower_bytes(PUBLISHED, self._hardware.limits) if sees else 0
+        reserved = tower_bytes(PUBLISHED, self._hardware.limits) if config_class(header).has_projector else 0
         return self._hardware.budget(header, self._share(header), reserved).config.context
 
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:

@@ -90,6 +90,9 @@ class Sampling(Struct, frozen=True):
 
 GREEDY = Sampling(temperature=0)
 
+# Where a local model keeps a request's KV cache. A "scratch" request, such as a rating, evicts no conversation.
+CachePool = Literal["main", "scratch"]
+
 
 class Request(Struct):
     model: str
@@ -108,7 +111,7 @@ class Request(Struct):
     loop_guard: bool = True  # end a reply that repeats itself
     effort: str | None = None  # how hard to think, in the caller's word: "low", "high", ...
     stream: bool = False  # whether anyone reads the reply before it is whole
-    transient: bool = False  # the gateway's own, which must evict no conversation from a local model's cache
+    cache_pool: CachePool = "main"
 
 
 def media_in(request: Request) -> Iterator[Media]:

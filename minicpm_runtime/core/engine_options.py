@@ -1,4 +1,4 @@
-"""What goes into and comes out of an engine's set-up. Free of wgpu, so that any process may import it."""
+"""An engine's options, and what it reports of its hardware. Free of wgpu, so that any process may import it."""
 
 from msgspec import Struct
 
@@ -8,8 +8,8 @@ class EngineOptions(Struct, frozen=True):
     gpu_memory_mb: int | None = None
     max_context: int | None = None
     checked_shaders: bool = False  # keeps wgpu's bounds checks, for files that nobody has approved
-    drafts: bool = True
-    transient_tokens: int = 0  # of the cache, which no conversation may take from a router's ratings
+    drafts: bool = True  # speculative decoding
+    scratch_tokens: int = 0  # the KV cache that is reserved for the scratch pool, beyond the context window
 
 
 class AdapterInfo(Struct, frozen=True):

@@ -33,7 +33,7 @@ class Placement(Struct, frozen=True):
     rating_tokens: int = 0  # KV cache reserved for the router's classifier
 
     def applied_to(self, options: EngineOptions) -> EngineOptions:
-        return replace(options, adapter=self.adapter, transient_tokens=self.rating_tokens)
+        return replace(options, adapter=self.adapter, scratch_tokens=self.rating_tokens)
 
     @property
     def initial_status(self) -> ProcessStatus:

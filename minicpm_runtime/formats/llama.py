@@ -1,9 +1,12 @@
-"""The shape of a Llama model, and whether the engine can run a given file."""
+"""The Llama architecture: its config, its tensors, and the checks that the engine can run a given file."""
 
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.formats.gguf_file import GgufFile
@@ -12,16 +15,34 @@ MATRIX_TYPES = ("F32", "F16", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 NORM_TYPES = ("F32",)
 HEAD_SIZES = (32, 64, 128, 256)
 WIDTH_MULTIPLE = 32
+F16_BYTES = 2
 STOP_IDS_KEY = "minicpm_runtime.stop_token_ids"  # written on conversion, since GGUF has keys for only three
 
 Shapes = dict[str, tuple[int, ...]]
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerSpec:
+    """What the engine needs to know of one decoder layer, to choose its kernels and size its buffers."""
+
+    type: str  # a key of LAYER_TYPES in worker/gpu/decoder.py
+    mixer_width: int  # of the output of its attention or recurrence
+    projected_width: int = 0  # of its input projection, if a later kernel reads that from a buffer
+    kv_token_bytes: int = 0  # of KV cache for each token
+    state_bytes: int = 0  # of one recurrent state
+    ffn_norm: str = "ffn_norm"  # the name of that tensor
+
+    @property
+    def recurrent(self) -> bool:
+        return self.state_bytes > 0
+
+
 @dataclass(frozen=True, slots=True)
 class LlamaConfig:
-    """Other architectures extend this with what they add."""
+    """A Llama model's hyperparameters. Other architectures subclass it, and override what differs."""
 
-    architecture: ClassVar[str] = "llama"
+    architecture: ClassVar[str] = "llama"  # GGUF's general.architecture
+    has_projector: ClassVar[bool] = False  # whether it is the language half of a vision model
 
     layers: int
     hidden: int
@@ -37,7 +58,7 @@ class LlamaConfig:
 
     @classmethod
     def from_gguf(cls, file: GgufFile) -> Self:
-        """Reads the header alone, and refuses by name whatever the engine lacks."""
+        """Reads the config from a file's header, and names any feature that the engine lacks."""
         _check_features(file, cls.architecture)
         config = cls(**cls._read_fields(file))
         _check_sizes(file, config)
@@ -46,38 +67,50 @@ class LlamaConfig:
 
     @classmethod
     def _read_fields(cls, file: GgufFile) -> dict[str, Any]:
-        hidden, heads = count(file, "embedding_length"), count(file, "attention.head_count")
+        hidden, heads = read_count(file, "embedding_length"), read_count(file, "attention.head_count")
         if "token_embd.weight" not in file.tensors:
             raise _broken(file, "tensor token_embd.weight is missing")
         return {
-            "layers": count(file, "block_count"),
+            "layers": read_count(file, "block_count"),
             "hidden": hidden,
-            "ffn": count(file, "feed_forward_length"),
+            "ffn": read_count(file, "feed_forward_length"),
             "heads": heads,
-            "kv_heads": count(file, "attention.head_count_kv", heads),
-            "head_size": count(file, "attention.key_length", hidden // heads),
+            "kv_heads": read_count(file, "attention.head_count_kv", heads),
+            "head_size": read_count(file, "attention.key_length", hidden // heads),
             "vocab": file.tensors["token_embd.weight"].rows,
-            "context": count(file, "context_length"),
+            "context": read_count(file, "context_length"),
             "rope_base": _number(file, "rope.freq_base", 10_000.0),
             "norm_epsilon": _number(file, "attention.layer_norm_rms_epsilon"),
             "tied_output": "output.weight" not in file.tensors,
         }
 
     @property
-    def rotated(self) -> int:
-        """How many of a head's dimensions RoPE turns."""
+    def rotary_dim(self) -> int:
+        """How many of a head's dimensions RoPE rotates."""
         return self.head_size
 
     @property
     def attention_layers(self) -> int:
-        return self.layers
+        return sum(not spec.recurrent for spec in self.layer_specs)
+
+    @property
+    def layer_specs(self) -> list[LayerSpec]:
+        return [self.layer_spec(layer) for layer in range(self.layers)]
 
     @property
     def layer_weights(self) -> int:
         return sum(math.prod(shape) for name, shape in self.tensor_shapes().items() if name.startswith("blk."))
 
+    def layer_spec(self, layer: int) -> LayerSpec:
+        kv_token_bytes = 2 * F16_BYTES * self.kv_heads * self.head_size
+        return LayerSpec(type="attention", mixer_width=self.heads * self.head_size, kv_token_bytes=kv_token_bytes)
+
+    def rope_frequencies(self) -> NDArray[np.float64]:
+        """Returns the radians per position of each pair of rotated dimensions."""
+        return np.power(self.rope_base, -np.arange(0, self.rotary_dim, 2) / self.rotary_dim)
+
     def tensor_shapes(self) -> Shapes:
-        """Every tensor as (rows, width), in the order of the published MiniCPM5 files."""
+        """Returns every tensor's shape as (rows, width), in the order of the published MiniCPM5 files."""
         shapes: Shapes = {} if self.tied_output else {"output.weight": (self.vocab, self.hidden)}
         shapes |= {"output_norm.weight": (self.hidden,), "token_embd.weight": (self.vocab, self.hidden)}
         for layer in range(self.layers):
@@ -113,17 +146,17 @@ class LlamaConfig:
             "attention.layer_norm_rms_epsilon": float(self.norm_epsilon),
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
-            **self._own_keys(),
-            "rope.dimension_count": self.rotated,
+            **self._extra_metadata(),
+            "rope.dimension_count": self.rotary_dim,
         }
         return {f"{self.architecture}.{key}": value for key, value in keys.items()}
 
-    def _own_keys(self) -> dict[str, Any]:
+    def _extra_metadata(self) -> dict[str, Any]:
         return {"vocab_size": self.vocab}
 
 
 def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    """Whether a tensor may be quantised."""
+    """Says whether a tensor is a weight matrix, which may be quantised."""
     return len(shape) == 2 and "conv1d" not in name
 
 
@@ -148,10 +181,10 @@ def _check_sizes(file: GgufFile, config: LlamaConfig) -> None:
         raise unsupported(
             file.path, f"a head size of {config.head_size} (supported: {', '.join(map(str, HEAD_SIZES))})"
         )
-    if count(file, "attention.value_length", config.head_size) != config.head_size:
+    if read_count(file, "attention.value_length", config.head_size) != config.head_size:
         raise unsupported(file.path, "different head sizes for keys and values")
-    if (rotated := count(file, "rope.dimension_count", config.head_size)) != config.rotated:
-        raise unsupported(file.path, f"partial rotation ({rotated} of {config.head_size} dimensions)")
+    if (rotary_dim := read_count(file, "rope.dimension_count", config.head_size)) != config.rotary_dim:
+        raise unsupported(file.path, f"partial rotation ({rotary_dim} of {config.head_size} dimensions)")
     for width in config.hidden, config.ffn:
         if width % WIDTH_MULTIPLE:
             raise unsupported(file.path, f"a width of {width} (not a multiple of {WIDTH_MULTIPLE})")
@@ -180,7 +213,8 @@ def _check_tensors(file: GgufFile, config: LlamaConfig) -> None:
             )
 
 
-def count(file: GgufFile, key: str, default: int | None = None) -> int:
+def read_count(file: GgufFile, key: str, default: int | None = None) -> int:
+    """Reads a positive integer from the architecture's metadata."""
     key = f"{file.metadata['general.architecture']}.{key}"
     value = file.metadata.get(key, default)
     if type(value) is not int or value < 1:

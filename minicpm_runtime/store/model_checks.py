@@ -11,7 +11,7 @@ from minicpm_runtime.core.profile import Profile, check_sampling
 from minicpm_runtime.formats.architectures import read_config
 from minicpm_runtime.formats.chat_template import ChatTemplate
 from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.formats.llama import STOP_IDS_KEY, LlamaConfig
+from minicpm_runtime.formats.llama import STOP_IDS_KEY
 from minicpm_runtime.formats.projector import matching_projector
 from minicpm_runtime.formats.tokenizer import Tokenizer
 
@@ -26,7 +26,7 @@ def check_files(paths: Sequence[Path]) -> Profile:
 
 def check_text_model(file: GgufFile) -> Profile:
     """Checks tensors, tokenizer and chat template, from the header alone."""
-    LlamaConfig.from_gguf(file)
+    read_config(file, text_only=True)
     _check_chat_template(file)
     return declared_profile(file)
 

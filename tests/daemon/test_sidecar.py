@@ -27,7 +27,7 @@ UNIT |= {"additionalProperties": False}
 
 
 def load(path):
-    backend = Sidecar(WorkerSpec(Placement("tiny"), EngineOptions(max_context=WINDOW, transient_tokens=1024)))
+    backend = Sidecar(WorkerSpec(Placement("tiny"), EngineOptions(max_context=WINDOW, scratch_tokens=1024)))
     return backend.load(StoredModel("tiny", path, Profile()), lambda *_: None)
 
 
@@ -86,9 +86,9 @@ def test_more_conversations_than_the_cache_holds_all_end_as_they_would_alone(mod
     assert [text_of(events) for events in together] == [text_of(answer(model, each)[0]) for each in crowd]
 
 
-def test_transient_requests_evict_no_conversation_even_from_a_full_cache(model):
+def test_scratch_requests_evict_no_conversation_even_from_a_full_cache(model):
     talks = [request(f"{index} {'zq ' * 125}", max_tokens=1) for index in range(4)]
-    ratings = [request(f"{index} {'xq ' * 150}", max_tokens=1, transient=True) for index in range(3)]
+    ratings = [request(f"{index} {'xq ' * 150}", max_tokens=1, cache_pool="scratch") for index in range(3)]
     assert sum(map(model.count_tokens, [*talks, ratings[0]])) > WINDOW + SPARE_TOKENS
     answer(model, *talks)
     answer(model, *ratings)

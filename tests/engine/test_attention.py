@@ -12,7 +12,7 @@ from minicpm_runtime.worker.gpu.kernel_configs import (
 from minicpm_runtime.worker.gpu.tuning import AttentionCandidate, SoftwareTuning, Tuning, attention_candidates
 from minicpm_runtime.worker.step import Span, Step, pages_for
 from support.engines import relative_error
-from support.operations import cache_views, describe, get, put, workspace_for
+from support.operations import cache_views, get, put, upload_step, workspace_for
 
 
 def fixed(shape, workgroups):
@@ -50,9 +50,9 @@ def attend(memory, tuning, heads, kv_heads, head_size, spans):
     for poisoned in ("mixer_output", "partial_outputs", "partial_stats"):
         put(workspace, poisoned, np.full(workspace.buffers[poisoned].size // 4, np.nan))
     tiling, split_keys = plan_attention(workspace, step)
-    describe(workspace, step, tiling.tile_tokens, tiling.splits, split_keys)
+    upload_step(workspace, step, tiling.tile_tokens, tiling.splits, split_keys)
     attention = Attention(workspace, memory.upload(cache))
-    memory.device.run(attention.commands(step.tokens, tiling))
+    memory.device.run(attention.commands(step.num_tokens, tiling))
     found = get(workspace, "mixer_output", *np.shape(expected))
     return np.max([relative_error(*pair) for pair in zip(found, expected, strict=True)]), tiling.splits
 

@@ -21,6 +21,7 @@ from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
 from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.worker.cost_model import StepCostModel
 from minicpm_runtime.worker.engine import Engine, check_fit
 from minicpm_runtime.worker.gpu import self_test
 from minicpm_runtime.worker.gpu.device import Limits
@@ -29,10 +30,10 @@ from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
 from minicpm_runtime.worker.job import Job, Steer
 from minicpm_runtime.worker.linux import release_freed_memory
-from minicpm_runtime.worker.pace import Pace
 from support.divergence import log_softmax, reference_logits
 from support.engines import Recorder, finish, generate, loaded
-from support.standins import reference_model
+from support.hybrids import tiny_hybrid
+from support.standins import reference_model, tiny_model
 
 NEAR_TIE = 0.02
 
@@ -53,9 +54,9 @@ def tokens(seed, count):
 
 
 @pytest.mark.parametrize("sampling", [Sampling(1.0, top_k=20, seed=3), Sampling(0.8, presence_penalty=1, seed=4)])
-def test_bursts_give_the_same_replies_in_fewer_submissions(tiny, monkeypatch, sampling):
-    def run(engine, burst):
-        monkeypatch.setattr(Pace, "burst_steps", lambda *_: burst)
+def test_multi_step_decode_gives_the_same_replies_in_fewer_submissions(tiny, monkeypatch, sampling):
+    def run(engine, multi_step):
+        monkeypatch.setattr(StepCostModel, "multi_steps", lambda *_: multi_step)
         monkeypatch.setattr(engine.runner, "launch", launch := Mock(wraps=partial(Runner.launch, engine.runner)))
         jobs = [Job(tokens(seed, 9), Recorder(), sampling, 30, top_logprobs=2) for seed in range(2)]
         for job in jobs:
@@ -64,8 +65,8 @@ def test_bursts_give_the_same_replies_in_fewer_submissions(tiny, monkeypatch, sa
         return [(job.listener.tokens, job.listener.logprobs) for job in jobs], launch.call_count
 
     with loaded(tiny, tuning=RunsAhead(), drafts=False) as engine:
-        (plain, steps), (bursting, submissions) = run(engine, 1), run(engine, 4)
-    assert bursting == plain
+        (plain, steps), (multi_stepped, submissions) = run(engine, 1), run(engine, 4)
+    assert multi_stepped == plain
     assert submissions < steps / 2
 
 
@@ -109,7 +110,7 @@ def test_a_seed_gives_one_reply_alone_or_in_a_batch(engine):
 def test_drafts_change_neither_a_reply_nor_its_logprobs(tiny, monkeypatch, sampling):
     """A few tokens are favoured, so that the random model repeats itself, though not always."""
     sampling = replace(sampling, logit_bias={5: 100, 6: 100, 7: 100})
-    monkeypatch.setattr(Pace, "step_seconds", lambda _, sequences, positions, tokens: 1 + tokens / 50)
+    monkeypatch.setattr(StepCostModel, "step_seconds", lambda _, sequences, positions, tokens: 1 + tokens / 50)
     replies, launched = [], []
     for drafts in (False, True):
         with loaded(tiny, tuning=RunsAhead(), drafts=drafts) as engine:
@@ -120,8 +121,10 @@ def test_drafts_change_neither_a_reply_nor_its_logprobs(tiny, monkeypatch, sampl
             finish(engine)
         replies.append([pair for job in jobs for pair in zip(job.listener.tokens, job.listener.logprobs, strict=True)])
         launched.append([call.args[0] for call in spy.call_args_list])
-    assert len(launched[1]) < len(launched[0]), "no guess was kept"
-    assert sum(step.tokens for step in launched[1]) > sum(step.tokens for step in launched[0]), "none was wrong"
+    assert len(launched[1]) < len(launched[0]), "no draft token was accepted"
+    assert sum(step.num_tokens for step in launched[1]) > sum(step.num_tokens for step in launched[0]), (
+        "none was rejected"
+    )
     for (plain, plain_logprobs), (drafted, logprobs) in zip(*replies, strict=True):
         assert (drafted, logprobs.chosen) == (plain, pytest.approx(plain_logprobs.chosen, abs=0.01))
 
@@ -168,7 +171,7 @@ def test_decoding_creates_nothing(engine, monkeypatch):
 
 def test_command_buffers_that_were_made_ahead_and_never_run_are_freed(engine):
     def alive():
-        engine.runner.flight.drop_spares()
+        engine.runner.queue.drop_pre_encoded()
         gc.collect()
         return generate_report()["hub"]["commandBuffers"]["kept"]
 
@@ -207,7 +210,22 @@ def test_the_budget_sets_the_window_or_refuses_the_model(tiny):
     with loaded(tiny, gpu_memory_mb=needed) as engine:
         assert 512 <= engine.context_window < 4096
         assert generate(engine, tokens(6, engine.context_window - 3), 100).endings == ["context"]
-        assert engine.memory().held_bytes <= needed << 20
+        assert engine.memory().peak_bytes <= needed << 20
+
+
+@pytest.mark.parametrize("spare_mb", [0, 1, 7, 20, 40])
+@pytest.mark.parametrize("write_model", [tiny_model, tiny_hybrid])
+def test_the_peak_stays_within_the_budget_while_the_model_loads_and_its_caches_grow(tmp_path, write_model, spare_mb):
+    path = write_model(tmp_path / "model.gguf", "F16", context=131_072)
+    with pytest.raises(DeviceError, match="needs") as refusal:
+        check_fit(GgufFile.open(path), EngineOptions(gpu_memory_mb=1))
+    budget_mb = int(str(refusal.value).split("needs ")[1].split()[0]) + spare_mb
+    with loaded(path, gpu_memory_mb=budget_mb) as engine:
+        budget = engine._budget
+        for short_of_the_limit in (1, 0):  # the last growth has the largest old buffer beside the new ones
+            assert engine.runner.grow_cache(budget.cache_pages - short_of_the_limit)
+            assert engine.runner.grow_cache(budget.state_slots - short_of_the_limit, recurrent=True)
+        assert engine.memory().peak_bytes <= budget_mb << 20
 
 
 def test_a_buffer_limit_that_is_too_small_is_refused_with_both_sizes(tiny):

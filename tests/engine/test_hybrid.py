@@ -88,7 +88,7 @@ def test_cached_batched_steered_and_cancelled_runs_with_images_match_transformer
         np.testing.assert_allclose([each.chosen for each in reply.logprobs], chosen, atol=0.005)
 
 
-def test_snapshots_outlast_the_growth_of_their_storage(engine):
+def test_checkpoints_outlast_the_growth_of_their_storage(engine):
     first = generate(engine, tokens(50, 60), 4, top_logprobs=0)
     held = engine.memory().held_bytes
     assert engine.runner.grow_cache(200, recurrent=True)
@@ -118,7 +118,7 @@ def test_the_least_budget_serves_a_crowd_and_leaves_what_is_reserved(path):
             engine.submit(job)
         finish(engine)
         assert [job.listener.endings for job in jobs] == [["max_tokens"]] * 6
-        assert engine.memory().held_bytes <= needed << 20
+        assert engine.memory().peak_bytes <= needed << 20
 
 
 def test_logits_match_llama_cpp(path, llama_cpp, tmp_path):

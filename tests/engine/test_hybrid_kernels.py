@@ -5,20 +5,21 @@ import pytest
 
 from minicpm_runtime.formats.hybrid import HybridConfig
 from minicpm_runtime.worker.gpu.attention import plan_attention
-from minicpm_runtime.worker.gpu.hybrid import DeltaLayer, GatedAttentionLayer
+from minicpm_runtime.worker.gpu.decoder import LAYER_TYPES
 from minicpm_runtime.worker.gpu.kernel_configs import DeltaNetConfig, PagedAttentionConfig
 from minicpm_runtime.worker.gpu.layer import BatchShape
 from minicpm_runtime.worker.gpu.matrix import Matrix
-from minicpm_runtime.worker.gpu.step_buffer import pack_runs
+from minicpm_runtime.worker.gpu.step_buffer import pack_state_slots
 from minicpm_runtime.worker.gpu.tuning import AttentionCandidate, SoftwareTuning, Tuning
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.step import Span, Step
 from support.engines import relative_error
 from support.hybrids import TINY_HYBRID
-from support.operations import describe, get, put, rms_norm
+from support.operations import get, put, rms_norm, upload_step
 
 HEADS, SIZE = 3, 128
 WIDTH = HEADS * SIZE
+DELTA_NET_LAYER, ATTENTION_LAYER = 0, 1
 
 
 class Floats(dict):
@@ -26,11 +27,14 @@ class Floats(dict):
         return np.ravel(self.get(name, np.ones(4))).astype(np.float32)
 
 
-def mixer(kind, workspace, tensors, units):
-    """A layer without its products, and with a cache that is all NaN."""
+def mixer(index, workspace, tensors, units):
+    """A layer without its linear layers, and with a cache that is all NaN."""
+    spec = workspace.config.layer_spec(index)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("minicpm_runtime.worker.gpu.layer.Linear", lambda *_, **__: None)
-        layer = kind(workspace, tensors, dict.fromkeys(["qkv", "out", "gate_up", "down"], Matrix([])))
+        layer = LAYER_TYPES[spec.type](
+            workspace, spec, tensors, dict.fromkeys(["qkv", "out", "gate_up", "down"], Matrix([]))
+        )
     layer.grow_cache(units)
     workspace.memory.write(layer.cache, 0, np.full(layer.cache.size, 0xFF, np.uint8))
     return layer
@@ -76,26 +80,30 @@ def test_the_delta_net_matches_float64_from_every_saved_state(memory, shape):
     workspace = Workspace(memory, HybridConfig(**TINY_HYBRID | {"delta_heads": HEADS}), SoftwareTuning())
     tensors = Floats({"ssm_conv1d.weight": normal(random, 3 * WIDTH, 4), "ssm_norm.weight": normal(random, SIZE)})
     tensors |= {"ssm_a": np.array([-1.0, -16, -0.5]), "ssm_dt.bias": np.array([-4.0, -9, 1])}
-    layer = mixer(DeltaLayer, workspace, tensors, 9)
+    layer = mixer(DELTA_NET_LAYER, workspace, tensors, 9)
     sequences = normal(random, 2, 45, 4 * WIDTH + 8)
     sequences[0, 5:7] *= 200  # far into the range where exp overflows
     expected = [delta_net(tensors, sequence) for sequence in sequences]
-    # Each span is a sequence and its cells by position, from its start to its end.
+    # Each span is a sequence and its state_slots by position, from its start to its end.
     for spans in (
         [(0, {0: None, 16: 0, 36: 1, 37: 2}), (1, {0: None, 1: 3})],
         [(0, {37: 2, 38: 4}), (1, {1: 3, 3: 5}), (0, {16: 0, 45: 6})],
         [(1, {3: 5, 21: 7}), (0, {36: 1, 40: 8})],
     ):
         step, inputs, wanted = Step(), [], []
-        for sequence, cells in spans:
-            start, end = min(cells), max(cells)
-            step.spans.append(Span(0, start, [0] * (end - start), [], 0, cells={at: cells[at] for at in cells if at}))
+        for sequence, state_slots in spans:
+            start, end = min(state_slots), max(state_slots)
+            step.spans.append(
+                Span(
+                    0, start, [0] * (end - start), [], 0, state_slots={at: state_slots[at] for at in state_slots if at}
+                )
+            )
             inputs += list(sequences[sequence, start:end])
             wanted += list(expected[sequence][start:end])
         put(workspace, "projected", inputs)
-        memory.write(workspace.buffers["state_slots"], 0, pack_runs(step))
-        memory.device.run(layer.mixer_commands(BatchShape(step.tokens, len(spans), 0, None), shape))
-        found = get(workspace, "mixer_output", step.tokens, WIDTH)
+        memory.write(workspace.buffers["state_slots"], 0, pack_state_slots(step))
+        memory.device.run(layer.mixer_commands(BatchShape(step.num_tokens, len(spans), 0, None), shape))
+        found = get(workspace, "mixer_output", step.num_tokens, WIDTH)
         assert np.max([relative_error(*pair) for pair in zip(found, wanted, strict=True)]) < 2e-5
 
 
@@ -108,7 +116,7 @@ def test_gated_attention_matches_float64(memory, size, workgroups, splits):
     )
     workspace = Workspace(memory, HybridConfig(**TINY_HYBRID | {"head_size": size}), tuning)
     norms = Floats({f"attn_{part}_norm.weight": normal(random, size) for part in "qk"})
-    layer = mixer(GatedAttentionLayer, workspace, norms, 3)
+    layer = mixer(ATTENTION_LAYER, workspace, norms, 3)
     projected = 3 * normal(random, tokens, 2 * heads + 4, size)
     turns = np.ones((tokens, size // 2), complex)
     turns[:, :turning] = np.exp(1j * normal(random, tokens, turning))
@@ -125,7 +133,7 @@ def test_gated_attention_matches_float64(memory, size, workgroups, splits):
 
     step = Step([Span(0, 0, [0] * tokens, [2, 0, 1], 0)])
     tiling, split_keys = plan_attention(workspace, step)
-    describe(workspace, step, tiling.tile_tokens, tiling.splits, split_keys)
+    upload_step(workspace, step, tiling.tile_tokens, tiling.splits, split_keys)
     put(workspace, "page_table", [2, 0, 1], np.uint32)
     put(workspace, "rope_cos_sin", turns, np.complex64)
     put(workspace, "projected", projected)

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from minicpm_runtime.core.conversation import Sampling
+from minicpm_runtime.worker.gpu.decoder import rope_table
 from minicpm_runtime.worker.gpu.kernel_configs import GemmConfig, MatvecConfig
 from minicpm_runtime.worker.gpu.linear import Linear
-from minicpm_runtime.worker.gpu.llama import rope_frequencies
 from minicpm_runtime.worker.gpu.matrix import FORMATS, Uploader, interleaved, shard_buffers, shard_parameters, stacked
 from minicpm_runtime.worker.gpu.tuning import f32_linear_candidates, int8_linear_candidates
-from minicpm_runtime.worker.step import LAST_SAMPLED, Choice, Span, Step
+from minicpm_runtime.worker.step import LAST_SAMPLED, SamplingParams, Span, Step
 from support.engines import relative_error
-from support.operations import cache_views, describe, get, put, random_rows, rms_norm, workspace_for
+from support.operations import cache_views, get, put, random_rows, rms_norm, upload_step, workspace_for
 
 QUANTISED = [name for name, format in FORMATS.items() if format.quantised]
 ROW_PER_THREAD = MatvecConfig(arithmetic="f32", tokens=1, quads=1, teams=16, lanes=1, unroll=1)
@@ -75,7 +75,7 @@ def check_linear(memory, type, launch, tokens, width):
     x, before = normal(random, tokens, width), normal(random, tokens + 1, count)
     put(workspace, "ffn_hidden", x)
     put(workspace, "residual", before)
-    describe(workspace, prompt(tokens))
+    upload_step(workspace, prompt(tokens))
     linear = Linear(workspace, Uploader(memory).matrix([rows]), "ffn_hidden", "residual")
     memory.device.run(linear.commands(tokens, launch))
     added = get(workspace, "residual", tokens + 1, count) - before
@@ -92,7 +92,7 @@ def test_norm_and_gate_hold_with_values_past_f16(memory, launch):
     x, norm = normal(random, tokens, hidden), 2000 * normal(random, hidden)
     x[0, 7] = 4000
     put(workspace, "residual", x)
-    describe(workspace, prompt(tokens))
+    upload_step(workspace, prompt(tokens))
     matrix = Uploader(memory).matrix([interleaved(gate_rows, up_rows)])
     linear = Linear(workspace, matrix, "residual", "swiglu", memory.upload(norm.astype(np.float32)))
     memory.device.run(linear.commands(tokens, launch))
@@ -119,7 +119,7 @@ def test_quantizing_does_not_hide_a_nan(memory, launch):
     x = normal(random, 2, 768)
     x[1, 300] = np.nan
     put(workspace, "ffn_hidden", x)
-    describe(workspace, prompt(2))
+    upload_step(workspace, prompt(2))
     linear = Linear(
         workspace, Uploader(memory).matrix([random_rows(random, "Q4_K", 148, 768)[0]]), "ffn_hidden", "residual"
     )
@@ -138,10 +138,10 @@ def test_embedding_and_rope_fill_the_queries_and_the_cache(memory, launch):
     )
     ids, positions = [300, 7, 2, 123, 45], [0, 1, 131_055, 131_056, 131_057]
     pages = {0: 2, 8190: 0, 8191: 3}
-    describe(workspace, Step([Span(0, 0, ids[:2], pages, 0), Span(3, 131_055, [LAST_SAMPLED, *ids[3:]], pages, 0)]))
+    upload_step(workspace, Step([Span(0, 0, ids[:2], pages, 0), Span(3, 131_055, [LAST_SAMPLED, *ids[3:]], pages, 0)]))
     put(workspace, "last_sampled", [9, 9, 9, ids[2]], np.uint32)
     shards = uploader.matrix([table_rows]).shards
-    buffers = shard_buffers(shards) | {"frequencies": memory.upload(rope_frequencies(config))}
+    buffers = shard_buffers(shards) | {"frequencies": memory.upload(rope_table(config))}
     embed = workspace.bind("embed", buffers, **shard_parameters(shards), THREADS=16)
     cache, norm = memory.allocate(4 * 16 * 256), normal(random, 256)
     matrix = uploader.matrix(stacked(*parts))
@@ -170,7 +170,7 @@ def test_more_rows_than_one_dispatch_has_workgroups(memory, quads):
     rows, weights = random_rows(random, "Q8_0", count, 32)
     x = normal(random, 3, 32)
     put(workspace, "residual", x)
-    describe(workspace, Step([Span(0, 0, [0, 0, 0], [0], 0, Choice(Sampling(), 0))]))
+    upload_step(workspace, Step([Span(0, 0, [0, 0, 0], [0], 0, SamplingParams(Sampling(), 0))]))
     logits = memory.upload(np.full(4 * quads + 8, 7, np.float32))
     linear = Linear(workspace, Uploader(memory).matrix([rows]), "residual", "logits", buffers={"logits": logits})
     commands = linear.commands(1, MatvecConfig(arithmetic="f32", tokens=1, quads=1, teams=1, lanes=1, unroll=1))

@@ -1,6 +1,6 @@
 """The scheduler and the page cache, on a model in plain Python that reads its context through the pages it is given.
 
-As a recurrent model it also keeps the context in the cells it is given, and the two must agree.
+As a recurrent model it also keeps the context in the state slots it is given, and the two must agree.
 """
 
 import random
@@ -13,10 +13,10 @@ import pytest
 from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.core.errors import DeviceError, OverloadedError
 from minicpm_runtime.worker.job import Embedding, Job, Steer
-from minicpm_runtime.worker.page_cache import PageCache
+from minicpm_runtime.worker.kv_cache import PageCache
 from minicpm_runtime.worker.scheduler import DECODE_STEPS_PER_CHUNK, MAX_WAITING, Scheduler
-from minicpm_runtime.worker.state_trail import state_cache
-from minicpm_runtime.worker.step import EMBEDDED, LAST_SAMPLED, SLOTS, Outcome
+from minicpm_runtime.worker.state_checkpoints import state_cache
+from minicpm_runtime.worker.step import EMBEDDED, LAST_SAMPLED, SLOTS, SampledToken
 from support.engines import Recorder
 
 MASK = np.array([0b10], np.uint32)
@@ -42,19 +42,23 @@ class Machine:
         chunk=40,
         depth=3,
         grows_to=None,
-        cells=0,
-        cells_grow_to=None,
+        state_slots=0,
+        states_grow_to=None,
         reserve=0,
         drafts=None,
-        burst=1,
+        multi_steps=1,
     ):
         self.cache = PageCache(pages, lambda capacity: capacity <= (grows_to or pages), 256, reserve=reserve)
-        self.states = state_cache(cells, lambda capacity: capacity <= (cells_grow_to or cells)) if cells else None
+        self.states = (
+            state_cache(state_slots, lambda capacity: capacity <= (states_grow_to or state_slots))
+            if state_slots
+            else None
+        )
         self.scheduler = Scheduler(self.cache, window, self.states, drafts)
-        self.chunk, self.burst, self.depth = chunk, burst, depth if burst == 1 else min(depth, 2)
-        self.cells, self.tables, self.last_sampled, self.remembered = {}, {}, {}, {}
-        self.outcomes = deque()
-        self.computed = self.drafted = self.steps = self.sequels = 0
+        self.chunk, self.multi_steps, self.depth = chunk, multi_steps, depth if multi_steps == 1 else min(depth, 2)
+        self.kv, self.tables, self.last_sampled, self.remembered = {}, {}, {}, {}
+        self.samples = deque()
+        self.computed = self.drafted = self.steps = self.extra_steps = 0
 
     def submit(self, prompt, max_tokens, steer=lambda reply: None, images=(), **job):
         """An image is a range of the prompt, which the scheduler sees only as zeros and an embedding."""
@@ -67,36 +71,42 @@ class Machine:
         return job
 
     def step(self):
-        has_room = len(self.outcomes) < self.depth
-        if has_room and (step := self.scheduler.plan(lambda _: self.chunk, lambda *_: self.burst)):
-            self.sequels += len(step.sequels)
-            self.outcomes.append([outcome for each in (step, *step.sequels) for outcome in self.compute(each)])
-        elif self.outcomes:
-            self.scheduler.deliver(self.outcomes.popleft())
+        has_room = len(self.samples) < self.depth
+        if has_room and (step := self.scheduler.schedule(lambda _: self.chunk, lambda *_: self.multi_steps)):
+            self.extra_steps += len(step.extra_steps)
+            self.samples.append([sample for each in (step, *step.extra_steps) for sample in self.compute(each)])
+        elif self.samples:
+            self.scheduler.update_from_output(self.samples.popleft())
         assert sum(self.cache.counts()) == self.cache.capacity
 
     def compute(self, step):
-        self.computed += step.tokens
-        self.drafted += sum(span.drafted for span in step.spans)
+        self.computed += step.num_tokens
+        self.drafted += sum(span.num_draft_tokens for span in step.spans)
         self.steps += 1
-        assert len(step.choices) <= SLOTS
+        assert len(step.samples) <= SLOTS
         for span in step.spans:
-            table = self.tables[span.slot] = self.tables.get(span.slot, [])[: span.known_pages]
-            table += span.pages[span.known_pages :]
+            table = self.tables[span.slot] = self.tables.get(span.slot, [])[: span.num_sent_pages]
+            table += span.pages[span.num_sent_pages :]
             tokens = [self.token_at(span, position) for position in range(span.position, span.end)]
             for position, token in enumerate(tokens, span.position):
-                self.cells[table[position // 16], position % 16] = token
+                self.kv[table[position // 16], position % 16] = token
             if self.states:
                 self.recur(span, tokens)
-        cells = [(cell, position > span.position) for span in step.spans for position, cell in span.cells.items()]
-        assert all([cell for cell, _ in cells].count(each) == 1 for each, written in cells if written), "a race"
-        outcomes = []
-        for span, end in [(each, end) for each in step.spans for end in each.chosen_positions]:
-            context = [self.cells[self.tables[span.slot][at // 16], at % 16] for at in range(end)]
-            assert not self.states or self.remembered[span.cells[end]] == context
-            outcomes.append(Outcome(next_token(context, span.choice.allowed is not None)))
-            self.last_sampled[span.slot] = None if span.drafted else outcomes[-1].token  # several choices race for it
-        return outcomes
+        state_slots = [
+            (slot, position > span.position) for span in step.spans for position, slot in span.state_slots.items()
+        ]
+        assert all([slot for slot, _ in state_slots].count(each) == 1 for each, written in state_slots if written), (
+            "a race"
+        )
+        samples = []
+        for span, end in [(each, end) for each in step.spans for end in each.sample_positions]:
+            context = [self.kv[self.tables[span.slot][at // 16], at % 16] for at in range(end)]
+            assert not self.states or self.remembered[span.state_slots[end]] == context
+            samples.append(SampledToken(next_token(context, span.sampling_params.allowed is not None)))
+            self.last_sampled[span.slot] = (
+                None if span.num_draft_tokens else samples[-1].token
+            )  # several samples race for it
+        return samples
 
     def token_at(self, span, position):
         token = span.tokens[position - span.position]
@@ -106,11 +116,11 @@ class Machine:
         return self.last_sampled[span.slot] if token == LAST_SAMPLED else token
 
     def recur(self, span, tokens):
-        before = self.remembered[span.cells[span.position]] if span.position else []
-        for position, cell in span.cells.items():
+        before = self.remembered[span.state_slots[span.position]] if span.position else []
+        for position, slot in span.state_slots.items():
             assert position <= span.end
-            assert cell < self.states.capacity
-            self.remembered[cell] = before + tokens[: position - span.position]
+            assert slot < self.states.capacity
+            self.remembered[slot] = before + tokens[: position - span.position]
 
     def finish(self):
         for _ in range(100_000):
@@ -159,10 +169,10 @@ def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(kind, seed):
         pages=dice.choice([14, 30, 300]),
         chunk=dice.choice([8, 40, 128]),
         depth=dice.choice([1, 3]),
-        cells=(kind == "recurrent") * dice.choice([8, 20, 165]),
-        cells_grow_to=dice.choice([16, None]),
+        state_slots=(kind == "recurrent") * dice.choice([8, 20, 165]),
+        states_grow_to=dice.choice([16, None]),
         drafts=None if kind == "plain" else cheap_drafts,
-        burst=(1, 2, 4)[seed % 3],
+        multi_steps=(1, 2, 4)[seed % 3],
     )
     histories = [list(dice.randbytes(dice.randrange(1, 70))) for _ in range(3)]
     prompts = {}
@@ -190,29 +200,29 @@ def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(kind, seed):
 
 
 @pytest.mark.parametrize(
-    ("settings", "steer", "sequels"),
+    ("settings", "steer", "extra_steps"),
     [
         ({}, lambda reply: None, 75),
         ({}, lambda reply: None if len(reply) % 8 else Steer(forced=[1]), 9),
-        ({"cells": 20}, lambda reply: None, 0),
+        ({"state_slots": 20}, lambda reply: None, 0),
     ],
     ids=["left alone", "steered often", "recurrent"],
 )
-def test_bursts_are_for_replies_that_are_left_alone(settings, steer, sequels):
-    machine, prompt = Machine(burst=4, **settings), list(range(20))
+def test_multi_step_decode_is_for_replies_that_are_left_alone(settings, steer, extra_steps):
+    machine, prompt = Machine(multi_steps=4, **settings), list(range(20))
     assert machine.run(prompt, 102, steer=steer).tokens == alone(prompt, 102, steer)
-    assert machine.sequels == sequels
+    assert machine.extra_steps == extra_steps
 
 
-@pytest.mark.parametrize(("drafts", "bursts"), [(None, True), (cheap_drafts, False)])
-def test_a_young_reply_goes_step_by_step_only_where_it_could_be_drafted(drafts, bursts):
-    machine = Machine(burst=4, drafts=drafts)
+@pytest.mark.parametrize(("drafts", "multi_step"), [(None, True), (cheap_drafts, False)])
+def test_a_young_reply_goes_step_by_step_only_where_it_could_be_drafted(drafts, multi_step):
+    machine = Machine(multi_steps=4, drafts=drafts)
     machine.run([1, 2], 7)
-    assert bool(machine.sequels) == bursts
+    assert bool(machine.extra_steps) == multi_step
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_reply_that_ends_on_a_wrong_guess_leaves_no_wrong_page(seed):
+def test_a_reply_that_ends_on_a_rejected_draft_token_leaves_no_wrong_page(seed):
     machine, prompt = Machine(drafts=cheap_drafts), list(random.Random(seed).randbytes(12))
     for length in range(20, 120, 16):  # each reply ends as it fills a page
         job = machine.submit(
@@ -241,7 +251,7 @@ def test_drafts_save_steps_where_they_are_sound_and_pay(settings, step_seconds, 
 
 @pytest.mark.parametrize("length", range(700, 716))
 def test_a_recurrent_model_resumes_where_follow_ups_part_from_a_prompt(length):
-    machine, images = Machine(chunk=1024, cells=64), [(10, 600)]
+    machine, images = Machine(chunk=1024, state_slots=64), [(10, 600)]
     prompt = list(random.Random(0).randbytes(length))
     machine.run(prompt, 40, images=images)
     assert machine.run(prompt[:-4] + [1] * 70, images=images).cached > length - 24, "the next turn"
@@ -250,13 +260,13 @@ def test_a_recurrent_model_resumes_where_follow_ups_part_from_a_prompt(length):
 
 
 def test_a_recurrent_model_learns_where_prompts_part():
-    machine = Machine(cells=64)
+    machine = Machine(state_slots=64)
     assert [machine.run([9] * 800 + [tail] * 50).cached for tail in range(3)] == [0, 0, 800]
 
 
-@pytest.mark.parametrize("cells", [0, 32])
-def test_side_requests_do_not_evict_a_conversation(cells):
-    machine = Machine(chunk=1024, cells=cells)
+@pytest.mark.parametrize("state_slots", [0, 32])
+def test_side_requests_do_not_evict_a_conversation(state_slots):
+    machine = Machine(chunk=1024, state_slots=state_slots)
     conversation = list(random.Random(0).randbytes(20_000))
     conversation += machine.run(conversation, 40).tokens
     for side in range(5):
@@ -266,30 +276,30 @@ def test_side_requests_do_not_evict_a_conversation(cells):
     assert machine.computed < 50 + 16
 
 
-def test_transient_jobs_find_room_in_a_full_cache_and_evict_no_conversation():
+def test_scratch_jobs_find_room_in_a_full_cache_and_evict_no_conversation():
     machine = Machine(pages=40, reserve=10)
     for old in range(10):
         machine.run([old] * 100)
     conversation = [50] * 29 * 16
     machine.run(conversation)
-    ratings = [machine.submit([60] * 64 + [view] * 40, 2, transient=True).listener for view in range(8)]
+    ratings = [machine.submit([60] * 64 + [view] * 40, 2, cache_pool="scratch").listener for view in range(8)]
     machine.finish()
     assert [rating.endings for rating in ratings] == [["max_tokens"]] * 8
     assert ratings[-1].cached == 64
     assert machine.run([*conversation, 1]).cached == len(conversation)
 
 
-def test_a_transient_job_too_large_for_the_reserve_is_refused_and_evicts_nothing():
+def test_a_scratch_job_too_large_for_the_reserve_is_refused_and_evicts_nothing():
     machine, conversation = Machine(pages=40, reserve=10), [50] * 29 * 16
     machine.run(conversation)
-    assert isinstance(machine.run([60] * 200, transient=True).endings[0], OverloadedError)
+    assert isinstance(machine.run([60] * 200, cache_pool="scratch").endings[0], OverloadedError)
     assert machine.run([*conversation, 1]).cached == len(conversation)
 
 
 def test_ratings_that_outgrow_the_reserve_together_take_turns():
     machine = Machine(pages=40, window=30 * 16, reserve=10)
     machine.run([50] * 479)
-    ratings = [machine.submit([size] * size, 4, transient=True).listener for size in (79, 80)]
+    ratings = [machine.submit([size] * size, 4, cache_pool="scratch").listener for size in (79, 80)]
     machine.finish()
     assert [rating.endings for rating in ratings] == [["max_tokens"]] * 2
 
@@ -299,19 +309,19 @@ def test_ratings_beside_a_crowd_that_fills_the_cache_all_find_room(seed):
     chance = random.Random(seed)
     machine, jobs = Machine(pages=40, window=30 * 16, reserve=10, drafts=cheap_drafts), []
     for index in range(30):
-        transient = chance.random() < 0.4
-        prompt = [1] * chance.choice((0, 32)) + [index + 2] * chance.randrange(1, 110 if transient else 440)
-        jobs.append(machine.submit(prompt, 8 if transient else 100, transient=transient))
+        scratch = chance.random() < 0.4
+        prompt = [1] * chance.choice((0, 32)) + [index + 2] * chance.randrange(1, 110 if scratch else 440)
+        jobs.append(machine.submit(prompt, 8 if scratch else 100, cache_pool="scratch" if scratch else "main"))
         for _ in range(chance.randrange(40)):
             machine.step()
     machine.finish()
     assert {ending for job in jobs for ending in job.listener.endings} <= {"max_tokens", "context"}
 
 
-def test_a_running_transient_job_makes_a_conversation_evict_no_more_than_it_would_alone():
+def test_a_running_scratch_job_makes_a_conversation_evict_no_more_than_it_would_alone():
     machine, older = Machine(pages=40, reserve=10), [50] * 20 * 16
     machine.run(older, 1)
-    machine.submit([60] * 100, 50, transient=True)
+    machine.submit([60] * 100, 50, cache_pool="scratch")
     machine.run([51] * 8 * 16)
     assert machine.run([*older, 1]).cached == len(older)
 
@@ -346,10 +356,10 @@ def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_request():
     assert len(long.progress) <= 51
 
 
-@pytest.mark.parametrize("steps", [0, 2, 40], ids=["queued", "reading", "generating"])
-@pytest.mark.parametrize("cells", [0, 8])
-def test_cancelling_frees_everything_at_once_and_keeps_what_was_read(steps, cells):
-    machine = Machine(cells=cells)
+@pytest.mark.parametrize("steps", [0, 2, 40], ids=["queued", "prefilling", "decoding"])
+@pytest.mark.parametrize("state_slots", [0, 8])
+def test_cancelling_frees_everything_at_once_and_keeps_what_was_read(steps, state_slots):
+    machine = Machine(state_slots=state_slots)
     job = machine.submit([4] * 200, 1000)
     for _ in range(steps):
         machine.step()
@@ -384,12 +394,12 @@ def test_a_cache_that_cannot_grow_refuses_what_does_not_fit_and_serves_the_rest(
     assert machine.run([2] * 4000).endings == ["max_tokens"]
 
 
-def test_guesses_do_not_cost_a_transient_job_its_last_room():
+def test_draft_tokens_do_not_cost_a_scratch_job_its_last_room():
     def stop_soon(reply):
         return Steer(stop=True) if len(reply) == 11 else None
 
     machine = Machine(pages=40, depth=1, drafts=cheap_drafts)
     machine.run([50] * 37 * 16)
-    rating = machine.submit([*range(9)] * 4, 100, stop_soon, transient=True).listener
+    rating = machine.submit([*range(9)] * 4, 100, stop_soon, cache_pool="scratch").listener
     machine.finish()
     assert rating.endings == ["stopped"]

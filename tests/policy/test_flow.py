@@ -268,4 +268,4 @@ async def test_a_rating_that_finds_no_room_is_not_sent_again_to_evict(policy, st
         config = policy_config(cloud.url).replace('id = "eyes"', 'id = "local"')
         async with running_gateway(config, worker) as callers:
             assert (await callers.post(CHAT, body_of(CHAT, policy))).status == status
-    assert [request.transient for _, request in worker.seen] == [True]
+    assert [request.cache_pool for _, request in worker.seen] == ["scratch"]

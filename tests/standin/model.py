@@ -130,7 +130,7 @@ def write_random_model(
     seed: int = 0,
 ) -> None:
     """`massive_residual` puts values in the thousands into the residual stream at BOS, as the real models do."""
-    vision = isinstance(config, HybridConfig)
+    vision = config.has_projector
     if template is None:
         default = "vision_template.jinja" if vision else "template.jinja"
         template = Path(__file__).with_name(default).read_text("utf-8")

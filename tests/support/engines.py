@@ -10,7 +10,7 @@ from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.engine import Engine, Hardware
 from minicpm_runtime.worker.job import Job
-from minicpm_runtime.worker.step import SLOTS, Choice, Span, Step, pages_for
+from minicpm_runtime.worker.step import SLOTS, SamplingParams, Span, Step, pages_for
 
 
 class Recorder:
@@ -86,10 +86,12 @@ def logits_along(engine, tokens, chunks):
         assert wanted <= SLOTS
         ends = range(start + length - wanted + 1, start + length + 1)
         starts = [start, *ends[:-1]]
-        spans = [Span(0, a, tokens[a:b], pages, 0, Choice(Sampling(), 0)) for a, b in zip(starts, ends, strict=True)]
+        spans = [
+            Span(0, a, tokens[a:b], pages, 0, SamplingParams(Sampling(), 0)) for a, b in zip(starts, ends, strict=True)
+        ]
         if "state_slots" in workspace.buffers:
             (span,) = spans
-            span.cells = ({start: index % 2} if start else {}) | {span.end: 1 - index % 2}
+            span.state_slots = ({start: index % 2} if start else {}) | {span.end: 1 - index % 2}
         runner.launch(Step(spans))
         runner.collect()
         logits = np.frombuffer(workspace.memory.read(workspace.buffers["logits"]), np.float32)

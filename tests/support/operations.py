@@ -42,7 +42,7 @@ def get(workspace, name, *shape, dtype=np.float32):
     return np.frombuffer(workspace.memory.read(workspace.buffers[name]), dtype, int(np.prod(shape))).reshape(shape)
 
 
-def describe(workspace, step, tile_tokens=1, splits=1, split_keys=1):
+def upload_step(workspace, step, tile_tokens=1, splits=1, split_keys=1):
     workspace.memory.write(workspace.buffers["batch"], 0, pack_step(step, 1, tile_tokens, splits, split_keys))
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from minicpm_runtime.core.engine_options import AdapterInfo, MemoryStats
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.job import Logprobs
+from minicpm_runtime.worker.kv_cache import PageCache
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.page_cache import PageCache
 from minicpm_runtime.worker.scheduler import Scheduler
-from minicpm_runtime.worker.step import Outcome
+from minicpm_runtime.worker.step import SampledToken
 from standin.vocabulary import vocabulary_metadata
 
 
@@ -56,20 +56,20 @@ class ScriptedEngine(Scheduler):
         super().submit(job)
 
     def step(self):
-        if not (step := self.plan(lambda position: 512, lambda *_: 1)):
+        if not (step := self.schedule(lambda position: 512, lambda *_: 1)):
             return
         sequences = {sequence.slot: sequence for sequence in self._running}
-        spans = [span for span in step.spans if span.choice]
-        self.deliver([outcome for span in spans for outcome in self._choose(sequences[span.slot], span)])
+        spans = [span for span in step.spans if span.sampling_params]
+        self.update_from_output([sample for span in spans for sample in self._choose(sequences[span.slot], span)])
 
     def _choose(self, sequence, span):
-        choice, script = span.choice, self._scripts[sequence.job]
+        choice, script = span.sampling_params, self._scripts[sequence.job]
         self.choices.append(choice)
-        for guesses in range(span.drafted + 1):
-            tokens = sequence.tokens + span.tokens[1 : 1 + guesses] if guesses else sequence.tokens
+        for drafted in range(span.num_draft_tokens + 1):
+            tokens = sequence.tokens + span.tokens[1 : 1 + drafted] if drafted else sequence.tokens
             token = script.next_token(tokens, len(sequence.job.prompt), choice.allowed)
             top = [(token, -0.25), *((100 + rank, -2.0 - rank) for rank in range(19))][: choice.top_logprobs]
-            yield Outcome(token, None if choice.top_logprobs is None else Logprobs(-0.25, top))
+            yield SampledToken(token, None if choice.top_logprobs is None else Logprobs(-0.25, top))
             script = copy(script)  # which does not follow a guess for good
 
     def memory(self):

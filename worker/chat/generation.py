@@ -84,7 +84,7 @@ class Generation:
         allowed = self._decoder.mask(*also_allowed) if self._decoder and not in_reasoning else None
         prompt, request = self._prompt.tokens, self._request
         return Job(
-            prompt, self, sampling, request.max_tokens, request.top_logprobs, allowed, transient=request.transient
+            prompt, self, sampling, request.max_tokens, request.top_logprobs, allowed, cache_pool=request.cache_pool
         )
 
     def on_start(self, cached_tokens: int) -> None:

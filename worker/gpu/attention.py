@@ -28,7 +28,7 @@ class AttentionTiling(NamedTuple):
 def plan_attention(workspace: Workspace, step: Step) -> tuple[AttentionTiling, int]:
     """Returns the step's tiling, and the number of keys in each split."""
     model = workspace.config
-    tokens = step.tokens
+    tokens = step.num_tokens
     context = max(span.end for span in step.spans)
     group = model.heads // model.kv_heads
     candidate = workspace.tuning.attention(tokens, len(step.spans), context, group)

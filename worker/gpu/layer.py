@@ -4,19 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.formats.llama import LlamaConfig
+from minicpm_runtime.formats.llama import LayerSpec
 from minicpm_runtime.worker.gpu.attention import AttentionTiling
 from minicpm_runtime.worker.gpu.linear import Linear
 from minicpm_runtime.worker.gpu.matrix import Matrix, Rows, interleaved
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.workspace import Workspace
-from minicpm_runtime.worker.step import Step
+from minicpm_runtime.worker.step import PAGE_TOKENS, Step
 
 
 class BatchShape(NamedTuple):
@@ -24,12 +24,12 @@ class BatchShape(NamedTuple):
 
     tokens: int
     spans: int
-    choices: int
+    samples: int
     tiling: AttentionTiling
 
     @classmethod
     def of(cls, step: Step, tiling: AttentionTiling) -> Self:
-        return cls(step.tokens, len(step.spans), len(step.choices), tiling)
+        return cls(step.num_tokens, len(step.spans), len(step.samples), tiling)
 
 
 @dataclass(frozen=True)
@@ -47,24 +47,30 @@ class Tensors:
         return self.file.read(self.prefix + name).view(np.float32).ravel()
 
 
+def cache_unit_bytes(spec: LayerSpec) -> int:
+    """Returns the size of one unit of a layer's cache: a state slot, or a KV page."""
+    return spec.state_bytes or PAGE_TOKENS * spec.kv_token_bytes
+
+
 class Layer(ABC):
     """A decoder layer. Its mixer, attention or a recurrence, writes `mixer_output` and keeps the past in `cache`."""
 
-    recurrent: ClassVar[bool] = False  # whether the cache holds state slots instead of KV pages
-    ffn_norm: ClassVar[str] = "ffn_norm"
     qkv: Linear
 
-    def __init__(self, workspace: Workspace, tensors: Tensors, matrices: Mapping[str, Matrix]) -> None:
+    def __init__(self, workspace: Workspace, spec: LayerSpec, tensors: Tensors, matrices: Mapping[str, Matrix]) -> None:
         self._workspace = workspace
+        self.spec = spec
+        self.recurrent = spec.recurrent
+        # Layers with equal keys use the same compiled kernels.
         self.kernel_key = type(self), *(str(shard) for matrix in matrices.values() for shard in matrix.shards)
         mixer_norm, ffn_norm = (
-            workspace.memory.upload(tensors.floats(f"{name}.weight")) for name in ("attn_norm", self.ffn_norm)
+            workspace.memory.upload(tensors.floats(f"{name}.weight")) for name in ("attn_norm", spec.ffn_norm)
         )
         self._make_qkv: Callable[..., Linear] = partial(Linear, workspace, matrices["qkv"], "residual", norm=mixer_norm)
         self.out = Linear(workspace, matrices["out"], "mixer_output", "residual")
         self.gate_up = Linear(workspace, matrices["gate_up"], "residual", "swiglu", ffn_norm)
         self.down = Linear(workspace, matrices["down"], "ffn_hidden", "residual")
-        self.cache = workspace.memory.allocate(self.unit_bytes(workspace.config))
+        self.cache = workspace.memory.allocate(cache_unit_bytes(spec))
         self._load_mixer(tensors)
         self._bind_cache()
 
@@ -76,7 +82,7 @@ class Layer(ABC):
         return {"qkv": qkv, "out": [out], "gate_up": [gate_up], "down": [tensors.rows("ffn_down")]}
 
     def grow_cache(self, units: int) -> None:
-        size = units * self.unit_bytes(self._workspace.config)
+        size = units * cache_unit_bytes(self.spec)
         if size > self.cache.size:
             self.cache = self._workspace.memory.enlarge(self.cache, size)
             self._bind_cache()
@@ -94,11 +100,6 @@ class Layer(ABC):
             *self.gate_up.commands(shape.tokens),
             *self.down.commands(shape.tokens),
         ]
-
-    @staticmethod
-    @abstractmethod
-    def unit_bytes(config: LlamaConfig) -> int:
-        """Returns the size of one unit of `cache`: a KV page, or a state slot."""
 
     @abstractmethod
     def mixer_commands(self, shape: BatchShape) -> list[Command]: ...

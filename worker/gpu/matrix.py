@@ -179,14 +179,22 @@ class Uploader:
     """Sends rows to the GPU a few megabytes at a time, and repacks them there.
 
     With `read_ahead`, that many chunks are read in the background, and matrices are complete only after `close`.
+    The staging buffer shrinks to fit the budget beside `weight_bytes`, the size of all that will be uploaded.
     """
 
-    def __init__(self, memory: Memory, on_bytes: Callable[[int], None] = lambda _: None, read_ahead: int = 0) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        on_bytes: Callable[[int], None] = lambda _: None,
+        read_ahead: int = 0,
+        weight_bytes: int = 0,
+    ) -> None:
         self._memory = memory
         self._on_bytes = on_bytes
         self._read_ahead = read_ahead
         self._chunks: deque[Chunk] = deque()
-        self._upload = memory.allocate(min(UPLOAD_BYTES, memory.device.limits.buffer_bytes))
+        spare_bytes = (memory.available_bytes - weight_bytes) / 2  # half, as `weight_bytes` may leave out padding
+        self._upload = memory.allocate(int(min(UPLOAD_BYTES, memory.device.limits.buffer_bytes, spare_bytes)) // 4 * 4)
 
     def matrix(self, parts: Sequence[Rows]) -> Matrix:
         shards: list[Shard] = []

@@ -1,4 +1,4 @@
-"""The GPU buffers of one model, counted and freed together."""
+"""Allocates one model's GPU buffers within its budget."""
 
 import math
 from contextlib import suppress
@@ -15,10 +15,12 @@ READBACK = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 
 
 class OutOfMemoryError(DeviceError):
-    pass
+    """The budget or the driver refused a buffer."""
 
 
 class Memory:
+    """Owns a model's buffers, counts their bytes, and refuses any that would pass the budget."""
+
     def __init__(self, device: Device, budget_bytes: float = math.inf) -> None:
         self.device = device
         self._budget_bytes = budget_bytes
@@ -26,7 +28,16 @@ class Memory:
         self._buffers: set[wgpu.GPUBuffer] = set()
         self._outgrown: list[wgpu.GPUBuffer] = []
 
+    @property
+    def available_bytes(self) -> float:
+        return self._budget_bytes - self.held_bytes
+
     def allocate(self, size: int, usage: int = STORAGE) -> wgpu.GPUBuffer:
+        if size > self.available_bytes:
+            raise OutOfMemoryError(
+                f"The model needs more than its {self._budget_bytes / 2**20:,.0f} MB of GPU memory. Choose a smaller "
+                "model or quantisation, or, if the GPU has more, say so with [runtime] gpu_memory_mb."
+            )
         try:
             buffer = self.device.wgpu.create_buffer(size=size, usage=usage)
         except wgpu.GPUError as error:
@@ -45,14 +56,14 @@ class Memory:
         return buffer
 
     def write(self, buffer: wgpu.GPUBuffer, offset: int, data: NDArray[np.generic] | bytes | bytearray) -> None:
-        """Takes effect after the work already submitted, and before the next."""
+        """Queues a write, which takes effect after the work already submitted and before the next."""
         self.device.wgpu.queue.write_buffer(buffer, offset, memoryview(data).cast("B"))  # type: ignore[arg-type]
 
     def read(self, buffer: wgpu.GPUBuffer) -> memoryview:
         return memoryview(self.device.wgpu.queue.read_buffer(buffer))
 
     def enlarge(self, buffer: wgpu.GPUBuffer, size: int) -> wgpu.GPUBuffer:
-        """Waits for the GPU only when memory is short. `drop_outgrown` must follow."""
+        """Returns a larger copy of a buffer. Waits for the GPU only if memory is short. Call `drop_outgrown` after."""
         larger = self._allocate_beside_outgrown(size)
         encoder = self.device.wgpu.create_command_encoder()
         encoder.copy_buffer_to_buffer(buffer, 0, larger, 0, buffer.size)
@@ -73,9 +84,8 @@ class Memory:
             self.free(buffer)
 
     def _allocate_beside_outgrown(self, size: int) -> wgpu.GPUBuffer:
-        if self.held_bytes + size <= self._budget_bytes:
-            with suppress(OutOfMemoryError):
-                return self.allocate(size)
+        with suppress(OutOfMemoryError):
+            return self.allocate(size)
         self.drop_outgrown()
         self.device.wait()
         return self.allocate(size)

@@ -9,33 +9,37 @@ import numpy as np
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.attention import plan_attention
 from minicpm_runtime.worker.gpu.decoder import Decoder
-from minicpm_runtime.worker.gpu.flight import Flight
 from minicpm_runtime.worker.gpu.layer import BatchShape
 from minicpm_runtime.worker.gpu.memory import OutOfMemoryError
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.sampler import Sampler
-from minicpm_runtime.worker.gpu.step_buffer import PLACE_BYTES, pack_runs, pack_step, unpack_outcomes
+from minicpm_runtime.worker.gpu.step_buffer import DECODE_STEP_BYTES, pack_state_slots, pack_step, unpack_samples
+from minicpm_runtime.worker.gpu.submission_queue import SubmissionQueue
 from minicpm_runtime.worker.gpu.workspace import Workspace
-from minicpm_runtime.worker.step import LONGEST_BURST, Choice, Outcome, Span, Step
+from minicpm_runtime.worker.step import MAX_MULTI_STEPS, SampledToken, SamplingParams, Span, Step
 
-PLANS_KEPT = 128
+CACHED_COMMAND_LISTS = 128
 
 
 class Runner:
+    """The model runner: uploads each step's description, submits its dispatches, and reads back its tokens."""
+
     def __init__(self, workspace: Workspace, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
         self.workspace = workspace
         self.model = Decoder(workspace, file, on_bytes)
         self.sampler = Sampler(workspace)
-        self._next_step = workspace.bind("next_step", MAX_STEPS=LONGEST_BURST, STEP_WORDS=PLACE_BYTES // 16)
-        self._plan = lru_cache(PLANS_KEPT)(self._make_plan)
+        self._next_step = workspace.bind("next_step", MAX_STEPS=MAX_MULTI_STEPS, STEP_WORDS=DECODE_STEP_BYTES // 16)
+        self._commands = lru_cache(CACHED_COMMAND_LISTS)(self._build_commands)
         self._serial = 0
-        self.flight = Flight(workspace.memory, workspace.buffers["sampled_tokens"], workspace.tuning.steps_in_flight)
-        self._awaited: deque[tuple[int, list[Choice]]] = deque()
+        self.queue = SubmissionQueue(
+            workspace.memory, workspace.buffers["sampled_tokens"], workspace.tuning.steps_in_flight
+        )
+        self._pending: deque[tuple[int, list[SamplingParams]]] = deque()
 
     def grow_cache(self, units: int, recurrent: bool = False) -> bool:
-        """To so many pages or, if `recurrent`, cells of state."""
-        self.flight.drop_spares()
-        self._plan.cache_clear()
+        """Grows every layer's KV cache to `units` pages or, if `recurrent`, its state slots. Says whether it could."""
+        self.queue.drop_pre_encoded()
+        self._commands.cache_clear()
         try:
             for layer in self.model.layers:
                 if layer.recurrent == recurrent:
@@ -47,34 +51,35 @@ class Runner:
         return True
 
     def prepare(self, step: Step) -> None:
-        """Compiles what a step of this shape needs. Before the first launch, several threads may do so at once."""
+        """Compiles the kernels for a step of this shape. Several threads may call it before the first launch."""
         self.model.compile(BatchShape.of(step, plan_attention(self.workspace, step)[0]))
 
-    def describe(self, step: Step) -> list[BatchShape]:
-        """Puts the step and its sequels where the kernels will read them."""
-        self._serial = self._serial % 0xFFFFFFFF + 1  # never 0, which is what work left undone reads as
-        shapes, places = list[BatchShape](), []
-        for each in (step, *step.sequels):
+    def upload_step(self, step: Step) -> list[BatchShape]:
+        """Writes the inputs of the step and its extra steps to the GPU, and returns the shape of each."""
+        self._serial = self._serial % 0xFFFFFFFF + 1  # never 0, which is what dropped work reads back as
+        shapes, packed_steps = list[BatchShape](), []
+        for each in (step, *step.extra_steps):
             self._send_inputs(each)
             tiling, split_keys = plan_attention(self.workspace, each)
-            earlier_choices = sum(shape.choices for shape in shapes)
-            packed = pack_step(each, self._serial, tiling.tile_tokens, tiling.splits, split_keys, earlier_choices)
-            places.append(packed.ljust(PLACE_BYTES, b"\0"))
+            earlier_samples = sum(shape.samples for shape in shapes)
+            packed = pack_step(each, self._serial, tiling.tile_tokens, tiling.splits, split_keys, earlier_samples)
+            packed_steps.append(packed.ljust(DECODE_STEP_BYTES, b"\0"))
             shapes.append(BatchShape.of(each, tiling))
-        self.workspace.memory.write(self.workspace.buffers["batch"], 0, b"".join(places))
-        if step.spans[0].cells:
-            self.workspace.memory.write(self.workspace.buffers["state_slots"], 0, pack_runs(step))
+        self.workspace.memory.write(self.workspace.buffers["batch"], 0, b"".join(packed_steps))
+        if step.spans[0].state_slots:
+            self.workspace.memory.write(self.workspace.buffers["state_slots"], 0, pack_state_slots(step))
         return shapes
 
     def launch(self, step: Step) -> None:
-        choices = [choice for each in (step, *step.sequels) for choice in each.choices]
-        logprobs = any(choice.top_logprobs is not None for choice in choices)
-        self.flight.launch(self._plan(logprobs, *self.describe(step)))
-        self._awaited.append((self._serial, choices))
+        """Submits a step without waiting for it."""
+        samples = [params for each in (step, *step.extra_steps) for params in each.samples]
+        logprobs = any(params.top_logprobs is not None for params in samples)
+        self.queue.launch(self._commands(logprobs, *self.upload_step(step)))
+        self._pending.append((self._serial, samples))
 
-    def collect(self) -> list[Outcome]:
-        """Waits for the oldest step, and gives an outcome for each choice of it and its sequels."""
-        return unpack_outcomes(self.flight.collect(), *self._awaited.popleft())
+    def collect(self) -> list[SampledToken]:
+        """Waits for the oldest submission, and returns its sampled tokens in order."""
+        return unpack_samples(self.queue.collect(), *self._pending.popleft())
 
     def check_device(self) -> None:
         """Raises if the device is lost."""
@@ -82,15 +87,15 @@ class Runner:
         self.workspace.memory.device.run([])  # or the writes would queue up
 
     def close(self) -> None:
-        self.flight.close()
+        self.queue.close()
         self.workspace.memory.close()
 
-    def _make_plan(self, logprobs: bool, shape: BatchShape, *sequels: BatchShape) -> list[Command]:
+    def _build_commands(self, logprobs: bool, shape: BatchShape, *extra_steps: BatchShape) -> list[Command]:
         commands = self.model.commands(shape)
-        if shape.choices:
-            commands += self.sampler.commands(shape.choices, logprobs)
-        if sequels:
-            commands += [self._next_step.over(1), *self._plan(logprobs, *sequels)]
+        if shape.samples:
+            commands += self.sampler.commands(shape.samples, logprobs)
+        if extra_steps:
+            commands += [self._next_step.over(1), *self._commands(logprobs, *extra_steps)]
         return commands
 
     def _send_inputs(self, step: Step) -> None:
@@ -99,8 +104,8 @@ class Runner:
             self._send_pages(span)
             self._send_embeddings(span, row)
             row += len(span.tokens)
-            if span.choice:
-                self.sampler.prepare(span.slot, span.choice)
+            if span.sampling_params:
+                self.sampler.prepare(span.slot, span.sampling_params)
 
     def _send_embeddings(self, span: Span, first_row: int) -> None:
         for embedding in span.embeddings:
@@ -111,7 +116,7 @@ class Runner:
             self.workspace.memory.write(self.workspace.buffers["residual"], offset, data)
 
     def _send_pages(self, span: Span) -> None:
-        if span.known_pages < len(span.pages):
-            offset = 4 * (span.slot * self.workspace.table_pages + span.known_pages)
-            pages = np.array(span.pages[span.known_pages :], np.uint32)
+        if span.num_sent_pages < len(span.pages):
+            offset = 4 * (span.slot * self.workspace.table_pages + span.num_sent_pages)
+            pages = np.array(span.pages[span.num_sent_pages :], np.uint32)
             self.workspace.memory.write(self.workspace.buffers["page_table"], offset, pages)

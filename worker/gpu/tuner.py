@@ -15,14 +15,14 @@ from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.core.home import home, write_atomically
 from minicpm_runtime.worker.background import in_background
+from minicpm_runtime.worker.cost_model import StepCostModel
 from minicpm_runtime.worker.gpu.device import KernelError
 from minicpm_runtime.worker.gpu.layer import Layer
 from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.tuning import Candidates, Picks, override_picks
-from minicpm_runtime.worker.pace import Pace
-from minicpm_runtime.worker.state_trail import CELLS_PER_SEQUENCE
-from minicpm_runtime.worker.step import SLOTS, Choice, Span, Step, pages_for
+from minicpm_runtime.worker.state_checkpoints import STATE_SLOTS_PER_SEQUENCE
+from minicpm_runtime.worker.step import SLOTS, SamplingParams, Span, Step, pages_for
 
 SAMPLED = Sampling(temperature=1.0, top_k=40, top_p=0.95)
 CONTEXTS = (128, 700, 2500, 8200, 30_000)
@@ -74,9 +74,12 @@ class Tuner:
         step = Step()
         for slot in range(sequences):
             own = [page % self._cache_pages for page in range(slot * pages, (slot + 1) * pages)]
-            span = Span(slot, position, range(tokens), own, 0, Choice(SAMPLED, slot), drafted=drafted)
+            span = Span(slot, position, range(tokens), own, 0, SamplingParams(SAMPLED, slot), num_draft_tokens=drafted)
             if any(layer.recurrent for layer in self._layers):
-                span.cells = {position: slot % CELLS_PER_SEQUENCE, span.end: (slot + 1) % CELLS_PER_SEQUENCE}
+                span.state_slots = {
+                    position: slot % STATE_SLOTS_PER_SEQUENCE,
+                    span.end: (slot + 1) % STATE_SLOTS_PER_SEQUENCE,
+                }
             step.spans.append(span)
         return step
 
@@ -91,14 +94,14 @@ class Tuner:
             for index in range(1, max(map(len, candidates.values()), default=0))
         )
         self.warm_up()
-        pace, clock = Pace(self._workspace.config, self._workspace.max_tokens), 0.0
+        cost_model, clock = StepCostModel(self._workspace.config, self._workspace.max_tokens), 0.0
         for step, candidates in zip(steps, new, strict=True):
             self._on_progress()
-            if step.tokens > pace.chunk_tokens(step.spans[0].position):
+            if step.num_tokens > cost_model.chunk_tokens(step.spans[0].position):
                 continue  # too long for this GPU
-            pace.launched(step, clock)
+            cost_model.on_launch(step, clock)
             clock += self._layer_seconds(step, {}) * len(self._layers)
-            pace.done(clock)
+            cost_model.on_done(clock)
             for workload in [workload for workload in candidates if workload not in self._picks]:
                 report(
                     workload,
@@ -123,7 +126,7 @@ class Tuner:
 
     def _layer_seconds(self, step: Step, trial: Picks) -> float:
         """Times one layer. Candidates are compared in whole layers, so that the cost of loading their code counts."""
-        count = TIMED_LAYERS if step.tokens <= SHORT_STEP_TOKENS else TIMED_LAYERS // 2
+        count = TIMED_LAYERS if step.num_tokens <= SHORT_STEP_TOKENS else TIMED_LAYERS // 2
         layers = self._layers[max(0, len(self._layers) - count) // 2 :][:count]
         try:
             commands = self._commands(step, layers, trial)
@@ -136,7 +139,7 @@ class Tuner:
 
     def _commands(self, step: Step, layers: list[Layer], trial: Picks) -> list[Command]:
         with override_picks(trial):
-            [shape] = self._runner.describe(step)
+            [shape] = self._runner.upload_step(step)
             return self._runner.model.commands(shape, layers)
 
     def _compile(self, trials: Iterable[tuple[Step, Picks]]) -> list[Candidates]:

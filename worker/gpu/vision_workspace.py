@@ -81,7 +81,7 @@ class VisionWorkspace:
 
     def upload(self, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
         """Uploads matrices to `matrices` and other tensors to `buffers`, by name. Q, K and V are fused as attn_qkv."""
-        uploader = Uploader(self.memory, on_bytes, READ_AHEAD)
+        uploader = Uploader(self.memory, on_bytes, READ_AHEAD, sum(tensor.size for tensor in file.tensors.values()))
         for name, tensor in file.tensors.items():
             if ".attn_k." in name or ".attn_v." in name:
                 continue

@@ -2,14 +2,13 @@
 
 import wgpu
 
-from minicpm_runtime.formats.hybrid import HybridConfig
 from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
 from minicpm_runtime.worker.gpu.memory import Memory
-from minicpm_runtime.worker.gpu.step_buffer import OUTCOME, PLACE_BYTES, runs_bytes, step_bytes
+from minicpm_runtime.worker.gpu.step_buffer import DECODE_STEP_BYTES, SAMPLED_TOKEN, state_slots_bytes, step_bytes
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS
-from minicpm_runtime.worker.step import LONGEST_BURST, PAGE_TOKENS, SLOTS, pages_for
+from minicpm_runtime.worker.step import MAX_MULTI_STEPS, PAGE_TOKENS, SLOTS, pages_for
 
 Buffers = dict[str, wgpu.GPUBuffer]
 TOKEN_ALIGNMENT = 128  # kernels read whole tiles of tokens
@@ -37,14 +36,13 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
     attention_width = config.heads * config.head_size
     split_rows = min(tuning.max_split_rows, limits.buffer_bytes // (4 * attention_width))
     bins = vocabulary_bins(config.vocab)
-    projected = _projected_width(config)
-    sizes = ({"projected": 4 * tokens * projected, "state_slots": runs_bytes(tokens)} if projected else {}) | {
-        "batch": max(step_bytes(tokens), LONGEST_BURST * PLACE_BYTES),
+    sizes = {
+        "batch": max(step_bytes(tokens), MAX_MULTI_STEPS * DECODE_STEP_BYTES),
         "page_table": 4 * SLOTS * pages_for(config.context),
         "rope_cos_sin": 4 * tokens * config.head_size,
         "residual": 4 * tokens * config.hidden,
         "queries": 4 * tokens * attention_width,
-        "mixer_output": 4 * tokens * _mixed_width(config),
+        "mixer_output": 4 * tokens * _mixer_width(config),
         "ffn_hidden": 4 * tokens * config.ffn,
         "activations": tokens * max(4 * config.hidden, _widest(config)),
         "activation_scales": tokens * _widest(config) // 4,
@@ -56,27 +54,27 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
         "bins": 16 * SLOTS * bins,
         "token_masks": 4 * SLOTS * bins,
         "last_sampled": 4 * SLOTS,
-        "sampled_tokens": OUTCOME.size * SLOTS,
+        "sampled_tokens": SAMPLED_TOKEN.size * SLOTS,
     }
+    if projected := _projected_width(config):
+        sizes["projected"] = 4 * tokens * projected
+    if any(spec.recurrent for spec in config.layer_specs):
+        sizes["state_slots"] = state_slots_bytes(tokens)
     for alias, owner in BUFFER_ALIASES.items():
         sizes[owner] = max(sizes[owner], sizes.pop(alias))
     return sizes
 
 
 def _widest(config: LlamaConfig) -> int:
-    return max(config.hidden, config.ffn, _mixed_width(config))
+    return max(config.hidden, config.ffn, _mixer_width(config))
 
 
-def _mixed_width(config: LlamaConfig) -> int:
-    return max(config.heads * config.head_size, config.delta_width if isinstance(config, HybridConfig) else 0)
+def _mixer_width(config: LlamaConfig) -> int:
+    return max(spec.mixer_width for spec in config.layer_specs)
 
 
 def _projected_width(config: LlamaConfig) -> int:
-    """Of the widest product that a mixer reads as it is."""
-    if not isinstance(config, HybridConfig):
-        return 0
-    delta = 4 * config.delta_width + 4 * -(-config.delta_heads // 2)
-    return max(delta, 2 * (config.heads + config.kv_heads) * config.head_size)
+    return max(spec.projected_width for spec in config.layer_specs)
 
 
 class Workspace:

@@ -3,7 +3,6 @@
 import shutil
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
 
 import psutil
 
@@ -17,9 +16,6 @@ from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.sidecar.engine import SPARE_TOKENS, CacheSize, SidecarEngine
 from minicpm_runtime.worker.sidecar.server import LlamaServer
-
-if TYPE_CHECKING:
-    from minicpm_runtime.worker.engine import Engine
 
 INSTALL_ADVICE = (
     "put llama.cpp's llama-server on PATH (`brew install llama.cpp`, or `conda install -c conda-forge llama.cpp`)"
@@ -51,8 +47,8 @@ class Sidecar:
     def check_fit(self, header: GgufFile) -> int:
         config = read_config(header)
         weights = sum(tensor.size for tensor in header.tensors.values())
-        token_bytes = 4 * config.attention_layers * config.kv_heads * config.head_size  # keys and values, in f16
-        fixed = weights + (SPARE_TOKENS + self._spec.options.transient_tokens) * token_bytes
+        token_bytes = sum(layer.kv_token_bytes for layer in config.layer_specs)
+        fixed = weights + (SPARE_TOKENS + self._spec.options.scratch_tokens) * token_bytes
         if (needed := fixed + LEAST_WINDOW * token_bytes) > self._budget:
             raise DeviceError(
                 f"{header.path.name} needs {needed >> 20:,} MB of memory, and {self._budget >> 20:,} MB is available. "
@@ -64,13 +60,13 @@ class Sidecar:
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
         file = GgufFile.open(stored.path)
         chat = ChatFormat(file.metadata, stored.profile)
-        cache = CacheSize(self.check_fit(file), self._spec.options.transient_tokens)
+        cache = CacheSize(self.check_fit(file), self._spec.options.scratch_tokens)
         flags = ["--model", stored.path, "--no-jinja", "--chat-template", "chatml", *SidecarEngine.flags(cache)]
         flags += ["--mmproj", stored.mmproj, "--no-mmproj-offload"] if stored.mmproj else ANY_PRE_TOKENIZER
         server = LlamaServer(self._program, flags, lambda: on_progress(0, 1))
         engine = SidecarEngine(server, self.adapter, cache, chat.tokenizer.size, self._budget)
         if not stored.mmproj:
-            return LocalModel(chat, cast("Engine", engine))
+            return LocalModel(chat, engine)
         from minicpm_runtime.worker.sidecar.vision import SidecarVisionModel
 
         return SidecarVisionModel(chat, engine, server)

@@ -14,6 +14,7 @@ import numpy as np
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.engine_options import AdapterInfo, MemoryStats
 from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestError, OverloadedError
+from minicpm_runtime.worker.engine_interface import EngineInterface
 from minicpm_runtime.worker.job import Ending, Job, Logprobs
 from minicpm_runtime.worker.sidecar.sampling import sampling_fields
 from minicpm_runtime.worker.sidecar.server import LlamaServer
@@ -46,11 +47,11 @@ class CacheSize:
     """In tokens."""
 
     window: int
-    transient: int
+    scratch: int
 
     @property
     def whole(self) -> int:
-        return self.window + SPARE_TOKENS + self.transient
+        return self.window + SPARE_TOKENS + self.scratch
 
 
 class Run:
@@ -62,13 +63,11 @@ class Run:
         self.slot: Slot | None = None
         self.read = 0  # tokens that the slot holds already
         self.started = False
-        wanted = cache.window + 1 if job.max_tokens is None else len(self.tokens) + job.max_tokens
-        self.limit = min(wanted, cache.window)
-        self.ending_at_limit: Ending = "max_tokens" if wanted <= cache.window else "context"
-        self.stays_aside = job.transient and self.limit + 2 * BURST <= cache.transient
+        self.limit, self.ending_at_limit = job.length_limit(cache.window)
+        self.stays_aside = job.cache_pool == "scratch" and self.limit + 2 * BURST <= cache.scratch
 
 
-class SidecarEngine:
+class SidecarEngine(EngineInterface):
     """Start the server with `flags`. A step blocks, so that a stuck server shows as a silent worker."""
 
     def __init__(
@@ -83,7 +82,7 @@ class SidecarEngine:
         self._peak_bytes = 0
         self._runs: dict[Job, Run] = {}
         self._slots = [Slot(index) for index in range(SLOTS)]
-        self._transient_slot = Slot(SLOTS)
+        self._scratch_slot = Slot(SLOTS)
         self._chunk = LEAST_CHUNK
         self._threads = ThreadPoolExecutor(SLOTS + 1, "sidecar")
 
@@ -116,7 +115,7 @@ class SidecarEngine:
         usual = [run for run in self._runs.values() if not run.stays_aside]
         running = self._seat(usual, self._slots, self.context_window + SPARE_TOKENS)
         if aside:
-            running += self._seat(aside, [self._transient_slot], self.cache.transient)
+            running += self._seat(aside, [self._scratch_slot], self.cache.scratch)
         started, chunk = time.monotonic(), max(LEAST_CHUNK, self._chunk // len(running))
         asked = [(run, self._request(run, chunk)) for run in running]
         replies = [self._threads.submit(self._server.post, "/completion", request) for _, request in asked]

@@ -53,7 +53,7 @@ class PicturePlaceholders(Placeholders):
 
 class SidecarVisionModel(LocalModel):
     def __init__(self, chat: ChatFormat, engine: SidecarEngine, server: LlamaServer) -> None:
-        super().__init__(chat, engine)  # type: ignore[arg-type]
+        super().__init__(chat, engine)
         self._server = server
         self._too_many_tokens = engine.cache.whole + PAST_THE_CACHE
         self._placeholders = PicturePlaceholders(chat)

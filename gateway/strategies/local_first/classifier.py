@@ -96,7 +96,7 @@ class Classifier:
                 output_format=_BOOLEAN_FORMAT,
                 max_tokens=WORD_TOKENS,
                 top_logprobs=TOP_LOGPROBS,
-                transient=True,
+                cache_pool="scratch",
             )
         else:  # another server may think whatever it is told, so it gets the rest of the budget
             budget = min(route.control_budget, inputs.state_of(route.text_target).window or route.control_budget)

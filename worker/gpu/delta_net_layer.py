@@ -1,45 +1,17 @@
-"""The two kinds of layer in MiniCPM-V's language model."""
-
-from typing import cast
+"""The decoder layer whose mixer is a gated delta net, a linear attention with a recurrent state of fixed size."""
 
 import numpy as np
 
-from minicpm_runtime.formats.hybrid import CONVOLUTION_TAPS, DELTA_SIZE, HybridConfig
-from minicpm_runtime.formats.llama import LlamaConfig
-from minicpm_runtime.worker.gpu.attention import Attention
+from minicpm_runtime.formats.hybrid import DELTA_SIZE
 from minicpm_runtime.worker.gpu.device import BoundKernel
 from minicpm_runtime.worker.gpu.kernel_configs import DeltaNetConfig
 from minicpm_runtime.worker.gpu.layer import BatchShape, Layer, Tensors
-from minicpm_runtime.worker.gpu.llama import AttentionLayer
 from minicpm_runtime.worker.gpu.matrix import Rows, interleaved, stacked
 from minicpm_runtime.worker.gpu.native import Command
 
 
-class GatedAttentionLayer(AttentionLayer):
-    ffn_norm = "post_attention_norm"
-
-    def mixer_commands(self, shape: BatchShape) -> list[Command]:
-        config = self._workspace.config
-        return [self._heads.over(config.heads + 2 * config.kv_heads, shape.tokens), *super().mixer_commands(shape)]
-
-    def _load_mixer(self, tensors: Tensors) -> None:
-        self.qkv = self._make_qkv("projected")
-        norms = np.stack([tensors.floats(f"attn_{part}_norm.weight") for part in "qk"])
-        self._norms = self._workspace.memory.upload(norms)
-
-    def _bind_cache(self) -> None:
-        buffers = {"kv_cache": self.cache, "norms": self._norms}
-        self._heads = self._workspace.bind("qk_norm_rope", buffers, ROTARY_DIM=self._workspace.config.rotated)
-        self.attention = Attention(self._workspace, self.cache, gated=True)
-
-
-class DeltaLayer(Layer):
-    recurrent = True
-    ffn_norm = "post_attention_norm"
-
-    @staticmethod
-    def unit_bytes(config: LlamaConfig) -> int:
-        return 4 * cast(HybridConfig, config).delta_width * (DELTA_SIZE + 3 * (CONVOLUTION_TAPS - 1))
+class DeltaNetLayer(Layer):
+    """A gated delta net layer. Its `cache` holds state slots."""
 
     def mixer_commands(self, shape: BatchShape, config: DeltaNetConfig | None = None) -> list[Command]:
         config = (config or self._workspace.tuning.delta(shape.tokens, shape.spans)).fitted(self._workspace.limits)
@@ -51,13 +23,13 @@ class DeltaLayer(Layer):
 
     @staticmethod
     def _mixer_rows(tensors: Tensors) -> tuple[list[Rows], Rows]:
-        rates = interleaved(tensors.rows("ssm_alpha"), tensors.rows("ssm_beta"))
-        return stacked(tensors.rows("attn_qkv"), tensors.rows("attn_gate"), rates), tensors.rows("ssm_out")
+        alpha_beta = interleaved(tensors.rows("ssm_alpha"), tensors.rows("ssm_beta"))
+        return stacked(tensors.rows("attn_qkv"), tensors.rows("attn_gate"), alpha_beta), tensors.rows("ssm_out")
 
     def _load_mixer(self, tensors: Tensors) -> None:
         upload = self._workspace.memory.upload
         self.qkv = self._make_qkv("projected")
-        self._heads = cast(HybridConfig, self._workspace.config).delta_heads
+        self._heads = self.spec.mixer_width // DELTA_SIZE
         self._weights = {
             "conv_weights": upload(tensors.floats("ssm_conv1d.weight")),
             "decays": upload(np.stack([tensors.floats("ssm_a"), tensors.floats("ssm_dt.bias")], axis=1)),
