@@ -1,4 +1,4 @@
-"""The HTTP server. It is aiohttp's low-level one, which spends less on each request than an Application."""
+"""The HTTP server: it checks access, passes each request to its endpoint, and turns errors into replies."""
 
 import asyncio
 import logging
@@ -9,13 +9,16 @@ from aiohttp import web
 
 from minicpm_runtime.core.errors import MiniCPMError, as_user_error
 from minicpm_runtime.core.events import Failed
+from minicpm_runtime.core.logs import log
 from minicpm_runtime.gateway import ui
-from minicpm_runtime.gateway.bodies import Bodies
+from minicpm_runtime.gateway.bodies import BodyReader
 from minicpm_runtime.gateway.config.file import Config
+from minicpm_runtime.gateway.database import RESPONSES_FILE, StorageError
 from minicpm_runtime.gateway.delivery import error_response, who_and_why
-from minicpm_runtime.gateway.endpoints import Endpoints, Shared
+from minicpm_runtime.gateway.endpoints import Endpoints, SharedState
+from minicpm_runtime.gateway.keys import KeyStore
 from minicpm_runtime.gateway.monitoring.metrics import CLIENT_LEFT, Metrics
-from minicpm_runtime.gateway.proxy import FrontDoor
+from minicpm_runtime.gateway.proxy import AccessControl
 from minicpm_runtime.gateway.stored_responses import StoredResponses
 from minicpm_runtime.gateway.target import Workers
 from minicpm_runtime.protocols.chat import CHAT
@@ -24,11 +27,17 @@ from minicpm_runtime.protocols.messages import MESSAGES
 MAX_IN_FLIGHT = 200 if sys.platform == "win32" else 1024  # each takes two sockets, and select() there takes 512
 MAX_HEADER_BYTES = 32 << 10
 MODEL_PATHS = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
-FULL = Failed(429, "overloaded", f"{MAX_IN_FLIGHT} requests are in flight already; retry shortly", retry_after=1)
+TOO_MANY_REQUESTS = Failed(
+    429, "overloaded", f"{MAX_IN_FLIGHT} requests are in flight already; retry shortly", retry_after=1
+)
 LINGER_SECONDS = 2  # how long a refused body is still read, so that its sender gets to see the refusal
+EXPIRY_INTERVAL_SECONDS = 3600
+REPLY_STARTED = web.RequestKey("reply_started", bool)
 
 
 class Gateway:
+    """Serves one config at a time. `home` holds route keys and stored responses; without it, nothing is on disk."""
+
     def __init__(
         self,
         config: Config,
@@ -36,21 +45,28 @@ class Gateway:
         key: str,
         *,
         host: str = "127.0.0.1",
+        home: Path | None = None,
         routing_log: Path | None = None,
         audit_log: Path | None = None,
     ) -> None:
         self._host = host
-        self._shared = Shared(workers, key, Metrics(), Bodies(), StoredResponses(), routing_log, audit_log)
-        self._door = FrontDoor(key, host, config.runtime.allowed_hosts)
+        self._route_keys = KeyStore(home) if home else None
+        stored = StoredResponses(home / RESPONSES_FILE if home else None)
+        self._shared = SharedState(workers, key, Metrics(), BodyReader(), stored, routing_log, audit_log)
+        self._access = AccessControl(key, host, config.runtime.allowed_hosts, self._route_keys)
         self._endpoints = Endpoints(config, self._shared)
-        self._retired: list[Endpoints] = []
+        self._retired: list[Endpoints] = []  # of earlier configs, closed once no request is in flight
         self._in_flight = 0
 
     def runner(self, shutdown_timeout: float = 30) -> web.BaseRunner:
         # aiohttp logs the bytes of a request that it cannot parse, which may be a key.
         silent = logging.Logger("aiohttp", logging.CRITICAL)
-        server = web.Server(
-            self._handle,
+        app = web.Application()
+        app.router.add_route("*", "/{path:(?s:.*)}", self._handle, expect_handler=_defer_continue)
+        app.on_response_prepare.append(_mark_reply_started)
+        return web.AppRunner(
+            app,
+            shutdown_timeout=shutdown_timeout,
             handler_cancellation=True,
             auto_decompress=False,
             access_log=None,
@@ -58,25 +74,34 @@ class Gateway:
             max_field_size=MAX_HEADER_BYTES,
             lingering_time=LINGER_SECONDS,
         )
-        return web.ServerRunner(server, shutdown_timeout=shutdown_timeout)
 
     def reload(self, config: Config) -> None:
-        """Requests in flight finish under the config that they began with."""
+        """Serves new requests under this config. Those in flight finish under the one that they began with."""
         endpoints = Endpoints(config, self._shared)
-        self._door = FrontDoor(self._shared.key, self._host, config.runtime.allowed_hosts)
+        self._access = AccessControl(self._shared.key, self._host, config.runtime.allowed_hosts, self._route_keys)
         self._retired.append(self._endpoints)
         self._endpoints = endpoints
+
+    async def expire_stored_responses(self) -> None:
+        """Runs until cancelled, so that old responses leave the disk even when no request comes."""
+        while True:
+            try:
+                await asyncio.to_thread(self._shared.stored.delete_expired)
+            except StorageError as error:
+                log.warning("stored responses cannot be used", cause=str(error))
+            await asyncio.sleep(EXPIRY_INTERVAL_SECONDS)
 
     async def close(self) -> None:
         self._retired.append(self._endpoints)
         await self._close_retired()
+        self._shared.stored.database.close()
 
     async def _close_retired(self) -> None:
         retired, self._retired = self._retired, []
         for endpoints in retired:
             await endpoints.close()
 
-    async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
+    async def _handle(self, http: web.Request) -> web.StreamResponse:
         path, status = http.path, CLIENT_LEFT
         if self._retired and not self._in_flight:
             await self._close_retired()
@@ -95,22 +120,31 @@ class Gateway:
             if path in MODEL_PATHS:
                 self._shared.metrics.client_response(status)
 
-    async def _respond(self, http: web.BaseRequest, path: str) -> web.StreamResponse | Failed:
+    async def _respond(self, http: web.Request, path: str) -> web.StreamResponse | Failed:
         try:
-            self._door.check_origin(http)
+            self._access.check_origin(http)
             if path in ui.FILES and http.method in ("GET", "HEAD"):
                 return ui.static_file(path)
-            if path != "/health":
-                self._door.check_key(http)
+            if path == "/health":
+                return self._endpoints.health(http)
+            caller = self._access.authenticate(http)
             if self._in_flight > MAX_IN_FLIGHT and http.method == "POST":
-                return FULL
-            return await self._endpoints.handler(http.method, path)(http)
+                return TOO_MANY_REQUESTS
+            return await self._endpoints.handler(http.method, path)(http, caller)
         except MiniCPMError as error:
             return Failed.from_error(error)
         except ConnectionError:
             raise asyncio.CancelledError from None  # the caller left, and a write noticed before aiohttp did
         except Exception as error:
             failure = Failed.from_error(as_user_error(error))
-            if http.writer.output_size and http.transport:
+            if http.get(REPLY_STARTED) and http.transport:
                 http.transport.abort()  # part of a reply has gone out, and it must not look whole
             return failure
+
+
+async def _defer_continue(http: web.Request) -> None:
+    """Leaves `Expect: 100-continue` to the body reader, which answers it once the key and the size have passed."""
+
+
+async def _mark_reply_started(http: web.Request, response: web.StreamResponse) -> None:
+    http[REPLY_STARTED] = True

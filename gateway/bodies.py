@@ -1,4 +1,4 @@
-"""Request bodies, within a limit for each and a limit for all that are in flight."""
+"""Reads request bodies, within a size limit for each and a memory limit for all that are in flight."""
 
 import asyncio
 import gzip
@@ -19,11 +19,9 @@ else:
 
 MAX_BODY_BYTES = 32 << 20
 MAX_HELD_BYTES = 512 << 20
-VALUE_BYTES = 32  # decoded, a tiny JSON value takes the memory of this much text, and so counts as it
+VALUE_BYTES = 32  # once decoded, even the shortest JSON value takes as much memory as this much text
 MAX_VALUES = MAX_BODY_BYTES // VALUE_BYTES
-UNCOUNTED_BYTES = 8 << 20  # of bodies in flight, below which the small ones are spared the counting
-NOT_MARKS = bytes(set(range(256)) - set(b"{[,"))
-NOT_STRUCTURE = NOT_MARKS.replace(b'"', b"")
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'{[,"'))
 ENCODINGS = ("identity", "gzip", "deflate", "zstd")
 
 
@@ -33,33 +31,31 @@ def check_size(size: int) -> None:
         raise RequestFailedError(413, "request_too_large", f"The request is over {limits}")
 
 
-def weight(json: bytes, always: bool = False) -> int:
-    """Its size, or more if its values are tiny. Each follows a bracket or a comma that is in no string."""
-    if len(json) > MAX_BODY_BYTES or (len(json) <= 2 * MAX_VALUES and not always):
-        return len(json)
-    if VALUE_BYTES * len(json.translate(None, NOT_MARKS)) <= len(json):  # even with those in strings
-        return len(json)
+def decoded_size(json: bytes) -> int:
+    """Estimates the memory that a JSON text takes once decoded: its length, or more if it has many short values."""
+    # Every value follows a bracket or a comma that is outside all strings, so those are counted.
     structure = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_STRUCTURE)
-    outside_strings = structure.split(b'"', 4 * MAX_VALUES)[::2]
+    outside_strings = structure.split(b'"', 4 * MAX_VALUES)[::2]  # a value and its key have four quotes
     return max(len(json), VALUE_BYTES * sum(map(len, outside_strings)))
 
 
-class Bodies:
+class BodyReader:
+    """Reads bodies, and counts each against MAX_HELD_BYTES until its request is released."""
+
     def __init__(self) -> None:
         self._sizes: dict[int, int] = {}  # by the request's id()
         self._held = 0
 
     async def read(self, request: web.BaseRequest) -> bytes:
-        """The body counts against the limit until `release`."""
+        """Returns the decompressed body."""
         encoding = request.headers.get("content-encoding", "identity").lower()
         if encoding not in ENCODINGS:
             known = ", ".join(ENCODINGS)
             raise RequestFailedError(415, "unsupported_encoding", f"Content-Encoding must be one of {known}")
         declared = request.content_length or 0
         self._hold(request, declared)
-        if "expect" in request.headers:
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0
+        if "expect" in request.headers and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         pieces, size = [], 0
         try:
             while not request.content.at_eof():
@@ -77,7 +73,7 @@ class Bodies:
 
     async def read_json(self, request: web.BaseRequest) -> bytes:
         body = await self.read(request)
-        self._hold(request, weight(body, always=self._held > UNCOUNTED_BYTES))
+        self._hold(request, decoded_size(body))
         check_utf8(body)
         return body
 
@@ -94,7 +90,7 @@ class Bodies:
 
 
 def _decompressed(body: bytes, encoding: str) -> bytes:
-    """Not left to aiohttp, which would unpack a refused body too. It stops past the limit, which bounds memory."""
+    """Decompresses at most one byte past the size limit. aiohttp would decompress all, even of a refused request."""
     try:
         if encoding == "deflate":
             return zlib.decompressobj().decompress(body, MAX_BODY_BYTES + 1)

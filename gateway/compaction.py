@@ -1,4 +1,4 @@
-"""A local model's answer to /v1/responses/compact. Its summary travels with the caller, and carries its policy."""
+"""Builds our reply to /v1/responses/compact, and reads its summary item when the caller sends that back."""
 
 import base64
 import time
@@ -20,11 +20,11 @@ from minicpm_runtime.protocols.parsing import NULL
 from minicpm_runtime.protocols.responses import RESPONSES
 from minicpm_runtime.protocols.responses.writer import wire_usage
 
-MARK = b"minicpm-summary:"
+SUMMARY_PREFIX = b"minicpm-summary:"
 
 
 class Summary(Struct):
-    """Clients save these in their sessions."""
+    """The content of a compaction item, with the policy that it was made under. Clients save it to disk."""
 
     version: Literal[1]
     policy: Policy
@@ -32,6 +32,7 @@ class Summary(Struct):
 
 
 def response(decoded: Decoded, compressed: Compressed | None, policy: Policy) -> JsonObject:
+    """Returns the instructions, the summary and the recent messages as items; or all, if nothing was compressed."""
     request = decoded.request
     messages = compressed.instructions if compressed else request.messages
     if decoded.fields.get("instructions", NULL) not in (NULL, msgspec.Raw(b'""')) and messages[0].role == "system":
@@ -44,7 +45,7 @@ def response(decoded: Decoded, compressed: Compressed | None, policy: Policy) ->
 
     output = items(messages)
     if compressed:
-        content = MARK + base64.b64encode(msgspec.json.encode(Summary(1, policy, compressed.summary)))
+        content = SUMMARY_PREFIX + base64.b64encode(msgspec.json.encode(Summary(1, policy, compressed.summary)))
         output.append({"type": "compaction", "id": f"cmp_{random_id()}", "encrypted_content": content.decode()})
         output += items(compressed.recent)
     usage = wire_usage((compressed and compressed.usage) or Usage())
@@ -53,12 +54,12 @@ def response(decoded: Decoded, compressed: Compressed | None, policy: Policy) ->
 
 
 def expand(item: bytes) -> tuple[bytes, Policy] | None:
-    """One of our compaction items as a message. None for an upstream's."""
+    """Returns one of our compaction items as a user message, with its policy. Returns None for an upstream's."""
     content = str(msgspec.json.decode(item).get("encrypted_content")).encode()
-    if not content.startswith(MARK):
+    if not content.startswith(SUMMARY_PREFIX):
         return None
     try:
-        summary = msgspec.json.decode(base64.b64decode(content.removeprefix(MARK)), type=Summary)
+        summary = msgspec.json.decode(base64.b64decode(content.removeprefix(SUMMARY_PREFIX)), type=Summary)
     except ValueError:
         raise InvalidRequestError("input: a compaction item is damaged, or from a later release", "input") from None
     return msgspec.json.encode({"role": "user", "content": SUMMARY_HEADING + summary.text}), summary.policy

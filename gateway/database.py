@@ -42,12 +42,16 @@ class Database:
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
 
+    @property
+    def exists(self) -> bool:
+        return self._path is None or self._path.exists()
+
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         """Commits when the block ends, and rolls back if it raises. Transactions run one at a time and do not nest."""
         with self._lock:
             try:
-                if self._path and not self._path.exists():  # someone deleted it
+                if not self.exists:  # someone deleted it
                     self._disconnect()
                 self._connection = self._connection or self._connect()
                 with self._connection:

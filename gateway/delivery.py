@@ -2,14 +2,14 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
 
-from minicpm_runtime.core.errors import as_user_error
+from minicpm_runtime.core.errors import MiniCPMError, as_user_error
 from minicpm_runtime.core.events import Event, Failed, Finished, UpstreamReply, Verbatim
 from minicpm_runtime.gateway.routing.answer import Answer
 from minicpm_runtime.protocols.codec import Codec, Writer
@@ -46,7 +46,7 @@ class Delivery:
         codec: Codec,
         writer: Writer,
         answer: Answer,
-        on_finished: Callable[[], None] | None = None,
+        on_finished: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """`on_finished` runs before the caller can see the end of the reply."""
         self._http = http
@@ -106,8 +106,8 @@ class Delivery:
         body = _relayed(self._writer.relay_whole, events) if self._verbatim else self._writer.whole(collect(events))
         if body is None:
             return error_response(self._codec, MALFORMED, self._headers())
-        if self._on_finished:
-            self._on_finished()
+        if failure := await self._finish():
+            return error_response(self._codec, failure, self._headers())
         return web.Response(body=body, headers=JSON | self._headers())
 
     async def _streamed(self) -> web.StreamResponse:
@@ -131,12 +131,21 @@ class Delivery:
         self._timer.cancel()
         if self._stream is None and len(batch) == 1 and isinstance(end, Failed):
             return error_response(self._codec, end, self._headers())
-        if self._on_finished and isinstance(end, Finished):
-            self._on_finished()
+        if isinstance(end, Finished) and (failure := await self._finish()):
+            data = self._writer.write([failure])
         if self._stream is None:
             return web.Response(body=data, headers=EVENT_STREAM | self._headers())
         await self._stream.write_eof(data)
         return self._stream
+
+    async def _finish(self) -> Failed | None:
+        """Runs `on_finished`. Its failure, such as a full disk, takes the place of the reply's ending."""
+        try:
+            if self._on_finished:
+                await self._on_finished()
+        except MiniCPMError as error:
+            return Failed.from_error(error)
+        return None
 
     async def _write(self, data: bytes) -> None:
         self._wrote_lately = True

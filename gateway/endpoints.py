@@ -1,27 +1,32 @@
-"""What each path does, under one config."""
+"""The handler of each HTTP path, under one config."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 from aiohttp import web
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from minicpm_runtime.core.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.core.events import Finished
 from minicpm_runtime.gateway import compaction, fallback_proxy
-from minicpm_runtime.gateway.bodies import Bodies
+from minicpm_runtime.gateway.bodies import BodyReader
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response, who_and_why
 from minicpm_runtime.gateway.gate import build_redactor
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
+from minicpm_runtime.gateway.monitoring.prometheus import exposition
 from minicpm_runtime.gateway.monitoring.stats import summarise
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
+from minicpm_runtime.gateway.proxy import Caller
+from minicpm_runtime.gateway.routing.catalogue import describe_models
 from minicpm_runtime.gateway.routing.router import Router
-from minicpm_runtime.gateway.stored_responses import StoredResponses, Turn
+from minicpm_runtime.gateway.stored_responses import ExpandedRequest, StoredResponses
 from minicpm_runtime.gateway.target import Workers
 from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
@@ -35,8 +40,9 @@ from minicpm_runtime.protocols.reply import collect
 from minicpm_runtime.protocols.responses import RESPONSES, codex
 from minicpm_runtime.protocols.responses.writer import ResponsesWriter
 
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
-PROMETHEUS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+Handler = Callable[[web.BaseRequest, Caller], Awaitable[web.StreamResponse]]
+PROMETHEUS_HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+HISTORY_POLICY_HEADER = "x-minicpm-history-policy"  # the caller's history may go only to a route at least this strict
 
 
 class DecisionBody(Struct):
@@ -47,13 +53,13 @@ class DecisionBody(Struct):
 DECISION = msgspec.json.Decoder(DecisionBody)
 
 
-class Shared(Struct):
-    """What outlives a reload of the config."""
+class SharedState(Struct):
+    """The state that outlives a reload of the config."""
 
     workers: Workers
     key: str
     metrics: Metrics
-    bodies: Bodies
+    bodies: BodyReader
     stored: StoredResponses
     routing_log: Path | None
     audit_log: Path | None
@@ -61,9 +67,10 @@ class Shared(Struct):
 
 
 class Endpoints:
-    def __init__(self, config: Config, shared: Shared) -> None:
+    def __init__(self, config: Config, shared: SharedState) -> None:
         self._shared = shared
-        self._body = shared.bodies.read_json
+        self._config = config
+        self._read_body = shared.bodies.read_json
         self._targets = TargetPool(config, shared.workers.targets, shared.metrics)
         redactor = build_redactor(config, shared.key)
         self._router = Router(config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, redactor)
@@ -71,7 +78,7 @@ class Endpoints:
         self._paths: dict[str, dict[str, Handler]] = {
             "/v1/chat/completions": {"POST": partial(self._complete, CHAT)},
             "/v1/messages": {"POST": partial(self._complete, MESSAGES)},
-            "/v1/responses": {"POST": self._respond},
+            "/v1/responses": {"POST": self._create_response},
             "/v1/messages/count_tokens": {"POST": partial(self._count_tokens, MESSAGES)},
             "/v1/responses/input_tokens": {"POST": partial(self._count_tokens, RESPONSES)},
             "/v1/responses/compact": {"POST": self._compact},
@@ -83,7 +90,7 @@ class Endpoints:
             "/v1/stats/reset": {"POST": self._reset_stats},
             "/v1/routing/session-stats": {"GET": self._session_stats},
             "/metrics": {"GET": self._metrics},
-            "/health": {"GET": self._health},
+            "/v1/erase": {"POST": self._erase},
         }
         self._prefixes: dict[str, dict[str, Handler]] = {
             "/v1/models/": {"GET": self._model},
@@ -107,114 +114,135 @@ class Endpoints:
         if self._fallback:
             await self._fallback.close()
 
-    def _context(self, http: web.BaseRequest, codec: Codec, decoded: Decoded) -> RequestContext:
-        return RequestContext(headers=http.headers, own_keys=(self._shared.key,), codec=codec, decoded=decoded)
+    def health(self, http: web.BaseRequest) -> web.Response:
+        """Answers /health, which needs no key."""
+        if http.method not in ("GET", "HEAD"):
+            raise RequestFailedError(405, "method_not_allowed", "This path takes GET")
+        if self._shared.workers.ready:
+            return json_response({"status": "ok"})
+        return web.Response(status=503, body=b'{"status":"unavailable"}', headers=JSON)
 
-    def _resume(self, http: web.BaseRequest, body: bytes) -> Turn:
-        """Policy comes before any stored history is used."""
-        turn = self._shared.stored.resume(body)
-        check_continuation(turn.policy, self._policy(turn.decoded), turn.decoded.request.model)
-        return turn
+    async def _admit(
+        self, http: web.BaseRequest, caller: Caller, codec: Codec, body: bytes
+    ) -> tuple[ExpandedRequest, RequestContext]:
+        """Decodes a request, and checks that the caller's key and its history may both use the route.
 
-    def _whole_request(self, http: web.BaseRequest, codec: Codec, body: bytes) -> Decoded:
+        Every endpoint that takes a conversation starts here. The request's `model` becomes the route's own id.
+        """
+        decoded = codec.decode_request(body)
+        route = caller.route(self._config, decoded.request.model)
+        if decoded.request.model != route.id:
+            decoded = replace(decoded, request=replace(decoded.request, model=route.id))
+        expanded = ExpandedRequest(decoded, caller.key_id)
         if codec is RESPONSES:
-            return self._resume(http, body).decoded
-        return codec.decode_request(body)
+            expanded = await asyncio.to_thread(self._shared.stored.expand, decoded, caller.key_id)
+        for history_policy in (expanded.policy, _declared_history_policy(http)):
+            check_continuation(history_policy, self._config.route_policy(route), route.id)
+        context = RequestContext(
+            key_id=caller.key_id, headers=http.headers, own_keys=caller.own_keys, codec=codec, decoded=expanded.decoded
+        )
+        return expanded, context
 
-    def _policy(self, decoded: Decoded) -> Policy:
-        return self._router.route(decoded.request.model).data_policy or LOOSEST
+    def _route_policy(self, decoded: Decoded) -> Policy:
+        return self._config.route_policy(self._config.routes[decoded.request.model])
 
-    async def _complete(self, codec: Codec, http: web.BaseRequest) -> web.StreamResponse:
-        decoded = self._whole_request(http, codec, await self._body(http))
-        answer = self._router.answer(decoded.request, self._context(http, codec, decoded))
-        return await Delivery(http, codec, codec.writer(decoded, self._shared.ids), answer).run()
+    async def _complete(self, codec: Codec, http: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+        admitted, context = await self._admit(http, caller, codec, await self._read_body(http))
+        answer = self._router.answer(admitted.decoded.request, context)
+        return await Delivery(http, codec, codec.writer(admitted.decoded, self._shared.ids), answer).run()
 
-    async def _respond(self, http: web.BaseRequest) -> web.StreamResponse:
-        def keep() -> None:
-            self._shared.stored.keep(turn, writer, answer.target, self._policy(decoded))
+    async def _create_response(self, http: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+        async def save() -> None:
+            policy = self._route_policy(decoded)
+            await asyncio.to_thread(self._shared.stored.save, admitted, writer, answer.target, policy)
 
-        turn = self._resume(http, await self._body(http))
-        decoded = turn.decoded
-        context = self._context(http, RESPONSES, decoded)
-        answer = self._router.answer(decoded.request, context, turn.pinned_target(decoded.request.model))
+        admitted, context = await self._admit(http, caller, RESPONSES, await self._read_body(http))
+        decoded = admitted.decoded
+        answer = self._router.answer(decoded.request, context, admitted.pinned_target(decoded.request.model))
         writer = ResponsesWriter(decoded, self._shared.ids)
         if codex.can_compact(decoded.request, http.headers):
             answer.events = codex.overflow_as_cue(answer.events, writer)
-        return await Delivery(http, RESPONSES, writer, answer, keep).run()
+        return await Delivery(http, RESPONSES, writer, answer, save).run()
 
-    async def _forward(self, client: UpstreamClient, http: web.BaseRequest) -> web.StreamResponse:
-        return await fallback_proxy.forward(http, await self._shared.bodies.read(http), client, self._shared.key)
+    async def _forward(self, client: UpstreamClient, http: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+        caller.require_owner()  # the fallback client is no route, so no route key opens it
+        return await fallback_proxy.forward(http, await self._shared.bodies.read(http), client, caller.own_keys)
 
-    async def _count_tokens(self, codec: Codec, http: web.BaseRequest) -> web.Response:
-        decoded = self._whole_request(http, codec, await self._body(http))
-        count = {"input_tokens": await self._router.count_tokens(decoded.request, self._context(http, codec, decoded))}
+    async def _count_tokens(self, codec: Codec, http: web.BaseRequest, caller: Caller) -> web.Response:
+        admitted, context = await self._admit(http, caller, codec, await self._read_body(http))
+        count = {"input_tokens": await self._router.count_tokens(admitted.decoded.request, context)}
         return json_response({"object": "response.input_tokens", **count} if codec is RESPONSES else count)
 
-    async def _compact(self, http: web.BaseRequest) -> web.Response:
-        decoded = self._whole_request(http, RESPONSES, await self._body(http))
-        result = await self._router.compact(decoded.request, self._context(http, RESPONSES, decoded))
+    async def _compact(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        admitted, context = await self._admit(http, caller, RESPONSES, await self._read_body(http))
+        decoded = admitted.decoded
+        result = await self._router.compact(decoded.request, context)
         if isinstance(result, bytes):
             return web.Response(body=result, headers=JSON)
-        response = json_response(compaction.response(decoded, result, self._policy(decoded)))
+        response = json_response(compaction.response(decoded, result, self._route_policy(decoded)))
         if result:
             response.headers.update(who_and_why(result.model, "compaction") | result.headers)
         return response
 
-    async def _decision(self, http: web.BaseRequest) -> web.Response:
-        body = parse(DECISION, await self._body(http))
+    async def _decision(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        body = parse(DECISION, await self._read_body(http))
         codec = CODECS[body.input_format]
-        decoded = self._whole_request(http, codec, bytes(body.request))
-        explanation, events = await self._router.explain(decoded.request, self._context(http, codec, decoded))
+        admitted, context = await self._admit(http, caller, codec, bytes(body.request))
+        decoded = admitted.decoded
+        explanation, events = await self._router.explain(decoded.request, context)
         if events and isinstance(events[-1], Finished):
             writer = codec.writer(decoded, self._shared.ids)
             writer.model = explanation["selected"]["model"] if explanation["selected"] else decoded.request.model
             explanation["response"] = Raw(writer.whole(collect(events)))
         return json_response(explanation)
 
-    async def _stored_response(self, http: web.BaseRequest) -> web.Response:
-        return web.Response(
-            body=self._shared.stored.get(http.path.removeprefix("/v1/responses/")).response, headers=JSON
-        )
-
-    async def _delete_response(self, http: web.BaseRequest) -> web.Response:
+    async def _stored_response(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         response_id = http.path.removeprefix("/v1/responses/")
-        self._shared.stored.remove(response_id)
+        body = await asyncio.to_thread(self._shared.stored.body, response_id, caller.key_id)
+        return web.Response(body=body, headers=JSON)
+
+    async def _delete_response(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        response_id = http.path.removeprefix("/v1/responses/")
+        await asyncio.to_thread(self._shared.stored.delete, response_id, caller.key_id)
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
-    async def _models(self, http: web.BaseRequest) -> web.Response:
-        return json_response(self._router.models())
+    async def _erase(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        caller.require_owner()
+        await asyncio.to_thread(self._shared.stored.database.erase)
+        return json_response({"status": "erased"})
 
-    async def _model(self, http: web.BaseRequest) -> web.Response:
-        wanted = http.path.removeprefix("/v1/models/")
-        for model in self._router.models()["data"]:
-            if model["id"] == wanted:
-                return json_response(model)
-        raise RequestFailedError(404, "model_not_found", f"There is no model {wanted[:200]!r}; see /v1/models", "model")
+    async def _models(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        return json_response(describe_models(self._config, self._targets, caller.routes(self._config)))
 
-    async def _health(self, http: web.BaseRequest) -> web.Response:
-        if self._shared.workers.ready:
-            return json_response({"status": "ok"})
-        return web.Response(status=503, body=b'{"status":"unavailable"}', headers=JSON)
+    async def _model(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        route = caller.route(self._config, http.path.removeprefix("/v1/models/"))
+        return json_response(describe_models(self._config, self._targets, [route])["data"][0])
 
-    async def _status(self, http: web.BaseRequest) -> web.Response:
+    async def _status(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         workers, state = self._shared.workers, self._targets.state
+        reachable = {name for route in caller.routes(self._config) for name in route.reachable_targets}
         targets = [
             {"name": name, "model": target.id, "local": target.local, "healthy": state(name).healthy}
-            for name, target in self._targets.settings.items()
+            for name, target in self._config.targets.items()
+            if caller.is_owner or name in reachable
         ]
         return json_response({"ready": workers.ready, "workers": workers.status(), "targets": targets})
 
-    async def _activity(self, http: web.BaseRequest) -> web.Response:
-        return json_response({"requests": list(self._shared.metrics.activity)})
+    async def _activity(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        rows = [row for row in self._shared.metrics.activity if caller.is_owner or row.key_id == caller.key_id]
+        return json_response({"requests": rows})
 
-    async def _stats(self, http: web.BaseRequest) -> web.Response:
+    async def _stats(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        caller.require_owner()
         return json_response(summarise(self._shared.metrics))
 
-    async def _reset_stats(self, http: web.BaseRequest) -> web.Response:
+    async def _reset_stats(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        caller.require_owner()
         self._shared.metrics.reset()
         return json_response({"status": "reset"})
 
-    async def _session_stats(self, http: web.BaseRequest) -> web.Response:
+    async def _session_stats(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        caller.require_owner()
         if not (session_id := http.query.get("session_id")):
             raise InvalidRequestError("session_id: this query parameter is required", "session_id")
         if (stats := await self._router.session_stats(session_id)) is None:
@@ -223,7 +251,15 @@ class Endpoints:
             )
         return json_response(stats)
 
-    async def _metrics(self, http: web.BaseRequest) -> web.Response:
-        from minicpm_runtime.gateway.monitoring.prometheus import exposition  # by the first scrape, not at start-up
+    async def _metrics(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        caller.require_owner()
+        return web.Response(body=exposition(self._shared.metrics), headers=PROMETHEUS_HEADERS)
 
-        return web.Response(body=exposition(self._shared.metrics), headers=PROMETHEUS)
+
+def _declared_history_policy(http: web.BaseRequest) -> Policy:
+    declared = http.headers.get(HISTORY_POLICY_HEADER, LOOSEST)
+    try:
+        policy: Policy = msgspec.convert(declared, Policy)
+    except msgspec.ValidationError:
+        raise InvalidRequestError(f"{HISTORY_POLICY_HEADER} must be one of {', '.join(get_args(Policy))}") from None
+    return policy

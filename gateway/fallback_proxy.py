@@ -1,4 +1,4 @@
-"""`fallback_client`: paths that the gateway does not serve go to one host, with the caller's own credential."""
+"""Forwards requests for unknown paths to the `fallback_client`'s host, with the caller's own credential."""
 
 from aiohttp import web
 from multidict import CIMultiDict
@@ -14,9 +14,11 @@ NEVER_SENT = HOP_BY_HOP | FRAMING | {"cookie", "x-minicpm-key"}
 NEVER_RETURNED = HOP_BY_HOP | {"content-length", "transfer-encoding", "set-cookie", "access-control-allow-origin"}
 
 
-async def forward(http: web.BaseRequest, body: bytes, client: UpstreamClient, gateway_key: str) -> web.StreamResponse:
+async def forward(
+    http: web.BaseRequest, body: bytes, client: UpstreamClient, own_keys: tuple[str, ...]
+) -> web.StreamResponse:
     sent = [(name, value) for name, value in http.headers.items() if name.lower() not in NEVER_SENT]
-    headers = CIMultiDict((name, value) for name, value in sent if gateway_key not in value)
+    headers = CIMultiDict((name, value) for name, value in sent if not any(key in value for key in own_keys))
     verdict = Verdict(LOOSEST, client.settings)  # a config with any stricter route has no fallback_client
     url = URL.build(
         scheme=client.url.scheme,

@@ -1,4 +1,4 @@
-"""The front door: who may come in."""
+"""Access control: the Host, Origin and key checks that every request passes, and the routes that a key opens."""
 
 import hmac
 import ipaddress
@@ -8,52 +8,114 @@ from collections.abc import Iterable
 from aiohttp import web
 
 from minicpm_runtime.core.errors import ConfigError, RequestFailedError
-from minicpm_runtime.gateway.settings import is_loopback
+from minicpm_runtime.gateway.config.file import DEFAULT_ALIAS, Config
+from minicpm_runtime.gateway.context import OWNER
+from minicpm_runtime.gateway.keys import ROUTE_KEY, KeyStore, RouteKey
+from minicpm_runtime.gateway.policy.verdict import strictest
+from minicpm_runtime.gateway.strategies.base import Route
 
 KEY_HEADERS = ("authorization", "x-api-key", "x-minicpm-key")
-HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")
+HOST_AND_PORT = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")
 
 
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+class Caller:
+    """The holder of the owner's key, which opens everything, or of a route key."""
+
+    def __init__(self, route_key: RouteKey | None, own_keys: tuple[str, ...]) -> None:
+        self.key_id = route_key.id if route_key else OWNER
+        self.own_keys = own_keys  # those of our keys that the request's headers may hold, which never go upstream
+        self._route_key = route_key
+
+    @property
+    def is_owner(self) -> bool:
+        return self._route_key is None
+
+    def require_owner(self) -> None:
+        if not self.is_owner:
+            advice = "send the one that `minicpm-runtime key` prints"
+            raise RequestFailedError(403, "owner_key_required", f"A route key does not open this path; {advice}")
+
+    def routes(self, config: Config) -> list[Route]:
+        """Returns the routes that the caller may use, with its default route first."""
+        routes = sorted(config.routes.values(), key=lambda route: (route.id != config.default_route, route.id))
+        if (key := self._route_key) is None:
+            return routes
+        # A reload that tightens the key's route tightens the key. One that loosens or renames it closes that route.
+        own = config.routes.get(key.route)
+        limit = strictest(key.policy, config.route_policy(own)) if own else key.policy
+
+        def opens(route: Route) -> bool:
+            policy = config.route_policy(route)
+            return route is own if policy == limit else strictest(policy, limit) == policy
+
+        return sorted(filter(opens, routes), key=lambda route: (route.id != config.default_route, route is not own))
+
+    def route(self, config: Config, model: str) -> Route:
+        """Returns the route that a request's `model` names, if the caller may use it."""
+        routes, key = self.routes(config), self._route_key
+        if model == DEFAULT_ALIAS and model not in config.routes and routes:
+            return routes[0]
+        if route := next((route for route in routes if route.id == model), None):
+            return route
+        names = ", ".join(sorted(route.id for route in routes)) or "none"
+        if key and (model in config.routes or model in (key.route, DEFAULT_ALIAS)):
+            message = (
+                f"This key does not open model {model!r}. It was issued for {key.route!r} under the policy "
+                f"{key.policy}, and now opens: {names}. `minicpm-runtime connect` and `key --route` issue another."
+            )
+            raise RequestFailedError(403, "route_not_allowed", message, "model")
+        message = f"model {model[:200]!r} is not served here; the models are: {names}"
+        raise RequestFailedError(404, "model_not_found", message, "model")
+
+
+class AccessControl:
+    def __init__(
+        self, owner_key: str, bound_host: str, allowed_hosts: Iterable[str], route_keys: KeyStore | None = None
+    ) -> None:
+        if not owner_key.strip():
+            raise ConfigError("The gateway does not run without a key: unset MINICPM_RUNTIME_API_KEY to generate one")
+        self._owner_key = owner_key
+        self._route_keys = route_keys
+        self._host_names = {_host_name(name) for name in (bound_host, *allowed_hosts)}
+        self._on_network = not _is_loopback(bound_host)
+
+    def check_origin(self, request: web.BaseRequest) -> None:
+        """Refuses requests from other sites' web pages, whether they name our address or use DNS rebinding."""
+        host = request.headers.get("host", "")
+        name = _host_name(host)
+        if not (name in self._host_names or _is_loopback(name) or (self._on_network and _ip_address(name))):
+            advice = "to allow another name, add it to allowed_hosts under [runtime]"
+            raise RequestFailedError(403, "host_not_allowed", f"The Host header does not name this machine; {advice}")
+        origin = request.headers.get("origin")
+        if origin is not None and origin.lower() != f"{request.scheme}://{host.lower()}":
+            raise RequestFailedError(403, "origin_not_allowed", "Web pages of other origins may not call this gateway")
+
+    def authenticate(self, request: web.BaseRequest) -> Caller:
+        """Returns the caller that the request's key identifies. Beside the owner's key, a route key wins."""
+        offered = [re.sub("(?i)^bearer ", "", request.headers.get(name, "")).strip() for name in KEY_HEADERS]
+        own_keys = (self._owner_key, *(key[0] for key in ROUTE_KEY.finditer(" ".join(request.headers.values()))))
+        for secret in offered:
+            if self._route_keys and (route_key := self._route_keys.authenticate(secret)):
+                return Caller(route_key, own_keys)
+        for secret in offered:
+            if hmac.compare_digest(secret.encode(errors="surrogateescape"), self._owner_key.encode()):
+                return Caller(None, own_keys)
+        advice = "send one that `minicpm-runtime key` prints as a bearer token, x-api-key or x-minicpm-key"
+        raise RequestFailedError(401, "invalid_api_key", f"The key is missing, wrong or revoked: {advice}")
+
+
+def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(host)
     except ValueError:
         return None
 
 
+def _is_loopback(host: str) -> bool:
+    address = _ip_address(host)
+    return address.is_loopback if address else host == "localhost"
+
+
 def _host_name(header: str) -> str:
-    found = HOST.fullmatch(header.lower())
+    found = HOST_AND_PORT.fullmatch(header.lower())
     return (found[1] or found[2]).removesuffix(".") if found else header.lower()
-
-
-class FrontDoor:
-    def __init__(self, key: str, bound_host: str, allowed_hosts: Iterable[str]) -> None:
-        if not key.strip():
-            raise ConfigError("The gateway does not run without a key: unset MINICPM_RUNTIME_API_KEY to generate one")
-        self._key = key.encode()
-        self._names = {_host_name(name) for name in ("localhost", "127.0.0.1", bound_host, *allowed_hosts)}
-        self._on_network = not is_loopback(bound_host)
-        self._last_own_host = "localhost"
-
-    def check_origin(self, request: web.BaseRequest) -> None:
-        """A web page can reach a loopback port, by its address or by pointing its own name there."""
-        host = request.headers.get("host", "")
-        if host != self._last_own_host and not self._is_own(_host_name(host)):
-            advice = "to allow another name, add it to allowed_hosts under [runtime]"
-            raise RequestFailedError(403, "host_not_allowed", f"The Host header does not name this machine; {advice}")
-        self._last_own_host = host
-        origin = request.headers.get("origin")
-        if origin is not None and origin.lower() != f"{request.scheme}://{host.lower()}":
-            raise RequestFailedError(403, "origin_not_allowed", "Web pages of other origins may not call this gateway")
-
-    def _is_own(self, name: str) -> bool:
-        return name in self._names or is_loopback(name) or (self._on_network and _address(name) is not None)
-
-    def check_key(self, request: web.BaseRequest) -> None:
-        for name in KEY_HEADERS:
-            if value := request.headers.get(name):
-                offered = value[7:] if value[:7].lower() == "bearer " else value
-                if hmac.compare_digest(offered.strip().encode(errors="surrogateescape"), self._key):
-                    return
-        advice = "send the one that `minicpm-runtime key` prints as a bearer token, x-api-key or x-minicpm-key"
-        raise RequestFailedError(401, "invalid_api_key", f"The key is missing or wrong: {advice}")

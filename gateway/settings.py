@@ -43,6 +43,7 @@ class Table:
 
 
 class RuntimeSettings(Table):
+    default_route: Name | None = None
     adapter: Name | None = None
     adapters: list[Name] = field(default_factory=list)  # a text worker on each
     gpu_memory_mb: Positive | None = None

@@ -3,20 +3,23 @@
 from collections.abc import Iterator
 from itertools import combinations
 
-from minicpm_runtime.gateway.config.reader import Reader, join
+from minicpm_runtime.gateway.config.reader import TableReader, join
 from minicpm_runtime.gateway.settings import RUNTIME_CLIENT, ClientSettings, Mistakes, TargetSettings
 from minicpm_runtime.gateway.strategies.base import Route
 
 
 def check_between_tables(
-    reader: Reader, clients: dict[str, ClientSettings], targets: dict[str, TargetSettings], routes: dict[str, Route]
+    reader: TableReader,
+    clients: dict[str, ClientSettings],
+    targets: dict[str, TargetSettings],
+    routes: dict[str, Route],
 ) -> None:
     if RUNTIME_CLIENT in clients:
         reader.note(f"llm_clients.{RUNTIME_CLIENT}", "is the built-in client for local models; rename this one")
     first_with_model: dict[tuple[str, str], TargetSettings] = {}
     for name, target in targets.items():
-        twin = first_with_model.setdefault((target.llm_client, target.id), target)
-        if (twin.extra_body, twin.reasoning_effort) != (target.extra_body, target.reasoning_effort):
+        first = first_with_model.setdefault((target.llm_client, target.id), target)
+        if (first.extra_body, first.reasoning_effort) != (target.extra_body, target.reasoning_effort):
             advice = "an earlier target has this id and client, with another extra_body or reasoning_effort"
             reader.note(join("targets", name), f"{advice}; make them the same, or add a second client")
         for key, advice in _target_mistakes(target, clients.get(target.llm_client)):
@@ -36,14 +39,14 @@ def check_between_tables(
 
 
 def is_trusted(target: TargetSettings, clients: dict[str, ClientSettings]) -> bool:
-    """An address proves nothing: tunnels and cloud proxies listen on loopback too."""
+    """Whether a target is inside the trust boundary. Loopback is not enough: tunnels and proxies listen there."""
     return target.local or clients[target.llm_client].trusted
 
 
 def _route_mistakes(
     route: Route, clients: dict[str, ClientSettings], targets: dict[str, TargetSettings]
 ) -> Iterator[str]:
-    """Headers, logs and metrics name a target by its model id, so within a route an id must mean one thing."""
+    """Finds conflicts among a route's targets. Headers and logs name a target by model id, so ids must be unique."""
     judges = [*route.judge_targets, *(route.delegate.judge_targets if route.delegate else ())]
     used = {name: targets[name] for name in (*route.reachable_targets, *judges) if name in targets}
     for (name, target), (other_name, other) in combinations(used.items(), 2):

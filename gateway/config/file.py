@@ -5,15 +5,17 @@ import tomllib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.core.instance import RouteSummary
 from minicpm_runtime.gateway.config.checks import check_between_tables, is_trusted
-from minicpm_runtime.gateway.config.reader import INVALID, is_name, join
+from minicpm_runtime.gateway.config.reader import INVALID, is_name, join, suggestion
 from minicpm_runtime.gateway.config.routes import RouteReader
-from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, strictest
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from minicpm_runtime.gateway.settings import (
     RUNTIME_CLIENT,
@@ -29,10 +31,12 @@ from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.strategies.by_content import ByContentRoute
 from minicpm_runtime.gateway.strategies.passthrough import PassthroughRoute
 
-DEFAULT_ROUTE = Name("minicpm")
+DEFAULT_ALIAS = Name("minicpm")  # as a request's model, it means the default route, unless a route has this id
 
 
 class Config(Struct, frozen=True, kw_only=True):
+    """A config file that has passed every check."""
+
     runtime: RuntimeSettings = RuntimeSettings()
     redaction: RedactionSettings = RedactionSettings()
     clients: dict[str, ClientSettings] = {}
@@ -51,8 +55,55 @@ class Config(Struct, frozen=True, kw_only=True):
     def trusts(self, target: str) -> bool:
         return is_trusted(self.targets[target], self.clients)
 
+    @property
+    def default_route(self) -> str | None:
+        """The id of the route to use when none is named: as set, else `minicpm`, else the first of the strictest."""
+        if self.runtime.default_route:
+            return self.runtime.default_route
+        if DEFAULT_ALIAS in self.routes:
+            return DEFAULT_ALIAS
+        policies = {route.id: self.route_policy(route) for route in self.routes.values()}
+        return next((name for name, policy in policies.items() if policy == strictest(*policies.values())), None)
+
+    def find_route(self, model: str) -> Route | None:
+        """Returns the route that a request's `model` names."""
+        return self.routes.get(model) or (self.routes.get(self.default_route or "") if model == DEFAULT_ALIAS else None)
+
+    def crosses_boundary(self, route: Route, target: str) -> bool:
+        """Whether this route's calls to this target leave the trust boundary.
+
+        Under a data policy, the strong target counts as the cloud even on a trusted client, unless it is our worker.
+        """
+        if self.targets[target].local:
+            return False
+        return not self.trusts(target) or (route.data_policy is not None and target not in route.local_targets)
+
+    def cloud_targets(self, route: Route) -> list[str]:
+        """Returns the targets outside the trust boundary that a route may call, its judges included."""
+        judges = [*route.judge_targets, *(route.delegate.judge_targets if route.delegate else ())]
+        called = dict.fromkeys([*route.reachable_targets, *judges])
+        return [name for name in called if self.crosses_boundary(route, name)]
+
+    def route_policy(self, route: Route) -> Policy:
+        """Returns the policy that a route amounts to: local_only if it calls nothing outside the trust boundary."""
+        return (route.data_policy or LOOSEST) if self.cloud_targets(route) else "local_only"
+
+    def summarise(self, route: Route) -> RouteSummary:
+        """Says in plain words where a route may send a prompt."""
+        policy, targets = self.route_policy(route), [self.targets[name] for name in self.cloud_targets(route)]
+        hosts = {target.llm_client: urlsplit(self.clients[target.llm_client].base_url).hostname for target in targets}
+        cloud = " and ".join(dict.fromkeys(f"{target.id} at {hosts[target.llm_client]}" for target in targets))
+        servers = [self.targets[name].llm_client for name in route.reachable_targets if not self.targets[name].local]
+        own_servers = f", except to your trusted {', '.join(dict.fromkeys(servers))}" if servers else ""
+        description = {
+            "local_only": f"nothing leaves this machine{own_servers}",
+            "cloud_redacted": f"prompts may go to {cloud}, with the secrets that are found masked",
+            "cloud_allowed": f"prompts may go to {cloud}, unmasked",
+        }[policy]
+        return RouteSummary(route.id, policy, description, route.id == self.default_route)
+
     def serving(self, text_model: str | None, vision_model: str | None = None) -> "Config":
-        """Adds a route for each of these local models, and one that picks between them. The file's routes win."""
+        """Adds a route for each of these local models, and `minicpm`, which picks one. The file's own routes win."""
         targets, routes = dict(self.targets), dict[str, Route]()
 
         def add(model: str) -> TargetName:
@@ -64,9 +115,13 @@ class Config(Struct, frozen=True, kw_only=True):
             return name
 
         text, vision = (add(model) if model else None for model in (text_model, vision_model))
-        if text := text or vision:
-            routes[DEFAULT_ROUTE] = ByContentRoute(id=DEFAULT_ROUTE, text_target=text, vision_target=vision)
-        return replace(self, targets=targets, routes=routes | self.routes)
+        default = self.runtime.default_route
+        if (text := text or vision) and default in (None, DEFAULT_ALIAS):
+            routes[DEFAULT_ALIAS] = ByContentRoute(id=DEFAULT_ALIAS, text_target=text, vision_target=vision)
+        routes |= self.routes
+        if default and default not in routes:
+            raise ConfigError(f'runtime.default_route: no route has the id "{default}"; {suggestion(default, routes)}')
+        return replace(self, targets=targets, routes=routes)
 
 
 class _TopLevel(Table):
@@ -93,7 +148,10 @@ def read_config(path: Path | str) -> str:
 
 
 def parse_config(text: str, source: str = "config", local_models: Collection[str] | None = None) -> Config:
-    """Raises ConfigError with a line for each mistake. `local_models`, if given, are all that `runtime` can load."""
+    """Reads a config, or raises ConfigError with a line for each mistake.
+
+    `local_models`, if given, are the only models that the client `runtime` can load.
+    """
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -135,7 +193,7 @@ def parse_config(text: str, source: str = "config", local_models: Collection[str
 
 
 def _syntax_advice(text: str, error: Exception) -> str:
-    """Text pasted from a page or a word processor holds characters that look right and are not."""
+    """Suggests a fix for a TOML syntax error, such as a curly quote pasted from a web page."""
     place = re.search(r"line (\d+), column (\d+)", str(error))
     found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
     if found and found in "“”‘’":

@@ -13,7 +13,7 @@ import msgspec
 from minicpm_runtime.gateway.settings import Name, Prose, Table
 
 T = TypeVar("T", bound=Table)
-INVALID: Any = object()
+INVALID: Any = object()  # stands for a value whose mistake has been noted
 
 _TOML_WORDS = {
     "`str`": "a string",
@@ -26,10 +26,14 @@ _TOML_WORDS = {
 }
 
 
-class Reader:
+class TableReader:
+    """Converts TOML values by their fields' types. `known_names` gives the names that each NewType may take."""
+
     def __init__(self, known_names: Mapping[Any, Collection[str]]) -> None:
         self.mistakes: list[str] = []
-        self.readers: dict[Any, Callable[[dict[str, Any], str], Any]] = {}  # for tables whose keys say their kind
+        self.readers: dict[
+            Any, Callable[[dict[str, Any], str], Any]
+        ] = {}  # for tables whose `type` key picks the class
         self._known_names = known_names
 
     def note(self, key: str, advice: str) -> Any:
@@ -37,7 +41,7 @@ class Reader:
         return INVALID
 
     def table(self, raw: dict[str, Any], kind: type[T], key: str, advice: Mapping[str, str] | None = None) -> T:
-        """The table, or INVALID. `advice` explains keys that are known to be wrong here."""
+        """Returns the typed table, or INVALID. `advice` holds the messages for keys that are known to be misplaced."""
         fields = keys_of(kind)
         absent = [name for name in fields if name not in raw]
         misspelt = set()
@@ -64,6 +68,7 @@ class Reader:
         return table
 
     def value(self, raw: Any, kind: Any, key: str) -> Any:
+        """Returns `raw` as the type `kind`, or INVALID."""
         origin, arguments = get_origin(kind), get_args(kind)
         if origin in (Union, UnionType):  # TOML has no null, so `X | None` is X
             return self.value(raw, next(option for option in arguments if option is not NoneType), key)
@@ -86,7 +91,7 @@ class Reader:
     def choice(self, raw: Any, options: Collection[Any], key: str) -> Any:
         if any(raw == option and type(raw) is type(option) for option in options):
             return raw
-        return self.note(key, f"{_quoted(raw)} is not valid; {_suggestion(raw, options)}")
+        return self.note(key, f"{_quoted(raw)} is not valid; {suggestion(raw, options)}")
 
     def _scalar(self, raw: Any, kind: Any, key: str) -> Any:
         try:
@@ -98,7 +103,7 @@ class Reader:
         if kind is Name and not is_name(value):
             return self.note(key, "is empty, or has stray spaces or control characters; remove them")
         if kind in self._known_names and value not in self._known_names[kind]:
-            self.note(key, f"{_quoted(value)} is not defined; {_suggestion(value, self._known_names[kind])}")
+            self.note(key, f"{_quoted(value)} is not defined; {suggestion(value, self._known_names[kind])}")
         return value
 
     def _choices(self, kind: Any) -> str:
@@ -115,7 +120,7 @@ def is_name(text: str) -> bool:
 
 
 def join(table: str, name: str) -> str:
-    """The dotted key as TOML spells it."""
+    """Returns the dotted key of a table's entry, as TOML spells it."""
     bare = name.isascii() and name.replace("_", "a").replace("-", "a").isalnum()
     return f"{table}.{name if bare else _quoted(name)}".removeprefix(".")
 
@@ -126,7 +131,7 @@ def closest(word: str, options: Iterable[str]) -> str | None:
     return by_lower[matches[0]] if matches else None
 
 
-def _suggestion(raw: Any, options: Collection[Any]) -> str:
+def suggestion(raw: Any, options: Collection[Any]) -> str:
     if close := closest(str(raw), [option for option in options if isinstance(option, str)]):
         return f"did you mean {_quoted(close)}?"
     return f"use one of: {', '.join(map(_quoted, options))}" if options else "add its table"

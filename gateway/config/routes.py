@@ -1,9 +1,9 @@
-"""Which table a route's `type` and `mode` stand for, in Switchyard 0.3.0's spelling or 0.2.0's."""
+"""Reads a route as the class that its `type` and `mode` name, in Switchyard 0.3.0's spelling or 0.2.0's."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from minicpm_runtime.gateway.config.reader import INVALID, Reader, keys_of
+from minicpm_runtime.gateway.config.reader import INVALID, TableReader, keys_of
 from minicpm_runtime.gateway.strategies.advisor import AdvisorRoute
 from minicpm_runtime.gateway.strategies.base import Route, Subagents
 from minicpm_runtime.gateway.strategies.capability import CapabilityRoute
@@ -35,25 +35,29 @@ _IGNORED_BESIDE_ESCALATION = ("base_threshold", "threshold_step", "message_hash_
 Raw = dict[str, Any]
 
 
-class RouteReader(Reader):
+class RouteReader(TableReader):
+    """A reader that also knows the route types."""
+
     def __init__(self, known_names: Mapping[Any, Collection[str]]) -> None:
         super().__init__(known_names)
         self.readers[Route] = self._route
         self.readers[Subagents] = self._subagents
-        self.readers[StageClassifier] = lambda raw, key: self.table(self._trigger(raw, key), StageClassifier, key)
+        self.readers[StageClassifier] = lambda raw, key: self.table(
+            self._upgrade_trigger(raw, key), StageClassifier, key
+        )
 
     def _route(self, raw: Raw, key: str) -> Any:
         if raw.get("type") == "prefill_router":
             return self.note(f"{key}.type", "prefill_router is not supported; use llm_classifier or stage_router")
-        kind, raw = self._take(raw, "type", [*_TYPES, _CLASSIFIER], key)
+        kind, raw = self._pop_choice(raw, "type", [*_TYPES, _CLASSIFIER], key)
         if kind == _CLASSIFIER:
-            return self._classifier(self._trigger(raw, key), key)
+            return self._classifier(self._upgrade_trigger(raw, key), key)
         return INVALID if kind is INVALID else self.table(raw, _TYPES[kind], key)
 
     def _classifier(self, raw: Raw, key: str) -> Any:
         if "mode" not in raw and "escalation" in raw:
             raw = _without(raw, *_IGNORED_BESIDE_ESCALATION) | {"mode": "escalation"}
-        mode, raw = self._take({"mode": "capability"} | raw, "mode", _MODES, key)
+        mode, raw = self._pop_choice({"mode": "capability"} | raw, "mode", _MODES, key)
         if mode is INVALID:
             return INVALID
         advice = {
@@ -61,26 +65,26 @@ class RouteReader(Reader):
             for other, kind in reversed(_MODES.items())
             for name in keys_of(kind)
         }
-        return self.table(_grouped(raw) if mode == "custom" else raw, _MODES[mode], key, advice)
+        return self.table(_upgrade_targets(raw) if mode == "custom" else raw, _MODES[mode], key, advice)
 
     def _subagents(self, raw: Raw, key: str) -> Any:
-        kind, raw = self._take(raw, "type", ["passthrough", _CLASSIFIER], key)
+        kind, raw = self._pop_choice(raw, "type", ["passthrough", _CLASSIFIER], key)
         for name in (*keys_of(Route), "subagents"):
             if name in raw:
                 self.note(f"{key}.{name}", "belongs to the route itself; move it there or remove it")
         raw = _without(raw, *keys_of(Route), "subagents") | {"id": "subagents"}
         if kind != _CLASSIFIER:
             return INVALID if kind is INVALID else self.table(raw, PassthroughRoute, key)
-        mode, raw = self._take(self._trigger(raw, key), "mode", ["custom"], key)
-        return INVALID if mode is INVALID else self.table(_grouped(raw), SubagentClassifier, key)
+        mode, raw = self._pop_choice(self._upgrade_trigger(raw, key), "mode", ["custom"], key)
+        return INVALID if mode is INVALID else self.table(_upgrade_targets(raw), SubagentClassifier, key)
 
-    def _take(self, raw: Raw, name: str, options: Collection[str], key: str) -> tuple[Any, Raw]:
+    def _pop_choice(self, raw: Raw, name: str, options: Collection[str], key: str) -> tuple[Any, Raw]:
         if name not in raw:
             return self.note(f"{key}.{name}", f"is required; add it, as one of: {', '.join(options)}"), raw
         return self.choice(raw[name], options, f"{key}.{name}"), _without(raw, name)
 
-    def _trigger(self, raw: Raw, key: str) -> Raw:
-        """0.2.0 had a switch where 0.3.0 has `classify_trigger`."""
+    def _upgrade_trigger(self, raw: Raw, key: str) -> Raw:
+        """Rewrites Switchyard 0.2.0's `session_affinity` as 0.3.0's `classify_trigger`."""
         if "session_affinity" not in raw:
             return raw
         if "classify_trigger" in raw:
@@ -90,8 +94,8 @@ class RouteReader(Reader):
         return _without(raw, "session_affinity")
 
 
-def _grouped(raw: Raw) -> Raw:
-    """0.2.0's custom mode listed targets where 0.3.0 lists groups."""
+def _upgrade_targets(raw: Raw) -> Raw:
+    """Rewrites the `targets` of Switchyard 0.2.0's custom mode as 0.3.0's `models` groups."""
     targets = raw.get("targets")
     if "models" in raw or "classifier_target" not in raw or not isinstance(targets, list):
         return raw

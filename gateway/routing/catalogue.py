@@ -3,23 +3,25 @@
 from urllib.parse import urlsplit
 
 from minicpm_runtime.core.conversation import JsonObject
-from minicpm_runtime.gateway.config.file import DEFAULT_ROUTE, Config
+from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.target_pool import TargetPool
 
 
-def describe_models(config: Config, targets: TargetPool) -> JsonObject:
-    names = sorted(config.routes)
-    first, last = (names[0], names[-1]) if names else (None, None)
+def describe_models(config: Config, targets: TargetPool, routes: list[Route] | None = None) -> JsonObject:
+    """Lists `routes`, which begin with the caller's default, or else all routes. Many clients pick the first."""
+    if routes is None:
+        routes = sorted(config.routes.values(), key=lambda route: (route.id != config.default_route, route.id))
+    first, last = (routes[0].id, routes[-1].id) if routes else (None, None)
     return {
         "object": "list",
-        "data": [_describe_route(config.routes[name], config, targets) for name in names],
+        "data": [_describe_route(route, config, targets) for route in routes],
         "models": [],  # Codex fails on a reply without it
         "first_id": first,
         "last_id": last,
         "has_more": False,
-        "default_model": DEFAULT_ROUTE if DEFAULT_ROUTE in names else first,
-        "model_pool": names,
+        "default_model": first,
+        "model_pool": sorted(route.id for route in routes),
     }
 
 
@@ -47,6 +49,8 @@ def _describe_route(route: Route, config: Config, targets: TargetPool) -> JsonOb
         "created_at": "1970-01-01T00:00:00Z",
         "owned_by": "minicpm-runtime",
         "display_name": route.id,
+        "policy": config.route_policy(route),
+        "description": config.summarise(route).description,
         "context_length": window,
         "max_model_len": window,
         "capabilities": {

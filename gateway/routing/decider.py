@@ -48,7 +48,7 @@ class Decider:
         self._strategies: dict[Hashable, Strategy] = {}
 
     def route(self, model: str) -> Route:
-        if route := self._config.routes.get(model):
+        if route := self._config.find_route(model):
             return route
         served = ", ".join(sorted(self._config.routes)) or "none"
         raise UnknownRouteError(f"model {model[:200]!r} is not served here; the models are: {served}", "model")

@@ -16,6 +16,25 @@ from minicpm_runtime.core.wire import ProcessStatus
 LOCK_NAME, RECORD_NAME = "daemon.lock", "daemon.json"
 
 
+class RouteSummary(msgspec.Struct, frozen=True):
+    """A route as the commands show it."""
+
+    id: str
+    policy: Literal["cloud_allowed", "cloud_redacted", "local_only"]
+    description: str  # where it may send a prompt, in plain words
+    default: bool
+
+    def __str__(self) -> str:
+        return f"{self.id} ({self.policy}{', the default' if self.default else ''}): {self.description}"
+
+
+def choose_route(routes: list[RouteSummary], model: str | None) -> RouteSummary | None:
+    """Returns the route with this id. None and the model name `minicpm` mean the default route."""
+    named = [route for route in routes if route.id == model]
+    default = [route for route in routes if route.default and model in (None, "minicpm")]
+    return next(iter(named + default), None)
+
+
 class DaemonRecord(msgspec.Struct):
     """The running daemon's state, which the supervisor keeps in a file for other commands."""
 
@@ -25,6 +44,7 @@ class DaemonRecord(msgspec.Struct):
     state: Literal["starting", "serving", "stopping"] = "starting"
     gateway: ProcessStatus | None = None
     workers: list[ProcessStatus] = []
+    routes: list[RouteSummary] = []
 
     def tls_context(self) -> ssl.SSLContext | None:
         """Returns a client context that trusts the daemon's own certificate, whatever host it names."""
@@ -51,7 +71,7 @@ class DaemonRecord(msgspec.Struct):
             lines.append(f"  {process.model or process.role}: {', '.join(facts)}")
             if process.last_error:
                 lines.append(f"    restarts: {process.restarts}; last failure: {process.last_error}")
-        return "\n".join(lines)
+        return "\n".join([*lines, "Routes:", *(f"  {route}" for route in self.routes)])
 
     def save(self) -> None:
         draft = home() / f"{RECORD_NAME}.new"

@@ -13,7 +13,7 @@ from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway import app, bodies
 from minicpm_runtime.gateway.bodies import MAX_BODY_BYTES, MAX_VALUES
 from minicpm_runtime.gateway.config.file import parse_config
-from minicpm_runtime.gateway.proxy import FrontDoor
+from minicpm_runtime.gateway.proxy import AccessControl
 from minicpm_runtime.protocols.parsing import MAX_NESTING
 from support.gateway import CHAT, ENDPOINTS, KEY, MESSAGES, RESPONSES, greeting, running_gateway
 from support.upstreams import FORMATS
@@ -61,7 +61,7 @@ async def test_each_way_of_giving_the_key_and_naming_this_machine(local):
 
 def test_there_is_no_gateway_without_a_key():
     with pytest.raises(ConfigError):
-        FrontDoor(" ", "127.0.0.1", [])
+        AccessControl(" ", "127.0.0.1", [])
 
 
 async def test_health_status_and_models(gateway):

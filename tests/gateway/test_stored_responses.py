@@ -1,4 +1,6 @@
 import json
+import time
+from contextlib import suppress
 
 import openai
 import pytest
@@ -120,19 +122,95 @@ async def test_a_conversation_stays_with_the_model_that_answered(upstream):
     assert len({request.path for request in upstream.received}) == 1
 
 
-def test_the_least_recently_used_response_makes_room():
-    store = StoredResponses(max_bytes=40_000)
+class StoreOnDisk:
+    """A store on disk, used with no gateway."""
 
-    def add():
-        turn = store.resume(json.dumps({"model": "m", "input": "x" * 10_000}).encode())
-        writer = CODEC.writer(turn.decoded, RelayedIds())
+    def __init__(self, folder, **options):
+        self.path = folder / "responses.sqlite"
+        self.store = StoredResponses(self.path, **options)
+
+    def expand(self, owner="owner", **fields):
+        return self.store.expand(CODEC.decode_request(json.dumps({"model": "m", **fields}).encode()), owner)
+
+    def save(self, request):
+        writer = CODEC.writer(request.decoded, RelayedIds())
         writer.whole(Reply([Text("ok")], Finished("stop", Usage())))
-        store.keep(turn, writer, None, "cloud_allowed")
+        self.store.save(request, writer, None, "cloud_allowed")
         return writer.id
 
-    first, second, _ = add(), add(), add()
-    store.get(first)
-    add()
-    assert store.get(first)
-    with pytest.raises(RequestFailedError):
-        store.get(second)
+    def add(self, owner="owner", **fields):
+        return self.save(self.expand(owner, **fields))
+
+    def has(self, response_id, owner="owner"):
+        with suppress(RequestFailedError):
+            return bool(self.store.body(response_id, owner))
+        return False
+
+    def history(self, response_id):
+        messages = self.expand(previous_response_id=response_id).decoded.request.messages
+        return [part.text for message in messages for part in message.parts]
+
+
+@pytest.mark.parametrize("resent", [False, True])
+def test_shared_history_counts_once(tmp_path, resent):
+    disk, previous, said = StoreOnDisk(tmp_path), None, []
+    for turn in range(100):
+        said.append({"role": "user", "content": f"{turn} " + "x" * 2000})
+        previous = disk.add(input=said) if resent else disk.add(input=said[-1:], previous_response_id=previous)
+        said.append({"role": "assistant", "content": "ok"})
+    assert disk.history(previous) == [message["content"] for message in said]
+    assert disk.path.stat().st_size < 1 << 20  # a copy for each turn would take 10 MB
+
+
+def test_the_largest_owner_makes_room_with_its_oldest_response(tmp_path):
+    disk = StoreOnDisk(tmp_path, max_bytes=300_000)
+    modest = disk.add("modest", input="hi")
+    greedy = [disk.add(input=f"{number}" * 50_000) for number in range(9)]
+    assert disk.has(modest, "modest") and disk.has(greedy[-1]) and not disk.has(greedy[0])
+    assert disk.path.stat().st_size <= 300_000
+
+
+def test_old_responses_leave_the_disk_but_for_history_still_in_use(tmp_path, monkeypatch):
+    disk, now = StoreOnDisk(tmp_path), time.time()
+    dropped, continued = disk.add(input="CANARY-OLD"), disk.add(input="plum")
+    monkeypatch.setattr(time, "time", lambda: now + 29 * 86400)
+    recent = disk.add(input="pear", previous_response_id=continued)
+    monkeypatch.setattr(time, "time", lambda: now + 31 * 86400)
+    assert not disk.has(dropped) and not disk.has(continued)
+    disk.store.delete_expired()
+    assert b"CANARY-OLD" not in disk.path.read_bytes()
+    assert disk.history(recent) == ["plum", "ok", "pear", "ok"]
+    disk.store.delete(recent, "owner")
+    assert b"plum" not in disk.path.read_bytes()
+
+
+def test_a_response_keeps_its_history_if_the_previous_one_is_deleted_meanwhile(tmp_path):
+    disk = StoreOnDisk(tmp_path)
+    first = disk.add(input="plum")
+    request = disk.expand(input="pear", previous_response_id=first)
+    disk.store.delete(first, "owner")
+    assert disk.history(disk.save(request)) == ["plum", "ok", "pear", "ok"]
+
+
+async def test_store_false_writes_nothing(local, tmp_path):
+    async with running_gateway(local=local, home=tmp_path) as gateway:
+        assert (await gateway.post(RESPONSES, greeting(RESPONSES, store=False))).status == 200
+    assert not list(tmp_path.iterdir())
+
+
+async def test_a_damaged_file_is_reported_before_any_call_and_erasing_mends_it(local, tmp_path):
+    (tmp_path / "responses.sqlite").write_bytes(b"damaged" * 1000)
+    async with running_gateway(local=local, home=tmp_path) as gateway:
+        reply = await gateway.post(RESPONSES, greeting(RESPONSES))
+        assert reply.status == 507 and "minicpm-runtime erase" in reply.text and not local.requests
+        await gateway.send("POST", "/v1/erase")
+        assert (await gateway.post(RESPONSES, greeting(RESPONSES))).status == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_response_that_a_full_disk_cannot_hold_does_not_look_stored(gateway, stream):
+    with gateway.gateway._shared.stored.database.transaction() as db:
+        db.execute("PRAGMA max_page_count = 1")
+    reply = await gateway.post(RESPONSES, greeting(RESPONSES, words="x" * 100_000, stream=stream))
+    assert "disk is full" in reply.text and "response.completed" not in reply.text
+    assert reply.frames[-1]["type"] == "response.failed" if stream else reply.status == 507
