@@ -38,7 +38,7 @@ class KeyStore:
 
     def issue(self, route: str, policy: Policy, name: str) -> RouteKey:
         """Returns the key with this route, policy and name, and creates it if there is none."""
-        for key in self.keys():
+        for key in self.all():
             if (key.route, key.policy, key.name) == (route, policy, name) and self.secret_file(key).exists():
                 return key
         key = RouteKey(1, secrets.token_hex(4), name, route, policy, int(time.time()))
@@ -47,7 +47,7 @@ class KeyStore:
         write_atomically(self._folder / f"{key.id}.json", msgspec.json.encode(key))
         return key
 
-    def keys(self) -> list[RouteKey]:
+    def all(self) -> list[RouteKey]:
         return sorted(map(_read, self._folder.glob("*.json")), key=lambda key: key.created_at)
 
     def secret(self, key: RouteKey) -> str:

@@ -1,18 +1,19 @@
 """Access control: the Host, Origin and key checks that every request passes, and the routes that a key opens."""
 
 import hmac
-import ipaddress
 import re
 from collections.abc import Iterable
 
 from aiohttp import web
 
 from minicpm_runtime.core.errors import ConfigError, RequestFailedError
+from minicpm_runtime.core.server_options import is_loopback, parse_ip_address
 from minicpm_runtime.gateway.config.file import DEFAULT_ALIAS, Config
 from minicpm_runtime.gateway.context import OWNER
 from minicpm_runtime.gateway.keys import ROUTE_KEY, KeyStore, RouteKey
 from minicpm_runtime.gateway.policy.verdict import strictest
 from minicpm_runtime.gateway.strategies.base import Route
+from minicpm_runtime.gateway.strategies.by_content import ByContentRoute
 
 KEY_HEADERS = ("authorization", "x-api-key", "x-minicpm-key")
 HOST_AND_PORT = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")
@@ -44,9 +45,12 @@ class Caller:
         own = config.routes.get(key.route)
         limit = strictest(key.policy, config.route_policy(own)) if own else key.policy
 
+        # The built-in route `minicpm` stands for the local models, which callers may also name one by one.
+        models = [config.targets[name].id for name in own.answer_targets] if isinstance(own, ByContentRoute) else []
+
         def opens(route: Route) -> bool:
             policy = config.route_policy(route)
-            return route is own if policy == limit else strictest(policy, limit) == policy
+            return (route is own or route.id in models) if policy == limit else strictest(policy, limit) == policy
 
         return sorted(filter(opens, routes), key=lambda route: (route.id != config.default_route, route is not own))
 
@@ -77,13 +81,13 @@ class AccessControl:
         self._owner_key = owner_key
         self._route_keys = route_keys
         self._host_names = {_host_name(name) for name in (bound_host, *allowed_hosts)}
-        self._on_network = not _is_loopback(bound_host)
+        self._on_network = not is_loopback(bound_host)
 
     def check_origin(self, request: web.BaseRequest) -> None:
         """Refuses requests from other sites' web pages, whether they name our address or use DNS rebinding."""
         host = request.headers.get("host", "")
         name = _host_name(host)
-        if not (name in self._host_names or _is_loopback(name) or (self._on_network and _ip_address(name))):
+        if not (name in self._host_names or is_loopback(name) or (self._on_network and parse_ip_address(name))):
             advice = "to allow another name, add it to allowed_hosts under [runtime]"
             raise RequestFailedError(403, "host_not_allowed", f"The Host header does not name this machine; {advice}")
         origin = request.headers.get("origin")
@@ -102,18 +106,6 @@ class AccessControl:
                 return Caller(None, own_keys)
         advice = "send one that `minicpm-runtime key` prints as a bearer token, x-api-key or x-minicpm-key"
         raise RequestFailedError(401, "invalid_api_key", f"The key is missing, wrong or revoked: {advice}")
-
-
-def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
-
-
-def _is_loopback(host: str) -> bool:
-    address = _ip_address(host)
-    return address.is_loopback if address else host == "localhost"
 
 
 def _host_name(header: str) -> str:

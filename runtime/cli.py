@@ -7,13 +7,27 @@ import click
 
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.runtime.bench.command import bench
-from minicpm_runtime.runtime.commands import daemon, models, setup
+from minicpm_runtime.runtime.commands import daemon, models, privacy, setup
 from minicpm_runtime.runtime.commands.chat import chat
+from minicpm_runtime.runtime.commands.flags import refuse_repeats
 from minicpm_runtime.runtime.evaluation.command import evaluate
 
 
+class StrictGroup(click.Group):
+    """A group whose commands refuse repeated flags."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, arguments = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            refuse_repeats(command, arguments, ctx)
+        return name, command, arguments
+
+
 @click.group(
-    commands=[*daemon.COMMANDS, *models.COMMANDS, *setup.COMMANDS, chat, bench, evaluate],
+    cls=StrictGroup,
+    commands=[*daemon.COMMANDS, *models.COMMANDS, *privacy.COMMANDS, *setup.COMMANDS, chat, bench, evaluate],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
 )
 @click.version_option(None, "--version", "-V", package_name="minicpm-runtime", message="%(prog)s %(version)s")

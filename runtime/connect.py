@@ -1,47 +1,51 @@
-"""Shell text that points a client at the running daemon. It reads the key when run, and never holds it."""
+"""Builds the shell command that points a client at the daemon. It reads its key from a file, and never holds it."""
 
-import http.client
 import json
 import shlex
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass
-from urllib.parse import urlsplit
+from pathlib import Path
+from urllib.parse import quote
 
-from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.errors import MiniCPMError
-from minicpm_runtime.core.home import KEY_VARIABLE, api_key, key_expression
-from minicpm_runtime.core.instance import DaemonRecord, running_daemon
+from minicpm_runtime.core.home import KEY_VARIABLE, home
+from minicpm_runtime.core.instance import RouteSummary, find_route, running_daemon
+from minicpm_runtime.gateway.keys import KeyStore
+from minicpm_runtime.runtime.daemon_client import call_daemon
 
-LONGEST_REPLY = 32_000
+MAX_REPLY_TOKENS = 32_000
+# Below this window, Claude Code's margin and first prompt leave no room: it compacts on every turn, and then gives up.
+CLAUDE_CODE_MIN_WINDOW = 65_536
 
 
 @dataclass(frozen=True)
 class Connection:
+    """What a client needs to know to use one route."""
+
     url: str
-    model: str
+    route: RouteSummary
     window: int | None
+    key_file: Path
 
     @property
     def reply_tokens(self) -> int:
-        """Clients set this much of the window aside."""
-        return min(LONGEST_REPLY, self.window // 4) if self.window else LONGEST_REPLY
+        """The part of the window that the client should reserve for a reply."""
+        return min(MAX_REPLY_TOKENS, self.window // 4) if self.window else MAX_REPLY_TOKENS
 
-
-def assignments(key_variable: str, **variables: object) -> list[str]:
-    given = [f"{name}={shlex.quote(str(value))}" for name, value in variables.items() if value is not None]
-    return [f'{key_variable}="{key_expression()}"', *given]
+    def assignments(self, key_variable: str, **variables: object) -> list[str]:
+        """Returns shell assignments of the key to `key_variable`, and of the other variables that are not None."""
+        given = [f"{name}={shlex.quote(str(value))}" for name, value in variables.items() if value is not None]
+        return [f'{key_variable}="$(cat {shlex.quote(str(self.key_file))})"', *given]
 
 
 def claude_code(connection: Connection) -> list[str]:
     tiers = [f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU")]
-    # Its own margin and opening prompt fill a small window, so that it would compact on every turn and then give up.
-    is_small = connection.window is not None and connection.window < 65_536
-    variables = assignments(
+    is_small = connection.window is not None and connection.window < CLAUDE_CODE_MIN_WINDOW
+    variables = connection.assignments(
         "ANTHROPIC_AUTH_TOKEN",
         ANTHROPIC_API_KEY="",
         ANTHROPIC_BASE_URL=connection.url,
-        **dict.fromkeys(["ANTHROPIC_MODEL", *tiers, "CLAUDE_CODE_SUBAGENT_MODEL"], connection.model),
+        **dict.fromkeys(["ANTHROPIC_MODEL", *tiers, "CLAUDE_CODE_SUBAGENT_MODEL"], connection.route.id),
         CLAUDE_CODE_MAX_CONTEXT_TOKENS=connection.window,
         CLAUDE_CODE_MAX_OUTPUT_TOKENS=connection.reply_tokens,
         CLAUDE_CODE_DISABLE_UNKNOWN_MODEL_WINDOW_ENFORCEMENT=1 if is_small else None,
@@ -53,7 +57,7 @@ def claude_code(connection: Connection) -> list[str]:
 def codex(connection: Connection) -> list[str]:
     settings = {
         "analytics.enabled": False,
-        "model": connection.model,
+        "model": connection.route.id,
         "model_context_window": connection.window,
         "model_auto_compact_token_limit": connection.window and connection.window - connection.reply_tokens,
         "model_provider": "minicpm",
@@ -63,7 +67,7 @@ def codex(connection: Connection) -> list[str]:
         "model_providers.minicpm.wire_api": "responses",
     }
     flags = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in settings.items() if value is not None]
-    return [*assignments(KEY_VARIABLE), "codex", *(f"-c {shlex.quote(flag)}" for flag in flags)]
+    return [*connection.assignments(KEY_VARIABLE), "codex", *(f"-c {shlex.quote(flag)}" for flag in flags)]
 
 
 def opencode(connection: Connection) -> list[str]:
@@ -71,20 +75,20 @@ def opencode(connection: Connection) -> list[str]:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{connection.url}/v1", "apiKey": f"{{env:{KEY_VARIABLE}}}"},
-        "models": {connection.model: limit},
+        "models": {connection.route.id: limit},
     }
-    # Without small_model, it has a hosted model write each conversation's title.
-    models = dict.fromkeys(("model", "small_model"), f"minicpm/{connection.model}")
+    # Without small_model, opencode asks a hosted model for each conversation's title.
+    models = dict.fromkeys(("model", "small_model"), f"minicpm/{connection.route.id}")
     config = json.dumps({"provider": {"minicpm": provider}, **models})
-    return [*assignments(KEY_VARIABLE, OPENCODE_CONFIG_CONTENT=config), "opencode"]
+    return [*connection.assignments(KEY_VARIABLE, OPENCODE_CONFIG_CONTENT=config), "opencode"]
 
 
 def openai(connection: Connection) -> list[str]:
-    return ["export", *assignments("OPENAI_API_KEY", OPENAI_BASE_URL=f"{connection.url}/v1")]
+    return ["export", *connection.assignments("OPENAI_API_KEY", OPENAI_BASE_URL=f"{connection.url}/v1")]
 
 
 def anthropic(connection: Connection) -> list[str]:
-    return ["export", *assignments("ANTHROPIC_API_KEY", ANTHROPIC_BASE_URL=connection.url)]
+    return ["export", *connection.assignments("ANTHROPIC_API_KEY", ANTHROPIC_BASE_URL=connection.url)]
 
 
 CLIENTS: dict[str, Callable[[Connection], list[str]]] = {
@@ -96,27 +100,15 @@ CLIENTS: dict[str, Callable[[Connection], list[str]]] = {
 }
 
 
-def find_connection(model: str | None) -> Connection:
-    record = running_daemon()
-    if record is None or record.state != "serving":
+def find_connection(client: str, model: str | None) -> Connection:
+    """Picks the route, and issues this client's key for it."""
+    daemon = running_daemon()
+    if daemon is None or daemon.state != "serving":
         raise MiniCPMError("no daemon is serving; run `minicpm-runtime start` first, so that its real window is known")
-    listing = list_models(record)
-    windows = {entry["id"]: entry["context_length"] for entry in listing["data"]}
-    model = model or listing["default_model"]
-    if model not in windows:
-        raise MiniCPMError(f"the daemon has no route {model!r}; use one of {', '.join(windows)}")
-    return Connection(record.url, model, windows[model])
-
-
-def list_models(record: DaemonRecord) -> JsonObject:
-    address = urlsplit(record.url).netloc
-    connection = http.client.HTTPConnection(address, timeout=10)
-    if context := record.tls_context():
-        connection = http.client.HTTPSConnection(address, timeout=10, context=context)
-    with closing(connection):
-        connection.request("GET", "/v1/models", headers={"Authorization": f"Bearer {api_key()}"})
-        reply = connection.getresponse()
-        if reply.status != 200:
-            raise MiniCPMError(f"the daemon answered {reply.status}; set {KEY_VARIABLE} as it was for `start`")
-        listing: JsonObject = json.load(reply)
-    return listing
+    if (route := find_route(daemon.routes, model)) is None:
+        names = ", ".join(route.id for route in daemon.routes)
+        raise MiniCPMError(f"the daemon has no route {model!r}; use one of {names}")
+    keys = KeyStore(home())
+    key = keys.issue(route.id, route.policy, client)
+    listed = call_daemon(daemon, "GET", f"/v1/models/{quote(route.id)}", keys.secret(key))
+    return Connection(daemon.url, route, listed["context_length"], keys.secret_file(key))

@@ -1,4 +1,4 @@
-"""The daemon in the foreground: start-up checks, the greeting, signals and the record for `status`."""
+"""The daemon in the foreground: start-up checks, the banner, signals and the record for `status`."""
 
 import asyncio
 import json
@@ -32,6 +32,7 @@ def dry_run(overrides: Overrides, server: ServerOptions) -> None:
             store.verify(name)
         print(f"{name}: {'verified' if store.is_stored(name) else 'not stored yet; it is downloaded when needed'}")
     print(f"server OK: {', '.join(sorted(plan.config.routes))}")
+    print(*(f"  {route}" for route in plan.routes), sep="\n")
 
 
 def run(
@@ -41,15 +42,15 @@ def run(
     routing_log: Path | None,
     hang_seconds: float | None,
 ) -> None:
-    """Every quick check comes before the download, which may take an hour."""
+    """Runs the daemon until it is stopped. Every quick check comes before the download, which may take an hour."""
     plan = make_plan(overrides)
     server.tls_context()
     with daemon_lock():
         server = server.with_free_port()
         spec = plan.gateway_spec(server, api_key(), routing_log)
-        record = DaemonRecord(os.getpid(), server.url, server.tls_cert)
+        record = DaemonRecord(os.getpid(), server.url, server.tls_cert, routes=plan.routes)
         record.save()
-        if not (server.tls_cert or server.is_loopback):
+        if not (server.tls_cert or server.resolves_to_loopback):
             log.warning(f"the key and prompts will reach {server.host} unencrypted; add --tls-cert and --tls-key")
         obtain_models(plan)
         runner.run(Daemon(overrides, plan, spec, record).serve(hang_seconds))
@@ -64,7 +65,7 @@ class Daemon:
         self._terminated = asyncio.Event()
 
     async def serve(self, hang_seconds: float | None) -> None:
-        """Ctrl-C cancels this task, and so stops at once. So does SIGTERM, except while there are requests to drain."""
+        """Serves until a signal comes. The first SIGTERM drains the requests; a second, or Ctrl-C, stops at once."""
         stop_at_once = cast("asyncio.Task[None]", asyncio.current_task()).cancel
         on_terminal = os.isatty(2)
         for placement in self._spec.workers.values():
@@ -72,7 +73,7 @@ class Daemon:
                 log.info("loading", model=placement.model)
         supervisor = Supervisor(self._spec, self._plan.options, hang_seconds, self._save)
 
-        def hang_up() -> None:
+        def on_sighup() -> None:
             if on_terminal and not os.isatty(2):  # the terminal was closed
                 stop_at_once()
             else:
@@ -80,13 +81,13 @@ class Daemon:
 
         on_signal(signal.SIGTERM, stop_at_once)
         if sys.platform != "win32":
-            on_signal(signal.SIGHUP, hang_up)
+            on_signal(signal.SIGHUP, on_sighup)
         with suppress(asyncio.CancelledError):
             async with supervisor:
                 on_signal(signal.SIGTERM, self._terminated.set)
                 self._record.state = "serving"
                 self._record.save()
-                print(greeting(self._plan, self._record), flush=True)
+                print(banner(self._record), flush=True)
                 systemd.announce_ready()
                 await self._terminated.wait()
                 on_signal(signal.SIGTERM, stop_at_once)
@@ -100,11 +101,13 @@ class Daemon:
     def _reload(self, supervisor: Supervisor) -> None:
         try:
             plan = make_plan(self._overrides)
-            self._plan.check_workers_serve(plan)
+            self._plan.check_reload(plan)
         except MiniCPMError as error:
             log.error("config not reloaded; the old one stays", cause=str(error))
         else:
-            supervisor.reload(plan.serving)
+            self._record.routes = plan.routes
+            self._record.save()
+            supervisor.reload(plan.gateway_config)
 
     def _save(self, supervisor: Supervisor) -> None:
         self._record.gateway = supervisor.gateway.status
@@ -117,7 +120,8 @@ def on_signal(number: signal.Signals, action: Callable[[], object]) -> None:
     signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(action))
 
 
-def greeting(plan: Plan, record: DaemonRecord) -> str:
+def banner(record: DaemonRecord) -> str:
+    """Returns what `start` prints once it serves: the workers, the routes, and a request to try."""
     lines = [f"Serving at {record.url}/v1"]
     for worker in record.workers:
         if worker.role == "vision" or worker.adapter is None:
@@ -125,8 +129,9 @@ def greeting(plan: Plan, record: DaemonRecord) -> str:
             continue
         adapter = f"{worker.adapter.name}, {worker.adapter.backend}"
         lines.append(f"  {worker.model} on {adapter}, with a window of {worker.context_window:,} tokens")
+    lines += ["", "Routes:", *(f"  {route}" for route in record.routes)]
     body = {
-        "model": plan.text_model or next(iter(plan.config.routes)),
+        "model": next(route.id for route in record.routes if route.default),
         "messages": [{"role": "user", "content": "Say hello."}],
         "max_tokens": 256,
     }

@@ -1,4 +1,4 @@
-"""What `doctor` checks. A fault's detail is the error's own message, which says what to do."""
+"""The checks of `doctor`. A failed check shows its error's own message, which says what to do."""
 
 import asyncio
 import tomllib
@@ -23,20 +23,20 @@ from minicpm_runtime.store.store import Store
 UPSTREAM_SECONDS = 10
 
 Grade = Literal["ok", "note", "FAIL"]
-Outcome = tuple[Grade, str]
+GradeAndDetail = tuple[Grade, str]
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     subject: str
     grade: Grade
     detail: str
 
 
-def examine(overrides: Overrides, server: ServerOptions) -> Iterator[Finding]:
-    yield (state := run("state", check_state))
+def run_checks(overrides: Overrides, server: ServerOptions) -> Iterator[CheckResult]:
+    yield (state := run_check("state", check_state))
     if state.grade == "FAIL":
         return
-    yield run("port", partial(check_port, server))
+    yield run_check("port", partial(check_port, server))
     options, wanted, clients = (
         EngineOptions(overrides.adapter if isinstance(overrides.adapter, str) else None),
         None,
@@ -47,37 +47,37 @@ def examine(overrides: Overrides, server: ServerOptions) -> Iterator[Finding]:
         plan = make_plan(overrides)
         placements = {worker.model: worker for worker in reversed(plan.workers.values())}
         options, wanted, clients = plan.options, plan.config.local_models, plan.config.clients
-        yield Finding("config", "ok", f"routes {', '.join(sorted(plan.config.routes))}")
+        yield CheckResult("config", "ok", "\n".join(["routes", *map(str, plan.routes)]))
     except MiniCPMError as error:
-        yield Finding("config", "FAIL", str(error))
+        yield CheckResult("config", "FAIL", str(error))
     adapter = None
     if wanted != []:  # a pure gateway needs no GPU
-        yield (adapter := run("adapter", partial(check_adapter, options)))
+        yield (adapter := run_check("adapter", partial(check_adapter, options)))
     store = Store()
     for name in store.names():
         if store.is_stored(name):
             runs = adapter is not None and adapter.grade != "FAIL"
             placed = placements[name].applied_to(options) if name in placements else options
-            yield run(f"model {name}", partial(check_model, name, placed if runs else None))
+            yield run_check(f"model {name}", partial(check_model, name, placed if runs else None))
         elif name in (wanted or ()):
-            yield Finding(f"model {name}", "note", f"downloaded when needed, or by `minicpm-runtime pull {name}`")
+            yield CheckResult(f"model {name}", "note", f"downloaded when needed, or by `minicpm-runtime pull {name}`")
     for name, client in clients.items():
-        yield run(f"upstream {name}", partial(check_upstream, client))
+        yield run_check(f"upstream {name}", partial(check_upstream, client))
 
 
-def run(subject: str, check: Callable[[], Outcome]) -> Finding:
+def run_check(subject: str, check: Callable[[], GradeAndDetail]) -> CheckResult:
     try:
-        return Finding(subject, *check())
+        return CheckResult(subject, *check())
     except (MiniCPMError, OSError) as error:
-        return Finding(subject, "FAIL", str(error))
+        return CheckResult(subject, "FAIL", str(error))
 
 
-def check_state() -> Outcome:
+def check_state() -> GradeAndDetail:
     api_key()
     return "ok", f"kept in {home()}"
 
 
-def check_port(server: ServerOptions) -> Outcome:
+def check_port(server: ServerOptions) -> GradeAndDetail:
     record = running_daemon()
     if record is None:
         return "ok", f"{server.with_free_port().port} is free"
@@ -85,7 +85,7 @@ def check_port(server: ServerOptions) -> Outcome:
     return "FAIL" if looping else "ok", f"the daemon is {record.describe()}"
 
 
-def check_adapter(options: EngineOptions) -> Outcome:
+def check_adapter(options: EngineOptions) -> GradeAndDetail:
     adapter, _ = probe(ProbeSpec(options))
     if adapter.backend == "llama.cpp":
         return "note", "llama.cpp runs the models on the CPU. If this machine has a GPU, install its driver."
@@ -95,7 +95,7 @@ def check_adapter(options: EngineOptions) -> Outcome:
     return "ok", detail
 
 
-def check_model(name: str, options: EngineOptions | None) -> Outcome:
+def check_model(name: str, options: EngineOptions | None) -> GradeAndDetail:
     store = Store()
     store.verify(name)
     if options is None or store.role(name) != "text":
@@ -110,8 +110,8 @@ def known_answers() -> list[KnownAnswer]:
     return msgspec.convert(tomllib.loads(text)["answers"], list[KnownAnswer])
 
 
-def check_upstream(settings: ClientSettings) -> Outcome:
-    status = asyncio.run(status_of(UpstreamClient(settings)))
+def check_upstream(settings: ClientSettings) -> GradeAndDetail:
+    status = asyncio.run(models_status(UpstreamClient(settings)))
     if status in (401, 403) and not settings.forward_auth:
         fix = f"check the key in {settings.api_key_env}" if settings.api_key_env else "give the client an api_key_env"
         return "FAIL", f"answered {status}; {fix}"
@@ -120,7 +120,7 @@ def check_upstream(settings: ClientSettings) -> Outcome:
     return "note", f"answered {status} when asked for its models; if requests fail too, check base_url"
 
 
-async def status_of(client: UpstreamClient) -> int:
+async def models_status(client: UpstreamClient) -> int:
     try:
         status, _ = await client.ask_for_models(UPSTREAM_SECONDS)
         return status

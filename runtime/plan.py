@@ -1,6 +1,7 @@
-"""From flags and a config file to what the daemon runs, with every model on disk and verified."""
+"""Turns flags and a config file into a plan of what the daemon runs, and fetches the models that it needs."""
 
 import asyncio
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.engine_options import AdapterInfo, EngineOptions
 from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.core.instance import RouteSummary
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.server_options import ServerOptions
 from minicpm_runtime.core.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
@@ -15,12 +17,12 @@ from minicpm_runtime.core.wire import ChildMessage, Ready, Reload
 from minicpm_runtime.gateway.config.file import Config, parse_config, read_config
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
-from minicpm_runtime.runtime.placement import place
 from minicpm_runtime.runtime.supervision.child import spawn
 from minicpm_runtime.store.progress import terminal_progress
 from minicpm_runtime.store.store import Store
 
 PROBE_SECONDS = 300
+VISION_WORKING_BYTES = 1 << 30  # the vision tower's activations, the KV cache and state checkpoints
 
 
 class Overrides(Struct, frozen=True):
@@ -35,6 +37,8 @@ class Overrides(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
+    """The config that the gateway serves, and the workers to start for it."""
+
     config: Config
     config_text: str
     config_source: str
@@ -44,23 +48,27 @@ class Plan(Struct, frozen=True):
     workers: dict[str, Placement]
 
     @property
-    def serving(self) -> Reload:
+    def routes(self) -> list[RouteSummary]:
+        return [self.config.summarise(route) for route in self.config.routes.values()]
+
+    @property
+    def gateway_config(self) -> Reload:
         return Reload(self.config_text, self.text_model, self.vision_model)
 
     @property
-    def seats(self) -> set[tuple[str, str, str | None]]:
+    def worker_identities(self) -> set[tuple[str, str, str | None]]:
         return {(name, worker.role, worker.adapter) for name, worker in self.workers.items()}
 
-    def check_workers_serve(self, later: "Plan") -> None:
-        """Raises unless the workers that this plan started will do for the later one."""
-        if later.options != self.options or not later.seats <= self.seats:
+    def check_reload(self, later: "Plan") -> None:
+        """Raises unless the workers that this plan started can also serve the later plan."""
+        if later.options != self.options or not later.worker_identities <= self.worker_identities:
             raise ConfigError("other local models, or new settings for their adapter, need a restart")
         if any(worker.rating_tokens > self.workers[name].rating_tokens for name, worker in later.workers.items()):
             raise ConfigError("a first classifier on a local model, or a larger classifier_view_chars, needs a restart")
 
     def gateway_spec(self, server: ServerOptions, key: str, routing_log: Path | None = None) -> GatewaySpec:
         log = str(routing_log) if routing_log else None
-        return GatewaySpec(server, key, self.serving, self.config_source, self.workers, log)
+        return GatewaySpec(server, key, self.gateway_config, self.config_source, self.workers, log)
 
 
 def make_plan(overrides: Overrides) -> Plan:
@@ -71,6 +79,8 @@ def make_plan(overrides: Overrides) -> Plan:
     text_model = overrides.model or (None if config.routes else DAEMON_DEFAULT)
     vision_model = overrides.vision_model or (None if config.routes else VISION_DEFAULT)
     config = config.serving(text_model, vision_model)
+    if not config.local_models and (overrides.adapter or overrides.gpu_memory_mb or overrides.max_context):
+        raise ConfigError(f"--adapter, --gpu-memory-mb and --max-context apply to local models, and {source} has none")
     # `role` refuses a name that the store does not know.
     vision = [name for name in config.local_models if store.role(name) == "vision" or name == vision_model]
     resident = [name for name in config.local_models if name not in vision]
@@ -82,11 +92,25 @@ def make_plan(overrides: Overrides) -> Plan:
         max_context=overrides.max_context or config.runtime.max_context,
         drafts=config.runtime.drafts,
     )
-    # A manifest model counts whole, even while its download is not.
+    # A manifest model counts at its full size, even if it is only partly downloaded.
     sizes = {row.name: MODELS.get(row.name, row).size for row in store.listing()}
     placed = place(resident, vision, adapters, sizes).items()
     workers = {name: replace(worker, rating_tokens=_rating_tokens(config, worker.model)) for name, worker in placed}
     return Plan(config, text, source, text_model, vision_model, options, workers)
+
+
+def place(
+    text: Sequence[str], vision: Sequence[str], adapters: Sequence[str | None], sizes: Mapping[str, int]
+) -> dict[str, Placement]:
+    """Puts every text model on every adapter, sharing its memory by size, and the vision models on the first."""
+    spare = sum(sizes[name] + VISION_WORKING_BYTES for name in vision)
+    total = sum(sizes[name] for name in text) or 1
+    workers = {}
+    for name in text:
+        for index, adapter in enumerate(adapters):
+            share = sizes[name] / total / adapters.count(adapter)
+            workers[f"{name}#{index}"] = Placement(name, "text", adapter, share, spare if adapter == adapters[0] else 0)
+    return workers | {name: Placement(name, "vision", adapters[0], 1 / len(vision)) for name in vision}
 
 
 def _rating_tokens(config: Config, model: str) -> int:
@@ -96,7 +120,7 @@ def _rating_tokens(config: Config, model: str) -> int:
 
 
 def obtain_models(plan: Plan) -> None:
-    """A vision model waits for its first request."""
+    """Downloads and verifies the text models. A vision model is fetched on its first request."""
     store = Store()
     residents = [placement for placement in plan.workers.values() if placement.role == "text"]
     for placement in residents:
@@ -109,12 +133,12 @@ def obtain_models(plan: Plan) -> None:
 
 
 def probe(spec: ProbeSpec) -> tuple[AdapterInfo, int | None]:
-    """The adapter, and the model's window on it where the model's header can be had."""
+    """Tests the adapter in a child process. Returns it, with the model's window if its header can be read."""
 
     async def ask() -> ChildMessage:
         async with spawn("adapter check", spec) as child:
             return await child.receive(PROBE_SECONDS)
 
-    report = asyncio.run(ask())
-    assert isinstance(report, Ready) and report.adapter
-    return report.adapter, report.context_window
+    ready = asyncio.run(ask())
+    assert isinstance(ready, Ready) and ready.adapter
+    return ready.adapter, ready.context_window

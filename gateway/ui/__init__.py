@@ -1,4 +1,4 @@
-"""The page at /ui. Its files need no key; everything that it shows does."""
+"""Serves the static files of the page at /ui. They need no key; the data that the page shows does."""
 
 from importlib import resources
 

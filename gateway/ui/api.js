@@ -6,7 +6,7 @@ export const key = {
   forget: () => sessionStorage.removeItem("key"),
 };
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
@@ -14,20 +14,22 @@ export class Refusal extends Error {
 }
 
 async function call(path, options = {}) {
-  if (!/^[!-~]+$/.test(key.get() ?? "")) throw new Refusal("That is not a key.", 401);
-  const headers = { "x-minicpm-key": key.get(), "content-type": "application/json" };
+  if (!/^[!-~]+$/.test(key.get() ?? "")) throw new ApiError("That is not a key.", 401);
+  const headers = { ...options.headers, "x-minicpm-key": key.get(), "content-type": "application/json" };
   const reply = await fetch(path, { ...options, headers, cache: "no-store" });
-  if (!reply.ok) throw new Refusal((await reply.json()).error.message, reply.status);
+  if (!reply.ok) throw new ApiError((await reply.json()).error.message, reply.status);
   return reply;
 }
 
 export const get = async (path) => (await call(path)).json();
 
 // Yields each chunk of a Chat Completions stream, and the routing rationale as { rationale }.
-export async function* chat(body, signal) {
+// The daemon refuses the request if its route is looser than `historyPolicy`.
+export async function* chat(body, historyPolicy, signal) {
   const RATIONALE = "x-model-router-rationale";
   const request = { ...body, stream: true, stream_options: { include_usage: true } };
-  const reply = await call("/v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal });
+  const headers = { "x-minicpm-history-policy": historyPolicy };
+  const reply = await call("/v1/chat/completions", { method: "POST", headers, body: JSON.stringify(request), signal });
   yield { rationale: reply.headers.get(RATIONALE) };
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
@@ -40,9 +42,9 @@ export async function* chat(body, signal) {
       if (!line.startsWith("data:")) continue;
       if (line.slice(5).trim() === "[DONE]") return;
       const chunk = JSON.parse(line.slice(5));
-      if (chunk.error) throw new Refusal(chunk.error.message);
+      if (chunk.error) throw new ApiError(chunk.error.message);
       yield chunk;
     }
   }
-  throw new Refusal("The reply was cut short.");
+  throw new ApiError("The reply was cut short.");
 }

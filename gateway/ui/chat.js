@@ -2,16 +2,39 @@ import { chat } from "./api.js";
 import { byId, count, duration, element, facts, say } from "./dom.js";
 
 const MAX_IMAGE_BYTES = 20 << 20; // in base64 it must still fit the daemon's 32 MiB
+const POLICIES = ["cloud_allowed", "cloud_redacted", "local_only"]; // loosest first
 const [log, prompt, route, welcome] = ["messages", "prompt", "route", "welcome"].map(byId);
+let routes = [];
 let history = [];
+let historyPolicy = POLICIES[0]; // the strictest that this chat has been under
 let images = [];
 let turn = null; // aborts the reply under way
 
+const chosenRoute = () => routes.find(({ id }) => id === route.value);
+
 export function offerRoutes({ data, default_model }) {
-  const names = data.map((model) => model.id);
-  if (names.join() === [...route.options].map((option) => option.value).join()) return;
-  const chosen = names.includes(route.value) ? route.value : default_model;
-  route.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  const offered = data.map(({ id, policy, description }) => ({ id, policy, description }));
+  if (JSON.stringify(offered) === JSON.stringify(routes)) return;
+  routes = offered;
+  const chosen = chosenRoute()?.id ?? default_model;
+  route.replaceChildren(...routes.map(({ id }) => new Option(id, id, false, id === chosen)));
+  showRoute();
+}
+
+// Says where the chosen route may send a prompt. If it is looser than the chat so far, a new chat starts.
+function showRoute() {
+  const chosen = chosenRoute();
+  say(byId("policy"), chosen ? `${chosen.policy}: ${chosen.description}` : "This key opens no route.");
+  if (!chosen || POLICIES.indexOf(chosen.policy) >= POLICIES.indexOf(historyPolicy)) return;
+  const notice = `New chat. The one above was held under ${historyPolicy}, and none of it is sent to ${chosen.id}.`;
+  forgetHistory();
+  log.append(element("p", "muted divider", notice));
+  log.scrollTop = log.scrollHeight;
+}
+
+function forgetHistory() {
+  history = [];
+  historyPolicy = POLICIES[0];
 }
 
 // Code blocks, code spans and bold, built from text nodes. Links and images stay as they were written.
@@ -73,7 +96,8 @@ class Reply {
 
 async function send() {
   const [text, attached, conversation] = [prompt.value.trim(), images, history];
-  if (!text && !attached.length) return;
+  if ((!text && !attached.length) || !chosenRoute()) return;
+  historyPolicy = chosenRoute().policy;
   const parts = attached.map((url) => ({ type: "image_url", image_url: { url } }));
   const question = { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
   const reply = new Reply();
@@ -87,11 +111,11 @@ async function send() {
   try {
     const body = { model: route.value, messages: [...conversation, question] };
     if (!byId("thinking").checked) body.chat_template_kwargs = { enable_thinking: false };
-    for await (const chunk of chat(body, turn.signal)) reply.take(chunk);
+    for await (const chunk of chat(body, historyPolicy, turn.signal)) reply.take(chunk);
   } catch (error) {
     reply.node.append(turn.signal.aborted ? element("p", "muted", "Stopped") : element("p", "error", error.message));
   }
-  // A question that got no answer is left out, or one refused image would sink every later turn.
+  // A question that got no answer is left out, or one refused image would make every later turn fail.
   if (reply.text) conversation.push(question, { role: "assistant", content: reply.text });
   reply.draw();
   reply.node.classList.remove("waiting");
@@ -133,10 +157,11 @@ prompt.addEventListener("keydown", (event) => {
 });
 byId("clear").addEventListener("click", () => {
   turn?.abort();
-  history = [];
+  forgetHistory();
   log.replaceChildren(welcome);
   prompt.focus();
 });
+route.addEventListener("change", showRoute);
 byId("attach").addEventListener("click", () => byId("picker").click());
 byId("picker").addEventListener("change", ({ target }) => {
   attach(target.files);

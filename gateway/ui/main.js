@@ -6,7 +6,7 @@ import { showHealth, showState } from "./monitor.js";
 const POLL_MS = 1000;
 let timer;
 
-function showGate(refusal = "") {
+function askForKey(refusal = "") {
   byId("gate").hidden = false;
   byId("console").hidden = byId("lock").hidden = true;
   showHealth("locked", "");
@@ -26,7 +26,7 @@ async function poll() {
   } catch (error) {
     if (error.status === 401) {
       key.forget();
-      return showGate("The daemon refused that key.");
+      return askForKey("The daemon refused that key.");
     }
     showHealth("unreachable", "bad");
   }
@@ -41,7 +41,7 @@ function open() {
     key.set(offered.replace(/(%[0-7][0-9a-f])+/gi, decodeURIComponent));
     history.replaceState(null, "", location.pathname);
   }
-  return key.get() ? poll() : showGate();
+  return key.get() ? poll() : askForKey();
 }
 
 byId("gate").addEventListener("submit", (event) => {

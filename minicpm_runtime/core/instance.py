@@ -28,7 +28,7 @@ class RouteSummary(msgspec.Struct, frozen=True):
         return f"{self.id} ({self.policy}{', the default' if self.default else ''}): {self.description}"
 
 
-def choose_route(routes: list[RouteSummary], model: str | None) -> RouteSummary | None:
+def find_route(routes: list[RouteSummary], model: str | None) -> RouteSummary | None:
     """Returns the route with this id. None and the model name `minicpm` mean the default route."""
     named = [route for route in routes if route.id == model]
     default = [route for route in routes if route.default and model in (None, "minicpm")]

@@ -1,24 +1,24 @@
-"""The flags of `bench`."""
+"""The command `bench`."""
 
 import os
 import sys
 
-from click import IntRange, command, option
+from click import IntRange, UsageError, command, option
 
 from minicpm_runtime.core.errors import MiniCPMError
-from minicpm_runtime.runtime.commands.flags import POSITIVE, adapter_flag, json_flag, memory_flag
+from minicpm_runtime.runtime.commands.flags import NAME, POSITIVE, adapter_flag, json_flag, memory_flag
 
 DEFAULT_SCENARIOS = "decode,prefill:4096,depth:8192,depth:32768,streams:8,streams:16,cached:20000"
 
 
 @command
-@option("--model", help="The model to measure; the daemon's default if left out.")
+@option("--model", type=NAME, help="The model to measure; the daemon's default if left out.")
 @option("--scenarios", "-s", default=DEFAULT_SCENARIOS, help="Any of these, in any size.")
 @option("--tokens", type=IntRange(min=2), default=128, help="The length of each decoded reply.")
 @option("--runs", type=POSITIVE, default=5, help="Timed runs of each scenario, after one to warm up.")
 @option("--peer", is_flag=True, help="Also run the llama-server on PATH, on the same file.")
-@option("--url", help="Measure a daemon that is already running, with your key.")
-@option("--drafts", is_flag=True, help="Guess ahead, as a daemon does by default. One at --url keeps its own setting.")
+@option("--url", type=NAME, help="Measure a daemon that is already running, with your key.")
+@option("--drafts", is_flag=True, help="Use speculative decoding, as a daemon does by default.")
 @adapter_flag
 @memory_flag
 @json_flag
@@ -52,23 +52,25 @@ def bench(
     from minicpm_runtime.runtime.plan import Overrides, make_plan, obtain_models
     from minicpm_runtime.store.store import Store
 
+    if url and (drafts or adapter or gpu_memory_mb):
+        raise UsageError("--drafts, --adapter and --gpu-memory-mb cannot change the daemon at --url")
     configure_logs("bench")
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     model = model or DAEMON_DEFAULT
     names = dict.fromkeys(name.strip() for name in scenarios.split(","))
-    measuring = Bench(model, [parse_scenario(name, runs) for name in names], tokens, runs)
+    benchmark = Bench(model, [parse_scenario(name, runs) for name in names], tokens, runs)
     llama = shutil.which("llama-server") if peer else None
     if peer and not llama:
         raise MiniCPMError("--peer needs llama.cpp's llama-server on PATH")
     if url:
-        asyncio.run(measuring.run_at(Server(url, api_key())))
+        asyncio.run(benchmark.run_at(Server(url, api_key())))
     else:
         os.environ[BACKEND_VARIABLE] = wanted_backend() or "webgpu"  # or the peer would be measured twice
         plan = make_plan(Overrides(model=model, adapter=adapter, gpu_memory_mb=gpu_memory_mb))
         plan = replace(plan, options=replace(plan.options, drafts=drafts))
         obtain_models(plan)
-        asyncio.run(measuring.run_own(plan))
+        asyncio.run(benchmark.run_own(plan))
     if llama:
-        asyncio.run(measuring.run_llama(llama, Store().verify(model).path))
-    print(msgspec.json.encode(measuring.report).decode() if as_json else measuring.table())
-    sys.exit(0 if measuring.complete else 1)
+        asyncio.run(benchmark.run_llama(llama, Store().verify(model).path))
+    print(msgspec.json.encode(benchmark.report).decode() if as_json else benchmark.table())
+    sys.exit(0 if benchmark.complete else 1)

@@ -1,16 +1,20 @@
-"""`chat`."""
+"""The command `chat`."""
 
 import sys
 
 from click import FloatRange, argument, command, option
 
 from minicpm_runtime.core.errors import InvalidRequestError
-from minicpm_runtime.runtime.commands.flags import POSITIVE
+from minicpm_runtime.runtime.commands.flags import NAME, POSITIVE
 
 
 @command
 @argument("prompt", required=False)
-@option("--model", help="A route of the daemon, or a model's name, repo id, URL or path.")
+@option(
+    "--model",
+    type=NAME,
+    help="A route of the daemon, in place of its default; or a model's name, repo id, URL or path.",
+)
 @option("--system", help="The system prompt.")
 @option("--think/--no-think", default=None, help="Think before answering. Left out, the model decides.")
 @option("--temperature", type=FloatRange(min=0), help="0 is greedy. Left out, the model's own.")
@@ -37,8 +41,8 @@ def chat(
         options["temperature"] = temperature
     history = [{"role": "system", "content": system}] if system else []
     if prompt is None and sys.stdin.isatty():
-        opened, description = open_model(model)
-        Chat(opened.create_session(), history, options, opened.context_length).run(description)
+        opened, description, route = open_model(model)
+        Chat(opened.create_session(), history, options, opened.context_length, route).run(description)
     else:
         try:
             piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")

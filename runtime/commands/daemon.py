@@ -1,4 +1,4 @@
-"""`start`, `status` and `stop`."""
+"""The commands `start`, `status` and `stop`."""
 
 import re
 import signal
@@ -11,6 +11,7 @@ from click import IntRange, command, option
 
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.runtime.commands.flags import (
+    NAME,
     PATH,
     POSITIVE,
     config_flag,
@@ -21,15 +22,19 @@ from minicpm_runtime.runtime.commands.flags import (
     port_flag,
 )
 
+MIN_HANG_SECONDS = 2  # two heartbeats
+
 
 @command
 @config_flag
 @model_flag
-@option("--vision-model", help="A model for images, loaded on first need.")
+@option("--vision-model", type=NAME, help="A model for images, loaded on first need.")
 @host_flag
 @port_flag
 @option("--dry-run", is_flag=True, help="Check the config and the stored models, then exit.")
-@option("--adapter", multiple=True, help="The GPU to use: its index, or part of its name. Repeat it for several.")
+@option(
+    "--adapter", type=NAME, multiple=True, help="The GPU to use: its index, or part of its name. Repeat it for several."
+)
 @memory_flag
 @option("--max-context", type=POSITIVE, help="A smaller window than the model's, in tokens.")
 @option("--tls-cert", type=PATH, help="Serve HTTPS with this PEM certificate.")
@@ -37,7 +42,7 @@ from minicpm_runtime.runtime.commands.flags import (
 @option("--routing-log-file", type=PATH, help="Append a JSON line for each routed call.")
 @option("--backlog", type=IntRange(1, 2**31 - 1), default=65535, help="Connections that may wait to be accepted.")
 @option("--shutdown-timeout", default="30s", help="How long SIGTERM waits for requests in flight.")
-@option("--hang-timeout", help="How long a silent process is left before a restart.")
+@option("--hang-timeout", metavar="DURATION", help="How long a silent process is left before a restart.")
 @option("--environment-file", type=PATH, hidden=True)  # written by `service install`
 def start(
     config: Path | None,
@@ -60,16 +65,18 @@ def start(
     """Serve models and routes over HTTP, in the foreground."""
     from minicpm_runtime.runtime.supervision.child import prespawn
 
-    shutdown_seconds = seconds("--shutdown-timeout", shutdown_timeout)
-    hang_seconds = seconds("--hang-timeout", hang_timeout, least=2) if hang_timeout else None
+    shutdown_seconds = parse_duration("--shutdown-timeout", shutdown_timeout)
+    hang_seconds = (
+        parse_duration("--hang-timeout", hang_timeout, minimum=MIN_HANG_SECONDS) if hang_timeout is not None else None
+    )
     if environment_file:
         from minicpm_runtime.runtime.service import restore_environment
 
         restore_environment(environment_file)
-    surely_needed = [] if dry_run else ["gateway", "worker"] if model or not config else ["gateway"]
+    children = [] if dry_run else ["gateway", "worker"] if model or not config else ["gateway"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    told_to_stop = nullcontext() if dry_run else suppress(KeyboardInterrupt)
-    with told_to_stop, prespawn(surely_needed) as runner:
+    quiet_on_interrupt = nullcontext() if dry_run else suppress(KeyboardInterrupt)
+    with quiet_on_interrupt, prespawn(children) as runner:
         from minicpm_runtime.core.logs import configure_logs
         from minicpm_runtime.core.server_options import ServerOptions
         from minicpm_runtime.runtime import daemon
@@ -88,7 +95,7 @@ def start(
 @command
 @json_flag
 def status(as_json: bool) -> None:
-    """Show the running daemon and its workers. Exits with 1 when there is none."""
+    """Show the running daemon, its workers and its routes. Exits with 1 when there is none."""
     import msgspec
 
     from minicpm_runtime.core.instance import running_daemon
@@ -119,15 +126,15 @@ def stop() -> None:
     print(f"Stopped the daemon at {record.url}.")
 
 
-def seconds(flag: str, duration: str, least: float = 0) -> float:
-    """Reads "30", "500ms", "45s" or "1m 30s"."""
+def parse_duration(flag: str, duration: str, minimum: float = 0) -> float:
+    """Returns the seconds in a duration such as "30", "500ms", "45s" or "1m 30s"."""
     units = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}
     part = r"(\d{1,9}(?:\.\d{1,9})?)(?: *(ms|s|m|h) *|$)"
     if not re.fullmatch(f"(?:{part})+", duration.strip()):
         raise MiniCPMError(f"{flag}: {duration!r} is not a duration such as 30s, 500ms or 2m")
     total: float = sum(float(number) * units[unit] for number, unit in re.findall(part, duration.strip()))
-    if total < least:
-        raise MiniCPMError(f"{flag} must be at least {least:g}s")
+    if total < minimum:
+        raise MiniCPMError(f"{flag} must be at least {minimum:g}s")
     return total
 
 

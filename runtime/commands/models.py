@@ -1,4 +1,4 @@
-"""The commands that manage models and the key."""
+"""The commands that manage models."""
 
 from pathlib import Path
 
@@ -67,12 +67,4 @@ def remove(name: str) -> None:
     echo(" ".join([f"Removed {name}.", *(f"Your file {path} was left in place." for path in kept)]))
 
 
-@command
-def key() -> None:
-    """Print the API key that callers must send."""
-    from minicpm_runtime.core.home import api_key
-
-    echo(api_key())
-
-
-COMMANDS = (pull, approve, models, remove, key)
+COMMANDS = (pull, approve, models, remove)

@@ -1,11 +1,20 @@
-"""`doctor`, `connect`, `service` and `completion`."""
+"""The commands `doctor`, `connect`, `service` and `completion`."""
 
 import sys
 from pathlib import Path
 
-from click import Choice, argument, command, get_current_context, option
+from click import Choice, UsageError, argument, command, get_current_context, option
 
-from minicpm_runtime.runtime.commands.flags import adapter_flag, config_flag, host_flag, model_flag, port_flag
+from minicpm_runtime.runtime.commands.daemon import start
+from minicpm_runtime.runtime.commands.flags import (
+    NAME,
+    adapter_flag,
+    config_flag,
+    host_flag,
+    model_flag,
+    port_flag,
+    refuse_repeats,
+)
 
 
 @command
@@ -17,26 +26,27 @@ from minicpm_runtime.runtime.commands.flags import adapter_flag, config_flag, ho
 def doctor(config: Path | None, model: str | None, host: str, port: int, adapter: str | None) -> None:
     """Check the config, port, GPU, models and upstreams. Each fault comes with its remedy."""
     from minicpm_runtime.core.server_options import ServerOptions
-    from minicpm_runtime.runtime.doctor import examine
+    from minicpm_runtime.runtime.doctor import run_checks
     from minicpm_runtime.runtime.plan import Overrides
 
     healthy = True
-    for finding in examine(Overrides(config, model, adapter=adapter), ServerOptions(host, port)):
-        print(f"{finding.grade:<4}  {finding.subject}: {finding.detail}".replace("\n", "\n      "), flush=True)
-        healthy &= finding.grade != "FAIL"
+    for result in run_checks(Overrides(config, model, adapter=adapter), ServerOptions(host, port)):
+        print(f"{result.grade:<4}  {result.subject}: {result.detail}".replace("\n", "\n      "), flush=True)
+        healthy &= result.grade != "FAIL"
     sys.exit(0 if healthy else 1)
 
 
 @command
 @argument("client", type=Choice(["claude-code", "codex", "opencode", "openai", "anthropic"]))
-@option("--model", help="The route to use; the daemon's default if left out.")
+@option("--model", type=NAME, help="The route to use; the daemon's default if left out.")
 def connect(client: str, model: str | None) -> None:
-    """Print the command that points a client at the daemon."""
+    """Print the command that points a client at the daemon, with a key for one route."""
     from minicpm_runtime.runtime.connect import CLIENTS, find_connection
 
-    connection = find_connection(model)
+    connection = find_connection(client, model)
     window = f"{connection.window:,} tokens" if connection.window else "unknown; give its target a context_window"
-    print(f"The model is {connection.model}, and its window is {window}. Paste this into a shell:\n", file=sys.stderr)
+    print(f"The model is {connection.route}.\nIts window is {window}.", file=sys.stderr)
+    print("The key opens only this route and stricter ones. Paste this into a shell:\n", file=sys.stderr)
     print(" \\\n  ".join(CLIENTS[client](connection)))
 
 
@@ -53,6 +63,11 @@ def service(action: str, start_flags: tuple[str, ...], config: Path | None) -> N
 
     system = manager()
     flags = [*(["--config", str(config.absolute())] if config else []), *start_flags]
+    if action == "uninstall" and flags:
+        raise UsageError("`service uninstall` takes no flags")
+    refuse_repeats(start, flags, get_current_context())
+    if start.make_context("start", [*flags], get_current_context()).params["dry_run"]:
+        raise UsageError("a service with --dry-run would exit at once; use `service print` to see its definition")
     if action == "print":
         print(system.definition(service_command(flags)), end="")
     elif action == "install":

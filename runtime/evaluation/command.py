@@ -1,4 +1,4 @@
-"""The flags of `eval`."""
+"""The command `eval`."""
 
 import sys
 from pathlib import Path
@@ -6,12 +6,12 @@ from pathlib import Path
 from click import IntRange, command, option
 
 from minicpm_runtime.core.errors import ConfigError
-from minicpm_runtime.runtime.commands.flags import PATH, POSITIVE, adapter_flag, json_flag, memory_flag
+from minicpm_runtime.runtime.commands.flags import NAME, PATH, POSITIVE, adapter_flag, json_flag, memory_flag
 
 
 @command("eval")
 @option("--config", type=PATH, required=True, help="A TOML file with a capability_router route.")
-@option("--route", help="The route's id, if the file has more than one.")
+@option("--route", type=NAME, help="The route's id, if the file has more than one.")
 @option("--tasks", type=PATH, help="A JSON Lines file of tasks, in place of the shipped ones.")
 @option("--limit", type=POSITIVE, help="Run only this many, spread evenly over the file.")
 @option("--send-tasks-to-cloud", is_flag=True, help="Let the cloud-only side see your tasks, whatever the policy.")

@@ -1,10 +1,10 @@
-"""The prompt and its commands, and the single answer for pipes."""
+"""The terminal chat with its slash commands, and the single answer that `chat` gives in a pipe."""
 
 import json
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from prompt_toolkit import PromptSession
@@ -16,8 +16,8 @@ from rich.table import Table
 import minicpm_runtime
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestError, MiniCPMError
-from minicpm_runtime.core.instance import running_daemon
-from minicpm_runtime.library.errors import UnknownRouteError
+from minicpm_runtime.core.instance import RouteSummary, find_route, running_daemon
+from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, strictest
 from minicpm_runtime.library.events import TurnResult
 from minicpm_runtime.library.options import TurnOptions, build_request
 from minicpm_runtime.library.session import Session
@@ -39,7 +39,7 @@ HELP = {
     "Alt-Enter": "Start a new line",
     "Ctrl-C": "Stop the reply",
 }
-ENDINGS = {
+FINISH_NOTES = {
     "cancelled": "stopped",
     "max_new_tokens": "cut off at --max-tokens",
     "context": "the window is full",
@@ -47,12 +47,20 @@ ENDINGS = {
 }
 
 
-def open_model(name: str | None) -> "tuple[minicpm_runtime.DaemonModel | minicpm_runtime.MiniCPM5ForCausalLM, str]":
-    """The model, and words for it. Only a model loaded here imports the GPU driver."""
-    if running_daemon():
-        with suppress(UnknownRouteError):
-            remote = minicpm_runtime.DaemonModel(name)
-            return remote, f"{remote.route}, through the daemon at {remote.url}"
+class SavedChat(msgspec.Struct):
+    """The file that /save writes. Version 1 was the bare list of messages, with no policy."""
+
+    version: Literal[2]
+    policy: Policy
+    messages: list[JsonObject]
+
+
+def open_model(
+    name: str | None,
+) -> "tuple[minicpm_runtime.DaemonModel | minicpm_runtime.MiniCPM5ForCausalLM, str, RouteSummary | None]":
+    """Returns the model, a line that describes it, and its route if it is the daemon's."""
+    if (daemon := running_daemon()) and (route := find_route(daemon.routes, name)):
+        return minicpm_runtime.DaemonModel(route.id), f"{route}. Through the daemon at {daemon.url}", route
     name = name or next(filter(Store().is_stored, (LIBRARY_DEFAULT, DAEMON_DEFAULT)), LIBRARY_DEFAULT)
     with terminal_progress() as draw:
         local = minicpm_runtime.MiniCPM5ForCausalLM.from_pretrained(
@@ -60,24 +68,38 @@ def open_model(name: str | None) -> "tuple[minicpm_runtime.DaemonModel | minicpm
         )
     adapter = local.device_info()
     warning = " (software rendering, so it is slow)" if adapter.software else ""
-    return local, f"{Path(name).name} on {adapter.name}{warning}"
+    return local, f"{Path(name).name} on {adapter.name}{warning}. Nothing leaves this machine.", None
 
 
 def answer_once(model: str | None, history: list[JsonObject], prompt: str, options: TurnOptions) -> None:
-    """Only the answer goes to standard output, for pipes."""
+    """Answers one prompt. Only the answer goes to standard output, so that it can be piped."""
     if not prompt:
         raise InvalidRequestError("there is nothing to answer; give a prompt, or run this in a terminal")
-    turn = open_model(model)[0].create_session().generate([*history, {"role": "user", "content": prompt}], **options)
+    opened, description, route = open_model(model)
+    if route and (route.policy != "local_only" or sys.stderr.isatty()):
+        print(description, file=sys.stderr)
+    turn = opened.create_session().generate([*history, {"role": "user", "content": prompt}], **options)
     for event in turn:
         if event.type == "text":
             print(printable(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
     print(flush=True)
     if limit := turn.result().limit:
-        print(f"The reply is not whole: {ENDINGS[limit]}.", file=sys.stderr)
+        print(f"The reply is not whole: {FINISH_NOTES[limit]}.", file=sys.stderr)
 
 
 class Chat:
-    def __init__(self, session: Session, history: list[JsonObject], options: TurnOptions, window: int | None) -> None:
+    """An interactive conversation. Like a stored response, it never moves to a route with a looser policy."""
+
+    def __init__(
+        self,
+        session: Session,
+        history: list[JsonObject],
+        options: TurnOptions,
+        window: int | None,
+        route: RouteSummary | None = None,
+    ) -> None:
+        self._route = route
+        self._history_policy = LOOSEST  # the strictest that the conversation has been under
         self._session = session
         self._history = history
         self._options = options
@@ -106,7 +128,7 @@ class Chat:
         )
         while True:
             try:
-                self._obey(editor.prompt().strip())
+                self._handle_line(editor.prompt().strip())
             except EOFError:
                 return
             except KeyboardInterrupt:
@@ -116,7 +138,7 @@ class Chat:
             except (MiniCPMError, OSError) as error:
                 self._note(str(error), "red")
 
-    def _obey(self, line: str) -> None:
+    def _handle_line(self, line: str) -> None:
         word, _, rest = line.partition(" ")
         if word in self._commands:
             self._commands[word](rest.strip())
@@ -126,12 +148,30 @@ class Chat:
             self._ask([*self._history, {"role": "user", "content": line}])
 
     def _ask(self, history: list[JsonObject]) -> None:
+        policy = self._check_route(self._history_policy)
         result = show_reply(self._console, self._session.generate(history, **self._options))
+        self._history_policy = policy
         self._history = [*history, result.message]
         self._note(self._summary(result))
 
+    def _check_route(self, history_policy: Policy) -> Policy:
+        """Returns the route's policy as it is now, since a reload can change it. Raises if that is too loose."""
+        if self._route is None:
+            return "local_only"
+        daemon = running_daemon()
+        route = (daemon and find_route(daemon.routes, self._route.id)) or self._route
+        if route != self._route:
+            self._route = route
+            raise InvalidRequestError(f"Nothing was sent, since the route has changed. It is now {route}.")
+        if strictest(history_policy, route.policy) != route.policy:
+            raise InvalidRequestError(
+                f"This conversation was held under the policy {history_policy}, so it cannot go on with {route}. "
+                "Use a stricter route, or start again with /clear."
+            )
+        return route.policy
+
     def _summary(self, result: TurnResult) -> str:
-        usage, facts = result.usage, [ENDINGS.get(result.limit or result.finish_reason)]
+        usage, facts = result.usage, [FINISH_NOTES.get(result.limit or result.finish_reason)]
         if usage.completion_tokens:
             facts.append(f"{usage.completion_tokens:,} tokens at {result.timings.tokens_per_second:,.1f} a second")
             used = usage.prompt_tokens + usage.completion_tokens
@@ -142,7 +182,7 @@ class Chat:
         self._console.print(printable(text) + "\n", style=style)
 
     def _last_question(self) -> list[JsonObject]:
-        """The history up to the last thing that the user said."""
+        """Returns the history up to the user's last message."""
         for index in reversed(range(len(self._history))):
             if self._history[index]["role"] == "user":
                 return self._history[: index + 1]
@@ -168,7 +208,7 @@ class Chat:
         self._note("The last message is taken back.")
 
     def _clear(self, _: str) -> None:
-        self._history = self._system_prompt()
+        self._history, self._history_policy = self._system_prompt(), LOOSEST
         self._note("The conversation is cleared.")
 
     def _save(self, name: str) -> None:
@@ -177,18 +217,22 @@ class Chat:
             path.touch(mode=0o600, exist_ok=False)
         except FileExistsError:
             raise InvalidRequestError(f"{path} exists; choose another name.") from None
-        path.write_text(json.dumps(self._history, ensure_ascii=False, indent=2) + "\n", encoding="utf-8")
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(SavedChat(2, self._history_policy, self._history))))
         self._note(f"Saved {len(self._history)} messages to {path}.")
 
     def _load(self, name: str) -> None:
         path = _named_file(name)
         try:
-            history = msgspec.convert(json.loads(path.read_bytes()), list[JsonObject])
-            build_request(history, [], {})
+            loaded = msgspec.convert(json.loads(path.read_bytes()), SavedChat | list[JsonObject])
+            saved = loaded if isinstance(loaded, SavedChat) else SavedChat(2, LOOSEST, loaded)
+            build_request(saved.messages, [], {})
         except (ValueError, RecursionError, InvalidRequestError) as error:
-            raise InvalidRequestError(f"{path} is not a JSON list of messages: {error}") from None
-        self._history = history
-        self._note(f"Loaded {len(history)} messages.")
+            raise InvalidRequestError(
+                f"{path} is not a saved conversation or a JSON list of messages: {error}"
+            ) from None
+        self._check_route(saved.policy)
+        self._history, self._history_policy = saved.messages, saved.policy
+        self._note(f"Loaded {len(saved.messages)} messages.")
 
     def _help(self, _: str) -> None:
         table = Table.grid(padding=(0, 3))

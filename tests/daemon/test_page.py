@@ -8,6 +8,7 @@ import pytest
 from minicpm_runtime.core.engine_options import AdapterInfo, MemoryStats
 from minicpm_runtime.core.events import Failed, Finished, ReasoningDelta, TextDelta, Timings, Usage
 from minicpm_runtime.core.wire import ProcessStatus
+from minicpm_runtime.gateway.config.file import parse_config
 from support.gateway import CHAT, KEY, running_gateway
 from support.policy import ALLOWED, LOCAL_ONLY, PlayedWorker, body_of, for_ever, policy_config, rated, said
 from support.upstreams import MockUpstream
@@ -39,6 +40,7 @@ async def gateway():
         MockUpstream([["from the cloud"]]) as cloud,
         running_gateway(policy_config(cloud.url), local, {"eyes": PlayedWorker()}) as gateway,
     ):
+        gateway.cloud_url = cloud.url
         gateway.local, gateway.workers.status = local, lambda: msgspec.to_builtins(WORKERS)
         for route, simple, speed in [(ALLOWED, True, 310), (LOCAL_ONLY, False, 1), (ALLOWED, False, 1)]:
             local.rating, local.answer = rated(simple), said("Done", end=ending(speed))
@@ -124,3 +126,28 @@ async def test_a_visit(gateway, page, tmp_path):
     await page.screenshot(path=tmp_path / "phone.png", full_page=True)
     assert await page.evaluate("() => document.documentElement.scrollWidth") == 390
     assert not faults and all(url.startswith((gateway.url, "data:")) for url in fetched)
+
+
+@pytest.mark.slow
+async def test_a_chat_never_follows_its_user_or_a_reload_to_a_looser_route(gateway, page, tmp_path):
+    async def ask(words):
+        answered = await page.locator(".assistant").count()
+        await page.fill("#prompt", words)
+        await page.press("#prompt", "Enter")
+        await page.locator(".assistant:not(.waiting)").nth(answered).wait_for()
+        return [message.parts[0].text for message in gateway.local.last("answer").messages if message.role == "user"]
+
+    gateway.local.rating, gateway.local.answer = rated(True), said("Noted")
+    await page.goto(f"{gateway.url}/ui#key={KEY}")
+    await page.get_by_text("local_only: nothing leaves this machine").wait_for()
+    assert await ask("My PIN is 4821") == ["My PIN is 4821"]
+    await page.select_option("#route", ALLOWED)
+    assert "unmasked" in await page.inner_text("#policy")
+    assert await ask("Hello") == ["Hello"]
+    await page.select_option("#route", LOCAL_ONLY)
+    assert await ask("My PIN is 7733") == ["Hello", "My PIN is 7733"]
+    renamed = policy_config(gateway.cloud_url).replace(f'id = "{LOCAL_ONLY}"', 'id = "renamed"')
+    gateway.gateway.reload(parse_config(f'[runtime]\ndefault_route = "{ALLOWED}"\n{renamed}'))
+    await page.locator(".divider").nth(1).wait_for()
+    assert await ask("Again") == ["Again"]
+    await page.screenshot(path=tmp_path / "routes.png")

@@ -144,7 +144,6 @@ async def test_values_have_a_limit_that_text_does_not_count_toward(gateway, coun
 
 
 async def test_tiny_values_count_toward_the_limit_for_all_bodies(gateway, monkeypatch):
-    monkeypatch.setattr(bodies, "UNCOUNTED_BYTES", 0)
     monkeypatch.setattr(bodies, "MAX_HELD_BYTES", 10_000)
     assert (await gateway.post(CHAT, greeting(CHAT, unknown="0, " * 1000))).status == 200
     assert (await gateway.post(CHAT, greeting(CHAT, unknown=[0] * 1000))).status == 429

@@ -7,9 +7,13 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
+from minicpm_runtime.core.instance import DaemonRecord, RouteSummary
+from minicpm_runtime.runtime.terminal import chat as terminal_chat
 from minicpm_runtime.runtime.terminal import reply_view
 from minicpm_runtime.runtime.terminal.chat import Chat
 
+LOCAL = RouteSummary("agent", "local_only", "nothing leaves this machine", True)
+CLOUD = RouteSummary("agent", "cloud_allowed", "prompts may go to the cloud", True)
 CTRL_C, CTRL_D, ALT_ENTER = "\x03", "\x04", "\x1b\r"
 
 
@@ -19,12 +23,12 @@ def chat(scripted, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "200")
 
-    def type_lines(*lines, reply="Fine.", **options):
+    def type_lines(*lines, reply="Fine.", route=None, **options):
         prompts = []
         model = scripted(lambda prompt: prompts.append(prompt) or reply, **options)
         with create_pipe_input() as keyboard, create_app_session(keyboard, DummyOutput()):
             keyboard.send_text("".join(line + "\r" for line in lines) + CTRL_D)
-            Chat(model.create_session(), [], {}, model.context_length).run("scripted")
+            Chat(model.create_session(), [], {}, model.context_length, route).run("scripted")
         return capsys.readouterr().out, prompts
 
     return type_lines
@@ -57,10 +61,27 @@ def test_commands_change_the_next_prompt(chat):
 def test_a_conversation_is_saved_and_loaded(chat, tmp_path, encoding):
     shown, _ = chat("Word: 梅", "/save my talk.json", "/clear", "/save my talk.json")
     saved = tmp_path / "my talk.json"
-    assert "exists" in shown and len(json.loads(saved.read_bytes())) == 2
+    assert "exists" in shown and len(json.loads(saved.read_bytes())["messages"]) == 2
     saved.write_text(saved.read_text("utf-8"), encoding, newline="\r\n")
     _, (prompt,) = chat("/load my talk.json", "Which word?")
     assert "Word: 梅" in prompt
+
+
+def test_a_saved_conversation_keeps_its_policy_and_a_bare_list_still_loads(chat, tmp_path, monkeypatch):
+    monkeypatch.setattr(terminal_chat, "running_daemon", lambda: None)
+    chat("My PIN is 4821", "/save talk.json", route=LOCAL)
+    shown, (prompt,) = chat("/load talk.json", "Which PIN?", route=CLOUD)
+    assert "local_only" in shown and "4821" not in prompt
+    (tmp_path / "old.json").write_text('[{"role": "user", "content": "plum"}]')
+    _, (prompt,) = chat("/load old.json", "Which word?", route=CLOUD)
+    assert "plum" in prompt
+
+
+def test_a_conversation_does_not_follow_its_route_to_a_looser_policy(chat, monkeypatch):
+    routes = iter([LOCAL])
+    monkeypatch.setattr(terminal_chat, "running_daemon", lambda: DaemonRecord(1, "", routes=[next(routes, CLOUD)]))
+    shown, (_, after) = chat("My PIN is 4821", "More", "More", "/retry", "/clear", "Hello", route=LOCAL)
+    assert "has changed" in shown and "start again with /clear" in shown and "4821" not in after
 
 
 def test_mistakes_are_explained_and_lose_nothing(chat, tmp_path):
