@@ -1,17 +1,18 @@
 """Access control: the Host, Origin and key checks that every request passes, and the routes that a key opens."""
 
 import hmac
+import ipaddress
 import re
 from collections.abc import Iterable
 
 from aiohttp import web
 
 from minicpm_runtime.core.errors import ConfigError, RequestFailedError
-from minicpm_runtime.core.server_options import is_loopback, parse_ip_address
 from minicpm_runtime.gateway.config.file import DEFAULT_ALIAS, Config
 from minicpm_runtime.gateway.context import OWNER
 from minicpm_runtime.gateway.keys import ROUTE_KEY, KeyStore, RouteKey
 from minicpm_runtime.gateway.policy.verdict import strictest
+from minicpm_runtime.gateway.settings import is_loopback
 from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.strategies.by_content import ByContentRoute
 
@@ -38,7 +39,7 @@ class Caller:
 
     def routes(self, config: Config) -> list[Route]:
         """Returns the routes that the caller may use, with its default route first."""
-        routes = sorted(config.routes.values(), key=lambda route: (route.id != config.default_route, route.id))
+        routes = config.routes_default_first
         if (key := self._route_key) is None:
             return routes
         # A reload that tightens the key's route tightens the key. One that loosens or renames it closes that route.
@@ -52,7 +53,7 @@ class Caller:
             policy = config.route_policy(route)
             return (route is own or route.id in models) if policy == limit else strictest(policy, limit) == policy
 
-        return sorted(filter(opens, routes), key=lambda route: (route.id != config.default_route, route is not own))
+        return sorted(filter(opens, routes), key=lambda route: (route is not routes[0], route is not own))
 
     def route(self, config: Config, model: str) -> Route:
         """Returns the route that a request's `model` names, if the caller may use it."""
@@ -87,7 +88,7 @@ class AccessControl:
         """Refuses requests from other sites' web pages, whether they name our address or use DNS rebinding."""
         host = request.headers.get("host", "")
         name = _host_name(host)
-        if not (name in self._host_names or is_loopback(name) or (self._on_network and parse_ip_address(name))):
+        if not (name in self._host_names or is_loopback(name) or (self._on_network and _is_ip_address(name))):
             advice = "to allow another name, add it to allowed_hosts under [runtime]"
             raise RequestFailedError(403, "host_not_allowed", f"The Host header does not name this machine; {advice}")
         origin = request.headers.get("origin")
@@ -106,6 +107,13 @@ class AccessControl:
                 return Caller(None, own_keys)
         advice = "send one that `minicpm-runtime key` prints as a bearer token, x-api-key or x-minicpm-key"
         raise RequestFailedError(401, "invalid_api_key", f"The key is missing, wrong or revoked: {advice}")
+
+
+def _is_ip_address(host: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(host))
+    except ValueError:
+        return False
 
 
 def _host_name(header: str) -> str:

@@ -63,7 +63,13 @@ class Config(Struct, frozen=True, kw_only=True):
         if DEFAULT_ALIAS in self.routes:
             return DEFAULT_ALIAS
         policies = {route.id: self.route_policy(route) for route in self.routes.values()}
-        return next((name for name, policy in policies.items() if policy == strictest(*policies.values())), None)
+        wanted = strictest(*policies.values())
+        return next((name for name, policy in policies.items() if policy == wanted), None)
+
+    @property
+    def routes_default_first(self) -> list[Route]:
+        default = self.default_route
+        return sorted(self.routes.values(), key=lambda route: (route.id != default, route.id))
 
     def find_route(self, model: str) -> Route | None:
         """Returns the route that a request's `model` names."""

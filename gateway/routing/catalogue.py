@@ -10,8 +10,7 @@ from minicpm_runtime.gateway.target_pool import TargetPool
 
 def describe_models(config: Config, targets: TargetPool, routes: list[Route] | None = None) -> JsonObject:
     """Lists `routes`, which begin with the caller's default, or else all routes. Many clients pick the first."""
-    if routes is None:
-        routes = sorted(config.routes.values(), key=lambda route: (route.id != config.default_route, route.id))
+    routes = config.routes_default_first if routes is None else routes
     first, last = (routes[0].id, routes[-1].id) if routes else (None, None)
     return {
         "object": "list",

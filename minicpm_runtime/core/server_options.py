@@ -13,19 +13,6 @@ from minicpm_runtime.core.errors import ConfigError
 WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def parse_ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
-
-
-def is_loopback(host: str) -> bool:
-    """Whether a host is `localhost` or a loopback address. It looks up no name."""
-    address = parse_ip_address(host)
-    return address.is_loopback if address else host == "localhost"
-
-
 class ServerOptions(Struct, frozen=True):
     host: str = "127.0.0.1"
     port: int = 4000
