@@ -91,13 +91,6 @@ class Gate:
         self._audit = audit
         self._redactor = redactor
 
-    def leaves_boundary(self, route: Route, target: str) -> bool:
-        """Says whether a call counts as going to the cloud. A policy's strong target does even on a trusted client."""
-        if target in self._targets.workers:
-            return False
-        is_strong_target = route.data_policy is not None and target not in route.local_targets
-        return is_strong_target or not self._config.trusts(target)
-
     async def generate(self, call: ModelCall, request: Request) -> Batches:
         """Returns the target's reply, with any masked values restored."""
         if call.target in self._targets.workers:
@@ -139,7 +132,7 @@ class Gate:
 
     async def _authorise(self, call: ModelCall, request: Request) -> Authorised:
         """Applies the route's policy to a call to an upstream. Raises if the policy forbids it."""
-        if not self.leaves_boundary(call.route, call.target):
+        if not self._config.crosses_boundary(call.route, call.target):
             return Authorised(request)
         policy = call.route.data_policy or LOOSEST
         client = self._targets.upstreams[call.target].client.settings

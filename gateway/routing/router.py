@@ -153,7 +153,7 @@ class Router:
         self, dispatcher: Dispatcher, request: Request, targets: list[str], failure: Failed | None
     ) -> JsonObject:
         sent = None
-        for name in (name for name in targets if self._gate.leaves_boundary(dispatcher.route, name)):
+        for name in (name for name in targets if self.config.crosses_boundary(dispatcher.route, name)):
             try:
                 sent = await self._gate.preview(dispatcher.new_call(name, "answer"), dispatcher.as_sent(name, request))
             except MiniCPMError as error:
