@@ -159,6 +159,7 @@ class Metrics:
         self.prefixes = SeenPrefixes.if_enabled()
 
     def since_start(self) -> tuple[Counter[Series], dict[Series, Histogram]]:
+        """Returns the counters and histograms as if the stats had never been reset."""
         counters, histograms = self._earlier_counters.copy(), dict(self._earlier_histograms)
         counters.update(self.counters)
         for series, histogram in self.histograms.items():

@@ -21,6 +21,7 @@ class SeenPrefixes:
         return cls() if os.environ.get(VARIABLE, "").strip().lower() in ("1", "true", "yes", "on") else None
 
     def share_seen(self, model: str, request: Request) -> float:
+        """Returns the share of the prompt's bytes in a prefix that was seen before, and remembers the prompt."""
         key, seen, total = hash(model), 0, 0
         for piece in map(msgspec.json.encode, (request.tools, *request.messages)):
             key, total = hash((key, piece)), total + len(piece)

@@ -26,6 +26,7 @@ def summarise(metrics: Metrics) -> JsonObject:
 
 
 def _calls(metrics: Metrics, prefix: str) -> JsonObject:
+    """Sums up calls and tokens by model, for the series whose names start with `prefix`."""
     calls, errors = (_by_labels(metrics, f"{prefix}{name}_total") for name in ("requests", "errors"))
     tokens = {kind: _by_labels(metrics, f"{prefix}{kind}_tokens_total") for kind in TOKEN_KINDS}
     totals = {kind: sum(by_model.values()) for kind, by_model in tokens.items()}

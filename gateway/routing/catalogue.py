@@ -1,4 +1,4 @@
-"""Routes and targets as /v1/models and /v1/decision describe them."""
+"""Describes routes for /v1/models, and targets for /v1/decision."""
 
 from urllib.parse import urlsplit
 

@@ -60,6 +60,9 @@ class Dispatcher:
     def new_call(self, target: str, purpose: Purpose) -> ModelCall:
         return ModelCall(self.context, self.route, self.activity, target, purpose)
 
+    def with_target_prompt(self, target: str, request: Request) -> Request:
+        return with_system_prompt(request, self.targets.settings[target].system_prompt)
+
     async def run(self, steps: Steps[T]) -> T:
         """Carries out a strategy's effects, and returns its result. An effect's error is raised inside the strategy."""
         draft_was_kept = False
@@ -159,16 +162,14 @@ class Dispatcher:
                 return await self._buffered([target], request, "draft", None)
             case CountTokens(target, request):
                 try:
-                    return await self.gate.count_tokens(self.new_call(target, "count"), self.as_sent(target, request))
+                    return await self.gate.count_tokens(
+                        self.new_call(target, "count"), self.with_target_prompt(target, request)
+                    )
                 except MiniCPMError:
                     return None
             case Redact(request):
                 return await self.gate.redact(self.context, self.route, request)
         raise TypeError(f"unknown effect {type(effect).__name__}")
-
-    def as_sent(self, target: str, request: Request) -> Request:
-        """Returns the request with the target's own `system_prompt`."""
-        return with_system_prompt(request, self.targets.settings[target].system_prompt)
 
     async def _buffered(
         self, targets: Sequence[str], request: Request, purpose: Purpose, timeout_seconds: float | None
@@ -182,7 +183,7 @@ class Dispatcher:
 
     async def _call(self, call: ModelCall, request: Request) -> Batches:
         """Yields one target's reply, without its prefill progress. The last batch ends in Finished or Failed."""
-        sent = request if call.purpose == "control" else self.as_sent(call.target, request)
+        sent = request if call.purpose == "control" else self.with_target_prompt(call.target, request)
         started = perf_counter()
         last: list[Event] = [CUT_SHORT]
         self.targets.in_flight[call.target] += 1

@@ -155,7 +155,9 @@ class Router:
         sent = None
         for name in (name for name in targets if self.config.crosses_boundary(dispatcher.route, name)):
             try:
-                sent = await self._gate.preview(dispatcher.new_call(name, "answer"), dispatcher.as_sent(name, request))
+                sent = await self._gate.preview(
+                    dispatcher.new_call(name, "answer"), dispatcher.with_target_prompt(name, request)
+                )
             except MiniCPMError as error:
                 failure = Failed.from_error(error)
         refusal = failure and {"status": failure.status, "code": failure.code, "message": failure.message}

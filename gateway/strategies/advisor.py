@@ -12,12 +12,7 @@ from minicpm_runtime.gateway.patterns import compile_pattern, fault_in
 from minicpm_runtime.gateway.session import SessionCache
 from minicpm_runtime.gateway.settings import Count, Mistakes, Positive, TargetName
 from minicpm_runtime.gateway.strategies.base import Decision, Route, RoutingInput, Strategy
-from minicpm_runtime.gateway.strategies.effects import (
-    AskJudge,
-    BufferedReply,
-    Draft,
-    Steps,
-)
+from minicpm_runtime.gateway.strategies.effects import AskJudge, BufferedReply, Draft, Steps
 from minicpm_runtime.gateway.strategies.history import newest_first, with_messages
 from minicpm_runtime.gateway.strategies.prompts import REDO_FEEDBACK, REVIEWER
 from minicpm_runtime.gateway.strategies.transcript import entry, render
@@ -110,6 +105,7 @@ class AdvisorRoute(Route):
     def _review(
         self, inputs: RoutingInput, draft: BufferedReply, budget: ReviewBudget, trigger: str
     ) -> Steps[tuple[BufferedReply, re.Match[str] | None]]:
+        """Asks the advisor about a draft. Returns its reply, and the match of APPROVE or REDO that starts it."""
         budget.reviews += 1
         budget.stall_reviewed |= trigger == "stall"
         verdict = None
@@ -142,6 +138,7 @@ class AdvisorRoute(Route):
         return budget.reviews >= self.max_reviews or budget.failures >= MAX_FAILED_REVIEWS
 
     def _trigger(self, request: Request, draft: BufferedReply, budget: ReviewBudget, pattern: Any) -> str | None:
+        """Names the rule under which this draft is reviewed, or returns None."""
         if pattern is not None:
             triggered = pattern.search(draft.text.encode())
         else:

@@ -6,9 +6,7 @@ from typing import Generic, Literal, TypeVar
 from minicpm_runtime.gateway.session import SessionCache
 from minicpm_runtime.gateway.settings import Count, Mistakes
 from minicpm_runtime.gateway.strategies.base import RoutingInput
-from minicpm_runtime.gateway.strategies.effects import (
-    Steps,
-)
+from minicpm_runtime.gateway.strategies.effects import Steps
 from minicpm_runtime.gateway.strategies.history import text_of, user_messages, user_spoke_last
 from minicpm_runtime.gateway.strategies.judge import JudgeSettings
 
@@ -16,6 +14,8 @@ C = TypeVar("C")
 
 
 class ClassifierSettings(JudgeSettings):
+    """The keys of a judge that rates the task before anyone answers."""
+
     classify_trigger: Literal["every_request", "user_turn", "new_session"] = "every_request"
     message_hash_fallback: bool = False
     recent_turn_window: Count | None = None
@@ -35,6 +35,8 @@ class ClassifierSettings(JudgeSettings):
 
 
 class Affinity(Generic[C]):
+    """Remembers each session's last choice, of type C."""
+
     def __init__(self, settings: ClassifierSettings) -> None:
         self._settings = settings
         self._choices = SessionCache[C]()

@@ -1,4 +1,4 @@
-"""The built-in route: the vision model for a conversation with media, else the text model."""
+"""The built-in route: the vision model answers a conversation with media, and the text model any other."""
 
 from collections.abc import Sequence
 from typing import ClassVar

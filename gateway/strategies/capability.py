@@ -8,9 +8,7 @@ import msgspec
 from minicpm_runtime.gateway.settings import Fraction, Mistakes, TargetName
 from minicpm_runtime.gateway.strategies.affinity import Affinity, ClassifierSettings
 from minicpm_runtime.gateway.strategies.base import Decision, Route, RoutingInput, Strategy, with_fallbacks
-from minicpm_runtime.gateway.strategies.effects import (
-    Steps,
-)
+from minicpm_runtime.gateway.strategies.effects import Steps
 from minicpm_runtime.gateway.strategies.judge import Judge, JudgeFailure, task_view
 from minicpm_runtime.gateway.strategies.prompts import CAPABILITY
 
@@ -72,6 +70,8 @@ class CapabilitySettings(ClassifierSettings):
 
 
 class WeakOrStrongRoute(Route):
+    """The targets that the capability and escalation modes share."""
+
     algorithm: ClassVar[str] = "llm_task_classifier"
 
     classifier_target: TargetName

@@ -7,9 +7,7 @@ from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.settings import Mistakes
 from minicpm_runtime.gateway.strategies.affinity import Affinity
 from minicpm_runtime.gateway.strategies.base import Decision, DelegatingRoute, RoutingInput, Strategy
-from minicpm_runtime.gateway.strategies.effects import (
-    Steps,
-)
+from minicpm_runtime.gateway.strategies.effects import Steps
 from minicpm_runtime.gateway.strategies.history import user_spoke_last
 from minicpm_runtime.gateway.strategies.stage import StageClassifier, StageRules, StageSettings
 

@@ -10,14 +10,14 @@ from minicpm_runtime.core.conversation import Message, Request, Text
 from minicpm_runtime.gateway.settings import Mistakes, Name, Table, TargetName
 from minicpm_runtime.gateway.strategies.affinity import Affinity, ClassifierSettings
 from minicpm_runtime.gateway.strategies.base import Decision, Route, RoutingInput, Strategy, with_fallbacks
-from minicpm_runtime.gateway.strategies.effects import (
-    Steps,
-)
+from minicpm_runtime.gateway.strategies.effects import Steps
 from minicpm_runtime.gateway.strategies.history import text_of, user_messages
 from minicpm_runtime.gateway.strategies.judge import Judge, JudgeFailure, task_view
 
 
 class Selector(Table):
+    """The `policy` table, whose JSON Pointer finds the group's name in a verdict."""
+
     type: Literal["target_selector"]
     selector: str
 
@@ -120,6 +120,7 @@ class SubagentClassifier(CustomRoute):
 
 
 def _validator(schema_text: str) -> Callable[[Any], bool]:
+    """Returns a test of whether a verdict fits the schema. Raises ValueError if the schema is unusable."""
     import jsonschema  # slow to load, and only custom mode needs it
     from referencing import Registry
     from referencing.exceptions import Unresolvable

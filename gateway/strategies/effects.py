@@ -5,7 +5,7 @@ A strategy touches no socket and no clock. It yields an effect, and whoever runs
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from minicpm_runtime.core.conversation import Message, Request
 from minicpm_runtime.core.errors import TIMED_OUT
@@ -13,10 +13,11 @@ from minicpm_runtime.core.events import Event, Failed, Finished, TextDelta, Usag
 from minicpm_runtime.protocols.reply import collect
 
 if TYPE_CHECKING:
-    from minicpm_runtime.gateway.redaction.redactor import Redacted  # noqa: F401 (named in a string below)
+    from minicpm_runtime.gateway.redaction.redactor import Redacted
 
 T = TypeVar("T")
 Steps = Generator["Effect[Any]", Any, T]  # a generator that yields effects and returns a T
+MaybeRedacted: TypeAlias = "Redacted | None"
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class CountTokens(Effect[int | None]):
 
 
 @dataclass(frozen=True)
-class Redact(Effect["Redacted | None"]):
+class Redact(Effect[MaybeRedacted]):
     """Masks a request without sending it, or raises. The result is None on a route that does not redact."""
 
     request: Request

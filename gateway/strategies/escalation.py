@@ -9,10 +9,7 @@ from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.settings import Positive, Table
 from minicpm_runtime.gateway.strategies.base import Decision, RoutingInput, Strategy, allows_fallback, with_fallbacks
 from minicpm_runtime.gateway.strategies.capability import WeakOrStrongRoute
-from minicpm_runtime.gateway.strategies.effects import (
-    Draft,
-    Steps,
-)
+from minicpm_runtime.gateway.strategies.effects import Draft, Steps
 from minicpm_runtime.gateway.strategies.judge import Judge, JudgeFailure, JudgeSettings
 from minicpm_runtime.gateway.strategies.prompts import ESCALATION
 from minicpm_runtime.gateway.strategies.transcript import entry, render

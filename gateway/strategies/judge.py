@@ -20,10 +20,7 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.gateway.settings import Mistakes, Positive, Prose, Table
 from minicpm_runtime.gateway.strategies.base import RoutingInput
-from minicpm_runtime.gateway.strategies.effects import (
-    AskJudge,
-    Steps,
-)
+from minicpm_runtime.gateway.strategies.effects import AskJudge, Steps
 from minicpm_runtime.gateway.strategies.history import user_messages
 from minicpm_runtime.gateway.strategies.prompts import WINDOW_REMINDER
 
@@ -33,6 +30,8 @@ _OPENING_FENCE = re.compile(r"\A```\w*")
 
 
 class JudgeFailure(Enum):
+    """Why there is no verdict, in the words of the rationale."""
+
     FAILED = "the judge failed"
     UNUSABLE = "the judge's verdict was unusable"
 
@@ -50,6 +49,8 @@ class JudgeSettings(Table):
 
 
 class Judge(msgspec.Struct, frozen=True):
+    """A judge's targets, prompt and output schema."""
+
     settings: JudgeSettings
     targets: Sequence[str]
     default_prompt: str

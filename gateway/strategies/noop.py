@@ -3,9 +3,7 @@
 from typing import ClassVar
 
 from minicpm_runtime.gateway.strategies.base import Decision, Route, Strategy
-from minicpm_runtime.gateway.strategies.effects import (
-    BufferedReply,
-)
+from minicpm_runtime.gateway.strategies.effects import BufferedReply
 
 
 class NoopRoute(Route):

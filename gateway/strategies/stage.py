@@ -14,15 +14,15 @@ from minicpm_runtime.gateway.strategies.base import (
     with_fallbacks,
 )
 from minicpm_runtime.gateway.strategies.capability import CapabilitySettings
-from minicpm_runtime.gateway.strategies.effects import (
-    Steps,
-)
+from minicpm_runtime.gateway.strategies.effects import Steps
 from minicpm_runtime.gateway.strategies.history import with_note, with_system_prompt
 from minicpm_runtime.gateway.strategies.signals import CRITICAL, Signals, read_signals
 from minicpm_runtime.gateway.strategies.tool_kinds import ToolSemantics
 
 
 class HandoffNotes(Table):
+    """Notes that are added to a request when it changes tier."""
+
     ignores_unknown_keys: ClassVar[bool] = True
 
     escalation_note: str
@@ -68,6 +68,7 @@ class StageRules:
         self._holds = SessionCache[int](IDLE_SECONDS)
 
     def by_signals(self, inputs: RoutingInput) -> Decision | None:
+        """Returns the decision of the first rule that applies, or None if no signal is clear."""
         settings, session = self._settings, inputs.session
         signals = read_signals(inputs.request, max(settings.recent_turn_window, 1), self._kinds)
         _record_signals(inputs, signals)

@@ -5,10 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from minicpm_runtime.core.conversation import Media, Part, Request, ToolCall, ToolResult
-from minicpm_runtime.gateway.strategies.effects import (
-    CountTokens,
-    Steps,
-)
+from minicpm_runtime.gateway.strategies.effects import CountTokens, Steps
 
 BYTES_PER_TOKEN = 4
 FRAME_TOKENS = 4  # for the template's markup round each part

@@ -42,6 +42,7 @@ def _leading(entries: list[Entry], room: int) -> list[str]:
 
 
 def line(role: str, text: str) -> str:
+    """Renders one entry, with its text quoted as a JSON string."""
     quoted = json.dumps(text, ensure_ascii=False)
     for line_break in "\x85\u2028\u2029":  # JSON lets these through
         quoted = quoted.replace(line_break, f"\\u{ord(line_break):04x}")

@@ -14,11 +14,7 @@ from minicpm_runtime.core.events import Failed, Finished, TokenLogprob
 from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.strategies import transcript
 from minicpm_runtime.gateway.strategies.base import RoutingInput
-from minicpm_runtime.gateway.strategies.effects import (
-    BufferedReply,
-    ControlCall,
-    Steps,
-)
+from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCall, Steps
 from minicpm_runtime.gateway.strategies.history import text_of
 from minicpm_runtime.gateway.strategies.judge import without_fence
 from minicpm_runtime.gateway.strategies.local_first import prompts
@@ -48,26 +44,30 @@ class ClassifierOutput(Struct):
 
 
 class Rating(Struct, frozen=True):
+    """How hard a request is for the local model."""
+
     label: Literal["simple", "hard", "uncertain"]
     detail: str
     failure: Failed | None = None
 
 
 class Classifier:
+    """Rates requests for one route, and caches the ratings."""
+
     def __init__(self, route: LocalFirstRoute) -> None:
         self._route = route
         self._ratings = SessionCache[Rating](IDLE_SECONDS)  # a tool loop shows the same view on every turn
 
     def rate(self, inputs: RoutingInput) -> Steps[Rating]:
+        """Rates a request. A failed or unusable classification is `uncertain`."""
         route, model = self._route, inputs.targets[self._route.text_target]
         view = classifier_view(inputs.request, route.classifier_view_chars)
         if rating := self._ratings.get(view, inputs.now):
             return rating
-        reply = yield from self._call(inputs, view, brief=False)
+        reply = yield from self._rating_call(inputs, view, brief=False)
         if _was_cut_off(reply):
-            reply = yield from self._call(
-                inputs, classifier_view(inputs.request, route.classifier_view_chars // 2), brief=True
-            )
+            shorter = classifier_view(inputs.request, route.classifier_view_chars // 2)
+            reply = yield from self._rating_call(inputs, shorter, brief=True)
         if reply.failure:
             inputs.metrics.count("classifier_fail_open_total", model.id, reply.failure_label)
             return Rating("uncertain", f"the classifier failed with {reply.failure.status}", reply.failure)
@@ -82,7 +82,7 @@ class Classifier:
         self._ratings.put(view, rating, inputs.now)
         return rating
 
-    def _call(self, inputs: RoutingInput, view: str, brief: bool) -> ControlCall:
+    def _rating_call(self, inputs: RoutingInput, view: str, brief: bool) -> ControlCall:
         route, own_worker = self._route, inputs.targets[self._route.text_target].local
         form = prompts.ANSWER_WITH_A_WORD if own_worker else prompts.ANSWER_WITH_JSON
         messages = [Message("system", [Text(f"{prompts.CLASSIFY_BRIEFLY if brief else prompts.CLASSIFY}\n\n{form}")])]
@@ -98,7 +98,7 @@ class Classifier:
                 top_logprobs=TOP_LOGPROBS,
                 cache_pool="scratch",
             )
-        else:  # another server may think whatever it is told, so it gets the rest of the budget
+        else:  # another server may reason even when told not to, so it gets the rest of the budget
             budget = min(route.control_budget, inputs.state_of(route.text_target).window or route.control_budget)
             max_tokens = max(budget - 2 * estimate_tokens(request), MIN_JSON_TOKENS)
             request = replace(request, output_format=_JSON_FORMAT, max_tokens=max_tokens)
@@ -124,6 +124,7 @@ def classifier_view(request: Request, limit: int) -> str:
 
 
 def _typed_text(message: Message) -> str:
+    """Returns what the user typed, without the notes that an agent added, unless there is nothing else."""
     texts = [part.text for part in message.parts if type(part) is Text]
     return "\n".join([text for text in texts if not _is_agents_note(text)] or texts)
 
@@ -158,8 +159,8 @@ def _read_word(reply: BufferedReply) -> ClassifierOutput | None:
 def _confidence(first: TokenLogprob, word: bytes) -> float:
     """Returns P(word) / (P(true) + P(false)). A word missing from the top logprobs counts as the last one listed."""
     chances = {token: math.exp(logprob) for token, logprob in (*first.top, (first.token, first.logprob))}
-    rival = b"false" if word == b"true" else b"true"
+    other_word = b"false" if word == b"true" else b"true"
     chosen = sum(chance for token, chance in chances.items() if token == first.token or token.strip().lower() == word)
-    rejected = sum(chance for token, chance in chances.items() if token.strip().lower() == rival)
+    rejected = sum(chance for token, chance in chances.items() if token.strip().lower() == other_word)
     rejected = rejected or math.exp(first.top[-1][1])
     return chosen / (chosen + rejected) if chosen else 0.0

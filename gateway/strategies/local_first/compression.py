@@ -15,12 +15,7 @@ from minicpm_runtime.core.events import Finished, Usage
 from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.strategies import transcript
 from minicpm_runtime.gateway.strategies.base import Route, RoutingInput
-from minicpm_runtime.gateway.strategies.effects import (
-    BufferedReply,
-    ControlCall,
-    Redact,
-    Steps,
-)
+from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCall, Redact, Steps
 from minicpm_runtime.gateway.strategies.history import with_messages, without_media
 from minicpm_runtime.gateway.strategies.local_first.prompts import SUMMARISE, SUMMARY_HEADING
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
@@ -141,13 +136,13 @@ class Compressor:
         redacted = (yield from Redact(Request("", source))) if job.in_cloud else None
         entries = [transcript.entry(message) for message in (redacted.request.messages if redacted else source)]
         room = int((job.window - 2 * limit - PROMPT_TOKENS) / job.scale * ESTIMATE_MARGIN)
-        lines = deque(_lines(entries, max(room // 2, MIN_LINE_CHARS)))
+        lines = deque(_quoted_lines(entries, max(room // 2, MIN_LINE_CHARS)))
         if room <= 0 or sum(map(estimate_text, lines)) > room * MAX_WINDOWS:
             raise job.overflow
         summary = ""
         for _ in range(2 * MAX_WINDOWS):  # a window that is refused as too long is halved
             taken = _take_lines(lines, room)
-            reply = yield from self._call(
+            reply = yield from self._summary_call(
                 job, [transcript.line("earlier notes", summary), *taken] if summary else taken
             )
             if reply.failure and reply.failure.code == ContextOverflowError.code and len(taken) > 1:
@@ -162,7 +157,7 @@ class Compressor:
                 return redacted.restore_text(summary) if redacted else summary, usage
         raise job.overflow
 
-    def _call(self, job: CompressionJob, lines: list[str]) -> ControlCall:
+    def _summary_call(self, job: CompressionJob, lines: list[str]) -> ControlCall:
         limit = self._summary_tokens(job)
         instructions = Message("system", [Text(SUMMARISE.format(words=limit // TOKENS_PER_WORD))])
         messages = [instructions, Message("user", [Text("\n".join(lines))])]
@@ -222,11 +217,13 @@ def _split_at(job: CompressionJob, cut: int, summary: str, usage: Usage | None =
     return Compressed(instructions, summary, task + recent, replaced, job.inputs.targets[job.target].id, usage)
 
 
-def _lines(entries: list[transcript.Entry], chars: int) -> list[str]:
+def _quoted_lines(entries: list[transcript.Entry], chars: int) -> list[str]:
+    """Renders the entries as transcript lines, splitting each text into pieces of `chars` characters."""
     return [transcript.line(role, text[at : at + chars]) for role, text in entries for at in range(0, len(text), chars)]
 
 
 def _take_lines(lines: deque[str], room: int) -> list[str]:
+    """Removes and returns the leading lines that fit in `room` tokens, and at least one."""
     taken: list[str] = []
     while lines and ((room := room - estimate_text(lines[0])) >= 0 or not taken):
         taken.append(lines.popleft())

@@ -14,6 +14,8 @@ from minicpm_runtime.protocols.reply import Reply, collect
 
 
 class OutputValidator:
+    """Validates one reply against its request, as the reply streams."""
+
     def __init__(self, request: Request, *, local: bool, replaceable: bool) -> None:
         """`replaceable` says that the cloud may still take over, so reasoning is held until the first words."""
         self._request = request
