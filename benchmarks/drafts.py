@@ -4,8 +4,8 @@
     python benchmarks/drafts.py acceptance REPLIES.json
     python benchmarks/drafts.py speed ANY.gguf REPLIES.json [--contexts 0 8192]
 
-`speed` runs the real engine, but swaps each token that the GPU chooses for the recorded one. So a stand-in does the
-work of its full size, and guesses hold or fail as they would have for the recorded model.
+`speed` runs the real engine, but swaps each token that the GPU samples for the recorded one. So a stand-in does the
+work of its full size, and drafts are accepted or rejected as they would have for the recorded model.
 """
 
 import argparse
@@ -29,16 +29,16 @@ FIXED_DRAFT = 7
 
 
 def acceptance(replies):
-    """With no regard to cost: every step drafts seven tokens if there is any match."""
-    print(f"{'':24}{'tokens':>8}{'next guess right':>18}{f'tokens a step with {FIXED_DRAFT} guesses':>30}")
+    """Prints how often drafts are accepted if every match gets one of seven tokens, whatever it costs."""
+    print(f"{'':24}{'tokens':>8}{'first accepted':>18}{f'tokens a step with drafts of {FIXED_DRAFT}':>30}")
     for kind, tasks in replies.items():
         total = right = steps = 0
         for task in tasks:
             tokens, reply, next_step = list(task["prompt"]), task["reply"], 0
-            drafter = NgramProposer(tokens)
+            proposer = NgramProposer(tokens)
             for index, token in enumerate(reply):
-                propose = drafter.propose(0, FIXED_DRAFT) if drafter.acceptance_probabilities(0, 1) else []
-                kept = next((n for n, guess in enumerate(propose) if [guess] != reply[index + n :][:1]), len(propose))
+                draft = proposer.propose(0, FIXED_DRAFT) if proposer.acceptance_probabilities(0, 1) else []
+                kept = next((n for n, each in enumerate(draft) if [each] != reply[index + n :][:1]), len(draft))
                 right += kept > 0
                 if index == next_step:
                     steps, next_step = steps + 1, index + kept + 1
@@ -48,7 +48,7 @@ def acceptance(replies):
 
 
 def step_milliseconds(runner, context, tokens, runs):
-    """From launch to results, with nothing else in flight."""
+    """Times one step from launch to results, with nothing else in flight."""
     pages = range(pages_for(context + tokens))
     runner.grow_cache(len(pages))
     times = []
@@ -70,7 +70,7 @@ def step_milliseconds(runner, context, tokens, runs):
 
 
 class Replay:
-    """Stands between the engine and its runner."""
+    """Replaces the tokens that an engine's runner samples with recorded ones."""
 
     def __init__(self, engine):
         self._engine, self._launch, self._collect = engine, engine.runner.launch, engine.runner.collect

@@ -26,7 +26,7 @@ class Profiler:
         self.bandwidth, self.float_rate, self.integer_rate = ceilings
 
     def microseconds(self, chains):
-        """What one of the chains takes."""
+        """Returns the mean time of one of the chains."""
         commands = [command for chain in chains for command in chain]
         return 1e6 * min(self.device.seconds(commands) for _ in range(3)) / len(chains)
 
@@ -46,7 +46,7 @@ class Profiler:
         return f"{bandwidth:5.0f} GB/s ({bandwidth / self.bandwidth:3.0%}) {rate:5.1f} Top/s ({share:3.0%})"
 
     def profile(self, tokens, context):
-        """Of one token for each of a few sequences, or one chunk of a prompt."""
+        """Prints the times of a decode step of a few sequences, or of one prefill chunk."""
         step = self.tuner.probe(*((tokens, 1) if tokens <= SLOTS else (1, tokens)), context)
         self.tuner.warm_up()
         host, wall = self.steady(step)
@@ -54,7 +54,8 @@ class Profiler:
         model, samples = self.runner.model, len(step.samples)
         [shape] = self.runner.upload_step(step)
         commands = model.commands(shape)
-        sampled = commands + self.runner.sampler.commands(samples, False)  # whose code the rest evicts from every cache
+        # Timed after the layers, which evict the sampling kernels' code from every cache.
+        sampled = commands + self.runner.sampler.commands(samples, False)
         rounds = [(self.microseconds([commands]), self.microseconds([sampled])) for _ in range(3)]
         whole, with_sampling = map(min, zip(*rounds, strict=True))
         print(f"  {'layers and logits':24}{whole:10,.1f} us")
@@ -68,7 +69,7 @@ class Profiler:
                 print(f"  {name:24}{self.microseconds([layer.mixer_commands(shape) for layer in layers]):10,.1f} us")
 
     def steady(self, step):
-        """The processor time of launching a step, and the time from one to the next."""
+        """Returns the host's time for launching a step, and the time from one to the next."""
         self.runner.launch(step)
         self.runner.collect()
         for span in step.spans:

@@ -13,6 +13,7 @@ from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.step import MAX_MULTI_STEPS, SLOTS, Step
 
 CHUNK_SECONDS = 0.25
+BACKLOG_SECONDS = CHUNK_SECONDS / 10
 MULTI_STEP_SECONDS = 0.005
 MIN_CHUNK_TOKENS = 8
 TILE_TOKENS = 128
@@ -55,7 +56,7 @@ class StepCostModel:
         """Whether enough is in flight to keep the GPU busy. More would only delay new jobs and cancellations."""
         seconds = sum(work for _, work, _ in self._in_flight) / self._rate
         multi_step = any(step.extra_steps for *_, step in self._in_flight)
-        return len(self._in_flight) > 1 and (multi_step or seconds > CHUNK_SECONDS / 10)
+        return len(self._in_flight) > 1 and (multi_step or seconds > BACKLOG_SECONDS)
 
     def chunk_tokens(self, position: int) -> int:
         """Returns the size of a prefill chunk that starts at `position`."""

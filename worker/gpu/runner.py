@@ -59,7 +59,7 @@ class Runner:
         self._serial = self._serial % 0xFFFFFFFF + 1  # never 0, which is what dropped work reads back as
         shapes, packed_steps = list[BatchShape](), []
         for each in (step, *step.extra_steps):
-            self._send_inputs(each)
+            self._upload_inputs(each)
             tiling, split_keys = plan_attention(self.workspace, each)
             earlier_samples = sum(shape.samples for shape in shapes)
             packed = pack_step(each, self._serial, tiling.tile_tokens, tiling.splits, split_keys, earlier_samples)
@@ -91,6 +91,7 @@ class Runner:
         self.workspace.memory.close()
 
     def _build_commands(self, logprobs: bool, shape: BatchShape, *extra_steps: BatchShape) -> list[Command]:
+        """Returns a submission's dispatches: for each step, the forward pass and then sampling."""
         commands = self.model.commands(shape)
         if shape.samples:
             commands += self.sampler.commands(shape.samples, logprobs)
@@ -98,16 +99,17 @@ class Runner:
             commands += [self._next_step.over(1), *self._commands(logprobs, *extra_steps)]
         return commands
 
-    def _send_inputs(self, step: Step) -> None:
+    def _upload_inputs(self, step: Step) -> None:
+        """Uploads what the `batch` buffer does not hold: page tables, image embeddings, masks and penalties."""
         row = 0
         for span in step.spans:
-            self._send_pages(span)
-            self._send_embeddings(span, row)
+            self._upload_pages(span)
+            self._upload_embeddings(span, row)
             row += len(span.tokens)
             if span.sampling_params:
                 self.sampler.prepare(span.slot, span.sampling_params)
 
-    def _send_embeddings(self, span: Span, first_row: int) -> None:
+    def _upload_embeddings(self, span: Span, first_row: int) -> None:
         for embedding in span.embeddings:
             start = max(span.position, embedding.position)
             rows = embedding.rows[start - embedding.position : span.end - embedding.position]
@@ -115,7 +117,7 @@ class Runner:
             data = np.ascontiguousarray(rows, np.float32)
             self.workspace.memory.write(self.workspace.buffers["residual"], offset, data)
 
-    def _send_pages(self, span: Span) -> None:
+    def _upload_pages(self, span: Span) -> None:
         if span.num_sent_pages < len(span.pages):
             offset = 4 * (span.slot * self.workspace.table_pages + span.num_sent_pages)
             pages = np.array(span.pages[span.num_sent_pages :], np.uint32)

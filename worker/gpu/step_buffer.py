@@ -22,7 +22,8 @@ NO_STATE = 0xFFFFFFFF
 SAMPLED_TOKEN = struct.Struct(f"<2I2f{MAX_TOP_LOGPROBS}I{MAX_TOP_LOGPROBS}f")
 
 MIN_TEMPERATURE = 1e-4  # below this temperature, sampling is greedy
-SCORE_RANGE = 1e29  # the kernels mark excluded and broken tokens with scores beyond it
+MAX_TOP_K = 1 << 24  # the kernels count tokens in f32, which is exact up to here
+SCORE_RANGE = 1e29  # the kernels mark masked and non-finite tokens with scores beyond it
 
 
 def step_bytes(tokens: int) -> int:
@@ -82,7 +83,7 @@ def _sampling_fields(params: SamplingParams) -> tuple[object, ...]:
     temperature = sampling.temperature or 0
     return (
         1 / temperature if temperature >= MIN_TEMPERATURE else 0,
-        min(max(sampling.top_k or 0, 0), 1 << 24),
+        min(max(sampling.top_k or 0, 0), MAX_TOP_K),
         1 if sampling.top_p is None else sampling.top_p,
         math.log(sampling.min_p) if sampling.min_p else -SCORE_RANGE,
         sampling.repetition_penalty or 1,
@@ -103,13 +104,11 @@ def unpack_samples(data: bytes, serial: int, samples: Sequence[SamplingParams]) 
         if max_score < -SCORE_RANGE:
             results.append(SampledToken(token, error="No token is allowed at this point of the reply."))
         elif not max_score < SCORE_RANGE:
-            results.append(
-                SampledToken(token, error="The model's output is not finite (NaN). Its file may be damaged.")
-            )
+            error = "The model's output is not finite (NaN). Its file may be damaged."
+            results.append(SampledToken(token, error=error))
         elif (count := params.top_logprobs) is None:
             results.append(SampledToken(token))
         else:
-            results.append(
-                SampledToken(token, Logprobs(logprob, list(zip(top[:count], top[MAX_TOP_LOGPROBS:], strict=False))))
-            )
+            likeliest = list(zip(top[:count], top[MAX_TOP_LOGPROBS:], strict=False))
+            results.append(SampledToken(token, Logprobs(logprob, likeliest)))
     return results

@@ -41,9 +41,8 @@ class SubmissionQueue:
         ]
         self._busy: deque[native.Readback] = deque()
         self._encoder = Pool(1, "encoder")
-        self._recent: OrderedDict[int, tuple[Commands, PreEncoded | None]] = (
-            OrderedDict()
-        )  # by the list's id, oldest first
+        # By the id of each list, oldest first. The list is kept too, so that its id is not reused.
+        self._recent: OrderedDict[int, tuple[Commands, PreEncoded | None]] = OrderedDict()
 
     @property
     def has_room(self) -> bool:
