@@ -1,9 +1,9 @@
-"""Rules about messages that hold in every protocol."""
+"""Rules about messages and attachments that hold in every protocol."""
 
 import re
 from collections.abc import Sequence
 
-from minicpm_runtime.core.conversation import Media, MediaKind, Message, Part, Text
+from minicpm_runtime.core.conversation import Media, Message, Part, Text
 from minicpm_runtime.core.errors import InvalidRequestError
 
 BILLING_HEADER = "x-anthropic-billing-header:"
@@ -12,24 +12,24 @@ OPENAI_FILE = "openai-file:"
 ANTHROPIC_FILE = "anthropic-file:"
 
 
-def arrange(messages: list[Message], field: str) -> list[Message]:
-    """Makes the opening system messages one. Later ones stay where they are."""
-    arranged: list[Message] = []
+def merge_system_messages(messages: list[Message], field: str) -> list[Message]:
+    """Joins the opening system messages into one, and leaves later ones where they are."""
+    merged: list[Message] = []
     for message in messages:
         if message.role != "system":
-            arranged.append(message)
-        elif parts := _without_bookkeeping(message.parts):
-            if len(arranged) == 1 and arranged[0].role == "system":
-                arranged[0].parts += parts
+            merged.append(message)
+        elif parts := _without_client_notes(message.parts):
+            if len(merged) == 1 and merged[0].role == "system":
+                merged[0].parts.extend(parts)
             else:
-                arranged.append(Message("system", parts))
-    if not arranged:
+                merged.append(Message("system", parts))
+    if not merged:
         raise InvalidRequestError(f"{field}: at least one message is required", field)
-    return arranged
+    return merged
 
 
-def _without_bookkeeping(parts: list[Part]) -> list[Part]:
-    """Clients put notes that change on every turn in the system text, which would defeat the prefix cache."""
+def _without_client_notes(parts: list[Part]) -> list[Part]:
+    """Removes the notes that clients change on every turn, which would defeat the prefix cache."""
     kept: list[Part] = []
     for part in parts:
         if not isinstance(part, Text):
@@ -53,26 +53,21 @@ def data_url(media_type: str, base64: str) -> str:
 
 
 def split_data_url(url: str) -> tuple[str, str]:
-    """The media type and the base64."""
+    """Returns a data: URL's media type and its base64 text."""
     header, _, base64 = url.partition(",")
     if not header.endswith(";base64"):
         raise InvalidRequestError("A data: URL must hold base64", "messages")
     return header.removeprefix("data:").partition(";")[0], base64
 
 
-def openai_media(
-    kind: MediaKind, url: str | None, file_id: str | None, detail: str | None = None, filename: str | None = None
-) -> Media:
-    return Media(kind, url or f"{OPENAI_FILE}{file_id}", detail, filename)
-
-
-def unsendable(media: Media, protocol: str) -> InvalidRequestError:
-    """An answer given without an attachment would be a wrong one, so this is refused and not merely reported."""
+def unsupported_media(media: Media, protocol: str) -> InvalidRequestError:
+    """Makes the error for an attachment that a protocol cannot carry; an answer without it would be wrong."""
     form = "" if media.url.startswith("data:") else " given by address or file id"
     return InvalidRequestError(
         f"This model is reached through {protocol}, which takes no {media.kind}{form}", "messages"
     )
 
 
-def thinks_at(effort: str | None) -> bool | None:
+def thinking_for_effort(effort: str | None) -> bool | None:
+    """Says whether a reasoning effort turns thinking on, or None if no effort was given."""
     return None if effort is None else effort not in ("none", "minimal")

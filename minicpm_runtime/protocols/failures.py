@@ -1,4 +1,4 @@
-"""Errors in each protocol's own shape, and upstreams' errors in any of the shapes that they come in."""
+"""Error types by HTTP status, and a reader for the many shapes that upstreams' errors take."""
 
 import re
 from typing import Any
@@ -36,20 +36,8 @@ STATUSES = {kind: status for status, kind in ERROR_TYPES.items()} | {
 }
 
 
-def _error_type(status: int) -> str:
+def error_type(status: int) -> str:
     return ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-
-
-def openai_error(failure: Failed) -> JsonObject:
-    kind = _error_type(failure.status)
-    return {"error": {"message": failure.message, "type": kind, "param": failure.field, "code": failure.code}}
-
-
-def anthropic_error(failure: Failed) -> JsonObject:
-    message = failure.message
-    if failure.code == OVERFLOW and not message.startswith("prompt is too long"):
-        message = f"prompt is too long: {message}"  # the words that make clients compact
-    return {"type": "error", "error": {"type": _error_type(failure.status), "message": message}}
 
 
 def read_error_body(status: int, body: bytes) -> Failed:
@@ -61,7 +49,7 @@ def read_error_body(status: int, body: bytes) -> Failed:
 
 
 def read_error(error: Any, status: int | None = None) -> Failed:
-    """An error inside a stream has no status but the one that its code implies."""
+    """Reads an upstream's error object. Inside a stream it has no `status`, so its code implies one."""
     fields = error if isinstance(error, dict) else {"message": error}
     message = str(fields.get("message") or fields.get("detail") or "The upstream failed and gave no reason")
     code, kind, field = fields.get("code"), str(fields.get("type")), fields.get("param")

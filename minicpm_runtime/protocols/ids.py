@@ -1,4 +1,4 @@
-"""Ids that clients can rely on. Some upstreams count from 0 in each reply, and clients merge what shares an id."""
+"""Makes ids unique and legal. Some upstreams count from 0 in each reply, and clients merge what shares an id."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ from minicpm_runtime.core.conversation import Request, ToolCall
 LEGAL_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 ID_FIELD = re.compile(rb'("(?:id|call_id)": ?)("(?:[^"\\]|\\.)*")')
 RESPONSES_FRAME = re.compile(rb'"type": ?"response\.([\w.]+)"')
-REPEAT_MARK = "_minicpm-"
+REPEAT_SUFFIX = "_minicpm-"
 REMEMBERED_IDS = 16_384
 
 
@@ -26,21 +26,22 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def as_issued(relayed_id: str) -> str:
-    return relayed_id.partition(REPEAT_MARK)[0]
+def upstream_id(relayed_id: str) -> str:
+    """Returns the id as the upstream issued it, without the suffix that `RelayedIds` may have added."""
+    return relayed_id.partition(REPEAT_SUFFIX)[0]
 
 
 class RelayedIds:
-    """Upstreams' ids of messages and items. One that has come before gets a suffix, which `as_issued` takes off."""
+    """Remembers the ids of the messages and items that upstreams sent, to give a repeated one a suffix."""
 
     def __init__(self) -> None:
         self._seen = LRUCache[int, None](REMEMBERED_IDS)
 
     def claim(self, wanted: bytes) -> bytes:
-        """From JSON to JSON."""
+        """Returns the id to give the caller. Both ids are JSON strings, quotes included."""
         repeated = hash(wanted) in self._seen and wanted.endswith(b'"')
         self._seen[hash(wanted)] = None
-        return wanted[:-1] + f'{REPEAT_MARK}{random_id()}"'.encode() if repeated else wanted
+        return wanted[:-1] + f'{REPEAT_SUFFIX}{random_id()}"'.encode() if repeated else wanted
 
 
 def legal_id(call_id: str) -> str:
@@ -67,13 +68,16 @@ class CallIds:
         return call_id
 
     def rewrite(self, data: bytes) -> bytes:
-        """Makes the same changes in the upstream's own bytes. Call it on each piece, once that piece is read."""
+        """Puts the claimed ids into the upstream's own bytes. Call it on each piece after reading that piece."""
         if not any(wanted in data for wanted in self._given):
             return data
         return b"".join(map(self._rewrite_line, data.splitlines(keepends=True)))
 
     def _rewrite_line(self, line: bytes) -> bytes:
-        """Responses goes through its calls three times, each in its own kind of frame: added, done and completed."""
+        """Replaces the nth mention of an id by the nth id claimed for it.
+
+        Mentions are counted for each kind of frame, since Responses lists its calls in three: added, done, completed.
+        """
         kind = RESPONSES_FRAME.search(line)
 
         def substitute(field: re.Match[bytes]) -> bytes:

@@ -1,4 +1,4 @@
-"""JSON from callers: typed decoding whose errors name the field."""
+"""Decodes callers' JSON into typed structs, with errors that name the field."""
 
 import gc
 import re
@@ -17,7 +17,7 @@ Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 CountOrUnlimited = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 NonNegative = Annotated[float, Meta(ge=0)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 
@@ -26,16 +26,15 @@ NULL = Raw(b"null")
 FIELDS = msgspec.json.Decoder(Fields)
 LOCATION = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
 MISSING = re.compile(r"missing required field `(.*?)`")
-HALF_A_CHARACTER = re.compile(rb"\\(?<!\\\\)u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
+LONE_SURROGATE = re.compile(rb"\\(?<!\\\\)u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 
 T = TypeVar("T")
 
 
 def check_utf8(body: bytes) -> None:
-    """A decoder checks only the fields that it reads, and the others may be passed on."""
+    """Refuses a body that is not UTF-8. A decoder checks only the fields it reads, and others are passed on."""
     try:
-        if not body.isascii():
-            body.decode()
+        body.decode()
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"The body is not valid JSON in UTF-8: {error}") from None
 
@@ -46,7 +45,7 @@ def parse(decoder: msgspec.json.Decoder[T], body: bytes) -> T:
     except msgspec.ValidationError as error:
         raise _naming_the_field(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        half = HALF_A_CHARACTER.search(body)
+        half = LONE_SURROGATE.search(body)
         cause = (
             f"{half[0].decode()} at byte {half.start()} is half of a character that was cut in two" if half else error
         )
@@ -62,24 +61,21 @@ def _naming_the_field(message: str) -> InvalidRequestError:
 
 
 def require(struct: msgspec.Struct, names: Iterable[str]) -> None:
-    """For `__post_init__`, where what is required depends on a `type` that may be one we have never seen."""
+    """Fails a `__post_init__` if any of these fields is unset, for structs whose `type` decides what they need."""
     for name in names:
         if getattr(struct, name) is None:
             raise ValueError(f"Object missing required field `{name}`")
 
 
 def limit_nesting(values: list[Any], field: str) -> None:
-    """Schemas and tool inputs are free-form, and later stages walk them recursively."""
+    """Refuses free-form JSON, such as a schema, that is too deep for the stages that walk it recursively."""
     for _ in range(MAX_NESTING + 1):
-        values = gc.get_referents(*values)  # the members of every list and dict, a level at a time, in C
+        containers = (value for value in values if isinstance(value, dict | list))
+        values = [member for each in containers for member in (each.values() if isinstance(each, dict) else each)]
         if not values:
             return
     raise InvalidRequestError(f"{field}: {TOO_DEEP}", field)
 
 
-def unread_fields(fields: Fields, known: frozenset[str]) -> list[str]:
-    return [name for name, value in fields.items() if name not in known and value != NULL]
-
-
-def present(**fields: Any) -> dict[str, Any]:
+def without_none(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}

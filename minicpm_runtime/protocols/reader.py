@@ -1,4 +1,4 @@
-"""An upstream's bytes to events: the part that the three protocols share."""
+"""The part of reading an upstream's reply into events that all protocols share."""
 
 import re
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ ERROR_FIELD = re.compile(rb'"error": ?["{]')
 
 
 class Reader(ABC):
-    """Each call returns the deltas that its bytes complete, neighbours merged. `end` is set when the reply is over."""
+    """Reads one upstream reply into events, joining neighbouring deltas. `end` is set once the reply is over."""
 
     def __init__(self, request: Request) -> None:
         self.end: Finished | Failed | None = None
@@ -32,7 +32,7 @@ class Reader(ABC):
         self._piece_kind: Callable[[str], Event] = ToolCallDelta
         self._call: ToolCallStart | None = None
         self._call_has_arguments = False
-        self._wrapped_input: list[str] | None = None
+        self._freeform_pieces: list[str] | None = None
         self._called = False
 
     @abstractmethod
@@ -41,31 +41,29 @@ class Reader(ABC):
     @abstractmethod
     def _read_payloads(self, payloads: bytes) -> None: ...
 
-    def _condensed(self, frames: bytes) -> bytes:
-        """Frames that mean the same, and are cheaper to decode."""
-        return frames
-
-    def _read_end(self, announced: bool) -> None:
+    def _read_end(self, saw_done: bool) -> None:
+        """Ends a stream that closed, or sent [DONE], without the protocol's final event."""
         self.end = CUT_SHORT
 
     def whole(self, body: bytes) -> list[Event]:
+        """Reads a reply that was not streamed."""
         self._last_read = body
         return self._read(self._read_whole, body)
 
     def feed(self, data: bytes) -> list[Event]:
-        """Empty `data` is the end of the stream, which also completes a last frame that lacks its blank line."""
+        """Reads the next bytes of a stream. Empty `data` ends it, and completes a frame that lacks its blank line."""
         self._last_read = self._frames.feed(data or b"\n\n").removeprefix(BOM_UTF8)
-        payloads, done = sse.payloads(self._condensed(self._last_read))
+        payloads, done = sse.payloads(self._last_read)
         events = self._read(self._read_payloads, payloads)
         if len(self._frames) > MAX_REPLY_BYTES:
             self.end = TOO_LARGE
         if self.end is None and (done or not data):
-            self._read_end(announced=done)
+            self._read_end(saw_done=done)
             events += self._take()
         return events
 
     def verbatim(self) -> bytes:
-        """The bytes behind the last events, short of any error: callers get errors in our own words."""
+        """Returns the bytes that the last events were read from, up to any error, which we write ourselves."""
         data = self._last_read
         if isinstance(self.end, Failed):
             error = ERROR_FIELD.search(data)
@@ -86,6 +84,7 @@ class Reader(ABC):
         return events
 
     def _add(self, kind: Callable[[str], Event], piece: str | None) -> None:
+        """Adds text to the pending delta of this kind."""
         if not piece:
             return
         if kind is not self._piece_kind:
@@ -111,12 +110,12 @@ class Reader(ABC):
         return {flat_name(tool): tool for tool in self._request.tools}
 
     def _start_call(self, call_id: str, name: str, namespace: str | None = None, freeform: bool = False) -> None:
-        """`call_id` comes from `_ids.claim`. A tool that was flattened for this upstream gets its own form back."""
+        """Starts a tool call, undoing any flattening of its tool. `call_id` comes from `_ids.claim`."""
         self._end_call()
         if namespace is None and (tool := self._tools.get(name)):
             name, namespace = tool.name, tool.namespace
             if tool.freeform and not freeform:
-                freeform, self._wrapped_input = True, []
+                freeform, self._freeform_pieces = True, []
         self._call = ToolCallStart(call_id, name, namespace, freeform)
         self._called, self._call_has_arguments = True, False
         self._emit(self._call)
@@ -125,17 +124,17 @@ class Reader(ABC):
         if self._call is None or not piece:
             return
         self._call_has_arguments = True
-        if self._wrapped_input is None:
+        if self._freeform_pieces is None:
             self._add(ToolCallDelta, piece)
         else:
-            self._wrapped_input.append(piece)
+            self._freeform_pieces.append(piece)
 
     def _end_call(self) -> None:
-        if self._wrapped_input is not None:
-            self._add(ToolCallDelta, freeform_input("".join(self._wrapped_input)))
+        if self._freeform_pieces is not None:
+            self._add(ToolCallDelta, freeform_input("".join(self._freeform_pieces)))
         elif self._call and not self._call.freeform and not self._call_has_arguments:
             self._add(ToolCallDelta, "{}")
-        self._call = self._wrapped_input = None
+        self._call = self._freeform_pieces = None
 
     def _finish(self, reason: FinishReason, usage: Usage, stop_string: str | None = None) -> Finished:
         self._end_call()

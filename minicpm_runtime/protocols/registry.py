@@ -1,4 +1,4 @@
-"""The codecs, by their name in the config."""
+"""The registry of protocols, by the name that the config's `format` gives them."""
 
 from minicpm_runtime.protocols.chat import CHAT
 from minicpm_runtime.protocols.messages import MESSAGES

@@ -1,4 +1,4 @@
-"""A whole reply, gathered from events."""
+"""Collects a stream of events into a whole reply."""
 
 from collections.abc import Iterable
 
@@ -45,7 +45,7 @@ class Reply(Struct):
 
 
 def part_opened_by(event: Event, current: ReplyPart | None) -> ReplyPart | None:
-    """The new, empty part that this event begins, if it does not continue the current one."""
+    """Returns the new, empty part that an event begins, or None if it continues the current one."""
     if isinstance(event, TextDelta):
         return None if isinstance(current, Text) else Text("")
     if isinstance(event, ReasoningDelta | ReasoningSignature):

@@ -1,7 +1,7 @@
-"""Sealed reasoning. A seal goes back to its issuer unchanged, and to nobody else.
+"""Signatures of reasoning blocks, which go back unchanged to the provider that issued them and to no other.
 
-The neutral form is "issuer:value". A caller gets its own protocol's seals bare, and any other wrapped under our
-mark, which is how we know on its return that it must not be shown to that protocol's upstream.
+The neutral form is "issuer:value". A caller gets a signature of its own protocol bare, and any other behind our
+prefix, so that when it returns in the history we know to keep it from that protocol's upstream.
 """
 
 OUR_MARK = "minicpm:"

@@ -1,4 +1,4 @@
-"""Server-sent events, handled a whole read at a time."""
+"""Reads and writes server-sent events."""
 
 import re
 from io import BytesIO
@@ -7,7 +7,6 @@ import msgspec
 
 from minicpm_runtime.core.conversation import JsonObject
 
-DATA_INITIAL = ord("d")  # no other field of a frame begins with it
 MODEL_FIELD = re.compile(rb'"model": ?"[^"\\]*"')
 
 
@@ -25,10 +24,7 @@ class FrameBuffer:
         after_return, self._after_return = self._after_return, data.endswith(b"\r")
         if after_return:
             data = data.removeprefix(b"\n")
-        if b"\r" in data:
-            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        if not self._held and data.endswith(b"\n\n"):
-            return data
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         searched = max(len(self._held) - 1, 0)
         self._held += data
         end = self._held.rfind(b"\n\n", searched)
@@ -40,8 +36,8 @@ class FrameBuffer:
 
 
 def payloads(frames: bytes) -> tuple[bytes, bool]:
-    """The frames' JSON values one after another, for one `decode_lines` call to read, and whether [DONE] ends them."""
-    lines = b"".join([line[5:] for line in BytesIO(frames) if line[0] == DATA_INITIAL])
+    """Returns the frames' JSON values on one line, for `decode_lines`, and whether [DONE] follows them."""
+    lines = b"".join(line.removeprefix(b"data:") for line in BytesIO(frames) if line.startswith(b"data:"))
     values, done, _ = lines.partition(b"[DONE]\n")  # no line of JSON ends like this
     return values.replace(b"\n", b" "), bool(done)
 
@@ -55,7 +51,7 @@ def event_frame(event: JsonObject) -> bytes:
 
 
 def with_model(frames: bytes, model: str) -> bytes:
-    """Quotes inside JSON strings are escaped, so the pattern cannot match the model's own text."""
+    """Replaces the `model` field in frames. Quotes inside JSON strings are escaped, so no reply's text matches."""
     found = MODEL_FIELD.search(frames)
     ours = b'"model":' + msgspec.json.encode(model)
     return frames.replace(found[0], ours) if found and found[0] != ours else frames

@@ -1,4 +1,6 @@
-"""Tools for protocols that know only flat functions of JSON."""
+"""Flattens namespaced and freeform tools, for protocols that know only functions with JSON arguments."""
+
+from typing import Literal
 
 import msgspec
 
@@ -7,14 +9,33 @@ from minicpm_runtime.protocols.ids import digest
 from minicpm_runtime.protocols.parsing import FIELDS
 
 MAX_NAME_CHARS = 64
+NAME_DIGEST_CHARS = 8  # keeps shortened names apart
 NO_PARAMETERS: JsonObject = {"type": "object", "properties": {}}
+
+
+ToolChoiceValue = Literal["auto", "none", "required"] | NamedTool
+
+
+def check_tool_choice(choice: ToolChoiceValue | None, tools: list[Tool], dropped: list[str]) -> ToolChoiceValue:
+    """Reports a choice that only a hosted tool could meet, such as None, which stands for a hosted tool's type."""
+    if isinstance(choice, NamedTool):
+        can_be_met = any(tool.name == choice.name for tool in tools)
+    else:
+        can_be_met = choice != "required" or bool(tools)
+    if choice is not None and can_be_met:
+        return choice
+    dropped.append("tool_choice")
+    return "auto"
 
 
 def flat_name(tool: Tool | ToolCall | NamedTool) -> str:
     if tool.namespace is None:
         return tool.name
     name = f"{tool.namespace}__{tool.name}"
-    return name if len(name) <= MAX_NAME_CHARS else f"{digest(name)[:8]}_{name[9 - MAX_NAME_CHARS :]}"
+    if len(name) <= MAX_NAME_CHARS:
+        return name
+    prefix = f"{digest(name)[:NAME_DIGEST_CHARS]}_"
+    return prefix + name[len(prefix) - MAX_NAME_CHARS :]
 
 
 def flat_parameters(tool: Tool) -> JsonObject:
@@ -32,7 +53,7 @@ def flat_arguments(call: ToolCall) -> str:
 
 
 def freeform_input(arguments: str) -> str:
-    """The reverse of `flat_arguments`. A model that wrote the raw input straight away is taken at its word."""
+    """Reverses `flat_arguments`. Arguments of any other shape are taken to be the raw input itself."""
     try:
         return msgspec.json.decode(FIELDS.decode(arguments)["input"], type=str)
     except (ValueError, KeyError, RecursionError):

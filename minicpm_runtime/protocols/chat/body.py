@@ -1,4 +1,4 @@
-"""A Chat request as it comes, with the fields that clients of local servers add."""
+"""The types of a Chat request's body, with the fields that clients of local servers add."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.protocols.parsing import (
-    Alternatives,
+    TopLogprobs,
     Count,
     CountOrUnlimited,
     Integer,
@@ -17,7 +17,7 @@ from minicpm_runtime.protocols.parsing import (
 )
 
 
-class Address(Struct):
+class MediaUrl(Struct):
     url: str
     detail: str | None = None
 
@@ -40,8 +40,8 @@ class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
-    image_url: Address | str | None = None
-    video_url: Address | str | None = None
+    image_url: MediaUrl | str | None = None
+    video_url: MediaUrl | str | None = None
     input_audio: Audio | None = None
     file: File | None = None
 
@@ -50,16 +50,16 @@ class ContentPart(Struct):
             require(self, (self.type,))
 
 
-class Invocation(Struct):
+class CalledFunction(Struct):
     name: str
     arguments: str | JsonObject = ""
     input: str = ""
 
 
-class Call(Struct):
+class WireToolCall(Struct):
     id: str
-    function: Invocation | None = None
-    custom: Invocation | None = None
+    function: CalledFunction | None = None
+    custom: CalledFunction | None = None
 
     def __post_init__(self) -> None:
         require(self, () if self.custom else ("function",))
@@ -72,9 +72,10 @@ class ChatMessage(Struct):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
-    tool_calls: list[Call] | None = None
+    tool_calls: list[WireToolCall] | None = None
     tool_call_id: str | None = None
     function_call: Any = None
+    audio: Any = None
 
     def __post_init__(self) -> None:
         if self.role not in ("assistant", "function"):
@@ -85,7 +86,7 @@ class InputFormat(Struct):
     grammar: JsonObject | None = None
 
 
-class Definition(Struct):
+class ToolDefinition(Struct):
     name: str
     description: str | None = None
     parameters: JsonObject | None = None
@@ -96,8 +97,8 @@ class Definition(Struct):
 
 class ChatTool(Struct):
     type: str = "function"
-    function: Definition | None = None
-    custom: Definition | None = None
+    function: ToolDefinition | None = None
+    custom: ToolDefinition | None = None
 
     def __post_init__(self) -> None:
         if self.type in ("function", "custom"):
@@ -138,7 +139,7 @@ class TemplateArguments(Struct):
 
 
 class Thinking(Struct):
-    """Anthropic's `thinking` and OpenRouter's `reasoning`, both of which clients also send to Chat servers."""
+    """The shape of Anthropic's `thinking` and OpenRouter's `reasoning`, which clients also send to Chat servers."""
 
     type: str | None = None
     enabled: bool | None = None
@@ -154,12 +155,12 @@ class Body(Struct):
     tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
+    json_schema: JsonObject | None = None  # llama.cpp's short form of response_format
     max_tokens: CountOrUnlimited | None = None
     max_completion_tokens: Positive | None = None
     stop: str | list[str] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    n: Count | None = None
     temperature: NonNegative | None = None
     top_k: CountOrUnlimited | None = None
     top_p: Probability | None = None
@@ -171,7 +172,7 @@ class Body(Struct):
     seed: Integer | None = None
     logit_bias: dict[Count, float] | None = None
     logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: TopLogprobs | None = None
     ignore_eos: bool | None = None
     loop_guard: bool | None = None
     reasoning_effort: str | None = None

@@ -1,4 +1,4 @@
-"""A Chat request to the neutral conversation."""
+"""Decodes a Chat request into the neutral request."""
 
 import msgspec
 
@@ -19,9 +19,9 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols.chat.body import (
-    Address,
+    MediaUrl,
     Body,
-    Call,
+    WireToolCall,
     ChatMessage,
     ContentPart,
     JsonSchema,
@@ -31,8 +31,11 @@ from minicpm_runtime.protocols.chat.body import (
     ToolChoice,
 )
 from minicpm_runtime.protocols.codec import Decoded
-from minicpm_runtime.protocols.content import arrange, data_url, openai_media, thinks_at
-from minicpm_runtime.protocols.parsing import FIELDS, T, limit_nesting, parse, unread_fields
+from minicpm_runtime.protocols.content import merge_system_messages, data_url, thinking_for_effort
+from minicpm_runtime.protocols.openai_common import openai_media
+from minicpm_runtime.protocols.parsing import FIELDS, T, limit_nesting, parse
+from minicpm_runtime.protocols.tools import ToolChoiceValue, check_tool_choice
+from minicpm_runtime.protocols.unsupported import unread_fields
 
 BODY = msgspec.json.Decoder(Body)
 KNOWN = frozenset(Body.__struct_fields__)
@@ -43,8 +46,6 @@ ROLES: dict[str, Role] = {
     "user": "user",
     "function": "user",
 }
-UNSET_THINKING = Thinking()
-UNSET_TEMPLATE = TemplateArguments()
 
 
 def decode_request(data: bytes) -> Decoded:
@@ -52,81 +53,88 @@ def decode_request(data: bytes) -> Decoded:
     if body.max_tokens == 0:
         raise InvalidRequestError("max_tokens: Expected `int` >= 1, or -1 for no limit", "max_tokens")
     dropped = unread_fields(fields, KNOWN)
-    if body.n and body.n > 1:
-        dropped.append("n")
+    tools, tool_choice = _tools(body, dropped)
+    thinking, thinking_budget, effort = _thinking(body)
     request = Request(
-        body.model,
-        arrange([_message(message, dropped) for message in body.messages], "messages"),
+        model=body.model,
+        messages=merge_system_messages([_message(message, dropped) for message in body.messages], "messages"),
+        tools=tools,
+        tool_choice=check_tool_choice(tool_choice, tools, dropped),
         parallel_tool_calls=body.parallel_tool_calls is not False,
-        output_format=_output_format(body.response_format) if body.response_format else None,
+        output_format=_output_format(body),
         max_tokens=_limit(body.max_completion_tokens or body.max_tokens),
         stop=[body.stop] if isinstance(body.stop, str) else body.stop or [],
         sampling=msgspec.convert(body, Sampling, from_attributes=True),
-        top_logprobs=body.top_logprobs or 0 if body.logprobs else None,
+        top_logprobs=body.top_logprobs or (0 if body.logprobs else None),
+        thinking=thinking,
+        thinking_budget=thinking_budget,
+        effort=effort,
         ignore_eos=bool(body.ignore_eos),
         loop_guard=body.loop_guard is not False,
         stream=bool(body.stream),
     )
-    _set_tools(request, body, dropped)
-    _set_thinking(request, body)
-    return Decoded(
-        request, fields, dropped, stream_usage=bool(body.stream_options and body.stream_options.include_usage)
-    )
+    stream_usage = bool(body.stream_options and body.stream_options.include_usage)
+    return Decoded(request, fields, dropped, stream_usage=stream_usage)
 
 
 def _limit(value: int | None) -> int | None:
     return None if value == -1 else value
 
 
-def _set_thinking(request: Request, body: Body) -> None:
-    given = body.thinking if body.thinking is not None else body.reasoning or UNSET_THINKING
+def _thinking(body: Body) -> tuple[bool | None, int | None, str | None]:
+    """Returns whether to think, the budget and the effort, from the first of each one's spellings that is given."""
+    given = body.thinking if body.thinking is not None else body.reasoning or Thinking()
     thinking = Thinking(enabled=given) if isinstance(given, bool) else given
-    template = body.chat_template_kwargs or UNSET_TEMPLATE
-    request.effort = body.reasoning_effort or thinking.effort
+    template = body.chat_template_kwargs or TemplateArguments()
+    effort = body.reasoning_effort or thinking.effort
     by_type = None if thinking.type is None else thinking.type != "disabled"
-    switches = (template.enable_thinking, body.enable_thinking, thinking.enabled, by_type, thinks_at(request.effort))
+    switches = (template.enable_thinking, body.enable_thinking, thinking.enabled, by_type, thinking_for_effort(effort))
     budgets = (body.thinking_budget, body.thinking_budget_tokens, template.thinking_budget)
-    request.thinking = _first_given(*switches)
-    request.thinking_budget = _limit(_first_given(*budgets, thinking.budget_tokens, thinking.max_tokens))
+    return _first_given(*switches), _limit(_first_given(*budgets, thinking.budget_tokens, thinking.max_tokens)), effort
 
 
 def _first_given(*values: T | None) -> T | None:
-    for value in values:
-        if value is not None:
-            return value
-    return None
+    return next((value for value in values if value is not None), None)
 
 
-def _set_tools(request: Request, body: Body, dropped: list[str]) -> None:
+def _tools(body: Body, dropped: list[str]) -> tuple[list[Tool], ToolChoiceValue | None]:
+    """Returns the tools that the model may call, and the tool choice, which is None if it names a hosted tool."""
+    tools = []
     for tool in body.tools or ():
         if definition := tool.function or tool.custom:
-            grammar = definition.format.grammar if definition.format else None
-            description, freeform = definition.description or "", tool.function is None
-            strict, eager = definition.strict, bool(definition.eager_input_streaming)
-            request.tools.append(
-                Tool(definition.name, description, definition.parameters, None, freeform, strict, grammar, eager)
+            tools.append(
+                Tool(
+                    definition.name,
+                    definition.description or "",
+                    definition.parameters,
+                    freeform=tool.function is None,
+                    strict=definition.strict,
+                    grammar=definition.format.grammar if definition.format else None,
+                    eager=bool(definition.eager_input_streaming),
+                )
             )
         else:
             dropped.append(f"tools.{tool.type}")
-    if request.tools:
-        limit_nesting([tool.parameters or tool.grammar for tool in request.tools], "tools")
+    limit_nesting([tool.parameters or tool.grammar for tool in tools], "tools")
     choice = body.tool_choice
     if not isinstance(choice, ToolChoice):
-        request.tool_choice = choice or "auto"
-    elif choice.allowed_tools:
+        return tools, choice or "auto"
+    if choice.allowed_tools:
         allowed = {named.name for tool in choice.allowed_tools.tools if (named := tool.function or tool.custom)}
-        request.tools = [tool for tool in request.tools if tool.name in allowed]
-        request.tool_choice = choice.allowed_tools.mode
-    elif named := choice.function or choice.custom:
-        request.tool_choice = NamedTool(named.name)
-    else:
-        dropped.append("tool_choice")
+        return [tool for tool in tools if tool.name in allowed], choice.allowed_tools.mode
+    named = choice.function or choice.custom
+    return tools, NamedTool(named.name) if named else None
 
 
-def _output_format(given: ResponseFormat) -> OutputFormat | None:
-    if given.type == "text":
-        return None
+def _output_format(body: Body) -> OutputFormat | None:
+    given = body.response_format or ResponseFormat("text")
     spec = given.json_schema or JsonSchema(schema=given.schema)
+    if body.json_schema is not None:
+        if spec.schema is not None:
+            raise InvalidRequestError("json_schema: response_format holds a schema too; give only one", "json_schema")
+        spec = JsonSchema(schema=body.json_schema)
+    elif given.type == "text":
+        return None
     limit_nesting([spec.schema], "response_format")
     return OutputFormat(spec.schema, spec.name, spec.strict)
 
@@ -137,6 +145,8 @@ def _message(message: ChatMessage, dropped: list[str]) -> Message:
         return Message("tool", [ToolResult(message.tool_call_id or "", content)])
     if message.role == "function" or message.function_call:  # the form of calls that `tools` replaced
         dropped.append("messages.function_call")
+    if message.audio:
+        dropped.append("messages.audio")
     if message.name:
         dropped.append("messages.name")
     parts: list[Part] = [*content]
@@ -148,7 +158,7 @@ def _message(message: ChatMessage, dropped: list[str]) -> Message:
     return Message(ROLES[message.role], parts)
 
 
-def _call(call: Call) -> ToolCall:
+def _call(call: WireToolCall) -> ToolCall:
     if call.custom:
         return ToolCall(call.id, call.custom.name, call.custom.input, freeform=True)
     assert call.function
@@ -169,7 +179,7 @@ def _content(content: str | list[ContentPart] | None, dropped: list[str]) -> lis
         if part.type in ("text", "refusal", "input_text", "output_text"):
             parts.append(Text(part.text or part.refusal or ""))
         elif address := part.image_url or part.video_url:
-            address = Address(address) if isinstance(address, str) else address
+            address = MediaUrl(address) if isinstance(address, str) else address
             parts.append(Media("image" if part.image_url else "video", address.url, address.detail))
         elif part.input_audio:
             parts.append(Media("audio", data_url(f"audio/{part.input_audio.format}", part.input_audio.data)))

@@ -1,4 +1,4 @@
-"""The neutral conversation to a Chat request."""
+"""Encodes the neutral request as a Chat request."""
 
 from collections.abc import Sequence
 
@@ -24,12 +24,12 @@ from minicpm_runtime.protocols.content import (
     OPENAI_FILE,
     joined_text,
     split_data_url,
-    unsendable,
+    unsupported_media,
 )
-from minicpm_runtime.protocols.parsing import FIELDS, NULL, present
+from minicpm_runtime.protocols.parsing import FIELDS, NULL, without_none
 from minicpm_runtime.protocols.tools import flat_arguments, flat_name, flat_parameters
 
-LOCAL_SAMPLING = ("top_k", "min_p", "repetition_penalty")  # OpenAI itself refuses these
+LOCAL_SAMPLING = ("top_k", "min_p", "repetition_penalty")  # only local servers take these; OpenAI refuses them
 
 
 def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
@@ -40,10 +40,10 @@ def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
     return body
 
 
-def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> JsonObject:
-    body = present(
+def encode_request(request: Request, trusted: bool, dropped: list[str]) -> JsonObject:
+    body = without_none(
         model=request.model,
-        messages=_messages(request.messages, local_fields, dropped),
+        messages=_messages(request.messages, trusted, dropped),
         max_completion_tokens=request.max_tokens,
         stop=request.stop or None,
         reasoning_effort=request.effort,
@@ -62,22 +62,22 @@ def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> 
             body["tool_choice"] = request.tool_choice
         if not request.parallel_tool_calls:
             body["parallel_tool_calls"] = False
-    extras = present(ignore_eos=request.ignore_eos or None, thinking_budget_tokens=request.thinking_budget)
+    extras = without_none(ignore_eos=request.ignore_eos or None, thinking_budget_tokens=request.thinking_budget)
     if not request.loop_guard:
         extras["loop_guard"] = False
-    if not local_fields:
+    if not trusted:
         dropped += ["thinking"] if request.thinking and not request.effort else []
         dropped += [*extras, *(name for name in LOCAL_SAMPLING if body.pop(name, None) is not None)]
         return body
     if request.thinking is not None:
         extras["chat_template_kwargs"] = {"enable_thinking": request.thinking}
-    return body | extras | present(repeat_penalty=request.sampling.repetition_penalty)
+    return body | extras | without_none(repeat_penalty=request.sampling.repetition_penalty)
 
 
 def _response_format(output: OutputFormat) -> JsonObject:
     if output.schema is None:
         return {"type": "json_object"}
-    return {"type": "json_schema", "json_schema": present(name=output.name, schema=output.schema, strict=output.strict)}
+    return {"type": "json_schema", "json_schema": without_none(name=output.name, schema=output.schema, strict=output.strict)}
 
 
 def _tool(tool: Tool) -> JsonObject:
@@ -85,7 +85,7 @@ def _tool(tool: Tool) -> JsonObject:
     return {"type": "function", "function": function if tool.strict is None else {**function, "strict": tool.strict}}
 
 
-def _messages(messages: list[Message], local_fields: bool, dropped: list[str]) -> list[JsonObject]:
+def _messages(messages: list[Message], trusted: bool, dropped: list[str]) -> list[JsonObject]:
     encoded: list[JsonObject] = []
     attachments: list[Text | Media] = []  # tool messages hold only text, so their media follow in a user message
     next_result: int | None = None  # results must follow their calls directly, ahead of any note sent meanwhile
@@ -94,7 +94,7 @@ def _messages(messages: list[Message], local_fields: bool, dropped: list[str]) -
             encoded.append({"role": "user", "content": _content(attachments)})
             attachments = []
         if message.role == "assistant":
-            encoded.append(_assistant(message.parts, local_fields, dropped))
+            encoded.append(_assistant(message.parts, trusted, dropped))
             next_result = len(encoded) if "tool_calls" in encoded[-1] else None
         elif message.role == "tool":
             for part in message.parts:
@@ -112,17 +112,14 @@ def _messages(messages: list[Message], local_fields: bool, dropped: list[str]) -
 
 def _result(result: ToolResult, attachments: list[Text | Media]) -> JsonObject:
     parts = result.parts
-    if len(parts) == 1 and type(parts[0]) is Text:
-        text = parts[0].text
-    elif media := [part for part in parts if isinstance(part, Media)]:
+    text = joined_text(parts)
+    if media := [part for part in parts if isinstance(part, Media)]:
         attachments += [Text(f"Attached to the result of {result.call_id}:"), *media]
-        text = joined_text(parts) or "The result is attached to the next user message."
-    else:
-        text = joined_text(parts)
+        text = text or "The result is attached to the next user message."
     return {"role": "tool", "tool_call_id": result.call_id, "content": f"Error: {text}" if result.is_error else text}
 
 
-def _assistant(parts: list[Part], local_fields: bool, dropped: list[str]) -> JsonObject:
+def _assistant(parts: list[Part], trusted: bool, dropped: list[str]) -> JsonObject:
     text, reasoning, calls = [], [], []
     for part in parts:
         if isinstance(part, Text):
@@ -139,7 +136,7 @@ def _assistant(parts: list[Part], local_fields: bool, dropped: list[str]) -> Jso
     if calls:
         message["tool_calls"] = calls
     # Hosted reasoning models want back the reasoning that led to a call, and no other.
-    if any(reasoning) and (calls or local_fields):
+    if any(reasoning) and (calls or trusted):
         message["reasoning_content"] = "".join(reasoning)
     elif reasoning:
         dropped.append("assistant.reasoning")
@@ -156,11 +153,11 @@ def _part(part: Text | Media) -> JsonObject:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
     if part.kind in ("image", "video") and not part.url.startswith((OPENAI_FILE, ANTHROPIC_FILE)):
-        return {"type": f"{part.kind}_url", f"{part.kind}_url": present(url=part.url, detail=part.detail)}
+        return {"type": f"{part.kind}_url", f"{part.kind}_url": without_none(url=part.url, detail=part.detail)}
     if part.kind == "document" and part.url.startswith(OPENAI_FILE):
         return {"type": "file", "file": {"file_id": part.url.removeprefix(OPENAI_FILE)}}
     if not part.url.startswith("data:"):
-        raise unsendable(part, "OpenAI Chat")
+        raise unsupported_media(part, "OpenAI Chat")
     if part.kind == "document":
         return {"type": "file", "file": {"file_data": part.url, "filename": part.filename or "document.pdf"}}
     media_type, base64 = split_data_url(part.url)

@@ -1,4 +1,4 @@
-"""A Chat upstream's reply to events."""
+"""Reads a Chat upstream's reply into events."""
 
 import re
 from io import BytesIO
@@ -9,46 +9,45 @@ from msgspec import Struct, field
 
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.events import FinishReason, ReasoningDelta, TextDelta, Timings, Usage
-from minicpm_runtime.protocols import logprobs
+from minicpm_runtime.protocols.openai_common import ChatUsage, WireLogprob, decode_logprobs
 from minicpm_runtime.protocols.failures import read_error
 from minicpm_runtime.protocols.reader import Reader
 from minicpm_runtime.protocols.tools import is_json_object
-from minicpm_runtime.protocols.usage import ChatUsage
 
 REASONS: dict[str, FinishReason] = {"length": "max_tokens", "content_filter": "refusal"}
-EXACT_REASONS: dict[str | None, FinishReason] = {"context": "context", "repetition": "repetition"}
+NATIVE_REASONS: dict[str | None, FinishReason] = {"context": "context", "repetition": "repetition"}
 
 
-class Invocation(Struct):
+class FunctionDelta(Struct):
     name: str | None = None
     arguments: str | JsonObject | None = None
     input: str | None = None
 
 
-class CallPiece(Struct):
+class ToolCallChunk(Struct):
     index: int | None = None
     id: str | None = None
-    function: Invocation | None = None
-    custom: Invocation | None = None
+    function: FunctionDelta | None = None
+    custom: FunctionDelta | None = None
 
 
 class ContentPart(Struct):
     text: str = ""
 
 
-class Delta(Struct, gc=False):
+class Delta(Struct):
     content: str | list[ContentPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
-    tool_calls: list[CallPiece] | None = None
+    tool_calls: list[ToolCallChunk] | None = None
 
 
 class Logprobs(Struct):
-    content: list[logprobs.WireLogprob] | None = None
+    content: list[WireLogprob] | None = None
 
 
-class Choice(Struct, gc=False):
+class Choice(Struct):
     index: int | None = None
     delta: Delta | None = None
     logprobs: Logprobs | None = None
@@ -58,14 +57,14 @@ class Choice(Struct, gc=False):
     stop_reason: str | int | None = None  # the stop string or token
 
 
-class Chunk(Struct, gc=False):
+class Chunk(Struct):
     choices: tuple[Choice, ...] | None = None
     usage: ChatUsage | None = None
     error: Any = None
     runtime_timings: Timings | None = None
 
 
-class Call(Struct):
+class PendingCall(Struct):
     id: str
     upstream_id: str | None
     name: str = ""
@@ -74,19 +73,10 @@ class Call(Struct):
 
 
 CHUNK = msgspec.json.Decoder(Chunk)
-# Text that is whole by itself: joining frames must not mend a character that is cut between two.
-WHOLE_TEXT = rb"""(?![\x80-\xbf]) [^"\\\n]* (?: \\(?:[^u\n] | u(?![dD][89a-fA-F])[0-9a-fA-F]{4}) [^"\\\n]* ){0,20}"""
-# Frames of one choice that differ only in their text. No other object, such as a call or logprobs, fits the pattern.
-TEXT_RUN = re.compile(
-    rb"""(?P<head>data:[ ]?\{ [^\n{}]* \[\{ [^\n{}]* "delta":\{"(?:content|reasoning_content|reasoning)":") TEXT
-         (?P<tail>"\} [^\n{]* \n\n)
-         (?: (?P=head) TEXT (?P=tail) )+""".replace(b"TEXT", WHOLE_TEXT),
-    re.VERBOSE,
-)
 
 
 class ChatReader(Reader):
-    """Chat lets calls interleave with each other and with text, so what follows an unfinished call waits for it."""
+    """Reads Chat chunks. Calls may interleave with each other and with text, so later output waits for an open call."""
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -94,9 +84,9 @@ class ChatReader(Reader):
         self._stop_string: str | None = None
         self._usage = Usage()
         self._timings: Timings | None = None
-        self._calls: dict[int | None, Call] = {}
-        self._open: Call | None = None
-        self._waiting: list[Call | TextDelta | ReasoningDelta] = []
+        self._calls: dict[int | None, PendingCall] = {}
+        self._open: PendingCall | None = None
+        self._waiting: list[PendingCall | TextDelta | ReasoningDelta] = []
 
     def _read_whole(self, body: bytes) -> None:
         chunk = CHUNK.decode(body)
@@ -106,36 +96,17 @@ class ChatReader(Reader):
         if self.end is None:
             self._complete()
 
-    def _condensed(self, frames: bytes) -> bytes:
-        second = frames.find(b"\n\n") + 2  # a reply's first frame is unlike the rest
-        if not (run := TEXT_RUN.match(frames, second)):
-            return frames
-        text = slice(len(run["head"]), 1 - len(run["tail"]))  # of a frame's line; a blank line has none
-        texts = [line[text] for line in BytesIO(run[0])]
-        return b"".join([frames[:second], run["head"], *texts, run["tail"], frames[run.end() :]])
-
     def _read_payloads(self, payloads: bytes) -> None:
-        texts: list[str] = []  # nearly every chunk is text alone, and a run of them is read without a call
         for chunk in CHUNK.decode_lines(payloads):
-            if (choices := chunk.choices) and len(choices) == 1 and not (chunk.usage or chunk.error or self._open):
-                choice = choices[0]
-                if (delta := choice.delta) and not (choice.index or choice.logprobs or choice.finish_reason):
-                    more = delta.tool_calls or delta.reasoning_content or delta.reasoning or delta.refusal
-                    if type(text := delta.content) is str and not more:
-                        texts.append(text)
-                        continue
-            self._add(TextDelta, "".join(texts))
-            texts.clear()
             self._read_chunk(chunk)
             if self.end:
                 return
-        self._add(TextDelta, "".join(texts))
 
-    def _read_end(self, announced: bool) -> None:
-        if announced or self._reason:
+    def _read_end(self, saw_done: bool) -> None:
+        if saw_done or self._reason:
             self._complete()
         else:
-            super()._read_end(announced)
+            super()._read_end(saw_done)
 
     def _read_chunk(self, chunk: Chunk) -> None:
         if chunk.error:
@@ -150,7 +121,7 @@ class ChatReader(Reader):
                 self.end = read_error(None)
             elif choice.finish_reason:
                 self._stop_string = choice.stop_reason if isinstance(choice.stop_reason, str) else None
-                exact = "stop_string" if self._stop_string else EXACT_REASONS.get(choice.native_finish_reason)
+                exact = "stop_string" if self._stop_string else NATIVE_REASONS.get(choice.native_finish_reason)
                 self._reason = self._reason or exact or REASONS.get(choice.finish_reason, "stop")
         if chunk.usage:
             self._usage, self._timings = chunk.usage.neutral(), chunk.runtime_timings
@@ -165,40 +136,39 @@ class ChatReader(Reader):
             self._reason = "refusal"
         if text := delta.content or delta.refusal:
             text = text if isinstance(text, str) else "".join([part.text for part in text])
-            scores = (
-                logprobs.from_wire(choice.logprobs.content) if choice.logprobs and choice.logprobs.content else None
-            )
+            logprobs = decode_logprobs(choice.logprobs.content) if choice.logprobs else None
             if self._open:
-                self._waiting.append(TextDelta(text, scores))
-            elif scores:
-                self._emit(TextDelta(text, scores))
+                self._waiting.append(TextDelta(text, logprobs))
+            elif logprobs:
+                self._emit(TextDelta(text, logprobs))
             else:
                 self._add(TextDelta, text)
         for position, piece in enumerate(delta.tool_calls or ()):
             self._read_call(position if piece.index is None or choice.message else piece.index, piece)
 
-    def _read_call(self, index: int, piece: CallPiece) -> None:
-        invocation = piece.function or piece.custom or Invocation()
+    def _read_call(self, index: int, piece: ToolCallChunk) -> None:
+        function = piece.function or piece.custom or FunctionDelta()
         call = self._calls.get(index)
         # Some upstreams give every call index 0, and only a new id with a name marks the next one.
-        is_new = call is None or bool(piece.id and invocation.name and piece.id != call.upstream_id)
+        is_new = call is None or bool(piece.id and function.name and piece.id != call.upstream_id)
         if call is None or is_new:
-            call = self._calls[index] = Call(self._ids.claim(piece.id or ""), piece.id, freeform=bool(piece.custom))
+            call = self._calls[index] = PendingCall(self._ids.claim(piece.id or ""), piece.id, freeform=bool(piece.custom))
             self._called = True
             self._waiting.append(call)
-        call.name = call.name or invocation.name or ""
-        arguments = invocation.input or invocation.arguments or ""
+        call.name = call.name or function.name or ""
+        arguments = function.input or function.arguments or ""
         call.pieces.append(arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode())
         if call is self._open:
             self._add_arguments(call.pieces[-1])
         elif call.name and (self._open is None or (is_new and is_json_object("".join(self._open.pieces)))):
-            self._release(until_call=True)
+            self._emit_waiting(until_call=True)
 
-    def _release(self, until_call: bool) -> None:
-        released = 0
+    def _emit_waiting(self, until_call: bool) -> None:
+        """Emits the output that was waiting: all of it, or only as far as the next call, which is then open."""
+        emitted = 0
         for item in self._waiting:
-            released += 1
-            if not isinstance(item, Call):
+            emitted += 1
+            if not isinstance(item, PendingCall):
                 self._end_call()
                 self._emit(item)
                 continue
@@ -207,8 +177,8 @@ class ChatReader(Reader):
             self._add_arguments("".join(item.pieces))
             if until_call:
                 break
-        del self._waiting[:released]
+        del self._waiting[:emitted]
 
     def _complete(self) -> None:
-        self._release(until_call=False)
+        self._emit_waiting(until_call=False)
         self._finish(self._reason or "stop", self._usage, self._stop_string).timings = self._timings

@@ -1,4 +1,4 @@
-"""Events to a Chat caller's reply."""
+"""Writes events as a Chat reply."""
 
 import re
 import time
@@ -17,9 +17,9 @@ from minicpm_runtime.core.events import (
     ToolCallDelta,
     ToolCallStart,
 )
-from minicpm_runtime.protocols import logprobs, sse
+from minicpm_runtime.protocols import sse
 from minicpm_runtime.protocols.codec import Decoded, Writer
-from minicpm_runtime.protocols.failures import openai_error
+from minicpm_runtime.protocols.openai_common import encode_logprobs, openai_error
 from minicpm_runtime.protocols.ids import RelayedIds, random_id
 from minicpm_runtime.protocols.parsing import FIELDS
 from minicpm_runtime.protocols.reply import Reply
@@ -51,7 +51,7 @@ class ChatWriter(Writer):
         if calls := reply.calls:
             message["content"] = message["content"] or None
             message["tool_calls"] = [_call(call.id, call.name, call.arguments, call.freeform) for call in calls]
-        choice = {"index": 0, "message": message, "logprobs": _logprobs(reply.logprobs), **_ending(reply.finished)}
+        choice = {"index": 0, "message": message, "logprobs": _logprobs(reply.logprobs), **_finish_fields(reply.finished)}
         return msgspec.json.encode(
             self._new_envelope("chat.completion") | {"choices": [choice]} | _usage(reply.finished)
         )
@@ -82,13 +82,13 @@ class ChatWriter(Writer):
     def _call_chunk(self, call: JsonObject) -> bytes:
         return self._chunk({"tool_calls": [{"index": self._call_index, **call}]})
 
-    def _chunk(self, delta: JsonObject, scores: JsonObject | None = None, end: Finished | None = None) -> bytes:
+    def _chunk(self, delta: JsonObject, logprobs: JsonObject | None = None, end: Finished | None = None) -> bytes:
         opening = b""
         if self._envelope is None:
             self._envelope = self._new_envelope("chat.completion.chunk")
             opening = self._chunk({"role": "assistant", "content": ""})
-        choice = {"index": 0, "delta": delta, "logprobs": scores, "finish_reason": None}
-        return opening + sse.data_frame({**self._envelope, "choices": [choice | _ending(end) if end else choice]})
+        choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": None}
+        return opening + sse.data_frame({**self._envelope, "choices": [choice | _finish_fields(end) if end else choice]})
 
     def heartbeat(self) -> bytes:
         return b": keep-alive\n\n"
@@ -105,8 +105,8 @@ class ChatWriter(Writer):
         return msgspec.json.encode({**FIELDS.decode(body), "model": self.model})
 
 
-def _ending(end: Finished) -> JsonObject:
-    """The exact reason goes beside Chat's own under OpenRouter's name, and the stop string under vLLM's."""
+def _finish_fields(end: Finished) -> JsonObject:
+    """Returns Chat's finish reason, with the exact one under OpenRouter's name and the stop string under vLLM's."""
     ending = {"finish_reason": REASONS.get(end.reason, "stop"), "native_finish_reason": end.reason}
     return ending | {"stop_reason": end.stop_string} if end.stop_string else ending
 
@@ -117,8 +117,8 @@ def _call(call_id: str, name: str, arguments: str, freeform: bool) -> JsonObject
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _logprobs(scores: list[TokenLogprob] | None) -> JsonObject | None:
-    return {"content": logprobs.to_wire(scores), "refusal": None} if scores else None
+def _logprobs(logprobs: list[TokenLogprob] | None) -> JsonObject | None:
+    return {"content": encode_logprobs(logprobs), "refusal": None} if logprobs else None
 
 
 def _usage(end: Finished) -> JsonObject:

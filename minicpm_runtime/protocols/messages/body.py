@@ -1,6 +1,6 @@
-"""A Messages request as it comes. A reply is made of the same blocks."""
+"""The types of a Messages request's body. A reply is made of the same blocks."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -18,6 +18,7 @@ BLOCK_FIELDS = {
     "tool_result": ("tool_use_id",),
     "tool_reference": ("tool_name",),
     "tool_addition": ("tool",),
+    "tool_removal": ("tool",),
 }
 SOURCE_FIELDS = {"base64": ("media_type", "data"), "text": ("data",), "url": ("url",), "file": ("file_id",)}
 
@@ -49,15 +50,15 @@ class WireTool(Struct):
             require(self, ("name",))
 
 
-class AddedTool(Struct):
-    """The name of one of the request's tools, or a tool of its own."""
+class ToolChange(Struct):
+    """The tool that a message adds or removes: one of the request's by name, or a new definition."""
 
     name: str | None = None
     definition: WireTool | None = None
 
 
 class Block(Struct):
-    """Every kind in one, so that a kind we have never seen still decodes."""
+    """A content block of any type. One struct holds them all, so that an unknown type still decodes."""
 
     type: str
     text: str | None = None
@@ -74,14 +75,14 @@ class Block(Struct):
     content: "str | list[Block] | JsonObject | None" = None
     is_error: bool | None = None
     tool_name: str | None = None
-    tool: AddedTool | None = None
+    tool: ToolChange | None = None
+    citations: Any = None
 
     def __post_init__(self) -> None:
-        if self.text is None:
-            require(self, BLOCK_FIELDS.get(self.type, ()))
+        require(self, BLOCK_FIELDS.get(self.type, ()))
 
 
-class Turn(Struct):
+class WireMessage(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
 
@@ -115,7 +116,7 @@ class Thread(Struct):
 
 class Body(Struct):
     model: str
-    messages: Annotated[list[Turn], Meta(min_length=1)]
+    messages: Annotated[list[WireMessage], Meta(min_length=1)]
     system: str | list[Block] | None = None
     max_tokens: Count | None = None
     tools: list[WireTool] | None = None

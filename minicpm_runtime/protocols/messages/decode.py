@@ -1,4 +1,4 @@
-"""A Messages request to the neutral conversation."""
+"""Decodes a Messages request into the neutral request."""
 
 from typing import Any
 
@@ -21,63 +21,69 @@ from minicpm_runtime.core.conversation import (
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.codec import Decoded
-from minicpm_runtime.protocols.content import ANTHROPIC_FILE, arrange, data_url, thinks_at
-from minicpm_runtime.protocols.messages.body import Block, Body, OutputConfig, Source, Turn, WireTool
-from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse, unread_fields
+from minicpm_runtime.protocols.content import ANTHROPIC_FILE, merge_system_messages, data_url, thinking_for_effort
+from minicpm_runtime.protocols.messages.body import Block, Body, OutputConfig, Source, ToolChoice, WireMessage, WireTool
+from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse
+
+from minicpm_runtime.protocols.tools import ToolChoiceValue, check_tool_choice
+from minicpm_runtime.protocols.unsupported import unread_fields
 
 BODY = msgspec.json.Decoder(Body)
 KNOWN = frozenset(Body.__struct_fields__) - {"thread"}
-NO_CONFIG = OutputConfig()
 
 
 def decode_request(data: bytes) -> Decoded:
     body, fields = parse(BODY, data), parse(FIELDS, data)
     dropped = unread_fields(fields, KNOWN)
     history = _History(body, dropped)
-    config = body.output_config or NO_CONFIG
+    config, choice = body.output_config or OutputConfig(), body.tool_choice or ToolChoice("auto")
+    if output := config.format or body.output_format:
+        limit_nesting([output.schema], "output_config.format")
+    tools = list(history.tools.values())
     request = Request(
-        body.model,
-        arrange(history.messages, "messages"),
-        list(history.tools.values()),
-        max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # only Anthropic reads a prompt for no token
+        model=body.model,
+        messages=merge_system_messages(history.messages, "messages"),
+        tools=tools,
+        tool_choice=check_tool_choice(_tool_choice(choice), tools, dropped),
+        parallel_tool_calls=not choice.disable_parallel_tool_use,
+        output_format=OutputFormat(output.schema) if output else None,
+        max_tokens=1 if body.max_tokens == 0 else body.max_tokens,  # only Anthropic accepts a limit of 0
         stop=body.stop_sequences or [],
         sampling=Sampling(temperature=body.temperature, top_k=body.top_k, top_p=body.top_p),
         # Callers who do not ask for thinking expect their text in the first block.
-        thinking=body.thinking.type != "disabled" if body.thinking else bool(thinks_at(config.effort)),
+        thinking=body.thinking.type != "disabled" if body.thinking else bool(thinking_for_effort(config.effort)),
         thinking_budget=body.thinking.budget_tokens if body.thinking else None,
         effort=config.effort,
         stream=bool(body.stream),
     )
-    if output := config.format or body.output_format:
-        limit_nesting([output.schema], "output_config.format")
-        request.output_format = OutputFormat(output.schema)
-    if choice := body.tool_choice:
-        request.parallel_tool_calls = not choice.disable_parallel_tool_use
-        if choice.type == "tool":
-            request.tool_choice = NamedTool(choice.name or "")
-        else:
-            request.tool_choice = "required" if choice.type == "any" else choice.type
-    if body.max_tokens == 0 and _needs_output(request):
+    if body.max_tokens == 0 and _needs_output(request, choice):
         message = "max_tokens: 0 only warms the cache, so it allows no stream, thinking budget, format or forced call"
         raise InvalidRequestError(message, "max_tokens")
     state = "thread" if body.thread and body.thread.previous_message_id else None
     return Decoded(request, fields, dropped, state, warms_cache=body.max_tokens == 0)
 
 
-def _needs_output(request: Request) -> bool:
-    forced_call = request.tool_choice not in ("auto", "none")
+def _tool_choice(choice: ToolChoice) -> ToolChoiceValue:
+    if choice.type == "tool":
+        return NamedTool(choice.name or "")
+    return "required" if choice.type == "any" else choice.type
+
+
+def _needs_output(request: Request, choice: ToolChoice) -> bool:
+    forced_call = choice.type in ("any", "tool")
     return bool(request.stream or request.thinking_budget or request.output_format or forced_call)
 
 
 class _History:
-    """The messages and the tools together, since a message can bring in a tool."""
+    """Decodes the messages and the tools together, since a message can add or remove a tool."""
 
     def __init__(self, body: Body, dropped: list[str]) -> None:
         self.messages: list[Message] = []
         self.tools: dict[str, Tool] = {}
         self._dropped = dropped
         self._inputs: list[Any] = []
-        self._unseen: dict[str, Tool] = {}
+        self._not_yet_defined: dict[str, Tool] = {}
+        self._removed: dict[str | None, Tool] = {}
         # The search that Anthropic itself runs is left out, so nothing would bring in a deferred tool.
         hosted_search = any(tool.type and tool.type.startswith("tool_search") for tool in body.tools or ())
         for tool in body.tools or ():
@@ -85,8 +91,8 @@ class _History:
         limit_nesting([tool.parameters for tool in self.tools.values()], "tools")
         if body.system:
             self.messages.append(Message("system", [*self._content(body.system)]))
-        for turn in body.messages:
-            self._add_turn(turn)
+        for message in body.messages:
+            self._add_message(message)
         limit_nesting(self._inputs, "messages")
 
     def _add_tool(self, given: WireTool, deferred: bool) -> None:
@@ -104,16 +110,16 @@ class _History:
             deferred=deferred,
         )
         if deferred:
-            self._unseen[tool.name] = tool
+            self._not_yet_defined[tool.name] = tool
 
-    def _add_turn(self, turn: Turn) -> None:
+    def _add_message(self, message: WireMessage) -> None:
         messages = self.messages
-        if isinstance(turn.content, str):
-            messages.append(Message(turn.role, [Text(turn.content)] if turn.content else []))
+        if isinstance(message.content, str):
+            messages.append(Message(message.role, [Text(message.content)] if message.content else []))
             return
         parts: list[Part] = []
         before = len(messages)
-        for block in turn.content:
+        for block in message.content:
             kind = block.type
             if kind == "tool_result":
                 if isinstance(block.content, dict):
@@ -124,14 +130,14 @@ class _History:
                 self._inputs.append(block.input)
                 parts.append(ToolCall(block.id or "", block.name or "", msgspec.json.encode(block.input).decode()))
             elif kind == "thinking":
-                seal = signatures.from_wire(block.signature, signatures.ANTHROPIC)
-                parts.append(Reasoning(block.thinking or "", seal))
+                signature = signatures.from_wire(block.signature, signatures.ANTHROPIC)
+                parts.append(Reasoning(block.thinking or "", signature))
             elif kind == "redacted_thinking":
                 parts.append(Reasoning("", signatures.from_wire(block.data, signatures.ANTHROPIC_REDACTED)))
             else:
                 parts += self._block(block)
         if parts or len(messages) == before:
-            messages.append(Message(turn.role, parts))
+            messages.append(Message(message.role, parts))
 
     def _content(self, content: str | list[Block] | None) -> list[Text | Media]:
         if isinstance(content, str):
@@ -139,6 +145,8 @@ class _History:
         return [part for block in content or () for part in self._block(block)]
 
     def _block(self, block: Block) -> list[Text | Media]:
+        if isinstance(block.citations, dict) and block.citations.get("enabled"):
+            self._dropped.append("citations")
         match block.type:
             case "text":
                 return [Text(block.text or "")]
@@ -155,13 +163,19 @@ class _History:
                 self._add_tool(given, deferred=True)
                 return [self._definition(given.name)]
             case "tool_addition" if block.tool:
+                if tool := self._removed.pop(block.tool.name, None):
+                    self.tools[tool.name] = tool
                 return [self._definition(block.tool.name)]
+            case "tool_removal" if block.tool:
+                if tool := self.tools.pop(block.tool.name or "", None):
+                    self._removed[tool.name] = tool
+                return []
         self._dropped.append(f"content.{block.type}")
         return []
 
     def _definition(self, name: str | None) -> Text:
-        """Whole only once, so that references cannot multiply a request's size."""
-        tool = self._unseen.pop(name or "", None)
+        """Returns a deferred tool's definition the first time, then only its name, so references cannot inflate a request."""
+        tool = self._not_yet_defined.pop(name or "", None)
         whole = {"description": tool.description, "parameters": tool.parameters} if tool else {}
         return Text(msgspec.json.encode({"name": name, **whole}).decode())
 

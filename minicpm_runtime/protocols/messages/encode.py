@@ -1,4 +1,4 @@
-"""The neutral conversation to a Messages request."""
+"""Encodes the neutral request as a Messages request."""
 
 import base64
 from collections.abc import Sequence
@@ -23,10 +23,10 @@ from minicpm_runtime.core.conversation import (
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.codec import Decoded
-from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, split_data_url, unsendable
+from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, split_data_url, unsupported_media
 from minicpm_runtime.protocols.ids import legal_id
-from minicpm_runtime.protocols.messages.schemas import with_limits_in_words
-from minicpm_runtime.protocols.parsing import present
+from minicpm_runtime.protocols.messages.schemas import move_limits_to_description
+from minicpm_runtime.protocols.parsing import without_none
 from minicpm_runtime.protocols.tools import flat_arguments, flat_name, flat_parameters, is_json_object
 
 DEFAULT_MAX_TOKENS = 64_000
@@ -34,7 +34,7 @@ MIN_THINKING_BUDGET = 1024
 REFUSED_FIELDS = ("reasoning_effort", "context_management")  # the second needs a beta header, which we do not forward
 CACHE_POINT = {"type": "ephemeral"}
 ISSUERS = (signatures.ANTHROPIC, signatures.ANTHROPIC_REDACTED)
-TURNS = msgspec.json.Decoder(list[Raw])
+RAW_MESSAGES = msgspec.json.Decoder(list[Raw])
 JSON_ONLY = "Answer with one JSON object and nothing else."
 
 
@@ -47,7 +47,7 @@ def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
         turns = [_without_foreign_thinking(turn) for turn in msgspec.json.decode(body["messages"])]
         body["messages"] = Raw(msgspec.json.encode([turn for turn in turns if turn["content"]]))
     if "cache_control" not in body and not any(b'"cache_control"' in bytes(raw) for raw in decoded.fields.values()):
-        earlier = TURNS.decode(body["messages"])
+        earlier = RAW_MESSAGES.decode(body["messages"])
         last = [msgspec.json.decode(raw) for raw in earlier[-1:]]
         _mark_for_caching(last)
         body["messages"] = earlier[:-1] + last
@@ -56,8 +56,8 @@ def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
 
 def _without_foreign_thinking(turn: JsonObject) -> JsonObject:
     def is_foreign(block: JsonObject) -> bool:
-        seal = signatures.from_wire(block.get("signature"), signatures.ANTHROPIC)
-        return block["type"] == "thinking" and not signatures.issued_by(seal, *ISSUERS)
+        signature = signatures.from_wire(block.get("signature"), signatures.ANTHROPIC)
+        return block["type"] == "thinking" and not signatures.issued_by(signature, *ISSUERS)
 
     if isinstance(turn["content"], list):
         turn["content"] = [block for block in turn["content"] if not is_foreign(block)]
@@ -72,7 +72,10 @@ def _mark_for_caching(turns: list[JsonObject]) -> None:
         blocks[-1]["cache_control"] = CACHE_POINT
 
 
-def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> JsonObject:
+def encode_request(request: Request, trusted: bool, dropped: list[str]) -> JsonObject:
+    if request.top_logprobs is not None:
+        message = "logprobs: this model is reached through Anthropic Messages, which gives none; leave it out"
+        raise InvalidRequestError(message, "logprobs")
     has_system = bool(request.messages) and request.messages[0].role == "system"
     system = _blocks(request.messages[0].parts, dropped) if has_system else []
     turns = _turns(request.messages[has_system:], dropped)
@@ -82,12 +85,12 @@ def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> 
         system.append({"type": "text", "text": JSON_ONLY})
         dropped.append("json_object")
     thinking = _thinking(request, dropped)
-    schema = with_limits_in_words(output.schema, dropped) if output and output.schema is not None else None
-    config = present(
+    schema = move_limits_to_description(output.schema, dropped) if output and output.schema is not None else None
+    config = without_none(
         effort=request.effort if request.effort not in ("none", "minimal") else None,
         format=None if schema is None else {"type": "json_schema", "schema": schema},
     )
-    body = present(
+    body = without_none(
         model=request.model,
         system=system or None,
         messages=turns,
@@ -101,7 +104,7 @@ def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> 
     if request.tools:
         body["tools"] = [_tool(tool, dropped) for tool in request.tools]
         body["tool_choice"] = _tool_choice(request)
-    dropped += present(logprobs=request.top_logprobs, ignore_eos=request.ignore_eos or None)
+    dropped += without_none(ignore_eos=request.ignore_eos or None)
     return body
 
 
@@ -120,8 +123,8 @@ def _thinking(request: Request, dropped: list[str]) -> JsonObject | None:
 
 
 def _sampling(request: Request, thinking: bool, dropped: list[str]) -> JsonObject:
-    """Anthropic has three settings, a temperature of at most 1, and none of them while thinking."""
-    given = present(**asdict(request.sampling))
+    """Keeps what Anthropic takes: temperature up to 1, top_k and top_p, and none of them while thinking."""
+    given = without_none(**asdict(request.sampling))
     if given.get("top_k", 1) < 1:  # local servers' way of saying no limit
         del given["top_k"]
     kept: JsonObject = (
@@ -135,8 +138,8 @@ def _sampling(request: Request, thinking: bool, dropped: list[str]) -> JsonObjec
 
 def _tool(tool: Tool, dropped: list[str]) -> JsonObject:
     schema = {"type": "object", **flat_parameters(tool)}
-    schema = with_limits_in_words(schema, dropped) if tool.strict else schema
-    return present(name=flat_name(tool), description=tool.description, input_schema=schema, strict=tool.strict)
+    schema = move_limits_to_description(schema, dropped) if tool.strict else schema
+    return without_none(name=flat_name(tool), description=tool.description, input_schema=schema, strict=tool.strict)
 
 
 def _tool_choice(request: Request) -> JsonObject:
@@ -150,7 +153,7 @@ def _tool_choice(request: Request) -> JsonObject:
 
 
 def _turns(messages: list[Message], dropped: list[str]) -> list[JsonObject]:
-    """Tool results and late system messages take their place in a user turn, where results must come first."""
+    """Groups messages into alternating turns. Tool results and late system messages join a user turn, results first."""
     turns: list[JsonObject] = []
     results = 0
     for message in messages:
@@ -179,10 +182,10 @@ def _blocks(parts: Sequence[Part], dropped: list[str]) -> list[JsonObject]:
         elif isinstance(part, ToolResult):
             result = {"type": "tool_result", "tool_use_id": legal_id(part.call_id)}
             blocks.append(
-                result | present(content=_blocks(part.parts, dropped) or None, is_error=part.is_error or None)
+                result | without_none(content=_blocks(part.parts, dropped) or None, is_error=part.is_error or None)
             )
         elif isinstance(part, Media):
-            blocks.append(present(type=part.kind, source=_source(part), title=part.filename))
+            blocks.append(without_none(type=part.kind, source=_source(part), title=part.filename))
         elif signatures.issued_by(part.signature, *ISSUERS):
             blocks.append(thinking_block(part))
         else:
@@ -209,7 +212,7 @@ def thinking_block(reasoning: Reasoning) -> JsonObject:
 
 def _source(media: Media) -> JsonObject:
     if media.kind not in ("image", "document") or media.url.startswith(OPENAI_FILE):
-        raise unsendable(media, "Anthropic Messages")
+        raise unsupported_media(media, "Anthropic Messages")
     if media.url.startswith(ANTHROPIC_FILE):
         return {"type": "file", "file_id": media.url.removeprefix(ANTHROPIC_FILE)}
     if not media.url.startswith("data:"):

@@ -1,4 +1,4 @@
-"""A Messages upstream's reply to events."""
+"""Reads a Messages upstream's reply into events."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ class WholeMessage(Struct):
     error: Any = None
 
 
-class Delta(Struct, gc=False):
+class Delta(Struct):
     text: str | None = None
     thinking: str | None = None
     partial_json: str | None = None
@@ -49,7 +49,7 @@ class Delta(Struct, gc=False):
     stop_sequence: str | None = None
 
 
-class Frame(Struct, gc=False):
+class Frame(Struct):
     type: str = "error"
     delta: Delta | None = None
     content_block: Block | None = None
@@ -80,7 +80,7 @@ class MessagesReader(Reader):
             self._start_block(block)
             self._end_block()
         self._stop = Delta(stop_reason=message.stop_reason, stop_sequence=message.stop_sequence)
-        self._count(message.usage)
+        self._update_usage(message.usage)
         self._complete()
 
     def _read_payloads(self, payloads: bytes) -> None:
@@ -99,10 +99,10 @@ class MessagesReader(Reader):
             elif kind == "content_block_stop":
                 self._end_block()
             elif kind == "message_start" and isinstance(frame.message, WholeMessage):
-                self._count(frame.message.usage)
+                self._update_usage(frame.message.usage)
             elif kind == "message_delta" and delta:
                 self._stop = delta
-                self._count(frame.usage)
+                self._update_usage(frame.usage)
             elif kind == "message_stop":
                 self._complete()
                 return
@@ -130,8 +130,8 @@ class MessagesReader(Reader):
         self._signature = ""
         self._end_call()
 
-    def _count(self, usage: WireUsage | None) -> None:
-        """Counts are totals so far, and a later frame leaves out those that have not changed."""
+    def _update_usage(self, usage: WireUsage | None) -> None:
+        """Records the running totals of tokens. A later frame leaves out those that have not changed."""
         for name in WireUsage.__struct_fields__:
             if (value := getattr(usage, name, None)) is not None:
                 setattr(self._usage, name, value)

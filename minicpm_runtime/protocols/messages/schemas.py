@@ -1,4 +1,4 @@
-"""Anthropic refuses a schema that it must enforce if that limits a number, a length or a count."""
+"""Adapts schemas for Anthropic, which refuses to enforce one that limits a number, a length or a count."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "on
 SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
 
 
-def with_limits_in_words(schema: Any, dropped: list[str]) -> Any:
-    """The model still reads each limit, in the description."""
+def move_limits_to_description(schema: Any, dropped: list[str]) -> Any:
+    """Returns the schema with each limit moved into the description, where the model still reads it."""
     if isinstance(schema, list):
-        return [with_limits_in_words(member, dropped) for member in schema]
+        return [move_limits_to_description(member, dropped) for member in schema]
     if not isinstance(schema, dict):
         return schema
     kept: dict[str, Any] = {}
@@ -22,9 +22,9 @@ def with_limits_in_words(schema: Any, dropped: list[str]) -> Any:
         if key in LIMITS and not (key == "minItems" and value in (0, 1)):
             limits[key] = value
         elif key in SCHEMAS_BY_NAME and isinstance(value, dict):
-            kept[key] = {name: with_limits_in_words(member, dropped) for name, member in value.items()}
+            kept[key] = {name: move_limits_to_description(member, dropped) for name, member in value.items()}
         else:
-            kept[key] = with_limits_in_words(value, dropped) if key in SCHEMAS else value
+            kept[key] = move_limits_to_description(value, dropped) if key in SCHEMAS else value
     if limits:
         dropped += [f"schema.{key}" for key in limits]
         kept["description"] = f"{kept.get('description', '')} Limits: {msgspec.json.encode(limits).decode()}".lstrip()

@@ -1,4 +1,4 @@
-"""Events to a Messages caller's reply."""
+"""Writes events as a Messages reply."""
 
 import msgspec
 from msgspec import Raw
@@ -18,7 +18,7 @@ from minicpm_runtime.core.events import (
 )
 from minicpm_runtime.protocols import signatures, sse
 from minicpm_runtime.protocols.codec import Decoded, Writer
-from minicpm_runtime.protocols.failures import anthropic_error
+from minicpm_runtime.protocols.failures import OVERFLOW, error_type
 from minicpm_runtime.protocols.ids import ID_FIELD, RelayedIds, random_id
 from minicpm_runtime.protocols.messages.encode import thinking_block, tool_use_block
 from minicpm_runtime.protocols.parsing import FIELDS, NULL
@@ -33,6 +33,13 @@ REASONS: dict[FinishReason, str] = {
     "refusal": "refusal",
 }
 PING = sse.event_frame({"type": "ping"})
+
+
+def anthropic_error(failure: Failed) -> JsonObject:
+    message = failure.message
+    if failure.code == OVERFLOW and not message.startswith("prompt is too long"):
+        message = f"prompt is too long: {message}"  # clients compact when they see these words
+    return {"type": "error", "error": {"type": error_type(failure.status), "message": message}}
 
 
 class MessagesWriter(Writer):

@@ -1,7 +1,7 @@
 """OpenAI Responses."""
 
 from minicpm_runtime.protocols.codec import Codec
-from minicpm_runtime.protocols.failures import openai_error
+from minicpm_runtime.protocols.openai_common import openai_error
 from minicpm_runtime.protocols.responses.decode import decode_request
 from minicpm_runtime.protocols.responses.encode import encode_request, replay_request
 from minicpm_runtime.protocols.responses.reader import ResponsesReader

@@ -1,4 +1,4 @@
-"""A Responses request as it comes."""
+"""The types of a Responses request's body."""
 
 from typing import Any, Literal
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.protocols.parsing import (
-    Alternatives,
+    TopLogprobs,
     CountOrUnlimited,
     Integer,
     NonNegative,
@@ -68,7 +68,7 @@ class Body(Struct):
     seed: Integer | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: TopLogprobs | None = None
     include: list[str] | None = None
     stream: bool | None = None
     store: bool | None = None

@@ -1,4 +1,4 @@
-"""A Responses request to the neutral conversation."""
+"""Decodes a Responses request into the neutral request."""
 
 import msgspec
 
@@ -16,8 +16,11 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols.codec import Decoded
-from minicpm_runtime.protocols.content import arrange, data_url, openai_media, thinks_at
-from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse, unread_fields
+from minicpm_runtime.protocols.content import merge_system_messages, data_url, thinking_for_effort
+from minicpm_runtime.protocols.openai_common import openai_media
+from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse
+from minicpm_runtime.protocols.tools import ToolChoiceValue, check_tool_choice
+from minicpm_runtime.protocols.unsupported import unread_fields
 from minicpm_runtime.protocols.responses.body import Body, Conversation, TextSettings, ToolChoice
 from minicpm_runtime.protocols.responses.items import Content, Item, WireTool
 
@@ -30,7 +33,7 @@ KNOWN = frozenset(Body.__struct_fields__)
 
 
 def decode_request(data: bytes) -> Decoded:
-    """History that the body only refers to is not in the request, and the result says where it is."""
+    """Decodes the body alone. `previous_id` and `upstream_state` point to any history that is kept elsewhere."""
     body, fields = parse(BODY, data), parse(FIELDS, data)
     if body.background:
         raise InvalidRequestError("background: responses cannot run in the background; stream instead", "background")
@@ -38,25 +41,29 @@ def decode_request(data: bytes) -> Decoded:
     dropped += [f"include.{name}" for name in body.include or () if name not in HONOURED_INCLUDES]
     items = body.input if isinstance(body.input, list) else _as_items(body.input)
     messages = [Message("system", [Text(body.instructions)])] if body.instructions else []
-    tools = list(body.tools or ())
+    declared = list(body.tools or ())
     conversation = body.conversation.id if isinstance(body.conversation, Conversation) else body.conversation
     state = "conversation" if conversation else "prompt" if body.prompt else None
-    if _add_items(messages, tools, items, dropped):
+    if _add_items(messages, declared, items, dropped):
         state = "input"
     effort = body.reasoning.effort if body.reasoning else None
+    tools, tool_choice = _tools(declared, body, dropped)
+    if messages or not (state or body.previous_response_id):
+        messages = merge_system_messages(messages, "input")
     request = Request(
-        body.model,
-        arrange(messages, "input") if messages or not (state or body.previous_response_id) else [],
+        model=body.model,
+        messages=messages,
+        tools=tools,
+        tool_choice=check_tool_choice(tool_choice, tools, dropped),
         parallel_tool_calls=body.parallel_tool_calls is not False,
         output_format=_output_format(body.text, dropped) if body.text else None,
         max_tokens=body.max_output_tokens,
         sampling=msgspec.convert(body, Sampling, from_attributes=True),
         top_logprobs=body.top_logprobs or (0 if LOGPROBS in (body.include or ()) else None),
-        thinking=thinks_at(effort),
+        thinking=thinking_for_effort(effort),
         effort=effort,
         stream=bool(body.stream),
     )
-    _set_tools(request, tools, body, dropped)
     store, previous_id = body.store is not False, body.previous_response_id
     return Decoded(request, fields, dropped, state, store=store, previous_id=previous_id, conversation=conversation)
 
@@ -74,9 +81,10 @@ def _output_format(text: TextSettings, dropped: list[str]) -> OutputFormat | Non
     return OutputFormat(text.format.schema, text.format.name, text.format.strict)
 
 
-def _set_tools(request: Request, tools: list[WireTool], body: Body, dropped: list[str]) -> None:
+def _tools(declared: list[WireTool], body: Body, dropped: list[str]) -> tuple[list[Tool], ToolChoiceValue | None]:
+    """Returns the tools that the model may call, and the tool choice, which is None if it names a hosted tool."""
     by_name: dict[tuple[str | None, str], Tool] = {}  # a tool may be declared again by a later item
-    for entry in tools:
+    for entry in declared:
         namespace, members = (entry.name, entry.tools or []) if entry.type == "namespace" else (None, [entry])
         for tool in members:
             if tool.name is None or tool.type not in ("function", "custom"):
@@ -88,28 +96,24 @@ def _set_tools(request: Request, tools: list[WireTool], body: Body, dropped: lis
                 tool.description or "",
                 tool.parameters,
                 namespace,
-                tool.type == "custom",
-                tool.strict,
-                grammar,
-                bool(tool.eager_input_streaming),
+                freeform=tool.type == "custom",
+                strict=tool.strict,
+                grammar=grammar,
+                eager=bool(tool.eager_input_streaming),
             )
-    request.tools = list(by_name.values())
-    limit_nesting([tool.parameters for tool in request.tools], "tools")
+    tools = list(by_name.values())
+    limit_nesting([tool.parameters for tool in tools], "tools")
     choice = body.tool_choice
     if not isinstance(choice, ToolChoice):
-        request.tool_choice = choice or "auto"
-    elif choice.type == "allowed_tools":
+        return tools, choice or "auto"
+    if choice.type == "allowed_tools":
         allowed = {tool.name for tool in choice.tools or ()} - {None}
-        request.tools = [tool for tool in request.tools if tool.name in allowed or tool.namespace in allowed]
-        request.tool_choice = choice.mode
-    elif choice.type in ("function", "custom"):
-        request.tool_choice = NamedTool(choice.name or "", choice.namespace)
-    else:
-        dropped.append("tool_choice")
+        return [tool for tool in tools if tool.name in allowed or tool.namespace in allowed], choice.mode
+    return tools, NamedTool(choice.name or "", choice.namespace) if choice.type in ("function", "custom") else None
 
 
 def _add_items(messages: list[Message], tools: list[WireTool], items: list[Item], dropped: list[str]) -> bool:
-    """Whether any of them only stands for history that is kept elsewhere."""
+    """Appends the items to `messages` and `tools`, and says whether any refers to history that is kept elsewhere."""
     refers_back = False
     turn: list[Part] | None = None  # one turn of the model is several items in a row
     for item in items:
@@ -135,6 +139,8 @@ def _add_items(messages: list[Message], tools: list[WireTool], items: list[Item]
             tools += item.tools
         elif kind in ("compaction", "compaction_trigger", "item_reference"):
             refers_back = True
+        elif kind == "configuration_update" and not (item.tools or item.text):
+            dropped.append("input.configuration_update.reasoning")
         else:
             dropped.append(f"input.{kind}")
     return refers_back

@@ -1,4 +1,4 @@
-"""The neutral conversation to a Responses request."""
+"""Encodes the neutral request as a Responses request."""
 
 from collections.abc import Sequence
 
@@ -21,18 +21,18 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.codec import Decoded
-from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, joined_text, unsendable
-from minicpm_runtime.protocols.ids import REPEAT_MARK, as_issued, legal_id
-from minicpm_runtime.protocols.parsing import present
+from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, joined_text, unsupported_media
+from minicpm_runtime.protocols.ids import REPEAT_SUFFIX, upstream_id, legal_id
+from minicpm_runtime.protocols.parsing import without_none
 from minicpm_runtime.protocols.responses.decode import LOGPROBS
 from minicpm_runtime.protocols.responses.items import OUR_ID_MARK, call_item, summary
 from minicpm_runtime.protocols.tools import NO_PARAMETERS
 
-LEAST_OUTPUT_TOKENS = 16  # that OpenAI accepts
+MIN_OUTPUT_TOKENS = 16  # OpenAI refuses a lower limit
 
 
 def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
-    """An upstream looks up the ids of input items, so those that we made up must not reach it."""
+    """Returns the caller's own body without the item ids that we made up, which the upstream would look up."""
     body: JsonObject = dict(decoded.fields)
     raw = bytes(body.get("input", b""))
     if raw.startswith(b"[") and b"minicpm" in raw:
@@ -42,30 +42,30 @@ def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
 
 
 def _for_upstream(item: JsonObject, dropped: list[str]) -> JsonObject | None:
-    item_id, sealed = item.get("id") or "", item.get("encrypted_content") or ""
-    if REPEAT_MARK in item_id:
-        return item | {"id": as_issued(item_id)}
-    if OUR_ID_MARK not in item_id and not sealed.startswith(signatures.OUR_MARK):
+    item_id, encrypted = item.get("id") or "", item.get("encrypted_content") or ""
+    if REPEAT_SUFFIX in item_id:
+        return item | {"id": upstream_id(item_id)}
+    if OUR_ID_MARK not in item_id and not encrypted.startswith(signatures.OUR_MARK):
         return item
     if item.get("role") == "assistant" and isinstance(item.get("content"), list):
         return {"role": "assistant", "content": "".join([part.get("text") or "" for part in item["content"]])}
     if item.get("type") != "reasoning":
         return {name: value for name, value in item.items() if name != "id"}
     text = "\n\n".join([part.get("text") or "" for part in item.get("summary") or ()])
-    return _reasoning_item(Reasoning(text, signatures.from_wire(sealed, signatures.OPENAI)), dropped)
+    return _reasoning_item(Reasoning(text, signatures.from_wire(encrypted, signatures.OPENAI)), dropped)
 
 
-def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> JsonObject:
+def encode_request(request: Request, trusted: bool, dropped: list[str]) -> JsonObject:
     messages = request.messages
     has_instructions = bool(messages) and messages[0].role == "system" and _is_text(messages[0].parts)
-    sampling = present(**asdict(request.sampling))
+    sampling = without_none(**asdict(request.sampling))
     include = ["reasoning.encrypted_content"] if request.effort and request.thinking else []
     effort = request.effort and {"effort": request.effort}
-    body = present(
+    body = without_none(
         model=request.model,
         instructions=joined_text(messages[0].parts) if has_instructions else None,
         input=_items(messages[has_instructions:], dropped),
-        max_output_tokens=request.max_tokens if local_fields else _hosted_limit(request.max_tokens, dropped),
+        max_output_tokens=request.max_tokens if trusted else _hosted_limit(request.max_tokens, dropped),
         temperature=sampling.pop("temperature", None),
         top_p=sampling.pop("top_p", None),
         top_logprobs=request.top_logprobs,
@@ -81,24 +81,24 @@ def encode_request(request: Request, local_fields: bool, dropped: list[str]) -> 
         body["parallel_tool_calls"] = request.parallel_tool_calls
     dropped += sampling
     dropped += ["thinking"] if request.thinking and not request.effort else []
-    dropped += present(
-        stop=request.stop or None, thinking_budget=request.thinking_budget, ignore_eos=request.ignore_eos or None
+    dropped += without_none(
+        thinking_budget=request.thinking_budget, ignore_eos=request.ignore_eos or None
     )
     return body
 
 
 def _hosted_limit(max_tokens: int | None, dropped: list[str]) -> int | None:
-    """Clients probe a model, or warm its cache, by asking for one token."""
-    if max_tokens is None or max_tokens >= LEAST_OUTPUT_TOKENS:
+    """Raises a limit to OpenAI's minimum, since clients probe a model or warm its cache by asking for one token."""
+    if max_tokens is None or max_tokens >= MIN_OUTPUT_TOKENS:
         return max_tokens
     dropped.append("max_tokens")
-    return LEAST_OUTPUT_TOKENS
+    return MIN_OUTPUT_TOKENS
 
 
 def _format(output: OutputFormat) -> JsonObject:
     if output.schema is None:
         return {"type": "json_object"}
-    return present(type="json_schema", name=output.name, schema=output.schema, strict=output.strict)
+    return without_none(type="json_schema", name=output.name, schema=output.schema, strict=output.strict)
 
 
 def _tools(tools: list[Tool]) -> list[JsonObject]:
@@ -120,7 +120,7 @@ def _tools(tools: list[Tool]) -> list[JsonObject]:
 def _tool(tool: Tool) -> JsonObject:
     named = {"name": tool.name, "description": tool.description}
     if tool.freeform:
-        return present(type="custom", **named, format=tool.grammar and {"type": "grammar", **tool.grammar})
+        return without_none(type="custom", **named, format=tool.grammar and {"type": "grammar", **tool.grammar})
     # Responses alone takes a missing `strict` for true, which would make optional parameters required.
     return {"type": "function", **named, "parameters": tool.parameters or NO_PARAMETERS, "strict": bool(tool.strict)}
 
@@ -130,7 +130,7 @@ def _tool_choice(request: Request) -> str | JsonObject:
     if not isinstance(choice, NamedTool):
         return choice
     freeform = any(tool.freeform and tool.name == choice.name for tool in request.tools)
-    return present(type="custom" if freeform else "function", name=choice.name, namespace=choice.namespace)
+    return without_none(type="custom" if freeform else "function", name=choice.name, namespace=choice.namespace)
 
 
 def _items(messages: list[Message], dropped: list[str]) -> list[JsonObject]:
@@ -161,8 +161,8 @@ def _reasoning_item(reasoning: Reasoning, dropped: list[str]) -> JsonObject | No
     if not signatures.issued_by(reasoning.signature, signatures.OPENAI):
         dropped.append("assistant.reasoning")
         return None
-    item_id, _, sealed = signatures.to_wire(reasoning.signature, signatures.OPENAI).partition(":")
-    return present(type="reasoning", id=item_id or None, summary=summary(reasoning.text), encrypted_content=sealed)
+    item_id, _, encrypted = signatures.to_wire(reasoning.signature, signatures.OPENAI).partition(":")
+    return without_none(type="reasoning", id=item_id or None, summary=summary(reasoning.text), encrypted_content=encrypted)
 
 
 def _is_text(parts: Sequence[Part]) -> bool:
@@ -186,7 +186,7 @@ def _content(parts: Sequence[Part]) -> list[JsonObject]:
 
 def _media(media: Media) -> JsonObject:
     if media.kind == "video" or media.url.startswith(ANTHROPIC_FILE):
-        raise unsendable(media, "OpenAI Responses")
+        raise unsupported_media(media, "OpenAI Responses")
     stored = {"file_id": media.url.removeprefix(OPENAI_FILE)} if media.url.startswith(OPENAI_FILE) else None
     if media.kind == "image":
         return {"type": "input_image", "detail": media.detail or "auto", **(stored or {"image_url": media.url})}

@@ -1,14 +1,14 @@
-"""Items: what a Responses request's input and a response's output are both made of."""
+"""The items that make up both a Responses request's input and a response's output."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from minicpm_runtime.core.conversation import JsonObject, Reasoning, ToolCall
 from minicpm_runtime.protocols import signatures
-from minicpm_runtime.protocols.ids import as_issued
-from minicpm_runtime.protocols.logprobs import WireLogprob
-from minicpm_runtime.protocols.parsing import present, require
+from minicpm_runtime.protocols.ids import upstream_id
+from minicpm_runtime.protocols.openai_common import WireLogprob
+from minicpm_runtime.protocols.parsing import without_none, require
 
 OUR_ID_MARK = "_minicpm_"
 ITEM_FIELDS = {
@@ -28,7 +28,7 @@ class InputFormat(Struct):
     definition: str | None = None
 
 
-class WireTool(Struct, gc=False):
+class WireTool(Struct):
     type: str = "unknown"
     name: str | None = None
     description: str | None = None
@@ -42,7 +42,7 @@ class WireTool(Struct, gc=False):
         require(self, TOOL_FIELDS.get(self.type, ()))
 
 
-class Content(Struct, gc=False):
+class Content(Struct):
     type: str = "unknown"
     text: str | None = None
     refusal: str | None = None
@@ -57,8 +57,6 @@ class Content(Struct, gc=False):
     filename: str | None = None
 
     def __post_init__(self) -> None:
-        if self.text is not None:
-            return
         if self.type.endswith("text"):
             require(self, ("text",))
         elif self.type == "input_image" and not self.file_id:
@@ -67,8 +65,8 @@ class Content(Struct, gc=False):
             require(self, ("file_data",))
 
 
-class Item(Struct, gc=False):
-    """Every kind in one, so that a kind we have never seen still decodes."""
+class Item(Struct):
+    """An item of any type. One struct holds them all, so that an unknown type still decodes."""
 
     type: str | None = None
     id: str | None = None
@@ -82,17 +80,11 @@ class Item(Struct, gc=False):
     output: str | list[Content] | JsonObject | None = None
     summary: list[Content] | None = None
     encrypted_content: str | None = None
-    tools: list[WireTool] | JsonObject | None = None  # an object belongs to a change of settings
+    tools: list[WireTool] | JsonObject | None = None  # an object in a configuration_update
+    text: Any = None  # of a configuration_update
 
     def __post_init__(self) -> None:
         kind = self.type = self.type or ("item_reference" if self.id and not self.role else "message")
-        # A long history is nearly all of these three kinds, which are checked without a call.
-        if kind == "message" and self.role and self.content is not None:
-            return
-        if kind == "function_call" and self.call_id and self.name and type(self.arguments) is str:
-            return
-        if kind == "function_call_output" and self.call_id and type(self.output) is str:
-            return
         require(self, ITEM_FIELDS.get(kind, ()))
         if kind == "function_call_output" and not self.name:  # with a name, it may answer no call
             require(self, ("call_id",))
@@ -111,16 +103,16 @@ class Item(Struct, gc=False):
         return Reasoning("\n\n".join([part.text or "" for part in parts]), self.signature())
 
     def signature(self) -> str | None:
-        """OpenAI checks sealed reasoning against the item's id, so the two travel together."""
-        sealed = self.encrypted_content
-        if sealed and not sealed.startswith(signatures.OUR_MARK):
-            sealed = f"{as_issued(self.id or '')}:{sealed}"
-        return signatures.from_wire(sealed, signatures.OPENAI)
+        """Returns the encrypted reasoning together with the item's id, which OpenAI checks it against."""
+        encrypted = self.encrypted_content
+        if encrypted and not encrypted.startswith(signatures.OUR_MARK):
+            encrypted = f"{upstream_id(self.id or '')}:{encrypted}"
+        return signatures.from_wire(encrypted, signatures.OPENAI)
 
 
 def call_item(call: ToolCall) -> JsonObject:
     kind, field = ("custom_tool_call", "input") if call.freeform else ("function_call", "arguments")
-    return present(type=kind, call_id=call.id, name=call.name, namespace=call.namespace, **{field: call.arguments})
+    return without_none(type=kind, call_id=call.id, name=call.name, namespace=call.namespace, **{field: call.arguments})
 
 
 def summary(text: str) -> list[JsonObject]:

@@ -1,4 +1,4 @@
-"""A Responses upstream's reply to events."""
+"""Reads a Responses upstream's reply into events."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from msgspec import Struct
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.events import FinishReason, ReasoningDelta, ReasoningSignature, TextDelta, Usage
 from minicpm_runtime.protocols.failures import read_error
-from minicpm_runtime.protocols.logprobs import WireLogprob, from_wire
+from minicpm_runtime.protocols.openai_common import ResponsesUsage, WireLogprob, decode_logprobs
 from minicpm_runtime.protocols.reader import Reader
 from minicpm_runtime.protocols.responses.items import Item
-from minicpm_runtime.protocols.usage import ResponsesUsage
+
 
 CALLS = ("function_call", "custom_tool_call")
 ARGUMENT_DELTAS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
@@ -21,7 +21,7 @@ ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 
 class OutputItem(Item):
     def __post_init__(self) -> None:
-        """An item that has only just been added may lack anything."""
+        """Requires no field, since an item that has only just been added may lack any."""
 
 
 class Incomplete(Struct):
@@ -36,7 +36,7 @@ class Response(Struct):
     error: Any = None
 
 
-class Frame(Struct, gc=False):
+class Frame(Struct):
     type: str = "error"
     delta: str | JsonObject | None = None
     output_index: int | None = None
@@ -86,25 +86,25 @@ class ResponsesReader(Reader):
             self._call_index = frame.output_index if frame.item.type in CALLS else None
         elif kind == "response.output_item.done" and frame.item:
             self._end_item(frame.item)
-            self._release()
+            self._read_waiting()
         elif kind == "response.reasoning_summary_part.added" and frame.summary_index:
             self._add(ReasoningDelta, "\n\n")
         elif kind in ENDINGS and frame.response:
             while self._waiting:
-                self._release()
+                self._read_waiting()
             self._complete(frame.response)
         elif kind == "error":
             self.end = read_error(frame.error or {"code": frame.code, "message": frame.message})
 
-    def _release(self) -> None:
+    def _read_waiting(self) -> None:
         self._call_index = None
         waiting, self._waiting = self._waiting, []
         for frame in waiting:
             self._read_frame(frame)
 
-    def _read_delta(self, kind: str, delta: str, scores: list[WireLogprob] | None) -> None:
+    def _read_delta(self, kind: str, delta: str, logprobs: list[WireLogprob] | None) -> None:
         if kind == "response.output_text.delta":
-            self._add_text(delta, scores)
+            self._add_text(delta, logprobs)
         elif kind in ARGUMENT_DELTAS:
             self._add_arguments(delta)
         elif kind in REASONING_DELTAS:
@@ -114,9 +114,9 @@ class ResponsesReader(Reader):
             self._add(TextDelta, delta)
         self._item_had_deltas = True
 
-    def _add_text(self, text: str, scores: list[WireLogprob] | None) -> None:
-        if scores:
-            self._emit(TextDelta(text, from_wire(scores)))
+    def _add_text(self, text: str, logprobs: list[WireLogprob] | None) -> None:
+        if logprobs:
+            self._emit(TextDelta(text, decode_logprobs(logprobs)))
         else:
             self._add(TextDelta, text)
 
@@ -132,7 +132,7 @@ class ResponsesReader(Reader):
             self.saw_foreign_output = True
 
     def _end_item(self, item: Item) -> None:
-        """An item that came with no deltas is read from its final form."""
+        """Ends an item, and reads its final form if it came with no deltas."""
         key = item.call_id or item.id
         if key not in self._started and (item.type in CALLS or not self._item_had_deltas):
             self._start_item(item)

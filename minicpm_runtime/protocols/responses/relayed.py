@@ -1,4 +1,4 @@
-"""The items of a reply that is passed through, each with an id that no other reply has, and its index."""
+"""Gives each item of a passed-through reply an id that no other reply has, and its index."""
 
 import msgspec
 from msgspec import Raw
@@ -14,11 +14,11 @@ ITEMS = msgspec.json.Decoder(list[Raw] | None)
 class RelayedItems:
     def __init__(self, ids: RelayedIds) -> None:
         self._ids = ids
-        self._places: dict[bytes, tuple[int, Raw]] = {}  # by the upstream's id
+        self._known: dict[bytes, tuple[int, Raw]] = {}  # by the upstream's id
 
-    def mend(self, frame: JsonObject) -> None:
+    def fix_frame(self, frame: JsonObject) -> None:
         if "item_id" in frame:
-            index, frame["item_id"] = self._place(frame["item_id"])
+            index, frame["item_id"] = self._index_and_id(frame["item_id"])
         elif "item" in frame:
             index, frame["item"] = self._item(frame["item"])
         else:
@@ -33,10 +33,10 @@ class RelayedItems:
 
     def _item(self, item: Raw) -> tuple[int, Raw]:
         fields = FIELDS.decode(item)
-        index, item_id = self._place(fields.get("id", NULL))
+        index, item_id = self._index_and_id(fields.get("id", NULL))
         return index, item.copy() if item_id == NULL else Raw(msgspec.json.encode({**fields, "id": item_id}))
 
-    def _place(self, item_id: Raw) -> tuple[int, Raw]:
-        if (issued := bytes(item_id)) not in self._places:
-            self._places[issued] = len(self._places), Raw(self._ids.claim(issued))
-        return self._places[issued]
+    def _index_and_id(self, item_id: Raw) -> tuple[int, Raw]:
+        if (issued := bytes(item_id)) not in self._known:
+            self._known[issued] = len(self._known), Raw(self._ids.claim(issued))
+        return self._known[issued]

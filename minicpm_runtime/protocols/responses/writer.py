@@ -1,4 +1,4 @@
-"""Events to a Responses caller's reply."""
+"""Writes events as a Responses reply."""
 
 import time
 
@@ -18,10 +18,11 @@ from minicpm_runtime.core.events import (
     ToolCallDelta,
     Usage,
 )
-from minicpm_runtime.protocols import logprobs, signatures, sse
+from minicpm_runtime.protocols import signatures, sse
 from minicpm_runtime.protocols.codec import Decoded, Writer
 from minicpm_runtime.protocols.failures import OVERFLOW
 from minicpm_runtime.protocols.ids import RelayedIds, random_id
+from minicpm_runtime.protocols.openai_common import encode_logprobs
 from minicpm_runtime.protocols.parsing import FIELDS, NULL
 from minicpm_runtime.protocols.reply import Reply, ReplyPart, fill, part_opened_by
 from minicpm_runtime.protocols.responses.items import OUR_ID_MARK, call_item, summary
@@ -52,7 +53,7 @@ TEXT = msgspec.json.Decoder(str)
 
 
 class ResponsesWriter(Writer):
-    """The response's id is always ours, relayed or not, because it is we who store the history."""
+    """Writes one response. Its id is ours even when it is relayed, because the gateway stores the history."""
 
     def __init__(self, decoded: Decoded, ids: RelayedIds) -> None:
         super().__init__(decoded, ids)
@@ -66,7 +67,7 @@ class ResponsesWriter(Writer):
         self._part: ReplyPart | None = None
         self._item_id = ""
         self._pieces: list[str] = []
-        self._scores: list[TokenLogprob] = []
+        self._logprobs: list[TokenLogprob] = []
         self._relayed = RelayedItems(ids)
 
     def _identity(self) -> JsonObject:
@@ -109,8 +110,8 @@ class ResponsesWriter(Writer):
                 self._close("completed")
                 self._open(opened)
             if isinstance(event, TextDelta):
-                self._scores += event.logprobs or ()
-                self._delta("output_text", event.text, content_index=0, logprobs=logprobs.to_wire(event.logprobs or []))
+                self._logprobs += event.logprobs or ()
+                self._delta("output_text", event.text, content_index=0, logprobs=encode_logprobs(event.logprobs or []))
             elif isinstance(event, ReasoningDelta):
                 if not self._pieces:
                     self._item_frame("reasoning_summary_part.added", summary_index=0, part=_summary_part(""))
@@ -142,7 +143,7 @@ class ResponsesWriter(Writer):
         return True
 
     def _open(self, part: ReplyPart) -> None:
-        self._part, self._item_id, self._pieces, self._scores = part, _new_item_id(part), [], []
+        self._part, self._item_id, self._pieces, self._logprobs = part, _new_item_id(part), [], []
         item = _item(part, self._item_id, [], "in_progress")
         if isinstance(part, Text):
             self._frame("output_item.added", output_index=len(self.output), item=item | {"content": []})
@@ -154,7 +155,7 @@ class ResponsesWriter(Writer):
         if (part := self._part) is None:
             return
         fill(part, self._pieces)
-        item = _item(part, self._item_id, self._scores, status)
+        item = _item(part, self._item_id, self._logprobs, status)
         if isinstance(part, Text):
             content = item["content"][0]
             self._item_frame("output_text.done", content_index=0, text=part.text, logprobs=content["logprobs"])
@@ -176,9 +177,9 @@ class ResponsesWriter(Writer):
         self._frame(kind, item_id=self._item_id, output_index=len(self.output), **fields)
 
     def _frame(self, kind: str, **fields: object) -> None:
-        self._number({"type": f"response.{kind}", **fields})
+        self._add_numbered({"type": f"response.{kind}", **fields})
 
-    def _number(self, frame: JsonObject) -> None:
+    def _add_numbered(self, frame: JsonObject) -> None:
         frame["sequence_number"] = self._sequence
         self._sequence += 1
         self._frames.append(sse.event_frame(frame))
@@ -188,35 +189,35 @@ class ResponsesWriter(Writer):
         return b"".join(frames)
 
     def relay(self, frames: bytes) -> bytes:
-        """Frames are numbered afresh, since our heartbeats fall among them."""
+        """Passes on an upstream's frames, renumbered, since our heartbeats fall among them."""
         for fields in FIELDS.decode_lines(sse.payloads(frames)[0]):
             frame: JsonObject = fields
             kind = frame["type"] = TEXT.decode(fields["type"])
             if kind == "response.created" and self._sequence:
                 continue
-            self._relayed.mend(frame)
+            self._relayed.fix_frame(frame)
             if kind == "response.output_item.done":
                 self.output.append(frame["item"])
             elif "response" in fields:
-                response = self._as_ours(fields["response"])
+                response = self._with_our_ids(fields["response"])
                 frame["response"] = Raw(response)
                 self.final = response if kind in FINAL_FRAMES else None
             if kind.isprintable():
-                self._number(frame)
+                self._add_numbered(frame)
         return self._take()
 
     def relay_whole(self, body: bytes) -> bytes:
-        self.final = self._as_ours(body)
+        self.final = self._with_our_ids(body)
         return self.final
 
-    def _as_ours(self, response: bytes | Raw) -> bytes:
+    def _with_our_ids(self, response: bytes | Raw) -> bytes:
         fields = FIELDS.decode(response)
         output = self._relayed.output(fields.get("output", NULL))
         return msgspec.json.encode({**fields, **self._identity(), "output": output})
 
 
 def _one_line(raw: Raw) -> Raw:
-    """A line break in JSON is only ever layout, and would end a frame's line early."""
+    """Removes JSON's line breaks, which are only layout and would end a frame's data early."""
     return Raw(bytes(raw).replace(b"\n", b"").replace(b"\r", b""))
 
 
@@ -232,14 +233,14 @@ def _summary_part(text: str) -> JsonObject:
     return {"type": "summary_text", "text": text}
 
 
-def _item(part: ReplyPart, item_id: str, scores: list[TokenLogprob], status: str) -> JsonObject:
+def _item(part: ReplyPart, item_id: str, logprobs: list[TokenLogprob], status: str) -> JsonObject:
     if isinstance(part, ToolCall):
         return {"id": item_id, **call_item(part), "status": status}
     if isinstance(part, Text):
-        content = {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprobs.to_wire(scores)}
+        content = {"type": "output_text", "text": part.text, "annotations": [], "logprobs": encode_logprobs(logprobs)}
         return {"id": item_id, "type": "message", "role": "assistant", "status": status, "content": [content]}
     item = {"id": item_id, "type": "reasoning", "summary": summary(part.text)}
-    # Even OpenAI's own seal is wrapped: it holds the upstream's item id, which is not this one.
+    # Even OpenAI's own signature is wrapped: it holds the upstream's item id, which is not this one.
     return item | {"encrypted_content": signatures.OUR_MARK + part.signature} if part.signature else item
 
 
