@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, NewType, dataclass_transform
-from urllib.parse import urlsplit
 
 from msgspec import Meta
+
+from minicpm_runtime.protocols.provider import is_http_url
 
 RUNTIME_CLIENT = "runtime"
 
@@ -123,9 +124,3 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def is_http_url(text: str) -> bool:
-    try:
-        url = urlsplit(text)
-        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and " " not in url.netloc
-    except ValueError:
-        return False

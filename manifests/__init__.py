@@ -1,4 +1,4 @@
-"""The models that the project vouches for, as listed in models.toml."""
+"""The models that load without an approval, as listed in models.toml."""
 
 from importlib import resources
 from typing import Literal

@@ -1,4 +1,4 @@
-"""A private local model for agents. Names are imported on first use: the gateway lives here too, and needs none."""
+"""A private local model for agents. Exports are imported on first use, so that the daemon's processes load none."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -20,7 +20,7 @@ _EXPORTS = {
     "library.errors": ["BusyError", "LoadCancelledError"],
     "library.events": ["RunEvent", "RunResult", "TurnEvent", "TurnResult"],
     "library.loading": ["Availability", "LoadProgress"],
-    "library.loop": ["Run", "run_agent"],
+    "library.agent_loop": ["Run", "run_agent"],
     "library.media": ["image", "video"],
     "library.model": ["MiniCPM5ForCausalLM"],
     "library.session": ["Session", "Turn"],
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from minicpm_runtime.core.errors import OverloadedError as OverloadedError
     from minicpm_runtime.core.errors import UnavailableError as UnavailableError
     from minicpm_runtime.library.agent import Agent as Agent
+    from minicpm_runtime.library.agent_loop import Run as Run
+    from minicpm_runtime.library.agent_loop import run_agent as run_agent
     from minicpm_runtime.library.daemon import DaemonModel as DaemonModel
     from minicpm_runtime.library.errors import BusyError as BusyError
     from minicpm_runtime.library.errors import LoadCancelledError as LoadCancelledError
@@ -47,8 +49,6 @@ if TYPE_CHECKING:
     from minicpm_runtime.library.events import TurnResult as TurnResult
     from minicpm_runtime.library.loading import Availability as Availability
     from minicpm_runtime.library.loading import LoadProgress as LoadProgress
-    from minicpm_runtime.library.loop import Run as Run
-    from minicpm_runtime.library.loop import run_agent as run_agent
     from minicpm_runtime.library.media import image as image
     from minicpm_runtime.library.media import video as video
     from minicpm_runtime.library.model import MiniCPM5ForCausalLM as MiniCPM5ForCausalLM

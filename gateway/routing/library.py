@@ -57,6 +57,8 @@ def read_request(body: JsonObject, format: Format = "openai_chat") -> Request:
     decoded = CODECS[format].decode_request(msgspec.json.encode(body))
     if field := "previous_response_id" if decoded.previous_id else decoded.upstream_state:
         raise InvalidRequestError(f"{field}: refers to history that is kept elsewhere; give the history itself", field)
+    if refusal := decoded.passthrough_only:
+        raise refusal
     return decoded.request
 
 

@@ -1,13 +1,13 @@
-"""A conversation with tools, kept for the caller."""
+"""An agent: a model, its tools and a conversation that it keeps for the caller."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, Unpack, runtime_checkable
 
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.errors import UnavailableError
+from minicpm_runtime.library.agent_loop import Run, RunOptions, SessionLike, check_run_options
 from minicpm_runtime.library.disposable import Disposable
 from minicpm_runtime.library.errors import BusyError
-from minicpm_runtime.library.loop import Run, RunOptions, SessionLike, check_run_options
 from minicpm_runtime.library.session import Turn
 from minicpm_runtime.library.signals import Signal
 from minicpm_runtime.library.tools import tools_by_name
@@ -52,7 +52,7 @@ class Agent(Disposable):
     def messages(self) -> list[JsonObject]:
         """The conversation, system prompt first. Edit it between runs."""
         if self._run:
-            self._run._settle()
+            self._run._is_finished()  # a cancelled run adds its last messages here
         return self._messages
 
     @messages.setter
@@ -61,7 +61,7 @@ class Agent(Disposable):
         self._messages = list(messages)
 
     def prime(self) -> Turn:
-        """Start reading the instructions, tools and conversation. Waiting for it is optional: the next run does."""
+        """Starts the prefill of the instructions, tools and conversation. The next run waits for it; you may too."""
         self._require_idle()
         self._stop_priming()
         signal = Signal()
@@ -76,7 +76,7 @@ class Agent(Disposable):
         return turn
 
     def run(self, input: str | JsonObject, **options: Unpack[RunOptions]) -> Run:
-        """Send text or a whole message. The options, tools and signal add to the agent's own."""
+        """Sends text or a whole message. The options, tools and signal add to the agent's own."""
         self._require_idle()
         message = {"role": "user", "content": input} if isinstance(input, str) else input
         if not isinstance(message, dict):
@@ -89,12 +89,12 @@ class Agent(Disposable):
         return self._run
 
     def reset(self) -> None:
-        """Clear the conversation, but for the system prompt."""
+        """Clears the conversation, except for the system prompt."""
         self._require_idle()
         self._messages[:] = [message for message in self._messages[:1] if message.get("role") == "system"]
 
     def dispose(self) -> None:
-        """Cancel any run, and free the session if the agent created it."""
+        """Cancels any run, and frees the session if the agent created it."""
         self._disposed = True
         self._stop_priming()
         if self._run:

@@ -1,4 +1,4 @@
-"""Event loops for work that is async when its caller may not be."""
+"""Runs async work on background event loops, for callers that are not async."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ CLEANUP_SECONDS = 1.0  # how long cancelled work may take to unwind before we go
 
 
 class BackgroundLoop:
-    """One lasting loop, so that connections opened in one call still work in the next."""
+    """An event loop in a thread of its own. It lasts, so that connections opened in one call work in the next."""
 
     def __init__(self, name: str) -> None:
         self._start = cache(self._start_in_process)
@@ -39,16 +39,18 @@ class BackgroundLoop:
         return self.submit(work).result()
 
     def _start_in_process(self, pid: int) -> asyncio.AbstractEventLoop:
+        """Starts the loop. It is cached by `pid`, since a forked process inherits no threads and needs its own."""
         loop = asyncio.new_event_loop()
         threading.Thread(target=loop.run_forever, name=self._name, daemon=True).start()
         return loop
 
 
 class StoppedError(Exception):
-    pass
+    """The work's signal was set before it finished."""
 
 
 async def unless_cancelled(work: Awaitable[T], signal: Signal) -> T:
+    """Awaits the work, or cancels it and raises StoppedError once the signal is set."""
     task = asyncio.ensure_future(work)
     try:
         while not task.done() and not signal.is_set():

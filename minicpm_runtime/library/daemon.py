@@ -1,27 +1,34 @@
-"""A route of the daemon, used as a model. Programs then share one copy of the weights and one cache."""
+"""A route of the daemon, used as a model, so that programs share one copy of the weights and one KV cache."""
 
 import asyncio
-import json
 import os
+import ssl
 import weakref
+from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from contextlib import aclosing
+from contextlib import asynccontextmanager
+from functools import cached_property
+from http import HTTPStatus
+
+import aiohttp
+import msgspec
+from msgspec.structs import replace
 
 from minicpm_runtime.core import home
 from minicpm_runtime.core.conversation import JsonObject, Request
-from minicpm_runtime.core.errors import TIMED_OUT, InvalidRequestError, RequestFailedError, UnavailableError
+from minicpm_runtime.core.errors import InvalidRequestError, UnavailableError
 from minicpm_runtime.core.events import Finished, Usage
 from minicpm_runtime.core.instance import running_daemon
-from minicpm_runtime.gateway.context import RequestContext
-from minicpm_runtime.gateway.settings import ClientName, ClientSettings, Format, Name, TargetSettings, is_http_url
-from minicpm_runtime.gateway.upstream.client import UpstreamClient
-from minicpm_runtime.gateway.upstream.target import Upstream
 from minicpm_runtime.library.background import BackgroundLoop, StoppedError, unless_cancelled
 from minicpm_runtime.library.disposable import Disposable
-from minicpm_runtime.library.errors import UnknownRouteError
-from minicpm_runtime.library.feed import Feed
+from minicpm_runtime.library.errors import UnknownRouteError, rebuild_error
+from minicpm_runtime.library.event_queue import EventQueue
 from minicpm_runtime.library.session import Session
 from minicpm_runtime.library.stream import refuse_fork
+from minicpm_runtime.protocols.chat import CHAT
+from minicpm_runtime.protocols.failures import read_error_body
+from minicpm_runtime.protocols.messages import COUNT_TOKENS, MESSAGES
+from minicpm_runtime.protocols.provider import is_http_url
 
 CONNECT_SECONDS = 10
 
@@ -29,7 +36,7 @@ _LOOP = BackgroundLoop("daemon")
 
 
 class DaemonModel(Disposable):
-    """With no arguments, the local text model of this user's running daemon. `url` needs its own `api_key`."""
+    """A route of a running daemon: by default, the default route of this user's own. A `url` needs an `api_key`."""
 
     def __init__(self, route: str | None = None, /, *, url: str | None = None, api_key: str | None = None) -> None:
         local_models: list[str] = []
@@ -37,105 +44,134 @@ class DaemonModel(Disposable):
         if url is None:
             if (daemon := running_daemon()) is None:
                 raise UnavailableError("no daemon is running; start one with `minicpm-runtime start`")
-            url, api_key, tls = daemon.url, api_key or home.api_key(), daemon.tls_context()
+            url, api_key, tls = daemon.url, api_key or home.api_key(), daemon.trust()
             local_models = [worker.model for worker in daemon.workers if worker.role == "text" and worker.model]
         elif not is_http_url(url):
             raise InvalidRequestError('url must be a whole http(s) URL, such as "http://127.0.0.1:4000"', "url")
-        elif api_key is None:  # this user's key must not go to an address that only the caller vouches for
+        elif api_key is None:  # this user's key must not go to an address that the caller chose
             raise InvalidRequestError("give api_key with url; `minicpm-runtime key` prints the daemon's", "api_key")
         self.url = url.rstrip("/").removesuffix("/v1")
-
-        def client(format: Format) -> UpstreamClient:
-            settings = ClientSettings(format=format, base_url=Name(f"{self.url}/v1"), trusted=True, max_retries=0)
-            return UpstreamClient(settings, api_key=api_key, tls=tls)
-
-        routes = _LOOP.run(_list_routes(self.url, client("openai_chat")))
-        self.route = route or _obvious_route(list(routes), local_models)
+        client = _Client(self.url, api_key, tls)
+        self._backend = _DaemonBackend(client)
+        routes = _LOOP.run(client.list_routes())
+        self.route = client.route = route or _obvious_route(list(routes), local_models)
         if self.route not in routes:
             raise UnknownRouteError(f"the daemon has no route {self.route!r}; it has: {', '.join(routes)}", "route")
         self.context_length: int | None = routes[self.route].get("context_length")
-        self._connection = _Connection(self.route, client("openai_chat"), client("anthropic_messages"))
 
     def create_session(self) -> Session:
-        return Session(self._connection)
+        return Session(self._backend)
 
     def dispose(self) -> None:
-        """Cancel every turn and close the connections. The daemon keeps running."""
-        self._connection.close()
-
-
-async def _list_routes(url: str, client: UpstreamClient) -> dict[str, JsonObject]:
-    try:
-        status, body = await client.ask_for_models(CONNECT_SECONDS)
-    except RequestFailedError as error:
-        cause = "timed out" if error.code == TIMED_OUT else error
-        raise UnavailableError(f"no daemon answered at {url}: {cause}") from None
-    finally:
-        await client.close()
-    if status == 401:
-        raise InvalidRequestError(f"the daemon at {url} refused the key", "api_key")
-    try:
-        return {route["id"]: route for route in json.loads(body)["data"]}
-    except (ValueError, LookupError, TypeError):
-        raise UnavailableError(f"no daemon answered at {url}: it gave status {status} and no models") from None
+        """Cancels every turn and closes the connections. The daemon keeps running."""
+        self._backend.close()
 
 
 def _obvious_route(routes: list[str], local_models: list[str]) -> str:
-    """Routes differ in what they let leave the machine, so there is no guessing among them."""
     candidates = [name for name in local_models if name in routes] or routes
     if len(candidates) != 1:
         raise InvalidRequestError(f"name one of the daemon's routes: {', '.join(routes)}", "route")
     return candidates[0]
 
 
-class _Connection:
-    """Chat has no way to count tokens, so a second client does that."""
+class _Client:
+    """Makes the HTTP requests to the daemon, on `_LOOP`. It follows no redirect and uses no proxy."""
 
-    def __init__(self, route: str, chat: UpstreamClient, counter: UpstreamClient) -> None:
-        target = TargetSettings(id=Name(route), llm_client=ClientName("daemon"))
+    def __init__(self, url: str, api_key: str, tls: ssl.SSLContext | None) -> None:
+        self.route = ""
+        self.turns: dict[EventQueue, Future[None]] = {}
+        self._url, self._api_key, self._tls = url, api_key, tls
+
+    async def list_routes(self) -> dict[str, JsonObject]:
+        async with self._request("GET", "/v1/models", seconds=CONNECT_SECONDS) as response:
+            try:
+                return {route["id"]: route for route in msgspec.json.decode(await response.read())["data"]}
+            except (ValueError, LookupError, TypeError):
+                raise UnavailableError(f"no daemon answered at {self._url}: it gave no list of models") from None
+
+    async def generate(self, request: Request, queue: EventQueue) -> None:
+        reader = CHAT.reader(request)
+        async with self._request("POST", CHAT.path, CHAT.encode_request(request, True, [])) as response:
+            while reader.end is None:
+                for event in reader.feed(await response.content.readany()):
+                    queue.put(event)
+        queue.put(reader.end)
+
+    async def count_tokens(self, request: Request) -> int:
+        """Counts through the Messages protocol, since Chat has no endpoint for it."""
+        body = COUNT_TOKENS.trim(MESSAGES.encode_request(replace(request, top_logprobs=None), True, []))
+        async with self._request("POST", COUNT_TOKENS.path, body) as response:
+            return COUNT_TOKENS.read_count(await response.read())
+
+    async def close(self) -> None:
+        for queue, turn in list(self.turns.items()):
+            queue.signal.set()
+            await asyncio.wrap_future(turn)
+        await self._http.close()
+
+    @cached_property
+    def _http(self) -> aiohttp.ClientSession:
+        connector = aiohttp.TCPConnector(limit=0, ssl=self._tls or True)
+        headers = {"content-type": "application/json", **CHAT.provider.headers(self._api_key)}
+        return aiohttp.ClientSession(connector=connector, headers=headers)
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, path: str, body: JsonObject | None = None, seconds: float | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yields a successful response, and turns any failure into one of the library's errors."""
+        data = body and msgspec.json.encode(body | {"model": self.route})
+        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=CONNECT_SECONDS)
+        try:
+            async with self._http.request(
+                method, self._url + path, data=data, timeout=timeout, allow_redirects=False
+            ) as response:
+                if response.status == HTTPStatus.OK:
+                    yield response
+                elif body:
+                    raise rebuild_error(read_error_body(response.status, await response.read()))
+                elif response.status == HTTPStatus.UNAUTHORIZED:
+                    raise InvalidRequestError(f"the daemon at {self._url} refused the key", "api_key")
+                else:
+                    raise UnavailableError(f"no daemon answered at {self._url}: it gave status {response.status}")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise UnavailableError(f"no daemon answered at {self._url}: {str(error) or 'timed out'}") from None
+
+
+class _DaemonBackend:
+    """Runs sessions' turns through a client. The client is closed once the model, its sessions and turns are gone."""
+
+    def __init__(self, client: _Client) -> None:
+        self._client = client
         self._pid = os.getpid()
-        self._chat, self._counter = Upstream(chat, target), Upstream(counter, target)
-        self._turns: dict[Feed, Future[None]] = {}
-        self.close = weakref.finalize(self, _close, self._pid, self._turns, [self._chat, self._counter])
+        self.close = weakref.finalize(self, _close, self._pid, client)
 
-    def start(self, request: Request, feed: Feed) -> None:
+    def start(self, request: Request, queue: EventQueue) -> None:
         self._require_open()
-        self._turns[feed] = turn = _LOOP.submit(self._run_turn(request, feed))
-        turn.add_done_callback(lambda _: self._turns.pop(feed))
+        turns = self._client.turns
+        turns[queue] = turn = _LOOP.submit(self._run_turn(request, queue))
+        turn.add_done_callback(lambda _: turns.pop(queue))
 
     def count_tokens(self, request: Request) -> int:
         self._require_open()
-        return _LOOP.run(self._counter.count_tokens(request, RequestContext(), None))
+        return _LOOP.run(self._client.count_tokens(request))
 
     def _require_open(self) -> None:
         refuse_fork(self._pid)
         if not self.close.alive:
             raise UnavailableError("this model has been disposed")
 
-    async def _run_turn(self, request: Request, feed: Feed) -> None:
+    async def _run_turn(self, request: Request, queue: EventQueue) -> None:
         try:
-            await unless_cancelled(self._relay(request, feed), feed.signal)
+            await unless_cancelled(self._client.generate(request, queue), queue.signal)
         except StoppedError:
-            feed.put(Finished("cancelled", Usage()))
+            queue.put(Finished("cancelled", Usage()))
         except Exception as error:
-            feed.put(error)
-
-    async def _relay(self, request: Request, feed: Feed) -> None:
-        async with aclosing(self._chat.generate(request, RequestContext(), None)) as batches:
-            async for batch in batches:
-                for event in batch:
-                    feed.put(event)
+            queue.put(error)
 
 
-def _close(pid: int, turns: dict[Feed, Future[None]], upstreams: list[Upstream]) -> None:
-    async def close() -> None:
-        for feed, turn in list(turns.items()):
-            feed.signal.set()
-            await asyncio.wrap_future(turn)
-        for upstream in upstreams:
-            await upstream.client.close()
-
+def _close(pid: int, client: _Client) -> None:
     if os.getpid() == pid:
-        closing = _LOOP.submit(close())
+        closing = _LOOP.submit(client.close())
         if not _LOOP.is_current:
             closing.result()

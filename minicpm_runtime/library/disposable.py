@@ -1,4 +1,4 @@
-"""What can be freed early, by `dispose` or by leaving a `with` block."""
+"""The base class of objects that `dispose`, or leaving a `with` block, frees early."""
 
 from abc import ABC, abstractmethod
 from typing import Self

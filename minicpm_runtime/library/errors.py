@@ -1,4 +1,4 @@
-"""Failures that only the library has, and exceptions for the failures that arrive as events."""
+"""The library's own errors, and the conversion of a Failed event to an exception."""
 
 import re
 
@@ -19,7 +19,7 @@ _BY_CODE = {
 
 
 class BusyError(errors.MiniCPMError):
-    """A second turn on one session, or a second run on one agent."""
+    """A second turn was started on one session, or a second run on one agent."""
 
     code = "busy"
     status = 409
@@ -30,7 +30,7 @@ class LoadCancelledError(errors.MiniCPMError):
 
 
 class UnknownRouteError(errors.InvalidRequestError):
-    pass
+    """The daemon has no route of that name."""
 
 
 def rebuild_error(failed: Failed) -> errors.MiniCPMError:

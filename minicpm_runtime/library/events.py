@@ -1,4 +1,4 @@
-"""What turns and runs report. Messages and the calls in them are plain dicts."""
+"""The events and results of turns and runs. Messages, and the tool calls in them, are plain dicts."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal

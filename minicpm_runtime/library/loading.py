@@ -1,4 +1,4 @@
-"""From a model's name or address to weights on the GPU."""
+"""Loads a model, from its name or address to its weights on the GPU."""
 
 import queue
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Literal, TypedDict
 from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.errors import DeviceError, InvalidRequestError, ModelFileError
 from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.library.device_thread import DeviceThread, Resident
+from minicpm_runtime.library.device_thread import DeviceThread, LoadedModel
 from minicpm_runtime.library.errors import LoadCancelledError
 from minicpm_runtime.library.options import refuse_unknown
 from minicpm_runtime.library.signals import POLL_SECONDS, Signal, SignalLike
@@ -22,7 +22,7 @@ from minicpm_runtime.worker.model import LocalModel
 
 Status = Literal["init", "config", "support", "tokenizer", "weights", "ready"]
 
-# Where each stage of "weights" leaves the whole fraction. A stage that is not needed gives its share to the next.
+# The overall fraction at the end of each stage of "weights". A skipped stage gives its share to the next.
 _STAGE_ENDS = {"wait": 0.0, "download": 0.8, "convert": 0.9, "verify": 0.92, "upload": 1.0}
 
 
@@ -72,7 +72,7 @@ def check_availability(name: str | Path | None, options: LoadOptions) -> Availab
     return Availability(True)
 
 
-def load(name: str | Path | None, options: LoadOptions) -> Resident:
+def load(name: str | Path | None, options: LoadOptions) -> LoadedModel:
     refuse_unknown(options, LoadOptions)
     progress = _Progress(options.get("on_progress"), Signal(options.get("signal")))
     progress.report(LoadProgress("init"))
@@ -131,7 +131,7 @@ def _engine_options(source: Source, options: LoadOptions) -> EngineOptions:
 
 
 class _Progress:
-    """Calls back in the caller's thread. Each report is a chance to cancel."""
+    """Reports progress in the caller's thread, and checks for a cancel at each report."""
 
     def __init__(self, callback: Callable[[LoadProgress], object] | None, signal: Signal) -> None:
         self._callback = callback
@@ -158,7 +158,7 @@ class _Progress:
 
 def _upload(
     path: Path, projector: str | Path | None, source: Source, options: EngineOptions, progress: _Progress
-) -> Resident:
+) -> LoadedModel:
     thread = DeviceThread.get()
     uploaded: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
 
@@ -167,7 +167,7 @@ def _upload(
         uploaded.put((loaded, total))
 
     loading = thread.call(
-        lambda: Resident(thread, LocalModel.load(path, source.profile, options, on_progress, projector))
+        lambda: LoadedModel(thread, LocalModel.load(path, source.profile, options, on_progress, projector))
     )
     try:
         while not (loading.done() and uploaded.empty()):
@@ -176,9 +176,9 @@ def _upload(
             except queue.Empty:
                 continue
             progress.weights("upload", *step)
-        resident = loading.result()
+        model = loading.result()
         progress.report(LoadProgress("ready", 1.0))
-        return resident
+        return model
     except BaseException:
         progress.signal.set()
         if loading.exception() is None:

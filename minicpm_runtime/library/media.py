@@ -1,4 +1,4 @@
-"""Pictures, documents and video as the content parts that messages hold."""
+"""Makes the content parts of messages from images, documents and video."""
 
 import base64
 import io
@@ -14,12 +14,12 @@ Content = str | os.PathLike[str] | bytes | Image.Image  # a path, a file's bytes
 
 
 def image(content: Content, /, *, detail: str | None = None) -> JsonObject:
-    """An image or a PDF. A path is read here and now, in the caller's process."""
+    """Makes a content part from an image or a PDF. A path is read at once, in the caller's process."""
     return _part("image_url", f"data:{_image_type(data := _bytes(content))};base64,{_base64(data)}", detail)
 
 
 def video(content: Content | Sequence[Content], /, *, detail: str | None = None) -> JsonObject:
-    """A video file, an animation, or a list of frames in order."""
+    """Makes a content part from a video file, an animation, or a list of frames in order."""
     if isinstance(content, str | os.PathLike | bytes):
         return _part("video_url", f"data:video/mp4;base64,{_base64(_bytes(content))}", detail)
     frames = ImageSequence.Iterator(content) if isinstance(content, Image.Image) else content
@@ -27,7 +27,7 @@ def video(content: Content | Sequence[Content], /, *, detail: str | None = None)
 
 
 def as_media(value: object) -> JsonObject | None:
-    """What a tool returned, if that is something to look at."""
+    """Returns a tool's return value as a content part if it is an image or a video, and otherwise None."""
     if isinstance(value, Image.Image):
         return image(value)
     if isinstance(value, Mapping) and value.get("type") in ("image_url", "video_url") and value["type"] in value:
@@ -44,7 +44,7 @@ def _bytes(content: Content) -> bytes:
         return content
     if not isinstance(content, Image.Image):
         return Path(content).expanduser().read_bytes()
-    content.load()  # which turns a TIFF upright
+    content.load()  # loading rotates a TIFF upright and removes its orientation tag
     stream, exif = io.BytesIO(), Image.Exif()
     if orientation := content.getexif().get(ExifTags.Base.Orientation):  # other tags describe the file it came from
         exif[ExifTags.Base.Orientation] = orientation
@@ -54,7 +54,7 @@ def _bytes(content: Content) -> bytes:
 
 
 def _image_type(data: bytes) -> str:
-    """The local model goes by the bytes, but a cloud model behind the daemon goes by this."""
+    """Returns an image's media type, which a cloud model behind the daemon needs. Local models ignore it."""
     known = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg", b"GIF8": "image/gif", b"RIFF": "image/webp"}
     return next((name for start, name in known.items() if data.startswith(start)), "application/octet-stream")
 

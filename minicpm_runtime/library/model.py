@@ -11,29 +11,29 @@ from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.engine_options import AdapterInfo, MemoryStats
 from minicpm_runtime.core.errors import DeviceLostError
 from minicpm_runtime.library import loading
-from minicpm_runtime.library.device_thread import Resident
+from minicpm_runtime.library.device_thread import LoadedModel
 from minicpm_runtime.library.disposable import Disposable
-from minicpm_runtime.library.feed import Feed
+from minicpm_runtime.library.event_queue import EventQueue
 from minicpm_runtime.library.loading import Availability, LoadOptions
 from minicpm_runtime.library.session import Session
 from minicpm_runtime.library.waiting import Promise
 
 
 class MiniCPM5ForCausalLM(Disposable):
-    """Create one with `from_pretrained`. Any thread may use it."""
+    """A model loaded on the GPU by `from_pretrained`. Any thread may use it."""
 
-    def __init__(self, resident: Resident) -> None:
-        self._resident = resident
-        self._backend = _Lease(resident)
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        self._backend = _LocalBackend(loaded)
 
     @classmethod
     def from_pretrained(cls, name: str | Path | None = None, /, **options: Unpack[LoadOptions]) -> Self:
-        """Load a model by manifest name, Hugging Face repo id, URL or path."""
+        """Loads a model by manifest name, Hugging Face repo id, URL or path."""
         return cls(loading.load(name, options))
 
     @staticmethod
     def check_availability(name: str | Path | None = None, /, **options: Unpack[LoadOptions]) -> Availability:
-        """Whether the model would run here, from its header alone. If the check itself fails, the answer is yes."""
+        """Says from its header alone whether the model would run here. If the check itself fails, the answer is yes."""
         return loading.check_availability(name, options)
 
     def create_session(self) -> Session:
@@ -46,36 +46,37 @@ class MiniCPM5ForCausalLM(Disposable):
     @property
     def context_length(self) -> int:
         """The most tokens of prompt and reply together."""
-        return self._resident.model.engine.context_window
+        return self._loaded.model.engine.context_window
 
     @property
     def lost(self) -> Promise[DeviceLostError]:
         """A future, also awaitable, that resolves if the GPU device is lost."""
-        return self._resident.lost
+        return self._loaded.lost
 
     def device_info(self) -> AdapterInfo:
-        return self._resident.model.engine.adapter
+        return self._loaded.model.engine.adapter
 
     def memory_stats(self) -> MemoryStats:
-        return self._resident.thread.call(self._resident.model.engine.memory).result()
+        return self._loaded.thread.call(self._loaded.model.engine.memory).result()
 
     def dispose(self) -> None:
-        """Cancel every turn and free the GPU's memory."""
-        if os.getpid() == self._resident.thread.pid:
-            self._resident.thread.call(self._resident.close).result()
+        """Cancels every turn and frees the GPU's memory."""
+        if os.getpid() == self._loaded.thread.pid:
+            self._loaded.thread.call(self._loaded.close).result()
 
 
-class _Lease:
-    """Held by the model, its sessions and their turns. When the last of them is dropped, the memory is freed."""
+class _LocalBackend:
+    """Runs sessions' turns on a loaded model, which is freed once the model, its sessions and turns are gone."""
 
-    def __init__(self, resident: Resident) -> None:
-        self._resident = resident
-        weakref.finalize(self, resident.thread.post, resident.close).atexit = False
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        weakref.finalize(self, loaded.thread.post, loaded.close).atexit = False
 
-    def start(self, request: Request, feed: Feed) -> None:
-        if request.sampling.temperature is None and not self._resident.model.chat.profile.sampling.temperature:
-            request.sampling = replace(request.sampling, temperature=1.0)  # asked to sample, with no settings to go by
-        self._resident.start(request, feed)
+    def start(self, request: Request, queue: EventQueue) -> None:
+        if request.sampling.temperature is None and not self._loaded.model.chat.profile.sampling.temperature:
+            # The caller asked to sample, and neither the caller nor the model's profile gives a temperature.
+            request = replace(request, sampling=replace(request.sampling, temperature=1.0))
+        self._loaded.start(request, queue)
 
     def count_tokens(self, request: Request) -> int:
-        return self._resident.model.count_tokens(request)
+        return self._loaded.model.count_tokens(request)

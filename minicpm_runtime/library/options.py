@@ -1,4 +1,4 @@
-"""A turn's history and options, as a request. They are read as a Chat request is, so both get the same checks."""
+"""Builds a request from a turn's history and options. The Chat decoder reads them, so they get the same checks."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,8 +10,8 @@ import msgspec
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.library.signals import SignalLike
-from minicpm_runtime.library.signatures import schema_of
 from minicpm_runtime.library.tools import ToolLike, as_tool
+from minicpm_runtime.library.typed_function import schema_of
 from minicpm_runtime.protocols.chat.decode import decode_request
 
 DEFAULT_MAX_NEW_TOKENS = 1024
@@ -79,9 +79,13 @@ def build_request(history: Sequence[JsonObject], definitions: list[JsonObject], 
     except (TypeError, UnicodeEncodeError, RecursionError) as error:
         raise InvalidRequestError(f"messages and options must have a JSON form in UTF-8: {error}") from None
     except InvalidRequestError as error:
-        raise _in_our_names(error) from None
+        raise _with_option_names(error) from None
     if unread := [name for name in decoded.dropped if name.startswith(("content.", "tools."))]:
         raise InvalidRequestError(f"the model cannot take {unread[0].replace('.', ' of type ')}")
+    if "tool_choice" in decoded.dropped:
+        raise InvalidRequestError("tool_choice asks for a tool that is not among the tools", "tool_choice")
+    if refusal := decoded.passthrough_only:
+        raise refusal
     return decoded.request
 
 
@@ -94,7 +98,7 @@ def _definition(tool: ToolLike) -> JsonObject:
 
 
 def _response_format(wanted: object) -> object:
-    """Takes OpenAI's forms, a bare JSON Schema, or a Python type."""
+    """Converts OpenAI's forms, a bare JSON Schema or a Python type to Chat's `response_format`."""
     if isinstance(wanted, Mapping) and wanted.get("type") in ("text", "json_object", "json_schema"):
         return wanted
     schema = wanted if isinstance(wanted, Mapping) else schema_of(wanted)
@@ -102,7 +106,7 @@ def _response_format(wanted: object) -> object:
 
 
 def _with_call_ids(history: Sequence[Any]) -> list[Any]:
-    """Histories written for chat templates often have no ids, and pair results with calls by position."""
+    """Adds ids to calls and results that have none, as in histories for chat templates, pairing them in order."""
     messages, unanswered = [], []
     for index, message in enumerate(history):
         match message:
@@ -116,9 +120,8 @@ def _with_call_ids(history: Sequence[Any]) -> list[Any]:
     return messages
 
 
-def _in_our_names(error: InvalidRequestError) -> InvalidRequestError:
-    if "max_completion_tokens" in str(error):
-        return InvalidRequestError("max_new_tokens must be at least 1", "max_new_tokens")
+def _with_option_names(error: InvalidRequestError) -> InvalidRequestError:
+    """Rewrites a Chat error so that it names the library's option."""
     for ours, theirs in _CHAT_NAMES.items():
         if error.field and error.field.startswith(theirs):
             return InvalidRequestError(str(error).replace(theirs, ours, 1), ours)

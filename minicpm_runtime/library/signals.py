@@ -1,4 +1,4 @@
-"""Cancelling work from any thread or task."""
+"""Signals that cancel work from any thread or task."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""What a turn and a run have in common: events to iterate, then a result, from a thread or a task."""
+"""The base class of turns and runs: events to iterate over, then a result, from a thread or a task."""
 
 import asyncio
 import os
@@ -27,9 +27,9 @@ def refuse_fork(owner_pid: int) -> None:
 
 
 class Stream(Generic[E, R]):
-    """Use `for` and `.result()`, or `async for` and `await`. Leaving the loop early cancels.
+    """Events and a result, read by `for` and `.result()` or by `async for` and `await`. Leaving the loop cancels.
 
-    The steps go on only when someone asks for the next event or the result, and they run in that caller.
+    The `steps` generator advances only when someone asks for the next event or the result, and runs in that caller.
     """
 
     def __init__(self, steps: Steps[E, R], signal: Signal) -> None:
@@ -41,11 +41,11 @@ class Stream(Generic[E, R]):
         self._outcome: Future[R] = Future()
         self._advancing = threading.Lock()
         self._advancing_thread: int | None = None
-        self._reader: object = None  # the thread or task whose loop is reading the events
+        self._consumer: object = None  # the thread or task whose loop is reading the events
         self._resume(steps.send, None)
 
     def cancel(self) -> None:
-        """Stop, from any thread or task. The result then holds what was done so far."""
+        """Stops the work, from any thread or task. The result then holds what was done so far."""
         if not self._outcome.done():
             self._signal.set()
 
@@ -58,15 +58,15 @@ class Stream(Generic[E, R]):
         yield from await_(self._finish(asyncio.current_task())).__await__()
         return self._outcome.result()
 
-    def __iter__(self) -> "Reader[E]":
+    def __iter__(self) -> "EventIterator[E]":
         self._refuse_deadlock()
-        return Reader(self, threading.get_ident())
+        return EventIterator(self, threading.get_ident())
 
-    def __aiter__(self) -> "Reader[E]":
-        return Reader(self, asyncio.current_task())
+    def __aiter__(self) -> "EventIterator[E]":
+        return EventIterator(self, asyncio.current_task())
 
-    def _settle(self) -> bool:
-        """Wind up cancelled work that nobody is waiting for, and say whether the result is in."""
+    def _is_finished(self) -> bool:
+        """Says whether the result is in, after finishing any cancelled work that nobody is waiting for."""
         if self._signal.is_set() and not self._advancing.locked():
             block(self._finish(threading.get_ident()))
         return self._outcome.done()
@@ -77,8 +77,8 @@ class Stream(Generic[E, R]):
 
     def _finish(self, caller: object) -> Waiting[None]:
         while not self._outcome.done():
-            paced_by_another = self._reader not in (None, caller) and not self._signal.is_set()
-            yield from PAUSE if paced_by_another else self._advance()
+            another_is_iterating = self._consumer not in (None, caller) and not self._signal.is_set()
+            yield from PAUSE if another_is_iterating else self._advance()
 
     def _next_event(self) -> Waiting[E | None]:
         while not self._events and not self._outcome.done():
@@ -127,17 +127,17 @@ class Stream(Generic[E, R]):
                 self._events.append(step)
 
 
-class Reader(Generic[E]):
-    """One loop over a stream. An async generator would not do: it learns of a `break` only some time later."""
+class EventIterator(Generic[E]):
+    """Iterates over a stream, and cancels it at a `break`, which an async generator would learn of only later."""
 
     def __init__(self, stream: Stream[E, Any], caller: object) -> None:
         self._stream = stream
-        stream._reader = caller
+        stream._consumer = caller
 
-    def __iter__(self) -> "Reader[E]":
+    def __iter__(self) -> "EventIterator[E]":
         return self
 
-    def __aiter__(self) -> "Reader[E]":
+    def __aiter__(self) -> "EventIterator[E]":
         return self
 
     def __next__(self) -> E:

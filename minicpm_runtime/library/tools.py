@@ -1,4 +1,4 @@
-"""Tools: what the model is told of them, and how one call is run."""
+"""Tools: how they are described to the model, and how one call is run."""
 
 import asyncio
 import inspect
@@ -13,7 +13,7 @@ from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.library.background import BackgroundLoop, unless_cancelled
 from minicpm_runtime.library.media import as_media
 from minicpm_runtime.library.signals import Signal
-from minicpm_runtime.library.signatures import TypedFunction
+from minicpm_runtime.library.typed_function import TypedFunction
 from minicpm_runtime.library.waiting import Wait, Waiting
 
 _LOOP = BackgroundLoop("tools")
@@ -27,7 +27,7 @@ class ToolContext:
 
 @dataclass(frozen=True)
 class ToolOutput:
-    """The model sees `content` and `media`. `details` reaches only the tool_end event."""
+    """A tool's result. The model sees `content` and `media`; `details` reaches only the tool_end event."""
 
     content: str
     details: Any = None
@@ -37,7 +37,10 @@ class ToolOutput:
 
 @dataclass(frozen=True, kw_only=True)
 class Tool:
-    """`execute`, plain or async, takes `(arguments)`, `(arguments, context)` or `(arguments, signal, call)`."""
+    """A tool with a schema written by hand.
+
+    `execute`, plain or async, takes `(arguments)`, `(arguments, context)` or `(arguments, signal, call)`.
+    """
 
     name: str
     description: str = ""
@@ -55,7 +58,7 @@ class Tool:
 
     @property
     def definition(self) -> JsonObject:
-        """In the form that chat templates take."""
+        """The tool in the form that chat templates take."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
@@ -84,7 +87,7 @@ def as_tool(given: ToolLike) -> Tool:
 
 
 def run_tool(tool: Tool, context: ToolContext) -> Waiting[ToolOutput]:
-    """A plain tool runs in the caller's thread, unless that would block an event loop."""
+    """Runs one call. A plain tool runs in the caller's thread, unless that would block an event loop."""
 
     def blocking() -> object:
         returned = _execute(tool, context)
@@ -105,7 +108,7 @@ def run_tool(tool: Tool, context: ToolContext) -> Waiting[ToolOutput]:
 
 
 def _execute(tool: Tool, context: ToolContext) -> object:
-    if context.signal.is_set():  # an interrupted wait is tried again, and the tool must not be
+    if context.signal.is_set():  # a wait is retried after Ctrl-C, and the tool must not run twice
         return None
     # A copy, so that a tool that changes its arguments does not change the conversation.
     arguments = msgspec.to_builtins(context.call["function"]["arguments"])

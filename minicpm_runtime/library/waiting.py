@@ -1,4 +1,7 @@
-"""Logic is written once, as a generator of its waits. `block` runs it in a thread, and `await_` in a task."""
+"""Lets one generator serve both threads and asyncio.
+
+The generator yields a `Wait` wherever it would block. `block` drives it in a thread, and `await_` in a task.
+"""
 
 import asyncio
 import time
@@ -14,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Wait(Generic[T]):
-    """One wait in both of its forms: `value = yield from Wait(...)`."""
+    """One wait, as a blocking call and as an awaitable. Use it as `value = yield from Wait(...)`."""
 
     blocking: Callable[[], T]
     awaiting: Callable[[], Awaitable[T]]

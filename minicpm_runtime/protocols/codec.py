@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 from msgspec import Struct
@@ -10,16 +10,14 @@ from msgspec import Struct
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.core.events import Event, Failed
-from minicpm_runtime.protocols.unsupported import REMEDIES
 from minicpm_runtime.protocols.ids import RelayedIds
 from minicpm_runtime.protocols.parsing import Fields
+from minicpm_runtime.protocols.provider import Provider
 from minicpm_runtime.protocols.reader import Reader
 from minicpm_runtime.protocols.reply import Reply
+from minicpm_runtime.protocols.unsupported import REMEDIES
 
-
-PASSTHROUGH_ONLY = (
-    "works only on a route with no data policy that passes the request unedited to an upstream of its own protocol"
-)
+PASSTHROUGH_ONLY = "Only an upstream of the same protocol can take it, unedited, on a route with no data policy"
 
 
 class Decoded(Struct):
@@ -38,13 +36,13 @@ class Decoded(Struct):
     @property
     def passthrough_only(self) -> InvalidRequestError | None:
         """The error to give unless the caller's own body goes to an upstream, or None if any model can answer."""
-        if field := self.upstream_state:
-            cause = f"refers to history that an upstream holds, which {PASSTHROUGH_ONLY}"
-            return InvalidRequestError(f"{field}: {cause}; send the history itself", field)
-        for field in self.dropped:
-            if field in REMEDIES:
-                return InvalidRequestError(f"{field}: this {PASSTHROUGH_ONLY}; {REMEDIES[field]}", field)
-        return None
+        if name := self.upstream_state:
+            advice = "refers to history that an upstream holds; send the history itself"
+        elif name := next((name for name in self.dropped if name in REMEDIES), None):
+            advice = f"this model cannot honour it; {REMEDIES[name]}"
+        else:
+            return None
+        return InvalidRequestError(f"{name}: {advice}. {PASSTHROUGH_ONLY}", name)
 
 
 class Writer(ABC):
@@ -76,25 +74,61 @@ class Writer(ABC):
         """Passes on a body from an upstream of the same protocol, in place of `whole`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class TokenCounting:
+    """A protocol's endpoint that counts a prompt's tokens, and answers with `input_tokens`."""
+
+    path: str
+    request_fields: tuple[str, ...]  # it refuses a request's other fields
+    reply_fields: JsonObject = field(default_factory=dict)  # sent beside the count
+
+    def trim(self, body: JsonObject) -> JsonObject:
+        return {name: value for name, value in body.items() if name in self.request_fields}
+
+    def write_count(self, count: int) -> JsonObject:
+        return self.reply_fields | {"input_tokens": count}
+
+    def read_count(self, body: bytes) -> int:
+        try:
+            return msgspec.json.decode(body, type=_TokenCount).input_tokens
+        except ValueError:
+            raise Failed.of_upstream("The upstream gave no token count").to_error() from None
+
+
+class _TokenCount(Struct):
+    input_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Codec:
-    """The encoders append to their `list[str]` whatever they had to leave out."""
+    """Everything that the gateway knows about one protocol, toward callers and toward upstreams."""
 
-    format: str
+    format: str  # its name in the config
+    public_name: str  # its name in /v1/models
+    provider: Provider
+    path: str
+    compact_path: str | None = None
+    counting: TokenCounting | None = None
+
+    # Toward callers:
     decode_request: Callable[[bytes], Decoded]
-    encode_request: Callable[[Request, bool, list[str]], JsonObject]  # the flag allows local servers' own fields
-    replay_request: Callable[[Decoded, list[str]], JsonObject]
-    encode_error: Callable[[Failed], JsonObject]
     writer: Callable[[Decoded, RelayedIds], Writer]
-    reader: Callable[[Request], Reader]
-    required_fields: Mapping[str, object]  # with the value to send when nobody gave one
+    encode_error: Callable[[Failed], JsonObject]
 
-    def apply_settings(self, body: JsonObject, defaults: JsonObject, effort: str | None) -> None:
-        """Adds a target's `extra_body` and `reasoning_effort` to a request's body."""
+    # Toward upstreams. The first two append to their list the names of the hints that they leave out.
+    encode_request: Callable[[Request, bool, list[str]], JsonObject]  # the flag adds what only local servers take
+    replay_request: Callable[[Decoded, list[str]], JsonObject]  # the caller's own body, for the same protocol
+    reader: Callable[[Request], Reader]
+    set_effort: Callable[[JsonObject, str], None] | None = None  # None if a target may not have `reasoning_effort`
+    required_fields: Mapping[str, object] = field(default_factory=dict)  # with the value to send if none was given
+    legacy_names: Mapping[str, str] = field(default_factory=dict)  # what `use_legacy_max_tokens` renames
+
+    def apply_settings(self, body: JsonObject, defaults: JsonObject, effort: str | None, legacy: bool = False) -> None:
+        """Applies the config's `extra_body`, `reasoning_effort` and `use_legacy_max_tokens` to a request's body."""
+        for name, old_name in self.legacy_names.items():
+            if legacy and name in body:
+                body[old_name] = body.pop(name)
         for name, value in (*defaults.items(), *self.required_fields.items()):
             body.setdefault(name, value)
-        if effort and self.format == "openai_chat":
-            body["reasoning_effort"] = effort
-        elif effort:
-            given = msgspec.json.decode(msgspec.json.encode(body.get("reasoning")))
-            body["reasoning"] = {**(given or {}), "effort": effort}
+        if effort and self.set_effort:
+            self.set_effort(body, effort)

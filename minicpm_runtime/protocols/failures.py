@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.errors import ContextOverflowError
 from minicpm_runtime.core.events import Failed
 

@@ -1,4 +1,6 @@
-"""What OpenAI's two protocols share: the shapes of errors, log-probabilities, token counts and attachments."""
+"""What OpenAI's two protocols share: headers, errors, attachments, log-probabilities and token counts."""
+
+import re
 
 from msgspec import Struct, field
 
@@ -6,8 +8,28 @@ from minicpm_runtime.core.conversation import JsonObject, Media, MediaKind
 from minicpm_runtime.core.events import Failed, TokenLogprob, Usage
 from minicpm_runtime.protocols.content import OPENAI_FILE
 from minicpm_runtime.protocols.failures import error_type
+from minicpm_runtime.protocols.provider import Provider
 
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
+
+OPENAI = Provider(
+    name="OpenAI",
+    base_prefix="/v1",
+    base_suffix=re.compile(r"(/chat/completions|/responses)?/*$"),
+    key_header="authorization",
+    key_prefix="Bearer ",
+    returned_header_prefix="x-ratelimit-",
+    credential_headers=(
+        "authorization",
+        "api-key",
+        "chatgpt-account-id",
+        "x-openai-fedramp",
+        "openai-organization",
+        "openai-project",
+    ),
+    client_headers=("openai-beta", "originator", "session-id", "user-agent"),
+    reserved_headers=("chatgpt-account-id", "x-openai-fedramp"),
+)
 
 
 def openai_error(failure: Failed) -> JsonObject:

@@ -1,6 +1,5 @@
 """Decodes callers' JSON into typed structs, with errors that name the field."""
 
-import gc
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar

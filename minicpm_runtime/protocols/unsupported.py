@@ -9,7 +9,7 @@ import msgspec
 from minicpm_runtime.protocols.parsing import NULL, Fields, parse
 
 ANY_VALUE = msgspec.json.Decoder()
-EMPTY_VALUES: tuple[object, ...] = (False, "", [], {})
+EMPTY_VALUES: tuple[object, ...] = (False, "", [])
 DEFAULT_VALUES: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "function_call": ("auto", "none"),

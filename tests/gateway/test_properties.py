@@ -216,31 +216,6 @@ def test_chat_carries_the_exact_ending(reason, stop_string):
     assert read(CHAT, [writer.write([end])])[0].end == end
 
 
-@seeded
-@given(data=st.data())
-def test_like_chat_frames_read_together_as_they_do_one_by_one(data):
-    """Compact JSON, as servers write it, is what gets condensed."""
-    score = {"content": [{"token": "a", "logprob": -1.0, "top_logprobs": []}]}
-    shapes = [
-        lambda text: [{"index": 0, "delta": {"content": text}, "finish_reason": None}],
-        lambda text: [{"finish_reason": None, "index": 0, "delta": {"reasoning_content": text}}],
-        lambda text: [{"index": 0, "delta": {"content": text}, "logprobs": score}],
-        lambda text: [{"index": 0, "delta": {"content": text, "reasoning": "same"}}],
-        lambda text: [{"index": 1, "delta": {"content": text}}, {"index": 0, "delta": {"content": "same"}}],
-    ]
-    texts = st.lists(st.text('a "\\\n}é🙂', max_size=30), min_size=1, max_size=5)
-    runs = data.draw(st.lists(st.tuples(st.sampled_from(shapes), texts), max_size=3))
-    chunks = [{"id": "c", "choices": shape(text)} for shape, run in runs for text in run]
-    frames = [*(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks), b"data: [DONE]\n\n"]
-
-    def read(reads):
-        reader = CODECS[CHAT].reader(Request("m", []))
-        reply = collect([event for piece in reads for event in reader.feed(piece)])
-        return reply.parts, reply.logprobs, reader.end
-
-    assert read([b"".join(frames)]) == read(frames)
-
-
 @pytest.mark.parametrize("halves", [(rb"\ud83d", rb"\ude42"), (rb"\u00", b"e9"), (b"\xc3", b"\xa9")])
 def test_a_character_cut_between_chat_frames_ends_alike_however_they_are_read(halves):
     frames = [b'data: {"choices":[{"index":0,"delta":{"content":"%b"}}]}\n\n' % text for text in (b"a", *halves)]

@@ -16,12 +16,21 @@ from typing_extensions import get_type_hints, is_typeddict
 from minicpm_runtime.core.conversation import Text, Tool
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols.registry import CODECS
+from minicpm_runtime.protocols.unsupported import REMEDIES
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from support.gateway import CHAT, MESSAGES, RESPONSES, greeting
 from support.scripted_engine import standin_metadata
 from support.upstreams import FORMATS, REPLIES, Call, pieces, sse
 
 SAMPLES = {str: "x", int: 1, float: 0.5, bool: False, object: {}}
+# The SDKs' fields that may be dropped. One that is neither here, nor read, nor refused is new, and needs a decision.
+HINTS = {
+    *("access_programs", "background_options", "betas", "cache_control", "context_management", "diagnostics"),
+    *("fallback_credit_token", "fallbacks", "image", "max_tool_calls", "metadata", "prediction", "prompt_cache_key"),
+    *("prompt_cache_options", "prompt_cache_retention", "safety_identifier", "server_timeout_minutes", "service_tier"),
+    *("speed", "storage_routing", "store", "stream_options", "thread", "truncation", "user", "user_profile_id"),
+    *("verbosity", "workspace_id"),
+}
 
 
 def forms(kind, within=()):
@@ -61,7 +70,7 @@ def test_whatever_the_sdk_can_send_is_read(protocol, sdk):
             except InvalidRequestError as refusal:
                 refused.add(refusal.field)
     assert all("tool_choice" in field and "tools[0]" in field for field in refused)  # the SDK leaves those untyped
-    assert "service_tier" in dropped
+    assert {name for name in dropped if "." not in name} - REMEDIES.keys() <= HINTS
     assert not [name for name in dropped if name.startswith("content.input_")]
 
 

@@ -398,15 +398,6 @@ async def test_a_note_between_a_call_and_its_result_follows_the_result(gateway, 
     assert [message["content"] for message in upstream.last["messages"]] == [None, "a", "b", "Approved.", "Hurry."]
 
 
-async def test_the_older_form_of_calls_passes_through_and_is_otherwise_reported(gateway, upstream):
-    call = {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": "{}"}}
-    history = [{"role": "user", "content": "hi"}, call, {"role": "function", "name": "f", "content": "42"}]
-    await gateway.post(CHAT, {"model": CHAT, "messages": history})
-    assert upstream.last["messages"] == history
-    reply = await gateway.post(CHAT, {"model": MESSAGES, "messages": history})
-    assert "messages.function_call" in reply.headers["x-minicpm-dropped"] and "42" in json.dumps(upstream.last)
-
-
 async def test_loose_chat_requests_reach_messages_whole(gateway, upstream):
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {}}}}]
     await gateway.post(CHAT, greeting(CHAT, MESSAGES, [{"type": "input_text", "text": "plum"}], tools=tools))

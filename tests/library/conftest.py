@@ -3,7 +3,7 @@ import time
 import pytest
 
 from minicpm_runtime import MiniCPM5ForCausalLM
-from minicpm_runtime.library.device_thread import DeviceThread, Resident
+from minicpm_runtime.library.device_thread import DeviceThread, LoadedModel
 from support.either_style import Awaiting, Blocking
 from support.scripted_engine import scripted_model
 
@@ -24,7 +24,7 @@ def scripted():
         if step_seconds:
             step = local.engine.step
             local.engine.step = lambda: time.sleep(step_seconds) or step()
-        models.append(MiniCPM5ForCausalLM(thread.call(lambda: Resident(thread, local)).result()))
+        models.append(MiniCPM5ForCausalLM(thread.call(lambda: LoadedModel(thread, local)).result()))
         models[-1].engine = local.engine
         return models[-1]
 

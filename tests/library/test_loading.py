@@ -53,7 +53,7 @@ def engine_options(monkeypatch):
 
 def loaded_models():
     thread = DeviceThread.get()
-    return thread.call(lambda: len(thread.residents)).result()
+    return thread.call(lambda: len(thread.models)).result()
 
 
 def stored_bytes(folder):

@@ -1,10 +1,23 @@
-"""OpenAI Chat Completions."""
+"""The OpenAI Chat Completions protocol."""
 
 from minicpm_runtime.protocols.chat.decode import decode_request
-from minicpm_runtime.protocols.chat.encode import encode_request, replay_request
+from minicpm_runtime.protocols.chat.encode import encode_request, replay_request, set_effort
 from minicpm_runtime.protocols.chat.reader import ChatReader
 from minicpm_runtime.protocols.chat.writer import ChatWriter
 from minicpm_runtime.protocols.codec import Codec
-from minicpm_runtime.protocols.openai_common import openai_error
+from minicpm_runtime.protocols.openai_common import OPENAI, openai_error
 
-CHAT = Codec("openai_chat", decode_request, encode_request, replay_request, openai_error, ChatWriter, ChatReader, {})
+CHAT = Codec(
+    format="openai_chat",
+    public_name="openai-chat-completions",
+    provider=OPENAI,
+    path="/v1/chat/completions",
+    decode_request=decode_request,
+    encode_request=encode_request,
+    replay_request=replay_request,
+    encode_error=openai_error,
+    writer=ChatWriter,
+    reader=ChatReader,
+    set_effort=set_effort,
+    legacy_names={"max_completion_tokens": "max_tokens"},
+)

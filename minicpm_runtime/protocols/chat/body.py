@@ -6,13 +6,13 @@ from msgspec import Meta, Struct
 
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.protocols.parsing import (
-    TopLogprobs,
     Count,
     CountOrUnlimited,
     Integer,
     NonNegative,
     Positive,
     Probability,
+    TopLogprobs,
     require,
 )
 

@@ -19,19 +19,19 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols.chat.body import (
-    MediaUrl,
     Body,
-    WireToolCall,
     ChatMessage,
     ContentPart,
     JsonSchema,
+    MediaUrl,
     ResponseFormat,
     TemplateArguments,
     Thinking,
     ToolChoice,
+    WireToolCall,
 )
 from minicpm_runtime.protocols.codec import Decoded
-from minicpm_runtime.protocols.content import merge_system_messages, data_url, thinking_for_effort
+from minicpm_runtime.protocols.content import data_url, merge_system_messages, thinking_for_effort
 from minicpm_runtime.protocols.openai_common import openai_media
 from minicpm_runtime.protocols.parsing import FIELDS, T, limit_nesting, parse
 from minicpm_runtime.protocols.tools import ToolChoiceValue, check_tool_choice

@@ -74,10 +74,17 @@ def encode_request(request: Request, trusted: bool, dropped: list[str]) -> JsonO
     return body | extras | without_none(repeat_penalty=request.sampling.repetition_penalty)
 
 
+def set_effort(body: JsonObject, effort: str) -> None:
+    body["reasoning_effort"] = effort
+
+
 def _response_format(output: OutputFormat) -> JsonObject:
     if output.schema is None:
         return {"type": "json_object"}
-    return {"type": "json_schema", "json_schema": without_none(name=output.name, schema=output.schema, strict=output.strict)}
+    return {
+        "type": "json_schema",
+        "json_schema": without_none(name=output.name, schema=output.schema, strict=output.strict),
+    }
 
 
 def _tool(tool: Tool) -> JsonObject:

@@ -1,7 +1,5 @@
 """Reads a Chat upstream's reply into events."""
 
-import re
-from io import BytesIO
 from typing import Any
 
 import msgspec
@@ -9,8 +7,8 @@ from msgspec import Struct, field
 
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.events import FinishReason, ReasoningDelta, TextDelta, Timings, Usage
-from minicpm_runtime.protocols.openai_common import ChatUsage, WireLogprob, decode_logprobs
 from minicpm_runtime.protocols.failures import read_error
+from minicpm_runtime.protocols.openai_common import ChatUsage, WireLogprob, decode_logprobs
 from minicpm_runtime.protocols.reader import Reader
 from minicpm_runtime.protocols.tools import is_json_object
 
@@ -152,7 +150,9 @@ class ChatReader(Reader):
         # Some upstreams give every call index 0, and only a new id with a name marks the next one.
         is_new = call is None or bool(piece.id and function.name and piece.id != call.upstream_id)
         if call is None or is_new:
-            call = self._calls[index] = PendingCall(self._ids.claim(piece.id or ""), piece.id, freeform=bool(piece.custom))
+            call = self._calls[index] = PendingCall(
+                self._ids.claim(piece.id or ""), piece.id, freeform=bool(piece.custom)
+            )
             self._called = True
             self._waiting.append(call)
         call.name = call.name or function.name or ""

@@ -19,8 +19,8 @@ from minicpm_runtime.core.events import (
 )
 from minicpm_runtime.protocols import sse
 from minicpm_runtime.protocols.codec import Decoded, Writer
-from minicpm_runtime.protocols.openai_common import encode_logprobs, openai_error
 from minicpm_runtime.protocols.ids import RelayedIds, random_id
+from minicpm_runtime.protocols.openai_common import encode_logprobs, openai_error
 from minicpm_runtime.protocols.parsing import FIELDS
 from minicpm_runtime.protocols.reply import Reply
 
@@ -51,7 +51,12 @@ class ChatWriter(Writer):
         if calls := reply.calls:
             message["content"] = message["content"] or None
             message["tool_calls"] = [_call(call.id, call.name, call.arguments, call.freeform) for call in calls]
-        choice = {"index": 0, "message": message, "logprobs": _logprobs(reply.logprobs), **_finish_fields(reply.finished)}
+        choice = {
+            "index": 0,
+            "message": message,
+            "logprobs": _logprobs(reply.logprobs),
+            **_finish_fields(reply.finished),
+        }
         return msgspec.json.encode(
             self._new_envelope("chat.completion") | {"choices": [choice]} | _usage(reply.finished)
         )
@@ -88,7 +93,9 @@ class ChatWriter(Writer):
             self._envelope = self._new_envelope("chat.completion.chunk")
             opening = self._chunk({"role": "assistant", "content": ""})
         choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": None}
-        return opening + sse.data_frame({**self._envelope, "choices": [choice | _finish_fields(end) if end else choice]})
+        return opening + sse.data_frame(
+            {**self._envelope, "choices": [choice | _finish_fields(end) if end else choice]}
+        )
 
     def heartbeat(self) -> bytes:
         return b": keep-alive\n\n"

@@ -21,10 +21,9 @@ from minicpm_runtime.core.conversation import (
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.codec import Decoded
-from minicpm_runtime.protocols.content import ANTHROPIC_FILE, merge_system_messages, data_url, thinking_for_effort
+from minicpm_runtime.protocols.content import ANTHROPIC_FILE, data_url, merge_system_messages, thinking_for_effort
 from minicpm_runtime.protocols.messages.body import Block, Body, OutputConfig, Source, ToolChoice, WireMessage, WireTool
 from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse
-
 from minicpm_runtime.protocols.tools import ToolChoiceValue, check_tool_choice
 from minicpm_runtime.protocols.unsupported import unread_fields
 
@@ -174,7 +173,7 @@ class _History:
         return []
 
     def _definition(self, name: str | None) -> Text:
-        """Returns a deferred tool's definition the first time, then only its name, so references cannot inflate a request."""
+        """Returns a deferred tool's definition once, and then its name, so references cannot inflate a request."""
         tool = self._not_yet_defined.pop(name or "", None)
         whole = {"description": tool.description, "parameters": tool.parameters} if tool else {}
         return Text(msgspec.json.encode({"name": name, **whole}).decode())

@@ -6,12 +6,12 @@ from msgspec import Struct
 
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.protocols.parsing import (
-    TopLogprobs,
     CountOrUnlimited,
     Integer,
     NonNegative,
     Positive,
     Probability,
+    TopLogprobs,
     require,
 )
 from minicpm_runtime.protocols.responses.items import Item, WireTool

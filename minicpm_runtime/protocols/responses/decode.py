@@ -16,13 +16,13 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols.codec import Decoded
-from minicpm_runtime.protocols.content import merge_system_messages, data_url, thinking_for_effort
+from minicpm_runtime.protocols.content import data_url, merge_system_messages, thinking_for_effort
 from minicpm_runtime.protocols.openai_common import openai_media
 from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse
-from minicpm_runtime.protocols.tools import ToolChoiceValue, check_tool_choice
-from minicpm_runtime.protocols.unsupported import unread_fields
 from minicpm_runtime.protocols.responses.body import Body, Conversation, TextSettings, ToolChoice
 from minicpm_runtime.protocols.responses.items import Content, Item, WireTool
+from minicpm_runtime.protocols.tools import ToolChoiceValue, check_tool_choice
+from minicpm_runtime.protocols.unsupported import unread_fields
 
 LOGPROBS = "message.output_text.logprobs"
 HONOURED_INCLUDES = (LOGPROBS, "reasoning.encrypted_content")

@@ -22,7 +22,7 @@ from minicpm_runtime.core.conversation import (
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.codec import Decoded
 from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, joined_text, unsupported_media
-from minicpm_runtime.protocols.ids import REPEAT_SUFFIX, upstream_id, legal_id
+from minicpm_runtime.protocols.ids import REPEAT_SUFFIX, legal_id, upstream_id
 from minicpm_runtime.protocols.parsing import without_none
 from minicpm_runtime.protocols.responses.decode import LOGPROBS
 from minicpm_runtime.protocols.responses.items import OUR_ID_MARK, call_item, summary
@@ -81,10 +81,13 @@ def encode_request(request: Request, trusted: bool, dropped: list[str]) -> JsonO
         body["parallel_tool_calls"] = request.parallel_tool_calls
     dropped += sampling
     dropped += ["thinking"] if request.thinking and not request.effort else []
-    dropped += without_none(
-        thinking_budget=request.thinking_budget, ignore_eos=request.ignore_eos or None
-    )
+    dropped += without_none(thinking_budget=request.thinking_budget, ignore_eos=request.ignore_eos or None)
     return body
+
+
+def set_effort(body: JsonObject, effort: str) -> None:
+    given = msgspec.json.decode(msgspec.json.encode(body.get("reasoning")))  # a replayed body holds raw JSON
+    body["reasoning"] = {**(given or {}), "effort": effort}
 
 
 def _hosted_limit(max_tokens: int | None, dropped: list[str]) -> int | None:
@@ -162,7 +165,9 @@ def _reasoning_item(reasoning: Reasoning, dropped: list[str]) -> JsonObject | No
         dropped.append("assistant.reasoning")
         return None
     item_id, _, encrypted = signatures.to_wire(reasoning.signature, signatures.OPENAI).partition(":")
-    return without_none(type="reasoning", id=item_id or None, summary=summary(reasoning.text), encrypted_content=encrypted)
+    return without_none(
+        type="reasoning", id=item_id or None, summary=summary(reasoning.text), encrypted_content=encrypted
+    )
 
 
 def _is_text(parts: Sequence[Part]) -> bool:

@@ -8,7 +8,7 @@ from minicpm_runtime.core.conversation import JsonObject, Reasoning, ToolCall
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.ids import upstream_id
 from minicpm_runtime.protocols.openai_common import WireLogprob
-from minicpm_runtime.protocols.parsing import without_none, require
+from minicpm_runtime.protocols.parsing import require, without_none
 
 OUR_ID_MARK = "_minicpm_"
 ITEM_FIELDS = {

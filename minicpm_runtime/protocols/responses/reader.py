@@ -12,7 +12,6 @@ from minicpm_runtime.protocols.openai_common import ResponsesUsage, WireLogprob,
 from minicpm_runtime.protocols.reader import Reader
 from minicpm_runtime.protocols.responses.items import Item
 
-
 CALLS = ("function_call", "custom_tool_call")
 ARGUMENT_DELTAS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
 REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")

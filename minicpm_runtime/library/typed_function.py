@@ -1,4 +1,4 @@
-"""A typed function's signature and docstring, as a tool's schema."""
+"""Makes a tool's schema from a typed function's signature and docstring."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -66,7 +66,7 @@ class TypedFunction:
 
 
 def schema_of(kind: object) -> JsonObject:
-    """A class takes no keys but its fields. Left open, its schema would let a model invent more without end."""
+    """Returns a type's JSON Schema. Classes are closed to extra keys, which a model could invent without end."""
     schema = msgspec.json.schema(kind, schema_hook=_path_schema)
     for definition in schema.get("$defs", {}).values():
         if "properties" in definition:

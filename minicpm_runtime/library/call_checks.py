@@ -1,4 +1,4 @@
-"""Tool calls as callers get them: parsed, and marked with whatever is wrong with them."""
+"""Parses a model's tool calls, and checks them against the tools' schemas."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ def parsed_call(call_id: str, name: str, arguments: str, definitions: Sequence[J
 
 
 def call_errors(function: JsonObject, definitions: Sequence[JsonObject]) -> list[str]:
-    """Worded for the model, which gets them as the call's result."""
+    """Lists what is wrong with a call, in words meant for the model, which gets them as the call's result."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in definitions}
     if function["name"] not in schemas:
         return [f"unknown tool {function['name']!r}; the tools are: {', '.join(schemas) or 'none'}"]

@@ -1,4 +1,4 @@
-"""A turn's events, on their way from the thread that makes them to whoever reads them."""
+"""Carries a turn's events from the thread that makes them to the thread or task that reads them."""
 
 import threading
 import time
@@ -9,7 +9,9 @@ from minicpm_runtime.library.signals import Signal
 from minicpm_runtime.library.waiting import Promise, Waiting
 
 
-class Feed:
+class EventQueue:
+    """One turn's events. It closes at the first final event or exception, and `signal` asks the producer to stop."""
+
     def __init__(self, signal: Signal) -> None:
         self.signal = signal
         self.closed = False
@@ -43,7 +45,7 @@ class Feed:
         return item
 
     def timings(self, completion_tokens: int) -> Timings:
-        """As seen from here, for a reply that came without the model's own."""
+        """Returns timings measured at this queue, for a reply that came without the model's own."""
         first_output = self._first_output or self._ended
         decoding = self._ended - first_output
         rate = max(completion_tokens - 1, 0) / decoding if decoding else 0.0

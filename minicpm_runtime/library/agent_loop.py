@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.events import Usage
-from minicpm_runtime.library.calls import call_errors
+from minicpm_runtime.library.call_checks import call_errors
 from minicpm_runtime.library.events import (
     Limit,
     RunEvent,
@@ -42,11 +42,11 @@ class RunOptions(ReplyOptions, total=False):
 
 class SessionLike(Protocol):
     def generate(self, history: Sequence[JsonObject], /, **options: Any) -> Any:
-        """A turn: events by `for` or `async for`, a TurnResult by `.result()` or `await`. It obeys `signal`."""
+        """Starts a turn that obeys `signal`, and is read as a `Turn` is: by iterating, `.result()` or `await`."""
 
 
 def run_agent(session: SessionLike, history: Sequence[JsonObject], **options: Unpack[RunOptions]) -> "Run":
-    """Run the loop on a conversation that the caller keeps. `history` is never changed: append `.messages`."""
+    """Runs the agent loop on the caller's conversation. `history` is never changed: append `.messages` to it."""
     return Run(session, list(history), [], options)
 
 
@@ -58,17 +58,17 @@ def check_run_options(options: RunOptions) -> None:
 
 
 class Run(Stream[RunEvent, RunResult]):
-    """A run in progress. Its first reply starts at once; it passes an event only when the caller asks for the next."""
+    """A run in progress. Its first reply starts at once; after that it moves only as the caller asks for events."""
 
     def __init__(
         self,
         session: SessionLike,
         conversation: list[JsonObject],
-        opening: list[JsonObject],
+        new_messages: list[JsonObject],
         options: RunOptions,
         priming: tuple[Any, Signal] | None = None,
     ) -> None:
-        """`opening` joins `conversation` with the first reply, so that a run with no reply changes nothing."""
+        """Starts the run. `new_messages` join `conversation` with the first reply, so no reply means no change."""
         check_run_options(options)
         turn_options: dict[str, Any] = dict(options)
         signal = Signal(turn_options.pop("signal", None))
@@ -76,8 +76,8 @@ class Run(Stream[RunEvent, RunResult]):
         """What the run has added so far. It is still there after a failure."""
         self._session = session
         self._conversation = conversation
-        answers = [message for message in opening if message.get("role") == "tool"]
-        self._unsent = [*answers, *_answers_owed([*conversation, *answers]), *opening[len(answers) :]]
+        results = [message for message in new_messages if message.get("role") == "tool"]
+        self._unsent = [*results, *_missing_tool_results([*conversation, *results]), *new_messages[len(results) :]]
         self._tools = tools_by_name(turn_options.pop("tools", None) or ())
         self._max_rounds: int = turn_options.pop("max_rounds", DEFAULT_MAX_ROUNDS)
         self._definitions = [tool.definition for tool in self._tools.values()]
@@ -90,23 +90,23 @@ class Run(Stream[RunEvent, RunResult]):
 
     @property
     def running(self) -> bool:
-        return not self._settle()
+        return not self._is_finished()
 
     def _loop(self, priming: tuple[Any, Signal] | None) -> Steps[RunEvent, RunResult]:
         if priming:
             priming[1].follow(self._signal)
             with suppress(Exception):  # the first reply meets the same failure, and reports it
                 yield from _result_of(priming[0])
-        for number in range(self._max_rounds):
+        for round_index in range(self._max_rounds):
             if self._signal.is_set():
                 break
-            reply = yield from self._reply(number)
+            reply = yield from self._generate_reply(round_index)
             calls = reply.message.get("tool_calls") or []
             for call in calls:
-                output = yield from self._answer(call, number, runnable=reply.finish_reason == "tool_calls")
+                output = yield from self._run_call(call, round_index, runnable=reply.finish_reason == "tool_calls")
                 message = _tool_message(call, output.content, output.media)
                 self._add(message)
-                yield ToolEndEvent(call, message, output.is_error, output.details, round=number)
+                yield ToolEndEvent(call, message, output.is_error, output.details, round=round_index)
             if reply.finish_reason == "length":
                 return self._result("length", reply.limit)
             if reply.finish_reason == "cancelled" or not calls:
@@ -114,14 +114,14 @@ class Run(Stream[RunEvent, RunResult]):
             self._stop_forcing_calls()
         return self._result("cancelled" if self._signal.is_set() else "max_rounds")
 
-    def _reply(self, number: int) -> Steps[RunEvent, TurnResult]:
+    def _generate_reply(self, round_index: int) -> Steps[RunEvent, TurnResult]:
         turn = self._session.generate([*self._conversation, *self._unsent], **self._turn_options)
-        yield TurnStartEvent(round=number)
+        yield TurnStartEvent(round=round_index)
         plain, asynchronous = cache(lambda: iter(turn)), cache(lambda: aiter(turn))
         next_event = Wait(lambda: next(plain(), None), lambda: anext(asynchronous(), None))
         while (event := (yield from next_event)) is not None:
             event = copy.copy(event)
-            event.round = number
+            event.round = round_index
             yield event
         reply = yield from _result_of(turn)
         self._usage = Usage(*map(sum, zip(astuple(self._usage), _counts(reply.usage), strict=True)))
@@ -131,10 +131,10 @@ class Run(Stream[RunEvent, RunResult]):
             self._unsent = []
             self._rounds += 1
             self._content = reply.message.get("content") or ""
-        yield TurnEndEvent(reply, round=number)
+        yield TurnEndEvent(reply, round=round_index)
         return reply
 
-    def _answer(self, call: JsonObject, number: int, *, runnable: bool) -> Steps[RunEvent, ToolOutput]:
+    def _run_call(self, call: JsonObject, round_index: int, *, runnable: bool) -> Steps[RunEvent, ToolOutput]:
         if self._signal.is_set() or not runnable:
             return ToolOutput(NOT_RUN, is_error=True)
         identity = json.dumps(call["function"], sort_keys=True)
@@ -143,7 +143,7 @@ class Run(Stream[RunEvent, RunResult]):
         if errors := call.get("errors") or call_errors(call["function"], self._definitions):
             output = ToolOutput("; ".join(errors), is_error=True)
         else:
-            yield ToolStartEvent(call, round=number)
+            yield ToolStartEvent(call, round=round_index)
             if self._signal.is_set():
                 return ToolOutput(NOT_RUN, is_error=True)
             output = yield from run_tool(self._tools[call["function"]["name"]], ToolContext(self._signal, call))
@@ -156,7 +156,7 @@ class Run(Stream[RunEvent, RunResult]):
         return output
 
     def _stop_forcing_calls(self) -> None:
-        """A tool_choice that forced every reply to call a tool would leave no way to answer."""
+        """Drops a tool_choice that forces a call, which would leave later replies no way to answer."""
         if self._turn_options.get("tool_choice") != "none":
             self._turn_options.pop("tool_choice", None)
 
@@ -184,10 +184,10 @@ def _tool_message(call: JsonObject, text: str, media: Sequence[JsonObject] = ())
     return {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": content}
 
 
-def _answers_owed(conversation: list[JsonObject]) -> list[JsonObject]:
-    """A conversation saved in mid-run ends in calls with no results. Only the first of them can have started."""
+def _missing_tool_results(conversation: list[JsonObject]) -> list[JsonObject]:
+    """Makes results for the calls that a save in mid-run left unanswered. Only the first can have started."""
     for answered, message in enumerate(reversed(conversation)):
         if message.get("role") != "tool":
-            owed = (message.get("tool_calls") or [])[answered:]
-            return [_tool_message(call, NOT_RUN if index else INTERRUPTED) for index, call in enumerate(owed)]
+            unanswered = (message.get("tool_calls") or [])[answered:]
+            return [_tool_message(call, NOT_RUN if index else INTERRUPTED) for index, call in enumerate(unanswered)]
     return []

@@ -1,0 +1,41 @@
+"""A provider's conventions for URLs and headers, which all of its protocols share."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+
+def is_http_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0 and " " not in url.netloc
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Provider:
+    """Says where a provider's endpoints lie under a base URL, and which headers it takes and returns."""
+
+    name: str
+    base_prefix: str  # the start of each endpoint's path, if the provider's base URLs hold it already
+    base_suffix: re.Pattern[str]  # the part of an endpoint's path that people paste into a base URL by mistake
+    key_header: str
+    key_prefix: str = ""
+    fixed_headers: Mapping[str, str] = field(default_factory=dict)  # sent always, by the provider's SDKs and by us
+    returned_header_prefix: str  # of the reply headers that callers get to see
+
+    # Under `forward_auth`:
+    credential_headers: tuple[str, ...]  # the caller's credential, and what the provider checks beside it
+    client_headers: tuple[str, ...]  # what describes the caller's program, and stays home if the request is redacted
+    reserved_headers: tuple[str, ...]  # what `extra_headers` may not set
+    filter_forwarded: Callable[[dict[str, str]], dict[str, str]] = dict
+
+    def endpoint_path(self, base_path: str, endpoint: str) -> str:
+        """Returns the path of an endpoint, such as "/v1/models", on a server whose base URL has this path."""
+        return self.base_suffix.sub("", base_path, count=1) + endpoint.removeprefix(self.base_prefix)
+
+    def headers(self, key: str | None) -> dict[str, str]:
+        """Returns the headers of a request made with this key, or with none."""
+        return {**self.fixed_headers, **({self.key_header: self.key_prefix + key} if key else {})}
