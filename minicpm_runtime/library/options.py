@@ -83,7 +83,9 @@ def build_request(history: Sequence[JsonObject], definitions: list[JsonObject], 
     if unread := [name for name in decoded.dropped if name.startswith(("content.", "tools."))]:
         raise InvalidRequestError(f"the model cannot take {unread[0].replace('.', ' of type ')}")
     if "tool_choice" in decoded.dropped:
-        raise InvalidRequestError("tool_choice asks for a tool that is not among the tools", "tool_choice")
+        raise InvalidRequestError(
+            f"tool_choice {options.get('tool_choice')!r} matches none of the tools", "tool_choice"
+        )
     if refusal := decoded.passthrough_only:
         raise refusal
     return decoded.request

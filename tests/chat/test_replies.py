@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from minicpm_runtime.core.conversation import Message, Sampling, ToolCall
 from minicpm_runtime.core.events import TextDelta
 from minicpm_runtime.core.profile import Profile
-from minicpm_runtime.worker.chat.text_filters import StopStringScanner
+from minicpm_runtime.core.stop_strings import StopStringScanner
 from support.replies import PLAIN_TEMPLATE, ask, ask_all, request, result, say, tool
 from support.scripted_engine import scripted_model
 

@@ -23,7 +23,11 @@ UNSUPPORTED = [
     (CHAT, "n", {"n": 3}),
     (CHAT, "functions", {"functions": [{"name": "f"}]}),
     (CHAT, "function_call", {"function_call": {"name": "f"}}),
-    (CHAT, "messages.function_call", {"messages": [QUESTION, OLD_CALL, {"role": "function", "name": "f", "content": "4"}]}),
+    (
+        CHAT,
+        "messages.function_call",
+        {"messages": [QUESTION, OLD_CALL, {"role": "function", "name": "f", "content": "4"}]},
+    ),
     (CHAT, "messages.audio", {"messages": [QUESTION, {"role": "assistant", "audio": {"id": "a"}}, QUESTION]}),
     (CHAT, "modalities", {"modalities": ["text", "audio"]}),
     (CHAT, "web_search_options", {"web_search_options": {}}),
@@ -37,8 +41,16 @@ UNSUPPORTED = [
     (RESPONSES, "max_tokens", {"max_tokens": 5}),
     (RESPONSES, "tool_choice", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search_preview"}}),
     (RESPONSES, "tool_choice", {"tools": [{"type": "web_search"}], "tool_choice": "required"}),
-    (RESPONSES, "input.local_shell_call_output", {"input": [QUESTION, {"type": "local_shell_call_output", "id": "c", "output": "4"}]}),
-    (RESPONSES, "input.configuration_update", {"input": [QUESTION, {"type": "configuration_update", "text": {"format": {"type": "text"}}}]}),
+    (
+        RESPONSES,
+        "input.local_shell_call_output",
+        {"input": [QUESTION, {"type": "local_shell_call_output", "id": "c", "output": "4"}]},
+    ),
+    (
+        RESPONSES,
+        "input.configuration_update",
+        {"input": [QUESTION, {"type": "configuration_update", "text": {"format": {"type": "text"}}}]},
+    ),
     (MESSAGES, "json_schema", {"json_schema": SCHEMA}),
     (MESSAGES, "stop", {"stop": ["END"]}),
     (MESSAGES, "compaction", {"compaction": {"type": "summarize"}}),
@@ -57,7 +69,7 @@ async def test_it_is_refused_by_name_unless_it_passes_through(gateway, local, up
         for stream in (False, True):
             reply = await gateway.post(caller, greeting(caller, served, stream=stream) | fields)
             assert reply.status == 400 and reply.json["error"]["message"].startswith(f"{name}: ")
-    assert not local.requests and not upstream.requests
+    assert not local.requests and not upstream.received
 
     await gateway.post(caller, greeting(caller, caller) | fields)
     sent = upstream.last
@@ -89,7 +101,7 @@ async def test_top_logprobs_alone_asks_for_logprobs(gateway, local):
 
 async def test_logprobs_are_refused_where_the_upstream_has_none(gateway, upstream):
     reply = await gateway.post(CHAT, greeting(CHAT, MESSAGES, logprobs=True))
-    assert (reply.status, reply.json["error"]["param"], upstream.requests) == (400, "logprobs", [])
+    assert (reply.status, reply.json["error"]["param"], upstream.received) == (400, "logprobs", [])
 
 
 async def test_a_removed_tool_is_not_offered_until_it_is_added_again(gateway, local):

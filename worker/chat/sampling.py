@@ -8,10 +8,9 @@ from msgspec import structs
 from minicpm_runtime.core.conversation import Request, Sampling
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.core.profile import Profile, check_ranges, check_sampling
+from minicpm_runtime.core.stop_strings import check_stop_strings
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS
 
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
 MAX_BIAS = 100.0
 
 _REQUEST_RANGES = {"max_tokens": (1, math.inf), "thinking_budget": (0, math.inf), "top_logprobs": (0, MAX_TOP_LOGPROBS)}
@@ -32,9 +31,7 @@ def check_settings(request: Request, vocabulary_size: int) -> None:
         if not (0 <= token < vocabulary_size and -MAX_BIAS <= bias <= MAX_BIAS):
             message = f"logit_bias takes token ids below {vocabulary_size} and biases between -100 and 100."
             raise InvalidRequestError(message, "logit_bias")
-    if len(request.stop) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in request.stop):
-        message = f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters."
-        raise InvalidRequestError(message, "stop")
+    check_stop_strings(request.stop)
 
 
 def resolve_sampling(requested: Sampling, profile: Profile, thinking: bool | None, banned: list[int]) -> PhaseSampling:

@@ -19,6 +19,7 @@ from minicpm_runtime.core.conversation import (
     ToolCall,
     ToolResult,
 )
+from minicpm_runtime.core.stop_strings import check_stop_strings
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.codec import Decoded
 from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, joined_text, unsupported_media
@@ -56,6 +57,7 @@ def _for_upstream(item: JsonObject, dropped: list[str]) -> JsonObject | None:
 
 
 def encode_request(request: Request, trusted: bool, dropped: list[str]) -> JsonObject:
+    check_stop_strings(request.stop)  # Responses takes none, so the reader applies them
     messages = request.messages
     has_instructions = bool(messages) and messages[0].role == "system" and _is_text(messages[0].parts)
     sampling = without_none(**asdict(request.sampling))

@@ -1,6 +1,17 @@
-"""Filters for streamed text, whose output does not depend on where the stream is split."""
+"""Finds stop strings in streamed text, for local models and for upstreams that take none."""
 
 from collections.abc import Iterable
+
+from minicpm_runtime.core.errors import InvalidRequestError
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+
+
+def check_stop_strings(stop: list[str]) -> None:
+    if len(stop) > MAX_STOP_STRINGS or any(len(text) > MAX_STOP_LENGTH for text in stop):
+        message = f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters."
+        raise InvalidRequestError(message, "stop")
 
 
 class StopStringScanner:
@@ -9,6 +20,7 @@ class StopStringScanner:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._first_characters = {stop[0] for stop in self._stops}
+        self._longest = max(map(len, self._stops), default=0)
         self._held = ""
 
     def feed(self, piece: str) -> tuple[str, str | None, str]:
@@ -20,35 +32,12 @@ class StopStringScanner:
         if found:
             end, start = min(found)
             return text[:start], text[start:end], text[end:]
-        for start, character in enumerate(text):
-            if character in self._first_characters and any(stop.startswith(text[start:]) for stop in self._stops):
-                self._held = text[start:]
+        for start in range(max(len(text) - self._longest, 0), len(text)):
+            tail = text[start:]
+            if tail[0] in self._first_characters and any(stop.startswith(tail) for stop in self._stops):
+                self._held = tail
                 return text[:start], None, ""
         return text, None, ""
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
-
-
-class NewlineTrimmer:
-    """Drops the newlines that only separate text from the markup before or after it."""
-
-    def __init__(self, leading: bool, trailing: bool) -> None:
-        self._leading = leading
-        self._trailing = trailing
-        self._held = ""
-
-    def feed(self, piece: str) -> str:
-        if self._leading:
-            piece = piece.lstrip("\n")
-            self._leading = not piece
-        if not self._trailing:
-            return piece
-        text = self._held + piece
-        kept = text.rstrip("\n")
-        self._held = text[len(kept) :]
-        return kept
 
     def flush(self) -> str:
         held, self._held = self._held, ""
