@@ -44,7 +44,7 @@ class DaemonModel(Disposable):
         if url is None:
             if (daemon := running_daemon()) is None:
                 raise UnavailableError("no daemon is running; start one with `minicpm-runtime start`")
-            url, api_key, tls = daemon.url, api_key or home.api_key(), daemon.trust()
+            url, api_key, tls = daemon.url, api_key or home.api_key(), daemon.tls_context()
             local_models = [worker.model for worker in daemon.workers if worker.role == "text" and worker.model]
         elif not is_http_url(url):
             raise InvalidRequestError('url must be a whole http(s) URL, such as "http://127.0.0.1:4000"', "url")
