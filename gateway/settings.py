@@ -5,11 +5,13 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, NewType, dataclass_transform
+from typing import Annotated, Any, ClassVar, NewType, dataclass_transform
 
 from msgspec import Meta
 
+from minicpm_runtime.protocols.codec import Codec
 from minicpm_runtime.protocols.provider import is_http_url
+from minicpm_runtime.protocols.registry import CODECS, Format
 
 RUNTIME_CLIENT = "runtime"
 
@@ -22,7 +24,6 @@ Prose = NewType("Prose", str)  # not blank
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
-Format = Literal["openai_chat", "openai_responses", "anthropic_messages"]
 Mistakes = Iterator[tuple[str, str]]  # a key of the table, and what to do about it
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -74,8 +75,8 @@ class ClientSettings(Table):
         return os.environ.get(self.api_key_env, "").strip() if self.api_key_env else None
 
     @property
-    def anthropic(self) -> bool:
-        return self.format == "anthropic_messages"
+    def codec(self) -> Codec:
+        return CODECS[self.format]
 
     def mistakes(self) -> Mistakes:
         # No message repeats a value here: people paste keys into all of these.
@@ -97,11 +98,8 @@ class ClientSettings(Table):
                 yield f"extra_headers.{name}", "is set from api_key_env or forward_auth; remove it"
 
     def _own_headers(self) -> set[str]:
-        if self.anthropic:
-            own, forwarded = {"x-api-key", "anthropic-version"}, {"authorization", "anthropic-beta"}
-        else:
-            own, forwarded = {"authorization"}, {"chatgpt-account-id", "x-openai-fedramp"}
-        return own | forwarded if self.forward_auth else own
+        provider = self.codec.provider
+        return {provider.key_header, *provider.fixed_headers, *(provider.reserved_headers if self.forward_auth else ())}
 
 
 class TargetSettings(Table):
@@ -122,5 +120,3 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-

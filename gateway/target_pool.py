@@ -9,6 +9,7 @@ from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.target import Target, TargetState
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
 from minicpm_runtime.gateway.upstream.target import Upstream
+from minicpm_runtime.protocols.codec import Codec
 
 
 class TargetPool:
@@ -33,9 +34,9 @@ class TargetPool:
         window = min(filter(None, (self.settings[name].context_window, target.context_window)), default=None)
         return TargetState(target.healthy, window, self.in_flight[name])
 
-    def protocol(self, name: str) -> str | None:
-        """Returns the `format` of an HTTP target, and None for a worker."""
-        return self.upstreams[name].client.settings.format if name in self.upstreams else None
+    def codec(self, name: str) -> Codec | None:
+        """Returns the protocol of an HTTP target, and None for a worker."""
+        return self.upstreams[name].client.codec if name in self.upstreams else None
 
     async def close(self) -> None:
         for client in self._clients.values():

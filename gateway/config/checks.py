@@ -61,12 +61,12 @@ def _route_mistakes(
     if drafter and drafter.system_prompt and any(used[name].id == drafter.id for name in judges if name in used):
         yield f"{route.drafting_target} has a system_prompt and shares its id with the judge; remove the prompt"
     used_clients = [clients[target.llm_client] for target in used.values() if target.llm_client in clients]
-    if len({client.anthropic for client in used_clients if client.forward_auth}) > 1:
+    if len({client.codec.provider for client in used_clients if client.forward_auth}) > 1:
         yield "would forward one credential to both OpenAI and Anthropic clients; split the route"
 
 
 def _target_mistakes(target: TargetSettings, client: ClientSettings | None) -> Mistakes:
-    if target.reasoning_effort and client and client.anthropic:
+    if target.reasoning_effort and client and not client.codec.set_effort:
         yield "reasoning_effort", "an Anthropic client has no such setting; put output_config in extra_body"
     if target.local:
         for key in ("extra_body", "reasoning_effort"):

@@ -6,6 +6,7 @@ from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.target_pool import TargetPool
+from minicpm_runtime.protocols.registry import CODECS
 
 
 def describe_models(config: Config, targets: TargetPool, routes: list[Route] | None = None) -> JsonObject:
@@ -58,6 +59,6 @@ def _describe_route(route: Route, config: Config, targets: TargetPool) -> JsonOb
             "reasoning": route.reasoning,
             "vision": route.vision,
             "context_window": window,
-            "supported_inbound_formats": ["openai-chat-completions", "openai-responses", "anthropic-messages"],
+            "supported_inbound_formats": [codec.public_name for codec in CODECS.values()],
         },
     }

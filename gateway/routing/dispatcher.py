@@ -119,22 +119,16 @@ class Dispatcher:
     def eligible(self, targets: Sequence[str], request: Request) -> Sequence[str]:
         """Returns the targets that can serve the request, and raises if none can.
 
-        A body that refers to history which only an upstream holds must reach an upstream of its protocol unedited.
+        A body with a field that the neutral request cannot honour must reach an upstream of its protocol unedited.
         """
         codec, decoded = self.context.codec, self.context.decoded
-        if codec is None or decoded is None or not (field := decoded.upstream_state):
+        if decoded is None or not (refusal := decoded.passthrough_only):
             return targets
-        native = [name for name in targets if self.targets.protocol(name) == codec.format]
+        native = [name for name in targets if self.targets.codec(name) is codec]
         unedited = [name for name in native if not self.targets.settings[name].system_prompt]
-        if self.route.data_policy:
-            why = "which a route with a data policy cannot see"
-        elif unedited and request == decoded.request:
+        if unedited and request == decoded.request and not self.route.data_policy:
             return unedited
-        else:
-            why = "and this request would not pass through to an upstream of its own protocol unedited"
-        raise InvalidRequestError(
-            f"{field}: refers to history that an upstream holds, {why}; send the history itself", field
-        )
+        raise refusal
 
     def log_usage(self, call: ModelCall, end: Event | None, duration_ms: float, is_answer: bool) -> None:
         """Counts a call's tokens in the stats and the routing log, whether or not its reply was delivered."""

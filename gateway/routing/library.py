@@ -15,10 +15,10 @@ from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.routing.answer import Answer
 from minicpm_runtime.gateway.routing.decider import Decider, Plan
 from minicpm_runtime.gateway.routing.router import Router
-from minicpm_runtime.gateway.settings import Format, TargetSettings
+from minicpm_runtime.gateway.settings import TargetSettings
 from minicpm_runtime.gateway.target import Target
 from minicpm_runtime.gateway.target_pool import TargetPool
-from minicpm_runtime.protocols.registry import CODECS
+from minicpm_runtime.protocols.registry import CODECS, Format
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect
 
 __all__ = [

@@ -88,7 +88,7 @@ class Router:
         route = self.route(request.model)
         dispatcher = self._dispatcher(route, context, "compact")
         eligible = dispatcher.eligible(route.reachable_targets, request)
-        native = [name for name in eligible if self._targets.protocol(name) == "openai_responses"]
+        native = [name for name in eligible if (codec := self._targets.codec(name)) and codec.compact_path]
         if native and not route.data_policy:
             call = dispatcher.new_call(native[0], "compact")
             with finishing(dispatcher.activity):
@@ -165,5 +165,5 @@ class Router:
 
     def _counting_order(self, context: RequestContext, name: str) -> tuple[bool, ...]:
         target = self.config.targets[name]
-        native = target.local or (context.codec is not None and self._targets.protocol(name) == context.codec.format)
+        native = target.local or self._targets.codec(name) is context.codec
         return not target.local, not native, *(family not in target.id.lower() for family in CLAUDE_FAMILIES)

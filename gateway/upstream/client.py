@@ -1,7 +1,6 @@
 """One upstream server: its address, credentials and connections. Nothing leaves the gateway but through `send`."""
 
 import re
-import ssl
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -19,24 +18,14 @@ from minicpm_runtime.gateway.settings import ClientSettings, is_loopback
 from minicpm_runtime.gateway.upstream.connections import Connections, HttpResponse
 from minicpm_runtime.gateway.upstream.reliability import read_retry_after
 from minicpm_runtime.protocols.failures import read_error_body
-from minicpm_runtime.protocols.messages import MESSAGES
 from minicpm_runtime.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE
 from minicpm_runtime.protocols.registry import CODECS
 
-ENDPOINTS = {"openai_chat": "/chat/completions", "openai_responses": "/responses", "anthropic_messages": "/v1/messages"}
-OPENAI_SUFFIX = re.compile(r"(/chat/completions|/responses)?/*$")
-ANTHROPIC_SUFFIX = re.compile(r"(/v1(/messages)?)?/*$")
-
 ALWAYS_FORWARDED = ("x-request-id",)
-# With forward_auth: the credential, and what providers check beside it.
-OPENAI_AUTH = ("authorization", "api-key", "chatgpt-account-id", "x-openai-fedramp", "openai-organization")
-OPENAI_CLIENT = ("openai-project", "openai-beta", "originator", "session-id", "user-agent")
-ANTHROPIC_AUTH = ("authorization", "x-api-key", "anthropic-beta", "x-app", "user-agent")
 CREDENTIALS = ("authorization", "x-api-key", "api-key")
-FORWARDED_WHEN_REDACTED = (*OPENAI_AUTH, "openai-project", "x-api-key", "anthropic-beta")
 SECRET_HEADER = re.compile("auth|key|token|secret", re.IGNORECASE)
 RETURNED = frozenset(("x-request-id", "request-id", "traceparent", "tracestate", "baggage", "openai-processing-ms"))
-RETURNED_PREFIXES = ("x-ratelimit-", "anthropic-ratelimit-", "x-upstream-")
+RETURNED_PREFIXES = ("x-upstream-", *(codec.provider.returned_header_prefix for codec in CODECS.values()))
 
 MASK = "[redacted]"
 # Local servers take any word for a key ("none", "ollama"), and a model may well write that word.
@@ -45,33 +34,25 @@ SHORTEST_KEY_IN_REPLIES = 16
 
 
 class UpstreamClient:
-    def __init__(
-        self,
-        settings: ClientSettings,
-        metrics: Metrics | None = None,
-        api_key: str | None = None,
-        tls: ssl.SSLContext | None = None,
-    ) -> None:
+    def __init__(self, settings: ClientSettings, metrics: Metrics | None = None) -> None:
         self.settings = settings
         self.metrics = metrics or Metrics()
-        self.codec = CODECS[settings.format]
-        base = URL(settings.base_url)
-        root = (ANTHROPIC_SUFFIX if settings.anthropic else OPENAI_SUFFIX).sub("", base.raw_path, count=1)
-        self.url = base.with_path(root + ENDPOINTS[settings.format], encoded=True, keep_query=True)
-        models = "/v1/models" if settings.anthropic else "/models"
-        self._models_url = base.with_path(root + models, encoded=True, keep_query=True)
-        key = api_key or settings.api_key
+        self.codec = settings.codec
+        self.url = self.url_for(self.codec.path)
+        base, key = URL(settings.base_url), settings.api_key
         self._headers = CIMultiDict({"content-type": "application/json", "user-agent": "minicpm-runtime"})
-        if settings.anthropic:
-            self._headers["anthropic-version"] = "2023-06-01"
-        if key:
-            self._headers.update({"x-api-key": key} if settings.anthropic else {"authorization": f"Bearer {key}"})
+        self._headers.update(self.codec.provider.headers(key))
         self._headers.update(settings.extra_headers)
         named = [*settings.extra_headers.items(), *base.query.items()]
         secrets = [key, base.password, *(value for name, value in named if SECRET_HEADER.search(name))]
         self._secrets = [secret.removeprefix("Bearer ") for secret in secrets if secret]
         self._long_secrets = [secret.encode() for secret in self._secrets if len(secret) >= SHORTEST_KEY_IN_REPLIES]
-        self._connections = Connections(self.url, None if settings.trusted else _proxy_for(base), tls)
+        self._connections = Connections(self.url, None if settings.trusted else _proxy_for(base))
+
+    def url_for(self, endpoint: str) -> URL:
+        """Returns the address of an endpoint, such as "/v1/models", under this client's base URL."""
+        base = URL(self.settings.base_url)
+        return base.with_path(self.codec.provider.endpoint_path(base.raw_path, endpoint), encoded=True, keep_query=True)
 
     async def send(
         self,
@@ -96,7 +77,7 @@ class UpstreamClient:
         """Returns the status and body of the model list. It sends nothing of the user's but the key."""
         deadline = time.monotonic() + seconds
         response = await self.send(
-            "GET", self._models_url, self._headers, b"", deadline, Verdict(LOOSEST, self.settings)
+            "GET", self.url_for("/v1/models"), self._headers, b"", deadline, Verdict(LOOSEST, self.settings)
         )
         try:
             return response.status, await read_body(response)
@@ -129,7 +110,9 @@ class UpstreamClient:
         if self.settings.forward_auth:
             forwarded |= self._caller_credential(context)
         if redacted:
-            forwarded = {name: value for name, value in forwarded.items() if name in FORWARDED_WHEN_REDACTED}
+            forwarded = {
+                name: value for name, value in forwarded.items() if name in self.codec.provider.credential_headers
+            }
         if not forwarded:
             return self._headers
         headers = self._headers.copy()
@@ -138,15 +121,12 @@ class UpstreamClient:
         return headers
 
     def _caller_credential(self, context: RequestContext) -> dict[str, str]:
-        anthropic = self.settings.anthropic
-        if context.codec and anthropic != (context.codec is MESSAGES):
-            family = "/v1/messages" if anthropic else "an OpenAI endpoint"
-            raise InvalidRequestError(f"This model forwards your own credential, so call it through {family}", "model")
-        forwarded = context.forwardable_headers(ANTHROPIC_AUTH if anthropic else OPENAI_AUTH + OPENAI_CLIENT)
-        betas = [beta.strip() for beta in forwarded.pop("anthropic-beta", "").split(",")]
-        if oauth := ",".join(beta for beta in betas if beta.startswith("oauth-")):
-            forwarded["anthropic-beta"] = oauth
-        return forwarded
+        provider = self.codec.provider
+        if context.codec and context.codec.provider is not provider:
+            paths = " or ".join(codec.path for codec in CODECS.values() if codec.provider is provider)
+            raise InvalidRequestError(f"This model forwards your own credential, so call it through {paths}", "model")
+        forwarded = context.forwardable_headers(provider.credential_headers + provider.client_headers)
+        return provider.filter_forwarded(forwarded)
 
     def returned_headers(self, response: HttpResponse) -> dict[str, str]:
         return {

@@ -63,10 +63,8 @@ class HttpResponse:
 
 
 class Connections:
-    def __init__(self, url: URL, proxy: URL | None, tls: ssl.SSLContext | None = None) -> None:
-        """`tls` stands in place of the system's certificates."""
+    def __init__(self, url: URL, proxy: URL | None) -> None:
         self._url = url
-        self._tls = tls
         self._proxy = proxy
         self._session: aiohttp.ClientSession | None = None
 
@@ -94,7 +92,7 @@ class Connections:
 
     def _open(self) -> aiohttp.ClientSession:
         secure = any(url and url.scheme == "https" for url in (self._url, self._proxy))
-        tls = self._tls or (ssl.create_default_context() if secure else True)
+        tls = ssl.create_default_context() if secure else True
         return aiohttp.ClientSession(
             # The gateway itself limits the requests in flight.
             connector=aiohttp.TCPConnector(limit=0, ssl=tls, socket_factory=_keep_alive_socket),

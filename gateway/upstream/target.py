@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 from yarl import URL
 
-from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import TIMED_OUT, InvalidRequestError, MiniCPMError, RequestFailedError, is_transient
 from minicpm_runtime.core.events import Event, Failed, UpstreamReply, Usage, Verbatim
 from minicpm_runtime.gateway.context import RequestContext
@@ -19,16 +19,10 @@ from minicpm_runtime.gateway.settings import TargetSettings
 from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body, read_failure
 from minicpm_runtime.gateway.upstream.connections import HttpResponse
 from minicpm_runtime.gateway.upstream.reliability import CircuitBreaker, retry_wait
-from minicpm_runtime.protocols.chat import CHAT
-from minicpm_runtime.protocols.messages import MESSAGES
+from minicpm_runtime.protocols.openai_common import ResponsesUsage
 from minicpm_runtime.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, Reader
-from minicpm_runtime.protocols.usage import ResponsesUsage
 
 LINGER_SECONDS = 0.1  # how long to wait for the end of a body after its last frame
-COUNTED_FIELDS = {
-    "count_tokens": ("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config"),
-    "input_tokens": ("model", "input", "instructions", "conversation", "tools", "tool_choice", "text", "reasoning"),
-}
 
 T = TypeVar("T")
 
@@ -54,10 +48,6 @@ class OpenReply(Struct):
     first: list[Event]
 
 
-class TokenCount(Struct):
-    input_tokens: int
-
-
 class CompactionBody(Struct):
     usage: ResponsesUsage | None = None
 
@@ -68,7 +58,7 @@ class Upstream:
     def __init__(self, client: UpstreamClient, settings: TargetSettings) -> None:
         self.client = client
         self.settings = settings
-        self.counts_tokens = client.codec is not CHAT
+        self.counts_tokens = client.codec.counting is not None
         self._breaker = CircuitBreaker()
 
     @property
@@ -116,20 +106,15 @@ class Upstream:
         return msgspec.Raw(call.body)
 
     async def count_tokens(self, request: Request, context: RequestContext, verdict: Verdict | None) -> int:
-        if not self.counts_tokens:
-            raise InvalidRequestError("An OpenAI Chat upstream cannot count tokens", "model")
-        endpoint = "count_tokens" if self.client.codec is MESSAGES else "input_tokens"
-        body = await self._fetch(self._encode(request, context, verdict, endpoint))
-        try:
-            return msgspec.json.decode(body, type=TokenCount).input_tokens
-        except ValueError:
-            raise Failed.of_upstream("The upstream gave no token count").to_error() from None
+        if not (counting := self.client.codec.counting):
+            raise InvalidRequestError(f"An upstream of format {self.client.codec.format} cannot count tokens", "model")
+        return counting.read_count(await self._fetch(self._encode(request, context, verdict, counting.path)))
 
     async def compact(
         self, request: Request, context: RequestContext, verdict: Verdict | None
     ) -> tuple[bytes, Usage | None]:
         """Has a Responses upstream compact the request. Returns its body, which is opaque to us, and its usage."""
-        body = await self._fetch(self._encode(request, context, verdict, "compact"))
+        body = await self._fetch(self._encode(request, context, verdict, self.client.codec.compact_path))
         try:
             usage = msgspec.json.decode(body, type=CompactionBody).usage
         except (ValueError, RecursionError):
@@ -143,7 +128,7 @@ class Upstream:
         return self.client.scrub_reply(body)
 
     def _encode(
-        self, request: Request, context: RequestContext, verdict: Verdict | None, endpoint: str = ""
+        self, request: Request, context: RequestContext, verdict: Verdict | None, path: str | None = None
     ) -> HttpCall:
         """Encodes a request. The caller's own body is replayed only if the request is unedited and not redacted."""
         codec, dropped = self.client.codec, list[str]()
@@ -153,21 +138,13 @@ class Upstream:
         else:
             body, replayed = codec.encode_request(request, self.client.settings.trusted, dropped), False
         body["model"] = self.settings.id
-        url = self.client.url
-        if endpoint:
-            url = url.with_path(f"{url.raw_path}/{endpoint}", encoded=True, keep_query=True)
-        else:
-            self._apply_settings(body)
-        if endpoint in COUNTED_FIELDS:
-            body = {name: value for name, value in body.items() if name in COUNTED_FIELDS[endpoint]}
-        headers = self.client.headers_for(context, redacted)
+        if path is None:
+            legacy = self.client.settings.use_legacy_max_tokens
+            codec.apply_settings(body, self.settings.extra_body, self.settings.reasoning_effort, legacy)
+        elif codec.counting and path == codec.counting.path:
+            body = codec.counting.trim(body)
+        url, headers = self.client.url_for(path or codec.path), self.client.headers_for(context, redacted)
         return HttpCall(url, msgspec.json.encode(body), headers, dropped, replayed, self.client.deadline(), verdict)
-
-    def _apply_settings(self, body: JsonObject) -> None:
-        codec = self.client.codec
-        if codec is CHAT and self.client.settings.use_legacy_max_tokens and "max_completion_tokens" in body:
-            body["max_tokens"] = body.pop("max_completion_tokens")
-        codec.apply_settings(body, self.settings.extra_body, self.settings.reasoning_effort)
 
     async def _with_retries(self, call: HttpCall, read: Callable[[HttpResponse], Awaitable[T | Failed]]) -> T | Failed:
         """Sends the call until `read` accepts a response, or the failure is final, or no retry is left."""

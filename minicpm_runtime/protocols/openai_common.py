@@ -13,7 +13,6 @@ from minicpm_runtime.protocols.provider import Provider
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
 OPENAI = Provider(
-    name="OpenAI",
     base_prefix="/v1",
     base_suffix=re.compile(r"(/chat/completions|/responses)?/*$"),
     key_header="authorization",

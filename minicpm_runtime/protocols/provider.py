@@ -18,7 +18,6 @@ def is_http_url(text: str) -> bool:
 class Provider:
     """Says where a provider's endpoints lie under a base URL, and which headers it takes and returns."""
 
-    name: str
     base_prefix: str  # the start of each endpoint's path, if the provider's base URLs hold it already
     base_suffix: re.Pattern[str]  # the part of an endpoint's path that people paste into a base URL by mistake
     key_header: str
@@ -28,7 +27,7 @@ class Provider:
 
     # Under `forward_auth`:
     credential_headers: tuple[str, ...]  # the caller's credential, and what the provider checks beside it
-    client_headers: tuple[str, ...]  # what describes the caller's program, and stays home if the request is redacted
+    client_headers: tuple[str, ...]  # what describes the caller's program, and is not forwarded with a redacted request
     reserved_headers: tuple[str, ...]  # what `extra_headers` may not set
     filter_forwarded: Callable[[dict[str, str]], dict[str, str]] = dict
 

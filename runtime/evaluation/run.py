@@ -118,7 +118,7 @@ class Evaluation:
         events: list[Event] = []
         started, first_token_ms, model = time.perf_counter(), None, "none"
         try:
-            async with session.post(f"{self._server.url}/v1/chat/completions", json=body) as response:
+            async with session.post(f"{self._server.url}{CHAT.path}", json=body) as response:
                 if not response.ok:
                     return [read_error_body(response.status, await response.read())], None, model
                 while reader.end is None:

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from minicpm_runtime.core.conversation import Message, Reasoning, Text, ToolCall
 from minicpm_runtime.core.errors import InvalidOutputError
 from minicpm_runtime.core.events import Event, ReasoningDelta, TextDelta, TokenLogprob, ToolCallDelta, ToolCallStart
-from minicpm_runtime.worker.chat.output_constraints import OutputConstraints
 from minicpm_runtime.core.stop_strings import StopStringScanner
 from minicpm_runtime.worker.chat.newline_trimmer import NewlineTrimmer
+from minicpm_runtime.worker.chat.output_constraints import OutputConstraints
 
 _REPARSE_GROWTH = 1.01  # each parse reads the whole call, so a streamed call is parsed again only once it has grown
 

@@ -18,7 +18,6 @@ def _keep_oauth_betas(headers: dict[str, str]) -> dict[str, str]:
 
 
 ANTHROPIC = Provider(
-    name="Anthropic",
     base_prefix="",
     base_suffix=re.compile(r"(/v1(/messages)?)?/*$"),
     key_header="x-api-key",
