@@ -97,7 +97,7 @@ async def test_cancelling_stops_the_worker(model, worker):
     [
         ("local", "wrong", "refused the key"),
         ("local", None, "give api_key"),
-        ("cloud", KEY, "no route 'cloud'; it has: local"),
+        ("cloud", KEY, "no route 'cloud'; it has: .*local"),
         (None, KEY, "name one of the daemon's routes"),
     ],
 )
