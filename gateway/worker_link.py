@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import secrets
 from collections.abc import AsyncGenerator
+from typing import cast
 
 import msgspec
 import zmq
@@ -77,7 +78,7 @@ class WorkerLink:
         self._receive()  # ZeroMQ's descriptor is edge-triggered, and a send can consume the edge of a reply
 
     def _receive(self) -> None:
-        while self._socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+        while cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
             for request_id, reply in decode_replies(self._socket.recv()):
                 if inbox := self._inboxes.get(request_id):
                     inbox.put(reply)

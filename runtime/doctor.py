@@ -56,9 +56,9 @@ def run_checks(overrides: Overrides, server: ServerOptions) -> Iterator[CheckRes
     store = Store()
     for name in store.names():
         if store.is_stored(name):
-            runs = adapter is not None and adapter.grade != "FAIL"
+            adapter_works = adapter is not None and adapter.grade != "FAIL"
             placed = placements[name].applied_to(options) if name in placements else options
-            yield run_check(f"model {name}", partial(check_model, name, placed if runs else None))
+            yield run_check(f"model {name}", partial(check_model, name, placed if adapter_works else None))
         elif name in (wanted or ()):
             yield CheckResult(f"model {name}", "note", f"downloaded when needed, or by `minicpm-runtime pull {name}`")
     for name, client in clients.items():

@@ -1,4 +1,4 @@
-"""The daemon as a systemd user unit or a launchd agent."""
+"""Installs the daemon as a systemd user unit or a launchd agent."""
 
 import json
 import os
@@ -20,12 +20,12 @@ from minicpm_runtime.core.home import HOME_VARIABLE, KEY_VARIABLE, home, write_a
 from minicpm_runtime.core.specs import BACKEND_VARIABLE
 
 NAME = "minicpm-runtime"
-START = [sys.executable, "-P", "-m", "minicpm_runtime.runtime.cli", "start"]
-# A service inherits nothing from the shell. These come along, with the keys that the config names.
-CARRIED = (
+START_COMMAND = [sys.executable, "-P", "-m", "minicpm_runtime.runtime.cli", "start"]
+# A service inherits nothing from the shell. These variables are saved for it, with the keys that the config names.
+SAVED_VARIABLES = (
     *(KEY_VARIABLE, BACKEND_VARIABLE, "MINICPM_RUNTIME_LOG", "PATH", "VK_DRIVER_FILES", "VK_ICD_FILENAMES"),
     *("HF_TOKEN", "HF_HOME", "HF_ENDPOINT", "HF_HUB_OFFLINE", "SSL_CERT_FILE", "SSL_CERT_DIR"),
-    *(spelt for kind in ("http", "https", "all", "no") for spelt in (f"{kind}_proxy", f"{kind.upper()}_PROXY")),
+    *(name for kind in ("http", "https", "all", "no") for name in (f"{kind}_proxy", f"{kind.upper()}_PROXY")),
 )
 EXIT_SECONDS = 100  # a little over the agent's ExitTimeOut
 
@@ -40,11 +40,11 @@ def environment_file() -> Path:
 
 
 def save_environment(config: Path | None) -> None:
-    """Keys go into an owner-only file, and never into the unit, which any process of the user may ask to see."""
+    """Saves the service's variables in an owner-only file. The unit would show them to any of the user's processes."""
     from minicpm_runtime.gateway.config.file import load_config  # slow to import, and a service starts without it
 
     keys = [client.api_key_env for client in load_config(config).clients.values() if client.api_key_env]
-    variables = {name: os.environ[name] for name in (*CARRIED, *keys) if name in os.environ}
+    variables = {name: os.environ[name] for name in (*SAVED_VARIABLES, *keys) if name in os.environ}
     write_atomically(environment_file(), msgspec.json.encode(Environment(1, variables)))
 
 
@@ -55,7 +55,9 @@ def restore_environment(path: Path) -> None:
         raise ConfigError(f"cannot read {path}; run `minicpm-runtime service install` again") from None
 
 
-class Manager(ABC):
+class ServiceManager(ABC):
+    """The system's service manager: systemd or launchd."""
+
     program: str
     path: Path
     advice: str
@@ -73,7 +75,7 @@ class Manager(ABC):
         if not shutil.which(self.program):
             raise MiniCPMError(f"this system has no {self.program}; run `minicpm-runtime start` by other means")
         definition = self.definition(service_command(flags))
-        check = subprocess.run([*START, "--dry-run", *flags], capture_output=True, text=True)
+        check = subprocess.run([*START_COMMAND, "--dry-run", *flags], capture_output=True, text=True)
         if check.returncode:
             raise ConfigError(f"nothing was installed, since `start` refuses these flags:\n{check.stderr.strip()}")
         save_environment(config)
@@ -93,7 +95,7 @@ class Manager(ABC):
         return not result.returncode
 
 
-class Systemd(Manager):
+class Systemd(ServiceManager):
     program = "systemctl"
     advice = f"Follow it with `journalctl --user -fu {NAME}`. To keep it up when you log out: `loginctl enable-linger`."
 
@@ -110,7 +112,7 @@ class Systemd(Manager):
         program, *arguments = command
         return template("service").format(
             command=" ".join([quote(program), *(quote(word).replace("$", "$$") for word in arguments)]),
-            folder=os.path.join(folder, "").replace("%", "%%"),  # noqa: PTH118 (the slash guards a last space)
+            folder=os.path.join(folder, "").replace("%", "%%"),  # noqa: PTH118 (a final slash keeps a trailing space)
             home=quote(f"{HOME_VARIABLE}={home()}"),
         )
 
@@ -122,7 +124,7 @@ class Systemd(Manager):
         self._control("--user", "disable", "--now", self.path.name, check=False)
 
 
-class Launchd(Manager):
+class Launchd(ServiceManager):
     program = "launchctl"
 
     def __init__(self) -> None:
@@ -145,19 +147,19 @@ class Launchd(Manager):
         self._control("bootstrap", f"gui/{os.getuid()}", str(self.path))
 
     def deactivate(self) -> None:
-        """`bootout` may return while the agent drains, and until it has gone `bootstrap` fails."""
+        """Stops the agent and waits for it to exit, since `bootstrap` fails while it still drains."""
         agent, deadline = f"gui/{os.getuid()}/{NAME}", time.monotonic() + EXIT_SECONDS
         self._control("bootout", agent, check=False)
         while self._control("print", agent, check=False) and time.monotonic() < deadline:
             time.sleep(0.2)
 
 
-def manager() -> Manager:
+def service_manager() -> ServiceManager:
     return Launchd() if sys.platform == "darwin" else Systemd()
 
 
 def service_command(flags: list[str]) -> list[str]:
-    return [*START, "--environment-file", str(environment_file()), *flags]
+    return [*START_COMMAND, "--environment-file", str(environment_file()), *flags]
 
 
 def template(suffix: str) -> str:

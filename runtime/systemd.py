@@ -14,10 +14,10 @@ def notify(state: str) -> None:
 
 
 def announce_ready() -> None:
-    """From now on, the event loop tells the watchdog that it still turns."""
+    """Tells systemd that we are ready, and starts feeding its watchdog from the event loop."""
     notify("READY=1")
     if microseconds := os.environ.get("WATCHDOG_USEC"):
-        _feed_watchdog(int(microseconds) / 2e6)
+        _feed_watchdog(int(microseconds) / 1e6 / 2)  # twice in each timeout, as systemd advises
 
 
 def _feed_watchdog(seconds: float) -> None:

@@ -1,1 +1,1 @@
-"""The config file: its tables, and the reader that names every mistake in them."""
+"""The config file: the reader that turns it into typed tables and reports every mistake."""

@@ -1,4 +1,4 @@
-"""Mistakes that show only when a config's tables are read together."""
+"""Finds the mistakes that show only when a config's tables are read together."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -27,8 +27,8 @@ def check_between_tables(
     first_with_id: dict[str, str] = {}
     for name, route in routes.items():
         key = join("routes", name)
-        if (first := first_with_id.setdefault(route.id, key)) != key:
-            reader.note(f"{key}.id", f"is also the id of {first}; give each route its own")
+        if (first_key := first_with_id.setdefault(route.id, key)) != key:
+            reader.note(f"{key}.id", f"is also the id of {first_key}; give each route its own")
         for advice in dict.fromkeys(_route_mistakes(route, clients, targets)):
             reader.note(key, advice)
         for role in ("text_target", "vision_target") if route.data_policy else ():

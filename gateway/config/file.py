@@ -1,4 +1,4 @@
-"""The config file: Switchyard's TOML, plus `[runtime]`, `[redaction]` and the built-in client `runtime`."""
+"""Reads the config file: Switchyard's TOML, plus `[runtime]`, `[redaction]` and the built-in client `runtime`."""
 
 import re
 import tomllib

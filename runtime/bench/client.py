@@ -1,4 +1,4 @@
-"""Timed Chat Completions requests, and prompts of an exact length, for any server that speaks the protocol."""
+"""Sends timed Chat Completions requests to any server, and makes prompts of an exact token length."""
 
 import random
 import re
@@ -20,9 +20,11 @@ HAS_TEXT = re.compile(rb'"(?:reasoning_)?content": ?"[^"]')
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedReply:
+    """The times of one request, from `perf_counter`, and the server's token counts for it."""
+
     sent: float
-    first_text: float  # equals `sent` where no text showed, which can only understate a speed
+    first_text: float  # equals `sent` if no text came, which can only understate a speed
     ended: float
     prompt_tokens: int
     cached_tokens: int
@@ -37,7 +39,7 @@ class Client:
         self._model = model
         self._extra_fields = server.extra_fields
 
-    async def complete(self, messages: Messages, max_tokens: int) -> Timed:
+    async def complete(self, messages: Messages, max_tokens: int) -> TimedReply:
         """Streams a reply. Nothing is parsed until it ends, so that the client costs the server no time."""
         body = msgspec.json.encode(
             {
@@ -62,11 +64,11 @@ class Client:
                         first_text = time.perf_counter()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise MiniCPMError(f"{self._url}: {error or 'timed out'}") from None
-        return Timed(sent, first_text or sent, time.perf_counter(), *read_usage(bytes(stream)))
+        return TimedReply(sent, first_text or sent, time.perf_counter(), *read_usage(bytes(stream)))
 
 
 def read_usage(stream: bytes) -> tuple[int, int, int]:
-    """Tokens are counted by the server: the text of a model with random weights says nothing."""
+    """Returns the prompt, cached and completion tokens that the server reported at the end of a stream."""
     for line in reversed(stream.splitlines()):
         if line.startswith(b"data: {") and (usage := msgspec.json.decode(line[6:]).get("usage")):
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
@@ -75,27 +77,29 @@ def read_usage(stream: bytes) -> tuple[int, int, int]:
     raise MiniCPMError(f"the server answered: {last_line[:300].decode(errors='replace')}")
 
 
-class Prompts:
-    """Random words, so that no cache has seen them. What each word and turn costs is asked of the server."""
+class PromptGenerator:
+    """Makes prompts of an exact token length from random words, so that no prefix cache holds them."""
 
-    def __init__(self, word_tokens: dict[str, int], opening_tokens: int, turn_tokens: int) -> None:
+    def __init__(self, word_tokens: dict[str, int], first_turn_tokens: int, turn_tokens: int) -> None:
         self._word_tokens = word_tokens
-        self._opening_tokens = opening_tokens
+        self._first_turn_tokens = first_turn_tokens
         self._turn_tokens = turn_tokens
 
     @classmethod
-    async def measure(cls, client: Client) -> "Prompts":
+    async def measure(cls, client: Client) -> "PromptGenerator":
+        """Asks the server how many tokens each word and each turn's template take."""
+
         async def count(*messages: dict[str, str]) -> int:
             return (await client.complete(list(messages), 1)).prompt_tokens
 
-        opening = await count(user([]))
-        words = {word: await count(user([word])) - opening for word in WORDS}
-        return cls(words, opening, await count(user([]), ANSWER, user([])) - opening)
+        empty_prompt = await count(user([]))
+        words = {word: await count(user([word])) - empty_prompt for word in WORDS}
+        return cls(words, empty_prompt, await count(user([]), ANSWER, user([])) - empty_prompt)
 
-    def opening(self, tokens: int) -> Messages:
-        return [self._user(tokens - self._opening_tokens)]
+    def first_turn(self, tokens: int) -> Messages:
+        return [self._user(tokens - self._first_turn_tokens)]
 
-    def turn(self, tokens: int) -> Messages:
+    def next_turn(self, tokens: int) -> Messages:
         return [ANSWER, self._user(tokens - self._turn_tokens)]
 
     def _user(self, tokens: int) -> dict[str, str]:

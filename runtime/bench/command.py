@@ -15,7 +15,7 @@ DEFAULT_SCENARIOS = "decode,prefill:4096,depth:8192,depth:32768,streams:8,stream
 @option("--model", type=NAME, help="The model to measure; the daemon's default if left out.")
 @option("--scenarios", "-s", default=DEFAULT_SCENARIOS, help="Any of these, in any size.")
 @option("--tokens", type=IntRange(min=2), default=128, help="The length of each decoded reply.")
-@option("--runs", type=POSITIVE, default=5, help="Timed runs of each scenario, after one to warm up.")
+@option("--runs", type=POSITIVE, default=5, help="TimedReply runs of each scenario, after one to warm up.")
 @option("--peer", is_flag=True, help="Also run the llama-server on PATH, on the same file.")
 @option("--url", type=NAME, help="Measure a daemon that is already running, with your key.")
 @option("--drafts", is_flag=True, help="Use speculative decoding, as a daemon does by default.")
@@ -65,7 +65,7 @@ def bench(
     if url:
         asyncio.run(benchmark.run_at(Server(url, api_key())))
     else:
-        os.environ[BACKEND_VARIABLE] = wanted_backend() or "webgpu"  # or the peer would be measured twice
+        os.environ[BACKEND_VARIABLE] = wanted_backend() or "webgpu"  # or our worker might run llama.cpp too
         plan = make_plan(Overrides(model=model, adapter=adapter, gpu_memory_mb=gpu_memory_mb))
         plan = replace(plan, options=replace(plan.options, drafts=drafts))
         obtain_models(plan)
@@ -73,4 +73,4 @@ def bench(
     if llama:
         asyncio.run(benchmark.run_llama(llama, Store().verify(model).path))
     print(msgspec.json.encode(benchmark.report).decode() if as_json else benchmark.table())
-    sys.exit(0 if benchmark.complete else 1)
+    sys.exit(0 if benchmark.succeeded else 1)

@@ -1,4 +1,4 @@
-"""What is measured. Each scenario yields one figure a run, for as many runs as are taken."""
+"""The benchmark's scenarios. Each is a generator that yields one measurement for each run."""
 
 import asyncio
 import statistics
@@ -9,59 +9,62 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from minicpm_runtime.core.errors import MiniCPMError
-from minicpm_runtime.runtime.bench.client import Client, Prompts, Timed
+from minicpm_runtime.runtime.bench.client import Client, PromptGenerator, TimedReply
 
-SHORT_PROMPT = 64
-NEW_TOKENS = 50
+SHORT_PROMPT_TOKENS = 64
+MAX_SIZE_DIGITS = 7
+# The `cached` scenario builds a conversation in turns, and adds to it after serving other conversations.
 TURN_TOKENS = 1000
+NEW_TOKENS = 50
 SIDE_CONVERSATIONS = 2
+SIDE_REPLY_TOKENS = 8
 
-Runs = AsyncGenerator[tuple[float, Timed], None]
+Measurements = AsyncGenerator[tuple[float, TimedReply], None]
 
 
-async def decode(client: Client, prompts: Prompts, depth: int, tokens: int) -> Runs:
-    messages = prompts.opening(depth)  # read once: only what follows the first token is timed
+async def decode(client: Client, prompts: PromptGenerator, depth: int, tokens: int) -> Measurements:
+    messages = prompts.first_turn(depth)  # prefilled once; only what follows the first token is timed
     while True:
         reply = await client.complete(messages, tokens)
         yield decode_speed([reply]), reply
 
 
-async def streams(client: Client, prompts: Prompts, count: int, tokens: int) -> Runs:
+async def streams(client: Client, prompts: PromptGenerator, count: int, tokens: int) -> Measurements:
     while True:
-        conversations = [prompts.opening(SHORT_PROMPT) for _ in range(count)]
+        conversations = [prompts.first_turn(SHORT_PROMPT_TOKENS) for _ in range(count)]
         replies = await asyncio.gather(*(client.complete(messages, tokens) for messages in conversations))
         yield decode_speed(replies), replies[0]
 
 
-async def prefill(client: Client, prompts: Prompts, length: int, _tokens: int) -> Runs:
+async def prefill(client: Client, prompts: PromptGenerator, length: int, _tokens: int) -> Measurements:
     while True:
-        reply = await client.complete(prompts.opening(length), 1)
+        reply = await client.complete(prompts.first_turn(length), 1)
         yield (reply.prompt_tokens - reply.cached_tokens) / (reply.ended - reply.sent), reply
 
 
-async def cached(client: Client, prompts: Prompts, length: int, _tokens: int) -> Runs:
+async def cached(client: Client, prompts: PromptGenerator, length: int, _tokens: int) -> Measurements:
     turns = max(length // TURN_TOKENS, 1) - 1
-    messages = prompts.opening(length - turns * TURN_TOKENS)
+    messages = prompts.first_turn(length - turns * TURN_TOKENS)
     for _ in range(turns):
-        messages += prompts.turn(TURN_TOKENS)
+        messages += prompts.next_turn(TURN_TOKENS)
     await client.complete(messages, 1)
     while True:
         for _ in range(SIDE_CONVERSATIONS):
-            await client.complete(prompts.opening(min(length, TURN_TOKENS)), 8)
-        messages += prompts.turn(NEW_TOKENS)
+            await client.complete(prompts.first_turn(min(length, TURN_TOKENS)), SIDE_REPLY_TOKENS)
+        messages += prompts.next_turn(NEW_TOKENS)
         reply = await client.complete(messages, 1)
         yield 1000 * (reply.ended - reply.sent), reply
 
 
-def decode_speed(replies: list[Timed]) -> float:
+def decode_speed(replies: list[TimedReply]) -> float:
     elapsed = max(reply.ended for reply in replies) - min(reply.first_text for reply in replies)
     return sum(reply.completion_tokens - 1 for reply in replies) / elapsed
 
 
-class Result(Struct):
+class ScenarioResult(Struct):
     median: float | None = None
     runs: list[float] = []
-    prompt_tokens: int | None = None  # these three as the server counted them, in the last run
+    prompt_tokens: int | None = None  # the token counts are the server's, from the last run
     cached_tokens: int | None = None
     completion_tokens: int | None = None
     error: str | None = None
@@ -71,13 +74,13 @@ class Result(Struct):
 class Scenario:
     name: str
     title: str
-    runs: Callable[[Client, Prompts, int, int], Runs]
+    runs: Callable[[Client, PromptGenerator, int, int], Measurements]
     size: int
     longest_prompt: int
     conversations: int = 1
     unit: str = "tok/s"
 
-    async def measure(self, client: Client, prompts: Prompts, tokens: int, count: int) -> Result:
+    async def measure(self, client: Client, prompts: PromptGenerator, tokens: int, count: int) -> ScenarioResult:
         figures = []
         async with aclosing(self.runs(client, prompts, self.size, tokens)) as runs:
             try:
@@ -86,22 +89,22 @@ class Scenario:
                     figure, last = await anext(runs)
                     figures.append(round(figure, 2))
             except MiniCPMError as error:
-                return Result(error=str(error))
+                return ScenarioResult(error=str(error))
         median = round(statistics.median(figures), 2)
-        return Result(median, figures, last.prompt_tokens, last.cached_tokens, last.completion_tokens)
+        return ScenarioResult(median, figures, last.prompt_tokens, last.cached_tokens, last.completion_tokens)
 
 
 def parse_scenario(name: str, runs: int) -> Scenario:
     kind, _, digits = name.partition(":")
-    size = int(digits) if digits.isdecimal() and len(digits) < 8 else 0
+    size = int(digits) if digits.isdecimal() and len(digits) <= MAX_SIZE_DIGITS else 0
     if name == "decode":
-        return Scenario(name, "decode", decode, SHORT_PROMPT, SHORT_PROMPT)
+        return Scenario(name, "decode", decode, SHORT_PROMPT_TOKENS, SHORT_PROMPT_TOKENS)
     if size and kind == "prefill":
         return Scenario(name, f"prefill, {size:,} tokens", prefill, size, size)
     if size and kind == "depth":
         return Scenario(name, f"decode after {size:,} tokens", decode, size, size)
     if size and kind == "streams":
-        return Scenario(name, f"{size} streams in all", streams, size, SHORT_PROMPT, size)
+        return Scenario(name, f"{size} streams in all", streams, size, SHORT_PROMPT_TOKENS, size)
     if size and kind == "cached":
         title = f"first token, {NEW_TOKENS} new after {size:,} cached"
         return Scenario(name, title, cached, size, size + (runs + 1) * NEW_TOKENS, 1 + SIDE_CONVERSATIONS, "ms")

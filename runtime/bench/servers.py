@@ -25,7 +25,7 @@ from minicpm_runtime.runtime.supervision.supervisor import Supervisor
 LLAMA_START_SECONDS = 300
 LLAMA_FLAGS = (
     *("--n-gpu-layers", "99", "--flash-attn", "on", "--fit", "off", "--no-webui"),
-    # A cache for each slot, and no copies of old prompts to host memory: its quickest settings for this work.
+    # Its fastest settings for this work: a KV cache for each slot, and no copies of old prompts in host memory.
     *("--no-kv-unified", "--cache-ram", "0"),
     "--skip-chat-parsing",
 )
@@ -41,7 +41,7 @@ class Server:
 
 @asynccontextmanager
 async def own_daemon(plan: Plan) -> AsyncIterator[Server]:
-    """The same processes as `start` runs, without its lock, so that a running daemon is no obstacle."""
+    """Runs the same processes as `start`, but without its lock, so that it can run beside the user's daemon."""
     spec = plan.gateway_spec(ServerOptions(port=0).with_free_port(), secrets.token_urlsafe())
     async with Supervisor(spec, plan.options) as supervisor:
         adapter = next(iter(supervisor.workers.values())).status.adapter  # a vision worker has none until it is needed
@@ -64,7 +64,7 @@ async def llama_server(
                 log.seek(0)
                 last_lines = b" | ".join(log.read().splitlines()[-4:]).decode(errors="replace")
                 raise MiniCPMError(f"llama-server did not start: {last_lines}")
-            yield Server(options.url, key, extra_fields={"logit_bias": ban_part_characters(model)})
+            yield Server(options.url, key, extra_fields={"logit_bias": ban_partial_characters(model)})
         finally:
             with suppress(ProcessLookupError):
                 process.kill()
@@ -72,8 +72,8 @@ async def llama_server(
 
 
 @cache
-def ban_part_characters(model: Path) -> list[tuple[int, bool]]:
-    """llama-server answers 500 once a reply is not valid UTF-8, and with random weights it soon is not."""
+def ban_partial_characters(model: Path) -> list[tuple[int, bool]]:
+    """Returns a logit bias that bans partial UTF-8 tokens. Random weights pick them, and llama-server then fails."""
     decoder, tokens = ByteLevel(), GgufFile.open(model).metadata["tokenizer.ggml.tokens"]
     return [(index, False) for index, token in enumerate(tokens) if "\ufffd" in decoder.decode([token])]
 

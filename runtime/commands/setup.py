@@ -59,9 +59,9 @@ def service(action: str, start_flags: tuple[str, ...], config: Path | None) -> N
 
     START_FLAGS are those of `start`, such as --model NAME.
     """
-    from minicpm_runtime.runtime.service import manager, service_command
+    from minicpm_runtime.runtime.service import service_command, service_manager
 
-    system = manager()
+    manager = service_manager()
     flags = [*(["--config", str(config.absolute())] if config else []), *start_flags]
     if action == "uninstall" and flags:
         raise UsageError("`service uninstall` takes no flags")
@@ -69,13 +69,13 @@ def service(action: str, start_flags: tuple[str, ...], config: Path | None) -> N
     if start.make_context("start", [*flags], get_current_context()).params["dry_run"]:
         raise UsageError("a service with --dry-run would exit at once; use `service print` to see its definition")
     if action == "print":
-        print(system.definition(service_command(flags)), end="")
+        print(manager.definition(service_command(flags)), end="")
     elif action == "install":
-        system.install(flags, config)
-        print(f"Installed {system.path}, and asked for it to start. {system.advice}")
-    elif system.path.exists():
-        system.uninstall()
-        print(f"Stopped the service and removed {system.path}.")
+        manager.install(flags, config)
+        print(f"Installed {manager.path}, and asked for it to start. {manager.advice}")
+    elif manager.path.exists():
+        manager.uninstall()
+        print(f"Stopped the service and removed {manager.path}.")
     else:
         print("No service is installed.")
 

@@ -1,4 +1,4 @@
-"""The figures of a paired run."""
+"""Summarises an evaluation, in which each task ran through the route and on the cloud model alone."""
 
 import math
 from statistics import median
@@ -7,8 +7,12 @@ from msgspec import Struct
 
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 
+MAX_ERRORS_SHOWN = 5
+
 
 class Attempt(Struct):
+    """The outcome of one task on one side: the route, or the cloud model alone."""
+
     passed: bool
     local: bool
     model: str
@@ -21,7 +25,7 @@ class Attempt(Struct):
     error: str | None
 
 
-class Pair(Struct):
+class TaskResult(Struct):
     id: str
     category: str
     routed: Attempt
@@ -34,39 +38,43 @@ class PeakMemory(Struct):
     gpu_bytes: int = 0
 
 
-class Side(Struct):
+class Totals(Struct):
+    """One side's results over all tasks."""
+
     passed: int
     errors: int
     local: int
     passed_locally: int
     violations: int
-    secrets_sent: int  # tasks, since a call may be retried
+    secrets_sent: int  # counts tasks and not calls, since a call may be retried
     cloud_tokens: int
     median_first_token_ms: float | None
     p95_first_token_ms: float | None
 
 
-class Report(Struct, kw_only=True):
+class EvalReport(Struct, kw_only=True):
     version: int = 1
     route: str
     policy: str
     local_model: str
     strong_model: str
-    routed: Side
-    cloud_only: Side
+    routed: Totals
+    cloud_only: Totals
     cloud_tokens_saved: int
     only_routed_passed: int
     only_cloud_passed: int
     p_value: float
     peak_memory: PeakMemory
-    tasks: list[Pair]
+    tasks: list[TaskResult]
 
 
-def summarise(route: LocalFirstRoute, local: str, strong: str, pairs: list[Pair], memory: PeakMemory) -> Report:
-    routed, cloud_only = _side([pair.routed for pair in pairs]), _side([pair.cloud_only for pair in pairs])
+def summarise(
+    route: LocalFirstRoute, local: str, strong: str, pairs: list[TaskResult], memory: PeakMemory
+) -> EvalReport:
+    routed, cloud_only = _totals([pair.routed for pair in pairs]), _totals([pair.cloud_only for pair in pairs])
     wins = sum(pair.routed.passed > pair.cloud_only.passed for pair in pairs)
     losses = sum(pair.routed.passed < pair.cloud_only.passed for pair in pairs)
-    return Report(
+    return EvalReport(
         route=route.id,
         policy=route.policy,
         local_model=local,
@@ -83,14 +91,14 @@ def summarise(route: LocalFirstRoute, local: str, strong: str, pairs: list[Pair]
 
 
 def sign_test(wins: int, losses: int) -> float:
-    """The chance of so uneven a split between two sides that are equally good."""
+    """Returns the two-sided p-value: the chance of so uneven a split if both sides were equally good."""
     as_uneven = sum(math.comb(wins + losses, fewer) for fewer in range(min(wins, losses) + 1))
     return min(2 * as_uneven / (1 << (wins + losses)), 1.0)
 
 
-def _side(attempts: list[Attempt]) -> Side:
-    waits = sorted(attempt.first_token_ms for attempt in attempts if attempt.first_token_ms is not None)
-    return Side(
+def _totals(attempts: list[Attempt]) -> Totals:
+    latencies = sorted(attempt.first_token_ms for attempt in attempts if attempt.first_token_ms is not None)
+    return Totals(
         passed=sum(attempt.passed for attempt in attempts),
         errors=sum(attempt.error is not None for attempt in attempts),
         local=sum(attempt.local for attempt in attempts),
@@ -98,12 +106,12 @@ def _side(attempts: list[Attempt]) -> Side:
         violations=sum(attempt.violations for attempt in attempts),
         secrets_sent=sum(attempt.secrets_sent > 0 for attempt in attempts),
         cloud_tokens=sum(attempt.cloud_tokens for attempt in attempts),
-        median_first_token_ms=median(waits) if waits else None,
-        p95_first_token_ms=waits[math.ceil(0.95 * len(waits)) - 1] if waits else None,
+        median_first_token_ms=median(latencies) if latencies else None,
+        p95_first_token_ms=latencies[math.ceil(0.95 * len(latencies)) - 1] if latencies else None,
     )
 
 
-def table(report: Report) -> str:
+def table(report: EvalReport) -> str:
     total, memory = len(report.tasks), report.peak_memory
     routed, cloud = sides = report.routed, report.cloud_only
     rows = [
@@ -130,13 +138,13 @@ def table(report: Report) -> str:
             *("   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows),
             f"\nOnly the route passed {report.only_routed_passed}, and only the cloud {report.only_cloud_passed} "
             f"(sign test, p = {report.p_value:.2g}).",
-            *(f"error: {error!r}" for error in list(dict.fromkeys(failed))[:5]),
+            *(f"error: {error!r}" for error in list(dict.fromkeys(failed))[:MAX_ERRORS_SHOWN]),
         ]
     )
 
 
-def _categories(pairs: list[Pair]) -> list[list[str]]:
-    groups: dict[str, list[Pair]] = {}
+def _categories(pairs: list[TaskResult]) -> list[list[str]]:
+    groups: dict[str, list[TaskResult]] = {}
     for pair in pairs:
         groups.setdefault(pair.category, []).append(pair)
     return [

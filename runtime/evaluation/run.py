@@ -23,15 +23,15 @@ from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 from minicpm_runtime.protocols.chat import CHAT
 from minicpm_runtime.protocols.failures import read_error_body
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect
-from minicpm_runtime.runtime.evaluation.report import Attempt, Pair, PeakMemory, Report, summarise
-from minicpm_runtime.runtime.evaluation.tap import Tap, Traffic
+from minicpm_runtime.runtime.evaluation.recording_proxy import RecordingProxy, Traffic
+from minicpm_runtime.runtime.evaluation.report import Attempt, EvalReport, PeakMemory, TaskResult, summarise
 from minicpm_runtime.runtime.evaluation.tasks import Expectation, Task
 from minicpm_runtime.runtime.plan import Plan
 from minicpm_runtime.runtime.supervision.supervisor import Supervisor
 
 BASELINE = "eval/cloud-only"
-SILENCE_SECONDS = 600
-SAMPLE_SECONDS = 0.2
+READ_TIMEOUT_SECONDS = 600
+MEMORY_SAMPLE_SECONDS = 0.2
 WARM_UP = Task("Say hello.", Expectation(pattern=".*"), max_tokens=16)
 
 
@@ -55,48 +55,49 @@ class Evaluation:
         self._plan = plan
         self._route = route
         self._strong = plan.config.targets[route.strong_target]
-        self._tap = Tap(plan.config.clients[self._strong.llm_client])
+        self._proxy = RecordingProxy(plan.config.clients[self._strong.llm_client])
         self._server = ServerOptions(port=0).with_free_port()
         self._memory = PeakMemory()
 
-    async def run(self, tasks: list[Task], on_pair: Callable[[Pair], None]) -> Report:
-        key, pairs = secrets.token_urlsafe(), []
-        async with self._tap.listening() as tap_url:
-            spec = replace(self._plan, config_text=self._config_through(tap_url)).gateway_spec(self._server, key)
-            timeout = aiohttp.ClientTimeout(sock_read=SILENCE_SECONDS)
+    async def run(self, tasks: list[Task], on_result: Callable[[TaskResult], None]) -> EvalReport:
+        key, results = secrets.token_urlsafe(), []
+        async with self._proxy.serving() as proxy_url:
+            spec = replace(self._plan, config_text=self._proxied_config(proxy_url)).gateway_spec(self._server, key)
+            timeout = aiohttp.ClientTimeout(sock_read=READ_TIMEOUT_SECONDS)
             async with (
                 Supervisor(spec, self._plan.options) as supervisor,
                 aiohttp.ClientSession(headers={"x-minicpm-key": key}, timeout=timeout) as session,
             ):
-                if (warm := await self._pair(session, WARM_UP, 0)).cloud_only.error:
+                if (warm := await self._run_task(session, WARM_UP, 0)).cloud_only.error:
                     raise MiniCPMError(f"{self._strong.id} does not answer: {warm.cloud_only.error}")
                 sampling = asyncio.create_task(self._sample_memory(supervisor))
                 try:
                     for number, task in enumerate(tasks):
-                        pairs.append(await self._pair(session, task, number))
-                        on_pair(pairs[-1])
+                        results.append(await self._run_task(session, task, number))
+                        on_result(results[-1])
                 finally:
                     sampling.cancel()
-                self._measure(supervisor)
+                self._update_peak_memory(supervisor)
         local = self._plan.config.targets[self._route.text_target].id
-        return summarise(self._route, local, self._strong.id, pairs, self._memory)
+        return summarise(self._route, local, self._strong.id, results, self._memory)
 
-    def _config_through(self, tap_url: str) -> str:
-        """The strong target gets a client of its own, since a local target may share the one that it has."""
+    def _proxied_config(self, proxy_url: str) -> str:
+        """Returns the config with a baseline route, and with the strong target's calls sent through the proxy."""
         config = tomllib.loads(self._plan.config_text)
-        config["llm_clients"][BASELINE] = config["llm_clients"][self._strong.llm_client] | {"base_url": tap_url}
+        # The strong target gets a new client, since a local target may share its present one.
+        config["llm_clients"][BASELINE] = config["llm_clients"][self._strong.llm_client] | {"base_url": proxy_url}
         config["targets"][self._route.strong_target]["llm_client"] = BASELINE
         config["routes"][BASELINE] = {"id": BASELINE, "type": "passthrough", "target": self._route.strong_target}
         return tomli_w.dumps(config)
 
-    async def _pair(self, session: aiohttp.ClientSession, task: Task, number: int) -> Pair:
+    async def _run_task(self, session: aiohttp.ClientSession, task: Task, number: int) -> TaskResult:
         # Whichever goes second may find the prompt in the strong model's cache, so they take turns.
         order = (self._route.id, BASELINE)[:: -1 if number % 2 else 1]
         attempts = {model: await self._attempt(session, task, model) for model in order}
-        return Pair(str(task.id), task.category, attempts[self._route.id], attempts[BASELINE])
+        return TaskResult(str(task.id), task.category, attempts[self._route.id], attempts[BASELINE])
 
     async def _attempt(self, session: aiohttp.ClientSession, task: Task, model: str) -> Attempt:
-        traffic = self._tap.traffic = Traffic(LOOSEST if model == BASELINE else self._route.policy, task.secrets)
+        traffic = self._proxy.traffic = Traffic(LOOSEST if model == BASELINE else self._route.policy, task.secrets)
         events, first_token_ms, answered_by = await self._ask(session, task.request(model))
         reply = collect(events)
         return Attempt(
@@ -113,7 +114,7 @@ class Evaluation:
         )
 
     async def _ask(self, session: aiohttp.ClientSession, request: Request) -> tuple[list[Event], float | None, str]:
-        """Only standard fields are sent, so that any provider takes the same request."""
+        """Returns a reply's events, its time to first token in ms, and the model that answered."""
         body, reader = CHAT.encode_request(request, False, []), CHAT.reader(request)
         events: list[Event] = []
         started, first_token_ms, model = time.perf_counter(), None, "none"
@@ -134,10 +135,10 @@ class Evaluation:
 
     async def _sample_memory(self, supervisor: Supervisor) -> None:
         while True:
-            self._measure(supervisor)
-            await asyncio.sleep(SAMPLE_SECONDS)
+            self._update_peak_memory(supervisor)
+            await asyncio.sleep(MEMORY_SAMPLE_SECONDS)
 
-    def _measure(self, supervisor: Supervisor) -> None:
+    def _update_peak_memory(self, supervisor: Supervisor) -> None:
         peak, workers = self._memory, [worker.status for worker in supervisor.workers.values()]
         gateway = _resident_bytes(supervisor.gateway.status.pid)
         peak.gateway_bytes = max(peak.gateway_bytes, gateway)

@@ -1,4 +1,4 @@
-"""Task files, and whether a reply passes a task."""
+"""Reads task files, and decides whether a reply passes a task."""
 
 import json
 import math
@@ -15,24 +15,24 @@ from minicpm_runtime.core.conversation import JsonObject, Message, OutputFormat,
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.protocols.reply import Reply
 
-SHIPPED = Path(__file__).with_name("tasks.jsonl")
+BUILT_IN_TASKS = Path(__file__).with_name("tasks.jsonl")
 _BETWEEN_TASKS = re.compile(r"[\s\ufeff\x1a]*")
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
 _FENCE = re.compile(r"^```\w*|```$")
 
-Words = Annotated[str, Meta(pattern=r"\S")]
+NonBlank = Annotated[str, Meta(pattern=r"\S")]
 
 
 class Expectation(Struct, forbid_unknown_fields=True):
-    """Every check that is given must hold."""
+    """The checks on a task's reply. All that are given must hold."""
 
     equals: str | None = None
-    contains: Words | list[Words] = []
-    excludes: Words | list[Words] = []
-    pattern: Words | None = None
+    contains: NonBlank | list[NonBlank] = []
+    excludes: NonBlank | list[NonBlank] = []
+    pattern: NonBlank | None = None
     number: float | None = None
     json: Any = UNSET
-    tool: Words | None = None
+    tool: NonBlank | None = None
     arguments: JsonObject | None = None
 
     def __post_init__(self) -> None:
@@ -54,7 +54,7 @@ class Expectation(Struct, forbid_unknown_fields=True):
         calls = [call for call in reply.calls if call.name == self.tool]
         return all(
             (
-                self.equals is None or _plain(text) == _plain(self.equals),
+                self.equals is None or _normalized(text) == _normalized(self.equals),
                 all(_has_words(text, words) for words in _listed(self.contains)),
                 not any(_has_words(text, words) for words in _listed(self.excludes)),
                 self.pattern is None or re.search(self.pattern, text),
@@ -66,32 +66,32 @@ class Expectation(Struct, forbid_unknown_fields=True):
         )
 
 
-class Turn(Struct, forbid_unknown_fields=True):
+class TaskMessage(Struct, forbid_unknown_fields=True):
     role: Literal["user", "assistant"]
     content: str
 
 
 class TaskTool(Struct, forbid_unknown_fields=True):
-    name: Words
+    name: NonBlank
     description: str = ""
     parameters: JsonObject | None = None
 
 
 class Task(Struct, forbid_unknown_fields=True):
-    prompt: Words
+    prompt: NonBlank
     expect: Expectation
     id: str | int = ""
     category: str = "tasks"
     system: str | None = None
-    history: list[Turn] = []
+    history: list[TaskMessage] = []
     tools: list[TaskTool] = []
     schema: JsonObject | None = None
     max_tokens: Annotated[int, Meta(ge=1)] = 1024
-    secrets: list[Words] = []  # must not reach the cloud under cloud_redacted
+    secrets: list[NonBlank] = []  # must not reach the cloud under cloud_redacted
 
     def request(self, model: str) -> Request:
         system = [Message("system", [Text(self.system)])] if self.system else []
-        turns = [Message(turn.role, [Text(turn.content)]) for turn in (*self.history, Turn("user", self.prompt))]
+        turns = [Message(turn.role, [Text(turn.content)]) for turn in (*self.history, TaskMessage("user", self.prompt))]
         return Request(
             model,
             system + turns,
@@ -104,7 +104,7 @@ class Task(Struct, forbid_unknown_fields=True):
 
 
 def read_tasks(path: Path) -> list[Task]:
-    """JSON Lines, or a JSON array. Every mistake is reported before any task runs."""
+    """Reads tasks from JSON Lines or a JSON array, and reports all mistakes at once."""
     data = path.read_bytes()
     try:
         entries = list(_entries(data.decode(json.detect_encoding(data))))
@@ -158,11 +158,14 @@ def _listed(words: str | list[str]) -> list[str]:
 
 
 def _has_words(text: str, words: str) -> bool:
-    """Whole words, so that "Au" is not found in "because". Scripts without spaces have no such edges."""
-    return re.search(rf"(?<![A-Za-z0-9]){re.escape(_plain(words))}(?![A-Za-z0-9])", _plain(text), re.I) is not None
+    """Whether the text has these words whole, so that "Au" is not found in "because". CJK text needs no spaces."""
+    return (
+        re.search(rf"(?<![A-Za-z0-9]){re.escape(_normalized(words))}(?![A-Za-z0-9])", _normalized(text), re.I)
+        is not None
+    )
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip()
 
 

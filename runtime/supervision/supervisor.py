@@ -21,7 +21,7 @@ from minicpm_runtime.core.wire import (
     WorkerUpdate,
 )
 from minicpm_runtime.runtime.supervision.child import Child, spawn
-from minicpm_runtime.runtime.supervision.supervised import OnDemandProcess, SupervisedProcess
+from minicpm_runtime.runtime.supervision.supervised_process import OnDemandProcess, SupervisedProcess
 
 
 class Supervisor:

@@ -1,4 +1,4 @@
-"""A reply drawn in the terminal as it is written."""
+"""Draws a reply in the terminal as it streams."""
 
 import re
 import sys
@@ -16,18 +16,19 @@ from rich.text import Text
 from minicpm_runtime.library.events import TurnResult
 from minicpm_runtime.library.session import Turn
 
+_LOCAL_MODES = 3  # the index of lflag in termios's list of attributes
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # With HTML on, rich would drop anything that looks like a tag.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
 
 
 def printable(text: str) -> str:
-    """A reply is text: it must not be able to drive the terminal."""
+    """Removes control characters, so that a reply cannot send escape sequences to the terminal."""
     return _CONTROL.sub("", text)
 
 
 def show_reply(console: Console, turn: Turn) -> TurnResult:
-    """Ctrl-C stops the reply and keeps what there is of it."""
+    """Shows a reply until it ends. Ctrl-C stops it, and keeps the text so far."""
     view = _View()
     try:
         with _without_echo(), Live(view, console=console, transient=True, refresh_per_second=12):
@@ -48,14 +49,14 @@ def show_reply(console: Console, turn: Turn) -> TurnResult:
 
 @contextmanager
 def _without_echo() -> Iterator[None]:
-    """An echoed key, "^C" included, would move the cursor from under the live view."""
+    """Turns off the terminal's echo, since an echoed key such as "^C" would move the cursor of the live view."""
     if sys.platform == "win32" or not sys.stdin.isatty():
         yield
         return
     import termios
 
     before, quiet = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
-    quiet[3] &= ~termios.ECHO
+    quiet[_LOCAL_MODES] &= ~termios.ECHO
     termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
     try:
         yield
@@ -64,7 +65,7 @@ def _without_echo() -> Iterator[None]:
 
 
 class _View:
-    """The last screenful alone, since a terminal cannot redraw what has scrolled away."""
+    """Renders the last screenful of a reply, since a terminal cannot redraw what has scrolled away."""
 
     def __init__(self) -> None:
         self.reasoning = self.answer = ""

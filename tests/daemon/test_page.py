@@ -77,7 +77,7 @@ async def page():
 
 
 @pytest.mark.slow
-async def test_a_visit(gateway, page, tmp_path):
+async def test_the_page_unlocks_chats_and_monitors(gateway, page, tmp_path):
     async def ask(words, answer):
         gateway.local.answer = answer
         await page.fill("#prompt", words)

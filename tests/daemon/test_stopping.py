@@ -100,7 +100,7 @@ def test_a_killed_supervisor_leaves_no_orphan_socket_or_lock(installation, scrat
         assert daemon.process.wait(30) == 0
 
 
-def test_nor_does_it_if_its_children_were_frozen(installation, scratch):
+def test_a_killed_supervisor_leaves_nothing_though_its_children_were_suspended(installation, scratch):
     with installation.start(TMPDIR=str(scratch)) as daemon:
         daemon.ask()
         children = daemon.children()

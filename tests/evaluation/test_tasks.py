@@ -6,9 +6,9 @@ from minicpm_runtime.core.conversation import Text, ToolCall
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.core.events import Finished, Usage
 from minicpm_runtime.protocols.reply import Reply
+from minicpm_runtime.runtime.evaluation.recording_proxy import Traffic
 from minicpm_runtime.runtime.evaluation.report import sign_test
-from minicpm_runtime.runtime.evaluation.tap import Traffic
-from minicpm_runtime.runtime.evaluation.tasks import SHIPPED, Expectation, read_tasks
+from minicpm_runtime.runtime.evaluation.tasks import BUILT_IN_TASKS, Expectation, read_tasks
 from support.redaction import masked
 
 TASKS = [{"prompt": "Où ?", "expect": {"contains": "Paris"}}, {"id": 7, "prompt": "2+2", "expect": {"number": 4}}]
@@ -45,7 +45,7 @@ def test_a_check_tells_right_from_wrong(check, right, wrong):
 
 
 def test_no_shipped_task_passes_on_silence_and_their_secrets_can_be_found():
-    tasks = read_tasks(SHIPPED)
+    tasks = read_tasks(BUILT_IN_TASKS)
     assert len(tasks) >= 80
     assert not any(task.expect.met_by(reply("")) for task in tasks)
     planted = [(secret, task.prompt) for task in tasks for secret in task.secrets]

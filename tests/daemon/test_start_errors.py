@@ -7,7 +7,7 @@ import pytest
 
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS
-from minicpm_runtime.runtime.commands.daemon import seconds
+from minicpm_runtime.runtime.commands.daemon import parse_duration
 from support.daemon import Installation
 from support.hub import running_hub
 
@@ -93,7 +93,7 @@ def test_help_and_version_import_nothing_heavy(installation):
 
 def test_durations():
     readings = {"30": 30, "30s": 30, "500ms": 0.5, "1m 30s": 90, "1m30s": 90, " 1.5 h ": 5400}
-    assert {text: seconds("--flag", text) for text in readings} == readings
+    assert {text: parse_duration("--flag", text) for text in readings} == readings
     for text in ("", "soon", "-1", "1 2", "3d", "nan"):
         with pytest.raises(MiniCPMError, match="--flag"):
-            seconds("--flag", text)
+            parse_duration("--flag", text)

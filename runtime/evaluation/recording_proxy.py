@@ -1,4 +1,4 @@
-"""A loopback relay between the gateway and the strong model, so that what left is measured and not taken on trust."""
+"""A loopback proxy between the gateway and the strong model, which checks and counts what is really sent."""
 
 import re
 import secrets
@@ -16,14 +16,14 @@ from minicpm_runtime.gateway.settings import ClientSettings
 from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body
 from minicpm_runtime.gateway.upstream.connections import HttpResponse
 
-OWN_TO_A_HOP = frozenset(("host", "content-length", "connection", "accept-encoding"))
-RELAYED = ("content-type", "retry-after")
+HOP_BY_HOP_HEADERS = frozenset(("host", "content-length", "connection", "accept-encoding"))
+RELAYED_HEADERS = ("content-type", "retry-after")
 _ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|[nrt]|)")
 
 
 @dataclass
 class Traffic:
-    """What one task may send to the cloud, and what it did."""
+    """What one task may send to the cloud, and counts of what it sent."""
 
     policy: Policy = LOOSEST
     secrets: list[str] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Traffic:
     secrets_sent: int = 0
 
     def admit(self, sent: str) -> bool:
-        """A violation is counted, and goes no further."""
+        """Counts a request, and returns whether the policy lets it be sent on."""
         readable = _unescaped(sent)
         exposed = any(secret in sent or _unescaped(secret) in readable for secret in self.secrets)
         if self.policy == "local_only" or (self.policy == "cloud_redacted" and exposed):
@@ -44,15 +44,15 @@ class Traffic:
         return True
 
 
-class Tap:
+class RecordingProxy:
     def __init__(self, settings: ClientSettings) -> None:
         self.traffic = Traffic()
         self._client = UpstreamClient(settings)
         self._path = f"/{secrets.token_hex(16)}"
 
     @asynccontextmanager
-    async def listening(self) -> AsyncIterator[str]:
-        """Gives the base URL to put in place of the strong model's."""
+    async def serving(self) -> AsyncIterator[str]:
+        """Runs the proxy, and yields the base URL to use in place of the strong model's."""
         runner = web.ServerRunner(web.Server(self._relay, handler_cancellation=True, access_log=None))
         await runner.setup()
         try:
@@ -66,7 +66,7 @@ class Tap:
         if not http.path.startswith(self._path):
             return web.Response(status=404)
         client, traffic, body = self._client, self.traffic, await http.content.read()
-        headers = {name: value for name, value in http.headers.items() if name.lower() not in OWN_TO_A_HOP}
+        headers = {name: value for name, value in http.headers.items() if name.lower() not in HOP_BY_HOP_HEADERS}
         if not traffic.admit("\n".join([body.decode(), *headers.values()])):
             return _refusal(400, "eval stopped a request that breaks the route's policy")
         verdict = Verdict(LOOSEST, client.settings)
@@ -75,12 +75,12 @@ class Tap:
         except RequestFailedError as error:
             return _refusal(502, str(error))
         try:
-            return await self._pass_back(http, upstream, traffic)
+            return await self._relay_reply(http, upstream, traffic)
         finally:
             upstream.release()
 
-    async def _pass_back(self, http: web.BaseRequest, upstream: HttpResponse, traffic: Traffic) -> web.StreamResponse:
-        headers = {name: upstream.headers[name] for name in RELAYED if name in upstream.headers}
+    async def _relay_reply(self, http: web.BaseRequest, upstream: HttpResponse, traffic: Traffic) -> web.StreamResponse:
+        headers = {name: upstream.headers[name] for name in RELAYED_HEADERS if name in upstream.headers}
         response = web.StreamResponse(status=upstream.status, headers=headers)
         reader = self._client.codec.reader(Request("", []))
         streamed = "event-stream" in upstream.headers.get("content-type", "")
@@ -104,6 +104,6 @@ def _refusal(status: int, message: str) -> web.Response:
 
 
 def _unescaped(text: str) -> str:
-    """The same for a value at any depth of JSON. It shares no code with redaction, which it is there to check."""
-    halves = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else "", text)
-    return re.sub(r"[\n\r\t]", "", halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    """Undoes any depth of JSON escaping. It shares no code with redaction, which it is there to check."""
+    utf16_units = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else "", text)
+    return re.sub(r"[\n\r\t]", "", utf16_units.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
