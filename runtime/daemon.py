@@ -31,8 +31,8 @@ def dry_run(overrides: Overrides, server: ServerOptions) -> None:
         if store.is_stored(name):
             store.verify(name)
         print(f"{name}: {'verified' if store.is_stored(name) else 'not stored yet; it is downloaded when needed'}")
+    print("Routes:", *(f"  {route}" for route in plan.routes), sep="\n")
     print(f"server OK: {', '.join(sorted(plan.config.routes))}")
-    print(*(f"  {route}" for route in plan.routes), sep="\n")
 
 
 def run(

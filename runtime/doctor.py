@@ -47,7 +47,8 @@ def run_checks(overrides: Overrides, server: ServerOptions) -> Iterator[CheckRes
         plan = make_plan(overrides)
         placements = {worker.model: worker for worker in reversed(plan.workers.values())}
         options, wanted, clients = plan.options, plan.config.local_models, plan.config.clients
-        yield CheckResult("config", "ok", "\n".join(["routes", *map(str, plan.routes)]))
+        routes = (f"{route.id} ({route.policy}{', the default' if route.default else ''})" for route in plan.routes)
+        yield CheckResult("config", "ok", f"routes {', '.join(routes)}")
     except MiniCPMError as error:
         yield CheckResult("config", "FAIL", str(error))
     adapter = None

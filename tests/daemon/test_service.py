@@ -75,7 +75,7 @@ def test_flags_that_would_not_start_install_nothing(account):
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
 def test_systemd_accepts_the_unit(account, tmp_path):
     unit = tmp_path / "minicpm-runtime.service"
-    unit.write_text(account.run("service", "print", "--model", 'a "b"\n%z $c;').stdout)
+    unit.write_text(account.run("service", "print", "--routing-log-file", 'a "b"\n%z $c;').stdout)
     verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert verdict.returncode == 0, verdict.stderr
     assert unit.name not in verdict.stderr

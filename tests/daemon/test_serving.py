@@ -123,8 +123,12 @@ def test_connect_tells_an_agent_the_address_key_and_real_window(daemon, installa
     (tmp_path / program).chmod(0o755)
     command = installation.run("connect", client).stdout
     given = subprocess.check_output(command, shell=True, env={"PATH": f"{tmp_path}:{os.defpath}"}, text=True)
-    assert daemon.key not in command
-    assert all(fact in given for fact in (daemon.url, daemon.key, "4096", "minicpm"))
+    key = installation.run("key", "--route", "minicpm", "--name", client).stdout.strip()
+    assert key not in command and daemon.key not in command + given
+    assert sorted(model.id for model in daemon.client.with_options(api_key=key).models.list()) == [
+        model.id for model in daemon.client.models.list()
+    ]
+    assert all(fact in given for fact in (daemon.url, key, "4096", "minicpm"))
 
 
 def test_the_shell_completes_commands(installation):
