@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from minicpm_runtime.core.conversation import Media
-from minicpm_runtime.worker.vision.attachments import survey
+from minicpm_runtime.worker.vision.attachments import open_attachment
 from support.sight import data_url, encoded, picture, tiny_pair, video
 
 MEASURE = """
@@ -17,16 +17,16 @@ import re, sys
 from concurrent.futures import ThreadPoolExecutor
 from minicpm_runtime.core.conversation import Media
 from minicpm_runtime.worker.vision import documents
-from minicpm_runtime.worker.vision.attachments import survey
-from minicpm_runtime.worker.vision.patches import cut
+from minicpm_runtime.worker.vision.attachments import open_attachment
+from minicpm_runtime.worker.vision.patches import to_patches
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 
 media = Media("image", sys.stdin.read(), "low")
 before = peak()
-for picture, layout in survey(media, b"", "it").pictures():
-    cut(picture, layout, ThreadPoolExecutor(6))
+for picture, layout in open_attachment(media, b"", "it").pictures():
+    to_patches(picture, layout, ThreadPoolExecutor(6))
 print(peak() - before)
 """
 
@@ -44,12 +44,12 @@ def test_a_huge_picture_is_held_at_most_once(mode, format, copies):
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "mp4"])
 def test_a_reduced_picture_shows_the_same(format, monkeypatch):
-    monkeypatch.setattr("minicpm_runtime.worker.vision.reel.MAX_FULL_SIZE_PIXELS", 0)
+    monkeypatch.setattr("minicpm_runtime.worker.vision.media_file.MAX_FULL_SIZE_PIXELS", 0)
     upright, exif = picture(7, 5).resize((2402, 1802)), Image.Exif()
     exif[0x112] = 6
     stored = upright.transpose(Image.Transpose.ROTATE_90)
     data = video([upright], size=upright.size) if format == "mp4" else encoded(stored, format, exif=exif)
-    [(found, layout)] = survey(Media("video", data_url(data), "low"), b"", "it").pictures()
+    [(found, layout)] = open_attachment(Media("video", data_url(data), "low"), b"", "it").pictures()
     assert layout.overview.width < found.width <= upright.width // 2 + 1
     views = [np.asarray(each.resize(layout.overview), float) for each in (found, upright)]
     assert np.abs(views[0] - views[1]).mean() < 2

@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 import minicpm_runtime
 from minicpm_runtime.core.conversation import Media
 from minicpm_runtime.core.errors import InvalidRequestError
-from minicpm_runtime.worker.vision.attachments import digest_of, name_of, survey
+from minicpm_runtime.worker.vision.attachments import digest_of, name_of, open_attachment
 from support.sight import data_url, encoded, picture, png_declaring, video
 
 SMOOTH = picture(7, 5).resize((96, 64), Image.Resampling.BICUBIC)
@@ -22,9 +22,9 @@ STORED_AS = ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "R
 def decoded(data, kind="image", detail=None):
     url = data if isinstance(data, str) else data_url(data, "application/octet-stream")
     media = Media(kind, url, detail, "sent.bin")
-    attachment = survey(media, b"", name_of(media, 1))
+    attachment = open_attachment(media, b"", name_of(media, 1))
     pictures = [each for each, _ in attachment.pictures()]
-    assert [(each.mode, each.size) for each in pictures] == [("RGB", size) for size in attachment.reel.sizes]
+    assert [(each.mode, each.size) for each in pictures] == [("RGB", size) for size in attachment.file.sizes]
     return pictures
 
 

@@ -17,8 +17,8 @@ from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.runtime.bench import servers
 from minicpm_runtime.worker.gpu.vision_tower import VisionTower
 from minicpm_runtime.worker.model import LocalModel
-from minicpm_runtime.worker.vision import reader
-from minicpm_runtime.worker.vision.videos import read_video
+from minicpm_runtime.worker.vision import encoder
+from minicpm_runtime.worker.vision.videos import open_video
 from standin.projector import write_random_projector
 from support.hybrids import reference_hybrid
 from support.replies import ask, ask_all, request, say
@@ -163,7 +163,7 @@ def test_frames_are_picked_as_transformers_video_processor_does(tmp_path, fps, c
     path, sample = tmp_path / "clip.mp4", MiniCPMV4_6VideoProcessor().sample_frames
     path.write_bytes(video([20 + index * 37 % 200 for index in range(count)], fps, g="12"))
     theirs, _ = load_video(str(path), backend="pyav", sample_indices_fn=sample)
-    np.testing.assert_array_equal(list(map(np.asarray, read_video(path.read_bytes()).pictures(1))), theirs)
+    np.testing.assert_array_equal(list(map(np.asarray, open_video(path.read_bytes()).pictures(1))), theirs)
 
 
 def test_images_in_tool_results_are_seen_in_the_order_of_their_calls(model, reference, seen):
@@ -223,7 +223,7 @@ def test_pages_are_numbered_and_a_video_is_not(model):
 
 def test_bad_input_is_refused_before_the_tower_runs_and_the_next_request_works(model, encoded_views, monkeypatch):
     good, cut_short = picture(1, 1), encoded(picture(90, 90))[:2000]
-    monkeypatch.setattr(reader, "MAX_VISUAL_TOKENS", 9000)
+    monkeypatch.setattr(encoder, "MAX_VISUAL_TOKENS", 9000)
     for messages, words in [
         ([showing(good, cut_short)], "Attachment 2 (image) is damaged"),
         ([Message("system", showing(good).parts), say("user", "Hi")], "A system message cannot hold media"),
@@ -237,7 +237,7 @@ def test_bad_input_is_refused_before_the_tower_runs_and_the_next_request_works(m
 
 
 def test_cancelling_stops_the_tower_and_keeps_nothing(model, encoded_views, monkeypatch):
-    monkeypatch.setattr(model._reader._tower, "_share", 1)  # or so small a tower would be one submission
+    monkeypatch.setattr(model._encoder._tower, "_share", 1)  # or so small a tower would be one submission
     asked = request([showing(picture(9, 9, 30))], max_tokens=1)
     model.submit("leaver", asked)
     while not encoded_views:

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from minicpm_runtime.worker.vision.layout import Detail, Layout, MediaError, Size
-from minicpm_runtime.worker.vision.patches import _resized, cut
+from minicpm_runtime.worker.vision.patches import _resized, to_patches
 from support.sight import picture, reference_processor
 
 
@@ -61,7 +61,7 @@ def test_any_size_is_laid_out_as_the_reference_does():
 def test_every_pixel_equals_the_references(size):
     image = picture(*size)
     with ThreadPoolExecutor() as helper:
-        views = cut(image, Layout.of(Size(*size), Detail(9)), helper)
+        views = to_patches(image, Layout.of(Size(*size), Detail(9)), helper)
     expected = reference_processor()([image], return_tensors="np")
     patches = np.rint((expected["pixel_values"][0] + 1) * 127.5).astype(np.uint8).reshape(3, 14, -1, 14)
     counts = np.prod(expected["target_sizes"], axis=1)

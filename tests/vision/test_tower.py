@@ -16,7 +16,7 @@ from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
 from minicpm_runtime.worker.gpu.vision_tower import VisionTower
 from minicpm_runtime.worker.vision.layout import Detail, Layout, Size
-from minicpm_runtime.worker.vision.patches import cut
+from minicpm_runtime.worker.vision.patches import to_patches
 from standin.projector import write_random_projector, write_standin_projector
 from support.sight import TINY_PROJECTOR, picture, reference_embeddings, reference_vision
 
@@ -32,7 +32,7 @@ def assert_matches(towers, size, max_slices=9, patches_per_token=16):
     tower, reference = towers
     image = picture(*size)
     with ThreadPoolExecutor(1) as helper:
-        views = cut(image, Layout.of(Size(*size), Detail(max_slices, patches_per_token)), helper)
+        views = to_patches(image, Layout.of(Size(*size), Detail(max_slices, patches_per_token)), helper)
     encoding = tower.encode(views, patches_per_token)
     with pytest.raises(StopIteration) as end:
         while True:

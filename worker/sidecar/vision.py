@@ -21,7 +21,7 @@ from minicpm_runtime.worker.model import LocalModel
 from minicpm_runtime.worker.sidecar.engine import SidecarEngine
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 from minicpm_runtime.worker.sidecar.spelling import REST_OF_PICTURE, PictureJob, Speller
-from minicpm_runtime.worker.vision.attachments import Attachment, digest_of, name_of, survey
+from minicpm_runtime.worker.vision.attachments import Attachment, digest_of, name_of, open_attachment
 from minicpm_runtime.worker.vision.layout import VIEW_SIDE, Layout
 from minicpm_runtime.worker.vision.placeholders import IMAGE_PAD, Placeholders, find_run
 
@@ -92,7 +92,7 @@ class SidecarVisionModel(LocalModel):
         digest, window = digest_of(media), self.engine.context_window
         with self._lock:
             if digest not in self._known:
-                found = survey(media, digest, name)
+                found = open_attachment(media, digest, name)
                 if (tokens := sum(found.view_tokens)) > room:  # refused before any picture is decoded
                     raise ContextOverflowError(window - room + tokens, window)
                 files = [_encoded(picture, layout) for picture, layout in found.pictures()]

@@ -1,4 +1,4 @@
-"""A request's media as attachments: known by content, laid out from their headers, and remembered once read."""
+"""Opens a request's media: identifies each by its content, and lays it out from its header."""
 
 import base64
 import hashlib
@@ -13,9 +13,9 @@ from PIL import Image
 
 from minicpm_runtime.core.conversation import FRAME_LIST, Media
 from minicpm_runtime.core.errors import InvalidRequestError
-from minicpm_runtime.worker.vision.images import read_image
+from minicpm_runtime.worker.vision.images import open_image
 from minicpm_runtime.worker.vision.layout import Detail, Layout, MediaError
-from minicpm_runtime.worker.vision.reel import MAX_FRAMES, Reel, optional_decoder
+from minicpm_runtime.worker.vision.media_file import MAX_FRAMES, MediaFile, optional_decoder
 
 MAX_FILE_BYTES = 256 << 20
 _PDF_SIGNATURE_WITHIN = 1024  # bytes from the start
@@ -24,27 +24,29 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 @dataclass(eq=False)
 class Attachment:
+    """One image, document or video of a request, with its layout and, once encoded, its embeddings."""
+
     digest: bytes
     layouts: list[Layout]  # one for each image, page or frame
     is_video: bool
     max_slices: int
-    reel: Reel | None = None  # until it has been read
+    file: MediaFile | None = None  # dropped once every view is encoded
     name: str = ""
-    rows: list[NDArray[np.float32]] = field(default_factory=list)  # for each view read so far
+    embeddings: list[NDArray[np.float32]] = field(default_factory=list)  # of each view encoded so far
 
     @property
     def view_tokens(self) -> list[int]:
         return [tokens for layout in self.layouts for tokens in layout.view_tokens]
 
     @property
-    def held_bytes(self) -> int:
-        return sum(rows.nbytes for rows in self.rows)
+    def embedding_bytes(self) -> int:
+        return sum(rows.nbytes for rows in self.embeddings)
 
     def pictures(self) -> Iterator[tuple[Image.Image, Layout]]:
         """Decodes each image, page or frame in turn."""
-        assert self.reel
-        with blame(self.name):
-            yield from zip(self.reel.pictures(self.max_slices), self.layouts, strict=True)
+        assert self.file
+        with decoding_errors(self.name):
+            yield from zip(self.file.pictures(self.max_slices), self.layouts, strict=True)
 
 
 def digest_of(media: Media) -> bytes:
@@ -54,21 +56,23 @@ def digest_of(media: Media) -> bytes:
 
 
 def name_of(media: Media, number: int) -> str:
+    """Returns how error messages refer to an attachment."""
     return f"Attachment {number} ({media.kind}{f' {media.filename[:80]!r}' if media.filename else ''})"
 
 
-def survey(media: Media, digest: bytes, name: str) -> Attachment:
-    with blame(name):
-        files = _files(media)
-        reel = _frame_list(files) if media.url.startswith(FRAME_LIST) else _reel(files[0], media)
-        detail = Detail.parse(media.detail, reel.is_video)
-        return Attachment(
-            digest, [Layout.of(size, detail) for size in reel.sizes], reel.is_video, detail.max_slices, reel, name
-        )
+def open_attachment(media: Media, digest: bytes, name: str) -> Attachment:
+    """Reads an attachment's header and checks its limits. Its pictures are decoded later, by `pictures`."""
+    with decoding_errors(name):
+        contents = _decode_base64(media)
+        file = _open_frame_list(contents) if media.url.startswith(FRAME_LIST) else _open_file(contents[0], media)
+        detail = Detail.parse(media.detail, file.is_video)
+        layouts = [Layout.of(size, detail) for size in file.sizes]
+        return Attachment(digest, layouts, file.is_video, detail.max_slices, file, name)
 
 
 @contextmanager
-def blame(name: str) -> Iterator[None]:
+def decoding_errors(name: str) -> Iterator[None]:
+    """Turns any error from a decoder into a 400 that names the attachment."""
     try:
         yield
     except MediaError as error:
@@ -78,7 +82,7 @@ def blame(name: str) -> Iterator[None]:
         raise InvalidRequestError(f"{name} is damaged or of an unknown format: {reason}.", "messages") from error
 
 
-def _files(media: Media) -> list[bytes]:
+def _decode_base64(media: Media) -> list[bytes]:
     if media.kind == "audio":
         raise MediaError("cannot be heard: this model takes images, PDFs and video")
     header, _, payload = media.url.partition(",")
@@ -91,30 +95,30 @@ def _files(media: Media) -> list[bytes]:
     most = MAX_FRAMES if media.url.startswith(FRAME_LIST) else 1
     if (count := payload.count(",") + 1) > most:
         raise MediaError(f"holds {count:,} files with commas between, and the limit is {most}")
-    return [base64.b64decode(file.encode().translate(_URL_SAFE) + b"==") for file in payload.split(",")]
+    return [base64.b64decode(part.encode().translate(_URL_SAFE) + b"==") for part in payload.split(",")]
 
 
-def _reel(data: bytes, media: Media) -> Reel:
-    """Clients mislabel files, so the bytes decide. PDFium and FFmpeg are loaded only when they are needed."""
-    if reel := read_image(data):
-        return reel
+def _open_file(data: bytes, media: Media) -> MediaFile:
+    """Picks the decoder by the bytes, since clients mislabel files. PDFium and FFmpeg are imported on demand."""
+    if file := open_image(data):
+        return file
     if b"%PDF-" in data[:_PDF_SIGNATURE_WITHIN]:
         with optional_decoder("pypdfium2", "a PDF"):
-            from minicpm_runtime.worker.vision.documents import read_pdf
-        return read_pdf(data, Detail.parse(media.detail, is_video=False).max_slices)
+            from minicpm_runtime.worker.vision.documents import open_pdf
+        return open_pdf(data, Detail.parse(media.detail, is_video=False).max_slices)
     if media.kind != "video" and not media.url.startswith("data:video/"):
         raise MediaError("is damaged, or is not a PNG, JPEG, WebP, GIF, BMP, TIFF, AVIF, HEIC or PDF file")
     with optional_decoder("av", "a video"):
-        from minicpm_runtime.worker.vision.videos import read_video
-    return read_video(data)
+        from minicpm_runtime.worker.vision.videos import open_video
+    return open_video(data)
 
 
-def _frame_list(files: list[bytes]) -> Reel:
-    reels = []
-    for number, data in enumerate(files, 1):
-        reel = read_image(data)
-        if reel is None or len(reel.sizes) > 1:
+def _open_frame_list(contents: list[bytes]) -> MediaFile:
+    frames = []
+    for number, data in enumerate(contents, 1):
+        file = open_image(data)
+        if file is None or len(file.sizes) > 1:
             raise MediaError(f"has a frame, number {number}, that is not a still image")
-        reels.append(reel)
-    sizes = [reel.sizes[0] for reel in reels]
-    return Reel(sizes, lambda slices: chain.from_iterable(reel.pictures(slices) for reel in reels), is_video=True)
+        frames.append(file)
+    sizes = [file.sizes[0] for file in frames]
+    return MediaFile(sizes, lambda slices: chain.from_iterable(file.pictures(slices) for file in frames), is_video=True)

@@ -1,4 +1,4 @@
-"""PDFs, drawn page by page."""
+"""Renders PDF pages with PDFium."""
 
 import math
 import threading
@@ -9,28 +9,28 @@ import pypdfium2 as pdfium
 from PIL import Image
 
 from minicpm_runtime.worker.vision.layout import VIEW_SIDE, MediaError, Size
-from minicpm_runtime.worker.vision.reel import Reel, check_pages, checked_size
+from minicpm_runtime.worker.vision.media_file import MediaFile, check_pages, checked_size
 
 MAX_SCALE = 300 / 72  # 300 dots an inch
 
 _pdfium_lock = threading.Lock()  # PDFium allows one thread at a time, even on different documents
 
 
-def read_pdf(data: bytes, max_slices: int) -> Reel:
-    """A page of any size is drawn with about as many pixels as its slices hold."""
-    if b" obj" in data.rpartition(b"%%EOF")[2]:  # PDFium would make do with the pages before the cut
+def open_pdf(data: bytes, max_slices: int) -> MediaFile:
+    """Opens a PDF. A page of any size is rendered with about as many pixels as its slices hold."""
+    if b" obj" in data.rpartition(b"%%EOF")[2]:  # PDFium would silently show only the earlier pages
         raise MediaError("is damaged: the PDF is cut short")
     with _opened(data) as document:
         check_pages(len(document))
         points = [document.get_page_size(index) for index in range(len(document))]
     scales = [min(MAX_SCALE, VIEW_SIDE * math.sqrt(max_slices / (width * height))) for width, height in points]
     sizes = [Size(*(math.ceil(side * scale) for side in page)) for page, scale in zip(points, scales, strict=True)]
-    return Reel(sizes, lambda _: (_draw(data, index, scale) for index, scale in enumerate(scales)))
+    return MediaFile(sizes, lambda _: (_render_page(data, index, scale) for index, scale in enumerate(scales)))
 
 
-def _draw(data: bytes, index: int, scale: float) -> Image.Image:
+def _render_page(data: bytes, index: int, scale: float) -> Image.Image:
     with _opened(data) as document:
-        document.init_forms()  # or what people have filled in would not show
+        document.init_forms()  # shows the values filled into form fields
         page = document[index]
         for embedded in page.get_objects(filter=[pdfium.raw.FPDF_PAGEOBJ_IMAGE]):
             checked_size(*embedded.get_px_size())

@@ -1,4 +1,4 @@
-"""Image files, as a viewer would show them: upright, in 8-bit RGB, and on white where they are transparent."""
+"""Decodes image files as a viewer shows them: upright, in 8-bit RGB, and on white where they are transparent."""
 
 import io
 import math
@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from minicpm_runtime.worker.vision.layout import MediaError, Size
-from minicpm_runtime.worker.vision.reel import (
+from minicpm_runtime.worker.vision.media_file import (
     MAX_FRAMES,
     MAX_PIXELS,
-    Reel,
+    MediaFile,
     check_pages,
     checked_size,
     optional_decoder,
@@ -28,7 +28,8 @@ _BAND_PIXELS = 1 << 20  # converted to RGB at a time
 MAX_ANIMATION_PIXELS = 4_000_000_000  # over all frames: each is drawn on the one before, so none can be skipped
 _PAGED = ("TIFF", "HEIF")
 _ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")  # the further pictures of a JPEG are previews, depth or gain maps
-_TURNS = {
+_UPRIGHT = 1
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -37,31 +38,31 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = (5, 6, 7, 8)
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 16 << 20)  # editors leave megabytes of history
 
 
-class _File(io.BytesIO):
-    ran_out = False
+class _EofTrackingFile(io.BytesIO):
+    hit_eof = False
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
-        self.ran_out |= bool(size) and not data
+        self.hit_eof |= bool(size) and not data
         return data
 
 
-def read_image(data: bytes) -> Reel | None:
-    """None if this is no image."""
+def open_image(data: bytes) -> MediaFile | None:
+    """Opens an image file, or returns None if the bytes are not one."""
     try:
-        image = _open(file := _File(data))
+        image = _open(file := _EofTrackingFile(data))
     except UnidentifiedImageError:
         return None
     with closing(image):
         checked_size(*image.size)
         count = getattr(image, "n_frames", 1) if image.format in _PAGED + _ANIMATED else 1
-        if image.format == "GIF" and file.ran_out:  # it states no count, so only its end mark shows it to be whole
+        if image.format == "GIF" and file.hit_eof:  # the file ended before its trailer
             raise MediaError("is damaged: the GIF is cut short")
         is_video = count > 1 and image.format in _ANIMATED
         if is_video:
@@ -80,7 +81,7 @@ def read_image(data: bytes) -> Reel | None:
                 image.seek(index)
                 yield _decode(image, data, max_slices)
 
-    return Reel(sizes, pictures, is_video)
+    return MediaFile(sizes, pictures, is_video)
 
 
 def _open(file: io.BytesIO) -> Image.Image:
@@ -105,18 +106,18 @@ def _frames(image: Image.Image, indexes: list[int]) -> Iterator[Image.Image]:
 
 
 def _orientation(image: Image.Image, data: bytes) -> int:
-    """Not by `exif_transpose`, which writes every tag anew and fails on the odd ones that cameras leave."""
+    """Returns the EXIF orientation. `exif_transpose` is avoided, since it fails on the odd tags that cameras leave."""
     # Pillow turns a TIFF itself, and would decode a whole PNG to look for an orientation after its pixels.
     if image.format == "TIFF" or (image.format == "PNG" and not any(tag in data for tag in _PNG_METADATA)):
-        return 1
+        return _UPRIGHT
     try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return int(image.getexif().get(ExifTags.Base.Orientation, _UPRIGHT))
     except (SyntaxError, ValueError, TypeError, struct.error):  # viewers pass over metadata that they cannot read
-        return 1
+        return _UPRIGHT
 
 
 def _upright_size(image: Image.Image, data: bytes) -> Size:
-    return Size(image.height, image.width) if _orientation(image, data) in _SIDEWAYS else Size(*image.size)
+    return Size(image.height, image.width) if _orientation(image, data) in _SIDEWAYS_ORIENTATIONS else Size(*image.size)
 
 
 def _decode(image: Image.Image, data: bytes, max_slices: int) -> Image.Image:
@@ -125,14 +126,14 @@ def _decode(image: Image.Image, data: bytes, max_slices: int) -> Image.Image:
         drafted_from = image.width
         image.draft(None, (image.width // factor, image.height // factor))  # JPEG decodes at 1/2, 1/4 or 1/8
         factor = max(1, factor * image.width // drafted_from)
-    image.load()  # first, so that damage to its pixels is never taken for odd metadata
+    image.load()  # before reading EXIF, whose handler would swallow an error in the pixels
     to_8_bit = _grey_scaler(image) if image.mode.startswith(("I", "F")) else None
     width, height = image.size
     picture = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)), None)
     for box in _bands(image, factor):
         band = to_8_bit(image.crop(box)) if to_8_bit else image.crop(box)
         picture.paste(_on_white(band).reduce(factor), (0, box[1] // factor))
-    transpose = _TURNS.get(_orientation(image, data))
+    transpose = _EXIF_TRANSPOSES.get(_orientation(image, data))
     return picture if transpose is None else picture.transpose(transpose)
 
 

@@ -1,4 +1,4 @@
-"""How an image is cut into views, and how many tokens each becomes. Arithmetic alone: no pixel is touched."""
+"""Computes how an image is split into views, and how many tokens each view takes. It touches no pixels."""
 
 import math
 import re
@@ -9,18 +9,19 @@ import numpy as np
 
 from minicpm_runtime.formats.projector import PATCH
 
-VIEW_SIDE = 448
-UNIT = 4 * PATCH  # in both modes, as in the release that the model shipped with
+VIEW_SIDE = 448  # pixels; a view is the overview of an image or one slice of it
+SIDE_MULTIPLE = 4 * PATCH  # of a view's sides, at 16x and 4x alike, as in transformers 5.7
 MAX_SLICES = 36
 MAX_ASPECT = 1000
-MAX_VIEW_PATCHES = 4096  # which that allows
+MAX_VIEW_PATCHES = 4096  # enough for a view at MAX_ASPECT
+DEFAULT_SLICES = 9
 PATCH_RECORD = np.dtype([("pixels", np.uint8, (PATCH, 3 * PATCH)), ("position", "<u4")])  # see wgsl/patch_embed.wgsl
 _DETAIL = re.compile(r"([1-9][0-9]?)(?:@(4|16)x)?")
 _NAMED_DETAILS = {"low": "1", "medium": "9", "high": "36", "original": "36@4x"}
 
 
 class MediaError(Exception):
-    """Says what is wrong with an attachment, in words that follow its name."""
+    """A fault in an attachment. The message continues a sentence that begins with the attachment's name."""
 
 
 class Size(NamedTuple):
@@ -34,13 +35,15 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Detail:
+    """A parsed `detail` setting: the most slices, and how many patches merge into one token."""
+
     max_slices: int
     patches_per_token: int = 16
 
     @classmethod
     def parse(cls, detail: str | None, is_video: bool) -> Self:
         if detail is None or detail == "auto":
-            return cls(1 if is_video else 9)
+            return cls(1 if is_video else DEFAULT_SLICES)
         found = _DETAIL.fullmatch(_NAMED_DETAILS.get(detail, detail))
         if not found or int(found[1]) > MAX_SLICES:
             raise MediaError(
@@ -52,7 +55,7 @@ class Detail:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """An overview, and then `rows` by `columns` slices, if the image is large enough for any."""
+    """An image's views: an overview, and then `rows` by `columns` slices if it is large enough for any."""
 
     overview: Size
     slice: Size
@@ -65,15 +68,15 @@ class Layout:
         width, height = size
         if min(size) < 1:
             raise MediaError("has no pixels")
-        overview = piece = _fit(width, height)
+        overview = slice_size = _fit(width, height)
         rows, columns = _grid(size, detail.max_slices)
         if rows:
-            piece = _fit(_snap(width, columns) / columns, _snap(height, rows) / rows)
-        if max(overview.patches, piece.patches) > MAX_VIEW_PATCHES or max(size) > MAX_ASPECT * min(size):
+            slice_size = _fit(_round_to_multiple(width, columns) / columns, _round_to_multiple(height, rows) / rows)
+        if max(overview.patches, slice_size.patches) > MAX_VIEW_PATCHES or max(size) > MAX_ASPECT * min(size):
             raise MediaError(
                 f"is {width} x {height} pixels, and one side may be at most {MAX_ASPECT:,} times the other"
             )
-        return cls(overview, piece, rows, columns, detail.patches_per_token)
+        return cls(overview, slice_size, rows, columns, detail.patches_per_token)
 
     @property
     def view_tokens(self) -> list[int]:
@@ -81,19 +84,21 @@ class Layout:
         return [view.patches // self.patches_per_token for view in views]
 
 
-def _snap(length: int, multiple: int) -> int:
+def _round_to_multiple(length: int, multiple: int) -> int:
     return max(round(length / multiple) * multiple, multiple)
 
 
 def _fit(width: float, height: float) -> Size:
-    """About the area of a square view, in this shape."""
+    """Returns a size with this aspect ratio and about the area of a square view."""
     aspect = width / height
     fitted_height = int(VIEW_SIDE / math.sqrt(aspect))
-    return Size(_snap(int(fitted_height * aspect), UNIT), _snap(fitted_height, UNIT))
+    return Size(
+        _round_to_multiple(int(fitted_height * aspect), SIDE_MULTIPLE), _round_to_multiple(fitted_height, SIDE_MULTIPLE)
+    )
 
 
 def _grid(size: Size, max_slices: int) -> tuple[int, int]:
-    """The rows and columns that are nearest to the image's shape. A tie goes to more rows."""
+    """Returns the rows and columns of slices that are nearest to the image's shape. A tie goes to more rows."""
     wanted = min(math.ceil(size.width * size.height / VIEW_SIDE**2), max_slices)
     if wanted <= 1:
         return 0, 0

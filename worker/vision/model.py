@@ -1,4 +1,4 @@
-"""A loaded vision model: a LocalModel whose requests have their media read before they reach the engine."""
+"""A loaded vision model: a LocalModel that encodes a request's media before it submits the request."""
 
 import os
 from collections.abc import Callable, Hashable
@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-import msgspec
 import wgpu
 
 from minicpm_runtime.core.conversation import Request, media_in
@@ -26,14 +25,16 @@ from minicpm_runtime.worker.gpu.vision_tower import VisionTower
 from minicpm_runtime.worker.gpu.vision_workspace import reserved_for
 from minicpm_runtime.worker.model import IDLE_WAIT_SECONDS, LocalModel
 from minicpm_runtime.worker.vision.attachments import Attachment
-from minicpm_runtime.worker.vision.placeholders import Placeholders
-from minicpm_runtime.worker.vision.reader import Reader, Task
+from minicpm_runtime.worker.vision.encoder import MediaEncoder, Task
+from minicpm_runtime.worker.vision.placeholders import Placeholders, with_thinking_off_by_default
 
-MAX_READING = 64  # requests whose media wait for the tower
+MAX_PENDING_MEDIA_REQUESTS = 64  # requests whose media wait for the tower
 
 
 @dataclass
-class Reading:
+class PendingRequest:
+    """A request whose media are being encoded."""
+
     task: Task[Generation]
     awaited: Future[Any] | None = None
 
@@ -42,8 +43,8 @@ class VisionModel(LocalModel):
     def __init__(self, chat: ChatFormat, engine: Engine, tower: VisionTower) -> None:
         super().__init__(chat, engine)
         self._placeholders = Placeholders(chat)
-        self._reader = Reader(tower)
-        self._readings: dict[Hashable, Reading] = {}
+        self._encoder = MediaEncoder(tower)
+        self._pending: dict[Hashable, PendingRequest] = {}
 
     @classmethod
     def load_pair(
@@ -81,84 +82,83 @@ class VisionModel(LocalModel):
 
     @property
     def busy(self) -> bool:
-        return bool(self._readings) or super().busy
+        return bool(self._pending) or super().busy
 
     def submit(self, key: Hashable, request: Request) -> None:
-        request = _with_thinking_decided(request)
+        request = with_thinking_off_by_default(request)
         if not any(media_in(request)):
             super().submit(key, request)
-        elif len(self._readings) >= MAX_READING:
-            self._emit(key, Failed.from_error(OverloadedError(f"{MAX_READING} requests are being read. Try again.")))
+        elif len(self._pending) >= MAX_PENDING_MEDIA_REQUESTS:
+            self._emit(
+                key,
+                Failed.from_error(OverloadedError(f"{MAX_PENDING_MEDIA_REQUESTS} requests are being read. Try again.")),
+            )
         else:
-            self._readings[key] = Reading(self._read(key, request))
+            self._pending[key] = PendingRequest(self._encode(key, request))
 
     def cancel(self, key: Hashable) -> None:
-        if key in self._readings:
-            self._end_reading(key, Finished("cancelled", Usage()))
+        if key in self._pending:
+            self._end_pending(key, Finished("cancelled", Usage()))
         super().cancel(key)
 
     def step(self) -> list[tuple[Any, Event]]:
         try:
-            self._advance_readings()
+            self._advance_pending()
             return super().step()
         except DeviceLostError as error:
-            self._fail_readings(error)
+            self._fail_pending(error)
             raise
 
     def count_tokens(self, request: Request) -> int:
-        attachments = self._reader.survey(list(media_in(request)))
-        return super().count_tokens(self._placeholders.fill(_with_thinking_decided(request), attachments)[0])
+        attachments = self._encoder.open_attachments(list(media_in(request)))
+        return super().count_tokens(self._placeholders.fill(with_thinking_off_by_default(request), attachments)[0])
 
     def close(self) -> None:
-        self._fail_readings(DeviceError("The model has been unloaded."))
-        self._reader.close()
+        self._fail_pending(DeviceError("The model has been unloaded."))
+        self._encoder.close()
         super().close()
 
-    def _read(self, key: Hashable, request: Request) -> Task[Generation]:
-        generation, attachments = yield from self._reader.aside(lambda: self._prepare(key, request))
-        yield from self._reader.read(attachments)
+    def _encode(self, key: Hashable, request: Request) -> Task[Generation]:
+        generation, attachments = yield from self._encoder.in_header_pool(lambda: self._prepare(key, request))
+        yield from self._encoder.encode(attachments)
         embeddings = self._placeholders.embeddings(generation.job.prompt, attachments)
         generation.job = replace(generation.job, embeddings=embeddings)
         return generation
 
     def _prepare(self, key: Hashable, request: Request) -> tuple[Generation, list[Attachment]]:
-        """Whatever can refuse the request from its headers does so here, before a picture is decoded."""
-        request, attachments = self._placeholders.fill(request, self._reader.survey(list(media_in(request))))
+        """Opens the media and builds the prompt, so that a request past a limit is refused before any decoding."""
+        attachments = self._encoder.open_attachments(list(media_in(request)))
+        request, attachments = self._placeholders.fill(request, attachments)
         emit, window = partial(self._emit, key), self.engine.context_window
         return Generation(self.chat, request, window, emit, not self.deliver_invalid_calls), attachments
 
-    def _advance_readings(self) -> None:
-        awaited = [reading.awaited for reading in self._readings.values() if reading.awaited]
-        if awaited and len(awaited) == len(self._readings) and not super().busy:
+    def _advance_pending(self) -> None:
+        awaited = [pending.awaited for pending in self._pending.values() if pending.awaited]
+        if awaited and len(awaited) == len(self._pending) and not super().busy:
             wait(awaited, IDLE_WAIT_SECONDS, FIRST_COMPLETED)
-        for key, reading in list(self._readings.items()):
-            if reading.awaited is None or reading.awaited.done():
-                self._advance(key, reading)
+        for key, pending in list(self._pending.items()):
+            if pending.awaited is None or pending.awaited.done():
+                self._advance(key, pending)
 
-    def _advance(self, key: Hashable, reading: Reading) -> None:
+    def _advance(self, key: Hashable, pending: PendingRequest) -> None:
         try:
-            reading.awaited = next(reading.task)
+            pending.awaited = next(pending.task)
         except StopIteration as end:
             generation = end.value
-            del self._readings[key]
+            del self._pending[key]
             self._start(key, lambda: generation)
         except (wgpu.GPUError, DeviceLostError) as error:
             shared_device.cache_clear()
             with suppress(DeviceLostError):
-                self.engine.step()  # so that it ends its own jobs
+                self.engine.step()  # lets the engine fail its own jobs
             raise DeviceLostError("The GPU device was lost while it read an image. Load the model again.") from error
         except Exception as error:
-            self._end_reading(key, Failed.from_error(self._explained(error)))
+            self._end_pending(key, Failed.from_error(self._explained(error)))
 
-    def _fail_readings(self, error: MiniCPMError) -> None:
-        for key in list(self._readings):
-            self._end_reading(key, Failed.from_error(error))
+    def _fail_pending(self, error: MiniCPMError) -> None:
+        for key in list(self._pending):
+            self._end_pending(key, Failed.from_error(error))
 
-    def _end_reading(self, key: Hashable, event: Finished | Failed) -> None:
-        self._readings.pop(key).task.close()
+    def _end_pending(self, key: Hashable, event: Finished | Failed) -> None:
+        self._pending.pop(key).task.close()
         self._emit(key, event)
-
-
-def _with_thinking_decided(request: Request) -> Request:
-    """Thinking belongs to a separate checkpoint, and some copies of the template turn it on unless told not to."""
-    return msgspec.structs.replace(request, thinking=bool(request.thinking))

@@ -1,4 +1,4 @@
-"""A picture's views as the bytes that the vision tower reads."""
+"""Resizes a picture to its views, and splits each into the patches that the vision tower reads."""
 
 import math
 from concurrent.futures import Executor
@@ -10,27 +10,27 @@ from PIL import Image
 from minicpm_runtime.formats.projector import PATCH, POSITION_SIDE
 from minicpm_runtime.worker.vision.layout import PATCH_RECORD, VIEW_SIDE, Layout, Size
 
-STRIPS = 6
+RESIZE_THREADS = 6
 _MAX_STRIP = 256  # rows or columns; each thread holds a copy of its strip
 _FILTER = Image.Resampling.BICUBIC
 
 Patches = NDArray[np.void]
 
 
-def cut(picture: Image.Image, layout: Layout, helpers: Executor) -> list[Patches]:
-    """The overview, and then the slices row by row."""
-    views = [_resized(picture, layout.overview, helpers)]
+def to_patches(picture: Image.Image, layout: Layout, pool: Executor) -> list[Patches]:
+    """Returns the patches of each view: the overview, and then the slices row by row."""
+    views = [_resized(picture, layout.overview, pool)]
     if layout.rows:
         size = Size(layout.slice.width * layout.columns, layout.slice.height * layout.rows)
-        bands = np.vsplit(_resized(picture, size, helpers), layout.rows)
+        bands = np.vsplit(_resized(picture, size, pool), layout.rows)
         views += [piece for band in bands for piece in np.hsplit(band, layout.columns)]
     return [_patches(view, layout.patches_per_token) for view in views]
 
 
-def _resized(picture: Image.Image, size: Size, helpers: Executor) -> NDArray[np.uint8]:
-    """Pillow resizes across and then down, without the GIL. Sharing out each pass in strips gives the same bytes."""
+def _resized(picture: Image.Image, size: Size, pool: Executor) -> NDArray[np.uint8]:
+    """Resizes on several threads, with the same result as Pillow: one pass across and one down, each in strips."""
     width, height = picture.size
-    may_go_down_first = height - size.height > max(0, 2 * (width - size.width))  # as its later releases do
+    may_go_down_first = height - size.height > max(0, 2 * (width - size.width))  # newer Pillow may then swap the passes
     if may_go_down_first or height > 100 * width or width * height <= VIEW_SIDE**2:
         return np.asarray(picture.resize(size, _FILTER))
     across = Image.new("RGB", (size.width, height), None)
@@ -44,8 +44,8 @@ def _resized(picture: Image.Image, size: Size, helpers: Executor) -> NDArray[np.
         resized[:, left:right] = np.asarray(strip)
 
     for resize_strip, length in (resize_rows, height), (resize_columns, size.width):
-        edges = [*range(0, length, min(math.ceil(length / STRIPS), _MAX_STRIP)), length]
-        list(helpers.map(resize_strip, edges, edges[1:]))
+        edges = [*range(0, length, min(math.ceil(length / RESIZE_THREADS), _MAX_STRIP)), length]
+        list(pool.map(resize_strip, edges, edges[1:]))
     return resized
 
 
@@ -59,7 +59,7 @@ def _patches(view: NDArray[np.uint8], patches_per_token: int) -> Patches:
 
 
 def _merging_order(rows: int, columns: int, patches_per_token: int) -> NDArray[np.intp]:
-    """Attention is blind to order, so patches go in one where each merger joins four neighbours in memory."""
+    """Orders patches so that the four that each merger joins are adjacent in memory. Attention ignores order."""
     windows = 2 if patches_per_token == 16 else 1  # along a token's side
     grid = np.arange(rows * columns).reshape(-1, windows, 2, columns // (2 * windows), windows, 2)
     return grid.transpose(0, 3, 1, 4, 2, 5).ravel()

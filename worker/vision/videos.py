@@ -1,4 +1,4 @@
-"""Video files, as the frames that the reference processor picks: one a second, or 128 spread over a longer one."""
+"""Decodes the video frames that the reference processor samples: one a second, or 128 spread over a longer video."""
 
 import io
 import math
@@ -14,11 +14,11 @@ from av.container import InputContainer
 from PIL import Image, ImageOps
 
 from minicpm_runtime.worker.vision.layout import MediaError, Size
-from minicpm_runtime.worker.vision.reel import (
+from minicpm_runtime.worker.vision.media_file import (
     MAX_FRAMES,
     MAX_FULL_SIZE_PIXELS,
     MAX_PIXELS,
-    Reel,
+    MediaFile,
     checked_size,
     reduction_factor,
 )
@@ -37,7 +37,7 @@ _MATROSKA_SIZE = re.compile(rb"\x18\x53\x80\x67\x01(?!\xff{7})(.{7})", re.DOTALL
 
 @dataclass(frozen=True)
 class Timeline:
-    """From the packets, which is quick, and right for screen recordings with no steady rate or stated length."""
+    """A video's frame times, read from its packets, since screen recordings state no steady rate or length."""
 
     frames: list[int]  # timestamps, in order of showing
     keyframes: list[int]
@@ -48,11 +48,11 @@ class Timeline:
         return self.frames[bisect_right(self.frames, self.frames[0] + (second + 1e-6) / self.time_base) - 1]
 
 
-def read_video(data: bytes) -> Reel:
+def open_video(data: bytes) -> MediaFile:
     with _open(data) as container:
         if not container.streams.video:
             raise MediaError("is cut short, or has no video track")
-        if len(data) < (stated := _stated_bytes(container.format.name, data[:4096])):
+        if len(data) < (stated := _declared_bytes(container.format.name, data[:4096])):
             raise MediaError(f"is cut short: it holds {len(data):,} of its {stated:,} bytes")
         stream = container.streams.video[0]
         if not stream.cctx:
@@ -72,7 +72,7 @@ def read_video(data: bytes) -> Reel:
             picture = frame.to_image(width=frame.width // factor, height=frame.height // factor)
             yield (ImageOps.flip(picture) if mirrored else picture).rotate(frame.rotation, expand=True)
 
-    return Reel([size] * len(wanted), pictures, is_video=True)
+    return MediaFile([size] * len(wanted), pictures, is_video=True)
 
 
 def sample_times(seconds: float) -> list[float]:
@@ -85,8 +85,8 @@ def _open(data: bytes) -> InputContainer:
     return av.open(io.BytesIO(data), "r", options=_OPTIONS)
 
 
-def _stated_bytes(format: str, start: bytes) -> int:
-    """FFmpeg reads these two as far as they go, and says nothing of the rest."""
+def _declared_bytes(format: str, start: bytes) -> int:
+    """Returns the size that an ASF or Matroska header declares. FFmpeg does not notice when these are cut short."""
     if format == "asf" and (found := _ASF_SIZE.search(start)):
         return int.from_bytes(found[1], "little")
     if format.startswith("matroska") and (found := _MATROSKA_SIZE.search(start)):
@@ -146,7 +146,7 @@ def _frames(data: bytes, timeline: Timeline, wanted: list[int]) -> Iterator[av.V
 
 
 def _is_mirrored(frame: av.VideoFrame) -> bool:
-    """The angle of such a frame is right once it has been flipped top to bottom."""
+    """Says whether the display matrix mirrors the frame. If so, flip it top to bottom before rotating it."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return False
@@ -155,7 +155,7 @@ def _is_mirrored(frame: av.VideoFrame) -> bool:
 
 
 def _restamped(frames: Iterator[av.VideoFrame], timestamps: list[int]) -> Iterator[av.VideoFrame]:
-    """AVI has times for decoding alone, and frames come out in another order."""
+    """Gives AVI frames their display times, since that container stores only decoding times."""
     for frame, timestamp in zip(frames, timestamps, strict=False):
         frame.pts = timestamp
         yield frame

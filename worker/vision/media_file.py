@@ -1,4 +1,4 @@
-"""What a decoder finds in a file, and the limits that every decoder keeps."""
+"""What every decoder returns, and the limits that they all enforce."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,21 +7,24 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from minicpm_runtime.worker.vision.layout import UNIT, VIEW_SIDE, MediaError, Size
+from minicpm_runtime.worker.vision.layout import SIDE_MULTIPLE, VIEW_SIDE, MediaError, Size
 
 MAX_PIXELS = 80_000_000
 MAX_FULL_SIZE_PIXELS = 16 << 20  # up to here, a picture is resized exactly as the reference processor does it
 _REDUCING_GAP = 1.5  # a larger one is shrunk to no less than this many times the side that its slices need
 MAX_PAGES = 100
-MAX_FRAMES = 128  # that the model is shown of one video
+MAX_FRAMES = 128  # sampled from one video
 
 
 @dataclass(frozen=True)
-class Reel:
-    """Sizes come from headers, so that a request can be counted and refused before any picture takes memory."""
+class MediaFile:
+    """An opened image, document or video.
+
+    Sizes come from headers, so that a request can be counted and refused before any picture takes memory.
+    """
 
     sizes: list[Size]  # as shown, after any rotation
-    pictures: Callable[[int], Iterator[Image.Image]]  # given the most slices, one in RGB for each size
+    pictures: Callable[[int], Iterator[Image.Image]]  # takes max_slices, and decodes each to RGB
     is_video: bool = False
 
 
@@ -36,7 +39,7 @@ def reduction_factor(width: int, height: int, max_slices: int) -> int:
     if width * height <= MAX_FULL_SIZE_PIXELS:
         return 1
     surplus = math.sqrt(width * height / max_slices) / VIEW_SIDE
-    return max(1, min(int(surplus / _REDUCING_GAP), min(width, height) // UNIT))
+    return max(1, min(int(surplus / _REDUCING_GAP), min(width, height) // SIDE_MULTIPLE))
 
 
 @contextmanager
