@@ -1,15 +1,18 @@
 """What decoding needs: memory for a huge picture, and the optional decoders of the `media` extra."""
 
+import os
 import subprocess
 import sys
 
 import numpy as np
+import openai
 import pillow_heif
 import pytest
 from PIL import Image
 
 from minicpm_runtime.core.conversation import Media
 from minicpm_runtime.worker.vision.attachments import open_attachment
+from support.daemon import Installation
 from support.sight import data_url, encoded, picture, tiny_pair, video
 
 MEASURE = """
@@ -55,6 +58,15 @@ def test_a_reduced_picture_shows_the_same(format, monkeypatch):
     assert np.abs(views[0] - views[1]).mean() < 2
 
 
+@pytest.fixture
+def without_decoders(tmp_path_factory):
+    """A folder for PYTHONPATH, whose modules make the decoders look absent."""
+    folder = tmp_path_factory.mktemp("absent")
+    for package in "av", "pi_heif", "pypdfium2":
+        (folder / f"{package}.py").write_text(f"raise ModuleNotFoundError(name={package!r})")
+    return str(folder)
+
+
 ASK_WITHOUT_DECODERS = """
 import sys
 from minicpm_runtime import InvalidRequestError, MiniCPM5ForCausalLM, image, video
@@ -72,17 +84,26 @@ with MiniCPM5ForCausalLM.from_pretrained("model.gguf", mmproj="mmproj.gguf") as 
 """
 
 
-def test_without_the_media_extra_text_and_images_work_and_the_rest_names_the_extra(tmp_path):
+def test_without_the_media_extra_text_and_images_work_and_the_rest_names_the_extra(tmp_path, without_decoders):
     tiny_pair(tmp_path)
     small = picture(32, 32)
     for name in "a.png", "a.pdf":
         small.save(tmp_path / name)
     pillow_heif.from_pillow(small).save(tmp_path / "a.heic")
     (tmp_path / "a.mp4").write_bytes(video([50]))
-    for package in "av", "pi_heif", "pypdfium2":  # `-c` puts the working folder first on the path
-        (tmp_path / f"{package}.py").write_text(f"raise ModuleNotFoundError(name={package!r})")
     command = [sys.executable, "-c", ASK_WITHOUT_DECODERS]
-    text, png, *refusals = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+    env = os.environ | {"PYTHONPATH": without_decoders}
+    text, png, *refusals = subprocess.check_output(command, cwd=tmp_path, env=env, text=True).splitlines()
     assert (text, png) == ("1", "1")
     for refusal, package in zip(refusals, ["pi-heif", "pypdfium2", "av"], strict=True):
         assert f"({package}) is not installed" in refusal and "minicpm-runtime[media]" in refusal
+
+
+def test_without_the_media_extra_the_daemon_serves_and_names_the_extra(pair, tmp_path, without_decoders):
+    installation = Installation(tmp_path, PYTHONPATH=without_decoders).with_model()
+    assert installation.run("approve", pair[0], "--name", "eyes", "--mmproj", pair[1]).returncode == 0
+    pdf = {"type": "file", "file": {"file_data": data_url(encoded(picture(20, 20), "PDF"), "application/pdf")}}
+    with installation.start("--vision-model", "eyes") as daemon:
+        assert daemon.ask(1, "minicpm", [{"role": "user", "content": "Hello"}]).usage.completion_tokens == 1
+        with pytest.raises(openai.BadRequestError, match=r"minicpm-runtime\[media\]"):
+            daemon.ask(1, "minicpm", [{"role": "user", "content": [pdf]}])
