@@ -1,6 +1,6 @@
-"""What runs a worker's model, and the order in which it is checked, fetched and loaded.
+"""Chooses a worker's backend, WebGPU or llama.cpp, and loads its model.
 
-The slow imports are placed so that they run while the GPU's driver loads, which leaves the GIL free.
+Imports stand inside the functions so that the slow ones run while the GPU's driver loads on another thread.
 """
 
 from __future__ import annotations
@@ -24,47 +24,51 @@ if TYPE_CHECKING:
 
 
 class Backend(Protocol):
+    """A way to run a model: our WebGPU kernels, or a llama.cpp server."""
+
     adapter: AdapterInfo
 
-    def self_test(self) -> None: ...
+    def self_test(self) -> None:
+        """Raises DeviceError if the device computes a wrong result."""
 
     def check_fit(self, header: GgufFile) -> int:
-        """The window that the model would have."""
+        """Returns the context window that the model would get. Raises DeviceError if it does not fit."""
 
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel: ...
 
 
 def choose_backend(spec: WorkerSpec) -> Backend:
-    """Our kernels; but llama.cpp, if it is installed, where they would run in software and no adapter was named."""
+    """Returns WebGPU, unless that finds no GPU, no adapter or backend was named, and llama.cpp is installed."""
     wanted = wanted_backend()
     if wanted == "llama.cpp":
-        from minicpm_runtime.worker.sidecar.backend import Sidecar
+        from minicpm_runtime.worker.sidecar.backend import SidecarBackend
 
-        return Sidecar(spec)
+        return SidecarBackend(spec)
     from minicpm_runtime.worker.gpu.adapters import choose_adapter
 
     log.debug("wgpu imported")
     driver = in_background(partial(choose_adapter, spec.options.adapter))
-    from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE, Sidecar, find_llama_server
-    from minicpm_runtime.worker.webgpu_backend import WebGpu
+    from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE, SidecarBackend, find_llama_server
+    from minicpm_runtime.worker.webgpu_backend import WebGpuBackend
 
     log.debug("engine imported")
     wait([driver])
     log.debug("driver loaded")
     if wanted or spec.options.adapter:
-        return WebGpu(spec)
+        return WebGpuBackend(spec)
     try:
-        webgpu = WebGpu(spec)
+        webgpu = WebGpuBackend(spec)
     except DeviceError as error:
         if not find_llama_server():
             raise DeviceError(f"{error} Or, to run on the CPU, {INSTALL_ADVICE}.") from error
     else:
         if not (webgpu.adapter.software and find_llama_server()):
             return webgpu
-    return Sidecar(spec)
+    return SidecarBackend(spec)
 
 
 def fitting_window(backend: Backend, name: str) -> int | None:
+    """Checks a model's fit before its download. Returns its context window, or None if its header cannot be had."""
     from minicpm_runtime.store.remote_sources import peek_header  # slow to import, and a stored model starts without it
 
     header = peek_header(name)
@@ -72,7 +76,7 @@ def fitting_window(backend: Backend, name: str) -> int | None:
 
 
 def load_model(spec: WorkerSpec, progress: Progress) -> LocalModel:
-    """The files are verified before every load. Only a vision model is downloaded this late."""
+    """Verifies and loads the worker's model. A vision model is downloaded here, on its first use."""
     backend = choose_backend(spec)
     _warn_if_slow(backend)
     from minicpm_runtime.store.store import Store
@@ -85,12 +89,12 @@ def load_model(spec: WorkerSpec, progress: Progress) -> LocalModel:
 
 
 def _warn_if_slow(backend: Backend) -> None:
-    from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE, Sidecar
+    from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE
 
     if backend.adapter.software:
         log.warning(
             f"{backend.adapter.name} is a software adapter: the model runs on the CPU, and slowly. "
             f"If this machine has a GPU, install its driver; if not, {INSTALL_ADVICE}, which is far quicker."
         )
-    elif isinstance(backend, Sidecar) and not wanted_backend():
+    elif backend.adapter.backend == "llama.cpp" and not wanted_backend():
         log.warning("No GPU was found, so llama.cpp runs the model on the CPU.")

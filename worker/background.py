@@ -1,4 +1,4 @@
-"""Work on other threads. Python starts none once the main thread has ended, so it is then done on the caller's."""
+"""Runs work on other threads."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Pool(ThreadPoolExecutor):
+class ThreadPool(ThreadPoolExecutor):
+    """A thread pool that runs work on the caller's thread once Python refuses new threads, as it does at exit."""
+
     def submit(self, work: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
         try:
             return super().submit(work, *arguments, **options)
@@ -23,8 +25,8 @@ class Pool(ThreadPoolExecutor):
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """On a thread that ends with the work."""
-    pool = Pool(1, "loading")
+    """Runs work on a thread of its own, which ends with it."""
+    pool = ThreadPool(1, "loading")
     future = pool.submit(work)
     pool.shutdown(wait=False)
     return future

@@ -1,4 +1,4 @@
-"""What keeps a worker small and quiet on Linux. Where the C library lacks a call, nothing is done."""
+"""Lowers a worker's idle memory and wake-ups on Linux. Where the C library lacks a call, nothing is done."""
 
 import ctypes
 import sys
@@ -11,9 +11,9 @@ SLACK_NANOSECONDS = 100_000_000
 
 
 def limit_spare_memory() -> None:
-    """Left alone, glibc keeps up to 64 MB for each thread that has freed a large block, and trimming skips it."""
+    """Limits the freed memory that glibc keeps, which is otherwise up to 64 MB a thread that trimming skips."""
     _call("mallopt", M_TRIM_THRESHOLD, 4 << 20)
-    _call("mallopt", M_MMAP_THRESHOLD, 32 << 20)  # or, from now on, every array would get fresh pages
+    _call("mallopt", M_MMAP_THRESHOLD, 32 << 20)  # the call above froze this, and a low one maps every array anew
 
 
 def release_freed_memory() -> None:
@@ -22,7 +22,7 @@ def release_freed_memory() -> None:
 
 @contextmanager
 def slack_timers() -> Iterator[None]:
-    """Threads that are started within the block may oversleep by a tenth of a second, for good."""
+    """Gives threads started in the block a timer slack of 0.1 s, so that their polling wakes the CPU less."""
     _call("prctl", PR_SET_TIMERSLACK, SLACK_NANOSECONDS)
     try:
         yield

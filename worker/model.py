@@ -1,86 +1,53 @@
-"""A loaded text model: requests in, events out. One thread owns it, as it does the engine."""
+"""A loaded text model, which takes requests and gives events."""
 
-import logging
-import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from minicpm_runtime.core.conversation import Request
-from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError, OverloadedError, as_user_error
 from minicpm_runtime.core.events import Event, Failed, Finished, Usage
-from minicpm_runtime.core.profile import Profile
-from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.worker.background import Pool, in_background
+from minicpm_runtime.worker.background import ThreadPool
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.engine_interface import EngineInterface
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.scheduler import MAX_WAITING
 
-IDLE_WAIT_SECONDS = 0.005  # for a prompt that is being prepared, before the caller may look for other work
-
-log = logging.getLogger(__name__)
+IDLE_WAIT_SECONDS = 0.005  # how long an idle `step` waits for a request that is being prepared
+MAX_PENDING_MEDIA_REQUESTS = 64  # that wait for their media to be encoded
 
 
 class LocalModel:
+    """Joins a chat format to an engine. One thread owns it, and calls `step` while it is busy.
+
+    Each request becomes a Generation, which builds the prompt, is submitted to the engine as a job, and emits the
+    request's events. The caller's `key` identifies a request in `cancel` and in the result of `step`.
+    """
+
     def __init__(self, chat: ChatFormat, engine: EngineInterface) -> None:
         self.chat = chat
         self.engine = engine
-        self.deliver_invalid_calls = False  # for a caller who validates each call and tells the model what is wrong
+        self.deliver_invalid_calls = False  # set by a caller that validates tool calls itself
         self._jobs: dict[Hashable, Job] = {}
         self._events: list[tuple[Any, Event]] = []
         # Tokenising a new prompt or compiling a grammar takes long, and running replies must not wait for it.
-        self._preparer = Pool(1, "prepare")
+        self._preparer = ThreadPool(1, "prepare")
         self._preparing: dict[Hashable, Future[Generation]] = {}  # oldest first
-
-    @classmethod
-    def load(
-        cls,
-        file: GgufFile | str | os.PathLike[str],
-        profile: Profile,
-        options: EngineOptions,
-        on_progress: Callable[[int, int], None] | None = None,
-        projector: str | os.PathLike[str] | None = None,
-    ) -> "LocalModel":
-        """With the path of its projector, a vision model takes media."""
-        file = file if isinstance(file, GgufFile) else GgufFile.open(file)
-        if projector:
-            from minicpm_runtime.worker.vision.model import VisionModel
-
-            return VisionModel.load_pair(file, projector, profile, options, on_progress or (lambda *_: None))
-        from minicpm_runtime.worker.engine import Engine  # only the process that owns a device loads wgpu
-
-        def read_chat_format() -> ChatFormat:
-            chat = ChatFormat(file.metadata, profile)
-            log.debug("tokenizer built")
-            return chat
-
-        with ExitStack() as on_failure:
-            chat = in_background(read_chat_format)
-            engine = Engine.load(file, options, on_progress)
-            on_failure.callback(engine.close)
-            model = cls(chat.result(), engine)
-            on_failure.pop_all()
-        return model
 
     @property
     def busy(self) -> bool:
         return bool(self._events or self._preparing) or self.engine.busy
 
     def submit(self, key: Hashable, request: Request) -> None:
-        """Every request ends in one Finished or Failed from `step`, a refused one too."""
-        emit, window = partial(self._emit, key), self.engine.context_window
-        prepare = partial(Generation, self.chat, request, window, emit, not self.deliver_invalid_calls)
+        """Starts a request. Its events come from `step`, and end in one Finished or Failed even if it is refused."""
         if len(self._preparing) >= MAX_WAITING:
-            emit(Failed.from_error(OverloadedError(f"{MAX_WAITING} requests are already waiting. Try again shortly.")))
+            self._refuse_as_overloaded(key, MAX_WAITING)
         elif self._jobs or self._preparing:
-            self._preparing[key] = self._preparer.submit(prepare)
+            self._preparing[key] = self._preparer.submit(self._new_generation, key, request)
         else:
-            self._start(key, prepare)
+            self._start(key, partial(self._new_generation, key, request))
 
     def cancel(self, key: Hashable) -> None:
         if job := self._jobs.get(key):
@@ -90,7 +57,10 @@ class LocalModel:
             self._emit(key, Finished("cancelled", Usage()))
 
     def step(self) -> list[tuple[Any, Event]]:
-        """Raises DeviceLostError; the Failed events of the requests that it ended come from the next call."""
+        """Runs one engine step, and returns the new events with their keys.
+
+        After it raises DeviceLostError, the next call returns the Failed events of the requests that were running.
+        """
         if self._preparing:
             self._start_prepared()
         if self.engine.busy:
@@ -99,21 +69,29 @@ class LocalModel:
         return events
 
     def count_tokens(self, request: Request) -> int:
-        """Safe from any thread."""
+        """Returns the length of a request's prompt. Safe from any thread."""
         try:
             return len(self.chat.prompt(request).tokens)
         except RecursionError as error:
             raise _too_deep() from error
 
-    def rest(self) -> None:
-        """For an idle moment. This holds the GIL, so if it is left until a grammar is needed, all replies pause."""
+    def warm_up(self) -> None:
+        """Builds llguidance's vocabulary. Call it when idle: it holds the GIL, and would pause running replies."""
         self.chat.grammars.tokenizer()
 
     def close(self) -> None:
         self._preparer.shutdown(cancel_futures=True)
         self.engine.close()
 
+    def _new_generation(self, key: Hashable, request: Request) -> Generation:
+        emit, window = partial(self._emit, key), self.engine.context_window
+        return Generation(self.chat, request, window, emit, check_calls=not self.deliver_invalid_calls)
+
+    def _refuse_as_overloaded(self, key: Hashable, limit: int) -> None:
+        self._emit(key, Failed.from_error(OverloadedError(f"{limit} requests are already waiting. Try again shortly.")))
+
     def _start_prepared(self) -> None:
+        """Submits the requests that the preparing thread has finished, in their order of arrival."""
         for key, preparing in list(self._preparing.items()):
             if not (self.engine.busy or self._events):
                 wait([preparing], IDLE_WAIT_SECONDS)
@@ -127,11 +105,11 @@ class LocalModel:
             self._jobs[key] = generation.job
             self.engine.submit(generation.job)
         except Exception as error:
-            self._emit(key, Failed.from_error(self._explained(error)))
+            self._emit(key, Failed.from_error(self._as_user_error(error)))
             return
         self._preparer.submit(generation.compile_call_grammar)
 
-    def _explained(self, error: Exception) -> MiniCPMError:
+    def _as_user_error(self, error: Exception) -> MiniCPMError:
         if isinstance(error, RecursionError):
             return _too_deep()
         return as_user_error(error)

@@ -1,4 +1,4 @@
-"""A short-lived child that tests the adapter and a model's fit: before a long download, and for `doctor`."""
+"""A short-lived process that tests the adapter and a model's fit, before a long download and for `doctor`."""
 
 from minicpm_runtime.core.errors import DeviceError, MiniCPMError
 from minicpm_runtime.core.specs import KnownAnswer, Placement, ProbeSpec, WorkerSpec
@@ -25,11 +25,12 @@ def probe(supervisor: SupervisorChannel, spec: ProbeSpec) -> None:
 
 
 def check_answer(model: LocalModel, answer: KnownAnswer) -> None:
+    """Checks a prompt's tokens and its greedy continuation against known ones."""
     prompt = model.chat.template.encode(model.chat.template.mark(answer.prompt))
     if answer.prompt_ids and prompt != answer.prompt_ids:
         raise MiniCPMError(f"{answer.prompt!r} became the tokens {prompt}, not {answer.prompt_ids}. Report this bug.")
     if answer.greedy_ids:
-        reply = Tokens()
+        reply = TokenCollector()
         model.engine.submit(Job(prompt, reply, max_tokens=len(answer.greedy_ids)))
         while model.engine.busy:
             model.engine.step()
@@ -40,7 +41,9 @@ def check_answer(model: LocalModel, answer: KnownAnswer) -> None:
             )
 
 
-class Tokens(list[int]):
+class TokenCollector(list[int]):
+    """An engine listener that collects the sampled tokens."""
+
     def on_token(self, token: int, logprobs: object) -> None:
         self.append(token)
 

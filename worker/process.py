@@ -1,4 +1,4 @@
-"""The worker process: one model on one device, behind two ZeroMQ sockets."""
+"""The worker process, which serves one model on two ZeroMQ sockets: one to generate and one to count tokens."""
 
 from __future__ import annotations
 
@@ -42,34 +42,34 @@ if TYPE_CHECKING:
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they are passed to.
 EVENTS, POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 LAST_FRAME, FIRST_FRAME = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
-RETRY_MS = 20
+RETRY_MS = 20  # between attempts to send to a gateway that is not reading
 
 decode_command = msgspec.json.Decoder(Command).decode
 decode_request = msgspec.json.Decoder(Request).decode
-encode_replies = msgspec.msgpack.Encoder().encode
+encode_outputs = msgspec.msgpack.Encoder().encode
 
 
 class EngineLoop:
-    """Steps the model for one gateway at a time, and sends each step's events as one message."""
+    """Passes the gateway's commands to the model, steps the model, and sends each step's events as one message."""
 
     def __init__(self, model: LocalModel, socket: zmq.Socket[bytes]) -> None:
         self._model = model
         self._socket = socket
-        self._gateway = b""
-        self._open: set[int] = set()
+        self._gateway = b""  # the ZeroMQ identity of the gateway that sent the last command
+        self._active_keys: set[int] = set()
         self._unsent: StepOutputs = []
 
-    def turn(self) -> bool:
-        """False if nothing came for a whole pulse."""
+    def step(self) -> bool:
+        """Runs one pass of the loop. Returns False if the worker was idle for a whole heartbeat interval."""
         if self._unsent:
             self._socket.poll(RETRY_MS)
         elif not self._model.busy and not self._socket.poll(int(HEARTBEAT_SECONDS * 1000)):
             return False
         for gateway, command in self._commands():
-            self._obey(gateway, command)
+            self._handle(gateway, command)
         # While the gateway is not reading, generation pauses: nothing is lost and nothing piles up.
         if self._model.busy and not self._unsent:
-            self._unsent = [(key, event) for key, event in self._model.step() if key in self._open]
+            self._unsent = [(key, event) for key, event in self._model.step() if key in self._active_keys]
         if self._unsent:
             self._send()
         return True
@@ -78,43 +78,45 @@ class EngineLoop:
         while self._socket.get(EVENTS) & POLLIN:  # type: ignore[operator]
             yield self._socket.recv(), decode_command(self._socket.recv())
 
-    def _obey(self, gateway: bytes, command: Command) -> None:
-        if gateway != self._gateway:
-            self._abandon()
+    def _handle(self, gateway: bytes, command: Command) -> None:
+        if gateway != self._gateway:  # the gateway has restarted
+            self._cancel_all()
             self._gateway = gateway
         if isinstance(command, Cancel):
-            self._open.discard(command.key)
+            self._active_keys.discard(command.key)
             self._model.cancel(command.key)
             return
         try:
             self._model.submit(command.key, decode_request(command.request))
-            self._open.add(command.key)
+            self._active_keys.add(command.key)
         except Exception as error:
-            self._unsent.append((command.key, failure(error)))
+            self._unsent.append((command.key, _failed_event(error)))
 
     def _send(self) -> None:
+        """Sends the unsent events, or keeps them for the next pass if the gateway's queue is full."""
         try:
             self._socket.send(self._gateway, FIRST_FRAME)
         except zmq.Again:
             return
         except zmq.ZMQError:
-            self._abandon()
+            self._cancel_all()
             return
-        self._socket.send(encode_replies(self._unsent), LAST_FRAME)
+        self._socket.send(encode_outputs(self._unsent), LAST_FRAME)
         for key, event in self._unsent:
             if isinstance(event, (Finished, Failed)):
-                self._open.discard(key)
+                self._active_keys.discard(key)
         self._unsent = []
 
-    def _abandon(self) -> None:
-        """The gateway that asked for this work is gone."""
-        for key in self._open:
+    def _cancel_all(self) -> None:
+        """Cancels every request, because the gateway that sent them is gone."""
+        for key in self._active_keys:
             self._model.cancel(key)
-        self._open.clear()
+        self._active_keys.clear()
         self._unsent = []
 
 
 def serve_token_counts(model: LocalModel, socket: zmq.Socket[bytes]) -> None:
+    """Answers token counts for ever, on a thread of its own."""
     while True:
         gateway, command = socket.recv(), decode_command(socket.recv())
         if not isinstance(command, Submit):
@@ -123,19 +125,19 @@ def serve_token_counts(model: LocalModel, socket: zmq.Socket[bytes]) -> None:
         try:
             reply = TokenCount(model.count_tokens(decode_request(command.request)))
         except Exception as error:
-            reply = failure(error)
+            reply = _failed_event(error)
         socket.send_multipart([gateway, msgspec.msgpack.encode([(command.key, reply)])])
 
 
-def failure(error: Exception) -> Failed:
-    """One request's fault ends that request alone."""
+def _failed_event(error: Exception) -> Failed:
+    """Turns an error in one request into the event that ends that request alone."""
     if isinstance(error, msgspec.ValidationError):
         error = InvalidRequestError(str(error))
     return Failed.from_error(as_user_error(error))
 
 
 def bind(folder: Path) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes], Address]:
-    """Sockets in the owner-only folder or, where the system or the folder's long path rules that out, on loopback."""
+    """Binds IPC sockets in the owner-only folder, or CURVE-secured loopback TCP where IPC is not possible."""
     use_ipc = zmq.has("ipc") and len(bytes(folder / "generate")) < zmq.IPC_PATH_MAX_LEN
     public_key, secret_key = (None, None) if use_ipc else zmq.curve_keypair()
 
@@ -153,7 +155,8 @@ def bind(folder: Path) -> tuple[zmq.Socket[bytes], zmq.Socket[bytes], Address]:
     return generate, count, address
 
 
-def progress_reports(supervisor: SupervisorChannel) -> Progress:
+def progress_reporter(supervisor: SupervisorChannel) -> Progress:
+    """Returns a callback that reports loading progress to the supervisor, at a limited rate."""
     next_report = 0.0
 
     def report(stage: str, done: int, total: int) -> None:
@@ -168,31 +171,32 @@ def progress_reports(supervisor: SupervisorChannel) -> Progress:
 
 
 def serve(supervisor: SupervisorChannel, spec: WorkerSpec) -> None:
+    """Loads the model, tells the supervisor its address, and runs the engine loop until the process ends."""
     supervisor.on_exit = lambda: shutil.rmtree(spec.socket_folder, ignore_errors=True)
     supervisor.listen()
     log.debug("started")
     limit_spare_memory()
     gc.disable()  # loading makes a million objects and no cycles, and collections would walk them over and over
-    model = load_model(spec, progress_reports(supervisor))
+    model = load_model(spec, progress_reporter(supervisor))
     engine = model.engine
     generate, count, address = bind(Path(spec.socket_folder))
     threading.Thread(target=serve_token_counts, args=(model, count), name="counts", daemon=True).start()
     supervisor.send(Ready(address, engine.adapter, engine.context_window, engine.memory()))
     log.debug("ready")
-    gc.freeze()  # or a full collection would walk the whole vocabulary between two tokens
+    gc.freeze()  # otherwise a full collection would walk the whole vocabulary between two tokens
     gc.enable()
-    generator = EngineLoop(model, generate)
-    next_pulse, worked = 0.0, True
+    engine_loop = EngineLoop(model, generate)
+    next_heartbeat, worked = 0.0, True
     while True:
-        had_worked, worked = worked, generator.turn()
-        if had_worked and not worked:
+        had_worked, worked = worked, engine_loop.step()
+        if had_worked and not worked:  # it has just become idle
             supervisor.send(Heartbeat(engine.memory()))
-            model.rest()
+            model.warm_up()
             release_freed_memory()
-        # The pulse comes from the thread that owns the device, so that a stuck driver shows as silence.
-        if (now := time.monotonic()) >= next_pulse:
+        # The heartbeat comes from the thread that owns the device, so that a stuck driver shows as silence.
+        if (now := time.monotonic()) >= next_heartbeat:
             supervisor.send(Heartbeat(engine.memory()))
-            next_pulse = now + HEARTBEAT_SECONDS / 2
+            next_heartbeat = now + HEARTBEAT_SECONDS / 2
 
 
 if __name__ == "__main__":

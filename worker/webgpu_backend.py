@@ -1,4 +1,4 @@
-"""Our own kernels, within the worker's share of the adapter."""
+"""The backend that runs our own kernels, within the worker's share of the adapter's memory."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,12 +17,14 @@ from minicpm_runtime.worker.engine import Hardware
 from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.self_test import self_test
 from minicpm_runtime.worker.gpu.vision_workspace import tower_bytes
+from minicpm_runtime.worker.loader import load_local_model
 from minicpm_runtime.worker.model import LocalModel
 
-AGENT_WINDOW = 32_768  # a text worker gives up no memory that it needs for this
+AGENT_WINDOW = 32_768  # a text worker leaves memory for vision only if it keeps a context window this long
+_FULL_FRACTION = 0.99  # counts as all of the memory, since shares are rounded down
 
 
-class WebGpu:
+class WebGpuBackend:
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec = spec
         self._hardware = Hardware.detect(spec.options)
@@ -34,30 +36,30 @@ class WebGpu:
         self_test(device, hardware.tuning, self.adapter.name)
 
     def check_fit(self, header: GgufFile) -> int:
-        """A vision model is checked only before its download, so its projector is the published one."""
+        """Returns the context window. Only a manifest model is checked, so any projector is the published one."""
         reserved = tower_bytes(PUBLISHED, self._hardware.limits) if config_class(header).has_projector else 0
-        return self._hardware.budget(header, self._share(header), reserved).config.context
+        return self._hardware.budget(header, self._options_for_share(header), reserved).config.context
 
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
         file = GgufFile.open(stored.path)
         log.debug("header read")
-        return LocalModel.load(file, stored.profile, self._share(file), on_progress, stored.mmproj)
+        return load_local_model(file, stored.profile, self._options_for_share(file), on_progress, stored.mmproj)
 
-    def _share(self, header: GgufFile) -> EngineOptions:
-        """The cache grows and never shrinks, so each worker's limit is fixed before it loads."""
+    def _options_for_share(self, header: GgufFile) -> EngineOptions:
+        """Returns the options with this worker's memory limit. It is fixed at load, as the KV cache never shrinks."""
         spec, placement = self._spec, self._spec.placement
         whole = self._hardware.budget(header, spec.options)
 
         def leaving(size: int) -> EngineOptions:
             return replace(spec.options, gpu_memory_mb=max(1, int((whole.total_bytes - size) * placement.share) >> 20))
 
-        if spec.taken_bytes >= 0.99 * whole.total_bytes:  # shares are rounded
+        if spec.taken_bytes >= _FULL_FRACTION * whole.total_bytes:
             raise DeviceError(
                 f"the text model needs all {whole.total_bytes >> 20:,} MB of GPU memory on {self.adapter.name}. Choose "
                 "a smaller one or a lower max_context or, if the GPU has more, say so with [runtime] gpu_memory_mb."
             )
         with suppress(DeviceError):
-            modest = leaving(spec.taken_bytes + placement.spare_bytes)
-            if self._hardware.budget(header, modest).config.context >= min(whole.config.context, AGENT_WINDOW):
-                return modest
+            with_spare = leaving(spec.taken_bytes + placement.spare_bytes)
+            if self._hardware.budget(header, with_spare).config.context >= min(whole.config.context, AGENT_WINDOW):
+                return with_spare
         return leaving(spec.taken_bytes)

@@ -130,7 +130,7 @@ class LoadedModel:
         try:
             if not self._failure:
                 self.model.engine.step()
-                self.model.rest()
+                self.model.warm_up()
         except Exception as error:
             self._fail(error)
 

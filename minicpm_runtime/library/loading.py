@@ -18,7 +18,6 @@ from minicpm_runtime.library.signals import POLL_SECONDS, Signal, SignalLike
 from minicpm_runtime.manifests import LIBRARY_DEFAULT
 from minicpm_runtime.store.locate import locate
 from minicpm_runtime.store.sources import Source
-from minicpm_runtime.worker.model import LocalModel
 
 Status = Literal["init", "config", "support", "tokenizer", "weights", "ready"]
 
@@ -159,6 +158,8 @@ class _Progress:
 def _upload(
     path: Path, projector: str | Path | None, source: Source, options: EngineOptions, progress: _Progress
 ) -> LoadedModel:
+    from minicpm_runtime.worker.loader import load_local_model  # the GPU driver is loaded only when it is needed
+
     thread = DeviceThread.get()
     uploaded: queue.SimpleQueue[tuple[int, int]] = queue.SimpleQueue()
 
@@ -167,7 +168,7 @@ def _upload(
         uploaded.put((loaded, total))
 
     loading = thread.call(
-        lambda: LoadedModel(thread, LocalModel.load(path, source.profile, options, on_progress, projector))
+        lambda: LoadedModel(thread, load_local_model(path, source.profile, options, on_progress, projector))
     )
     try:
         while not (loading.done() and uploaded.empty()):

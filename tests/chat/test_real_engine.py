@@ -13,7 +13,7 @@ from minicpm_runtime.core.events import Finished
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.core.specs import KnownAnswer
 from minicpm_runtime.store.store import Store
-from minicpm_runtime.worker.model import LocalModel
+from minicpm_runtime.worker.loader import load_local_model
 from minicpm_runtime.worker.probe import check_answer
 from support.replies import PLAIN_TEMPLATE, ask, ask_all, request, result, say, shared_text
 from support.standins import tiny_model
@@ -70,7 +70,7 @@ def random_request(seed, tokenizer):
 
 
 def load(path):
-    return closing(LocalModel.load(path, Profile(), EngineOptions(checked_shaders=True)))
+    return closing(load_local_model(path, Profile(), EngineOptions(checked_shaders=True)))
 
 
 @pytest.mark.parametrize(

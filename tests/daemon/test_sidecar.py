@@ -16,7 +16,7 @@ from minicpm_runtime.core.events import Finished, ReasoningDelta, TextDelta, Too
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.core.specs import Placement, WorkerSpec
 from minicpm_runtime.store.model_dir import StoredModel
-from minicpm_runtime.worker.sidecar.backend import Sidecar
+from minicpm_runtime.worker.sidecar.backend import SidecarBackend
 from minicpm_runtime.worker.sidecar.engine import SPARE_TOKENS
 from support.daemon import is_gone, wait_for
 from support.standins import tiny_model
@@ -27,7 +27,7 @@ UNIT |= {"additionalProperties": False}
 
 
 def load(path):
-    backend = Sidecar(WorkerSpec(Placement("tiny"), EngineOptions(max_context=WINDOW, scratch_tokens=1024)))
+    backend = SidecarBackend(WorkerSpec(Placement("tiny"), EngineOptions(max_context=WINDOW, scratch_tokens=1024)))
     return backend.load(StoredModel("tiny", path, Profile()), lambda *_: None)
 
 

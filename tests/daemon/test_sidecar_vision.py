@@ -10,7 +10,7 @@ from minicpm_runtime.core.events import TextDelta
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.core.specs import Placement, WorkerSpec
 from minicpm_runtime.store.model_dir import StoredModel
-from minicpm_runtime.worker.sidecar.backend import Sidecar
+from minicpm_runtime.worker.sidecar.backend import SidecarBackend
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 from support.daemon import Installation, wait_for
 from support.sight import data_url, picture, png_declaring, tiny_pair
@@ -20,7 +20,7 @@ from support.sight import data_url, picture, png_declaring, tiny_pair
 def model(llama_cpp, tmp_path_factory):
     llama_cpp("llama-server")
     path, projector = tiny_pair(tmp_path_factory.mktemp("pair"))
-    backend = Sidecar(WorkerSpec(Placement("eyes", "vision"), EngineOptions(max_context=2048)))
+    backend = SidecarBackend(WorkerSpec(Placement("eyes", "vision"), EngineOptions(max_context=2048)))
     model = backend.load(StoredModel("eyes", path, Profile(), projector), lambda *_: None)
     yield model
     model.close()

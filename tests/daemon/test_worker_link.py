@@ -28,7 +28,7 @@ class Worker:
     def __init__(self, folder, reply):
         self.model = scripted_model(reply, window=100_000)
         self.socket, self.counts, self.address = bind(folder)
-        self.generator = EngineLoop(self.model, self.socket)
+        self.engine_loop = EngineLoop(self.model, self.socket)
 
     def target(self):
         target = WorkerTarget(ProcessStatus("text", "tiny"))
@@ -40,7 +40,7 @@ class Worker:
             await asyncio.sleep(0)
             while not condition():
                 if self.model.busy or self.socket.poll(1):
-                    self.generator.turn()
+                    self.engine_loop.step()
                 await asyncio.sleep(0)
 
     async def answer(self, target, asked):
@@ -81,12 +81,12 @@ def test_a_gateway_that_stops_reading_pauses_the_work_and_loses_nothing(make_wor
         steps = None
         while steps != (steps := len(worker.model.engine.choices)):
             for _ in range(5):
-                worker.generator.turn()
+                worker.engine_loop.step()
         assert 0 < steps < 6000
         events = []
         while not (events and isinstance(events[-1], Finished)):
             if worker.model.busy or not caller.poll(100):
-                worker.generator.turn()
+                worker.engine_loop.step()
             while caller.poll(0):
                 events += [event for _, event in msgspec.msgpack.decode(caller.recv(), type=StepOutputs)]
     assert sum(len(getattr(event, "text", "")) for event in events) == 6000

@@ -9,7 +9,7 @@ import pytest
 
 from minicpm_runtime import DaemonModel, MiniCPM5ForCausalLM
 from minicpm_runtime.manifests import MODELS
-from minicpm_runtime.worker.model import LocalModel
+from minicpm_runtime.worker import loader
 from support.daemon import Installation
 from support.hub import running_hub
 from support.scripted_engine import scripted_model
@@ -41,7 +41,7 @@ def sensible_reply(prompt):
 def test_the_examples_run(installation, tmp_path, monkeypatch, capsys):
     """The published files come from a hub on loopback, and a script answers in place of their weights."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(LocalModel, "load", lambda *arguments: scripted_model(sensible_reply))
+    monkeypatch.setattr(loader, "load_local_model", lambda *arguments: scripted_model(sensible_reply))
     examples, names = re.findall(r"^```python\n(.*?)^```", PAGE.read_text("utf-8"), re.DOTALL | re.MULTILINE), {}
     with running_hub(files={"model.gguf": installation.model_path.read_bytes()}) as hub:
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.url)

@@ -12,7 +12,7 @@ from minicpm_runtime import DeviceError, InvalidRequestError, LoadCancelledError
 from minicpm_runtime.library.device_thread import DeviceThread
 from minicpm_runtime.manifests import LIBRARY_DEFAULT, MODELS
 from minicpm_runtime.store.store import Store
-from minicpm_runtime.worker.model import LocalModel
+from minicpm_runtime.worker import loader
 from support.hub import running_hub
 from support.standins import tiny_model
 
@@ -46,8 +46,8 @@ def default_on_hub(hub, monkeypatch):
 @pytest.fixture
 def engine_options(monkeypatch):
     """The options of each engine that gets loaded."""
-    seen, real = [], LocalModel.load
-    monkeypatch.setattr(LocalModel, "load", lambda *arguments: seen.append(arguments[2]) or real(*arguments))
+    seen, real = [], loader.load_local_model
+    monkeypatch.setattr(loader, "load_local_model", lambda *arguments: seen.append(arguments[2]) or real(*arguments))
     return seen
 
 

@@ -16,7 +16,7 @@ from minicpm_runtime.core.events import Finished
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.runtime.bench import servers
 from minicpm_runtime.worker.gpu.vision_tower import VisionTower
-from minicpm_runtime.worker.model import LocalModel
+from minicpm_runtime.worker.loader import load_local_model
 from minicpm_runtime.worker.vision import encoder
 from minicpm_runtime.worker.vision.videos import open_video
 from standin.projector import write_random_projector
@@ -37,7 +37,7 @@ QUESTION = "What is in it? Cafe\u0301 नमस्ते 2025"
 
 @pytest.fixture(scope="module")
 def model(pair):
-    model = LocalModel.load(pair[0], Profile(), EngineOptions(checked_shaders=True), projector=pair[1])
+    model = load_local_model(pair[0], Profile(), EngineOptions(checked_shaders=True), projector=pair[1])
     yield model
     model.close()
 
@@ -237,7 +237,7 @@ def test_bad_input_is_refused_before_the_tower_runs_and_the_next_request_works(m
 
 
 def test_cancelling_stops_the_tower_and_keeps_nothing(model, encoded_views, monkeypatch):
-    monkeypatch.setattr(model._encoder._tower, "_share", 1)  # or so small a tower would be one submission
+    monkeypatch.setattr(model._encoder._tower, "_submission_multiplications", 1)  # forces many submissions
     asked = request([showing(picture(9, 9, 30))], max_tokens=1)
     model.submit("leaver", asked)
     while not encoded_views:
@@ -251,7 +251,7 @@ def test_cancelling_stops_the_tower_and_keeps_nothing(model, encoded_views, monk
 def test_a_projector_for_another_width_is_refused(pair, tmp_path):
     write_random_projector(tmp_path / "other.gguf", replace(TINY_PROJECTOR, output=128))
     with pytest.raises(ModelFileError, match="a width of 128"):
-        LocalModel.load(pair[0], Profile(), EngineOptions(), projector=tmp_path / "other.gguf")
+        load_local_model(pair[0], Profile(), EngineOptions(), projector=tmp_path / "other.gguf")
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import wgpu
 
-from minicpm_runtime.worker.background import Pool
+from minicpm_runtime.worker.background import ThreadPool
 from minicpm_runtime.worker.gpu import native
 from minicpm_runtime.worker.gpu.memory import READBACK, Memory
 
@@ -40,7 +40,7 @@ class SubmissionQueue:
             for _ in range(readback_count(depth))
         ]
         self._busy: deque[native.Readback] = deque()
-        self._encoder = Pool(1, "encoder")
+        self._encoder = ThreadPool(1, "encoder")
         # By the id of each list, oldest first. The list is kept too, so that its id is not reused.
         self._recent: OrderedDict[int, tuple[Commands, PreEncoded | None]] = OrderedDict()
 

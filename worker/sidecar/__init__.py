@@ -1,1 +1,1 @@
-"""llama-server as the engine, for machines with no GPU."""
+"""Runs the model in llama.cpp's llama-server, for machines with no GPU."""

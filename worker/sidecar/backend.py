@@ -20,10 +20,10 @@ from minicpm_runtime.worker.sidecar.server import LlamaServer
 INSTALL_ADVICE = (
     "put llama.cpp's llama-server on PATH (`brew install llama.cpp`, or `conda install -c conda-forge llama.cpp`)"
 )
-DEFAULT_WINDOW = 32_768  # its cache is allocated whole, and a CPU takes many minutes to read more
-LEAST_WINDOW = 512
-MEMORY_SHARE = 0.75
-# A text model is given tokens, never text, so any known label will do; build 9222 does not know minicpm5.
+DEFAULT_WINDOW = 32_768  # llama-server allocates its KV cache whole, and a longer prefill takes many minutes
+MIN_WINDOW = 512
+MEMORY_SHARE = 0.75  # of the machine's memory
+# A text model is given tokens, never text, so any known pre-tokenizer will do; build 9222 does not know minicpm5.
 ANY_PRE_TOKENIZER = ("--override-kv", "tokenizer.ggml.pre=str:llama-bpe")
 
 
@@ -31,7 +31,7 @@ def find_llama_server() -> str | None:
     return None if sys.platform == "win32" else shutil.which("llama-server")
 
 
-class Sidecar:
+class SidecarBackend:
     def __init__(self, spec: WorkerSpec) -> None:
         if not (program := find_llama_server()):
             raise DeviceError(f"The llama.cpp backend runs on Linux and macOS, once you {INSTALL_ADVICE}.")
@@ -42,14 +42,14 @@ class Sidecar:
         self._budget = int(memory * MEMORY_SHARE * spec.placement.share)
 
     def self_test(self) -> None:
-        """None of our kernels run."""
+        """Does nothing, since none of our kernels run."""
 
     def check_fit(self, header: GgufFile) -> int:
         config = read_config(header)
         weights = sum(tensor.size for tensor in header.tensors.values())
         token_bytes = sum(layer.kv_token_bytes for layer in config.layer_specs)
         fixed = weights + (SPARE_TOKENS + self._spec.options.scratch_tokens) * token_bytes
-        if (needed := fixed + LEAST_WINDOW * token_bytes) > self._budget:
+        if (needed := fixed + MIN_WINDOW * token_bytes) > self._budget:
             raise DeviceError(
                 f"{header.path.name} needs {needed >> 20:,} MB of memory, and {self._budget >> 20:,} MB is available. "
                 "Choose a smaller model or quantisation."

@@ -1,7 +1,7 @@
-"""The engine's interface over llama-server's token-level API, so that prompts, thinking and tool calls stay ours.
+"""Implements the engine interface on llama-server's token-level API, so that the chat layer is shared with WebGPU.
 
-A step is one short request for each running job, which the server answers from that job's slot. Its streams would not
-do: they leave out the tokens that end inside a character.
+A step is one short request for each running job, which the server answers from that job's slot. Its streaming mode is
+not used, because it leaves out the tokens that end inside a character.
 """
 
 import secrets
@@ -16,27 +16,32 @@ from minicpm_runtime.core.engine_options import AdapterInfo, MemoryStats
 from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestError, OverloadedError
 from minicpm_runtime.worker.engine_interface import EngineInterface
 from minicpm_runtime.worker.job import Ending, Job, Logprobs
+from minicpm_runtime.worker.sidecar.multimodal import MultimodalJob
 from minicpm_runtime.worker.sidecar.sampling import sampling_fields
 from minicpm_runtime.worker.sidecar.server import LlamaServer
-from minicpm_runtime.worker.sidecar.spelling import PictureJob
 
-SLOTS = 4
-BURST = 4  # tokens a request
-PICTURE_BURST = 16  # since each request sends the pictures again
+NUM_SLOTS = 4
+DECODE_TOKENS = 4  # asked for in each request
+MULTIMODAL_DECODE_TOKENS = 16  # more, since each request sends the pictures again
 SPARE_TOKENS = 256  # in the server's cache, beyond one window
 MAX_JOBS = 256
-STEP_SECONDS, LEAST_CHUNK, LARGEST_CHUNK = 1.0, 32, 512
-# A parser that reads nothing. The usual one answers 500 to a burst that starts or ends inside a character.
+STEP_SECONDS = 1.0  # the prefill chunk adapts so that a step takes about this long
+MIN_PREFILL_CHUNK, MAX_PREFILL_CHUNK = 32, 512
+SLOT_OVERHEAD_TOKENS = 2  # of the KV cache, kept free for each slot
+SEED_STRIDE = 1_000_003  # keeps the per-request seeds of different jobs apart
+# A parser that reads nothing. The usual one answers 500 to a reply that starts or ends inside a character.
 NO_PARSER = '{"parsers":[{"type":"epsilon"}],"rules":{},"root":0}'
 
 
 @dataclass(eq=False)
 class Slot:
+    """One of llama-server's slots, each of which caches one sequence."""
+
     index: int
-    tokens: list[int] = field(default_factory=list)  # what the server holds in it
+    tokens: list[int] = field(default_factory=list)  # whose KV cache the server holds
     used_at: float = 0
 
-    def shares(self, tokens: list[int]) -> int:
+    def common_prefix(self, tokens: list[int]) -> int:
         count = min(len(self.tokens), len(tokens))
         differing = np.flatnonzero(np.array(self.tokens[:count]) != np.array(tokens[:count]))
         return int(differing[0]) if differing.size else count
@@ -44,31 +49,33 @@ class Slot:
 
 @dataclass(frozen=True)
 class CacheSize:
-    """In tokens."""
+    """The sizes of the server's KV cache, in tokens."""
 
     window: int
     scratch: int
 
     @property
-    def whole(self) -> int:
+    def total(self) -> int:
         return self.window + SPARE_TOKENS + self.scratch
 
 
-class Run:
+class SidecarSequence:
+    """The state of one job."""
+
     def __init__(self, job: Job, cache: CacheSize) -> None:
         self.job = job
         self.tokens = list(job.prompt)
         self.sampling, self.allowed = job.sampling, job.allowed
         self.seed = secrets.randbits(31) if job.sampling.seed is None else job.sampling.seed
         self.slot: Slot | None = None
-        self.read = 0  # tokens that the slot holds already
+        self.num_computed_tokens = 0  # tokens that the slot holds already
         self.started = False
         self.limit, self.ending_at_limit = job.length_limit(cache.window)
-        self.stays_aside = job.cache_pool == "scratch" and self.limit + 2 * BURST <= cache.scratch
+        self.uses_scratch_slot = job.cache_pool == "scratch" and self.limit + 2 * DECODE_TOKENS <= cache.scratch
 
 
 class SidecarEngine(EngineInterface):
-    """Start the server with `flags`. A step blocks, so that a stuck server shows as a silent worker."""
+    """An engine on a server that was started with `flags`. Steps block, so a stuck server stops the heartbeat."""
 
     def __init__(
         self, server: LlamaServer, adapter: AdapterInfo, cache: CacheSize, vocabulary: int, budget: int
@@ -80,19 +87,19 @@ class SidecarEngine(EngineInterface):
         self._vocabulary = vocabulary
         self._budget_bytes = budget
         self._peak_bytes = 0
-        self._runs: dict[Job, Run] = {}
-        self._slots = [Slot(index) for index in range(SLOTS)]
-        self._scratch_slot = Slot(SLOTS)
-        self._chunk = LEAST_CHUNK
-        self._threads = ThreadPoolExecutor(SLOTS + 1, "sidecar")
+        self._sequences: dict[Job, SidecarSequence] = {}
+        self._slots = [Slot(index) for index in range(NUM_SLOTS)]
+        self._scratch_slot = Slot(NUM_SLOTS)
+        self._prefill_chunk = MIN_PREFILL_CHUNK
+        self._threads = ThreadPoolExecutor(NUM_SLOTS + 1, "sidecar")
 
     @staticmethod
     def flags(cache: CacheSize) -> list[object]:
-        return ["--parallel", SLOTS + 1, "--kv-unified", "--ctx-size", cache.whole, "--cache-ram", 0]
+        return ["--parallel", NUM_SLOTS + 1, "--kv-unified", "--ctx-size", cache.total, "--cache-ram", 0]
 
     @property
     def busy(self) -> bool:
-        return bool(self._runs)
+        return bool(self._sequences)
 
     def memory(self) -> MemoryStats:
         held = self._server.resident_bytes()
@@ -102,116 +109,123 @@ class SidecarEngine(EngineInterface):
     def submit(self, job: Job) -> None:
         if len(job.prompt) >= self.context_window:
             raise ContextOverflowError(len(job.prompt), self.context_window - 1)
-        if len(self._runs) >= MAX_JOBS:
+        if len(self._sequences) >= MAX_JOBS:
             raise OverloadedError(f"{MAX_JOBS} requests are waiting already; retry shortly.")
-        self._runs[job] = Run(job, self.cache)
+        self._sequences[job] = SidecarSequence(job, self.cache)
 
     def cancel(self, job: Job) -> None:
-        if job in self._runs:
-            self._end(self._runs[job], "cancelled")
+        if job in self._sequences:
+            self._end(self._sequences[job], "cancelled")
 
     def step(self) -> None:
-        aside = [run for run in self._runs.values() if run.stays_aside]
-        usual = [run for run in self._runs.values() if not run.stays_aside]
-        running = self._seat(usual, self._slots, self.context_window + SPARE_TOKENS)
-        if aside:
-            running += self._seat(aside, [self._scratch_slot], self.cache.scratch)
-        started, chunk = time.monotonic(), max(LEAST_CHUNK, self._chunk // len(running))
-        asked = [(run, self._request(run, chunk)) for run in running]
-        replies = [self._threads.submit(self._server.post, "/completion", request) for _, request in asked]
-        for (run, request), reply in zip(asked, replies, strict=True):
+        scratch = [seq for seq in self._sequences.values() if seq.uses_scratch_slot]
+        main = [seq for seq in self._sequences.values() if not seq.uses_scratch_slot]
+        running = self._schedule(main, self._slots, self.context_window + SPARE_TOKENS)
+        if scratch:
+            running += self._schedule(scratch, [self._scratch_slot], self.cache.scratch)
+        started, chunk = time.monotonic(), max(MIN_PREFILL_CHUNK, self._prefill_chunk // len(running))
+        requests = [(seq, self._completion_request(seq, chunk)) for seq in running]
+        replies = [self._threads.submit(self._server.post, "/completion", request) for _, request in requests]
+        for (seq, request), reply in zip(requests, replies, strict=True):
             try:
-                self._take(run, run.tokens.copy() if request["n_predict"] else request["prompt"], reply.result())
+                prompt = seq.tokens.copy() if request["n_predict"] else request["prompt"]
+                self._update_from_output(seq, prompt, reply.result())
             except InvalidRequestError as error:
-                assert run.slot
-                run.slot.tokens = []
-                del self._runs[run.job]
-                run.job.listener.on_error(error)
-        if any(request["n_predict"] == 0 for _, request in asked):
-            self._chunk = min(LARGEST_CHUNK, int(self._chunk * STEP_SECONDS / (time.monotonic() - started)) + 1)
+                assert seq.slot
+                seq.slot.tokens = []
+                del self._sequences[seq.job]
+                seq.job.listener.on_error(error)
+        if any(request["n_predict"] == 0 for _, request in requests):
+            chunk = int(self._prefill_chunk * STEP_SECONDS / (time.monotonic() - started)) + 1
+            self._prefill_chunk = min(MAX_PREFILL_CHUNK, chunk)
 
     def close(self) -> None:
         self._server.close()
 
-    def _seat(self, runs: list[Run], slots: list[Slot], tokens: int) -> list[Run]:
-        """The oldest runs that fit in so many tokens together. Old conversations are dropped to make room."""
-        running, room = list[Run](), tokens - 2 * len(slots)
-        for place, run in enumerate(runs):
-            if place == len(running) < len(slots) and len(run.tokens) + BURST <= room:
-                room -= len(run.tokens) + BURST
-                running.append(run)
+    def _schedule(self, sequences: list[SidecarSequence], slots: list[Slot], tokens: int) -> list[SidecarSequence]:
+        """Gives slots to the oldest sequences that fit in `tokens` together, and evicts idle slots to make room."""
+        running, room = list[SidecarSequence](), tokens - SLOT_OVERHEAD_TOKENS * len(slots)
+        for place, seq in enumerate(sequences):
+            if place == len(running) < len(slots) and len(seq.tokens) + DECODE_TOKENS <= room:
+                room -= len(seq.tokens) + DECODE_TOKENS
+                running.append(seq)
             else:
-                run.slot = None
-        free = sorted(set(slots) - {run.slot for run in running}, key=lambda slot: (slot.used_at, slot.index))
-        for run in running:
-            if run.slot is None:
-                self._assign(run, free)
-                if not run.started:
-                    run.started = True
-                    run.job.listener.on_start(run.read)
+                seq.slot = None
+        free = sorted(set(slots) - {seq.slot for seq in running}, key=lambda slot: (slot.used_at, slot.index))
+        for seq in running:
+            if seq.slot is None:
+                self._assign_slot(seq, free)
+                if not seq.started:
+                    seq.started = True
+                    seq.job.listener.on_start(seq.num_computed_tokens)
         while sum(len(slot.tokens) for slot in free) > room:
             self._clear(free.pop(0))
         return running
 
-    def _assign(self, run: Run, free: list[Slot]) -> None:
-        """A slot is taken for its prefix only if most of what it holds survives."""
-        shared = {slot: slot.shares(run.tokens) for slot in free}
-        run.slot = max(free, key=lambda slot: shared[slot] if 2 * shared[slot] >= len(slot.tokens) else 0)
-        run.read = min(shared[run.slot], len(run.tokens) - 1)
-        free.remove(run.slot)
+    def _assign_slot(self, seq: SidecarSequence, free: list[Slot]) -> None:
+        """Picks the free slot with the longest common prefix, if that is at least half of it; otherwise the oldest."""
+        shared = {slot: slot.common_prefix(seq.tokens) for slot in free}
+        seq.slot = max(free, key=lambda slot: shared[slot] if 2 * shared[slot] >= len(slot.tokens) else 0)
+        seq.num_computed_tokens = min(shared[seq.slot], len(seq.tokens) - 1)
+        free.remove(seq.slot)
 
     def _clear(self, slot: Slot) -> None:
-        self._server.post("/completion", {"prompt": [0], "n_predict": 0, "id_slot": slot.index, **_PLAIN})
+        self._server.post("/completion", {"prompt": [0], "n_predict": 0, "id_slot": slot.index, **_COMMON_FIELDS})
         slot.tokens, slot.used_at = [], 0
 
-    def _request(self, run: Run, chunk: int) -> JsonObject:
-        assert run.slot
-        request: JsonObject = {"id_slot": run.slot.index, **_PLAIN}
-        prompt: object = run.tokens.copy()
-        burst = BURST
-        if isinstance(run.job, PictureJob):
-            prompt, burst = run.job.speller.prompt(run.tokens, run.job.pictures), PICTURE_BURST
-        elif len(run.tokens) - run.read > chunk + BURST:
-            return request | {"prompt": run.tokens[: run.read + chunk], "n_predict": 0}
-        written, top = len(run.tokens) - len(run.job.prompt), run.job.top_logprobs
-        single = run.allowed is not None or top is not None or (not written and burst == BURST)
+    def _completion_request(self, seq: SidecarSequence, chunk: int) -> JsonObject:
+        """Builds the request for a sequence's next prefill chunk or next few tokens."""
+        assert seq.slot
+        request: JsonObject = {"id_slot": seq.slot.index, **_COMMON_FIELDS}
+        prompt: object = seq.tokens.copy()
+        decode_tokens = DECODE_TOKENS
+        if isinstance(seq.job, MultimodalJob):
+            prompt, decode_tokens = (
+                seq.job.prompt_builder.prompt(seq.tokens, seq.job.pictures),
+                MULTIMODAL_DECODE_TOKENS,
+            )
+        elif len(seq.tokens) - seq.num_computed_tokens > chunk + DECODE_TOKENS:
+            return request | {"prompt": seq.tokens[: seq.num_computed_tokens + chunk], "n_predict": 0}
+        generated, top = len(seq.tokens) - len(seq.job.prompt), seq.job.top_logprobs
+        single = seq.allowed is not None or top is not None or (not generated and decode_tokens == DECODE_TOKENS)
         return {
             **request,
-            **sampling_fields(run.sampling, run.allowed, self._vocabulary, written),
+            **sampling_fields(seq.sampling, seq.allowed, self._vocabulary, generated),
             "prompt": prompt,
-            "n_predict": 1 if single else min(burst, run.limit - len(run.tokens)),
+            "n_predict": 1 if single else min(decode_tokens, seq.limit - len(seq.tokens)),
             "n_probs": 0 if top is None else max(top, 1),
-            "seed": (run.seed * 1_000_003 + written) % 2**31,
+            "seed": (seq.seed * SEED_STRIDE + generated) % 2**31,
         }
 
-    def _take(self, run: Run, prompt: list[int], reply: JsonObject) -> None:
-        slot, listener, total = run.slot, run.job.listener, len(run.job.prompt)
+    def _update_from_output(self, seq: SidecarSequence, prompt: list[int], reply: JsonObject) -> None:
+        """Hands the sampled tokens to the job's listener, up to the first one that it steers."""
+        slot, listener, total = seq.slot, seq.job.listener, len(seq.job.prompt)
         assert slot
-        chosen: list[int] = reply["tokens"] if len(prompt) == len(run.tokens) else []
-        slot.tokens, slot.used_at, run.read = prompt + chosen[:-1], time.monotonic(), len(prompt)
-        if isinstance(run.job, PictureJob):
-            chosen = run.job.speller.whole_characters(chosen)
-        if len(run.tokens) == total:
+        sampled: list[int] = reply["tokens"] if len(prompt) == len(seq.tokens) else []
+        slot.tokens, slot.used_at, seq.num_computed_tokens = prompt + sampled[:-1], time.monotonic(), len(prompt)
+        if isinstance(seq.job, MultimodalJob):
+            sampled = seq.job.prompt_builder.drop_partial_character(sampled)
+        if len(seq.tokens) == total:
             listener.on_prefill(len(prompt), total)
-        for token in chosen:
-            run.read, run.allowed = len(run.tokens), None
-            run.tokens.append(token)
-            if steer := listener.on_token(token, _logprobs(reply, run.job.top_logprobs)):
+        for token in sampled:
+            seq.num_computed_tokens, seq.allowed = len(seq.tokens), None
+            seq.tokens.append(token)
+            if steer := listener.on_token(token, _logprobs(reply, seq.job.top_logprobs)):
                 if steer.stop:
-                    self._end(run, "stopped")
+                    self._end(seq, "stopped")
                     return
-                run.tokens[len(run.tokens) - steer.retract :] = steer.forced
-                run.sampling, run.allowed = steer.sampling or run.sampling, steer.allowed
+                seq.tokens[len(seq.tokens) - steer.retract :] = steer.forced
+                seq.sampling, seq.allowed = steer.sampling or seq.sampling, steer.allowed
                 break
-        if len(run.tokens) >= run.limit:
-            self._end(run, run.ending_at_limit)
+        if len(seq.tokens) >= seq.limit:
+            self._end(seq, seq.ending_at_limit)
 
-    def _end(self, run: Run, ending: Ending) -> None:
-        del self._runs[run.job]
-        run.job.listener.on_end(ending)
+    def _end(self, seq: SidecarSequence, ending: Ending) -> None:
+        del self._sequences[seq.job]
+        seq.job.listener.on_end(ending)
 
 
-_PLAIN: JsonObject = {
+_COMMON_FIELDS: JsonObject = {
     "cache_prompt": True,
     "return_tokens": True,
     "chat_parser": NO_PARSER,
@@ -220,7 +234,7 @@ _PLAIN: JsonObject = {
 
 
 def _logprobs(reply: JsonObject, top: int | None) -> Logprobs | None:
-    """The server gives none for a token that ends inside a character."""
+    """Reads a reply's log-probabilities. The server gives none for a token that ends inside a character."""
     if top is None or not reply.get("completion_probabilities"):
         return None
     [entry] = reply["completion_probabilities"]

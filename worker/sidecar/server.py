@@ -56,7 +56,8 @@ class LlamaServer:
     def media_marker(self) -> str:
         return str(self._call("GET", "/props")[1]["media_marker"])
 
-    def refused_length(self, overlong_prompt: object) -> int:
+    def prompt_length_from_refusal(self, overlong_prompt: object) -> int:
+        """Sends a prompt that is too long, and returns the token count in the server's refusal."""
         _, reply = self._call("POST", "/completion", {"prompt": overlong_prompt, "n_predict": 0})
         if not (tokens := reply.get("error", {}).get("n_prompt_tokens")):
             raise InvalidRequestError("llama-server could not read a picture.", "messages")
@@ -72,21 +73,21 @@ class LlamaServer:
 
     def _call(self, method: str, path: str, body: object = None) -> tuple[int, Any]:
         try:
-            status, reply = self._ask(method, path, msgspec.json.encode(body) if body else None)
+            status, reply = self._send(method, path, msgspec.json.encode(body) if body else None)
         except (OSError, http.client.HTTPException) as error:
             raise DeviceLostError(f"llama-server stopped answering ({type(error).__name__})") from error
         return status, msgspec.json.decode(reply)
 
     def _is_serving(self) -> bool:
-        """The port is read from the process itself, so that no other listener is ever taken for it."""
+        """Says whether the server is up. Its port is read from the process, so no other listener is mistaken for it."""
         with suppress(psutil.Error, OSError, StopIteration):
             sockets = self._status.net_connections("tcp4")
             self._port = next(socket.laddr.port for socket in sockets if socket.status == psutil.CONN_LISTEN)
-            return self._ask("GET", "/health")[0] == 200
+            return self._send("GET", "/health")[0] == 200
         return False
 
-    def _ask(self, method: str, path: str, body: bytes | None = None) -> tuple[int, bytes]:
-        """http.client follows no redirect and no proxy variable."""
+    def _send(self, method: str, path: str, body: bytes | None = None) -> tuple[int, bytes]:
+        """Makes one HTTP request, with http.client because that follows no redirect and no proxy variable."""
         with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
             headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
             connection.request(method, path, body, headers)

@@ -1,124 +1,112 @@
-"""The vision model on llama-server. We check and decode the media; it slices and reads each picture."""
+"""The vision model on llama-server. We check and decode the media, and the server slices and encodes each picture."""
 
 import base64
 import io
 import threading
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import partial
+from collections.abc import Hashable, Sequence
+from dataclasses import fields
 from typing import NamedTuple
 
 from cachetools import LRUCache
 from PIL import Image
 
 from minicpm_runtime.core.conversation import Media, Request, media_in
-from minicpm_runtime.core.errors import ContextOverflowError, OverloadedError
-from minicpm_runtime.core.events import Failed
+from minicpm_runtime.core.errors import ContextOverflowError
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.job import Job
-from minicpm_runtime.worker.model import LocalModel
+from minicpm_runtime.worker.model import MAX_PENDING_MEDIA_REQUESTS, LocalModel
 from minicpm_runtime.worker.sidecar.engine import SidecarEngine
+from minicpm_runtime.worker.sidecar.multimodal import PICTURE_CONTINUATION, MultimodalJob, PromptStringBuilder
 from minicpm_runtime.worker.sidecar.server import LlamaServer
-from minicpm_runtime.worker.sidecar.spelling import REST_OF_PICTURE, PictureJob, Speller
 from minicpm_runtime.worker.vision.attachments import Attachment, digest_of, name_of, open_attachment
 from minicpm_runtime.worker.vision.layout import VIEW_SIDE, Layout
-from minicpm_runtime.worker.vision.placeholders import IMAGE_PAD, Placeholders, find_run
+from minicpm_runtime.worker.vision.placeholders import IMAGE_PAD, Placeholders, find_run, with_thinking_off_by_default
 
-REMEMBERED_ATTACHMENTS = 32
-MAX_PREPARING = 64
-PAST_THE_CACHE = 512  # tokens, since the server rounds its size up
+CACHED_ATTACHMENTS = 32
+CONTEXT_ROUNDING_TOKENS = 512  # the server rounds its context size up by less than this
 
 
 class Picture(NamedTuple):
-    data: str
-    tokens: int
-
-
-@dataclass(eq=False, kw_only=True)
-class Pictures(Attachment):
-    files: list[Picture]
-
-
-class PicturePlaceholders(Placeholders):
-    """One placeholder for each token that the server will make of a picture, its own markers included."""
-
-    def _text(self, attachment: Attachment, image_ids: Iterator[int]) -> str:
-        assert isinstance(attachment, Pictures)
-        pads = [self._mark[IMAGE_PAD] * picture.tokens for picture in attachment.files]
-        if attachment.is_video:
-            return "".join(pads)
-        return "\n".join(self._within("image_id", str(next(image_ids))) + each for each in pads)
+    data: str  # a PNG file in base64
+    tokens: int  # that the server makes of it, its own markers included
 
 
 class SidecarVisionModel(LocalModel):
     def __init__(self, chat: ChatFormat, engine: SidecarEngine, server: LlamaServer) -> None:
         super().__init__(chat, engine)
         self._server = server
-        self._too_many_tokens = engine.cache.whole + PAST_THE_CACHE
-        self._placeholders = PicturePlaceholders(chat)
-        self._speller = Speller(chat.tokenizer, server.media_marker())
-        self._known = LRUCache[bytes, Pictures](REMEMBERED_ATTACHMENTS)
+        self._too_many_tokens = engine.cache.total + CONTEXT_ROUNDING_TOKENS
+        self._placeholders = Placeholders(chat)
+        self._prompt_builder = PromptStringBuilder(chat.tokenizer, server.media_marker())
+        self._cache = LRUCache[bytes, tuple[Attachment, list[Picture]]](CACHED_ATTACHMENTS)
         self._lock = threading.Lock()
 
     def submit(self, key: Hashable, request: Request) -> None:
-        request.thinking = bool(request.thinking)  # it belongs to a separate checkpoint
+        request = with_thinking_off_by_default(request)
         if not any(media_in(request)):
             super().submit(key, request)
-        elif len(self._preparing) >= MAX_PREPARING:
-            self._emit(key, Failed.from_error(OverloadedError(f"{MAX_PREPARING} requests are being read. Try again.")))
+        elif len(self._preparing) >= MAX_PENDING_MEDIA_REQUESTS:
+            self._refuse_as_overloaded(key, MAX_PENDING_MEDIA_REQUESTS)
         else:
             self._preparing[key] = self._preparer.submit(self._prepare, key, request)
 
     def count_tokens(self, request: Request) -> int:
-        request.thinking = bool(request.thinking)
+        request = with_thinking_off_by_default(request)
         return super().count_tokens(self._fill(request)[0])
 
     def _prepare(self, key: Hashable, request: Request) -> Generation:
-        request, attachments = self._fill(request)
-        generation = Generation(self.chat, request, self.engine.context_window, partial(self._emit, key))
-        pictures = [picture for each in attachments if isinstance(each, Pictures) for picture in each.files]
+        request, pictures = self._fill(request)
+        generation = self._new_generation(key, request)
         generation.job = self._with_pictures(generation.job, pictures)
         return generation
 
-    def _fill(self, request: Request) -> tuple[Request, list[Attachment]]:
-        attachments, room = [], self.engine.context_window
+    def _fill(self, request: Request) -> tuple[Request, list[Picture]]:
+        """Replaces a request's media with placeholders, and returns their pictures in prompt order too."""
+        attachments, pictures, room = [], {}, self.engine.context_window
         for number, media in enumerate(media_in(request), 1):
-            attachments.append(self._attachment(media, name_of(media, number), room))
-            room -= sum(attachments[-1].view_tokens)
-        return self._placeholders.fill(request, attachments)
+            attachment, decoded = self._decode(media, name_of(media, number), room)
+            attachments.append(attachment)
+            pictures[attachment] = decoded
+            room -= sum(attachment.view_tokens)
+        pad = self.chat.template.mark(IMAGE_PAD)
+        request, ordered = self._placeholders.fill(
+            request, attachments, lambda attachment: [pad * picture.tokens for picture in pictures[attachment]]
+        )
+        return request, [picture for attachment in ordered for picture in pictures[attachment]]
 
-    def _attachment(self, media: Media, name: str, room: int) -> Pictures:
+    def _decode(self, media: Media, name: str, room: int) -> tuple[Attachment, list[Picture]]:
         digest, window = digest_of(media), self.engine.context_window
         with self._lock:
-            if digest not in self._known:
-                found = open_attachment(media, digest, name)
-                if (tokens := sum(found.view_tokens)) > room:  # refused before any picture is decoded
+            if digest not in self._cache:
+                attachment = open_attachment(media, digest, name)
+                if (tokens := sum(attachment.view_tokens)) > room:  # refused before any picture is decoded
                     raise ContextOverflowError(window - room + tokens, window)
-                files = [_encoded(picture, layout) for picture, layout in found.pictures()]
-                pictures = [Picture(data, self._measure(data)) for data in files]
-                self._known[digest] = Pictures(digest, found.layouts, found.is_video, found.max_slices, files=pictures)
-            return self._known[digest]
+                files = [_to_png_base64(picture, layout) for picture, layout in attachment.pictures()]
+                attachment.file = None  # or the cache would keep the original's bytes
+                self._cache[digest] = attachment, [Picture(data, self._count_picture_tokens(data)) for data in files]
+            return self._cache[digest]
 
-    def _measure(self, data: str) -> int:
-        """The server counts a picture's tokens, without reading it, only when it refuses a prompt as too long."""
+    def _count_picture_tokens(self, data: str) -> int:
+        """Counts a picture's tokens by overflowing the context, the only way to get a count without encoding it."""
         filler = self._too_many_tokens
-        prompt = {"prompt_string": self._speller.marker + IMAGE_PAD * filler, "multimodal_data": [data]}
-        return self._server.refused_length(prompt) - filler
+        prompt = {"prompt_string": self._prompt_builder.marker + IMAGE_PAD * filler, "multimodal_data": [data]}
+        return self._server.prompt_length_from_refusal(prompt) - filler
 
-    def _with_pictures(self, job: Job, pictures: Sequence[Picture]) -> PictureJob:
+    def _with_pictures(self, job: Job, pictures: Sequence[Picture]) -> MultimodalJob:
+        """Replaces each picture's placeholders with ids from its content, so that slots match only equal pictures."""
         prompt, files, end = list(job.prompt), {}, 0
         for picture in pictures:
             start = find_run(prompt, self.chat.tokenizer.controls[IMAGE_PAD], picture.tokens, end)
-            first, end = REST_OF_PICTURE - 1 - hash(picture.data) % 2**62, start + picture.tokens
-            prompt[start:end] = [first] + [REST_OF_PICTURE] * (picture.tokens - 1)
+            first, end = PICTURE_CONTINUATION - 1 - hash(picture.data) % 2**62, start + picture.tokens
+            prompt[start:end] = [first] + [PICTURE_CONTINUATION] * (picture.tokens - 1)
             files[first] = picture.data
         rest = {field.name: getattr(job, field.name) for field in fields(job) if field.name != "prompt"}
-        return PictureJob(prompt, **rest, pictures=files, speller=self._speller)
+        return MultimodalJob(prompt, **rest, pictures=files, prompt_builder=self._prompt_builder)
 
 
-def _encoded(picture: Image.Image, layout: Layout) -> str:
-    """No larger than its `detail` needs. The server slices whatever has a side longer than a view's."""
+def _to_png_base64(picture: Image.Image, layout: Layout) -> str:
+    """Shrinks a picture to what its `detail` needs, since the server slices anything larger than one view."""
     if layout.rows:
         picture.thumbnail((layout.slice.width * layout.columns, layout.slice.height * layout.rows))
     else:

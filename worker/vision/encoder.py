@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from minicpm_runtime.core.conversation import Media
 from minicpm_runtime.core.errors import InvalidRequestError
-from minicpm_runtime.worker.background import Pool
+from minicpm_runtime.worker.background import ThreadPool
 from minicpm_runtime.worker.gpu.vision_tower import Embeddings, VisionTower
 from minicpm_runtime.worker.vision.attachments import Attachment, digest_of, name_of, open_attachment
 from minicpm_runtime.worker.vision.patches import RESIZE_THREADS, Patches, to_patches
@@ -42,8 +42,8 @@ class MediaEncoder:
         self._lock = threading.Lock()
         self._tower_queue: deque[Batch] = deque()
         # Separate pools, so that decoding a long video never delays a request whose pictures are cached.
-        self._header_pool, self._decode_pool = Pool(2, "media-header"), Pool(2, "decode")
-        self._resize_pool = Pool(RESIZE_THREADS, "resize")
+        self._header_pool, self._decode_pool = ThreadPool(2, "media-header"), ThreadPool(2, "decode")
+        self._resize_pool = ThreadPool(RESIZE_THREADS, "resize")
 
     def open_attachments(self, media: Sequence[Media]) -> list[Attachment]:
         """Returns an attachment for each part, the cached one if its content is known. Safe from any thread."""

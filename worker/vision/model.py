@@ -1,34 +1,25 @@
 """A loaded vision model: a LocalModel that encodes a request's media before it submits the request."""
 
-import os
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import wgpu
 
 from minicpm_runtime.core.conversation import Request, media_in
-from minicpm_runtime.core.engine_options import EngineOptions
-from minicpm_runtime.core.errors import DeviceError, DeviceLostError, MiniCPMError, OverloadedError
+from minicpm_runtime.core.errors import DeviceError, DeviceLostError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed, Finished, Usage
-from minicpm_runtime.core.profile import Profile
-from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
-from minicpm_runtime.worker.engine import Engine, Hardware
+from minicpm_runtime.worker.engine import Engine
 from minicpm_runtime.worker.gpu.device import shared_device
 from minicpm_runtime.worker.gpu.vision_tower import VisionTower
-from minicpm_runtime.worker.gpu.vision_workspace import reserved_for
-from minicpm_runtime.worker.model import IDLE_WAIT_SECONDS, LocalModel
+from minicpm_runtime.worker.model import IDLE_WAIT_SECONDS, MAX_PENDING_MEDIA_REQUESTS, LocalModel
 from minicpm_runtime.worker.vision.attachments import Attachment
 from minicpm_runtime.worker.vision.encoder import MediaEncoder, Task
 from minicpm_runtime.worker.vision.placeholders import Placeholders, with_thinking_off_by_default
-
-MAX_PENDING_MEDIA_REQUESTS = 64  # requests whose media wait for the tower
 
 
 @dataclass
@@ -46,40 +37,6 @@ class VisionModel(LocalModel):
         self._encoder = MediaEncoder(tower)
         self._pending: dict[Hashable, PendingRequest] = {}
 
-    @classmethod
-    def load_pair(
-        cls,
-        file: GgufFile,
-        projector_path: str | os.PathLike[str],
-        profile: Profile,
-        options: EngineOptions,
-        on_progress: Callable[[int, int], None],
-    ) -> Self:
-        projector = GgufFile.open(projector_path)
-        hardware = Hardware.detect(options)
-        projector_bytes = sum(tensor.size for tensor in projector.tensors.values())
-        reserved = reserved_for(projector, file, hardware.limits)
-        loaded = total = 0
-
-        def on_engine_progress(done: int, weight_bytes: int) -> None:
-            nonlocal loaded, total
-            loaded, total = done, weight_bytes + projector_bytes
-            on_progress(loaded, total)
-
-        def on_bytes(count: int) -> None:
-            nonlocal loaded
-            loaded += count
-            on_progress(min(loaded, total), total)
-
-        with ExitStack() as on_failure:
-            chat = in_background(partial(ChatFormat, file.metadata, profile))
-            engine = Engine.load(file, options, on_engine_progress, hardware, reserved_bytes=reserved)
-            on_failure.callback(engine.close)
-            tower = VisionTower(engine.runner.workspace.memory, hardware.tuning, projector, on_bytes)
-            model = cls(chat.result(), engine, tower)
-            on_failure.pop_all()
-        return model
-
     @property
     def busy(self) -> bool:
         return bool(self._pending) or super().busy
@@ -89,10 +46,7 @@ class VisionModel(LocalModel):
         if not any(media_in(request)):
             super().submit(key, request)
         elif len(self._pending) >= MAX_PENDING_MEDIA_REQUESTS:
-            self._emit(
-                key,
-                Failed.from_error(OverloadedError(f"{MAX_PENDING_MEDIA_REQUESTS} requests are being read. Try again.")),
-            )
+            self._refuse_as_overloaded(key, MAX_PENDING_MEDIA_REQUESTS)
         else:
             self._pending[key] = PendingRequest(self._encode(key, request))
 
@@ -129,8 +83,7 @@ class VisionModel(LocalModel):
         """Opens the media and builds the prompt, so that a request past a limit is refused before any decoding."""
         attachments = self._encoder.open_attachments(list(media_in(request)))
         request, attachments = self._placeholders.fill(request, attachments)
-        emit, window = partial(self._emit, key), self.engine.context_window
-        return Generation(self.chat, request, window, emit, not self.deliver_invalid_calls), attachments
+        return self._new_generation(key, request), attachments
 
     def _advance_pending(self) -> None:
         awaited = [pending.awaited for pending in self._pending.values() if pending.awaited]
@@ -153,7 +106,7 @@ class VisionModel(LocalModel):
                 self.engine.step()  # lets the engine fail its own jobs
             raise DeviceLostError("The GPU device was lost while it read an image. Load the model again.") from error
         except Exception as error:
-            self._end_pending(key, Failed.from_error(self._explained(error)))
+            self._end_pending(key, Failed.from_error(self._as_user_error(error)))
 
     def _fail_pending(self, error: MiniCPMError) -> None:
         for key in list(self._pending):
