@@ -1,9 +1,9 @@
-// A gated delta net for one head of one span: the causal convolution, the recurrence and, if the workgroup has the whole
-// head, the gated output norm.
+// A gated delta net for one head of one span: the causal convolution, the recurrence and, if the workgroup has the
+// whole head, the gated output norm.
 //
 // The state has a row for each key dimension and a column for each value dimension, and columns are independent. So a
-// workgroup takes COLUMNS of them, with LANES threads each, and keeps them in registers for the whole span. Tokens are taken
-// in chunks of CHUNK, whose convolutions and gates are first computed in parallel.
+// workgroup takes COLUMNS of them, with LANES threads each, and keeps them in registers for the whole span. Tokens are
+// taken in chunks of CHUNK, whose convolutions and gates are first computed in parallel.
 
 #include "delta_net_common.wgsl"
 
@@ -27,6 +27,7 @@ var<storage, read> decays: array<vec2f>;  // each head's A and dt bias
 // For each state slot and head: the state, by quads of rows, and then the convolution's last three inputs.
 var<storage, read_write> states: array<vec4f>;
 
+const STATE_ROWS = SIZE + 3u * 3u;  // the matrix, and three earlier inputs each of query, key and value
 const THREADS = COLUMNS * LANES;
 const COLUMN_QUADS = COLUMNS / 4u;
 const CHANNELS = 2u * QUADS + COLUMN_QUADS;  // the quads of a query, a key, and this workgroup's part of a value
@@ -48,7 +49,7 @@ var<workgroup> results: array<f32, CHUNK * THREADS>;
 var<workgroup> squares: array<f32, CHUNK * COLUMN_QUADS>;
 
 fn state_start(state_slot: u32, head: u32) -> u32 {
-    return (state_slot * DELTA_HEADS + head) * (SIZE + 9u) * QUADS;
+    return (state_slot * DELTA_HEADS + head) * STATE_ROWS * QUADS;
 }
 
 fn conv_state_at(state_slot: u32, head: u32, age: u32, channel: u32) -> u32 {

@@ -10,9 +10,11 @@ fn abs_max(magnitudes: vec4u) -> f32 {
     return bitcast<f32>(max(max(pair.x, pair.y), bitcast<u32>(1e-30f)));
 }
 
-// Adding 1.5 * 2^23 leaves the nearest integer in the low byte, which is quicker than a conversion.
+const ROUNDING_MAGIC = 12582912.0;  // 1.5 * 2^23
+
+// Adding ROUNDING_MAGIC leaves the nearest integer in the low byte, which is quicker than a conversion.
 fn quantize_int8(x: vec4f, amax: f32) -> u32 {
-    let bytes = bitcast<vec4u>(fma(x, vec4f(127.0 / amax), vec4f(12582912.0))) & vec4u(0xFFu);
+    let bytes = bitcast<vec4u>(fma(x, vec4f(127.0 / amax), vec4f(ROUNDING_MAGIC))) & vec4u(0xFFu);
     return bytes.x | (bytes.y << 8u) | (bytes.z << 16u) | (bytes.w << 24u);
 }
 

@@ -1,6 +1,6 @@
-// Addresses in one layer's paged KV cache, which is f16, in octets of eight dimensions (16 bytes).
-// A page holds, for each head, its keys and then its values. Keys are ordered by dimension and then position, and values
-// the other way, so that reads coalesce: threads divide keys by position, and values by dimension.
+// Addresses in one layer's paged KV cache, which is f16, in octets of eight dimensions (16 bytes). A page holds, for
+// each head, its keys and then its values. Keys are ordered by dimension and then position, and values the other way,
+// so that reads coalesce: threads divide keys by position, and values by dimension.
 
 const HEAD_OCTETS = HEAD_SIZE / 8u;
 

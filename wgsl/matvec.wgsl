@@ -1,7 +1,8 @@
 // A linear layer for a few tokens (decode): a GEMV with the RMS norm and the `epilogue` fused into it.
 //
-// A workgroup is TEAMS teams of LANES threads. A team takes QUADS quads of rows for TOKENS tokens, and its lanes divide K
-// between them. The norm's factor is common to a whole token, so it is computed beside the product and applied to the sum.
+// A workgroup is TEAMS teams of LANES threads. A team takes QUADS quads of rows for TOKENS tokens, and its lanes divide
+// K between them. The norm's factor is common to a whole token, so it is computed beside the product and applied to the
+// sum.
 
 #include "linear_tokens.wgsl"
 #include "weights.wgsl"

@@ -1,5 +1,6 @@
 // Prepares one token's activations for a linear layer: applies the RMS norm and, if `int8`, quantizes each block of 32
-// with its own scale, or with HALF_BLOCK_SCALES each half block. A thread takes one octet, and a workgroup part of the row.
+// with its own scale, or with HALF_BLOCK_SCALES each half block. A thread takes one octet, and a workgroup part of the
+// row.
 
 #include "int8_quantize.wgsl"
 #include "linear_tokens.wgsl"

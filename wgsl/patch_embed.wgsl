@@ -1,4 +1,5 @@
-// The vision tower's input: a workgroup normalizes one patch's pixels, and starts its output from its position embedding.
+// The vision tower's input: a workgroup normalizes one patch's pixels, and starts its output from its position
+// embedding.
 
 // A patch is its RGB pixels row by row, and then a word that holds its row of the position table.
 var<storage, read> patches: array<u32>;

@@ -1,5 +1,5 @@
-// Prepares one head of one token for gated attention: an RMS norm of each query and key, then RoPE and the KV cache write.
-// A query's gate is left in `mixer_output`, where the attention kernel multiplies it by its result.
+// Prepares one head of one token for gated attention: an RMS norm of each query and key, then RoPE and the KV cache
+// write. A query's gate is left in `mixer_output`, where the attention kernel multiplies it by its result.
 
 #include "step.wgsl"
 #include "epilogue_rope_kv.wgsl"

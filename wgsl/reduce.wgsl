@@ -5,7 +5,7 @@ const THREADS = 256u;
 const NO_TOKEN = ArgMax(2.0 * EXCLUDED, 0u);
 
 var<workgroup> accumulator: atomic<u32>;  // 0 between uses
-var<workgroup> settled: u32;
+var<workgroup> reduced: u32;
 var<workgroup> addends: array<vec2f, THREADS>;
 
 fn init_reduce(thread: u32) {
@@ -15,29 +15,29 @@ fn init_reduce(thread: u32) {
 
 fn take_accumulator(thread: u32) -> u32 {
     workgroupBarrier();
-    if thread == 0u { settled = atomicExchange(&accumulator, 0u); }
-    return workgroupUniformLoad(&settled);
+    if thread == 0u { reduced = atomicExchange(&accumulator, 0u); }
+    return workgroupUniformLoad(&reduced);
 }
 
-fn reduce_max_u32(own: u32, takes_part: bool, thread: u32) -> u32 {
-    if takes_part { atomicMax(&accumulator, own); }
+fn reduce_max_u32(own: u32, included: bool, thread: u32) -> u32 {
+    if included { atomicMax(&accumulator, own); }
     return take_accumulator(thread);
 }
 
-// An integer that is ordered as the float is.
+// Maps a float to an integer with the same order, so that atomicMax can compare it.
 fn ordinal(value: f32) -> u32 {
     let bits = bitcast<u32>(value);
     return select(bits | 0x80000000u, ~bits, bits >= 0x80000000u);
 }
 
-fn reduce_max(own: f32, takes_part: bool, thread: u32) -> f32 {
-    let winner = reduce_max_u32(ordinal(own), takes_part, thread);
+fn reduce_max(own: f32, included: bool, thread: u32) -> f32 {
+    let winner = reduce_max_u32(ordinal(own), included, thread);
     return bitcast<f32>(select(~winner, winner & 0x7FFFFFFFu, winner >= 0x80000000u));
 }
 
-fn reduce_argmax(own: ArgMax, takes_part: bool, thread: u32) -> ArgMax {
-    let value = reduce_max(own.value, takes_part, thread);
-    return ArgMax(value, ~reduce_max_u32(~own.token, takes_part && ordinal(own.value) == ordinal(value), thread));
+fn reduce_argmax(own: ArgMax, included: bool, thread: u32) -> ArgMax {
+    let value = reduce_max(own.value, included, thread);
+    return ArgMax(value, ~reduce_max_u32(~own.token, included && ordinal(own.value) == ordinal(value), thread));
 }
 
 fn reduce_sum(own: vec2f, thread: u32) -> vec2f {

@@ -28,17 +28,21 @@ fn byte(address: u32) -> u32 {
 // Each type defines `quants`, four columns as a byte each, and the `sub_scales` and `scales` that start at a column.
 // `row` is the row's byte address. The offsets are those of ggml's block_q8_0, block_q6_K, block_q4_K and block_q5_K.
 #if type == "Q8_0"
+const BLOCK_BYTES = 34u;  // 32 weights: d, then the quants
+
 fn quants(row: u32, column: u32) -> u32 {
-    return four_bytes(row + column / 32u * 34u + 2u + column % 32u) ^ 0x80808080u;
+    return four_bytes(row + column / 32u * BLOCK_BYTES + 2u + column % 32u) ^ 0x80808080u;
 }
 
 fn scales(row: u32, column: u32) -> u32 {
     let next = min(column + 32u, WIDTH - 32u);
-    return halfword(row + column / 32u * 34u) | (halfword(row + next / 32u * 34u) << 16u);
+    return halfword(row + column / 32u * BLOCK_BYTES) | (halfword(row + next / 32u * BLOCK_BYTES) << 16u);
 }
 #elif type == "Q6_K"
+const BLOCK_BYTES = 210u;  // 256 weights: low bits, high bits at 128, sub-scales at 192, d at 208
+
 fn quants(row: u32, column: u32) -> u32 {
-    let block = row + column / 256u * 210u;
+    let block = row + column / 256u * BLOCK_BYTES;
     let half = column % 256u / 128u;
     let low = four_bytes(block + half * 64u + column % 64u) >> (column % 128u / 64u * 4u);
     let high = four_bytes(block + 128u + half * 32u + column % 32u) >> (column % 128u / 32u * 2u);
@@ -46,14 +50,14 @@ fn quants(row: u32, column: u32) -> u32 {
 }
 
 fn sub_scales(row: u32, column: u32) -> u32 {
-    return four_bytes(row + column / 256u * 210u + 192u + column % 256u / 16u);
+    return four_bytes(row + column / 256u * BLOCK_BYTES + 192u + column % 256u / 16u);
 }
 
 fn scales(row: u32, column: u32) -> u32 {
-    return halfword(row + column / 256u * 210u + 208u);
+    return halfword(row + column / 256u * BLOCK_BYTES + 208u);
 }
 #elif type in ("Q4_K", "Q5_K")
-const BLOCK_BYTES = 144u + 32u * FORMAT.high_bits;
+const BLOCK_BYTES = 144u + 32u * FORMAT.high_bits;  // 256 weights: d and dmin, sub-scales at 4, high bits at 16, low bits
 
 fn quants(row: u32, column: u32) -> u32 {
     let block = row + column / 256u * BLOCK_BYTES;

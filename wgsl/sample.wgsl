@@ -1,8 +1,8 @@
 // Samples one token under top-k, top-p and min-p, exactly and without sorting, by rejection sampling.
 //
-// It draws from the whole vocabulary, then measures the probability mass above the draw. If the draw fails the filters, so
-// does every token below it, and it draws again from those above. The Gumbel noise stays the same, so the result is the
-// best draw among the tokens that pass.
+// It draws from the whole vocabulary, then measures the probability mass above the draw. If the draw fails the filters,
+// so does every token below it, and it draws again from those above. The Gumbel noise stays the same, so the result is
+// the best draw among the tokens that pass.
 
 #include "sample_common.wgsl"
 #include "reduce.wgsl"
@@ -20,7 +20,9 @@ fn score_quad(row: u32, quad: u32) -> vec4f {
 }
 
 // A thread owns every THREADSth bin. Their loads are unrolled, so that all are in flight at once.
-#set own_bins = (VOCAB + 8191) // 8192
+// One pass of the workgroup covers 256 bins of 32 tokens.
+#set tokens_per_pass = 256 * 32
+#set own_bins = (VOCAB + tokens_per_pass - 1) // tokens_per_pass
 alias OwnMaxima = array<f32, {{ own_bins }}>;
 
 fn own_bin(row: u32, bin: u32) -> Bin {

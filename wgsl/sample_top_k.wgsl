@@ -1,12 +1,13 @@
 // The fast path of sample.wgsl for a small top-k: lists the few candidates that can pass, and gives each a thread.
 
-const NOT_SAMPLED = 0xFFFFFFFFu;
+const NOT_SAMPLED = 0xFFFFFFFFu;  // the fast path does not apply
+const MASS_UNITS = 16000000.0;    // fixed point: THREADS masses of at most 1 still fit a u32
 
 var<workgroup> candidate_bins: array<u32, THREADS>;
 var<workgroup> candidate_scores: array<f32, THREADS>;
 var<workgroup> candidate_tokens: array<u32, THREADS>;
 
-// At least k tokens reach the kth highest of the threads' maxima, and seldom many more.
+// The kth highest of the threads' maxima. At least k tokens reach it, and seldom many more.
 fn candidate_threshold(k: u32, own_max: f32, thread: u32) -> f32 {
     candidate_scores[thread] = own_max;
     workgroupBarrier();
@@ -62,7 +63,7 @@ fn sample_small_top_k(row: u32, maxima: OwnMaxima, own_max: f32, max_score: f32,
     var mass_above = 0u;
     var mass_with_ties = 0u;
     for (var other = 0u; other < length; other++) {
-        let mass = u32(exp(candidate_scores[other] - max_score) * 16000000.0);
+        let mass = u32(exp(candidate_scores[other] - max_score) * MASS_UNITS);
         count_above += u32(candidate_scores[other] > score);
         mass_above += select(0u, mass, candidate_scores[other] > score);
         mass_with_ties += select(0u, mass, candidate_scores[other] >= score);

@@ -6,8 +6,8 @@ const LAST_SAMPLED = 0xFFFFFFFFu;
 struct Token {
     id: u32,
     position: u32,
-    slot: u32,
-    page: u32,
+    slot: u32,  // its sequence's row of the page table
+    page: u32,  // where its key and value go
 }
 
 // A query tile: consecutive tokens of one sequence, which one attention workgroup takes together.
@@ -25,7 +25,7 @@ struct Entry {
 
 // How to sample the token that follows one of the step's tokens.
 struct SamplingParams {
-    token: u32,
+    token: u32,                // its row in the step
     slot: u32,
     noise_key: vec2u,
     inverse_temperature: f32,  // 0 is greedy
@@ -41,11 +41,11 @@ struct SamplingParams {
 }
 
 struct Step {
-    serial: u32,
+    serial: u32,        // copied into each result, so that the host can tell if work was dropped
     tokens: u32,
     sample_count: u32,
-    splits: u32,
-    split_keys: u32,
+    splits: u32,        // of attention's keys (split-K)
+    split_keys: u32,    // in each split
     first_sample: u32,  // where this step's results start, in a multi-step decode
     @align(16) samples: array<SamplingParams, SLOTS>,
     entries: array<Entry>,

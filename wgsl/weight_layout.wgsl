@@ -1,7 +1,7 @@
 // The layout of a weight matrix on the GPU.
 //
-// Four rows make a quad, and eight columns an octet. A word is a vec4u with one component for each row of the quad, so a
-// thread reads 16 bytes at a time and uses each input four times. Each quad is stored whole, in this order:
+// Four rows make a quad, and eight columns an octet. A word is a vec4u with one component for each row of the quad, so
+// a thread reads 16 bytes at a time and uses each input four times. Each quad is stored whole, in this order:
 //   planes      a word for each octet in each plane: floats, 8-bit quants, or the low four bits of smaller quants
 //   high bits   the fifth and sixth bits of quants that have them
 //   sub-scales  for K-quants, four bytes to eight octets: the sub-blocks' integer scales and mins

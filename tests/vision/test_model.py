@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
 
@@ -11,7 +12,7 @@ import pytest
 
 from minicpm_runtime.core.conversation import FRAME_LIST, Media, Message, Text, ToolCall, ToolResult
 from minicpm_runtime.core.engine_options import EngineOptions
-from minicpm_runtime.core.errors import ModelFileError
+from minicpm_runtime.core.errors import DeviceError, ModelFileError
 from minicpm_runtime.core.events import Finished
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.runtime.bench import servers
@@ -279,3 +280,15 @@ async def test_logits_match_llama_cpp_at_448(pair, model, seen, monkeypatch):
     theirs = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
     assert reply["tokens_evaluated"] == len(job.prompt)
     assert {token: theirs[token] for token, _ in logprobs.top} == pytest.approx(dict(logprobs.top), abs=1e-2)
+
+
+def test_the_least_budget_holds_the_peak_of_loading_and_of_an_image(pair):
+    def load(size):
+        return LocalModel.load(pair[0], Profile(), EngineOptions(gpu_memory_mb=size), projector=pair[1])
+
+    with pytest.raises(DeviceError, match="needs") as refusal:
+        load(1)
+    needed = int(str(refusal.value).split("needs ")[1].split()[0].replace(",", ""))
+    with closing(load(needed)) as model:
+        first_token(model, showing(picture(60, 60)))
+        assert model.engine.memory().peak_bytes <= needed << 20

@@ -24,37 +24,36 @@ def vocabulary_bins(vocab: int) -> int:
 
 def max_step_tokens(config: LlamaConfig, tuning: Tuning, limits: Limits) -> int:
     """Returns the most tokens that one step may have."""
-    fitting = (
-        limits.buffer_bytes // (4 * max(_widest(config), _projected_width(config))) // TOKEN_ALIGNMENT * TOKEN_ALIGNMENT
-    )
+    token_bytes = 4 * max(_widest(config), _projected_width(config))
+    fitting = limits.buffer_bytes // token_bytes // TOKEN_ALIGNMENT * TOKEN_ALIGNMENT
     return max(TOKEN_ALIGNMENT, min(tuning.max_tokens, fitting))
 
 
 def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[str, int]:
-    """Returns the bytes of each workspace buffer, by the name that the kernels give it."""
+    """Returns the bytes of each workspace buffer, by the name that the kernels give it. Most hold f32 or u32."""
     tokens = max_step_tokens(config, tuning, limits)
     attention_width = config.heads * config.head_size
     split_rows = min(tuning.max_split_rows, limits.buffer_bytes // (4 * attention_width))
     bins = vocabulary_bins(config.vocab)
     sizes = {
-        "batch": max(step_bytes(tokens), MAX_MULTI_STEPS * DECODE_STEP_BYTES),
+        "batch": max(step_bytes(tokens), MAX_MULTI_STEPS * DECODE_STEP_BYTES),  # see wgsl/step.wgsl
         "page_table": 4 * SLOTS * pages_for(config.context),
         "rope_cos_sin": 4 * tokens * config.head_size,
         "residual": 4 * tokens * config.hidden,
         "queries": 4 * tokens * attention_width,
-        "mixer_output": 4 * tokens * _mixer_width(config),
-        "ffn_hidden": 4 * tokens * config.ffn,
-        "activations": tokens * max(4 * config.hidden, _widest(config)),
+        "mixer_output": 4 * tokens * _mixer_width(config),  # of attention, or of a delta net
+        "ffn_hidden": 4 * tokens * config.ffn,  # SiLU(gate) * up
+        "activations": tokens * max(4 * config.hidden, _widest(config)),  # a linear layer's input, normed or in int8
         "activation_scales": tokens * _widest(config) // 4,
-        "partial_outputs": 4 * split_rows * attention_width,
+        "partial_outputs": 4 * split_rows * attention_width,  # of split-K attention
         "partial_stats": STATS_BYTES * split_rows * config.heads,
         "logits": 4 * BIN_TOKENS * SLOTS * bins,
-        "scores": 4 * BIN_TOKENS * SLOTS * bins,
-        "penalties": 4 * BIN_TOKENS * SLOTS * bins,
-        "bins": 16 * SLOTS * bins,
+        "scores": 4 * BIN_TOKENS * SLOTS * bins,  # logits after penalties, mask and temperature
+        "penalties": 4 * BIN_TOKENS * SLOTS * bins,  # each slot's logit bias and token counts
+        "bins": 16 * SLOTS * bins,  # a summary of every BIN_TOKENS scores
         "token_masks": 4 * SLOTS * bins,
-        "last_sampled": 4 * SLOTS,
-        "sampled_tokens": SAMPLED_TOKEN.size * SLOTS,
+        "last_sampled": 4 * SLOTS,  # the input of each slot's next step
+        "sampled_tokens": SAMPLED_TOKEN.size * SLOTS,  # what the host reads back
     }
     if projected := _projected_width(config):
         sizes["projected"] = 4 * tokens * projected
