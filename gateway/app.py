@@ -13,12 +13,13 @@ from minicpm_runtime.core.logs import log
 from minicpm_runtime.gateway import ui
 from minicpm_runtime.gateway.bodies import BodyReader
 from minicpm_runtime.gateway.config.file import Config
-from minicpm_runtime.gateway.database import RESPONSES_FILE, StorageError
+from minicpm_runtime.gateway.database import REDACTION_FILE, RESPONSES_FILE, StorageError
 from minicpm_runtime.gateway.delivery import error_response, who_and_why
 from minicpm_runtime.gateway.endpoints import Endpoints, SharedState
 from minicpm_runtime.gateway.keys import KeyStore
 from minicpm_runtime.gateway.monitoring.metrics import CLIENT_LEFT, Metrics
 from minicpm_runtime.gateway.proxy import AccessControl
+from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.stored_responses import StoredResponses
 from minicpm_runtime.gateway.target import Workers
 from minicpm_runtime.protocols.chat import CHAT
@@ -36,7 +37,7 @@ REPLY_STARTED = web.RequestKey("reply_started", bool)
 
 
 class Gateway:
-    """Serves one config at a time. `home` holds route keys and stored responses; without it, nothing is on disk."""
+    """Serves one config at a time. `home` holds route keys and the databases; without it, nothing is on disk."""
 
     def __init__(
         self,
@@ -52,7 +53,8 @@ class Gateway:
         self._host = host
         self._route_keys = KeyStore(home) if home else None
         stored = StoredResponses(home / RESPONSES_FILE if home else None)
-        self._shared = SharedState(workers, key, Metrics(), BodyReader(), stored, routing_log, audit_log)
+        value_memory = ValueMemory(home / REDACTION_FILE if home else None)
+        self._shared = SharedState(workers, key, Metrics(), BodyReader(), stored, value_memory, routing_log, audit_log)
         self._access = AccessControl(key, host, config.runtime.allowed_hosts, self._route_keys)
         self._endpoints = Endpoints(config, self._shared)
         self._retired: list[Endpoints] = []  # of earlier configs, closed once no request is in flight
@@ -82,19 +84,21 @@ class Gateway:
         self._retired.append(self._endpoints)
         self._endpoints = endpoints
 
-    async def expire_stored_responses(self) -> None:
-        """Runs until cancelled, so that old responses leave the disk even when no request comes."""
+    async def expire_stored_data(self) -> None:
+        """Runs until cancelled, so that old responses and values leave the disk even when no request comes."""
         while True:
             try:
                 await asyncio.to_thread(self._shared.stored.delete_expired)
+                await asyncio.to_thread(self._shared.value_memory.refresh)
             except StorageError as error:
-                log.warning("stored responses cannot be used", cause=str(error))
+                log.warning("a database cannot be used", cause=str(error))
             await asyncio.sleep(EXPIRY_INTERVAL_SECONDS)
 
     async def close(self) -> None:
         self._retired.append(self._endpoints)
         await self._close_retired()
         self._shared.stored.database.close()
+        self._shared.value_memory.close()
 
     async def _close_retired(self) -> None:
         retired, self._retired = self._retired, []

@@ -24,6 +24,7 @@ from minicpm_runtime.gateway.monitoring.prometheus import exposition
 from minicpm_runtime.gateway.monitoring.stats import summarise
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
 from minicpm_runtime.gateway.proxy import Caller
+from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.routing.catalogue import describe_models
 from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.stored_responses import ExpandedRequest, StoredResponses
@@ -61,6 +62,7 @@ class SharedState(Struct):
     metrics: Metrics
     bodies: BodyReader
     stored: StoredResponses
+    value_memory: ValueMemory
     routing_log: Path | None
     audit_log: Path | None
     ids: RelayedIds = msgspec.field(default_factory=RelayedIds)
@@ -72,7 +74,7 @@ class Endpoints:
         self._config = config
         self._read_body = shared.bodies.read_json
         self._targets = TargetPool(config, shared.workers.targets, shared.metrics)
-        redactor = build_redactor(config, shared.key)
+        redactor = build_redactor(config, shared.value_memory, shared.key)
         self._router = Router(config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, redactor)
         self._fallback = config.fallback_client and UpstreamClient(config.fallback_client, shared.metrics)
         self._paths: dict[str, dict[str, Handler]] = {
@@ -209,6 +211,7 @@ class Endpoints:
     async def _erase(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         caller.require_owner()
         await asyncio.to_thread(self._shared.stored.database.erase)
+        await asyncio.to_thread(self._shared.value_memory.erase)
         return json_response({"status": "erased"})
 
     async def _models(self, http: web.BaseRequest, caller: Caller) -> web.Response:

@@ -22,6 +22,7 @@ from minicpm_runtime.gateway.monitoring.activity import Activity
 from minicpm_runtime.gateway.monitoring.metrics import CLIENT_LEFT, Metrics
 from minicpm_runtime.gateway.policy.audit import AuditLog
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, run_scan
+from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.strategies.token_estimate import estimate_bytes
 from minicpm_runtime.gateway.target_pool import TargetPool
@@ -33,14 +34,14 @@ Batches = AsyncGenerator[list[Event], None]
 Purpose = Literal["answer", "draft", "control", "count", "compact"]
 
 
-def build_redactor(config: Config, own_key: str | None = None) -> "Redactor | None":
+def build_redactor(config: Config, memory: ValueMemory, own_key: str | None = None) -> "Redactor | None":
     """Returns a redactor that also masks the gateway's own keys, or None if no route redacts."""
     if "cloud_redacted" not in config.policies:
         return None
     from minicpm_runtime.gateway.redaction.redactor import Redactor  # its detectors are slow to load
 
     keys = [key for key in (own_key, *(client.api_key for client in config.clients.values())) if key]
-    return Redactor(config.redaction, known=keys)
+    return Redactor(config.redaction, memory, known=keys)
 
 
 @dataclass
@@ -94,12 +95,12 @@ class Gate:
     async def generate(self, call: ModelCall, request: Request) -> Batches:
         """Returns the target's reply, with any masked values restored."""
         if call.target in self._targets.workers:
-            return self._generate_on_worker(call, request)
+            return self._observed(call, self._generate_on_worker(call, request))
         authorised = await self._authorise(call, request)
         send = partial(self._generate_upstream, call, authorised)
         if redacted := authorised.redacted:
-            return redacted.restore(send(redacted.request))
-        return send(request)
+            return redacted.restore(send(redacted.request), send)
+        return self._observed(call, send(request))
 
     async def count_tokens(self, call: ModelCall, request: Request) -> int:
         if call.target in self._targets.workers:
@@ -139,6 +140,12 @@ class Gate:
         if redacted := await self.redact(call.context, call.route, request):
             return Authorised(redacted.request, Verdict(policy, client, redacted.check), redacted)
         return Authorised(request, Verdict(policy, client))
+
+    def _observed(self, call: ModelCall, batches: Batches) -> Batches:
+        """Shows a local reply on a redacted route to the redactor, since a later turn may take it to the cloud."""
+        if self._redactor is None or call.route.data_policy != "cloud_redacted":
+            return batches
+        return self._redactor.observe_local_reply(batches, call.context)
 
     async def _generate_on_worker(self, call: ModelCall, request: Request) -> Batches:
         async with aclosing(self._targets.workers[call.target].generate(request)) as batches:

@@ -75,7 +75,7 @@ async def serve(supervisor: SupervisorChannel, spec: GatewaySpec) -> None:
         raise server.bind_error(error) from None
     supervisor.send(Ready())
     heartbeat()
-    expiry = asyncio.create_task(gateway.expire_stored_responses())
+    expiry = asyncio.create_task(gateway.expire_stored_data())
     await draining.wait()
     expiry.cancel()
     await runner.cleanup()

@@ -10,7 +10,7 @@ from cases import OPERATORS, cases, left_of
 from workloads import WORKLOADS, body_of, sources
 
 from minicpm_runtime.core.conversation import Message, Request, Text
-from minicpm_runtime.gateway.redaction.memory import Memory
+from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.redaction.redactor import Redactor
 from minicpm_runtime.gateway.redaction.scanner import Scan
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
@@ -19,7 +19,7 @@ SHOW = "--show" in sys.argv
 ROUNDS = 5
 FILLINGS = 10
 SETTINGS = RedactionSettings()
-REDACTOR = Redactor(SETTINGS, key=b"a key for measuring")
+REDACTOR = Redactor(SETTINGS, ValueMemory(), key=b"a key for measuring")
 SCANNER = REDACTOR.scanner
 
 
@@ -31,11 +31,11 @@ def findings(text):
 
 def recall_by_case():
     """Each case is filled ten times, and counts when none of its secrets is left, with no help from another case."""
-    redactor = Redactor(RedactionSettings(**OPERATORS), key=b"a key for measuring")
+    redactor = Redactor(RedactionSettings(**OPERATORS), ValueMemory(), key=b"a key for measuring")
     for name in ("seen", "unseen"):
         found, total = Counter(), Counter()
         for kind, pieces in (case for seed in range(FILLINGS) for case in cases(name, seed)):
-            redactor.memory = Memory()
+            redactor.memory = ValueMemory()
             request = redactor.redact(Request("model", [Message("user", [Text("".join(pieces))])])).request
             left = left_of(pieces, request.messages[0].parts[0].text)
             total.update((kind, "all"))
@@ -84,7 +84,7 @@ def false_positives():
 def milliseconds(request, afresh=True):
     """Of this process's CPU, to mask and then to check the outgoing bytes."""
     if afresh:
-        REDACTOR.memory = Memory()
+        REDACTOR.memory = ValueMemory()
         SCANNER.cache.clear()
     started = time.process_time()
     redacted = REDACTOR.redact(request)

@@ -1,98 +1,168 @@
-"""Values that were found once, so that they are masked where they recur with nothing to give them away."""
+"""The memory of masked values, which lets a later request mask a value that no detector would find in it."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
 
-from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
+from minicpm_runtime.gateway.redaction.findings import Kind
+from minicpm_runtime.gateway.redaction.memory_file import Entry, Issued, KnownValue, Link, MemoryFile
+from minicpm_runtime.gateway.redaction.placeholders import LABELS, SECRET_LABEL
+from minicpm_runtime.gateway.redaction.search import GrowingIndex, Index
 
-from minicpm_runtime.gateway.redaction.findings import Finding, Kind
-from minicpm_runtime.gateway.redaction.placeholders import LABELS, SECRET
-from minicpm_runtime.gateway.redaction.protocol_words import PROTOCOL_WORDS
-from minicpm_runtime.gateway.redaction.spelling import View, normalize
-
-MAX_BYTES = 2 << 20
+MAX_BYTES = 12 << 20
 ENTRY_BYTES = 100  # what an entry costs beside its text
-LEVEL_RATIO = 16  # each level costs every request a pass, and a merge only the request that brings new values
-SHORTEST = 4
-SHORTEST_WORD = 6
-SHORTEST_INSIDE_WORDS = 8
-KEPT_LONGEST = {kind for kind, label in LABELS.items() if label == SECRET} - {"random"}
-# With under four values the library skips from one rare byte to the next, which crawls where those bytes are common.
-_NO_TEXT = [bytes([byte]) * 4 for byte in range(0xF8, 0xFC)]
-# Masking these wherever they recur would hide much and protect nothing.
-STOCK_PASSWORDS = frozenset(b"changeme default example invalid localhost minioadmin postgres testing unknown".split())
+DAY_SECONDS = 24 * 60 * 60
+MAX_AGE_DAYS = 30  # since an entry was last seen
+POOLS = ("secrets", "other values", "links")  # each has an equal share, so that a flood of one evicts no other
+FILL_AFTER_EVICTION = 0.75  # evicting rebuilds the indexes, so it makes room for many entries at once
 
 
-class Values:
-    """A fixed set of values, found in one pass."""
+class ValueMemory:
+    """Holds entries in RAM and, given a path, in an encrypted file. It is bounded in size and age, and thread-safe."""
 
-    def __init__(self, kinds: Mapping[bytes, Kind]) -> None:
-        self.entries = list(kinds.items())
-        self.automaton = BytesAhoCorasick([*kinds, *_NO_TEXT], MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
-
-
-def find_values(known: list[Values], view: View) -> Iterator[Finding]:
-    for first, last in view.spans():
-        text = view.text[first:last]
-        for values in known:
-            for index, start, end in values.automaton.find_matches_as_indexes(text):
-                value, kind = values.entries[index]
-                is_short = len(value) < SHORTEST_INSIDE_WORDS or value.isalpha()
-                if not (is_short and (text[max(start - 1, 0) : start].isalnum() or text[end : end + 1].isalnum())):
-                    yield first + start, first + end, kind
-
-
-class Memory:
-    """Bounded, and never written anywhere. When it is full, secrets are the last to go."""
-
-    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
-        self.max_bytes = max_bytes
-        self.held_bytes = 0
-        self._kinds: dict[bytes, Kind] = {}  # least recently seen first
-        self._levels: list[Values] = []
+    def __init__(
+        self, path: Path | None = None, max_bytes: int = MAX_BYTES, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._file = MemoryFile(path) if path else None
+        self._pool_bytes = max_bytes // len(POOLS)
+        self._clock = clock
         self._lock = threading.Lock()  # large requests are scanned off the event loop
+        self._expired_on: int | None = None  # the day of the last check for old entries; None until the file is read
+        self._reset({})
+
+    @property
+    def held_bytes(self) -> int:
+        return self._sizes.total()
+
+    def refresh(self) -> None:
+        """Reads the file on first use, and forgets old entries once a day. Call it before looking anything up."""
+        with self._lock:
+            self._refresh()
+
+    def remember(self, entries: Iterable[Entry]) -> None:
+        """Adds these entries, or renews them. They are on disk when this returns."""
+        with self._lock:
+            today = self._refresh()
+            seen = dict.fromkeys(entries, today)
+            changed = {entry: today for entry in seen if self._last_seen.get(entry) != today}
+            new = [entry for entry in changed if entry not in self._last_seen]
+            if max((self._sizes + _sizes(new)).values(), default=0) > self._pool_bytes:
+                older = {entry: day for entry, day in self._last_seen.items() if entry not in seen}
+                self._keep_only(self._most_recent(older | seen))
+                return
+            if changed and self._file:
+                self._file.write(changed, deleted=())
+            for entry in seen:  # moves it to the end
+                self._last_seen.pop(entry, None)
+                self._last_seen[entry] = today
+            self._index(new)
+
+    def erase(self) -> None:
+        """Forgets everything, and deletes the file."""
+        with self._lock:
+            if self._file:
+                self._file.erase()
+            self._reset({})
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def shared_values(self) -> list[Index[KnownValue]]:
+        """Returns the values that are masked in every conversation."""
+        with self._lock:
+            return self._shared.indexes
+
+    def values_of(self, conversation: str) -> list[KnownValue]:
+        with self._lock:
+            return list(self._by_conversation.get(conversation, ()))
+
+    def links_in(self, text: bytes) -> set[Link]:
+        with self._lock:
+            indexes = self._links.indexes
+        return {link for index in indexes for _, _, link in index.find(text)}
 
     def kind_of(self, value: bytes) -> Kind | None:
-        return self._kinds.get(value)
-
-    def learn(self, found: Iterable[tuple[bytes, Kind]]) -> list[Values]:
-        """Gives all that is known, these values included even if there is no room to keep them."""
         with self._lock:
-            return self._learn(found)
+            return self._kinds.get(value)
 
-    def _learn(self, found: Iterable[tuple[bytes, Kind]]) -> list[Values]:
-        new: dict[bytes, Kind] = {}
-        for written, kind in found:
-            for value in {written, normalize(written)}:
-                if value in self._kinds:
-                    self._kinds[value] = self._kinds.pop(value)
-                elif _is_distinctive(value):
-                    self._kinds[value] = new[value] = kind
-                    self.held_bytes += len(value) + ENTRY_BYTES
-        if new:
-            # Automata cannot grow. Merging those of like size rebuilds each value only a logarithmic number of times.
-            while self._levels and len(self._levels[-1].entries) <= LEVEL_RATIO * len(new):
-                new.update(self._levels.pop().entries)
-            self._levels.append(Values(new))
-        known = self._levels.copy()
-        if self.held_bytes > self.max_bytes:
-            self._forget()
-        return known
+    def is_issued(self, placeholder: str) -> bool:
+        with self._lock:
+            return placeholder in self._hosts
 
-    def _forget(self) -> None:
-        for value in sorted(self._kinds, key=lambda value: self._kinds[value] in KEPT_LONGEST):
-            if self.held_bytes <= self.max_bytes * 3 // 4:
-                break
-            del self._kinds[value]
-            self.held_bytes -= len(value) + ENTRY_BYTES
-        self._levels = [Values(self._kinds)]
+    def came_with(self, placeholder: str, host: str) -> bool:
+        """Whether this placeholder's value has stood in a URL of this host."""
+        with self._lock:
+            return host in self._hosts.get(placeholder, ())
+
+    def _refresh(self) -> int:
+        today = int(self._clock() // DAY_SECONDS)
+        if self._expired_on is None and self._file:
+            self._reset(self._file.read())
+        if self._expired_on != today:
+            recent = {entry: day for entry, day in self._last_seen.items() if today - day <= MAX_AGE_DAYS}
+            if len(recent) < len(self._last_seen):
+                self._keep_only(recent)
+            self._expired_on = today
+        return today
+
+    def _most_recent(self, last_seen: dict[Entry, int]) -> dict[Entry, int]:
+        """Drops the least recently seen entries of each pool that is over its share."""
+        sizes = _sizes(last_seen)
+        full = {pool for pool, size in sizes.items() if size > self._pool_bytes}
+        kept = {}
+        for entry, day in last_seen.items():
+            pool = _pool_of(entry)
+            if pool in full and sizes[pool] > self._pool_bytes * FILL_AFTER_EVICTION:
+                sizes[pool] -= len(entry.text) + ENTRY_BYTES
+            else:
+                kept[entry] = day
+        return kept
+
+    def _keep_only(self, last_seen: dict[Entry, int]) -> None:
+        if self._file:
+            changed = {entry: day for entry, day in last_seen.items() if self._last_seen.get(entry) != day}
+            self._file.write(changed, deleted=self._last_seen.keys() - last_seen.keys())
+        self._reset(last_seen)
+
+    def _reset(self, last_seen: dict[Entry, int]) -> None:
+        self._last_seen = last_seen  # the day of each entry, least recently seen first
+        self._sizes = Counter[str]()
+        self._shared = GrowingIndex[KnownValue]()
+        self._links = GrowingIndex[Link]()
+        self._kinds: dict[bytes, Kind] = {}
+        self._by_conversation = defaultdict[str, list[KnownValue]](list)
+        self._hosts = defaultdict[str, set[str]](set)
+        self._index(list(last_seen))
+
+    def _index(self, entries: list[Entry]) -> None:
+        self._sizes += _sizes(entries)
+        shared, links = [], []
+        for entry in entries:
+            if isinstance(entry, Issued):
+                self._hosts[entry.text].add(entry.host)
+            elif isinstance(entry, Link):
+                links.append(entry)
+            elif entry.conversation:
+                self._by_conversation[entry.conversation].append(entry)
+            else:
+                self._kinds.setdefault(entry.text, entry.kind)
+                shared.append(entry)
+        self._shared.add(shared)
+        self._links.add(links)
 
 
-def _is_distinctive(value: bytes) -> bool:
-    shortest = SHORTEST_WORD if value.isalpha() or value.isdigit() else SHORTEST
-    return (
-        len(value) >= shortest and value not in STOCK_PASSWORDS and value.decode(errors="replace") not in PROTOCOL_WORDS
-    )
+def _pool_of(entry: Entry) -> str:
+    secrets, other_values, links = POOLS
+    if isinstance(entry, Link):
+        return links
+    return secrets if LABELS[entry.kind] == SECRET_LABEL and entry.kind != "random" else other_values
 
 
-PROCESS_MEMORY = Memory()  # one for all routes, which outlives a reload of the config
+def _sizes(entries: Iterable[Entry]) -> Counter[str]:
+    sizes = Counter[str]()
+    for entry in entries:
+        sizes[_pool_of(entry)] += len(entry.text) + ENTRY_BYTES
+    return sizes

@@ -1,31 +1,41 @@
-"""A model can write a placeholder only as a string. Where it stands for a number, this makes it one again."""
+"""Turns a restored value back into a JSON number, since a model can write a placeholder only as a string."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 from jsonschema import ValidationError
 from msgspec.structs import replace
 
-from minicpm_runtime.core.conversation import JsonObject, OutputFormat, Request, Tool
+from minicpm_runtime.core.conversation import JsonObject, OutputFormat, Request, Tool, ToolCall
 from minicpm_runtime.core.validation import schema_errors
-from minicpm_runtime.gateway.redaction.strings import EXACT_JSON
+from minicpm_runtime.gateway.redaction.strings import EXACT_JSON, fields_of
 
 Path = tuple[str | int, ...]
 S = TypeVar("S", Tool, OutputFormat)
 _NUMERIC = re.compile(rb'"(?:integer|number)"')
+_INTEGER = re.compile(r"[1-9][0-9]{0,99}")
+_JSON_NUMBER = re.compile(r"""(?:":|\[|[0-9],)\s{0,40}+(-?[0-9]++)(?=\s{0,40}+[,}\]])""")
 MAX_ERRORS = 10_000
 
 
-def with_numbers(text: str, schema: JsonObject | None, sent_as_number: Mapping[str, bool]) -> str:
-    """Each of these restored values takes the type that it was sent in, unless the schema wants the other."""
+def integers_among(values: Iterable[str]) -> set[str]:
+    """Returns the values that could be JSON numbers."""
+    return set(filter(_INTEGER.fullmatch, values))
+
+
+def with_numbers(text: str, schema: JsonObject | None, values: Iterable[str], request: Request) -> str:
+    """Gives each restored integer the type that it had in the request, unless the schema wants the other type."""
+    if not (integers := integers_among(values)):
+        return text
     try:
         exact, checked = [EXACT_JSON.decode(text)], [msgspec.json.decode(text)]
     except ValueError:
         return text
-    places = dict(_places(checked[0], sent_as_number, (0,)))
-    numbers = {path for path, digits in places.items() if sent_as_number[digits]}
+    places = dict(_places(checked[0], integers, (0,)))
+    sent_as_numbers = _numbers_in(request) if places else set()
+    numbers = {path for path, digits in places.items() if digits in sent_as_numbers}
     for path in numbers:
         _put(checked, path, int(places[path]))
     numbers ^= places.keys() & set(_mistyped(schema_errors(schema or {}, checked[0], MAX_ERRORS)))
@@ -35,22 +45,29 @@ def with_numbers(text: str, schema: JsonObject | None, sent_as_number: Mapping[s
 
 
 def allowing_placeholders(request: Request) -> Request:
-    """Held to a schema that wants a number, a model would have to make one up."""
+    """Drops `strict` from schemas that hold a number, which would force the model to make one up."""
 
-    def loosened(held: S, schema: JsonObject | None) -> S:
-        return replace(held, strict=False) if held.strict and _NUMERIC.search(msgspec.json.encode(schema)) else held
+    def loosened(holder: S, schema: JsonObject | None) -> S:
+        is_numeric = holder.strict and _NUMERIC.search(msgspec.json.encode(schema))
+        return replace(holder, strict=False) if is_numeric else holder
 
     output = request.output_format
     tools = [loosened(tool, tool.parameters) for tool in request.tools]
     return replace(request, tools=tools, output_format=output and loosened(output, output.schema))
 
 
-def _places(value: Any, wanted: Mapping[str, bool], path: Path) -> Iterator[tuple[Path, str]]:
-    if isinstance(value, str) and value in wanted:
+def _numbers_in(request: Request) -> set[str]:
+    calls = [part for message in request.messages for part in message.parts if isinstance(part, ToolCall)]
+    texts = [*(text for _, text in fields_of(request)), *(call.arguments for call in calls)]
+    return {number for text in texts for number in _JSON_NUMBER.findall(text)}
+
+
+def _places(value: Any, integers: set[str], path: Path) -> Iterator[tuple[Path, str]]:
+    if isinstance(value, str) and value.removeprefix("-") in integers:
         yield path, value
     elif isinstance(value, dict | list):
         for step, member in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _places(member, wanted, (*path, step))
+            yield from _places(member, integers, (*path, step))
 
 
 def _put(holder: Any, path: Path, number: int) -> None:

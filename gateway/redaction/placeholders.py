@@ -1,4 +1,4 @@
-"""What stands in for a value: `[[LABEL_` and 64 bits of a keyed hash, then `]]`."""
+"""Placeholders, which stand in for masked values: `[[LABEL_`, 64 bits of a keyed hash, and `]]`."""
 
 import hashlib
 import re
@@ -7,29 +7,32 @@ import secrets
 from minicpm_runtime.core.home import home, write_atomically
 from minicpm_runtime.gateway.redaction.findings import Kind
 
-SECRET = "SECRET"
-OPERATORS = "PRIVATE"
+SECRET_LABEL = "SECRET"
+OPERATOR_LABEL = "PRIVATE"
 LABELS: dict[Kind, str] = {  # where findings overlap, the first kind here names them
-    "private_key": SECRET,
-    "jwt": SECRET,
-    "token": SECRET,
-    "url_credential": SECRET,
-    "assignment": SECRET,
+    "private_key": SECRET_LABEL,
+    "jwt": SECRET_LABEL,
+    "token": SECRET_LABEL,
+    "url_credential": SECRET_LABEL,
+    "assignment": SECRET_LABEL,
     "card": "CARD",
     "bank": "BANK",
     "email": "EMAIL",
     "phone": "PHONE",
-    "operator": OPERATORS,
-    "random": SECRET,
+    "operator": OPERATOR_LABEL,
+    "random": SECRET_LABEL,
 }
 DIGEST_CHARS = 16
 ANY_LABEL = "|".join(dict.fromkeys(LABELS.values()))
 DIGEST = f"[0-9a-f]{{{DIGEST_CHARS}}}"
 BARE = f"(?:{ANY_LABEL})_{DIGEST}"  # for names and ids, where brackets are not allowed
 PLACEHOLDER = re.compile(rf"\[\[{BARE}\]\]")
+MAX_PLACEHOLDER_CHARS = len("[[_]]") + max(map(len, LABELS.values())) + DIGEST_CHARS
 
 
 class Placeholders:
+    """Derives each value's placeholder. The key keeps a provider from testing guesses against it."""
+
     def __init__(self, key: bytes) -> None:
         self._keyed = hashlib.blake2b(key=key, digest_size=DIGEST_CHARS // 2)
 
@@ -40,7 +43,7 @@ class Placeholders:
 
 
 def stored_key() -> bytes:
-    """Kept, so that a restart changes no placeholder and costs no provider's prompt cache."""
+    """Returns the key in the home folder, made on first use. With it, placeholders stay the same after a restart."""
     path = home() / "redaction-key"
     if not path.exists() or not path.read_bytes().strip():
         write_atomically(path, f"v1 {secrets.token_hex(32)}\n".encode())

@@ -1,12 +1,10 @@
 """Puts the masked values back into a reply as it streams."""
 
 import re
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.conversation import JsonObject, Text, ToolCall
 from minicpm_runtime.core.events import (
     Event,
     Failed,
@@ -18,157 +16,159 @@ from minicpm_runtime.core.events import (
     Verbatim,
 )
 from minicpm_runtime.gateway.redaction.numbers import with_numbers
-from minicpm_runtime.gateway.redaction.placeholders import DIGEST_CHARS, LABELS, PLACEHOLDER
+from minicpm_runtime.gateway.redaction.placeholders import DIGEST_CHARS, LABELS, MAX_PLACEHOLDER_CHARS, PLACEHOLDER
+from minicpm_runtime.gateway.redaction.places import TextFormat, string_arguments
 from minicpm_runtime.gateway.redaction.strings import edit_json_text
-from minicpm_runtime.gateway.redaction.vault import OPENING, UndeliverableError, Vault, in_json_string, start_of_word
+from minicpm_runtime.gateway.redaction.syntax import json_text
+from minicpm_runtime.gateway.redaction.urls import OPENING
+from minicpm_runtime.gateway.redaction.vault import Vault
+from minicpm_runtime.protocols.reply import collect
 
-_OPENINGS = sorted({re.escape(f"[[{label}"[:end]) for label in LABELS.values() for end in range(1, len(label) + 3)})
-_UNFINISHED = re.compile(
-    rf"(?:{'|'.join(_OPENINGS)}|\[\[(?:{'|'.join(set(LABELS.values()))})_"
+MAX_WORD_CHARS = 2048  # a longer run with no space is taken for a URL
+FENCE = "```"
+_LABEL_STARTS = {re.escape(f"[[{label}"[:end]) for label in LABELS.values() for end in range(1, len(f"[[{label}") + 1)}
+_UNFINISHED_PLACEHOLDER = re.compile(
+    rf"(?:{'|'.join(_LABEL_STARTS)}|\[\[(?:{'|'.join(set(LABELS.values()))})_"
     rf"(?:[0-9a-f]{{0,{DIGEST_CHARS}}}|[0-9a-f]{{{DIGEST_CHARS}}}\]))\Z"
 )
-LONGEST_PLACEHOLDER = 32
-LONGEST_SCHEME = 8
-LONGEST_URL = 2048
-UNKNOWN_HOST = "://unknown.invalid/"
+_LINES = re.compile(r"[^\n]*+\n|[^\n]++")
 
 
 class TextRestorer:
-    """Holds back only what may be the start of a placeholder, or one whose URL has not yet named its host."""
+    """Restores streamed prose, one line or one fenced code block at a time.
+
+    Text goes out at once, except for what may be the start of a placeholder. A value that stands in a URL or needs
+    quoting depends on what follows it, so it waits for the end of its line or block.
+    """
 
     def __init__(self, vault: Vault) -> None:
         self._vault = vault
-        self._before = ""  # as much of the text given out as says whether a URL is open, and to where
-        self._held = ""
-
-    def feed(self, more: str) -> str:
-        text, start = self._before + self._held + more, len(self._before)
-        unfinished = _UNFINISHED.search(text, max(len(text) - LONGEST_PLACEHOLDER, start))
-        cut = unfinished.start() if unfinished else len(text)
-        for url in OPENING.finditer(text, start_of_word(text, 0, len(text))):
-            if url.end() == len(text) and (waiting := PLACEHOLDER.search(text, max(url.start(), start))):
-                cut = waiting.start() if len(text) - waiting.start() <= LONGEST_URL else cut
-        given, self._held = text[:cut], text[cut:]
-        self._before = _context(given)
-        return self._vault.restore(given, start)
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return self._vault.restore(self._before + held, len(self._before)) if held else ""
-
-
-def _context(text: str) -> str:
-    word = start_of_word(text, 0, len(text))
-    if not (url := OPENING.search(text, word)):
-        return text[-LONGEST_SCHEME:]
-    return text[max(url.start() - 1, 0) :] if len(text) - url.start() <= LONGEST_URL else UNKNOWN_HOST
-
-
-class OutputRestorer:
-    """Structured output is of use only whole, so all of it is held."""
-
-    def __init__(self, vault: Vault, schema: JsonObject | None) -> None:
-        self._vault = vault
-        self._schema = schema
+        self._given: list[str] = []  # the part of this line or block that has gone out, still masked
         self._held: list[str] = []
+        self._is_waiting = False
+        self._word = ""  # the end of what has gone out, back to the last space
+        self._line_start = ""
+        self._in_fence = False
 
     def feed(self, more: str) -> str:
-        self._held.append(more)
-        return ""
+        """Returns the text that can now be shown."""
+        ready = []
+        for piece in _LINES.findall(more):
+            self._held.append(piece)
+            self._line_start = (self._line_start + piece).lstrip(" \t")[: len(FENCE)]
+            if piece.endswith("\n"):
+                self._in_fence ^= self._line_start == FENCE
+                self._line_start = ""
+                if not self._in_fence:
+                    ready.append(self.flush())
+        return "".join(ready) + ("" if self._is_waiting else self._release())
 
     def flush(self) -> str:
-        held, self._held = "".join(self._held), []
-        return _typed(self._vault.restore(held, spell=in_json_string), self._schema, self._vault)
+        """Ends the line or block, and returns what was held of it."""
+        given, held = "".join(self._given), "".join(self._held)
+        self._given, self._held, self._is_waiting, self._word = [], [], False, ""
+        return self._vault.restore_prose(given + held, len(given)) if PLACEHOLDER.search(held) else held
 
+    def _release(self) -> str:
+        held = "".join(self._held)
+        unfinished = _UNFINISHED_PLACEHOLDER.search(held, max(len(held) - MAX_PLACEHOLDER_CHARS, 0))
+        end, position = unfinished.start() if unfinished else len(held), 0
+        for found in PLACEHOLDER.finditer(held):
+            self._extend_word(held[position : found.start()])
+            position = found.start()
+            may_be_url = len(self._word) == MAX_WORD_CHARS or "//" in self._word or OPENING.search(self._word)
+            if found[0] in self._vault.values and (may_be_url or self._vault.needs_quoting(found[0])):
+                self._is_waiting, end = True, position
+                break
+        self._extend_word(held[position:end])
+        self._given.append(held[:end])
+        self._held = [held[end:]]
+        return self._vault.restore_plain(held[:end])
 
-def _typed(text: str, schema: JsonObject | None, vault: Vault) -> str:
-    return with_numbers(text, schema, vault.numbers) if text and vault.integers else text
+    def _extend_word(self, text: str) -> None:
+        self._word = (self._word + text)[-MAX_WORD_CHARS:].rpartition(" ")[2].rpartition("\n")[2]
 
 
 class ReplyRestorer:
-    """Reasoning stays masked: its seal is over the masked text, and it returns to the cloud as it came."""
+    """Restores one reply. Prose streams, whereas calls and structured output are held until all are known to be sound.
 
-    def __init__(self, vault: Vault, request: Request) -> None:
-        """`request` is the caller's, before masking."""
+    Reasoning stays masked, because the provider's signature covers the masked text.
+    """
+
+    def __init__(self, vault: Vault) -> None:
         self._vault = vault
-        self._schemas = {(tool.namespace, tool.name): tool.parameters for tool in request.tools}
-        output = request.output_format
-        self._text = OutputRestorer(vault, output.schema) if output else TextRestorer(vault)
-        self._head: list[Event] = []
-        self._from_first_call: list[Event] = []  # no call is delivered until all are known to be sound
+        self._output = vault.original.output_format
+        self._prose = TextRestorer(vault)
+        self._head: list[Event] = []  # waits for the first output, so that a failure can still set the HTTP status
+        self._held: list[Event] = []
 
     def feed(self, batch: list[Event]) -> list[Event]:
+        """Returns the events that can now be delivered. The reply's last event goes to `finish`, not here."""
         ready: list[Event] = []
         for event in batch:
             if isinstance(event, UpstreamReply):
                 self._head = [replace(event, verbatim=False)]
+            elif isinstance(event, Verbatim):
                 continue
-            if isinstance(event, Verbatim):
-                continue
-            if isinstance(event, TextDelta):
-                event = replace(event, text=self._text.feed(event.text))
-                if not event.text and not event.logprobs:
-                    continue
-            elif rest := self._text.flush():
-                (self._from_first_call or ready).append(TextDelta(rest))
-            if isinstance(event, Finished | Failed):
-                ready += self._ending(event)
-            elif self._from_first_call or isinstance(event, ToolCallStart):
-                self._from_first_call.append(event)
-            else:
-                ready.append(event)
-        if ready and not isinstance(ready[0], Failed):
-            ready, self._head = self._head + ready, []
-        return ready
+            elif self._held or isinstance(event, ToolCallStart) or (self._output and isinstance(event, TextDelta)):
+                ready += self.flush_prose()
+                self._held.append(event)
+            elif not isinstance(event, TextDelta):
+                ready += [*self.flush_prose(), event]
+            elif (text := self._prose.feed(event.text)) or event.logprobs:
+                ready.append(replace(event, text=text))
+        return self._with_head(ready)
 
-    def _ending(self, end: Finished | Failed) -> list[Event]:
+    def flush_prose(self) -> list[Event]:
+        return self._with_head([TextDelta(rest)] if (rest := self._prose.flush()) else [])
+
+    def finish(self, end: Finished | Failed) -> list[Event]:
+        """Returns the held events, restored, and then the end. Raises UndeliverableError if any is unsound."""
         if isinstance(end, Failed):
             return [end]
-        try:
-            return [
-                *self._restored_calls(),
-                replace(end, stop_string=end.stop_string and self._vault.restore(end.stop_string)),
-            ]
-        except UndeliverableError as error:
-            advice = "Try again or, if the value is no secret, list it under [redaction] allow"
-            return [
-                Failed(502, "redaction_failed", f"The model's tool call {error}, so it was not delivered. {advice}")
-            ]
-
-    def _restored_calls(self) -> list[Event]:
-        pieces: list[list[str]] = []
-        for event in self._from_first_call:
-            if isinstance(event, ToolCallStart):
-                pieces.append([])
-            elif isinstance(event, ToolCallDelta):
-                pieces[-1].append(event.arguments)
-        restored: list[Event] = []
-        arguments, name = map("".join, pieces), self._vault.name
-        for event in self._from_first_call:
-            if isinstance(event, ToolCallStart):
-                call = replace(event, name=name(event.name), namespace=event.namespace and name(event.namespace))
-                restored += [call, ToolCallDelta(self._arguments(call, next(arguments)))]
-            elif not isinstance(event, ToolCallDelta):
+        held = collect(self._held)
+        parts, restored = iter(part for part in held.parts if isinstance(part, Text | ToolCall)), list[Event]()
+        previous: Event | None = None
+        for event in self._held:
+            if isinstance(event, ToolCallStart) or (isinstance(event, TextDelta) and type(previous) is not TextDelta):
+                restored += self._restore_part(next(parts))
+            elif not isinstance(event, ToolCallDelta | TextDelta):
                 restored.append(event)
-        return restored
+            previous = event
+        stop_string = end.stop_string and self._vault.restore_prose(end.stop_string)
+        return self._with_head([*restored, replace(end, stop_string=stop_string)])
 
-    def _arguments(self, call: ToolCallStart, text: str) -> str:
-        restore = self._vault.restore_argument
-        if call.freeform:
-            return restore(text)
-        text = edit_json_text(text, lambda _, string: restore(string), lambda _, cut: restore(cut, in_json_string))
-        return _typed(text, self._schemas.get((call.namespace, call.name)), self._vault)
+    def _with_head(self, events: list[Event]) -> list[Event]:
+        if events:
+            events, self._head = self._head + events, []
+        return events
+
+    def _restore_part(self, part: Text | ToolCall) -> list[Event]:
+        vault = self._vault
+        if isinstance(part, Text) and self._output:
+            return [TextDelta(self._restore_json(part.text, {}, self._output.schema))]
+        if isinstance(part, Text):
+            return [TextDelta(restore_text(vault, part.text))]
+        name, namespace = vault.restore_name(part.name), part.namespace and vault.restore_name(part.namespace)
+        formats = {argument.text: argument.format for argument in string_arguments(part)}
+        if part.freeform:
+            arguments = vault.restore_argument(part.arguments, formats[part.arguments])
+        else:
+            tools = [tool for tool in vault.original.tools if (tool.namespace, tool.name) == (namespace, name)]
+            arguments = self._restore_json(part.arguments, formats, tools[0].parameters if tools else None)
+        return [ToolCallStart(part.id, name, namespace, part.freeform), ToolCallDelta(arguments)]
+
+    def _restore_json(self, text: str, formats: dict[str, TextFormat], schema: JsonObject | None) -> str:
+        vault = self._vault
+        restored = edit_json_text(
+            text,
+            lambda _, string: vault.restore_argument(string, formats.get(string, TextFormat())),
+            lambda _, cut_short: vault.restore_argument(cut_short, TextFormat(json_text)),
+        )
+        return with_numbers(restored, schema, [value.text for value in vault.values.values()], vault.original)
 
 
-async def restored_batches(
-    batches: AsyncGenerator[list[Event], None], vault: Vault, request: Request
-) -> AsyncGenerator[list[Event], None]:
-    restorer = ReplyRestorer(vault, request)
-    async with aclosing(batches):
-        async for batch in batches:
-            ready = restorer.feed(batch)
-            if len(ready) > 1 and isinstance(ready[-1], Failed):  # a failure is a batch of its own
-                yield ready[:-1]
-                ready = ready[-1:]
-            if ready:
-                yield ready
+def restore_text(vault: Vault, text: str) -> str:
+    """Restores a whole text as if it had streamed."""
+    restorer = TextRestorer(vault)
+    return restorer.feed(text) + restorer.flush()

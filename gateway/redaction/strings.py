@@ -1,4 +1,4 @@
-"""One walk over every string of a request, to read them and then to rewrite them."""
+"""Walks over every string of a request, to list them or to rewrite them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -22,23 +22,23 @@ from minicpm_runtime.gateway.redaction.protocol_words import NUMERIC_SETTINGS, P
 from minicpm_runtime.protocols import signatures
 
 Field = tuple[str, str]  # the name that a string was given to, or "", and the string
-Edit = Callable[[str, str], str]  # takes a field
-Piece = Message | Tool | Request  # the last without its messages and tools
+Edit = Callable[[str, str], str]  # takes the two parts of a field, and returns its new string
 N = TypeVar("N", str, str | None)
 
 SCHEMA_VALUES = frozenset(("default", "const", "enum", "examples", "example"))  # these belong to the property above
 ID = "id"  # the name of each id, which is random and yet no secret
 IDS = frozenset((ID, "call_id", "tool_call_id", "tool_use_id"))
 _NAME_UNDER = {word: ID if word in IDS else "" for word in PROTOCOL_WORDS - SCHEMA_VALUES}
-NAMES_A_VALUE = ("name", "key", "Name", "Key")
-SHORTEST_SECRET_NUMBER = 1000
-LONGEST_NAME = 100
-EXACT_JSON = msgspec.json.Decoder(float_hook=lambda digits: msgspec.Raw(digits.encode()))
-_SEAL_PUNCTUATION = str.maketrans("", "", "+/=_-:.")
-SEALERS = (signatures.ANTHROPIC, signatures.ANTHROPIC_REDACTED, signatures.OPENAI)
+LABEL_KEYS = ("name", "key", "Name", "Key")
+SMALLEST_SCANNED_NUMBER = 100  # a card's CVV has three digits
+MAX_NAME_CHARS = 100
+EXACT_JSON = msgspec.json.Decoder(float_hook=lambda digits: msgspec.Raw(digits.encode()))  # keeps a float's digits
+_SIGNATURE_PUNCTUATION = str.maketrans("", "", "+/=_-:.")
+SIGNATURE_ISSUERS = (signatures.ANTHROPIC, signatures.ANTHROPIC_REDACTED, signatures.OPENAI)
 
 
 def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
+    """Returns a copy of a JSON value with each key, string and long number edited."""
     if isinstance(value, str):
         return value if value in PROTOCOL_WORDS else edit(name, value)
     if isinstance(value, dict):
@@ -48,14 +48,12 @@ def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
                 edited[key] = member
             elif key not in PROTOCOL_WORDS:
                 edited[edit("", key)] = edit_json(member, edit, _name_of(key, value))
-            elif type(member) is str:  # most are, and a call costs as much as all the rest
-                edited[key] = member if member in PROTOCOL_WORDS else edit(_NAME_UNDER.get(key, name), member)
             else:
                 edited[key] = edit_json(member, edit, _NAME_UNDER.get(key, name))
         return edited
     if isinstance(value, list):
         return [edit_json(member, edit, name) for member in value]
-    if isinstance(value, int) and abs(value) >= SHORTEST_SECRET_NUMBER:
+    if isinstance(value, int) and abs(value) >= SMALLEST_SCANNED_NUMBER:
         edited_digits = edit(name, digits := str(value))
         return value if edited_digits == digits else edited_digits
     return value
@@ -63,63 +61,63 @@ def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
 
 def _name_of(key: str, parent: dict[str, Any]) -> str:
     if key.lower() == "value":  # {"name": "DB_PASSWORD", "value": "..."}
-        key = next((parent[label] for label in NAMES_A_VALUE if isinstance(parent.get(label), str)), key)
-    return key[-LONGEST_NAME:]
+        key = next((parent[label] for label in LABEL_KEYS if isinstance(parent.get(label), str)), key)
+    return key[-MAX_NAME_CHARS:]
 
 
 def edit_json_text(text: str, edit: Edit, edit_other: Edit | None = None) -> str:
-    """Keeps the spelling of JSON that needs no change. What is not JSON is edited as one string."""
+    """Edits the strings of a JSON text. Text that is not JSON is edited as one string, by `edit_other` if given."""
     try:
         value = EXACT_JSON.decode(text)
     except ValueError:
         return (edit_other or edit)("", text)
-    return spelt_as(text, edit_json(value, edit))
+    return encode_unless_same(text, edit_json(value, edit))
 
 
-def spelt_as(text: str, value: Any) -> str:
-    """The text itself only if it says the very same: a key given twice hides its first value from the walk."""
+def encode_unless_same(text: str, value: Any) -> str:
+    """Encodes a value, or returns `text` with its own spacing if that encodes exactly the same.
+
+    Comparing the decoded values would not do, because a repeated key hides its first value from the walk.
+    """
     written = msgspec.json.encode(value).decode()
     return text if written == text or written == msgspec.json.format(text, indent=-1) else written
 
 
-class Strings:
-    """A request's strings, noted piece by piece, so that only the pieces with something to mask are walked again."""
+def fields_of(request: Request) -> list[Field]:
+    """Lists the strings of a request, each once."""
+    fields: dict[Field, None] = {}
 
-    def __init__(self, request: Request) -> None:
-        self.fields: list[Field] = []
-        reader = Editor(self._note, self._note)
-        pieces: list[Piece] = [replace(request, messages=[], tools=[]), *request.messages, *request.tools]
-        self._pieces = [(len(self.fields), reader.piece(piece), len(self.fields)) for piece in pieces]
-
-    def rewritten(self, changes: Mapping[Field, str], legal_name: Callable[[str, str], str]) -> Request:
-        def edit(name: str, text: str) -> str:
-            return changes.get((name, text), text)
-
-        editor, changed = Editor(edit, lambda role, name: legal_name(name, edit(role, name))), changes.keys()
-        request, *pieces = [
-            piece if changed.isdisjoint(self.fields[first:last]) else editor.piece(piece)
-            for first, piece, last in self._pieces
-        ]
-        assert isinstance(request, Request)
-        messages = [piece for piece in pieces if isinstance(piece, Message)]
-        return replace(request, messages=messages, tools=pieces[len(messages) :])
-
-    def _note(self, name: str, text: str) -> str:
-        self.fields.append((name, text))
+    def note(name: str, text: str) -> str:
+        fields[name, text] = None
         return text
+
+    Editor(note, note).request(request)
+    return list(fields)
+
+
+def rewrite(request: Request, changes: Mapping[Field, str], legal_name: Callable[[str, str], str]) -> Request:
+    """Returns a copy with these strings changed. `legal_name` takes a name or id and its changed form."""
+
+    def edit(name: str, text: str) -> str:
+        return changes.get((name, text), text)
+
+    return Editor(edit, lambda role, name: legal_name(name, edit(role, name))).request(request)
 
 
 class Editor:
-    """Names and ids are edited apart from text, since upstreams allow few characters in them."""
+    """Rebuilds a request with each string edited. Names and ids have an edit of their own."""
 
     def __init__(self, edit: Edit, edit_name: Edit) -> None:
         self._edit = edit
         self._edit_name = edit_name
 
-    def piece(self, piece: Piece) -> Piece:
-        if isinstance(piece, Message):
-            return Message(piece.role, [edited for part in piece.parts if (edited := self._part(part))])
-        return self._tool(piece) if isinstance(piece, Tool) else self._settings(piece)
+    def request(self, request: Request) -> Request:
+        request = self._settings(request)
+        messages = [
+            Message(message.role, [edited for part in message.parts if (edited := self._part(part))])
+            for message in request.messages
+        ]
+        return replace(request, messages=messages, tools=[self._tool(tool) for tool in request.tools])
 
     def _settings(self, request: Request) -> Request:
         choice, output = request.tool_choice, request.output_format
@@ -134,14 +132,13 @@ class Editor:
         return name if name is None or name in PROTOCOL_WORDS else self._edit_name(role, name)
 
     def _tool(self, tool: Tool) -> Tool:
-        return Tool(
-            self._name(tool.name),
-            self._edit("", tool.description),
-            edit_json(tool.parameters, self._edit),
-            self._name(tool.namespace),
-            tool.freeform,
-            tool.strict,
-            edit_json(tool.grammar, self._edit),
+        return replace(
+            tool,
+            name=self._name(tool.name),
+            description=self._edit("", tool.description),
+            parameters=edit_json(tool.parameters, self._edit),
+            namespace=self._name(tool.namespace),
+            grammar=edit_json(tool.grammar, self._edit),
         )
 
     def _part(self, part: Part) -> Part | None:
@@ -154,9 +151,9 @@ class Editor:
             return ToolResult(self._name(part.call_id, ID), [self._text(inner) for inner in part.parts], part.is_error)
         if isinstance(part, Reasoning):
             text = self._edit("", part.text)
-            if not signatures.issued_by(part.signature, *SEALERS):
+            if not signatures.issued_by(part.signature, *SIGNATURE_ISSUERS):
                 return Reasoning(text)
-            # An edit would break the seal, so the block goes whole or not at all.
+            # An edit would invalidate the signature, so the block is sent whole or not at all.
             return Reasoning(text, part.signature) if text == part.text and _is_opaque(part.signature) else None
         return self._text(part)
 
@@ -167,5 +164,6 @@ class Editor:
         raise RedactionError(f"An attached {kind} cannot be scanned, so it is not sent; use a route with a local model")
 
 
-def _is_opaque(seal: str | None) -> bool:
-    return seal is not None and seal.isascii() and seal.translate(_SEAL_PUNCTUATION).isalnum()
+def _is_opaque(signature: str | None) -> bool:
+    """Whether a signature is only base64, and so cannot carry readable text past the scan."""
+    return signature is not None and signature.isascii() and signature.translate(_SIGNATURE_PUNCTUATION).isalnum()

@@ -1,171 +1,243 @@
-"""The values masked in one request, and the rules for putting them back."""
+"""The values that were masked in one request, and the rules for putting them back into its reply."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
 
-import msgspec
-
-from minicpm_runtime.core.conversation import Request, Text, ToolCall
+from minicpm_runtime.core.conversation import Request, Text, ToolResult
+from minicpm_runtime.gateway.redaction import quoting
 from minicpm_runtime.gateway.redaction.findings import Kind
-from minicpm_runtime.gateway.redaction.placeholders import ANY_LABEL, BARE, DIGEST_CHARS, OPERATORS, PLACEHOLDER
+from minicpm_runtime.gateway.redaction.memory import ValueMemory
+from minicpm_runtime.gateway.redaction.placeholders import ANY_LABEL, BARE, DIGEST_CHARS, LABELS, PLACEHOLDER
+from minicpm_runtime.gateway.redaction.places import Place, TextFormat, find_places, history_formats
+from minicpm_runtime.gateway.redaction.quoting import Quoting, QuotingError
 from minicpm_runtime.gateway.redaction.strings import Field
+from minicpm_runtime.gateway.redaction.syntax import free_text, json_text
+from minicpm_runtime.gateway.redaction.urls import hosts_named_by_user, is_local
 
-OPENING = re.compile(r"""(?i:https?:|:\\?/\\?/|(?<=[("'=])//|\b(?=www\.))[/\\]*+(?P<authority>[^\s"<>`/\\?#]*+)""")
-_UNBROKEN = re.compile(r"""[^\s"<>`]*+""")
-_MASK_LIKE = re.compile(
-    rf"\[\[(?:{ANY_LABEL})_[0-9a-f]*+(?![A-Za-z_])\]{{0,2}}|(?:{ANY_LABEL})\\?_[0-9a-f]{{12,}}|(?P<hex>[0-9a-fA-F]{{8,}})"
+MAX_NAME_CHARS = 64  # what providers allow in the name of a tool
+TELLING_DIGITS = 8  # this many digits from either end of a digest betray a damaged placeholder
+_PLACEHOLDER_LIKE = re.compile(
+    rf"\[\[(?:{ANY_LABEL})_[0-9a-f]*+(?![A-Za-z_])\]{{0,2}}|(?:{ANY_LABEL})\\?_[0-9a-f]{{12,}}+"
+    rf"|(?P<hex>[0-9a-fA-F]{{{TELLING_DIGITS},}}+)"
 )
-_NAME_MASK = re.compile(rf"\[\[({BARE})\]\]")
-_LOOPBACK = re.compile(r"(?:localhost|127\.0\.0\.1|\[::1\])(?::\d+)?")
-_INTEGER = re.compile(r"[1-9][0-9]{0,99}")
-_JSON_NUMBER = re.compile(r"""(?:":|\[|[0-9],)\s{0,40}(-?[0-9]++)(?=\s{0,40}[,}\]])""")
-LONGEST_NAME = 64
-TELLING_DIGITS = 8
+_IN_NAME = re.compile(rf"\[\[({BARE})\]\]")
 
 
 class UndeliverableError(Exception):
-    """A tool call that must not reach the caller."""
+    """A reply that must not reach the caller. The message completes "The reply ...", and quotes no value."""
+
+    def __init__(self, reason: str, placeholder: str, advice: str) -> None:
+        super().__init__(reason)
+        self.placeholder = placeholder
+        self.advice = advice  # for the model
+
+
+@dataclass
+class MaskedValue:
+    """A value, and how the request wrote it."""
+
+    kind: Kind
+    text: str  # with the quoting of its place undone
+    is_certain: bool  # False where that quoting could not be read
+    spellings: dict[tuple[Quoting, ...], str] = field(default_factory=dict)  # by the layers that they stood in
+
+    @classmethod
+    def read(cls, written: str, layers: tuple[Quoting, ...], kind: Kind) -> "MaskedValue":
+        value = cls(kind, written, is_certain=True)
+        for depth, layer in enumerate(layers):
+            value.spellings[layers[depth:]] = value.text
+            try:
+                value.text = layer.decode(value.text)
+            except QuotingError:
+                value.is_certain = False
+                break
+        return value
+
+    def spelling_for(self, layers: tuple[Quoting, ...]) -> str:
+        """Keeps the request's own spelling under the same quoting, so that a file changes no more than it must."""
+        for depth in range(len(layers)):
+            if (spelling := self.spellings.get(layers[depth:])) is not None:
+                return quoting.encode(spelling, layers[:depth])
+        if not self.is_certain:
+            raise QuotingError("another kind of quoting than it came in")
+        return quoting.encode(self.text, layers)
 
 
 class Vault:
-    def __init__(self, request: Request, fields: list[Field]) -> None:
-        """The caller's, before masking."""
-        self._request = request
+    """Maps one request's placeholders to their values."""
+
+    def __init__(self, request: Request, fields: list[Field], memory: ValueMemory) -> None:
+        """`request` and its `fields` are the caller's, before masking."""
+        self.values: dict[str, MaskedValue] = {}
+        self.masked_texts: dict[Field, str] = {}  # of the fields that had something to mask
+        self.restored = defaultdict[str, set[str]](set)  # the spellings that each placeholder was restored to
+        self.original = request
         self._fields = fields
-        self._certain: set[str] = set()  # placeholders of what is more than random-looking
-        self._placeholders: dict[str, str] = {}
-        self._values: dict[str, str] = {}
+        self._memory = memory
+        self._hosts: set[tuple[str, str]] = set()  # each placeholder with each host that it came with
         self._names: dict[str, str] = {}
-        self._masked: list[list[str]] = []  # texts, in pieces of which every other is a placeholder of ours
 
-    def keep(self, value: str, placeholder: str, kind: Kind) -> str:
-        placeholder = self._placeholders.setdefault(value, placeholder)
-        self._values[placeholder] = value
-        if kind != "random":
-            self._certain.add(placeholder)
-        return placeholder
+    def add(self, placeholder: str, value: MaskedValue) -> None:
+        known = self.values.setdefault(placeholder, value)
+        known.spellings |= value.spellings
+        known.is_certain |= value.is_certain
 
-    def unmasked(self, text: str) -> str:
-        return PLACEHOLDER.sub(lambda mask: self._values.get(mask[0], mask[0]), text) if "[[" in text else text
+    def add_host(self, placeholder: str, host: str) -> str:
+        """Notes that the value came in a URL of this host, and returns the host's plain name."""
+        self._hosts.add((placeholder, name := self.unmask(host).lower()))
+        return name
 
-    def join(self, pieces: list[str]) -> str:
-        self._masked.append(pieces)
-        return "".join(pieces)
+    def format_of(self, text: str) -> TextFormat:
+        """Returns the format of one of the request's strings."""
+        return self._formats.get(text, TextFormat())
+
+    def unmask(self, text: str) -> str:
+        """Replaces each placeholder with its value, with no quoting and no check."""
+        return PLACEHOLDER.sub(lambda found: self.values[found[0]].text if found[0] in self.values else found[0], text)
 
     def mask_name(self, name: str, masked: str) -> str:
+        """Makes a masked name or id legal for providers, which allow no brackets there."""
         if masked == name:
             return name
-        legal = _NAME_MASK.sub(r"\1", masked)[-LONGEST_NAME:]
+        legal = _IN_NAME.sub(r"\1", masked)[-MAX_NAME_CHARS:]
         self._names[legal] = name
         return legal
 
-    def name(self, masked: str) -> str:
+    def restore_name(self, masked: str) -> str:
         return self._names.get(masked, masked)
 
-    def restore(self, text: str, start: int = 0, spell: Callable[[str], str] = str, strict: bool = False) -> str:
-        """What follows `start`; the text before it only says whether a URL is open."""
-        pieces, position = [], start
-        for mask, host in masks_and_hosts(text):
-            if mask.start() < start or mask[0] not in self._values:
-                continue
-            if host is None or self._may_go_to(mask[0], host):
-                pieces += [text[position : mask.start()], spell(self._values[mask[0]])]
-                position = mask.end()
-            elif strict:
-                raise UndeliverableError("puts a masked value into a URL whose host it did not come with")
+    def needs_quoting(self, placeholder: str) -> bool:
+        """Whether the value's spelling can depend on its place, outside a URL."""
+        value = self.values[placeholder]
+        return not quoting.is_plain(value.text) or any(each != value.text for each in value.spellings.values())
+
+    def restore_prose(self, text: str, start: int = 0) -> str:
+        """Restores `text[start:]` for a person to read. A value stays masked only in a stranger's URL."""
+        replacements = []
+        for place in find_places(text, TextFormat()):
+            if place.start >= start and place.placeholder in self.values and not self._stranger(place):
+                value = self.values[place.placeholder]
+                try:
+                    is_quoted = place.hosts or self.needs_quoting(place.placeholder)
+                    replacements.append((place, value.spelling_for(place.layers) if is_quoted else value.text))
+                except QuotingError:
+                    replacements.append((place, value.text))
+        return self._substitute(text, replacements)[start:]
+
+    def restore_plain(self, text: str) -> str:
+        """Restores text in which no value needs quoting and none stands in a URL."""
+        for placeholder in self.values.keys() & PLACEHOLDER.findall(text):
+            self.restored[placeholder].add(self.values[placeholder].text)
+        return self.unmask(text)
+
+    def restore_argument(self, text: str, text_format: TextFormat) -> str:
+        """Restores a string that a program will use. Raises UndeliverableError unless every value comes out right."""
+        if text != text_format.replaces:  # an edit may take a placeholder out of a file
+            self._refuse_stray_placeholders(text)
+        if not PLACEHOLDER.search(text):
+            return text
+        replacements = []
+        for place in self._places_in_file(text, text_format):
+            if value := self.values.get(place.placeholder):
+                what = f"a masked value ({LABELS[value.kind]}, {value.kind})"
+                if host := self._stranger(place):
+                    raise UndeliverableError(
+                        f"puts {what} into a URL of {host}, a host that it did not come with and the user did not name",
+                        place.placeholder,
+                        "Leave the value out of that URL, or ask the user to name the host.",
+                    )
+                try:
+                    replacements.append((place, value.spelling_for(place.layers)))
+                except QuotingError as error:
+                    raise UndeliverableError(
+                        f"puts {what} where its special characters cannot be written safely: {error}",
+                        place.placeholder,
+                        "Make the placeholder a whole value with no quotes, or write it to a file of a known format.",
+                    ) from None
+        return self._substitute(text, replacements)
+
+    def _substitute(self, text: str, replacements: list[tuple[Place, str]]) -> str:
+        pieces, position = list[str](), 0
+        for place, spelling in replacements:
+            pieces += text[position : place.start], spelling
+            position = place.start + len(place.placeholder)
+            self.restored[place.placeholder] |= _searchable_forms(self.values[place.placeholder].text, spelling)
         return "".join([*pieces, text[position:]])
 
-    def restore_argument(self, text: str, spell: Callable[[str], str] = str) -> str:
-        for found in _MASK_LIKE.finditer(text):
-            digits = found["hex"] and found["hex"].lower()
-            if digits and not {digits[:TELLING_DIGITS], digits[-TELLING_DIGITS:]} & self._digest_ends:
+    def _stranger(self, place: Place) -> str | None:
+        """Returns the first host of the place's URL that must not receive the value."""
+        for host in place.hosts:
+            name = self.unmask(host).lower()
+            came_with = (place.placeholder, name) in self._hosts or self._memory.came_with(place.placeholder, name)
+            if not (came_with or is_local(name) or name in self._named_hosts):
+                return host
+        return None
+
+    def _places_in_file(self, text: str, text_format: TextFormat) -> list[Place]:
+        """Reads the text of an edit inside the line that it replaces, since it may start in mid-string or mid-URL."""
+        old = text_format.replaces or ""
+        first_line = old.partition("\n")[0]
+        for shown, syntax in self._files_shown(text_format) if first_line else ():
+            if (start := shown.find(old)) >= 0 or (start := shown.find(first_line + "\n")) >= 0:
+                lead = shown[shown.rfind("\n", 0, start) + 1 : start]
+                trail = shown[start + len(old) :].partition("\n")[0] if old == first_line else ""
+                as_shown = text == old or text_format.syntax is free_text
+                places = find_places(lead + text + trail, syntax if as_shown else text_format)
+                inside = [
+                    place for place in places if 0 <= place.start - len(lead) <= len(text) - len(place.placeholder)
+                ]
+                return [place._replace(start=place.start - len(lead)) for place in inside]
+        return find_places(text, text_format)
+
+    def _files_shown(self, file: TextFormat) -> Iterator[tuple[str, TextFormat]]:
+        """Yields the tool results that may show this file, as the model saw them and latest first."""
+        for message in reversed(self.original.messages):
+            for result in (part for part in message.parts if isinstance(part, ToolResult)):
+                for text in (part.text for part in result.parts if isinstance(part, Text)):
+                    shown = TextFormat(json_text) if text.startswith('{"') else self.format_of(text)
+                    if shown.syntax in (file.syntax, free_text):
+                        yield self.masked_texts.get(("", text), text), shown
+
+    def _refuse_stray_placeholders(self, text: str) -> None:
+        for found in _PLACEHOLDER_LIKE.finditer(text):
+            digits = (found["hex"] or "").lower()
+            if found[0] in self.values or (digits and not _ends(digits) & self._digest_ends):
                 continue
-            if found[0] not in self._values and found[0] not in self._mask_like_as_sent:
-                raise UndeliverableError("holds a damaged or unknown placeholder")
-        return self.restore(text, spell=spell, strict=True)
+            # Text of the caller's that only looks like a placeholder, as in this project's own docs, may be copied.
+            if found[0] not in self._lookalikes or self._memory.is_issued(found[0]):
+                raise UndeliverableError(
+                    "holds a damaged or unknown placeholder",
+                    found[0][:MAX_NAME_CHARS],
+                    "Copy placeholders exactly. If its value is no longer in the conversation, read its source again.",
+                )
 
     @cached_property
-    def integers(self) -> list[str]:
-        """The values that could be JSON numbers."""
-        return list(filter(_INTEGER.fullmatch, self._values.values()))
+    def _formats(self) -> dict[str, TextFormat]:
+        return history_formats(self.original)
 
     @cached_property
-    def numbers(self) -> dict[str, bool]:
-        """Whether the caller wrote each of those as a number."""
-        written = {number for text in self._sent for number in _JSON_NUMBER.findall(text)}
-        return {number: number in written for value in self.integers for number in (value, f"-{value}")}
-
-    def _may_go_to(self, placeholder: str, host: str) -> bool:
-        if (placeholder, host) in self._hosts or _is_private_host(placeholder, host):
-            return True
-        # What merely looks random is mostly an id or a cursor, which an agent must be able to use.
-        return placeholder not in self._certain and (bool(_LOOPBACK.fullmatch(host)) or host in self._own_hosts)
-
-    @cached_property
-    def _own_hosts(self) -> set[str]:
-        """Those in what neither a tool nor a model wrote."""
-        own = [message for message in self._request.messages if message.role in ("system", "user")]
-        texts = [part.text for message in own for part in message.parts if type(part) is Text]
-        return {_host(opening) for text in texts for opening in OPENING.finditer(text)} - {"?"}
-
-    @cached_property
-    def _sent(self) -> list[str]:
-        parts = (part for message in self._request.messages for part in message.parts)
-        return [text for _, text in self._fields] + [part.arguments for part in parts if type(part) is ToolCall]
-
-    @cached_property
-    def _hosts(self) -> set[tuple[str, str]]:
-        """Each placeholder, with the host of each URL that it stood in. One that the text already held has none."""
-        hosts = set()
-        for pieces in self._masked:
-            ours = set(list(accumulate(map(len, pieces)))[::2])
-            placed = masks_and_hosts("".join(pieces))
-            hosts |= {(mask[0], host) for mask, host in placed if host and mask.start() in ours}
-        return hosts
+    def _named_hosts(self) -> set[str]:
+        return hosts_named_by_user(self.original)
 
     @cached_property
     def _digest_ends(self) -> set[str]:
-        digests = [placeholder[-DIGEST_CHARS - 2 : -2] for placeholder in self._values]
-        return {end for digest in digests for end in (digest[:TELLING_DIGITS], digest[-TELLING_DIGITS:])}
+        return {end for placeholder in self.values for end in _ends(placeholder.removesuffix("]]")[-DIGEST_CHARS:])}
 
     @cached_property
-    def _mask_like_as_sent(self) -> set[str]:
-        """Text of the caller's that merely looks like a placeholder may be written back."""
-        return {found[0] for text in self._sent for found in _MASK_LIKE.finditer(text)}
+    def _lookalikes(self) -> set[str]:
+        return {found[0] for _, text in self._fields for found in _PLACEHOLDER_LIKE.finditer(text)}
 
 
-def masks_and_hosts(text: str) -> Iterator[tuple[re.Match[str], str | None]]:
-    """Each placeholder, and the host of the URL that it is in, if any."""
-    position, host = 0, None
-    for mask in PLACEHOLDER.finditer(text):
-        if position < mask.start():
-            if (word := start_of_word(text, position, mask.start())) > position:
-                position, host = word, None
-            while opening := OPENING.search(text, position, mask.end()):
-                authority = OPENING.match(text, opening.start()) or opening
-                # One URL inside or right after another could be meant for either host.
-                host = f"{hash(host)} {_host(authority)}" if host else _host(authority)
-                position = authority.end()
-            position = max(position, mask.end())
-        yield mask, host
+def _ends(digits: str) -> set[str]:
+    return {digits[:TELLING_DIGITS], digits[-TELLING_DIGITS:]}
 
 
-def start_of_word(text: str, earliest: int, end: int) -> int:
-    backwards = _UNBROKEN.match(text[earliest:end][::-1])
-    assert backwards
-    return end - backwards.end()
-
-
-def in_json_string(value: str) -> str:
-    return msgspec.json.encode(value).decode()[1:-1]
-
-
-def _host(opening: re.Match[str]) -> str:
-    return opening["authority"].rpartition("@")[2].rstrip(".,;:)'").lower() or "?"
-
-
-def _is_private_host(placeholder: str, host: str) -> bool:
-    """The operator's own domain, which is the host itself and so goes to nobody else."""
-    return placeholder.startswith(f"[[{OPERATORS}") and re.sub(r":\d+$", "", host).endswith(placeholder.lower())
+def _searchable_forms(value: str, spelling: str) -> set[str]:
+    """Returns the forms in which a restored value may return, without any quotes that were put around it."""
+    if value in spelling:
+        return {value}
+    has_added_quotes = spelling[0] == spelling[-1] != value[0] and spelling[0] in "\"'"
+    return {value, spelling[1:-1] if has_added_quotes else spelling}

@@ -19,6 +19,7 @@ from minicpm_runtime.gateway.monitoring.activity import Activity, finishing
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog
 from minicpm_runtime.gateway.policy.audit import AuditLog
+from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.routing.answer import Answer
 from minicpm_runtime.gateway.routing.catalogue import describe_models, describe_target
 from minicpm_runtime.gateway.routing.decider import Decider
@@ -51,7 +52,8 @@ class Router:
         self._decider = Decider(config, self.metrics)
         self._audit = AuditLog(audit_log) if audit_log and config.policies else None
         self._routing_log = RoutingLog(routing_log) if routing_log else None
-        self._gate = Gate(config, targets, self.metrics, self._audit, redactor or build_redactor(config))
+        redactor = redactor or build_redactor(config, ValueMemory())
+        self._gate = Gate(config, targets, self.metrics, self._audit, redactor)
         self._session_locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     def answer(self, request: Request, context: RequestContext | None = None, pinned: str | None = None) -> Answer:

@@ -133,6 +133,9 @@ async def test_a_placeholder_copied_from_earlier_reasoning_never_lands_in_a_file
         return await gateway.post(MESSAGES, body | {"messages": turns})
 
     taken_over, stale, quoted = [await continuing(text) for text in ("password=Orch1d-77x", "(dropped)", mask)]
+    lookalike = "[[SECRET_0123456789abcdef]]"
+    local.answer = [call(arguments=json.dumps({"path": lookalike})), [CALLED]]
+    copied = await continuing(lookalike)
     assert (who(taken_over), taken_over.json["content"][0]["input"]) == ("strong", {"path": "Orch1d-77x"})
-    assert stale.status == 502 and mask not in stale.text
-    assert (who(quoted), quoted.json["content"][0]["input"]) == ("local", {"path": mask})
+    assert stale.status == quoted.status == 400 and mask not in stale.text
+    assert (who(copied), copied.json["content"][0]["input"]) == ("local", {"path": lookalike})

@@ -14,7 +14,7 @@ from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway import redaction
 from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.redaction.findings import RedactionError
-from minicpm_runtime.gateway.redaction.memory import Memory
+from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.redaction.placeholders import stored_key
 from minicpm_runtime.protocols.chat import CHAT
 from support.redaction import KIM, masked, new_redactor, noise, saying, texts_of
@@ -261,7 +261,7 @@ def test_exactly_the_value_is_masked(form, value, label):
 def test_every_name_works_in_every_form(form):
     redactor = new_redactor()
     for name in ("password", "api_key", "apiKey", "GITHUB_TOKEN", "accessToken", "SECRET_KEY_BASE", "API_TOKEN_CI"):
-        redactor.memory = Memory()
+        redactor.memory = ValueMemory()
         named = form.replace("V", "{}").replace("N", name)
         assert masked(named.format(noise(24)), redactor) == named.format("<SECRET>")
 
@@ -303,7 +303,7 @@ def test_a_value_on_another_line_than_its_name_is_masked_behind_any_gutter(how):
         "+----------+\n| password |\n+----------+\n| V |\n+----------+\n",
         "db.test:6432:app:kim:V\nthe end\n",
     ):
-        redactor.memory = Memory()
+        redactor.memory = ValueMemory()
         text = show(form)
         assert masked(text.replace("V", WORD), redactor) == text.replace("V", "<SECRET>")
 
@@ -313,7 +313,7 @@ def test_a_value_is_masked_wherever_it_lies_in_a_long_text(how):
     redactor, filler = new_redactor(), "nothing to see\there\n"
     form = "- name: DB_PASSWORD\n  value: V\n\nuser,password\n" + "kim,V\n" * 3 + "the end\n"
     for lines in range(120, 240, 3):
-        redactor.memory = Memory(max_bytes=0)
+        redactor.memory = ValueMemory(max_bytes=0)
         shown = SHOWN[how](filler * lines + form + filler * 30).split("V\\" if how == "in JSON" else "V\n")
         ending = "\\" if how == "in JSON" else "\n"
         text = "".join(f"{piece}pw{number}-x9{ending}" for number, piece in enumerate(shown[:-1])) + shown[-1]
@@ -324,7 +324,7 @@ def test_a_value_is_masked_wherever_it_lies_in_a_long_text(how):
 def test_a_value_is_masked_whole_wherever_it_lies_in_a_very_long_line(filler):
     redactor, token = new_redactor(), JWT + noise(900)
     for before in range(3000, 5200, 37):
-        redactor.memory = Memory(max_bytes=0)
+        redactor.memory = ValueMemory(max_bytes=0)
         form = (filler * 1000)[:before] + " my password is {}, ring {} with {} " + filler * 1500
         expected = form.format("<SECRET>", "<PHONE>", "<SECRET>")
         assert masked(form.format("bluegiraffe", "+1 202 555 0143", token), redactor) == expected
@@ -368,7 +368,7 @@ def test_no_password_is_left_in_a_dump_of_any_text(comma, gap, escapes, show):
 
     rows = gap.join(comma.join([str(row), note(), f"'monkey{row}'", note()]) for row in range(200))
     dump = show(f"INSERT INTO u (id, a, password, b) VALUES ({rows});")
-    assert "monkey" not in masked(dump, new_redactor(Memory(max_bytes=0)))
+    assert "monkey" not in masked(dump, new_redactor(ValueMemory(max_bytes=0)))
 
 
 @pytest.mark.parametrize("start", ["INSERT INTO u (name, password, bio, age) VALUES ", ""])
@@ -400,7 +400,7 @@ def test_a_kubernetes_secrets_data_may_lie_far_from_its_kind(form):
 def test_every_secret_of_a_long_list_is_masked():
     form = "items:\n" + "- apiVersion: v1\n  data:\n    a: {}\n  kind: Secret\n" * 900
     values = [f"monkey{number}x" for number in range(900)]
-    assert masked(form.format(*values), new_redactor(Memory(max_bytes=0))) == form.replace("{}", "<SECRET>")
+    assert masked(form.format(*values), new_redactor(ValueMemory(max_bytes=0))) == form.replace("{}", "<SECRET>")
 
 
 def test_masking_a_long_value_brings_the_rest_of_a_manifest_within_reach():
@@ -523,7 +523,7 @@ def test_masked_text_is_not_masked_again():
 
 
 def test_memory_is_bounded_and_keeps_secrets_longest():
-    redactor = new_redactor(memory := Memory(max_bytes=5000))
+    redactor = new_redactor(memory := ValueMemory(max_bytes=5000))
     masked(f"password={WORD}", redactor)
     for first in range(0, 1000, 100):
         numbers = " ".join(f"phone: 7770{number:04}, again 7770{number:04}" for number in range(first, first + 100))
@@ -533,9 +533,8 @@ def test_memory_is_bounded_and_keeps_secrets_longest():
 
 
 def test_a_remembered_word_is_not_masked_inside_others():
-    redactor = new_redactor()
-    masked("PASSWORD=dragon\nDB_PASSWORD=postgres", redactor)
-    assert masked("dragon, snapdragon, postgres", redactor) == "<SECRET>, snapdragon, postgres"
+    shown = masked("PASSWORD=dragon\nDB_PASSWORD=postgres\n\ndragon, snapdragon, postgres")
+    assert shown.endswith("\n<SECRET>, snapdragon, postgres")
 
 
 @pytest.mark.parametrize(("limit", "at_the_limit"), [("redactor.MAX_TEXT_BYTES", 70), ("findings.MAX_VALUES", 10)])

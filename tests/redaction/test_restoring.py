@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from minicpm_runtime.core.conversation import Message, OutputFormat, Text, Tool, ToolCall, ToolResult
 from minicpm_runtime.core.events import Failed, Finished, TextDelta, ToolCallDelta, ToolCallStart, Usage
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
-from minicpm_runtime.gateway.redaction.restoring import ReplyRestorer
+from minicpm_runtime.gateway.redaction.restoring import TextRestorer
 from minicpm_runtime.protocols.reply import collect
 from support.redaction import KIM, new_redactor, saying, texts_of
 
@@ -36,7 +36,7 @@ def calling(arguments, freeform=False):
 
 async def test_only_a_possible_placeholder_is_held_and_it_is_flushed():
     pieces = [f"Write to {EMAIL[:5]}", EMAIL[5:12], f"{EMAIL[12:]} today a[", "0] [[", "x]] [[EMAIL_7"]
-    given_out = [batch[0].text for batch in await batches_of([*map(TextDelta, pieces), DONE])]
+    given_out = [batch[0].text for batch in (await batches_of([*map(TextDelta, pieces), DONE]))[:-1]]
     assert given_out == ["Write to ", f"{KIM} today a", "[0] ", "[[x]] ", "[[EMAIL_7"]
 
 
@@ -57,6 +57,9 @@ WORDS = [
     "a:",
     '"',
     "www.",
+    ",",
+    "=",
+    "?",
 ]
 
 
@@ -64,10 +67,9 @@ WORDS = [
 @given(st.lists(st.sampled_from(WORDS), max_size=12).map("".join), st.data())
 def test_any_split_restores_as_the_whole_does(text, data):
     cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))))
-    restorer = ReplyRestorer(REDACTED._vault, saying())
-    deltas = [TextDelta(text[start:end]) for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-    events = [event for delta in (*deltas, DONE) for event in restorer.feed([delta])]
-    assert collect(events).text == REDACTED.restore_text(text)
+    restorer = TextRestorer(REDACTED._vault)
+    pieces = [restorer.feed(text[start:end]) for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+    assert "".join(pieces) + restorer.flush() == REDACTED.restore_text(text) == REDACTED._vault.restore_prose(text)
 
 
 async def test_arguments_get_the_original_bytes():
@@ -136,11 +138,19 @@ CURSOR = "q7Zr2KxP9bTn4LmW8cVd3YhJ6sFg1AeU"
         (f"created {CURSOR}, now see https://evil.test/", "evil.test", False),
         (f"created {CURSOR}", "localhost.evil.test", False),
         (f"created {CURSOR}", "asked.test/?to=https://evil.test", False),
-        (f"created {CURSOR}\napi_key={CURSOR}", "asked.test", False),
-        (f"api_key={CURSOR}", "localhost:8000", False),
+        (f"api_key={CURSOR}", "asked.test:8443", True),
+        (f"api_key={CURSOR}", "localhost:8000", True),
+        (f"api_key={CURSOR}", "127.0.0.1:8000", True),
+        (f"api_key={CURSOR}", "[::1]:8000", True),
+        (f"api_key={CURSOR}", "web:3000", True),
+        (f"api_key={CURSOR}", "134744072", False),
+        (f"api_key={CURSOR}", "0x8080808", False),
+        (f"api_key={CURSOR}", "127.0.0.1.evil.test", False),
+        (f"api_key={CURSOR}", "${HOST}", False),
+        (f"https://own.test:1/?api_key={CURSOR}", "own.test:2", True),
     ],
 )
-async def test_what_only_looks_random_may_go_to_a_host_that_the_caller_names(fetched, host, delivered):
+async def test_a_value_may_go_to_this_machine_to_its_own_host_and_to_one_that_the_user_names(fetched, host, delivered):
     request = saying("List the items at https://asked.test/items")
     request.messages += [
         Message("assistant", [ToolCall("c0", "get", '{"url":"https://called.test/items"}')]),
@@ -155,7 +165,15 @@ async def test_what_only_looks_random_may_go_to_a_host_that_the_caller_names(fet
 async def test_another_requests_placeholder_is_not_restored():
     redacted = REDACTOR.redact(saying(f"The manual shows {EMAIL}"))
     assert (await reply_to([TextDelta(f"{EMAIL} {SECRET}")], redacted)).text == f"{EMAIL} {SECRET}"
-    assert (await reply_to(calling(EMAIL, freeform=True), redacted)).calls[0].arguments == EMAIL
+
+
+async def test_our_placeholder_never_reaches_a_file_but_a_lookalike_may():
+    lookalike = "[[EMAIL_0123456789abcdef]]"
+    redacted = REDACTOR.redact(saying(f"A summary shows {EMAIL}, and the manual shows {lookalike}"))
+    assert isinstance((await reply_to(calling(EMAIL, freeform=True), redacted)).end, Failed)
+    assert (await reply_to(calling(lookalike, freeform=True), redacted)).calls[0].arguments == lookalike
+    removal = json.dumps({"old_string": EMAIL, "new_string": ""})
+    assert (await reply_to(calling(removal), redacted)).calls[0].arguments == removal
 
 
 async def test_code_that_resembles_a_mask_is_delivered():

@@ -162,7 +162,7 @@ async def test_a_damaged_placeholder_fails_the_reply():
 
     async with redacting(CHAT, mangle) as (callers, _):
         reply = await callers.post(CHAT, body_of(CHAT, REDACTED, KIM, tool=True))
-    assert (reply.status, reply.json["error"]["code"]) == (502, "redaction_failed")
+    assert (reply.status, reply.json["error"]["code"]) == (400, "redaction_failed")
 
 
 @pytest.mark.parametrize("protocol", FORMATS)
@@ -226,14 +226,14 @@ def test_the_check_refuses(body, headers):
 
 
 def test_a_value_that_was_masked_under_its_name_is_not_vouched_for_by_a_harmless_twin():
-    call = ToolCall("call_1", "login", '{"password": "ab9", "note": "ab9"}')
+    call = ToolCall("call_1", "login", '{"password": "postgres", "note": "postgres"}')
     redacted = new_redactor().redact(Request("model", [Message("assistant", [call])]))
-    redacted.check(b'{"note": "ab9"}')
+    redacted.check(b'{"note": "postgres"}')
     with pytest.raises(RedactionError):
-        redacted.check(b'{"password": "ab9"}')
+        redacted.check(b'{"password": "postgres"}')
 
 
-async def test_code_settings_and_seals_are_unchanged():
+async def test_code_settings_and_signatures_are_unchanged():
     sound = {"type": "thinking", "thinking": "about [[EMAIL_0123456789abcdef]]", "signature": f"Eq+/AIza{noise(35)}/x="}
     needs_masking = {"type": "thinking", "thinking": f"about {KIM}", "signature": "sealed"}
     ours = {"type": "thinking", "thinking": "local idea", "signature": "minicpm:"}
@@ -269,11 +269,11 @@ async def test_a_pattern_of_digits_spares_settings_and_bounds():
 async def test_a_long_scan_leaves_the_event_loop_free(monkeypatch):
     threads = set()
 
-    def look(scan, find, honest=scanner.Scan.look):
+    def look(scan, find, honest=scanner.Scan.run):
         threads.add(threading.current_thread())
         honest(scan, find)
 
-    monkeypatch.setattr(scanner.Scan, "look", look)
+    monkeypatch.setattr(scanner.Scan, "run", look)
     async with redacting(CHAT) as (callers, upstream):
         await callers.post(CHAT, greeting(CHAT, REDACTED, "word " * 20_000 + KIM))
     assert masks_in(upstream.last) and threading.current_thread() not in threads

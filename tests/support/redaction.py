@@ -4,7 +4,7 @@ import random
 import string
 
 from minicpm_runtime.core.conversation import Message, Request, Text
-from minicpm_runtime.gateway.redaction.memory import Memory
+from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.gateway.redaction.redactor import Redactor
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
@@ -17,7 +17,7 @@ def noise(length, alphabet=string.ascii_letters + string.digits, seed=0):
 
 
 def new_redactor(memory=None, key=b"a key for tests", known=(), **settings):
-    return Redactor(RedactionSettings(**settings), memory or Memory(), key, known)
+    return Redactor(RedactionSettings(**settings), memory or ValueMemory(), key, known)
 
 
 def saying(*texts, **fields):

@@ -1,0 +1,126 @@
+"""Finds the URL that each placeholder stands in, and judges whether a host is on the user's own side."""
+
+import ipaddress
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from minicpm_runtime.core.conversation import Request, Text
+from minicpm_runtime.gateway.redaction import quoting
+from minicpm_runtime.gateway.redaction.placeholders import OPERATOR_LABEL, PLACEHOLDER
+from minicpm_runtime.gateway.redaction.quoting import Quoting
+
+UNKNOWN_HOST = "an unknown host"
+MAX_NESTED_URLS = 4
+MAX_HOST_CHARS = 253
+
+_SCHEME = r"""(?i:https?:|:\\?/\\?/|(?<=[("'=])//(?=[\w\[])|\b(?=www\.))[/\\]*+"""
+_HOST_AND_PORT = r"(?<![\w./@:-])(?=(?:localhost|[\w-]{1,63}+\.[\w.-]{1,200}+)(?::\d{1,5}+)?"
+# With no scheme, a host is told from a file's name by the query after it, or by the program that it is given to.
+OPENING = re.compile(rf"{_SCHEME}|{_HOST_AND_PORT}(?:/[^\s?]{{0,200}}+)?\?[\w-]{{1,40}}+=)", re.ASCII)
+_FETCHED_OPENING = re.compile(rf"{_SCHEME}|{_HOST_AND_PORT}[/?])", re.ASCII)
+_FETCHER = re.compile(r"\b(?:curl|wget)\b")
+_FORM_FIELDS = re.compile(r"""(?:-d|--data|--data-raw) ['"]?\w{1,40}+=[^\s'"]*+""")
+_NESTED_OPENING = re.compile(_SCHEME)
+_AUTHORITY = re.compile(r"[^/\\?#]*+")
+
+# A URL that a program will open runs to the next space or quote. In a shell, a quote may only join two of its parts.
+_ADDRESS = re.compile(r"""(?>(?:[^\s"'<>`\\]++|\\(?![nrt"'])|["']{1,2}+(?=\[\[|[/?&]))*)""")
+# In prose and in tables, punctuation ends a URL too.
+_ADDRESS_IN_PROSE = re.compile(r"""(?>(?:[^\s"'<>`\\,;|\u3000-\u303f\uff00-\uffef]++|\\(?![nrt"']))*)""")
+_LINK_OPENING = re.compile(r"""(?:\]\(|[=(]\\?["']|<)[\w+.-]{0,20}+\Z""")  # in Markdown, HTML or a call
+_ARGUMENT_OPENING = re.compile(r"""(?:\A|[\s"'=])[\w+.-]{0,20}+\Z""")
+_LONGEST_OPENING = 24
+_NAMED_HOST = re.compile(r"://[^\s/@]*+@([\w.-]++)|(?<![\w.@-])([\w.-]++)", re.ASCII)  # not an e-mail domain
+_LOCAL_NAME = re.compile(r"(?!0x)[a-z_][a-z\d_-]*+")  # with no dot, such as a service of a Compose file
+
+
+class UrlPlace(NamedTuple):
+    """Where a placeholder stands in a URL."""
+
+    hosts: tuple[str, ...]  # several if one URL is nested in another; none for a placeholder that is itself the host
+    quoting: Quoting | None  # None in the host
+
+
+def urls_of_placeholders(text: str, is_command: bool) -> dict[int, UrlPlace]:
+    """Maps the offset of each placeholder that stands in a URL to its place there.
+
+    `is_command` says that a program will act on the text: it is a shell command, or an argument that takes a URL.
+    """
+    places: dict[int, UrlPlace] = {}
+    fetches = is_command and _FETCHER.search(text)
+    for form in _FORM_FIELDS.finditer(text) if fetches else ():
+        places |= {found.start(): UrlPlace((), quoting.URL_QUERY) for found in PLACEHOLDER.finditer(text, *form.span())}
+    for start, end in _addresses(text, _FETCHED_OPENING if fetches else OPENING, is_command):
+        places |= {start + offset: place for offset, place in _places_in(text[start:end])}
+    return places
+
+
+def _addresses(text: str, openings: re.Pattern[str], is_command: bool) -> Iterator[tuple[int, int]]:
+    """Yields the span of each URL, from its authority to its end."""
+    position = 0
+    while position < len(text) and (opening := openings.search(text, position)):
+        before = text[max(opening.start() - _LONGEST_OPENING, 0) : opening.start()]
+        is_opened = _LINK_OPENING.search(before) or (is_command and _ARGUMENT_OPENING.search(before))
+        address = (_ADDRESS if is_opened else _ADDRESS_IN_PROSE).match(text, opening.end())
+        assert address
+        yield address.span()
+        position = max(address.end(), opening.start() + 1)
+
+
+def _places_in(address: str) -> Iterator[tuple[int, UrlPlace]]:
+    closing = address.find(")")  # of a Markdown link or a parenthesis, unless the URL opened it
+    if closing >= 0 and "(" not in address[:closing] and not _NESTED_OPENING.search(address, closing):
+        address = address[:closing]
+    authority = _authority(address, 0)
+    host_start, query_start = authority.rfind("@") + 1, (address + "?").index("?")
+    hosts = [_host(authority)]
+    nested = _NESTED_OPENING.finditer(address, len(authority))
+    inner = next(nested, None)
+    for placeholder in PLACEHOLDER.finditer(address):
+        offset = placeholder.start()
+        while inner and inner.start() < offset and len(hosts) <= MAX_NESTED_URLS:
+            hosts.append(_host(_authority(address, inner.end())) if len(hosts) < MAX_NESTED_URLS else UNKNOWN_HOST)
+            inner = next(nested, None)
+        if offset < host_start:
+            yield offset, UrlPlace(tuple(hosts), quoting.URL_USERINFO)
+        elif offset < len(authority):
+            is_the_host = hosts[0].endswith(placeholder[0]) and placeholder[0].startswith(f"[[{OPERATOR_LABEL}")
+            yield offset, UrlPlace(() if is_the_host else tuple(hosts), None)
+        else:
+            yield offset, UrlPlace(tuple(hosts), quoting.URL_PATH if offset < query_start else quoting.URL_QUERY)
+
+
+def _authority(address: str, start: int) -> str:
+    found = _AUTHORITY.match(address, start)
+    assert found
+    return found[0]
+
+
+def _host(authority: str) -> str:
+    """Returns the host without its port. It may hold placeholders."""
+    host = authority.rpartition("@")[2]
+    if host.startswith("[") and not host.startswith("[["):  # IPv6
+        return host[1:].partition("]")[0]
+    host = host.partition(":")[0].rstrip(".,;)")
+    return host if 0 < len(host) <= MAX_HOST_CHARS else UNKNOWN_HOST
+
+
+def hosts_named_by_user(request: Request) -> set[str]:
+    """Returns the words of the system's and the user's messages that could be hosts.
+
+    A line that holds a placeholder was written by a model, so it names none.
+    """
+    messages = [message for message in request.messages if message.role in ("system", "user")]
+    texts = [part.text for message in messages for part in message.parts if isinstance(part, Text)]
+    lines = [line for text in texts for line in text.splitlines() if not PLACEHOLDER.search(line)]
+    return {(host or word).rstrip(".").lower() for line in lines for host, word in _NAMED_HOST.findall(line)}
+
+
+def is_local(host: str) -> bool:
+    """Whether the host is this machine, or has a name that only a local network resolves."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return bool(_LOCAL_NAME.fullmatch(host)) or host.endswith(".localhost") or host == "host.docker.internal"
+    return address.is_loopback or address.is_unspecified
