@@ -15,8 +15,9 @@ from minicpm_runtime.gateway.routing.answer import Answer
 from minicpm_runtime.protocols.codec import Codec, Writer
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect
 
-HEARTBEAT_SECONDS = 4.0  # a beat follows each interval with no write, so silence stays under twice this
-MAX_REPORT_CHARS = 2000
+HEARTBEAT_SECONDS = 4.0  # a heartbeat follows each interval with no write, so silence stays under twice this
+MAX_DROPPED_NAME_CHARS = 100
+MAX_DROPPED_HEADER_CHARS = 2000
 ENDINGS = (Finished, Failed)
 MALFORMED = Failed.of_upstream("The upstream's reply does not follow its protocol")
 DROPPED = "x-minicpm-dropped"
@@ -40,6 +41,8 @@ def error_response(codec: Codec, failure: Failed, headers: dict[str, str] | None
 
 
 class Delivery:
+    """Writes one answer as an HTTP response, in the caller's protocol."""
+
     def __init__(
         self,
         http: web.BaseRequest,
@@ -54,20 +57,17 @@ class Delivery:
         self._writer = writer
         self._answer = answer
         self._on_finished = on_finished
-        self._head: UpstreamReply | None = None
-        self._decided = False
-        self._verbatim = False
+        self._upstream: UpstreamReply | None = None
+        self._routed = False  # whether the first batch has come, which settles who answers
+        self._verbatim = False  # whether the upstream's own bytes are relayed
         self._stream: web.StreamResponse | None = None
         self._wrote_lately = False
-        self._timer: asyncio.TimerHandle | None = None
-        self._beat: asyncio.Task[None] | None = None
+        self._write_lock = asyncio.Lock()  # between the reply and the heartbeats
 
     async def run(self) -> web.StreamResponse:
         try:
             return await (self._streamed() if self._writer.decoded.request.stream else self._whole())
         finally:
-            if self._timer:
-                self._timer.cancel()
             await self._answer.events.aclose()
 
     async def _next_batch(self) -> list[Event]:
@@ -75,27 +75,29 @@ class Delivery:
             batch = await anext(self._answer.events, None) or [CUT_SHORT]
         except Exception as error:
             return [Failed.from_error(as_user_error(error))]
-        if self._decided:
+        if self._routed:
             return batch
-        self._decided = True
+        self._routed = True
         self._writer.model = self._answer.model
         if isinstance(batch[0], UpstreamReply):
-            self._head, self._verbatim = batch[0], batch[0].verbatim
+            self._upstream, self._verbatim = batch[0], batch[0].verbatim
         return batch
 
     def _headers(self) -> dict[str, str]:
         headers = who_and_why(self._answer.model, self._answer.rationale)
         headers.update(self._answer.headers)
-        if self._head:
-            headers |= self._head.headers
-        if self._decided and (dropped := self._dropped()):
+        if self._upstream:
+            headers |= self._upstream.headers
+        if self._routed and (dropped := self._dropped()):
             headers[DROPPED] = dropped
         return headers
 
     def _dropped(self) -> str:
+        """Lists the request's fields that did not reach the model."""
         names = [] if self._verbatim else self._writer.decoded.dropped
-        names = names + self._head.dropped if self._head else names
-        return ", ".join([quote(name[:100], safe="") for name in dict.fromkeys(names)])[:MAX_REPORT_CHARS]
+        names = names + self._upstream.dropped if self._upstream else names
+        quoted = (quote(name[:MAX_DROPPED_NAME_CHARS], safe="") for name in dict.fromkeys(names))
+        return ", ".join(quoted)[:MAX_DROPPED_HEADER_CHARS]
 
     async def _whole(self) -> web.Response:
         events = await self._next_batch()
@@ -111,26 +113,38 @@ class Delivery:
         return web.Response(body=body, headers=JSON | self._headers())
 
     async def _streamed(self) -> web.StreamResponse:
-        self._timer = asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._tick)
-        while True:
-            first, batch = not self._decided, await self._next_batch()
-            if self._beat:
-                await self._beat
-            if first and self._stream is not None:  # too late for headers
-                late = self._headers().items() - self._stream.headers.items()
-                await self._write("".join(f": {name}: {value}\n\n" for name, value in sorted(late)).encode())
-            end = batch[-1]
-            relay = self._verbatim and not isinstance(end, Failed)
-            data = _relayed(self._writer.relay, batch) if relay else self._writer.write(batch)
-            if data is None:
-                batch, end, data = [MALFORMED], MALFORMED, self._writer.write([MALFORMED])
-            if isinstance(end, ENDINGS):
-                break
-            if data:
-                await self._write(data)
-        self._timer.cancel()
+        heartbeats = asyncio.create_task(self._send_heartbeats())
+        try:
+            while True:
+                is_first, batch = not self._routed, await self._next_batch()
+                async with self._write_lock:
+                    if is_first:
+                        await self._write_late_headers()
+                    batch, data = self._encode(batch)
+                    if isinstance(batch[-1], ENDINGS):
+                        return await self._end_stream(batch, data)
+                    if data:
+                        await self._write(data)
+        finally:
+            heartbeats.cancel()
+
+    def _encode(self, batch: list[Event]) -> tuple[list[Event], bytes]:
+        """Returns the batch and its frames, or a failure and its frames if the upstream's cannot be relayed."""
+        if not self._verbatim or isinstance(batch[-1], Failed):
+            return batch, self._writer.write(batch)
+        data = _relayed(self._writer.relay, batch)
+        return self._encode([MALFORMED]) if data is None else (batch, data)
+
+    async def _write_late_headers(self) -> None:
+        """Sends headers as comments, if a heartbeat began the response before routing was over."""
+        if self._stream is not None:
+            late = self._headers().items() - self._stream.headers.items()
+            await self._write("".join(f": {name}: {value}\n\n" for name, value in sorted(late)).encode())
+
+    async def _end_stream(self, batch: list[Event], data: bytes) -> web.StreamResponse:
+        end = batch[-1]
         if self._stream is None and len(batch) == 1 and isinstance(end, Failed):
-            return error_response(self._codec, end, self._headers())
+            return error_response(self._codec, end, self._headers())  # nothing has gone out, so the status can say it
         if isinstance(end, Finished) and (failure := await self._finish()):
             data = self._writer.write([failure])
         if self._stream is None:
@@ -154,21 +168,18 @@ class Delivery:
             await self._stream.prepare(self._http)
         await self._stream.write(data)
 
-    def _tick(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(HEARTBEAT_SECONDS, self._tick)
-        if not self._wrote_lately and self._beat is None:
-            self._beat = loop.create_task(self._heartbeat())
-        self._wrote_lately = False
-
-    async def _heartbeat(self) -> None:
-        with suppress(ConnectionError):  # the request's own task is cancelled when its caller leaves
-            await self._write(self._writer.heartbeat())
-        self._wrote_lately, self._beat = False, None
+    async def _send_heartbeats(self) -> None:
+        with suppress(ConnectionError):  # the caller left, which also cancels the request's own task
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                async with self._write_lock:
+                    if not self._wrote_lately:
+                        await self._write(self._writer.heartbeat())
+                    self._wrote_lately = False
 
 
 def _relayed(relay: Callable[[bytes], bytes], events: list[Event]) -> bytes | None:
-    """None for a fault in a part of the reply that its reader had no use for."""
+    """Passes the upstream's own bytes through `relay`. Returns None if they turn out to be malformed."""
     try:
         return relay(b"".join([event.data for event in events if isinstance(event, Verbatim)]))
     except (ValueError, KeyError, RecursionError):

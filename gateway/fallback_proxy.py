@@ -5,8 +5,11 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from minicpm_runtime.core.errors import RequestFailedError
+from minicpm_runtime.gateway.context import OWNER
+from minicpm_runtime.gateway.monitoring.activity import Activity, finishing
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Verdict
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
+from minicpm_runtime.protocols.ids import random_id
 
 HOP_BY_HOP = {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te", "trailer", "upgrade"}
 FRAMING = {"content-encoding", "content-length", "transfer-encoding", "accept-encoding", "expect", "host"}
@@ -15,6 +18,17 @@ NEVER_RETURNED = HOP_BY_HOP | {"content-length", "transfer-encoding", "set-cooki
 
 
 async def forward(
+    http: web.BaseRequest, body: bytes, client: UpstreamClient, own_keys: tuple[str, ...]
+) -> web.StreamResponse:
+    """Forwards one request of the owner's, and lists it as activity if it leaves the trust boundary."""
+    activity = Activity(id=random_id(), key_id=OWNER, operation="proxy", route="fallback_client")
+    if not client.settings.trusted:
+        client.metrics.cloud_call(activity, "fallback_client", "proxy")
+    with finishing(activity):
+        return await _relay(http, body, client, own_keys)
+
+
+async def _relay(
     http: web.BaseRequest, body: bytes, client: UpstreamClient, own_keys: tuple[str, ...]
 ) -> web.StreamResponse:
     sent = [(name, value) for name, value in http.headers.items() if name.lower() not in NEVER_SENT]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 from faker import Faker
+from msgspec.structs import replace
 
 from minicpm_runtime.core.conversation import Message, Request, Text, Tool, ToolCall, ToolResult
 from minicpm_runtime.protocols.chat import CHAT
@@ -106,8 +107,7 @@ def in_one_message(text_of, space):
         for quarter, secret in enumerate(secrets, 1):
             place = text.index(space, quarter * len(text) // 4)
             text = text[:place] + space + secret + text[place:]
-        request.messages = [Message("user", [Text(text)])]
-        return request
+        return replace(request, messages=[Message("user", [Text(text)])])
 
     return request_of
 
@@ -134,15 +134,15 @@ def large_tools(size, seed):
     """As a coding agent's first turns are: tools take two thirds."""
     Faker.seed(seed)
     request = agent_request(code(size // 3, seed), seed)
-    request.tools = [Tool(f"tool_{index}", ENGLISH.text(1500), schema()) for index in range(size // 4100)]
-    return request
+    tools = [Tool(f"tool_{index}", ENGLISH.text(1500), schema()) for index in range(size // 4100)]
+    return replace(request, tools=tools)
 
 
 def chat(size, seed):
     text, request = prose(size * 88 // 100, seed), agent_request("", seed)
     turns = [Text(text[start : start + 300]) for start in range(0, len(text), 300)]
-    request.messages += [Message("user" if index % 2 else "assistant", [turn]) for index, turn in enumerate(turns)]
-    return request
+    messages = [Message("user" if index % 2 else "assistant", [turn]) for index, turn in enumerate(turns)]
+    return replace(request, messages=request.messages + messages)
 
 
 prose = repeated(lambda _: f"{ENGLISH.paragraph()} “{ENGLISH.sentence()}” It’s so — {ENGLISH.word()}.\n")

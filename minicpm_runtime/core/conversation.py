@@ -1,4 +1,7 @@
-"""The neutral request that every protocol decodes to and every target answers."""
+"""The neutral request that every protocol decodes to and every target answers.
+
+It never changes once built, and nor do its lists. To edit one, make a copy with `msgspec.structs.replace`.
+"""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -8,26 +11,26 @@ from msgspec import Struct
 JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 MediaKind = Literal["image", "document", "video", "audio"]
-FRAME_LIST = "data:video/jpeg;base64,"  # starts a video that is images with commas between, as vLLM takes them
+FRAME_LIST = "data:video/jpeg;base64,"  # starts a video given as comma-separated frames, as vLLM takes it
 
 
-class Text(Struct, tag=True, gc=False):
+class Text(Struct, frozen=True, tag=True):
     text: str
 
 
-class Reasoning(Struct, tag=True):
+class Reasoning(Struct, frozen=True, tag=True):
     text: str
-    signature: str | None = None  # an upstream's seal, as "issuer:value"; only its issuer gets it back
+    signature: str | None = None  # an upstream's signature, as "issuer:value"; only its issuer gets it back
 
 
-class Media(Struct, tag=True):
+class Media(Struct, frozen=True, tag=True):
     kind: MediaKind
     url: str  # a data: URL when the bytes came with the request
     detail: str | None = None
     filename: str | None = None
 
 
-class ToolCall(Struct, tag=True, gc=False):
+class ToolCall(Struct, frozen=True, tag=True):
     id: str
     name: str
     arguments: str  # JSON text, or the raw input of a freeform tool
@@ -35,7 +38,7 @@ class ToolCall(Struct, tag=True, gc=False):
     freeform: bool = False
 
 
-class ToolResult(Struct, tag=True, gc=False):
+class ToolResult(Struct, frozen=True, tag=True):
     call_id: str
     parts: list[Text | Media]
     is_error: bool = False
@@ -44,12 +47,12 @@ class ToolResult(Struct, tag=True, gc=False):
 Part = Text | Reasoning | Media | ToolCall | ToolResult
 
 
-class Message(Struct, gc=False):
+class Message(Struct, frozen=True):
     role: Role
     parts: list[Part]
 
 
-class Tool(Struct):
+class Tool(Struct, frozen=True):
     name: str
     description: str = ""
     parameters: JsonObject | None = None
@@ -61,12 +64,12 @@ class Tool(Struct):
     deferred: bool = False  # a message defines it where it is needed, so the start of a local prompt need not change
 
 
-class NamedTool(Struct):
+class NamedTool(Struct, frozen=True):
     name: str
     namespace: str | None = None
 
 
-class OutputFormat(Struct):
+class OutputFormat(Struct, frozen=True):
     """JSON output: any object, or one that fits the schema."""
 
     schema: JsonObject | None = None
@@ -94,7 +97,7 @@ GREEDY = Sampling(temperature=0)
 CachePool = Literal["main", "scratch"]
 
 
-class Request(Struct):
+class Request(Struct, frozen=True):
     model: str
     messages: list[Message]
     tools: list[Tool] = []
@@ -115,6 +118,7 @@ class Request(Struct):
 
 
 def media_in(request: Request) -> Iterator[Media]:
+    """Yields every attachment of a request, including those in tool results."""
     for message in request.messages:
         for part in message.parts:
             if type(part) is Media:

@@ -18,6 +18,7 @@ _PATTERN_SECONDS = 0.05
 
 
 def walk(schema: Any, place: str) -> Iterator[tuple[JsonObject, str]]:
+    """Yields a schema and all its subschemas, each with its JSON Pointer."""
     if isinstance(schema, list):
         for index, member in enumerate(schema):
             yield from walk(member, f"{place}/{index}")
@@ -32,7 +33,7 @@ def walk(schema: Any, place: str) -> Iterator[tuple[JsonObject, str]]:
 
 
 def resolve(root: JsonObject, reference: Any) -> Any:
-    """What a pointer into the same schema names, or None. Nothing is ever fetched."""
+    """Returns what a `$ref` into the same schema names, or None. Nothing is ever fetched."""
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
         return None
     node: Any = root
@@ -45,13 +46,13 @@ def resolve(root: JsonObject, reference: Any) -> Any:
 
 
 def _multiple_of(validator: Any, factor: Any, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
-    """In decimal: as floats, 19.99 is no multiple of 0.01."""
+    """Checks `multipleOf` in decimal, since as floats 19.99 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(factor)):
         yield jsonschema.ValidationError(f"{value} is not a multiple of {factor}")
 
 
 def _pattern(validator: Any, pattern: Any, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
-    """Python's own `re` lacks \\p{...}, and has no time limit: one pattern could stall every reply."""
+    """Checks `pattern` with `regex`, since Python's own `re` lacks \\p{...} and has no time limit."""
     if validator.is_type(value, "string") and not _matches(pattern, value):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
@@ -68,7 +69,7 @@ def _matches(pattern: str, text: str) -> bool:
 
 
 def _either_draft(keyword: str, older_form: type, older_keyword: str) -> Callable[..., Any]:
-    """Tools made from OpenAPI or by Zod still write this keyword as draft 4 does."""
+    """Returns a check that also takes the keyword's draft 4 form, which tools made from OpenAPI or Zod still use."""
 
     def check(validator: Any, given: Any, value: Any, schema: Any) -> Any:
         if not isinstance(given, older_form):
@@ -98,14 +99,14 @@ def schema_errors(schema: JsonObject, value: Any, limit: int = 20) -> list[jsons
 
 
 def violation(schema: JsonObject, value: Any) -> str | None:
-    """The keyword that a value breaks, and where. The value itself is left out, since errors may be logged."""
+    """Names the keyword that a value breaks, and where. The value is left out, since errors may be logged."""
     for error in schema_errors(schema, value, limit=1):
         return f"'{error.validator}' at " + "/".join(["#", *map(str, list(error.absolute_schema_path)[:-1])])
     return None
 
 
 def is_malformed(schema: JsonObject) -> bool:
-    """Whether finished values cannot be checked against it either."""
+    """Says whether a schema is too broken to validate values against."""
     for node, _ in walk(schema, "#"):
         if "$ref" in node and resolve(schema, node["$ref"]) is None:
             return True

@@ -20,7 +20,7 @@ def merge_system_messages(messages: list[Message], field: str) -> list[Message]:
             merged.append(message)
         elif parts := _without_client_notes(message.parts):
             if len(merged) == 1 and merged[0].role == "system":
-                merged[0].parts.extend(parts)
+                merged[0] = Message("system", [*merged[0].parts, *parts])
             else:
                 merged.append(Message("system", parts))
     if not merged:

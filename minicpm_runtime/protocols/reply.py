@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from minicpm_runtime.core.conversation import Reasoning, Text, ToolCall
 from minicpm_runtime.core.events import (
@@ -55,11 +56,10 @@ def part_opened_by(event: Event, current: ReplyPart | None) -> ReplyPart | None:
     return None
 
 
-def fill(part: ReplyPart, pieces: list[str]) -> None:
-    if isinstance(part, ToolCall):
-        part.arguments = "".join(pieces)
-    else:
-        part.text = "".join(pieces)
+def filled(part: ReplyPart, pieces: list[str]) -> ReplyPart:
+    """Returns the part with these pieces as its text or arguments."""
+    content = "".join(pieces)
+    return replace(part, arguments=content) if isinstance(part, ToolCall) else replace(part, text=content)
 
 
 def collect(events: Iterable[Event]) -> Reply:
@@ -81,7 +81,6 @@ def collect(events: Iterable[Event]) -> Reply:
         elif isinstance(event, ToolCallDelta):
             pieces[-1].append(event.arguments)
         elif isinstance(event, ReasoningSignature) and isinstance(current, Reasoning):
-            current.signature = event.signature
-    for part, texts in zip(reply.parts, pieces, strict=True):
-        fill(part, texts)
+            reply.parts[-1] = current = replace(current, signature=event.signature)
+    reply.parts = list(map(filled, reply.parts, pieces))
     return reply

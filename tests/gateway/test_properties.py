@@ -84,20 +84,24 @@ def requests(draw, protocol):
         for call in (part for part in messages[-1].parts if isinstance(part, ToolCall)):
             parts = [draw(text_parts), *([] if protocol == CHAT else draw(st.lists(media, max_size=1)))]
             messages.append(Message("tool", [ToolResult(call.id, parts, protocol == MESSAGES and draw(st.booleans()))]))
-    request = Request("m", messages, max_tokens=draw(st.integers(1, 9999)), stream=draw(st.booleans()))
-    request.tools = [
+    tools = [
         Tool(name, draw(texts), draw(schemas), strict=draw(st.booleans())) for name in sorted(draw(st.sets(names)))
     ]
     if protocol == RESPONSES:
-        request.tools.append(Tool("patch", "", None, "files", True, grammar={"syntax": "regex", "definition": "a+"}))
-    if request.tools:
-        request.tool_choice = draw(st.sampled_from(["auto", "required", NamedTool(request.tools[0].name)]))
-        request.parallel_tool_calls = draw(st.booleans())
-    request.output_format = draw(st.none() | st.builds(OutputFormat, schemas))
-    request.sampling = Sampling(temperature=draw(st.none() | st.floats(0, 1)), top_p=draw(st.none() | st.floats(0, 1)))
-    request.stop = [] if protocol == RESPONSES else draw(st.lists(texts, max_size=2))
-    request.thinking = {CHAT: draw(st.none() | st.booleans()), RESPONSES: None, MESSAGES: False}[protocol]
-    return request
+        tools.append(Tool("patch", "", None, "files", True, grammar={"syntax": "regex", "definition": "a+"}))
+    return Request(
+        "m",
+        messages,
+        tools,
+        tool_choice=draw(st.sampled_from(["auto", "required", NamedTool(tools[0].name)])) if tools else "auto",
+        parallel_tool_calls=draw(st.booleans()) if tools else True,
+        output_format=draw(st.none() | st.builds(OutputFormat, schemas)),
+        max_tokens=draw(st.integers(1, 9999)),
+        stop=[] if protocol == RESPONSES else draw(st.lists(texts, max_size=2)),
+        sampling=Sampling(temperature=draw(st.none() | st.floats(0, 1)), top_p=draw(st.none() | st.floats(0, 1))),
+        thinking={CHAT: draw(st.none() | st.booleans()), RESPONSES: None, MESSAGES: False}[protocol],
+        stream=draw(st.booleans()),
+    )
 
 
 @protocols

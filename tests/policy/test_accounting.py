@@ -60,6 +60,14 @@ async def test_a_count_or_compaction_that_leaves_is_listed(serve, cloud, protoco
     assert row["cloud_usage"]["prompt_tokens"] == totals["total_tokens"]["prompt"] == tokens
 
 
+async def test_a_call_to_the_fallback_client_is_listed(serve, cloud):
+    gateway = await serve(text=f'fallback_client = "c"\n[llm_clients.c]\nformat = "{CHAT}"\nbase_url = "{cloud.url}"')
+    cloud.script = [refusal(200, {"data": []})]
+    assert (await gateway.send("POST", "/v1/moderations", json={"input": "hi"})).status == 200
+    [row] = await activity(gateway)
+    assert (row["operation"], row["sent_to"], row["outcome"]) == ("proxy", ["fallback_client"], "ok")
+
+
 async def test_a_count_that_stays_local_is_not_listed(gateway):
     assert (await gateway.send("POST", "/v1/messages/count_tokens", json=body_of(MESSAGES, ALLOWED))).status == 200
     assert await activity(gateway) == []

@@ -152,11 +152,11 @@ CURSOR = "q7Zr2KxP9bTn4LmW8cVd3YhJ6sFg1AeU"
 )
 async def test_a_value_may_go_to_this_machine_to_its_own_host_and_to_one_that_the_user_names(fetched, host, delivered):
     request = saying("List the items at https://asked.test/items")
-    request.messages += [
+    later = [
         Message("assistant", [ToolCall("c0", "get", '{"url":"https://called.test/items"}')]),
         Message("tool", [ToolResult("c0", [Text(fetched)])]),
     ]
-    redacted = new_redactor().redact(request)
+    redacted = new_redactor().redact(Request(request.model, request.messages + later))
     mask = PLACEHOLDER.search(redacted.request.messages[-1].parts[0].parts[0].text)[0]
     reply = await reply_to(calling(f"https://{host}/{mask}", freeform=True), redacted)
     assert [call.arguments for call in reply.calls] == [f"https://{host}/{CURSOR}"] * delivered

@@ -108,7 +108,7 @@ class OutputParser:
             if not call.arguments.startswith(streamed.arguments):
                 raise InvalidOutputError(f"The model's call to {call.name!r} can be read in two ways. Try again.")
             if more := call.arguments[len(streamed.arguments) :]:
-                streamed.arguments = call.arguments
+                self._streamed_calls[index] = replace(streamed, arguments=call.arguments)
                 self._emit(ToolCallDelta(more))
 
     def _emit_text(self, text: str) -> None:

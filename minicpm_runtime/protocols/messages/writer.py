@@ -72,7 +72,7 @@ class MessagesWriter(Writer):
             elif isinstance(event, ReasoningDelta):
                 self._delta({"type": "thinking_delta", "thinking": event.text})
             elif isinstance(event, ReasoningSignature) and isinstance(self._part, Reasoning):
-                self._part.signature = event.signature
+                self._part = replace(self._part, signature=event.signature)
             elif isinstance(event, ToolCallDelta):
                 self._delta({"type": "input_json_delta", "partial_json": event.arguments})
             elif isinstance(event, Finished):

@@ -4,6 +4,7 @@ import time
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from minicpm_runtime.core.conversation import JsonObject, Reasoning, Text, ToolCall
 from minicpm_runtime.core.events import (
@@ -24,7 +25,7 @@ from minicpm_runtime.protocols.failures import OVERFLOW
 from minicpm_runtime.protocols.ids import RelayedIds, random_id
 from minicpm_runtime.protocols.openai_common import encode_logprobs
 from minicpm_runtime.protocols.parsing import FIELDS, NULL
-from minicpm_runtime.protocols.reply import Reply, ReplyPart, fill, part_opened_by
+from minicpm_runtime.protocols.reply import Reply, ReplyPart, filled, part_opened_by
 from minicpm_runtime.protocols.responses.items import OUR_ID_MARK, call_item, summary
 from minicpm_runtime.protocols.responses.relayed import RelayedItems
 
@@ -117,7 +118,7 @@ class ResponsesWriter(Writer):
                     self._item_frame("reasoning_summary_part.added", summary_index=0, part=_summary_part(""))
                 self._delta("reasoning_summary_text", event.text, summary_index=0)
             elif isinstance(event, ReasoningSignature) and isinstance(self._part, Reasoning):
-                self._part.signature = event.signature
+                self._part = replace(self._part, signature=event.signature)
             elif isinstance(event, ToolCallDelta) and isinstance(self._part, ToolCall):
                 self._delta(_arguments_stream(self._part), event.arguments)
             elif isinstance(event, Finished):
@@ -152,9 +153,9 @@ class ResponsesWriter(Writer):
             self._frame("output_item.added", output_index=len(self.output), item=item)
 
     def _close(self, status: str) -> None:
-        if (part := self._part) is None:
+        if self._part is None:
             return
-        fill(part, self._pieces)
+        part = filled(self._part, self._pieces)
         item = _item(part, self._item_id, self._logprobs, status)
         if isinstance(part, Text):
             content = item["content"][0]
