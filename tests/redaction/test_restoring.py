@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -156,7 +157,7 @@ async def test_a_value_may_go_to_this_machine_to_its_own_host_and_to_one_that_th
         Message("assistant", [ToolCall("c0", "get", '{"url":"https://called.test/items"}')]),
         Message("tool", [ToolResult("c0", [Text(fetched)])]),
     ]
-    redacted = new_redactor().redact(Request(request.model, request.messages + later))
+    redacted = new_redactor().redact(replace(request, messages=request.messages + later))
     mask = PLACEHOLDER.search(redacted.request.messages[-1].parts[0].parts[0].text)[0]
     reply = await reply_to(calling(f"https://{host}/{mask}", freeform=True), redacted)
     assert [call.arguments for call in reply.calls] == [f"https://{host}/{CURSOR}"] * delivered
