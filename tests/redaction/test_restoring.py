@@ -1,9 +1,9 @@
 import json
 
 import pytest
-from msgspec.structs import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from minicpm_runtime.core.conversation import Message, OutputFormat, Text, Tool, ToolCall, ToolResult
 from minicpm_runtime.core.events import Failed, Finished, TextDelta, ToolCallDelta, ToolCallStart, Usage
