@@ -30,7 +30,7 @@ FIXED_DRAFT = 7
 
 def acceptance(replies):
     """Prints how often drafts are accepted if every match gets one of seven tokens, whatever it costs."""
-    print(f"{'':24}{'tokens':>8}{'first accepted':>18}{f'tokens a step with drafts of {FIXED_DRAFT}':>30}")
+    print(f"{'':24}{'tokens':>8}{'first accepted':>18}{f'tokens a step with drafts of {FIXED_DRAFT}':>32}")
     for kind, tasks in replies.items():
         total = right = steps = 0
         for task in tasks:
@@ -44,7 +44,7 @@ def acceptance(replies):
                     steps, next_step = steps + 1, index + kept + 1
                 tokens.append(token)
             total += len(reply)
-        print(f"{kind:24}{total:8,}{right / total:18.0%}{total / steps:30.2f}")
+        print(f"{kind:24}{total:8,}{right / total:18.0%}{total / steps:32.2f}")
 
 
 def step_milliseconds(runner, context, tokens, runs):

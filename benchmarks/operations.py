@@ -63,7 +63,7 @@ class Profiler:
             print(f"  {'sampling':24}{with_sampling - whole:10,.1f} us")
         for name, linears in self.linear_groups(step).items():
             taken = self.microseconds([linear.commands(tokens) for linear in linears])
-            print(f"  {name:24}{taken:10,.1f} us {self.product_rates(linears[0].matrix, tokens, taken)}")
+            print(f"  {name:24}{taken:10,.1f} us {self.linear_rates(linears[0].matrix, tokens, taken)}")
         for name, recurrent in (f"attention in {shape.tiling.splits} splits", False), ("delta", True):
             if layers := [layer for layer in model.layers if layer.recurrent == recurrent]:
                 print(f"  {name:24}{self.microseconds([layer.mixer_commands(shape) for layer in layers]):10,.1f} us")
