@@ -29,15 +29,20 @@ def findings(text):
     return scan.findings().get(0, [])
 
 
+def redact_afresh(redactor, text):
+    """Masks a text with no help from the values or findings of earlier ones."""
+    redactor.memory = ValueMemory()
+    redactor.scanner.cache.clear()
+    return redactor.redact(Request("model", [Message("user", [Text(text)])])).request.messages[0].parts[0].text
+
+
 def recall_by_case():
     """Each case is filled ten times, and counts when none of its secrets is left, with no help from another case."""
     redactor = Redactor(RedactionSettings(**OPERATORS), ValueMemory(), key=b"a key for measuring")
     for name in ("seen", "unseen"):
         found, total = Counter(), Counter()
         for kind, pieces in (case for seed in range(FILLINGS) for case in cases(name, seed)):
-            redactor.memory = ValueMemory()
-            request = redactor.redact(Request("model", [Message("user", [Text("".join(pieces))])])).request
-            left = left_of(pieces, request.messages[0].parts[0].text)
+            left = left_of(pieces, redact_afresh(redactor, "".join(pieces)))
             total.update((kind, "all"))
             found.update(() if left else (kind, "all"))
             if SHOW and left:

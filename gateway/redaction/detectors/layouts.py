@@ -87,7 +87,7 @@ LIST = rf"""(?i)(?:{PASSWORD}|keys|tokens|secrets)["']?(?::\r?\n|(?::| =) ?\[\s*
 CODES = "recovery[ _-]codes|backup[ _-]codes|scratch[ _-]codes|恢复码|备用码"
 SECRET_KIND = r"""kind"?: ?"?Secret\b"""
 
-_ITEM = re.compile(rb"""\s*(?:- +(?P<bare>[^\0- "':]++)(?![^\r\n])|[-,]?\s*["'](?P<quoted>[^\0- "']+)["'](?!:))""")
+_ITEM = re.compile(rb"""\s*+(?:- ++(?P<bare>[^\0- "':]++)(?![^\r\n])|[-,]?\s*+["'](?P<quoted>[^\0- "']++)["'](?!:))""")
 _CODE = re.compile(
     rb"""(?>(?:[\s,"'*`\[-]|\d\d?[.)] )+)((?=[\w-]{0,12}\d)(?:\d{4} \d{4}|[^\W_]{4,}+(?:-\w{4,})+|[^\W_]{8,}))"""
 )
