@@ -88,7 +88,7 @@ def compiled_patterns():
 
 def keywords_of(pattern):
     """Returns, for each unbounded repeat in a pattern, a short text that takes a match as far as that repeat."""
-    source = pattern.pattern if isinstance(pattern.pattern, str) else pattern.pattern.decode()
+    source = pattern.pattern if isinstance(pattern.pattern, str) else pattern.pattern.decode(errors="replace")
     if not isinstance(pattern, re.Pattern):  # into Python's syntax
         source = re.sub(r"\\x\{(\w+)\}", lambda code: chr(int(code[1], 16)), source).replace(r"\z", r"\Z")
     keywords = []
@@ -127,7 +127,9 @@ def patterns():
     """Yields a name, a function of a text, and its keywords. A pattern that is only passed on is tried with `match`."""
     calls = defaultdict(set)
     for path in SOURCES:
-        for name, method in re.findall(r"(\w+)\.(\w*match|search|sub|split|find(?:all|iter))\b", path.read_text("utf-8")):
+        for name, method in re.findall(
+            r"(\w+)\.(\w*match|search|sub|split|find(?:all|iter))\b", path.read_text("utf-8")
+        ):
             scope = path if name.startswith("_") else None
             calls[scope, name].add(method if method.endswith(("match", "search")) else "finditer")
     for pattern, (path, name) in compiled_patterns().items():
@@ -145,6 +147,7 @@ def functions():
     from minicpm_runtime.core.conversation import ToolCall
     from minicpm_runtime.core.validation import violation
     from minicpm_runtime.gateway.redaction.findings import RedactionError
+    from minicpm_runtime.gateway.redaction.memory import ValueMemory
     from minicpm_runtime.gateway.redaction.redactor import Redactor
     from minicpm_runtime.gateway.redaction.settings import RedactionSettings
     from minicpm_runtime.gateway.strategies.tool_kinds import kind_of
@@ -154,11 +157,11 @@ def functions():
             redact_afresh(redactor, text)
 
     # The text before a secret leads deep into the detectors that find it. One is kept for each set of detectors.
-    redactor, keywords = Redactor(RedactionSettings(**OPERATORS), key=b"a key for measuring"), {}
+    redactor, keywords = Redactor(RedactionSettings(**OPERATORS), ValueMemory(), b"a key"), {}
     for _, pieces in cases("seen"):
         text = "".join(pieces).encode()
         finders = [each for each in redactor.scanner.detectors if any(each.find(text, [(0, len(text))]))]
-        keywords.setdefault(tuple(finders), pieces[0][-200:])
+        keywords.setdefault(tuple(finders), pieces[0][-200:] or "key ")
     yield "the redactor", redact, [*keywords.values(), "Password:", "kind: Secret\ndata:\n", "Project"]
 
     def classify(text):
@@ -184,7 +187,9 @@ def main():
             results = worst_growth(function, keywords, finalists)
             for is_superlinear, large, small, keyword, unit in [each for each in results if each[0]] or results[:1]:
                 verdict = "NOT LINEAR" if is_superlinear else ""
-                print(f"{name:36} {small * 1e3:8.1f} {large * 1e3:8.1f}  {keyword!r} + {unit!r} * n {verdict}", flush=True)
+                print(
+                    f"{name:36} {small * 1e3:8.1f} {large * 1e3:8.1f}  {keyword!r} + {unit!r} * n {verdict}", flush=True
+                )
                 failed |= is_superlinear
     sys.exit(failed)
 

@@ -1,9 +1,9 @@
 """Checks values against the JSON Schemas that callers send, which may be broken, slow, or of an older draft."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from fractions import Fraction
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 from urllib.parse import unquote
 
@@ -52,20 +52,53 @@ def _multiple_of(validator: Any, factor: Any, value: Any, schema: Any) -> Iterat
 
 
 def _pattern(validator: Any, pattern: Any, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
-    """Checks `pattern` with `regex`, since Python's own `re` lacks \\p{...} and has no time limit."""
+    """Replaces jsonschema's check, which uses Python's `re`: that lacks \\p{...}, and can backtrack without end."""
     if validator.is_type(value, "string") and not _matches(pattern, value):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-def _matches(pattern: str, text: str) -> bool:
-    import regex  # few schemas need it
+def _pattern_properties(validator: Any, patterns: Any, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
+    for pattern, name in product(patterns, value if validator.is_type(value, "object") else ()):
+        if _matches(pattern, name):
+            yield from validator.descend(value[name], patterns[pattern], path=name, schema_path=pattern)
 
+
+def _additional_properties(validator: Any, allowed: Any, value: Any, schema: Any) -> Any:
+    """Runs jsonschema's check without `patternProperties`, which it would match with `re`, and the names they cover."""
+    if validator.is_type(value, "object") and (patterns := schema.get("patternProperties")):
+        value = {name: member for name, member in value.items() if not any(_matches(each, name) for each in patterns)}
+        schema = {"properties": schema.get("properties", {})}
+    return jsonschema.Draft202012Validator.VALIDATORS["additionalProperties"](validator, allowed, value, schema)
+
+
+def _matches(pattern: str, text: str) -> bool:
+    """Searches with RE2 in linear time. A pattern that needs backtracking, as lookaround does, gets a time limit."""
+    import re2  # few schemas need these two
+    import regex
+
+    options = re2.Options()
+    options.log_errors = False
+    with suppress(re2.error, TypeError, UnicodeError):
+        return bool(re2.search(pattern, text, options))
     try:
         return bool(regex.search(pattern, text, timeout=_PATTERN_SECONDS))
     except TimeoutError:
         return False
     except (regex.error, TypeError) as error:
         raise ValueError("not a pattern") from error
+
+
+def _unique_items(validator: Any, is_unique: Any, value: Any, schema: Any) -> Iterator[jsonschema.ValidationError]:
+    """Replaces jsonschema's check, which compares every pair of objects."""
+    if is_unique and validator.is_type(value, "array") and len(set(map(_hashable, value))) < len(value):
+        yield jsonschema.ValidationError(f"{value!r} has non-unique elements")
+
+
+def _hashable(value: Any) -> Hashable:
+    """Returns a key that is equal for values that JSON Schema calls equal: 1 and 1.0 are, but 1 and true are not."""
+    if isinstance(value, dict):
+        return frozenset((name, _hashable(member)) for name, member in value.items())
+    return ("array", *map(_hashable, value)) if isinstance(value, list) else (isinstance(value, bool), value)
 
 
 def _either_draft(keyword: str, older_form: type, older_keyword: str) -> Callable[..., Any]:
@@ -84,6 +117,9 @@ def _either_draft(keyword: str, older_form: type, older_keyword: str) -> Callabl
 _KEYWORDS = {
     "multipleOf": _multiple_of,
     "pattern": _pattern,
+    "patternProperties": _pattern_properties,
+    "additionalProperties": _additional_properties,
+    "uniqueItems": _unique_items,
     "exclusiveMinimum": _either_draft("exclusiveMinimum", bool, "minimum"),
     "exclusiveMaximum": _either_draft("exclusiveMaximum", bool, "maximum"),
     "items": _either_draft("items", list, "items"),

@@ -145,9 +145,9 @@ class KubernetesSecrets(PatternDetector):
             divider = _DIVIDER.search(text, max(kind.end(), read_to), latest)
             last = divider.start() if divider else latest
             read_to = last if divider else last - len(b'stringData": {')
-            for data in _DATA.finditer(text, first, last):
-                end = match_end(_MAPPING, text, data.end(), data.end() + LONGEST_MANIFEST)
-                members = _MEMBER.finditer(text, data.end(), end)
+            while data := _DATA.search(text, first, last):
+                first = match_end(_MAPPING, text, data.end(), data.end() + LONGEST_MANIFEST)
+                members = _MEMBER.finditer(text, data.end(), first)
                 yield from ((*member.span(1), self.kind) for member in members if not is_reference(member[1]))
 
 

@@ -35,6 +35,16 @@ _DECIMAL = re.compile(rb"\+\d+\.\d+")
 _IN_A_LONGER_NUMBER = re.compile(rb"(?:\d[.-]|[+/_]|[a-fA-F]-)\Z")
 _GOES_ON = re.compile(rb"[.:/-]\d|-[a-f]")
 _NO_PHONE = re.compile(rb"\d\d[/-]\d\d[/-]\d{2,4}\b.*|0123456789\d?|.* 000")  # a date, the digits, a round sum
+# Ids and sizes can have the digits of a mobile number, as in a list of CI runs or after `databaseId`.
+_BEFORE_AN_ID = re.compile(
+    rb"(?i)(?:\b(?:push|pull_request(?:_target)?|schedule|(?:workflow|repository)_(?:dispatch|run|call)|merge_group"
+    rb"|release|dynamic|run (?:view|watch|rerun|cancel|download|delete))"
+    rb"|(?<![a-z])(?:run|job|build|pipeline|workflow|artifact|check|suite|deployment|task|order|invoice|ticket|database"
+    rb"|comment|event|request|transaction)s?(?:[ _-]?(?:id|number|no))?|(?<![\w-])(?<![a-z] )id"
+    rb"""|size|bytes|offset|limit|timestamp)["']?[ \t:=#(|]{1,24}["'\x01]?\Z"""
+)
+_AFTER_A_QUANTITY = re.compile(rb" (?:bytes|[nm]s)\b")
+LOOKBEHIND_BYTES = 60
 SHORTEST_NATIONAL = 9
 
 
@@ -65,7 +75,7 @@ def _national(text: bytes, start: int, end: int) -> Iterator[Span]:
         yield from _alone(text, start, end)
 
 
-def _ungrouped(region: str) -> str:
+def _mobile_pattern(region: str) -> str:
     """Any digits could be an id, so these must be a mobile number that the region has issued."""
     country = PhoneMetadata.metadata_for_region(region.upper())
     issued = country and (country.mobile or country.general_desc)
@@ -77,11 +87,17 @@ def _alone(text: bytes, start: int, end: int) -> Iterator[Span]:
         yield start, end
 
 
+def _ungrouped(text: bytes, start: int, end: int) -> Iterator[Span]:
+    """Takes bare digits for a mobile number, unless the word beside them says that they are an id or a quantity."""
+    if not (_BEFORE_AN_ID.search(text_before(text, start, LOOKBEHIND_BYTES)) or _AFTER_A_QUANTITY.match(text, end)):
+        yield from _alone(text, start, end)
+
+
 def detectors(regions: Sequence[str]) -> tuple[PatternDetector, ...]:
     return (
         PatternDetector("phone", INTERNATIONAL, _international),
         PatternDetector("phone", "|".join(NATIONAL), _national),
-        *(PatternDetector("phone", _ungrouped(region), _alone) for region in regions),
+        *(PatternDetector("phone", _mobile_pattern(region), _ungrouped) for region in regions),
         labelled("phone", LABELS, 7),
         labelled("phone", HINTS, 10),
     )

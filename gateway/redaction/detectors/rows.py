@@ -11,7 +11,7 @@ RUN_OF = "(?>(?>(?:%s){1,1024})*)"  # `re` keeps a record of each repeat, until 
 
 _HTML_ROW = re.compile(rb"(?i)(?:\s|</?(?:tr|thead|tbody)[^<>]{0,200}>){1,400}")
 _HTML_CELL = re.compile(
-    rb"(?i)\s*<t[hd][^<>]{0,200}>\s*(?:<\w+>)?(?P<quoted>[^<\0]*+)"
+    rb"(?i)\s*+<t[hd][^<>]{0,200}>\s*+(?:<\w+>)?(?P<quoted>[^<\0]*+)"
     rb"(?:<(?!/t[hd]>)[^<\0]*+){0,16}</t[hd]>(?P<more>(?=\s*<t[hd]))?"
 )
 _END_OF_A_STRING = r'"(?:[}\]]|, ?"\w+":)'  # in which the table stands, in JSON
