@@ -36,8 +36,13 @@ LINEAR = 30  # ten times the text may take up to this many times as long; a quad
 NOISE_SECONDS = 0.02
 TOO_SLOW_SECONDS = 1.5  # at 100 KB, which fails without trying 1 MB
 
-# These patterns could backtrack on long text, and are never given any: the text is cut first, or is not a user's.
-SHORT_TEXT_ONLY = {}
+# These patterns could backtrack on long text, and are never given any.
+SHORT_TEXT_ONLY = {
+    "assignments._LATER_NAME",  # 80 bytes
+    "assignments._PASSES",  # 120 bytes
+    "prose._BEGINS_A_LINE",  # 80 bytes
+    "operator._TOKEN",  # a pattern in the config
+}
 
 
 def text_of(keyword, unit, size):
@@ -127,13 +132,12 @@ def patterns():
     """Yields a name, a function of a text, and its keywords. A pattern that is only passed on is tried with `match`."""
     calls = defaultdict(set)
     for path in SOURCES:
-        for name, method in re.findall(
-            r"(\w+)\.(\w*match|search|sub|split|find(?:all|iter))\b", path.read_text("utf-8")
-        ):
+        source = path.read_text("utf-8")
+        for name, method in re.findall(r"(\w+)\.(\w*match|search|sub|split|findall|finditer)\b", source):
             scope = path if name.startswith("_") else None
             calls[scope, name].add(method if method.endswith(("match", "search")) else "finditer")
     for pattern, (path, name) in compiled_patterns().items():
-        if name not in SHORT_TEXT_ONLY.get(path.stem, "").split():
+        if f"{path.stem}.{name}" not in SHORT_TEXT_ONLY:
             methods = calls[path, name] or calls[None, name] if name.isupper() else None
             methods = (methods or {"match"}) if isinstance(pattern, re.Pattern) else {"finditer"}
             yield f"{path.stem}.{name}", partial(apply, pattern, methods), keywords_of(pattern)
@@ -186,10 +190,8 @@ def main():
         for name, function, keywords in subjects():
             results = worst_growth(function, keywords, finalists)
             for is_superlinear, large, small, keyword, unit in [each for each in results if each[0]] or results[:1]:
-                verdict = "NOT LINEAR" if is_superlinear else ""
-                print(
-                    f"{name:36} {small * 1e3:8.1f} {large * 1e3:8.1f}  {keyword!r} + {unit!r} * n {verdict}", flush=True
-                )
+                text = f"{keyword!r} + {unit!r} * n{'  NOT LINEAR' * is_superlinear}"
+                print(f"{name:36} {small * 1e3:8.1f} {large * 1e3:8.1f}  {text}", flush=True)
                 failed |= is_superlinear
     sys.exit(failed)
 

@@ -11,7 +11,7 @@ LINE_NUMBER = re.compile(rf'(?<![^\n\x01"]){_NUMBER}'.encode())  # a first line 
 GUTTER = r"(?: *\d+(?:\t|→|[:|])|[\w./-]+[:-]\d+[:-]|[+-])"
 SPACE = rf"(?:\s|\n{GUTTER})"
 # The prefilter for text that has gutters.
-ANY_GUTTER = r"\n *\d+(?:\t|→|: |\| )|[./][A-Za-z]\w*[:-]\d+[:-]|@@|\*\*\* Add File:"
+ANY_GUTTER = r'(?:^|[\n\x01"]) *\d+(?:\t|→|: |\| )|[./][A-Za-z]\w*[:-]\d+[:-]|@@|\*\*\* Add File:'
 
 _NUMBER_IN_A_KEY = re.compile(r"(?:\r?\n|\\+n) *\d+(?:\t|\\+t|→|: ?|\| ?)".encode())
 _SIGN_IN_A_KEY = re.compile(rb"(?:\r?\n|\\+n)[+-]")

@@ -130,6 +130,8 @@ _Validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, _KEYW
 def schema_errors(schema: JsonObject, value: Any, limit: int = 20) -> list[jsonschema.ValidationError]:
     errors: list[jsonschema.ValidationError] = []
     with suppress(Exception):  # a broken part of a schema can raise anything; what was found before it stands
+        if isinstance(schema, dict):  # at a `$ref` to the root, `$schema` would bring back jsonschema's own keywords
+            schema = {keyword: given for keyword, given in schema.items() if keyword != "$schema"}
         errors.extend(islice(_Validator(schema, registry=Registry()).iter_errors(value), limit))
     return errors
 

@@ -23,7 +23,7 @@ Probability = Annotated[float, Meta(ge=0, le=1)]
 Fields = dict[str, Raw]
 NULL = Raw(b"null")
 FIELDS = msgspec.json.Decoder(Fields)
-LOCATION = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
+LOCATION = re.compile(r" - at (?:`key` in )?`\$\.?([^`]*)`$")
 MISSING = re.compile(r"missing required field `(.*?)`")
 LONE_SURROGATE = re.compile(rb"\\(?<!\\\\)u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 

@@ -2,6 +2,7 @@ import base64
 import json
 import random
 import re
+import runpy
 import string
 import unicodedata
 from pathlib import Path
@@ -16,6 +17,9 @@ from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.redaction.placeholders import stored_key
+from minicpm_runtime.gateway.redaction.prefilter import Prefilter
+from minicpm_runtime.gateway.redaction.scanner import Scan, Scanner
+from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from minicpm_runtime.protocols.chat import CHAT
 from support.redaction import KIM, masked, new_redactor, noise, saying, texts_of
 
@@ -466,6 +470,97 @@ def test_the_operators_own_patterns_and_literals():
     assert masked(f"{KIM} lee@example.test", redactor) == f"{KIM} <EMAIL>"
 
 
+@pytest.mark.parametrize(
+    ("form", "written"),
+    [
+        *(("class {}Client:", name) for name in ("ProjectFalcon", "projectFalcon")),
+        *(("see {}.txt", name) for name in ("project_falcon", "PROJECT-FALCON", "project.falcon", "project/falcon")),
+        *(("?q={}&a=1", name) for name in ("Project+Falcon", "Project%20Falcon", "Jos%C3%A9+M%C3%BCller")),
+        *(("# for {} only", f"Project\n{sign}Falcon") for sign in ("# ", "    // ", " * ", "> ", "-- ")),
+        ('print("for {} only")', 'Project "\n      "Falcon'),
+        *(("关于{}的报告", name) for name in ("猎鹰 计划", "猎鹰\n计划", "猎鹰·计划", "猎 鹰 计 划")),
+        *(("<b>{}</b>", name) for name in ("Jos&eacute; M&uuml;ller", "Jos&#233;&nbsp;M&#xFC;ller", "Jose Muller")),
+        ('modified: "docs/{}.md"', r"\347\214\216\351\271\260\350\256\241\345\210\222"),
+        ('{{"out": "\\"docs/{}.md\\""}}', r"Jos\\303\\251 M\\303\\274ller"),
+        ("b'{}'", r"Jos\xc3\xa9 M\xc3\xbcller"),
+        *(("use {} now", name) for name in ("BLUEFIN_PROD", "bluefin prod", "Night Jar", "O'Neil", "C++ team")),
+    ],
+)
+def test_a_literal_is_masked_however_it_is_joined_wrapped_or_escaped(form, written):
+    literals = ["Project Falcon", "猎鹰计划", "José Müller", "bluefin-prod", "NightJar", "O’Neil", "C++ Team"]
+    assert masked(form.format(written), new_redactor(literals=literals)) == form.format("<PRIVATE>")
+
+
+def test_a_short_or_numeric_literal_is_not_found_in_other_words():
+    text = "falling for Joseph, 101.2.3 &unknown; 10123"
+    assert masked(text, new_redactor(literals=["Al Li", "José", "10.1.2.3"])) == text
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "expected"),
+    [
+        (r"Kunde (?P<value>\w+)", "Kunde Müller, Kunde Иванов", "Kunde <PRIVATE>, Kunde <PRIVATE>"),
+        (r"Kunde (?P<value>[\w-]+)\b", "Kunde Groß-José.", "Kunde <PRIVATE>."),
+        (r"Kunde\W+(?P<value>[^\W\d]+)", "Kunde: Özil7", "Kunde: <PRIVATE>7"),
+        (r"\bÖzil\b", "Özil, nicht Özils", "<PRIVATE>, nicht Özils"),
+        (r"\b猎鹰\b", "关于猎鹰的", "关于<PRIVATE>的"),
+        (r"\bACME-\d+\b", "工单ACME-12已关闭 XACME-13", "工单<PRIVATE>已关闭 XACME-13"),
+        (r"badge (?P<value>\d+)|B-\d+", "badge 7, B-8", "badge <PRIVATE>, <PRIVATE>"),
+        (r"/home/\w+/", "cd /home/zoë/src", "cd <PRIVATE>src"),
+        (r"C:\\work|\Q\w\E", r"C:\work \w", "<PRIVATE> <PRIVATE>"),
+    ],
+)
+def test_an_operators_pattern_knows_the_words_of_every_script(pattern, text, expected):
+    assert masked(text, new_redactor(patterns=[pattern])) == expected
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("completed failure CI main push {}", "completed\tsuccess\tFix\tCI\tmain\tpull_request\t{}\t1m2s"),
+        *("X  修复登录  CI  main  schedule      {}  45s", "gh run view {} --log", "gh run view --job {}"),
+        *('{{"databaseId": {}}}', '{{"id":{}}}', "GITHUB_RUN_ID={}", "✓ test in 5s (ID {})", "order #{}"),
+        *("wrote {} bytes", "max_size = {}"),
+    ],
+)
+def test_an_id_or_a_size_is_not_taken_for_a_mobile_number(form):
+    assert masked(form.format(18234567892)) == form.format(18234567892)
+
+
+@pytest.mark.parametrize("form", ["电话 {}", "{}", "user_id: {}", "WeChat ID: {}", "the SMS job failed for {}"])
+def test_a_bare_mobile_number_is_masked_where_nothing_calls_it_an_id(form):
+    assert masked(form.format(13812345678)) == form.format("<PHONE>")
+
+
+def test_the_prefilter_hides_no_match(monkeypatch):
+    cases = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/redaction/cases.py"))["cases"]
+    texts = ["".join(pieces) for name in ("seen", "unseen") for _, pieces in cases(name)]
+    texts += [show(form.format(value)) for form, value, _ in FOUND for show in SHOWN.values()]
+
+    def findings(scanner):
+        scans = [Scan([("", text)], set()) for text in texts]
+        for scan in scans:
+            scan.run(scanner.find)
+        return [(text, scan.findings()) for text, scan in zip(texts, scans, strict=True)]
+
+    filtered = findings(Scanner(RedactionSettings()))
+    monkeypatch.setattr("re2.Set.Match", lambda *_: None)  # as when RE2 runs out of memory, so that every detector runs
+    assert list(Prefilter(["a", "b"]).matching(b"c")) == ["a", "b"]
+    assert [each for each in findings(Scanner(RedactionSettings())) if each not in filtered] == []
+
+
+@pytest.mark.parametrize(
+    ("keyword", "unit"),
+    [
+        *(("Password:", gap) for gap in ("\r\n", "\n ", "\\n")),
+        *(("password=" + "a1" * 70, "\\"), ("<tr><th>password</th></tr><tr><td>", " "), ("user", ", name")),
+    ],
+)
+def test_a_long_run_after_a_keyword_is_scanned_to_its_end(keyword, unit):
+    """With a backtracking pattern these take an hour, not a second. benchmarks/redaction/growth.py tries many more."""
+    assert masked(f"{keyword}{unit * (1_000_000 // len(unit))}, password\n{KIM}").endswith("<EMAIL>")
+
+
 def test_ungrouped_digits_are_a_phone_number_only_in_the_regions_named():
     assert masked("2025550143 13800138000") == "2025550143 <PHONE>"
     assert masked("2025550143 13800138000", new_redactor(phone_regions=["us"])) == "<PHONE> 13800138000"
@@ -487,6 +582,7 @@ def test_the_gateways_own_keys_need_no_detector():
     [
         ("patterns = ['(?<=Falcon)x']", "no lookaround"),
         ('patterns = ["\\bFalcon"]', "single quotes"),
+        *((f"patterns = ['{typed}']", "delimiters") for typed in (r"/Falcon-\d+/i", r"/Falcon\/x/", 'r"Falcon"')),
         ("patterns = ['(Falcon)?']", "matches empty"),
         ("literals = ['F']", "one character"),
         ("phone_regions = ['UK']", "two-letter"),

@@ -36,7 +36,7 @@ OPTIONS = {
 # Cues, and what follows them as far as the secret.
 AFTER = {
     r"\bsshpass": rf" -p ?{_ARGUMENT}",
-    r"\bhttp --?a\w*|\bhttps --?a\w*|\bxh --?a\w*|\bstats auth|\]:587|\]:465": rf"[ =]+[^\s:]+:{_ARGUMENT}",
+    r"\bhttp --?a\w*|\bhttps --?a\w*|\bxh --?a\w*|\bstats auth|\]:587|\]:465": rf"[ =]++[^\s:]+:{_ARGUMENT}",
     r"\bnet user": rf" \S+ (?!/){_ARGUMENT} /",
     r"\bsqlplus |\bexpdp |\bimpdp |jdbc:oracle:\w+:|NEO4J_AUTH[=:] ?": r"(?:-\w+ )*\w+/(?P<bare>[^\0- @]{3,})",
     r"\bsnmp-server community |\benable secret |\benable password |::add-mask::": rf"(?:\d )?{_ARGUMENT}",

@@ -26,7 +26,7 @@ _WRAP = r"""["'+\\ ]*\r?\n[\s#/*>;%!"'+-]*"""
 _JOINER = r"[\s_+.*/\\·・-]"
 # An operator's pattern is read in these tokens: quoted text, a character class, or an escape.
 _TOKEN = re.compile(r"\\Q.*?(?:\\E|\Z)|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^]\\])*\]|\\.", re.DOTALL)
-_WORD_CHARACTERS = r"\pL\pM\pN_"
+_CLASSES = {r"\w": r"\pL\pM\pN\p{Pc}", r"\W": r"\pC\pS\pZ\p{Pd}\p{Pe}\p{Pf}\p{Pi}\p{Po}\p{Ps}"}
 
 
 class OperatorDetector:
@@ -74,10 +74,10 @@ def _for_all_scripts(pattern: str, mark_boundaries: bool = False) -> str:
 
     def rewrite(token: re.Match[str]) -> str:
         if token[0].startswith("["):
-            return re.sub(r"\\.", lambda escape: _WORD_CHARACTERS if escape[0] == r"\w" else escape[0], token[0])
+            return re.sub(r"\\.", lambda escape: _CLASSES.get(escape[0], escape[0]), token[0])
         if token[0] == r"\b" and mark_boundaries:
             return f"(?P<boundary_{token.start()}>)"
-        return {r"\w": f"[{_WORD_CHARACTERS}]", r"\W": f"[^{_WORD_CHARACTERS}]"}.get(token[0], token[0])
+        return f"[{_CLASSES[token[0]]}]" if token[0] in _CLASSES else token[0]
 
     return "(?m)" + _TOKEN.sub(rewrite, pattern)
 

@@ -25,7 +25,7 @@ LOOKS_AHEAD = 400
 SEED_WORDS = 12  # a wallet's phrase has at least these, and may hold any word
 
 _NAME = rf"{PASSWORD}|{PHRASE}|mnemonic"
-_IS = r"'s| is| was| will be| should be| to| ist| lautet| est| es| é| ?是|为|は|는| -+>?| →"
+_IS = r"'s| is| was| will be| should be| to| ist| lautet| est| es| é| ?是|为|は|는| -{1,8}>?| →"
 _WHOSE = r"(?: (?:for|of|on|at|für|pour|de|para|от|для)(?: [^\s,;]+){1,4}?)?"
 _ASIDE = r"(?: (?:now|still|just|simply|actually|currently|literally|(?:set|changed|reset) to))?"
 SENTENCE = rf"(?i)(?:{_NAME})(?:{_WHOSE}(?:{_IS}){_ASIDE}[: ]*[!-~]|(?::? ?\r?\n|[ :])[: ]*[a-z])"

@@ -65,8 +65,8 @@ _SQL_HEADER = compile_pattern(SQL_HEADER)
 _LINE_START = re.compile(rb"""(?:.*(?:\x01|:\s*"|: ))?""")  # a table may begin in a JSON string, or after a colon
 _WORDS_OF_A_HEADING = re.compile(rb"""[*`]*(?:#|[\w\x80-\xff][\w\x80-\xff ./#'-]{0,40}(?: ?\([^()]*\))?)[*`]*\s*""")
 _CODE_OR_PROSE = re.compile(
-    rb"\b(?:def|return|import|self|if|the|is)\b|\b[rfb]'|\spass\Z|^(?:#|\.\.\.)  \s*[a-z]|"
-    rb"\xe3\x80|[\x80-\xff]{31}|, .*[,;]\Z"
+    rb"(?s)\b(?:def|return|import|self|if|the|is)\b|\b[rfb]'|\spass\Z|^(?:#|\.\.\.)  \s*[a-z]|"
+    rb"\xe3\x80|[\x80-\xff]{31}|\A(?>.*?, ).*[,;]\Z"
 )
 LONGEST_HEADER = 2000
 LONGEST_SQL_HEADER = 1 << 14
