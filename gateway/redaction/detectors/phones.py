@@ -39,9 +39,9 @@ _NO_PHONE = re.compile(rb"\d\d[/-]\d\d[/-]\d{2,4}\b.*|0123456789\d?|.* 000")  # 
 _BEFORE_AN_ID = re.compile(
     rb"(?i)(?:\b(?:push|pull_request(?:_target)?|schedule|(?:workflow|repository)_(?:dispatch|run|call)|merge_group"
     rb"|release|dynamic|run (?:view|watch|rerun|cancel|download|delete))"
-    rb"|(?<![a-z])(?:run|job|build|pipeline|workflow|artifact|check|suite|deployment|task|order|invoice|ticket|database"
-    rb"|comment|event|request|transaction)s?(?:[ _-]?(?:id|number|no))?|(?<![\w-])(?<![a-z] )id"
-    rb"""|size|bytes|offset|limit|timestamp)["']?[ \t:=#(|]{1,24}["'\x01]?\Z"""
+    rb"|(?<![a-z])(?:run|job|build|pipeline|workflow|artifact|order|invoice|ticket)(?:[ _-]?(?:id|number|no))?"
+    rb"|(?:database|suite|deployment|task|comment|event|request|transaction)[ _-]?id|(?<![\w-])(?<![a-z] )id"
+    rb"""|size|bytes|offset|timestamp)["']?[ \t:=#(|]{1,24}["'\x01]?\Z"""
 )
 _AFTER_A_QUANTITY = re.compile(rb" (?:bytes|[nm]s)\b")
 LOOKBEHIND_BYTES = 60
