@@ -1,1 +1,1 @@
-"""The HTTP front door: proxy, protocols, routing and upstreams."""
+"""The HTTP server: access control, endpoints, routing, redaction and upstream clients."""

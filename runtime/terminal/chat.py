@@ -99,6 +99,7 @@ class Chat:
         route: RouteSummary | None = None,
     ) -> None:
         self._route = route
+        self._model = route.id if route else None  # what the session's requests name, whatever that comes to mean
         self._history_policy = LOOSEST  # the strictest that the conversation has been under
         self._session = session
         self._history = history
@@ -159,7 +160,7 @@ class Chat:
         if self._route is None:
             return "local_only"
         daemon = running_daemon()
-        route = (daemon and find_route(daemon.routes, self._route.id)) or self._route
+        route = (daemon and find_route(daemon.routes, self._model)) or self._route
         if route != self._route:
             self._route = route
             raise InvalidRequestError(f"Nothing was sent, since the route has changed. It is now {route}.")

@@ -65,6 +65,7 @@ async def test_sighup_swaps_the_config_without_dropping_a_stream(tmp_path):
             stream = daemon.client.chat.completions.create(model="first", messages=HELLO, stream=True)
             assert reload(daemon, "routes = 3", "the old one stays") == ["first"]
             assert reload(daemon, config(url, "second"), "config reloaded") == ["second"]
+            assert [route["id"] for route in daemon.record()["routes"]] == ["second"]
             loop.call_soon_threadsafe(release.set)
             assert "".join(c.delta.content or "" for chunk in stream for c in chunk.choices) == "Held for a while."
             assert daemon.client.chat.completions.create(model="second", messages=HELLO).choices[0].message.content

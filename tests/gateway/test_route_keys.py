@@ -6,6 +6,8 @@ from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.keys import KeyStore
 from support.gateway import CHAT, KEY, MESSAGES, RESPONSES, Callers, greeting, running_gateway, upstream_config
+from support.policy import REDACTED, PlayedWorker, policy_config, rated
+from support.upstreams import MockUpstream
 
 
 def config(url="http://127.0.0.1:1", runtime="", **routes):
@@ -128,6 +130,19 @@ async def test_a_route_key_never_goes_upstream(gateway, upstream):
         headers = {"authorization": f"Bearer {agent.key}", "x-request-id": agent.key}
         assert (await caller.post(CHAT, greeting(CHAT, "plain"), headers)).status == 200
         assert agent.key not in str(upstream.received[-1].headers)
+
+
+async def test_a_route_key_in_a_prompt_is_masked(tmp_path):
+    local = PlayedWorker()
+    local.rating = rated(False)
+    async with (
+        MockUpstream([["ok"]]) as cloud,
+        running_gateway(policy_config(cloud.url), local, {"eyes": PlayedWorker()}, home=tmp_path) as gateway,
+    ):
+        gateway.keys = KeyStore(tmp_path)
+        agent = holder(gateway, REDACTED, "cloud_redacted")
+        assert (await agent.post(CHAT, greeting(CHAT, REDACTED, f"It printed {agent.key} and stopped"))).status == 200
+    assert "It printed" in str(cloud.last) and agent.key[-20:] not in str(cloud.last)
 
 
 @pytest.mark.parametrize(
