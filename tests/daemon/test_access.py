@@ -113,3 +113,43 @@ def test_a_flag_that_would_be_ignored_is_refused(tmp_path, arguments, complaint)
     (tmp_path / "noop.toml").write_text('[routes.only]\nid = "quiet"\ntype = "noop"')
     result = Installation(tmp_path).run(*arguments.split())
     assert result.returncode and complaint in result.stderr and not result.stdout
+
+
+@pytest.mark.parametrize("while_running", [True, False])
+async def test_erase_forgets_the_values_that_were_masked(tmp_path, while_running):
+    def reaches_the_cloud(daemon, words):
+        daemon.client.chat.completions.create(model="masked", messages=[{"role": "user", "content": words}])
+        assert words[:5] in str(cloud.last)
+        return "Maple_2153" in str(cloud.last)
+
+    def exercise():
+        with installation.start("--config", "routes.toml", model=None) as daemon:
+            assert not reaches_the_cloud(daemon, "DB_PASSWORD=Maple_2153")
+            assert not reaches_the_cloud(daemon, "Think of Maple_2153")
+            if while_running:
+                assert installation.run("erase").returncode == 0
+                assert reaches_the_cloud(daemon, "Think of Maple_2153")
+                return
+        assert installation.run("erase").returncode == 0
+        with installation.start("--config", "routes.toml", model=None) as daemon:
+            assert reaches_the_cloud(daemon, "Think of Maple_2153")
+
+    installation = Installation(tmp_path)
+    async with MockUpstream([["Hello."]]) as cloud, MockUpstream([["no rating"]]) as own_server:
+        redacted_route = f"""
+            [llm_clients.own]
+            format = "openai_chat"
+            base_url = "{own_server.url}/v1"
+            trusted = true
+            [targets.small]
+            id = "small"
+            llm_client = "own"
+            [routes.c]
+            id = "masked"
+            type = "capability_router"
+            policy = "cloud_redacted"
+            text_target = "small"
+            strong_target = "strong"
+        """
+        (tmp_path / "routes.toml").write_text(ROUTES.format(url=cloud.url) + redacted_route)
+        await asyncio.to_thread(exercise)
