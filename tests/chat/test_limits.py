@@ -60,8 +60,12 @@ def choices(count):
     return {"type": "object", "allOf": [{"anyOf": pair} for pair in pairs]}
 
 
+def requiring(name):
+    return {"type": "object", "required": [name]}
+
+
 def alternatives(count):
-    options = [{"type": "object", "properties": {}, "required": [f"k{index}"]} for index in range(count)]
+    options = [requiring(f"k{index}") for index in range(count)]
     return {"type": "object", "properties": {"p0": {"anyOf": options}}}
 
 
@@ -113,10 +117,11 @@ def test_a_tool_too_large_for_a_grammar_is_still_called(kind):
     [
         (optional(4100), "about 4,000 optional properties"),
         (choices(12), "50,000 subschemas"),
+        ({"allOf": [{"anyOf": [requiring(f"{name}{i}") for name in "pq"]} for i in range(12)]}, "65,000 symbols"),
         (doubling_references(40), "20,000 subschemas for one value"),
         (nested(100), "about 60 levels of nesting"),
     ],
-    ids=["optional", "choices", "references", "nested"],
+    ids=["optional", "choices", "symbols", "references", "nested"],
 )
 def test_a_schema_past_a_limit_gets_a_400_that_names_it(schema, limit):
     end = generate("output", schema, {"p0": "x"}).end

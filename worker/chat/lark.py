@@ -26,6 +26,7 @@ _LIMIT_MESSAGES = {
     "too large|too big": "it passes the limit of 50,000 subschemas, counting every combination under allOf",
     "recursion limit|too deep": "it passes the limit of about 60 levels of nesting",
     "fuel|[Tt]oo many (states|expressions)": "its patterns or lengths pass the limit on the size of a regex",
+    "symbols.len": "its grammar passes the limit of 65,000 symbols",
     "panic": "the grammar compiler cannot handle this combination of keywords",
 }
 _MAX_ERROR_CHARACTERS = 200
