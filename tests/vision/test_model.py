@@ -284,7 +284,7 @@ async def test_logits_match_llama_cpp_at_448(pair, model, seen, monkeypatch):
 
 def test_the_least_budget_holds_the_peak_of_loading_and_of_an_image(pair):
     def load(size):
-        return LocalModel.load(pair[0], Profile(), EngineOptions(gpu_memory_mb=size), projector=pair[1])
+        return load_local_model(pair[0], Profile(), EngineOptions(gpu_memory_mb=size), projector=pair[1])
 
     with pytest.raises(DeviceError, match="needs") as refusal:
         load(1)
