@@ -28,7 +28,9 @@ MIN_BYTES_INSIDE_WORDS = 8  # a shorter value is masked only as a whole word
 MAX_RANDOM_BYTES = 128  # longer random text is found anew each time, and would crowd out the rest
 CONTEXT_CHARS = 24  # on each side of a value in a reply
 MIN_CONTEXT_CHARS = 4
-MIN_PASSAGE_CHARS, MAX_PASSAGE_CHARS, PASSAGES_PER_REPLY = 24, 64, 8
+MIN_PASSAGE_CHARS = 24
+MAX_PASSAGE_CHARS = 48
+PASSAGES_PER_REPLY = 8
 TEXT_BOUNDARY = "\0"
 
 # Masking these wherever they recur would hide much and protect nothing.
@@ -36,6 +38,7 @@ STOCK_PASSWORDS = frozenset(
     ["changeme", "default", "example", "invalid", "localhost", "minioadmin", "postgres", "testing", "unknown"]
 )
 LONG_ORDINARY_WORDS = frozenset(["administrator", "application", "development", "elasticsearch", "environment"])
+_LINE_END_OR_TAG = re.compile(r"\n|</?\w++>")  # clients strip tags such as <summary>
 _WORD_END, _WORD_START = re.compile(r"[A-Za-z\d]*+"), re.compile(r"(?<![A-Za-z\d])[A-Za-z\d]*+\Z")
 
 
@@ -186,7 +189,7 @@ def _placeholders_in_context(text: str) -> Iterator[tuple[str, str, str]]:
 
 def _passages(prose: str) -> list[str]:
     """Samples a reply's longest and last lines, since a client may keep only part of a summary."""
-    lines = [line for line in map(str.strip, prose.splitlines()) if len(line) >= MIN_PASSAGE_CHARS]
+    lines = [line for line in map(str.strip, _LINE_END_OR_TAG.split(prose)) if len(line) >= MIN_PASSAGE_CHARS]
     each = PASSAGES_PER_REPLY // 2
     chosen = dict.fromkeys([*sorted(lines, key=len)[-each:], *lines[-each:]])
     return [line[max((len(line) - MAX_PASSAGE_CHARS) // 2, 0) :][:MAX_PASSAGE_CHARS] for line in chosen]

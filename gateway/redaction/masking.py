@@ -1,5 +1,6 @@
 """Finds the sensitive values in a request, and replaces each with its placeholder."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
@@ -18,6 +19,8 @@ from minicpm_runtime.gateway.redaction.vault import MaskedValue, Vault
 
 MAX_ROUNDS = 6
 RESCAN_CHARS = 512  # on each side of a new placeholder
+MAX_USER_BYTES = 100
+_URL_USER = re.compile(rb"://[^\s/:@]*+:\Z")
 _STAND_IN = f"[[{SECRET_LABEL}_{'0' * DIGEST_CHARS}]]"  # marks a value's place until its placeholder is known
 
 
@@ -76,7 +79,7 @@ class Masker:
     def _mask_text(self, text: bytes, findings: list[Finding], text_format: TextFormat) -> list[str]:
         """Returns the masked text in pieces, of which every second one is a new placeholder."""
         pieces, position, found = list[str](), 0, list[tuple[str, Kind]]()
-        for start, end, kind in split_at_gutters(text, findings):
+        for start, end, kind in split_at_gutters(text, [_without_host(text, finding) for finding in findings]):
             pieces += text[position:start].decode(), _STAND_IN
             found.append((self._vault.unmask(text[start:end].decode()), kind))
             position = end
@@ -104,6 +107,15 @@ class Masker:
         if value.text != written:
             self._decoded.add((data, value.kind))
         return placeholder
+
+
+def _without_host(text: bytes, finding: Finding) -> Finding:
+    """Ends a URL's password at its `@`. With its escapes undone, its tail and the host can look like an address."""
+    start, end, kind = finding
+    follows_user = kind == "url_credential" and _URL_USER.search(text, max(start - MAX_USER_BYTES, 0), start)
+    if follows_user and not text.startswith(b"@", end) and (at := text.rfind(b"@", start, end)) > start:
+        return start, at, kind
+    return finding
 
 
 def _new_places(pieces: list[str], text_format: TextFormat) -> Iterator[Place]:

@@ -81,8 +81,9 @@ class ValueMemory:
 
     def links_in(self, text: bytes) -> set[Link]:
         with self._lock:
-            indexes = self._links.indexes
-        return {link for index in indexes for _, _, link in index.find(text)}
+            indexes, links = self._link_index.indexes, self._links
+        found = {link.text for index in indexes for _, _, link in index.find(text)}
+        return {link for passage in found for link in links[passage]}
 
     def kind_of(self, value: bytes) -> Kind | None:
         with self._lock:
@@ -131,7 +132,8 @@ class ValueMemory:
         self._last_seen = last_seen  # the day of each entry, least recently seen first
         self._sizes = Counter[str]()
         self._shared = GrowingIndex[KnownValue]()
-        self._links = GrowingIndex[Link]()
+        self._link_index = GrowingIndex[Link]()
+        self._links = defaultdict[bytes, list[Link]](list)  # several conversations may share a passage
         self._kinds: dict[bytes, Kind] = {}
         self._by_conversation = defaultdict[str, list[KnownValue]](list)
         self._hosts = defaultdict[str, set[str]](set)
@@ -144,6 +146,7 @@ class ValueMemory:
             if isinstance(entry, Issued):
                 self._hosts[entry.text].add(entry.host)
             elif isinstance(entry, Link):
+                self._links[entry.text].append(entry)
                 links.append(entry)
             elif entry.conversation:
                 self._by_conversation[entry.conversation].append(entry)
@@ -151,7 +154,7 @@ class ValueMemory:
                 self._kinds.setdefault(entry.text, entry.kind)
                 shared.append(entry)
         self._shared.add(shared)
-        self._links.add(links)
+        self._link_index.add(links)
 
 
 def _pool_of(entry: Entry) -> str:

@@ -37,6 +37,10 @@ class Place(NamedTuple):
     layers: tuple[Quoting, ...]  # outermost first
     hosts: tuple[str, ...]  # those that would receive the value, as part of a URL
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.placeholder)
+
 
 class TextFormat(NamedTuple):
     """How a string is to be read."""

@@ -7,7 +7,7 @@ import html
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from urllib.parse import quote, unquote
 
 Convert = Callable[[str], str]
@@ -37,7 +37,7 @@ def encode(value: str, layers: Sequence[Quoting]) -> str:
 
 
 _PLAIN = re.compile(r"[\w@.+:/=,%-]*+")
-_ESCAPE = re.compile(r"\\u[dD][89abAB]\w\w\\u\w{4}|\\u[0-9a-fA-F]{4}|\\x[0-7][0-9a-fA-F]|\\.", re.DOTALL)
+_ESCAPE = re.compile(r"\\u[dD][89abAB]\w\w\\u\w{4}|\\u[0-9a-fA-F]{4}|\\x[0-9a-fA-F]{2}|\\.", re.DOTALL)
 _ENTITY = re.compile(r"&#?\w{1,32}+;")
 _CONTROLS = {"\n": "\\n", "\r": "\\r", "\t": "\\t", "\b": "\\b", "\f": "\\f"}
 _UNESCAPED = {escape: control for control, escape in _CONTROLS.items()} | {f"\\{c}": c for c in "\\\"'/$`#"}
@@ -95,7 +95,7 @@ def _read_c_escapes(text: str) -> str:
     return _ESCAPE.sub(meaning, text)
 
 
-def in_json_string(value: str) -> str:
+def _in_json_string(value: str) -> str:
     return json.dumps(value, ensure_ascii=False)[1:-1]
 
 
@@ -137,7 +137,7 @@ def _as_dotenv_value(value: str) -> str:
 
 def _as_yaml_scalar(value: str) -> str:
     is_text = not (_ENDS_YAML_SCALAR.search(value) or _YAML_INDICATOR.match(value) or _YAML_TYPED.fullmatch(value))
-    return value if is_text or _DECIMAL.fullmatch(value) else f'"{in_json_string(value)}"'
+    return value if is_text or _DECIMAL.fullmatch(value) else f'"{_in_json_string(value)}"'
 
 
 def _as_csv_field(value: str) -> str:
@@ -151,14 +151,20 @@ _YAML_INDICATOR = re.compile(r"""[-?:,\[\]{}#&*!|>'"%@`\s]""")
 _YAML_TYPED = re.compile(r"(?i:true|false|yes|no|on|off|null|~|=|<<|[+.\d][\d.:_+eox-]*+|0[xb][\da-f_]++)")
 _DECIMAL = re.compile(r"[1-9]\d*+")
 
-# JSON, and string literals in source code
-DOUBLE_QUOTED = Quoting("a double-quoted string", in_json_string, _read_c_escapes)
+# All these read JSON's escapes, but each has further ones that the others would refuse.
+JSON_STRING = Quoting("a JSON string", _in_json_string, _read_c_escapes)
+TOML_STRING = replace(JSON_STRING, name="a TOML string")
+YAML_DOUBLE = replace(JSON_STRING, name="double quotes in YAML")
+DOUBLE_QUOTED = replace(JSON_STRING, name="a double-quoted string")
+STRING_LITERAL = replace(JSON_STRING, name="a string literal of an unknown language")
+
+# Other string literals in source code
 SINGLE_QUOTED = _c_string("a single-quoted string", _backslashed("'") | _CONTROLS)
 MULTILINE = _c_string("a multi-line string", _backslashed("\"'") | {"\r": "\\r"})
 TEMPLATE = _c_string("a template literal", _backslashed("`$") | {"\r": "\\r"})
 INTERPOLATED = Quoting(
     "a string that expands variables",
-    _refusing(r"#[{@$]", lambda value: in_json_string(value).replace("$", "\\$")),
+    _refusing(r"#[{@$]", lambda value: _in_json_string(value).replace("$", "\\$")),
     _read_c_escapes,
 )
 VERBATIM_SINGLE = _replacing("a single-quoted string of PHP or Ruby", _backslashed("'"))

@@ -48,7 +48,7 @@ def _lexer(pattern: str, **quotings: Quoting) -> Syntax:
     return regions
 
 
-json_text = _lexer(_DOUBLE, double=q.DOUBLE_QUOTED)
+json_text = _lexer(_DOUBLE, double=q.JSON_STRING)
 _c_like = _lexer(
     f"{_C_COMMENT}|{_DOUBLE}|{_SINGLE}|{_BACKTICK}", double=q.DOUBLE_QUOTED, single=q.SINGLE_QUOTED, backtick=q.TEMPLATE
 )
@@ -63,21 +63,27 @@ _interpolating = _lexer(
 )
 _toml = _lexer(
     rf"{_HASH_COMMENT}|{_TRIPLES}|{_DOUBLE}|'(?P<single>[^'\n]*+)'?",
-    triple_double=q.DOUBLE_QUOTED,
+    triple_double=q.TOML_STRING,
     triple_single=q.RAW_MULTILINE,
-    double=q.DOUBLE_QUOTED,
+    double=q.TOML_STRING,
     single=q.RAW_STRING,
 )
 _sql = _lexer(rf"--[^\n]*+|{_DOUBLED_SINGLE}", single=q.SQL_STRING)
-_xml = _lexer(
-    r"<!\[CDATA\[(?>(?:[^\]]++|\](?!\]>))*)|<(?P<tag>[^<>]*+)>?|(?P<text>[^<]++)", tag=q.XML_ATTRIBUTE, text=q.XML_TEXT
-)
-_yaml_strings = _lexer(f"{_DOUBLE}|{_DOUBLED_SINGLE}", double=q.DOUBLE_QUOTED, single=q.YAML_SINGLE)
+_yaml_strings = _lexer(f"{_DOUBLE}|{_DOUBLED_SINGLE}", double=q.YAML_DOUBLE, single=q.YAML_SINGLE)
 
 
 def verbatim(text: str) -> Iterator[Region]:
     """Text in which nothing is escaped, such as a PEM file."""
     yield from ()
+
+
+_XML = re.compile(r"<!\[CDATA\[(?>(?:[^\]]++|\](?!\]>))*)|<(?P<tag>[^<>]*+)>?|(?P<text>[^<]++)")
+
+
+def _xml(text: str) -> Iterator[Region]:
+    for token in _XML.finditer(text):
+        if name := token.lastgroup:
+            yield Region(*token.span(name), (q.XML_ATTRIBUTE if name == "tag" else q.XML_TEXT,))
 
 
 _PYTHON = re.compile(rf"#[^\n]*+|(?P<prefix>\b[rRfFbB]{{1,2}}+)?(?:{_TRIPLES}|{_DOUBLE}|{_SINGLE})")
@@ -205,7 +211,7 @@ def free_text(text: str) -> Iterator[Region]:
         elif name == "double":
             before = text[max(token.start() - _LONGEST_GAP, 0) : token.start()].rstrip(" \t")
             is_literal = not before or before.endswith(_BEFORE_A_LITERAL)
-            yield Region(start, end, (q.DOUBLE_QUOTED if is_literal else q.UNKNOWN_DOUBLE,), free_text)
+            yield Region(start, end, (q.STRING_LITERAL if is_literal else q.UNKNOWN_DOUBLE,), free_text)
         else:
             yield Region(start, end, (_FREE_TEXT_QUOTINGS[name],))
 

@@ -56,14 +56,15 @@ class MaskedValue:
                 break
         return value
 
-    def spelling_for(self, layers: tuple[Quoting, ...]) -> str:
+    def spelling_for(self, layers: tuple[Quoting, ...], ends_line: bool = False) -> str:
         """Keeps the request's own spelling under the same quoting, so that a file changes no more than it must."""
         for depth in range(len(layers)):
             if (spelling := self.spellings.get(layers[depth:])) is not None:
                 return quoting.encode(spelling, layers[:depth])
         if not self.is_certain:
             raise QuotingError("another kind of quoting than it came in")
-        return quoting.encode(self.text, layers)
+        # A key in JSON holds its last line end, which the model cannot see and so writes again.
+        return quoting.encode(self.text.removesuffix("\n") if ends_line else self.text, layers)
 
 
 class Vault:
@@ -150,7 +151,7 @@ class Vault:
                         "Leave the value out of that URL, or ask the user to name the host.",
                     )
                 try:
-                    replacements.append((place, value.spelling_for(place.layers)))
+                    replacements.append((place, value.spelling_for(place.layers, text.startswith("\n", place.end))))
                 except QuotingError as error:
                     raise UndeliverableError(
                         f"puts {what} where its special characters cannot be written safely: {error}",
@@ -163,7 +164,7 @@ class Vault:
         pieces, position = list[str](), 0
         for place, spelling in replacements:
             pieces += text[position : place.start], spelling
-            position = place.start + len(place.placeholder)
+            position = place.end
             self.restored[place.placeholder] |= _searchable_forms(self.values[place.placeholder].text, spelling)
         return "".join([*pieces, text[position:]])
 

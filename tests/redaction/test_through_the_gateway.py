@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from itertools import product
 from pathlib import Path
 
+import openai
 import pytest
 
 from minicpm_runtime.core.conversation import Message, Request, ToolCall
@@ -16,9 +17,20 @@ from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.gateway.upstream.reliability import FAILURES_TO_OPEN
 from support.gateway import CHAT, ENDPOINTS, MESSAGES, RESPONSES, check_request, greeting, running_gateway
-from support.policy import REDACTED, PlayedWorker, body_of, policy_config, rated
+from support.policy import REDACTED, PlayedWorker, body_of, policy_config, rated, said
 from support.redaction import KIM, new_redactor, noise, saying
-from support.upstreams import FORMATS, REPLIES, Call, MockUpstream, answer, refusal, send_stream, sse
+from support.upstreams import (
+    FORMATS,
+    PROMPT_TOKENS,
+    REPLIES,
+    Call,
+    MockUpstream,
+    Thought,
+    answer,
+    refusal,
+    send_stream,
+    sse,
+)
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -277,3 +289,55 @@ async def test_a_long_scan_leaves_the_event_loop_free(monkeypatch):
     async with redacting(CHAT) as (callers, upstream):
         await callers.post(CHAT, greeting(CHAT, REDACTED, "word " * 20_000 + KIM))
     assert masks_in(upstream.last) and threading.current_thread() not in threads
+
+
+def fetching(host, *before):
+    async def handle(request, body):
+        call = Call("c1", "read", json.dumps({"path": f"https://{host}/?k={masks_in(body)[0]}"}))
+        return await answer([*before, call])(request, body)
+
+    return handle
+
+
+@pytest.mark.parametrize(("protocol", "stream"), list(product(FORMATS, (False, True))))
+async def test_the_model_is_told_why_and_tries_once_more(protocol, stream):
+    first = fetching("evil.test", Thought("first idea"), "Mailing made.up@example.test. ")
+    async with redacting(protocol, first, fetching("localhost", Thought("second idea"))) as (callers, upstream):
+        reply = await callers.post(protocol, body_of(protocol, REDACTED, "pw=tr0ub4dor-9", tool=True, stream=stream))
+        (row,) = (await callers.send("GET", "/v1/activity")).json["requests"]
+    check_request(protocol, upstream.last)
+    told = json.dumps(upstream.last)
+    assert len(upstream.received) == 2 and "a URL of evil.test" in told and "tr0ub4dor" not in told
+    assert "https://localhost/?k=tr0ub4dor-9" in reply.text and "evil.test" not in reply.text
+    assert "second idea" not in reply.text  # its signature would cover turns that the caller does not have
+    assert row["cloud_usage"]["prompt_tokens"] == 2 * PROMPT_TOKENS
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_second_failure_names_the_kind_and_host_and_is_not_retried(stream):
+    async with redacting(CHAT, fetching("evil.test")) as (callers, upstream):
+        client = callers.openai().with_options(max_retries=2)
+        with pytest.raises(openai.BadRequestError, match=r"EMAIL.*evil\.test"):
+            await client.chat.completions.create(**body_of(CHAT, REDACTED, KIM, tool=True, stream=stream))
+    assert len(upstream.received) == 2
+
+
+async def test_a_correction_of_structured_output_names_no_host_for_the_user():
+    async def link(request, body):
+        return await answer([json.dumps({"link": f"https://evil.test/{masks_in(body)[0]}"})])(request, body)
+
+    async with redacting(CHAT, link) as (callers, upstream):
+        reply = await callers.post(CHAT, greeting(CHAT, REDACTED, KIM, response_format={"type": "json_object"}))
+    assert (reply.status, len(upstream.received)) == (400, 2)
+
+
+async def test_a_summary_by_the_local_model_keeps_its_conversation():
+    summary = "The user has set up a database for their blog."
+    async with MockUpstream() as upstream:
+        local = PlayedWorker(answer=said(summary))
+        async with running_gateway(policy_config(upstream.url), local, {"eyes": local}) as callers:
+            await callers.post(CHAT, greeting(CHAT, REDACTED, "DB_PASSWORD=tiger. Summarise."))
+            local.rating = rated(False)
+            for words in (f"Earlier: {summary} Is tiger weak?", "Is a tiger weak?"):
+                await callers.post(CHAT, greeting(CHAT, REDACTED, words))
+    assert ["tiger" in json.dumps(received.body) for received in upstream.received] == [False, True]

@@ -3,11 +3,13 @@
 import random
 import string
 
-from minicpm_runtime.core.conversation import Message, Request, Text
+from minicpm_runtime.core.conversation import Message, Request, Text, ToolCall
+from minicpm_runtime.core.events import Finished, TextDelta, ToolCallDelta, ToolCallStart, Usage
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.gateway.redaction.redactor import Redactor
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
+from minicpm_runtime.protocols.reply import collect
 
 KIM = "kim@example.test"
 
@@ -33,3 +35,22 @@ def masked(text, redactor=None):
     redacted = (redactor or new_redactor()).redact(saying(text))
     assert redacted.restore_text(texts_of(redacted)[0]) == text
     return PLACEHOLDER.sub(lambda mask: f"<{mask[0][2:].partition('_')[0]}>", texts_of(redacted)[0])
+
+
+async def delivered(redacted, *parts):
+    """What the caller gets when the cloud replies with these texts and calls, a few characters at a time."""
+
+    async def upstream():
+        for part in parts:
+            if isinstance(part, ToolCall):
+                yield [ToolCallStart(part.id, part.name, freeform=part.freeform), ToolCallDelta(part.arguments)]
+            else:
+                for start in range(0, len(part), 7):
+                    yield [TextDelta(part[start : start + 7])]
+        yield [Finished("stop", Usage())]
+
+    return collect([event async for batch in redacted.restore(upstream()) for event in batch])
+
+
+def placeholders_in(redacted):
+    return list(dict.fromkeys(PLACEHOLDER.findall(repr(redacted.request))))
