@@ -174,16 +174,18 @@ class Upstream:
         return client.scrub_failure(result, call.headers)
 
     async def _attempt(self, call: HttpCall, read: Callable[[HttpResponse], Awaitable[T | Failed]]) -> T | Failed:
-        response = result = None
+        """Sends the call once. A policy's refusal is raised, since it says nothing of the upstream's health."""
         try:
             response = await self.client.send("POST", call.url, call.headers, call.body, call.deadline, call.verdict)
+        except RequestFailedError as error:
+            return Failed.from_error(error)
+        result = None
+        try:
             result = await (read(response) if response.status < 300 else read_failure(response))
         except MiniCPMError as error:
-            if response is None and not isinstance(error, RequestFailedError):
-                raise  # the policy kept it from being sent, which says nothing of the upstream's health
-            return Failed.from_error(error)
+            result = Failed.from_error(error)
         finally:
-            if response is not None and not isinstance(result, OpenReply):
+            if not isinstance(result, OpenReply):
                 response.release()
         return result
 

@@ -18,7 +18,7 @@ from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCal
 from minicpm_runtime.gateway.strategies.history import text_of
 from minicpm_runtime.gateway.strategies.judge import without_fence
 from minicpm_runtime.gateway.strategies.local_first import prompts
-from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.strategies.local_first.settings import LocalFirstSettings
 from minicpm_runtime.gateway.strategies.token_estimate import estimate_tokens
 from minicpm_runtime.protocols.reply import collect
 
@@ -54,7 +54,7 @@ class Rating(Struct, frozen=True):
 class Classifier:
     """Rates requests for one route, and caches the ratings."""
 
-    def __init__(self, route: LocalFirstRoute) -> None:
+    def __init__(self, route: LocalFirstSettings) -> None:
         self._route = route
         self._ratings = SessionCache[Rating](IDLE_SECONDS)  # a tool loop shows the same view on every turn
 

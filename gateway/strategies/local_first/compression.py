@@ -18,7 +18,7 @@ from minicpm_runtime.gateway.strategies.base import Route, RoutingInput
 from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCall, Redact, Steps
 from minicpm_runtime.gateway.strategies.history import with_messages, without_media
 from minicpm_runtime.gateway.strategies.local_first.prompts import SUMMARISE, SUMMARY_HEADING
-from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.strategies.local_first.settings import LocalFirstSettings
 from minicpm_runtime.gateway.strategies.token_estimate import (
     count_tokens,
     estimate_parts,
@@ -169,7 +169,9 @@ class Compressor:
 
 def compact(inputs: RoutingInput, route: Route, target: str) -> Steps[Compressed | None]:
     """Compresses a request for /v1/responses/compact, on a route of any type."""
-    settings = route if isinstance(route, LocalFirstRoute) else LocalFirstRoute  # whose attributes are the defaults
+    settings = (
+        route if isinstance(route, LocalFirstSettings) else LocalFirstSettings
+    )  # for the defaults
     yield from learn_secrets(inputs.request)
     job = CompressionJob(
         inputs,

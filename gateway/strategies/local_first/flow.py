@@ -26,7 +26,7 @@ from minicpm_runtime.gateway.strategies.local_first.compression import (
     learn_secrets,
 )
 from minicpm_runtime.gateway.strategies.local_first.output_validator import OutputValidator
-from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
+from minicpm_runtime.gateway.strategies.local_first.settings import LocalFirstSettings
 from minicpm_runtime.gateway.strategies.token_estimate import count_tokens, estimate_tokens
 
 REPLY_TOKENS = 1024  # a prompt that leaves less room than this is moved or compressed, where the route can
@@ -44,7 +44,7 @@ class Reason(Struct, frozen=True):
 class LocalFirstStrategy:
     """Holds what a route remembers between requests."""
 
-    def __init__(self, route: LocalFirstRoute) -> None:
+    def __init__(self, route: LocalFirstSettings) -> None:
         self.route = route
         self.classifier = Classifier(route)
         # A task whose local stream broke gets a lease: its next request goes straight to the cloud.
