@@ -1,12 +1,19 @@
 """Compiles RE2 patterns, which take linear time on any text. The library is large, so it loads on first use."""
 
 import re
+import sys
 from typing import Any
 
 AUTOMATON_BYTES = 32 << 20  # a ceiling: RE2 builds its states as the text needs them
 
 # A regular expression with another language's delimiters, such as /abc/i or r"abc".
 _DELIMITED = re.compile(r"""/(?:\\.|[^/\\])+/[dgimsuvxy]*|r(["']).+\1""")
+
+
+def match_end(pattern: re.Pattern[bytes], text: bytes, start: int, limit: int = sys.maxsize) -> int:
+    """Returns where the pattern's match at `start` ends, or `start` if it does not match there."""
+    match = pattern.match(text, start, limit)
+    return match.end() if match else start
 
 
 def re2_options() -> Any:

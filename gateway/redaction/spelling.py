@@ -14,7 +14,7 @@ from functools import lru_cache
 from itertools import accumulate, islice
 from typing import NamedTuple
 
-from minicpm_runtime.gateway.redaction.detectors.base import match_end
+from minicpm_runtime.gateway.patterns import match_end
 from minicpm_runtime.gateway.redaction.findings import MAX_VALUES, Finding, Span, check_value_count
 
 WINDOW_BYTES = 4096  # the prefilter picks detectors for each window of about this size

@@ -5,7 +5,8 @@ import string
 from collections.abc import Iterator
 from functools import lru_cache
 
-from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, match_end, text_before
+from minicpm_runtime.gateway.patterns import match_end
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, text_before
 from minicpm_runtime.gateway.redaction.detectors.keywords import ANY_PASSWORD, KEY, PASSWORD, PHRASE, TOKEN
 from minicpm_runtime.gateway.redaction.detectors.values import (
     SAMPLE_BYTES,

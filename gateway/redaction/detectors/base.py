@@ -1,7 +1,5 @@
 """Provides the detector that most others are made of: an RE2 pattern, and a function that checks its matches."""
 
-import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from minicpm_runtime.gateway.patterns import compile_pattern
@@ -46,12 +44,6 @@ class PatternDetector:
                     if span[0] < span[1]:
                         yield *span, self.kind
                         position = max(end, span[1])
-
-
-def match_end(pattern: re.Pattern[bytes], text: bytes, start: int, limit: int = sys.maxsize) -> int:
-    """Returns where the pattern's match at `start` ends, or `start` if it does not match there."""
-    match = pattern.match(text, start, limit)
-    return match.end() if match else start
 
 
 def text_before(text: bytes, position: int, length: int) -> bytes:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, match_end
+from minicpm_runtime.gateway.patterns import match_end
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector
 from minicpm_runtime.gateway.redaction.detectors.values import SAMPLE_BYTES, is_reference, looks_random
 from minicpm_runtime.gateway.redaction.findings import Span
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, match_end
+from minicpm_runtime.gateway.patterns import match_end
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector
 from minicpm_runtime.gateway.redaction.detectors.keywords import ANY_PASSWORD, PASSWORD
 from minicpm_runtime.gateway.redaction.detectors.values import is_path, is_random_key, is_reference, is_technical_term
 from minicpm_runtime.gateway.redaction.findings import Finding, Span

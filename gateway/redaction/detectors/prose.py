@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
-from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, match_end, text_before
+from minicpm_runtime.gateway.patterns import match_end
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, text_before
 from minicpm_runtime.gateway.redaction.detectors.keywords import ANY_PASSWORD, CJK_KEY, PASSWORD, PHRASE
 from minicpm_runtime.gateway.redaction.detectors.values import (
     HEXADECIMAL,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from minicpm_runtime.gateway.redaction.detectors.base import match_end
+from minicpm_runtime.gateway.patterns import match_end
 
 Row = list[re.Match[bytes]]
 

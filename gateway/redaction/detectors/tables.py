@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
 
-from minicpm_runtime.gateway.patterns import compile_pattern
+from minicpm_runtime.gateway.patterns import compile_pattern, match_end
 from minicpm_runtime.gateway.redaction.detectors import keywords, personal, phones, sql
-from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, match_end
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector
 from minicpm_runtime.gateway.redaction.detectors.rows import CELLS, LONE_CELL, Row, filled, html_rows, lines, row_at
 from minicpm_runtime.gateway.redaction.detectors.values import SAMPLE_BYTES, is_random_key, is_reference
 from minicpm_runtime.gateway.redaction.findings import BLANK, Finding, Kind, Span

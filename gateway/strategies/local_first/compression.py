@@ -169,9 +169,7 @@ class Compressor:
 
 def compact(inputs: RoutingInput, route: Route, target: str) -> Steps[Compressed | None]:
     """Compresses a request for /v1/responses/compact, on a route of any type."""
-    settings = (
-        route if isinstance(route, LocalFirstSettings) else LocalFirstSettings
-    )  # for the defaults
+    settings = route if isinstance(route, LocalFirstSettings) else LocalFirstSettings  # for the defaults
     yield from learn_secrets(inputs.request)
     job = CompressionJob(
         inputs,
