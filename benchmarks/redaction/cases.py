@@ -44,7 +44,7 @@ def generated(kind, length, rng):
 
 
 def cases(name, seed=0):
-    """Each is a kind, and a text in pieces of which every other is a secret."""
+    """Yields each case's kind, and its text in pieces of which every second one is a secret."""
     rng = random.Random(seed)
     written = Path(__file__).with_name(f"{name}.txt").read_text("utf-8").replace("^[", "\x1b")
     filled = re.sub(r"\{([a-zA-Z](?=\d)|[gjp])(\d*)\}", lambda slot: generated(*slot.groups(), rng), written)
@@ -55,7 +55,7 @@ def cases(name, seed=0):
 
 
 def left_of(pieces, masked):
-    """The secrets of which six characters in a row, or all of a shorter one, are still to be read."""
+    """Returns the secrets of which six characters in a row, or all of a shorter one, can still be read."""
     masked, rest = PLACEHOLDER.sub("\0", masked), "".join(pieces[::2])
     runs = {secret: [secret[start : start + 6] for start in range(max(len(secret) - 5, 1))] for secret in pieces[1::2]}
     return [secret for secret in runs if any(run in masked and run not in rest for run in runs[secret])]

@@ -39,14 +39,14 @@ TOO_SLOW_SECONDS = 1.5  # at 100 KB, which fails without trying 1 MB
 # These patterns could backtrack on long text, and are never given any.
 SHORT_TEXT_ONLY = {
     "assignments._LATER_NAME",  # 80 bytes
-    "assignments._PASSES",  # 120 bytes
+    "assignments._OTHER_PASS",  # 120 bytes
     "prose._BEGINS_A_LINE",  # 80 bytes
     "operator._TOKEN",  # a pattern in the config
 }
 
 
 def text_of(keyword, unit, size):
-    """A run that ends in a character that it does not hold, since a pattern backtracks most when it fails late."""
+    """Returns a long run that ends in another character, since a pattern backtracks most when it fails late."""
     return keyword + unit * (size // len(unit.encode())) + "~"
 
 

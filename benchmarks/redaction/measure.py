@@ -37,7 +37,7 @@ def redact_afresh(redactor, text):
 
 
 def recall_by_case():
-    """Each case is filled ten times, and counts when none of its secrets is left, with no help from another case."""
+    """Prints the share of cases in which no secret is left. Each case is filled ten times."""
     redactor = Redactor(RedactionSettings(**OPERATORS), ValueMemory(), key=b"a key for measuring")
     for name in ("seen", "unseen"):
         found, total = Counter(), Counter()
@@ -52,7 +52,7 @@ def recall_by_case():
 
 
 def recall():
-    """A value counts only when all of it is masked, with no help from an earlier sighting."""
+    """Prints the share of generated values that are masked whole."""
     from samples import samples
 
     found, total = Counter(), Counter()
@@ -69,7 +69,7 @@ def recall():
 
 
 def false_positives():
-    """Every mask in published code is counted, though the addresses are mostly real ones."""
+    """Counts every mask in the installed packages' code, though the addresses there are mostly real ones."""
     masks, packages, size, files, touched = Counter(), set(), 0, 0, 0
     for package, text in sources(0 if "--tuning-half" in sys.argv else 1):
         data, found = text.encode(), findings(text)
@@ -87,7 +87,7 @@ def false_positives():
 
 
 def milliseconds(request, afresh=True):
-    """Of this process's CPU, to mask and then to check the outgoing bytes."""
+    """Returns the CPU time to mask a request and check its outgoing bytes."""
     if afresh:
         REDACTOR.memory = ValueMemory()
         SCANNER.cache.clear()
@@ -101,7 +101,7 @@ def milliseconds(request, afresh=True):
 
 
 def cost():
-    """Other work on the machine only adds, so a row's rounds lie apart and its best counts. None repeats a text."""
+    """Prints each workload's best round, since other work on the machine only adds time. No text is used twice."""
     seeds, small, large = count(), defaultdict(list), defaultdict(list)
     for _, (name, request_of) in product(range(ROUNDS), WORKLOADS.items()):
         small[name].append(medians(request_of, 100_000, islice(seeds, 9)))
@@ -113,7 +113,7 @@ def cost():
 
 
 def medians(request_of, size, seeds):
-    """For requests that are new, and for the same again, as the history of a next turn is."""
+    """Returns the median time for new requests, and for the same ones again, as on a next turn."""
     requests = [request_of(size, seed) for seed in seeds]
     times = [(milliseconds(request), milliseconds(request, afresh=False)) for request in requests]
     return [statistics.median(column) for column in zip(*times, strict=True)]

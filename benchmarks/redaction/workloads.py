@@ -1,4 +1,4 @@
-"""Texts and requests of a given size, of the kinds that agents send. Each takes the size in bytes and a seed."""
+"""Builds texts and requests of the kinds that agents send. Each builder takes the size in bytes and a seed."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ ENGLISH, CHINESE = Faker("en_US"), Faker("zh_CN")
 
 
 def sources(half=1):
-    """The installed packages' Python files. The detectors were tuned on half 0."""
+    """Yields half of the installed packages' Python files. The detectors were tuned on half 0."""
     root = Path(sysconfig.get_path("purelib"))
     for path in sorted(root.rglob("*.py")):
         package = path.relative_to(root).parts[0]
@@ -83,7 +83,7 @@ def among_code(heading, line, count):
 
 
 def agent_request(text, number, piece=4000):
-    """Twenty tools, and a history of files read in pieces, with a few secrets among them."""
+    """Returns a request with twenty tools, a few secrets, and a history in which the text is read in pieces."""
     path = {"type": "object", "properties": {"path": {"type": "string", "description": "Where the file is."}}}
     tools = [Tool(f"tool_{index}", f"Does job {index} on a file of the project.", path) for index in range(20)]
     opening = f"DB_PASSWORD=hunter-{number}-two\nMail dev{number}@example.test or ring +1 202 555 0143."
@@ -99,7 +99,7 @@ def as_tool_results(text_of, piece=4000):
 
 
 def in_one_message(text_of, space):
-    """With the secrets spread through it."""
+    """Returns a builder of requests that hold the text in one message, with the secrets spread through it."""
 
     def request_of(size, seed):
         text, request = text_of(size, seed), agent_request("", seed)
@@ -131,7 +131,7 @@ def schema(nested=True):
 
 
 def large_tools(size, seed):
-    """As a coding agent's first turns are: tools take two thirds."""
+    """Returns a request of which tools take two thirds, as in a coding agent's first turns."""
     Faker.seed(seed)
     request = agent_request(code(size // 3, seed), seed)
     tools = [Tool(f"tool_{index}", ENGLISH.text(1500), schema()) for index in range(size // 4100)]

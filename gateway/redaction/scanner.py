@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from hashlib import sha256
 from itertools import accumulate
 
@@ -34,6 +34,7 @@ _KINDS = list(LABELS)
 _RANK = {kind: rank for rank, kind in enumerate(_KINDS)}
 _PLACEHOLDER = re.compile(rf"\[\[{BARE}\]\]|{BARE}".encode())
 _ANY_PLACEHOLDER = re.compile(rb"_[0-9a-f]{8}")  # much faster to seek, since it begins with one fixed byte
+_shared_prefilter = lru_cache(maxsize=1)(Prefilter)  # a reload keeps the automata that RE2 has built so far
 
 
 def detectors_for(settings: RedactionSettings) -> list[Detector]:
@@ -54,7 +55,7 @@ class Scanner:
         self.cache: dict[bytes, list[Finding]] = {}  # by a block's digest: an agent sends its history on every turn
         self._cache_entries = 0
         prefilters = dict.fromkeys(detector.prefilter for detector in self.detectors)
-        self._prefilter = Prefilter([*filter(None, prefilters), ANY_GUTTER])
+        self._prefilter = _shared_prefilter((*filter(None, prefilters), ANY_GUTTER))
 
     def find(self, blocks: list[NormalizedText]) -> Iterator[list[Finding]]:
         """Yields the findings of each block."""

@@ -1,4 +1,4 @@
-"""Secrets known by the name that they are given to, in code, config files, commands, headers and prose."""
+"""Finds secrets by the name that they are assigned to, in code, config files, commands, headers and prose."""
 
 import re
 import string
@@ -20,17 +20,17 @@ from minicpm_runtime.gateway.redaction.detectors.values import (
 from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Span
 from minicpm_runtime.gateway.redaction.gutters import SPACE
 
-# Every name that _SAID begins with is here too, or `api_key = x` would be read as prose that ends before its `=`.
-_STRONG = (
+# A strong name makes any value a candidate. All of _PROSE_NAME is here too, or `api_key = x` would be read as prose.
+_STRONG_NAME = (
     rf"{PASSWORD}|{PHRASE}|{KEY}|secret(?:string)?|(?:--[\w-]*|_)?token|pass|pwd?|psk|authorization|cookie|sessionid"
     "|mnemonic|密钥|秘钥|令牌"
 )
-_WEAK = (
+_WEAK_NAME = (
     "key(?:-data|_id)?|auth|credentials?|sig|sas|hmac|signature|salt|pepper|session(?:_id)?|sid|secret_id|ticket"
     r"|verifier|(?:github|gitlab|gh|devops)_pat|[?&](?:appid|ak)|sonar\.login|keymaterial|remember_?me|otp_seed"
     "|(?:[?&]|(?:auth|authorization|device|access|recovery|invite)_?)code"
 )
-_WORD = f"{_STRONG}|{_WEAK}"
+_WORD = f"{_STRONG_NAME}|{_WEAK_NAME}"
 _SUFFIX = r"(?:[_.-]?(?:\d{1,2}|prod|production|dev|staging|test|live|value|hash|base|b64|new|old|confirm|admin|root))?"
 _QUALIFIED = r"(?:password|secret|api_?key|(?-i:_TOKEN|_KEY|_PASS))(?:_[a-z\d]+){1,3}"  # DB_PASSWORD_READONLY
 _QUOTE = r"""\\*["'`]"""
@@ -41,24 +41,24 @@ _VALUE_FOLLOWS = (
     rf"|</(?:key|name)>{SPACE}*<(?:string|value)>"
 )
 _ASSIGNS = rf"(?:{_QUOTE})?\]?\**[ \t]*(?:{_TYPE}|:=|<-|=>|\?=|===?|=|:(?:: |\**)|：)|{_VALUE_FOLLOWS}"
-_SAID = rf"{PASSWORD}|secret|--[\w-]*token|api[ _-]?key|(?-i:_TOKEN|IDENTIFIED BY)"
+_PROSE_NAME = rf"{PASSWORD}|secret|--[\w-]*token|api[ _-]?key|(?-i:_TOKEN|IDENTIFIED BY)"
 _IS = " is| was| to| ist| lautet| est| es| é|是|为|は|는"
-_LOOSELY = rf"(?:{_SAID})(?:(?: for \S{{1,30}}| \(\w+\))(?: is|:)|{_IS}| +\||[ \t])|token is|password\("
+_IN_PROSE = rf"(?:{_PROSE_NAME})(?:(?: for \S{{1,30}}| \(\w+\))(?: is|:)|{_IS}| +\||[ \t])|token is|password\("
 _VARIABLE = "(?-i:_(?:PASSWORD|SECRET|TOKEN|KEY|SALT))|password|api[_-]?key"
 _AS_ARGUMENT = rf"(?:{_VARIABLE})(?:{_VALUE_FOLLOWS}|{_QUOTE},| (?:\|\||\?\?))"
-_NAMED = rf"(?:(?:{_STRONG}){_SUFFIX}|{_QUALIFIED})(?:{_ASSIGNS})"
-CANDIDATE = rf"(?i)(?:{_NAMED}|{_AS_ARGUMENT}|(?:{_LOOSELY})[:：]?|\bbearer )[ \t]*"
-_WEAKLY_NAMED = rf"(?i:(?:{_WEAK}){_SUFFIX}(?:{_ASSIGNS})[ \t]*)"
-# Data is full of names such as `key`, so theirs are candidates only if the value mixes cases, or letters and digits.
-_CHANGE = r"""[^\s"'&,]*(?:[a-z][A-Z\d]|\d[A-Za-z]|[A-Z]\d)"""
-WEAK_CANDIDATE = rf"""{_WEAKLY_NAMED}(?:[\w:]+[ (]|[|>(\[][-+]?{SPACE}*)?[bur@]?[\\"'`]*(?:{_CHANGE}){{2}}"""
+_NAMED = rf"(?:(?:{_STRONG_NAME}){_SUFFIX}|{_QUALIFIED})(?:{_ASSIGNS})"
+CANDIDATE = rf"(?i)(?:{_NAMED}|{_AS_ARGUMENT}|(?:{_IN_PROSE})[:：]?|\bbearer )[ \t]*"
+_WEAKLY_NAMED = rf"(?i:(?:{_WEAK_NAME}){_SUFFIX}(?:{_ASSIGNS})[ \t]*)"
+# Data is full of weak names such as `key`, so their value is a candidate only if it mixes cases, or letters and digits.
+_CLASS_CHANGE = r"""[^\s"'&,]*(?:[a-z][A-Z\d]|\d[A-Za-z]|[A-Z]\d)"""
+WEAK_CANDIDATE = rf"""{_WEAKLY_NAMED}(?:[\w:]+[ (]|[|>(\[][-+]?{SPACE}*)?[bur@]?[\\"'`]*(?:{_CLASS_CHANGE}){{2}}"""
 
-_WEAK_NAME = re.compile(_WEAKLY_NAMED.encode())
+_WEAK_ASSIGNMENT = re.compile(_WEAKLY_NAMED.encode())
 _NAME_BYTES = (string.ascii_letters + string.digits + "_-").encode()
 _NAME = re.compile(f"(?i)(?P<word>{_WORD}|identified by|bearer|_[A-Z]+){_SUFFIX}(?![A-Za-z])".encode())
 _LATER_NAME = re.compile(f"(?i)(?:{_WORD}){_SUFFIX}(?!\\w)".encode())
 _QUALIFIER = re.compile(rb"(?:_[A-Za-z\d]+)*")
-_DESCRIBES = re.compile(
+_DESCRIPTIVE_SUFFIX = re.compile(
     rb"(?i)_(?:ids?|names?|file|path|dir|ur[il]|arn|env|var|field|header|type|prefix|pattern|regex|re|format|hasher"
     rb"|algorithm|version|len|length|size|expiry|ttl|timeout|error|label)$"
 )
@@ -66,16 +66,17 @@ _SURELY_SECRET = re.compile(
     f"(?:{PASSWORD}|secret(?:_?string)?|密钥|秘钥|令牌|identified by|(?<![a-z])(?:pass|pwd?|psk)"
     f"|(?:db|user|admin)(?:pass|pwd?)|{PHRASE}|{KEY}|{TOKEN})$".encode()
 )
-# What an editor, grep or a diff puts before a line.
-_GUTTER = re.compile(r"(?:\A|[\n\x01])(?: *\d+(?:\t|→|: ?|\| ?)|[\w./-]+:(?:\d+:)?|[+-])?(?:[\w-]+\.)*\Z".encode())
-_PASSES = re.compile(rb"(?:first|second|single|multi|one|two|forward|backward|graph|pre|post|custom|_to)\w*pass$")
+# The start of a line, with any gutter and the dotted prefix of a name.
+_LINE_START = re.compile(r"(?:\A|[\n\x01])(?: *\d+(?:\t|→|: ?|\| ?)|[\w./-]+:(?:\d+:)?|[+-])?(?:[\w-]+\.)*\Z".encode())
+# Names such as `forward_pass`, in which "pass" is no password.
+_OTHER_PASS = re.compile(rb"(?:first|second|single|multi|one|two|forward|backward|graph|pre|post|custom|_to)\w*pass$")
 _MASKED = re.compile(rb"""\x02++(?![^\n\r])|(["'\x01])\x02++\1""")
 _OPENING = re.compile(rb"""(?:[bur]|@)?(\\*)("{3}|'{3}|["'`\x01])""")
 _SCHEME = re.compile(rb"(?i)(?:bearer|basic|token|bot|api-?key|splunk|ssws|oauth|ntlm|negotiate) +")
 _COOKIES = re.compile(rb"(?i)cookie\W{0,3}:")
 _COOKIE_LIST = re.compile(rb"""[\w.-]{1,64}=[^\0- "'\\;{$]++(?:; ?[\w.-]++=[^\0- "'\\;]*+)*""")
 # Between a name and its value may come YAML's block signs and tags, a list's opening, or a call that wraps a string.
-_LEAD = re.compile(
+_BEFORE_THE_VALUE = re.compile(
     rb"""[|>][-+]?\r?\n +|(?:!!\w+|&[a-z][\w-]*) (?=\S{6})|(?:\[\s*|\(?\r?\n +)(?=["'][^\0\n"']+["'](?!:))"""
     rb"""|(?:new )?(?:String::from|String|SecretStr|Secret|Some|str|[\w.]*(?:fromhex|b64decode)|bytes|\[\]byte)"""
     rb"""\((?=\\*["'])"""
@@ -90,77 +91,82 @@ _BARE = re.compile(
 _ESCAPED_LINE_END = re.compile(rb"\\[nr]")
 _QUOTED_BEFORE = re.compile(rb"""(?:["']|\\[nr])[^\n]*\Z""")
 _OPENERS = {b")": b"(", b"]": b"[", b"}": b"{"}
-LOOKS_BACK = 200
+LOOKBEHIND_BYTES = 200
 LONGEST_QUOTED = 8192
+LONGEST_STEM = 40  # the part of a name before its keyword
+LONGEST_CANDIDATE = 80
+SHORTEST_VALUE = 3
 
 
 @lru_cache(maxsize=4096)
-def _meaning(stem: bytes, candidate: bytes) -> tuple[Strength | None, bytes]:
-    """How surely the name is a secret's, if at all, and what stands between it and the value."""
+def _classify_name(stem: bytes, candidate: bytes) -> tuple[Strength | None, bytes]:
+    """Returns how surely a name is a secret's, or None if it is not, and the separator before its value."""
     word, rest = (found["word"], candidate[found.end() :]) if (found := _NAME.match(candidate)) else (b"", candidate)
     name = re.sub(rb"(?<=[a-z])(?=[A-Z])", b"_", stem + word).decode().lower().encode()
-    between = _QUALIFIER.sub(b"", rest, count=1)
-    is_sure = _SURELY_SECRET.search(name.replace(b"pass_word", b"password")) and not _PASSES.search(name)
-    if qualifier := rest.removesuffix(between):
-        if (later := _LATER_NAME.search(candidate, len(word))) and later.end() == len(candidate) - len(between):
-            return _meaning(stem + candidate[: later.start()], candidate[later.start() :])  # SECRET_KEY
-        return None if _DESCRIBES.search(qualifier) else "qualified" if is_sure else "maybe", between
+    separator = _QUALIFIER.sub(b"", rest, count=1)
+    is_sure = _SURELY_SECRET.search(name.replace(b"pass_word", b"password")) and not _OTHER_PASS.search(name)
+    if qualifier := rest.removesuffix(separator):
+        if (later := _LATER_NAME.search(candidate, len(word))) and later.end() == len(candidate) - len(separator):
+            return _classify_name(stem + candidate[: later.start()], candidate[later.start() :])  # SECRET_KEY
+        return None if _DESCRIPTIVE_SUFFIX.search(qualifier) else "qualified" if is_sure else "maybe", separator
     if name in (b"page_token", b"next_page_token") and not word.isupper():  # a cursor
-        return None, between
-    if between == b"=" and word.isupper() and (is_sure or word.endswith((b"TOKEN", b"MNEMONIC"))):
-        return "variable", between
+        return None, separator
+    if separator == b"=" and word.isupper() and (is_sure or word.endswith((b"TOKEN", b"MNEMONIC"))):
+        return "variable", separator
     if is_sure:
-        return "variable" if word == b"_PASSWORD" else "sure", between  # define('DB_PASSWORD', ...)
-    return "token" if name.endswith((b"token", b"authorization", b"bearer", b"sessionid")) else "maybe", between
+        return "variable" if word == b"_PASSWORD" else "sure", separator  # define('DB_PASSWORD', ...)
+    return "token" if name.endswith((b"token", b"authorization", b"bearer", b"sessionid")) else "maybe", separator
 
 
 def _assignment(text: bytes, start: int, end: int) -> Iterator[Span]:
+    """Yields the value after a candidate name, if it looks like a secret."""
     if _MASKED.match(text, end):
         return
-    before = text_before(text, start, 40)
+    before = text_before(text, start, LONGEST_STEM)
     stem = before[len(before.rstrip(_NAME_BYTES)) :]
-    strength, between = _meaning(stem, text[start : min(end, start + 80)])
-    is_in_a_url = between == b":" and (text.startswith(b"//", end) or before.endswith(b"://" + stem))
+    strength, separator = _classify_name(stem, text[start : min(end, start + LONGEST_CANDIDATE)])
+    is_in_a_url = separator == b":" and (text.startswith(b"//", end) or before.endswith(b"://" + stem))
     if strength is None or is_in_a_url:
         return
-    end = match_end(_LEAD, text, end)
+    end = match_end(_BEFORE_THE_VALUE, text, end)
     opening = _OPENING.match(text, end)
     first = opening.end() if opening else end
     if scheme := _SCHEME.match(text, first):
         strength, first = "token", scheme.end()
     if _COOKIES.match(text, start) and (cookies := _COOKIE_LIST.match(text, first)):
         yield cookies.span()
-    elif opening and (last := _closing(text, first, opening)) is not None:
-        if (value := _judged(text, first, last)) and quoted_is_secret(value, strength, between):
+    elif opening and (last := _closing_quote(text, first, opening)) is not None:
+        if (value := _sample(text, first, last)) and quoted_is_secret(value, strength, separator):
             yield first, last
     else:
-        yield from _unquoted(text, start - len(stem), first, strength, between)
+        yield from _unquoted(text, start - len(stem), first, strength, separator)
 
 
-def _unquoted(text: bytes, name: int, first: int, strength: Strength, between: bytes) -> Iterator[Span]:
+def _unquoted(text: bytes, name: int, first: int, strength: Strength, separator: bytes) -> Iterator[Span]:
     last = _bare_end(text, name, first, first + SAMPLE_BYTES)
-    if not (value := _judged(text, first, last)):
+    if not (value := _sample(text, first, last)):
         return
-    if strength in ("variable", "sure") and between.strip() and (groups := _APP_PASSWORD.match(text, first)):
+    if strength in ("variable", "sure") and separator.strip() and (groups := _APP_PASSWORD.match(text, first)):
         yield groups.span()
         return
-    if strength == "sure" and between == b" = " and is_setting(value, text[last : last + 1]):
+    if strength == "sure" and separator == b" = " and is_setting(value, text[last : last + 1]):
         strength = "variable" if _starts_line(text, name) else strength
-    if bare_is_secret(value, strength, between, text[last : last + 8]):
+    if bare_is_secret(value, strength, separator, text[last : last + 8]):
         yield first, _bare_end(text, name, first, len(text)) if last - first > SAMPLE_BYTES // 2 else last
 
 
-def _judged(text: bytes, first: int, last: int) -> bytes | None:
+def _sample(text: bytes, first: int, last: int) -> bytes | None:
+    """Returns the start of a value for checking, or None if it is too short, a reference or a path."""
     value = text[first : min(last, first + SAMPLE_BYTES)].replace(BLANK, b"")
-    return None if len(value.strip(b"`")) < 3 or is_reference(value) or is_path(value) else value
+    return None if len(value.strip(b"`")) < SHORTEST_VALUE or is_reference(value) or is_path(value) else value
 
 
 def _starts_line(text: bytes, name: int) -> bool:
-    return _GUTTER.search(text_before(text, name, LOOKS_BACK)) is not None
+    return _LINE_START.search(text_before(text, name, LOOKBEHIND_BYTES)) is not None
 
 
-def _closing(text: bytes, position: int, opening: re.Match[bytes]) -> int | None:
-    """A quote closes the value when it is escaped as deeply as the one that opened it."""
+def _closing_quote(text: bytes, position: int, opening: re.Match[bytes]) -> int | None:
+    """Returns where a quoted value ends: at a quote that is escaped as deeply as the one that opened it."""
     depth, quote = len(opening[1]), opening[2]
     if quote == FIELD_QUOTE:
         found = text.find(quote, position)
@@ -177,11 +183,12 @@ def _closing(text: bytes, position: int, opening: re.Match[bytes]) -> int | None
 
 
 def _bare_end(text: bytes, name: int, first: int, limit: int) -> int:
+    """Returns where an unquoted value ends, without the punctuation that follows it."""
     if not (bare := _BARE.match(text, first, limit)):
         return first
     value = bare[0]
     # Inside a string, \n ends the line. Elsewhere it is two characters of the secret.
-    if (escape := _ESCAPED_LINE_END.search(value)) and _QUOTED_BEFORE.search(text_before(text, name, LOOKS_BACK)):
+    if (escape := _ESCAPED_LINE_END.search(value)) and _QUOTED_BEFORE.search(text_before(text, name, LOOKBEHIND_BYTES)):
         value = value[: escape.start()].rstrip(b"\\")
     end = len(value.rstrip(b",;.:)]}"))
     is_balanced = (opener := _OPENERS.get(value[end : end + 1])) and opener in value
@@ -189,7 +196,7 @@ def _bare_end(text: bytes, name: int, first: int, limit: int) -> int:
 
 
 def _weak_assignment(text: bytes, start: int, _: int) -> Iterator[Span]:
-    return _assignment(text, start, match_end(_WEAK_NAME, text, start))
+    return _assignment(text, start, match_end(_WEAK_ASSIGNMENT, text, start))
 
 
 _KEYWORDS = (

@@ -1,14 +1,14 @@
-"""Credentials known by their shape: providers' keys and tokens, JWTs, private keys, and passwords in URLs."""
+"""Finds credentials by their shape: providers' keys and tokens, JWTs, private keys, and passwords in URLs."""
 
 import re
 from collections.abc import Iterator
 
 from minicpm_runtime.gateway.patterns import match_end
-from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector
+from minicpm_runtime.gateway.redaction.detectors.base import PatternDetector, text_before
 from minicpm_runtime.gateway.redaction.detectors.values import SAMPLE_BYTES, is_reference, looks_random
 from minicpm_runtime.gateway.redaction.findings import Span
 
-# Issuers change the length of their keys more often than the prefix, so only the prefix is held to.
+# Issuers change the length of their keys more often than the prefix, so only the prefix has to match.
 PREFIXES = {
     "models": "sk-|sk_|gsk_|hf_|api_org_|r8_|xai-|pplx-|nvapi-|fw_|csk-|tvly-|pcsk_|lsv2_|wandb_v1_|mcr-",
     "GitHub": "ghp_|gho_|ghu_|ghs_|ghr_|github_pat_",
@@ -48,8 +48,8 @@ URL_PASSWORD = r"://[\w.%+$@;\\-]*:|://[\w-]{20,}@"
 CURL_USER = r"""(?:^|\s)(?:-u|--user|--proxy-user)[ =]['"]?[^\s:]+:"""
 _BEFORE_A_KEY = r"/hooks?|/webhooks?|\.infura\.io/(?:ws/)?v3|\.quiknode\.pro|/hc-ping\.com|/webhookb2"
 KEY_IN_A_PATH = rf"(?:{_BEFORE_A_KEY})/(?P<value>[\da-f][\da-f@-]{{31,}})"
-_NO_SCHEMES_HOST = r"@(?:tcp\(|unix\(|\d+\.\d+\.\d+\.\d|[\w.-]+:\d\d)"
-NO_SCHEME = rf"\w:[^\0- :%{{$]{{3,}}{_NO_SCHEMES_HOST}"
+_AT_A_HOST = r"@(?:tcp\(|unix\(|\d+\.\d+\.\d+\.\d|[\w.-]+:\d\d)"
+NO_SCHEME = rf"\w:[^\0- :%{{$]{{3,}}{_AT_A_HOST}"
 
 _TOKEN_REST = re.compile(rb"[\w-]*(?:\.[\w-]{12,})*(?:=[\dA-F]{8}\b)?")
 _UNMISTAKABLE = re.compile(
@@ -67,6 +67,9 @@ _PAST_A_FALSE_HOST = re.compile(rb"""@\w+/[^\s\x01"'@/?]{1,64}(?=@[\w-]+[.:])"""
 _LONG_USER = re.compile(rb"[\w-]{20,}+(?=@|:[\w-]{0,20}@)")
 _PORT = re.compile(rb"\d{2,5}[/?#,;'\\)]")
 _OPTION_VALUE = re.compile(rb"""[^\s\x01"']{3,256}""")
+_PRIVATE_IN_BASE64 = re.compile(rb"UFJJVkFU|BSSVZBVE|QUklWQVR")  # "PRIVATE" at each of its three alignments
+LONGEST_BASE64_HEADER = 60
+CURL_LOOKBEHIND_BYTES = 300
 
 
 def _token(text: bytes, start: int, end: int) -> Iterator[Span]:
@@ -77,9 +80,9 @@ def _token(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 def _private_key(text: bytes, start: int, end: int) -> Iterator[Span]:
-    """A header alone is code that handles keys. A key that was cut short is still masked."""
+    """Yields a key from its header on, even one cut short. A header with no key after it is left alone."""
     if text.startswith(b"LS0t", start):  # a whole PEM file in base64, as Kubernetes keeps it
-        if any(text.find(word, start, start + 60) > 0 for word in (b"UFJJVkFU", b"BSSVZBVE", b"QUklWQVR")):
+        if _PRIVATE_IN_BASE64.search(text, start, start + LONGEST_BASE64_HEADER):
             yield start, match_end(_BASE64, text, end)
         return
     position = end
@@ -90,7 +93,7 @@ def _private_key(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 def _url_password(text: bytes, start: int, end: int) -> Iterator[Span]:
-    if (user := _LONG_USER.match(text, start + 3)) and looks_random(user[0]):  # a token in its place
+    if (user := _LONG_USER.match(text, start + len(b"://"))) and looks_random(user[0]):  # a token as the user
         yield user.span()
     if text.endswith(b":", start, end) and not _PORT.match(text, end) and (password := _UP_TO_HOST.match(text, end)):
         last = match_end(_PAST_A_FALSE_HOST, text, password.end())
@@ -99,6 +102,7 @@ def _url_password(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 def _before_a_host(text: bytes, start: int, end: int) -> Iterator[Span]:
+    """Yields the password in `user:password@host` that has no URL scheme before it."""
     first, last = start + 2, text.rindex(b"@", start, end)
     if not (text.startswith(b"//", first) or is_reference(text[first:last])):
         yield first, last
@@ -106,7 +110,7 @@ def _before_a_host(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 def _curl_password(text: bytes, start: int, end: int) -> Iterator[Span]:
     password = _OPTION_VALUE.match(text, end)
-    if password and text.find(b"curl", max(start - 300, 0), start) >= 0 and not is_reference(password[0]):
+    if password and b"curl" in text_before(text, start, CURL_LOOKBEHIND_BYTES) and not is_reference(password[0]):
         yield password.span()
 
 
@@ -118,6 +122,6 @@ DETECTORS = (
     PatternDetector("token", "|".join(SHAPES), prefilter=_ANY_SHAPE),
     PatternDetector("url_credential", URL_PASSWORD, _url_password, prefilter=r"://[^\s/]*[:@]"),
     PatternDetector("url_credential", CURL_USER, _curl_password, prefilter=r"(?:^|\s)(?:-u|--user|--proxy-user)[ =]"),
-    PatternDetector("url_credential", NO_SCHEME, _before_a_host, prefilter=_NO_SCHEMES_HOST),
+    PatternDetector("url_credential", NO_SCHEME, _before_a_host, prefilter=_AT_A_HOST),
     PatternDetector("url_credential", KEY_IN_A_PATH, prefilter=_BEFORE_A_KEY),
 )

@@ -1,4 +1,4 @@
-"""The names that secrets go by, matched in any case, and the words that are merely said about secrets."""
+"""Lists the names that secrets go by, as patterns that are matched in any case."""
 
 PASSWORD = (  # in bytes, `re` ignores only the case of ASCII
     "passwords?|passwd|passphrase|passcode|passwort|kennwort|wachtwoord|mot de passe|senha"

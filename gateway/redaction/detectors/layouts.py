@@ -1,4 +1,4 @@
-"""Secrets known by where they stand: in a command, a call or a file whose layout gives them no name."""
+"""Finds secrets by their position: in a command, a call, a known file format, a list or a Kubernetes Secret."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from minicpm_runtime.gateway.redaction.detectors.keywords import ANY_PASSWORD, P
 from minicpm_runtime.gateway.redaction.detectors.values import is_path, is_random_key, is_reference, is_technical_term
 from minicpm_runtime.gateway.redaction.findings import Finding, Span
 
-REACH = 400  # bytes on either side of a landmark
+REACH_BYTES = 400  # how many bytes from its keyword a secret may end
 
 _QUOTED = r"""(?P<quote>["'])(?P<quoted>[^\0\n]{3,200}?)(?P=quote)"""
 _ARGUMENT = rf"""(?:{_QUOTED}|(?P<bare>[^\0- "'\\`<|-](?>(?:(?!;\s)[^\0- "'\\`]){{2,}})))"""
@@ -34,8 +34,8 @@ OPTIONS = {
     "/p:": "xfreerdp|wfreerdp",
     "-(?:b|-body) +": "gh secret set",
 }
-# Cues, and what follows them as far as the secret.
-AFTER = {
+# Keywords, each with a pattern for what follows it. The last named group that matches is the secret.
+LAYOUTS = {
     r"\bsshpass": rf" -p ?{_ARGUMENT}",
     r"\bhttp --?a\w*|\bhttps --?a\w*|\bxh --?a\w*|\bstats auth|\]:587|\]:465": rf"[ =]++[^\s:]+:{_ARGUMENT}",
     r"\bnet user": rf" \S+ (?!/){_ARGUMENT} /",
@@ -85,7 +85,7 @@ LONGEST_MANIFEST = 1 << 14
 
 _ANY_LIST = rf"""{ANY_PASSWORD}|(?:keys|tokens|secrets)["']?(?::\r?\n|(?::| =) ?\[)"""
 LIST = rf"""(?i)(?:{PASSWORD}|keys|tokens|secrets)["']?(?::\r?\n|(?::| =) ?\[\s*[^\]])"""
-CODES = "recovery[ _-]codes|backup[ _-]codes|scratch[ _-]codes|恢复码|备用码"
+RECOVERY_CODES = "recovery[ _-]codes|backup[ _-]codes|scratch[ _-]codes|恢复码|备用码"
 SECRET_KIND = r"""kind"?: ?"?Secret\b"""
 
 _ITEM = re.compile(rb"""\s*+(?:- ++(?P<bare>[^\0- "':]++)(?![^\r\n])|[-,]?\s*+["'](?P<quoted>[^\0- "']++)["'](?!:))""")
@@ -101,26 +101,28 @@ _MEMBER = re.compile(rb"""[\w"]: ?["']?([^\0- "'][^\0\x01\r\n"']{3,})""")
 
 
 def _secret_in(found: re.Match[bytes] | None) -> Iterator[Span]:
+    """Yields the last named group of a layout's match, unless it is a reference, a path or a technical term."""
     if found and (group := found.lastgroup):
         value = found[group]
         if not (is_reference(value) or is_path(value) or (group == "mixed" and is_technical_term(value))):
             yield found.span(group)
 
 
-def _after(keywords: str, layout: str) -> PatternDetector:
+def _layout_detector(keywords: str, layout: str) -> PatternDetector:
     pattern = re.compile(layout.encode())
 
     def extract(text: bytes, _: int, end: int) -> Iterator[Span]:
-        return _secret_in(pattern.match(text, end, end + REACH))
+        return _secret_in(pattern.match(text, end, end + REACH_BYTES))
 
     return PatternDetector("assignment", keywords, extract)
 
 
 def _piped(text: bytes, start: int, _: int) -> Iterator[Span]:
-    return _secret_in(_ECHOED.search(text, max(start - REACH, 0), start))
+    """Yields what `echo` pipes into a command that reads a password."""
+    return _secret_in(_ECHOED.search(text, max(start - REACH_BYTES, 0), start))
 
 
-def _items(text: bytes, start: int, end: int) -> Iterator[Span]:
+def _list_items(text: bytes, start: int, end: int) -> Iterator[Span]:
     position = text.find(b"[", start, end) + 1 or end
     are_passwords = text[start : start + 3].lower() not in (b"key", b"tok", b"sec")
     while item := _ITEM.match(text, position):
@@ -129,7 +131,7 @@ def _items(text: bytes, start: int, end: int) -> Iterator[Span]:
             yield item.span(item.lastgroup or 0)
 
 
-def _codes(text: bytes, _: int, end: int) -> Iterator[Span]:
+def _recovery_codes(text: bytes, _: int, end: int) -> Iterator[Span]:
     position = match_end(_TO_THE_CODES, text, end)
     while code := _CODE.match(text, position):
         position = code.end()
@@ -137,9 +139,10 @@ def _codes(text: bytes, _: int, end: int) -> Iterator[Span]:
 
 
 class KubernetesSecrets(PatternDetector):
+    """Finds every value under `data` or `stringData` in a YAML or JSON document whose kind is Secret."""
+
     def find(self, text: bytes, within: Sequence[Span]) -> Iterator[Finding]:
-        """A list of Secrets has no `---` between them, so each is read from where the last one's reach ended."""
-        read_to = 0
+        read_to = 0  # a list of Secrets has no `---` between them, so each is read from where the last one stopped
         for kind in chain.from_iterable(self.pattern.finditer(text, *span) for span in within):
             earliest, latest = max(kind.start() - LONGEST_MANIFEST, read_to), kind.end() + LONGEST_MANIFEST
             first = max((each.end() for each in _DIVIDER.finditer(text, earliest, kind.start())), default=earliest)
@@ -153,11 +156,11 @@ class KubernetesSecrets(PatternDetector):
 
 
 DETECTORS = (
-    *(_after(rf"\b(?:{commands}) ", _OPTIONS + option + _ARGUMENT) for option, commands in OPTIONS.items()),
-    *(_after(keywords, layout) for keywords, layout in AFTER.items()),
+    *(_layout_detector(rf"\b(?:{commands}) ", _OPTIONS + option + _ARGUMENT) for option, commands in OPTIONS.items()),
+    *(_layout_detector(keywords, layout) for keywords, layout in LAYOUTS.items()),
     PatternDetector("assignment", PIPED_INTO, _piped, prefilter="echo "),
     PatternDetector("assignment", rf"{PASSWORD_HASH}[\w./=,+$]{{28,}}", prefilter=PASSWORD_HASH),
-    PatternDetector("assignment", LIST, _items, prefilter=_ANY_LIST),
-    PatternDetector("assignment", f"(?i){CODES}", _codes),
+    PatternDetector("assignment", LIST, _list_items, prefilter=_ANY_LIST),
+    PatternDetector("assignment", f"(?i){RECOVERY_CODES}", _recovery_codes),
     KubernetesSecrets("assignment", SECRET_KIND),
 )

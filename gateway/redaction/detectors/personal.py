@@ -1,4 +1,4 @@
-"""E-mail addresses, and card and bank numbers."""
+"""Finds e-mail addresses, and card and bank numbers."""
 
 import re
 from collections.abc import Iterator
@@ -42,10 +42,11 @@ _ISSUED = re.compile(
 _IN_A_LONGER_NUMBER = re.compile(rb"(?:\d\.|-[\da-f]{4}-)\Z")  # a fraction, or the end of a UUID
 _GROUP_ENDS = re.compile(rb"\w\b")
 _NOT_DIGITS = bytes(set(range(256)) - set(b"0123456789"))
+URL_LOOKBEHIND_BYTES = 100
 
 
 def _email(text: bytes, start: int, end: int) -> Iterator[Span]:
-    before = text_before(text, start, 100)
+    before = text_before(text, start, URL_LOOKBEHIND_BYTES)
     is_user_at_host = before.endswith(b"://") and not text.startswith(b":", end)
     if not (is_user_at_host or _NOT_A_MAILBOX.fullmatch(text, start, end) or _URL_USER.search(before)):
         yield start, end
@@ -56,12 +57,12 @@ def digits_of(number: bytes) -> bytes:
 
 
 def group_ends(text: bytes, start: int, end: int) -> list[int]:
-    """Where a number may end, furthest first: a candidate can run on into whatever follows it."""
+    """Returns where a number may end, furthest first, since a candidate can run on into what follows it."""
     return [group.end() for group in _GROUP_ENDS.finditer(text, start, end)][::-1]
 
 
 def _card(text: bytes, start: int, end: int) -> Iterator[Span]:
-    if not _IN_A_LONGER_NUMBER.search(text, max(start - 6, 0), start):
+    if not _IN_A_LONGER_NUMBER.search(text, max(start - len("-0000-"), 0), start):
         for last in group_ends(text, start, end)[:2]:
             if _ISSUED.fullmatch(digits := digits_of(text[start:last])) and luhn.is_valid(digits.decode()):
                 yield start, last
@@ -76,7 +77,7 @@ def _iban(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 def labelled(kind: Kind, labels: str, fewest_digits: int) -> PatternDetector:
-    """A number that is called what it is needs no checksum."""
+    """Returns a detector for a number that follows one of these labels, and so needs no checksum."""
     number = rf"\+?\(?\d(?:[ ()./-]{{0,2}}\d){{{fewest_digits - 1},22}}"
     label = f"(?i)(?:{labels}){_LABEL_TO_VALUE}"
     return PatternDetector(kind, f"{label}(?P<value>{number})", prefilter=rf"{label}\+?\(?\d")
@@ -84,10 +85,10 @@ def labelled(kind: Kind, labels: str, fewest_digits: int) -> PatternDetector:
 
 DETECTORS = (
     PatternDetector("card", CARD, _card, overlapping=True),
-    labelled("card", CARD_LABELS, 12),
+    labelled("card", CARD_LABELS, fewest_digits=12),
     PatternDetector("bank", IBAN, _iban, overlapping=True),
-    labelled("bank", BANK_LABELS, 6),
-    labelled("bank", AFTER_A_BRANCH, 6),
+    labelled("bank", BANK_LABELS, fewest_digits=6),
+    labelled("bank", AFTER_A_BRANCH, fewest_digits=6),
     PatternDetector("email", EMAIL, _email, prefilter=r"\S@[^\s.]+\."),
     PatternDetector("email", SPELT_OUT, prefilter=r"[\[(]at[\])]"),
 )

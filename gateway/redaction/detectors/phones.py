@@ -1,4 +1,4 @@
-"""Phone numbers, known by a country code, by the way that their digits are grouped, or by a label."""
+"""Finds phone numbers by their country code, by the way that their digits are grouped, or by a label."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -53,7 +53,7 @@ def _international(text: bytes, start: int, end: int) -> Iterator[Span]:
         return
     for last in group_ends(text, start, end)[:3]:
         digits = digits_of(text[start:last]).lstrip(b"0")
-        # Ranges are opened faster than any list of them is updated, so the right length is enough.
+        # Countries open new ranges of numbers faster than libphonenumber lists them, so the right length is enough.
         if any(_is_possible(digits[:size], digits[size:]) for size in (1, 2, 3)):
             yield start, last
             return
@@ -76,13 +76,14 @@ def _national(text: bytes, start: int, end: int) -> Iterator[Span]:
 
 
 def _mobile_pattern(region: str) -> str:
-    """Any digits could be an id, so these must be a mobile number that the region has issued."""
+    """Returns a pattern for the mobile numbers that a region has issued, written as bare digits."""
     country = PhoneMetadata.metadata_for_region(region.upper())
     issued = country and (country.mobile or country.general_desc)
     return rf"\b(?:(?:00)?{country and country.country_code}-?)?(?:{issued and issued.national_number_pattern})\b"
 
 
 def _alone(text: bytes, start: int, end: int) -> Iterator[Span]:
+    """Yields the candidate unless it is part of a longer number, a path or a UUID."""
     if not (_IN_A_LONGER_NUMBER.search(text, max(start - 2, 0), start) or _GOES_ON.match(text, end)):
         yield start, end
 
@@ -98,6 +99,6 @@ def detectors(regions: Sequence[str]) -> tuple[PatternDetector, ...]:
         PatternDetector("phone", INTERNATIONAL, _international),
         PatternDetector("phone", "|".join(NATIONAL), _national),
         *(PatternDetector("phone", _mobile_pattern(region), _ungrouped) for region in regions),
-        labelled("phone", LABELS, 7),
-        labelled("phone", HINTS, 10),
+        labelled("phone", LABELS, fewest_digits=7),
+        labelled("phone", HINTS, fewest_digits=10),
     )

@@ -7,14 +7,14 @@ from minicpm_runtime.gateway.patterns import match_end
 
 Row = list[re.Match[bytes]]
 
-RUN_OF = "(?>(?>(?:%s){1,1024})*)"  # `re` keeps a record of each repeat, until an atomic group ends
+RUN_OF = "(?>(?>(?:%s){1,1024})*)"  # repeats a pattern in atomic batches, which bounds the memory of `re`
 
 _HTML_ROW = re.compile(rb"(?i)(?:\s|</?(?:tr|thead|tbody)[^<>]{0,200}>){1,400}")
 _HTML_CELL = re.compile(
     rb"(?i)\s*+<t[hd][^<>]{0,200}>\s*+(?:<\w+>)?(?P<quoted>[^<\0]*+)"
     rb"(?:<(?!/t[hd]>)[^<\0]*+){0,16}</t[hd]>(?P<more>(?=\s*<t[hd]))?"
 )
-_END_OF_A_STRING = r'"(?:[}\]]|, ?"\w+":)'  # in which the table stands, in JSON
+_END_OF_A_STRING = r'"(?:[}\]]|, ?"\w+":)'  # the end of a JSON string that holds the table
 _RULES_AND_BLANKS = rb"(?>(?:(?:[-=+|: ]|\xe2[\x94\x95].){3,4096}\r?\n)*)(?P<blank>(?: {0,16}\r*\n){0,4})"
 _FIRST_GAP, _GAP = re.compile(_RULES_AND_BLANKS), re.compile(rb"\r*\n" + _RULES_AND_BLANKS)
 LONE_CELL = re.compile(rb" *(?:\| +)?(?P<quoted>[^\0- ]++)(?: +\||(?= *[\0\x01\r\n]| *\Z))(?P<more>\|)?")
@@ -41,12 +41,12 @@ def row_at(cell: re.Pattern[bytes], text: bytes, position: int) -> Row:
 
 
 def filled(row: Row) -> int:
-    """How many cells it has, without the empty ones that padding leaves at its end."""
+    """Counts a row's cells, without the empty ones that padding leaves at its end."""
     return next((width for width in range(len(row), 0, -1) if row[width - 1][0].strip(b" \t,;")), 0)
 
 
 def lines(cell: re.Pattern[bytes], text: bytes, position: int, fewest_cells: int = 2) -> Iterator[Row]:
-    """As far as a line with too few cells. After a blank line, a row must be as wide as the one before."""
+    """Yields rows until a line has too few cells. After a blank line, a row must be as wide as the one before."""
     row: Row = []
     gap = _FIRST_GAP.match(text, position)
     while gap:

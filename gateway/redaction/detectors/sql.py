@@ -10,18 +10,19 @@ _AFTER_A_STRING = r"(?=[\s,)\]:|+/-])"
 _OTHER_STRING = r'"[^"\0\n]*+"|\$\w*+\$[^$\0]*+\$\w*+\$'
 _NEXT_TUPLE = re.compile((RUN_OF % rf"[\s,]|\\[nrt]|{_COMMENT}" + r"\(").encode())
 _END_OF_A_TUPLE = re.compile(rb"(?=\)\s*(?:,\s*\(|;)|\n[ \t]*\(|\0|\Z)")
-_PARAMETER = r"""[:@][A-Za-z_]\w*+|'" ?[+.].*[+.] ?"'"""  # bound, or spliced in by a program: it has no value here
+_PARAMETER = r"""[:@][A-Za-z_]\w*+|'" ?[+.].*[+.] ?"'"""  # a bound parameter, or text that a program splices in
 _LITERAL = r"\w*+ ?'(?P<quoted>.*)'(?:::[\w ]++)?"
 _CELL = re.compile(rf"(?s)\s*+(?:(?:{_PARAMETER})\s*+\Z)?(?:{_LITERAL}\s*+\Z|(?P<bare>.*))".encode())
 
 
 def _tokens(in_a_string: str, after_it: str) -> re.Pattern[bytes]:
+    """Returns the tokenizer of a dialect, given what its strings may hold and what follows their closing quote."""
     string = f"'{RUN_OF % in_a_string}(?:'{after_it}|(?P<unclosed>))"
     return re.compile(rf"{string}|{_OTHER_STRING}|{_COMMENT}|[][(),;\0]|\Z".encode())
 
 
 def _unescaped(after_it: str) -> re.Pattern[bytes]:
-    """A plain reading has lost the backslash of `\\'`, so only what follows a quote says that it ends the string."""
+    """Returns a tokenizer for normalized text, where `\\'` has lost its backslash, so what follows ends a string."""
     return _tokens(rf"[^'\0]++|'(?!{after_it}|[;+ \\]*+\r?\n)", f"(?={after_it})")
 
 
@@ -36,7 +37,7 @@ _CUT_SHORT = _tokens(r"[^'\\\0\n]++|''|\\(?!n)", "")
 
 
 def tuples(text: bytes, position: int, end: int, width: int) -> Iterator[Row]:
-    """The dialect that failed longest ago is tried first, and none reads the same text twice."""
+    """Yields each tuple as a row. The dialect that failed longest ago is tried first, and none reads text twice."""
     failed_at = dict.fromkeys(_DIALECTS, 0)
     while opening := _NEXT_TUPLE.match(text, position, end):
         start = opening.end()
@@ -55,7 +56,7 @@ def tuples(text: bytes, position: int, end: int, width: int) -> Iterator[Row]:
 
 
 def _read(tokens: re.Pattern[bytes], text: bytes, start: int, end: int, width: int) -> tuple[Row, re.Match[bytes]]:
-    """At most `width` cells, and the token that ended the last."""
+    """Returns at most `width` cells, and the token that ended the last."""
     row: Row = []
     depth = 0
     for token in tokens.finditer(text, start, end):

@@ -1,4 +1,4 @@
-"""Values known by the heading of their column: in CSV, TSV, Markdown, HTML, a command's output, or SQL."""
+"""Finds values by the heading of their column: in CSV, TSV, Markdown, HTML, a command's output, or SQL."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -16,13 +16,13 @@ from minicpm_runtime.gateway.redaction.gutters import GUTTER, LINE_NUMBER
 _NUMBER = re.compile(rb"\+?\(?\d(?:[ ()./-]{0,2}\d){5,22}")
 _QUANTITY = re.compile(rb"-?\d*\.\d+(?:e[-+]?\d+)?|\d{3}|\d{1,3}(?:[.,]\d{1,2})? ?%")
 _KEY = re.compile(rb"[\w+/=.-]{16,}")
-Test = Callable[[bytes], object]
-Column = tuple[Kind, Test]
+CellTest = Callable[[bytes], object]
+Column = tuple[Kind, CellTest]
 Table = tuple[list[bytes], Iterator[Row]]  # headings and rows
 TableReader = Callable[[bytes, int, int], Table | None]  # takes the text and the span of a header
 _CARD_HEADINGS = rf"{personal.CARD_LABELS}|\bcard"
 # How a heading ends, what its column then holds, and which of the cells are such values.
-COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
+COLUMNS: tuple[tuple[str, Kind, CellTest], ...] = (
     (
         f"(?:{keywords.PASSWORD}|{keywords.PHRASE}|{keywords.KEY}|{keywords.TOKEN}|secret"
         r"|(?:\b|_)(?:pass|pwd?))(?:[ _]?hash)?",
@@ -39,23 +39,23 @@ COLUMNS: tuple[tuple[str, Kind, Test], ...] = (
     (personal.BANK_LABELS, "bank", _NUMBER.fullmatch),
     (phones.LABELS, "phone", _NUMBER.match),
 )
-_ASIDE = r"(?: ?\([^\0-\x08\n(),;=]+\))?"  # as in `Password (old)`
+_NOTE = r"(?: ?\([^\0-\x08\n(),;=]+\))?"  # as in `Password (old)`
 _DATE_OR_AMOUNT = re.compile(rb"(?:19|20)\d\d-\d\d-\d\d(?:[ T]\d\d:.*)?|[\d,]+\.\d\d")
-_HEADINGS = [(re.compile(f"(?ai)(?:{name}){_ASIDE}\\Z"), kind, test) for name, kind, test in COLUMNS]
+_HEADINGS = [(re.compile(f"(?ai)(?:{name}){_NOTE}\\Z"), kind, test) for name, kind, test in COLUMNS]
 
 _NAMED = "|".join(name for name, _, _ in COLUMNS)
-_WORDS = rf"(?:[^\0-\x08\n\r=(){{}}\[\]<>:]{_ASIDE})*"
+_WORDS = rf"(?:[^\0-\x08\n\r=(){{}}\[\]<>:]{_NOTE})*"
 _BETWEEN = r"""["'*`]*(?: ?[,;\t|│]|  )"""
-_NOT_LAST = rf"""(?:{_NAMED}){_ASIDE}(?:{_BETWEEN}{_WORDS}[^\0- ,=(){{}}\[\]<>:]{_ASIDE}|["'*`]* *[|│])"""
-_LAST = rf"""(?:[,;\t|│]|  )[\w\x{{80}}-\x{{10ffff}} "'*`-]*(?:{_NAMED}){_ASIDE}["'*`]*"""
-_RARE = (
+_NOT_LAST = rf"""(?:{_NAMED}){_NOTE}(?:{_BETWEEN}{_WORDS}[^\0- ,=(){{}}\[\]<>:]{_NOTE}|["'*`]* *[|│])"""
+_LAST = rf"""(?:[,;\t|│]|  )[\w\x{{80}}-\x{{10ffff}} "'*`-]*(?:{_NAMED}){_NOTE}["'*`]*"""
+_RARE_HEADING = (
     f"{keywords.PASSWORD}|{keywords.CJK_KEY}|secret|credentials?|{keywords.PHRASE}"
     f"|{_CARD_HEADINGS}|{personal.BANK_LABELS}|{phones.LABELS}"
 )
-_COMMON = r"(?:key|token|\bpin|\bcv[cv]2?|(?:\b|_)pwd?|(?:[^\w ]|_|^|[^ ] )pass)"
-_MORE_HEADINGS = rf"(?: ?[,;\t]|  )(?:[^\n=(){{}}:\x{{3000}}-\x{{303f}}]{_ASIDE})*"  # no Chinese punctuation
-_AFTER_A_HEADING = rf"""(?:[ _]?hash)?{_ASIDE}["'*`]*(?:{_MORE_HEADINGS}\n| *[|│]| ?\r*\n)"""
-_ANY_HEADER = f"(?i)(?:{_RARE}|{_COMMON}){_AFTER_A_HEADING}|  pass  "
+_COMMON_HEADING = r"(?:key|token|\bpin|\bcv[cv]2?|(?:\b|_)pwd?|(?:[^\w ]|_|^|[^ ] )pass)"
+_MORE_HEADINGS = r"(?: ?[,;\t]|  )[^\n=(){}:]*[\n(]"
+_AFTER_A_HEADING = rf"""(?:[ _]?hash)?{_NOTE}["'*`]*(?:{_MORE_HEADINGS}| *[|│]| ?\r*\n)"""
+_ANY_HEADER = f"(?i)(?:{_RARE_HEADING}|{_COMMON_HEADING}){_AFTER_A_HEADING}|  pass  "
 HEADER = rf"(?i)(?:{_NOT_LAST}|{_LAST})[ ,;\t]*\r*\n"
 SQL_HEADER = rf"""(?i)\([\w\s,"`]*(?:{_NAMED})["`]?(?:\s*,[\w\s,"`]*)?\)\s*(?:values\b|from stdin;\r?\n)"""
 LONE_HEADER = rf"(?i)(?:{_NAMED}) +\|?\r?\n *\+?-{{3,}}\+?\r?\n"
@@ -68,6 +68,7 @@ _CODE_OR_PROSE = re.compile(
     rb"(?s)\b(?:def|return|import|self|if|the|is)\b|\b[rfb]'|\spass\Z|^(?:#|\.\.\.)  \s*[a-z]|"
     rb"\xe3\x80|[\x80-\xff]{31}|\A(?>.*?, ).*[,;]\Z"
 )
+LONGEST_HEADING = 60
 LONGEST_HEADER = 2000
 LONGEST_SQL_HEADER = 1 << 14
 OVERLAPPING_TABLES = 4
@@ -75,11 +76,12 @@ OVERLAPPING_TABLES = 4
 
 @lru_cache(maxsize=1024)
 def _column(heading: bytes) -> Column | None:
+    """Returns the kind of value under a heading and the test for its cells, or None if it is not sensitive."""
     plain = heading.strip(b" \t\r\n\"'*`").decode(errors="replace").lower()
     column = next(((kind, test) for name, kind, test in _HEADINGS if name.search(plain)), None)
     if column is None or not plain.endswith(")"):
         return column
-    kind, test = column  # an aside may make it a column about the thing, as in `Password (last changed)`
+    kind, test = column  # a note can make it a column about the secret, as in `Password (last changed)`
     return kind, lambda cell: test(cell) and not _DATE_OR_AMOUNT.fullmatch(cell)
 
 
@@ -94,10 +96,11 @@ def _cells_under(columns: dict[int, Column], row: Row) -> Iterator[Finding]:
 
 
 def _delimited(text: bytes, start: int, end: int) -> Table | None:
+    """Reads a table whose cells are parted by commas, tabs, bars or spaces, unless its header is code or prose."""
     earliest = max(start - LONGEST_HEADER, 0)
     line = text.rfind(b"\n", earliest, start) + 1 or earliest
     if LINE_NUMBER.match(text, end) and LINE_NUMBER.search(text, line, end):
-        return None  # it is read without them, or they would be masked with its first column
+        return None  # this table is read once its line numbers are blanked, or they would join its first column
     first = match_end(_LINE_START, text, line, start)
     header = text[first:end].strip()
     if (delimiter := next((delimiter for delimiter in CELLS if delimiter in header), None)) is None:
@@ -113,11 +116,12 @@ def _delimited(text: bytes, start: int, end: int) -> Table | None:
 
 
 def _one_column(text: bytes, start: int, end: int) -> Table:
-    """As a database's client prints it, under a rule."""
+    """Reads a table of one column with a rule under its heading, as a database client prints it."""
     return [text[start:end].partition(b"\n")[0].rstrip(b" |\r")], lines(LONE_CELL, text, end, fewest_cells=1)
 
 
 def _statement(text: bytes, start: int, end: int) -> Table:
+    """Reads the rows of an SQL `INSERT` or `COPY`."""
     headings = text[start + 1 : text.rindex(b")", start, end)].split(b",")
     if text.endswith(b"\n", start, end):  # COPY
         return headings, lines(CELLS[b"\t"], text, end)
@@ -142,14 +146,15 @@ class TableDetector(PatternDetector):
         self._reach = reach  # how far before the prefilter's match a header may begin
 
     def find(self, text: bytes, within: Sequence[Span]) -> Iterator[Finding]:
-        """A row may look like a header, and a header like a row, so a few tables are read over the same lines."""
+        # A row may look like a header, so a few tables may share lines. These are the ends of the last few.
         ends = [0] * OVERLAPPING_TABLES
         headers = (self.pattern.finditer(text, first - self._reach, last) for first, last in within)
         for header in chain.from_iterable(headers):
             if ends[0] > header.start() or not (table := self._read(text, *header.span())):
                 continue
             headings, rows = table
-            columns = {index: column for index, heading in enumerate(headings) if (column := _column(heading[-60:]))}
+            tails = (heading[-LONGEST_HEADING:] for heading in headings)
+            columns = {index: column for index, column in enumerate(map(_column, tails)) if column}
             first_rows = list(islice(rows, 2 if columns else 0))
             if not any(len(headings) in (len(row), filled(row)) for row in first_rows):
                 continue

@@ -1,4 +1,4 @@
-"""Whether a value looks like a secret, or like code, prose or a stand-in for one."""
+"""Decides whether a value looks like a secret, or like code, prose or a reference to a secret."""
 
 import re
 from typing import Literal
@@ -25,13 +25,25 @@ _TYPE_ENDS = re.compile(rb"[,);]| [=|]")
 _UNLIKE_CODE = re.compile(rb"[!@#$^~?]|^[A-Z][a-z]+\(\d{2,}\)$")
 LIKE_A_KEY = re.compile(rb"(?<![\w+.-])[\w+-][\w+/-]{19,}+=*+(?![.(]\w)")
 HEXADECIMAL = b"0123456789abcdef-"  # as in a hash or a UUID
-SAMPLE_BYTES = 128
+SAMPLE_BYTES = 128  # only this much of a value is checked
+SHORTEST_RANDOM = 12
+SHORTEST_WEAKLY_NAMED = 16
+SHORTEST_MIXED = 8  # of letters and digits
+SHORTEST_IN_PROSE = 6
+# A piece is a run of one class of character. In base 62 or 64 it is about two long, and in a name it is a word.
+LONGEST_MEAN_PIECE_OF_NOISE = 3.4
+SHORTEST_MEAN_PIECE_OF_WORDS = 3.5
+MOST_WORDS_IN_NOISE = 0.4  # as a share of its length
 
-# How surely a name is a secret's. "variable" is a sure name in a place where no code can stand, and "qualified" is one
-# with more words after it.
+# How surely a name is a secret's, surest first:
+#   variable   a sure name where no code can stand, as in `DB_PASSWORD=`
+#   sure       `password`, `api_key`
+#   qualified  a sure name with more words after it, as in `password_readonly`
+#   token      `token`, `authorization`
+#   maybe      `key`, `sig`
 Strength = Literal["variable", "sure", "qualified", "token", "maybe"]
 
-# What is said of a password, as against what one is.
+# Words that describe a password, as in "the password is wrong", and so are not taken for one.
 _ORDINARY = """
     about above absent again almost already also always an and another any as at available back bad bcrypt been being
     below best blank both broken built by bytes can case changed chosen clear common complex correct correctly default
@@ -60,23 +72,25 @@ _TECHNICAL = re.compile(
 
 
 def looks_random(value: bytes) -> bool:
+    """Says whether a value changes between letters, cases and digits as often as generated text does."""
     changes = len(_CHANGES_OF_CLASS.findall(value))
     needed = max(2, len(value) // 12) if _DIGIT.search(value) else max(4, len(value) // 7)
-    return len(value) >= 12 and changes >= needed and not _SEPARATED_WORDS.fullmatch(value)
+    return len(value) >= SHORTEST_RANDOM and changes >= needed and not _SEPARATED_WORDS.fullmatch(value)
 
 
 def is_random_key(value: bytes) -> bool:
-    """With little else to go on: so not a name that code has made of words."""
+    """Says whether a value looks random and is not an identifier made of words."""
     sample = value[:SAMPLE_BYTES]
     return looks_random(sample) and (not sample.strip(HEXADECIMAL) or not _is_made_of_words(sample))
 
 
 def is_noise(value: bytes) -> bool:
-    """With nothing else to go on: in base 62 or 64, a run of one class of character is about two long."""
+    """Applies the strictest test of randomness, for a value that nothing names."""
     sample = value[:SAMPLE_BYTES]
     pieces = _PIECES.findall(sample)
     in_words = sum(len(piece) for piece in pieces if len(piece) > 3 and _WORD.fullmatch(piece))
-    return sum(map(len, pieces)) < 3.4 * len(pieces) and in_words < 0.4 * len(sample) and len(sample) < 4 * len(pieces)
+    has_short_pieces = sum(map(len, pieces)) < LONGEST_MEAN_PIECE_OF_NOISE * len(pieces)
+    return has_short_pieces and in_words < MOST_WORDS_IN_NOISE * len(sample) and len(sample) < 4 * len(pieces)
 
 
 def names_a_secret(value: bytes) -> bool:
@@ -84,7 +98,7 @@ def names_a_secret(value: bytes) -> bool:
 
 
 def is_reference(value: bytes) -> bool:
-    """A variable, a template's slot or a stand-in, which says where the secret is and not what it is."""
+    """Says whether a value only points to a secret, as a variable, a template's slot or `<your key>` does."""
     return _REFERENCE.fullmatch(value[:SAMPLE_BYTES]) is not None
 
 
@@ -92,96 +106,104 @@ def is_path(value: bytes) -> bool:
     return _PATH.fullmatch(value) is not None
 
 
-def _is_argument(between: bytes) -> bool:
-    """The value only follows the name, as a call's next argument, a fallback or a table's next cell."""
-    return (b"," in between and b"value" not in between.lower()) or b"|" in between or b"??" in between
+def _is_argument(separator: bytes) -> bool:
+    """Says whether a value merely follows its name, as a call's next argument, a fallback or a table's next cell."""
+    return (b"," in separator and b"value" not in separator.lower()) or b"|" in separator or b"??" in separator
 
 
 def _qualified_is_secret(value: bytes, may_be_code: bool) -> bool:
     if may_be_code:
         return is_random_key(value)
     is_mixed = _DIGIT.search(value) and _LETTERS.search(value) and not names_a_secret(value)
-    return b" " not in value and not _CALL.match(value) and (looks_random(value) or bool(len(value) >= 8 and is_mixed))
+    return (
+        b" " not in value
+        and not _CALL.match(value)
+        and (looks_random(value) or bool(len(value) >= SHORTEST_MIXED and is_mixed))
+    )
 
 
-def quoted_is_secret(value: bytes, strength: Strength, between: bytes) -> bool:
+def quoted_is_secret(value: bytes, strength: Strength, separator: bytes) -> bool:
+    """Decides on a quoted value, given its name's strength and the separator between the two."""
     if strength == "qualified":
         return _qualified_is_secret(value, may_be_code=False)
     if value.startswith((b" ", b", ", b") ", b"); ", b"), ")):  # the quote closed a string, as in "password=" + given
         return False
-    if _is_argument(between) and strength == "variable" and value.isalpha() and value.islower():
+    if _is_argument(separator) and strength == "variable" and value.isalpha() and value.islower():
         return not names_a_secret(value)
-    if strength in ("token", "maybe") or _is_argument(between):
-        return _stands_out(value, strength)
+    if strength in ("token", "maybe") or _is_argument(separator):
+        return _looks_like_a_token(value, strength)
     if not _PHRASE.fullmatch(value):
-        return bool(between.strip()) or b" " not in value
+        return bool(separator.strip()) or b" " not in value
     if b" " in value:
         is_label = value.endswith((b".", b":", b": ")) or (value[:1].isupper() and names_a_secret(value))
-        return bool(between.strip()) and not is_label
+        return bool(separator.strip()) and not is_label
     is_name = b"_" in value or b"." in value or value.lower().startswith(b"x-")
     return strength == "variable" or not (is_name and names_a_secret(value))
 
 
-def bare_is_secret(value: bytes, strength: Strength, between: bytes, after: bytes) -> bool:
+def bare_is_secret(value: bytes, strength: Strength, separator: bytes, after: bytes) -> bool:
+    """Decides on an unquoted value, which may be code. `after` is the text that follows it."""
     if strength == "qualified":
-        return _qualified_is_secret(value, may_be_code=between.startswith(b" "))
-    if strength == "variable" and not _is_argument(between):
+        return _qualified_is_secret(value, may_be_code=separator.startswith(b" "))
+    if strength == "variable" and not _is_argument(separator):
         return True
-    if value.startswith((b"=", b">", b"`", b"--", b"%(")) or _is_code(value, strength, between, after):
+    if value.startswith((b"=", b">", b"`", b"--", b"%(")) or _is_code(value, strength, separator, after):
         return False
     has_digit, identifier = _DIGIT.search(value), _IDENTIFIER.fullmatch(value)
-    in_code = after.startswith((b",", b")", b";", b"}", b"]", b":")) or between.startswith(b" =")
+    in_code = after.startswith((b",", b")", b";", b"}", b"]", b":")) or separator.startswith(b" =")
     if identifier and (b"." in value or value[:1] in b"*&$:") and not looks_random(value):
         return bool(strength == "sure" and has_digit and not in_code and not value.startswith((b"self.", b"this.")))
     if strength != "sure":
-        return _stands_out(value, strength) and not (identifier and in_code and not looks_random(value))
-    if not (b"=" in between or b":" in between or b">" in between or "：".encode() in between):
-        return len(value) >= 6 and bool(has_digit or looks_random(value) or _UNLIKE_CODE.search(value))
+        return _looks_like_a_token(value, strength) and not (identifier and in_code and not looks_random(value))
+    if not (b"=" in separator or b":" in separator or b">" in separator or "：".encode() in separator):
+        return len(value) >= SHORTEST_IN_PROSE and bool(has_digit or looks_random(value) or _UNLIKE_CODE.search(value))
     if not _PHRASE.fullmatch(value):
         return not (identifier and in_code and names_a_secret(value) and len(_DIGIT.findall(value)) == 1)
-    is_variable = identifier and (in_code or (b"=" in between and b"_" in value and names_a_secret(value)))
-    is_prose = between != b"=" and (_MORE_WORDS.match(after) or after.startswith(b".") or between == b":")
-    is_type = identifier and b":" in between and value[:1].isupper() and names_a_secret(value)
+    is_variable = identifier and (in_code or (b"=" in separator and b"_" in value and names_a_secret(value)))
+    is_prose = separator != b"=" and (_MORE_WORDS.match(after) or after.startswith(b".") or separator == b":")
+    is_type = identifier and b":" in separator and value[:1].isupper() and names_a_secret(value)
     return looks_random(value) or not (is_variable or is_prose or is_type)
 
 
 def is_setting(value: bytes, after: bytes) -> bool:
-    """`password = value`, unindented and alone on its line, is far more often an INI file's than a program's."""
+    """Says whether a value ends its line as in an INI file, and has no dots, quotes or calls as code would."""
     is_dotted_or_called = b"." in value or b'"' in value or b"'" in value or value.endswith((b")", b"]", b"(", b"["))
     return after in b"\r\n\x01" and not is_dotted_or_called
 
 
-def _is_code(value: bytes, strength: Strength, between: bytes, after: bytes) -> bool:
-    """A call, a subscript, or the name of a type or an attribute."""
+def _is_code(value: bytes, strength: Strength, separator: bytes, after: bytes) -> bool:
+    """Says whether a value is a call, a subscript, or the name of a type or an attribute."""
     if strength == "sure" and _UNLIKE_CODE.search(value) and b"'" not in value and b'"' not in value:
         return False
     name = _IDENTIFIER.match(value)
-    if name is None or not _is_made_of_words(name[0]) or between == b"=":
+    if name is None or not _is_made_of_words(name[0]) or separator == b"=":
         return _CALL.match(value) is not None and not (strength == "sure" and _is_unclosed_noise(value))
     if name.end() < len(value):
         return value[name.end()] in b"(["
     is_compound = b"." in value or _CAMEL_CASE.search(value) is not None
-    return is_compound and (strength != "sure" or between.startswith(b" =") or _TYPE_ENDS.match(after) is not None)
+    return is_compound and (strength != "sure" or separator.startswith(b" =") or _TYPE_ENDS.match(after) is not None)
 
 
 def _is_made_of_words(name: bytes) -> bool:
-    """Random letters change case every two or so. Names in code do so at each word."""
+    """Says whether a name changes case at each word, as code does, and not every two letters or so."""
     pieces = _PIECES.findall(name)
-    return len(name) >= 3.5 * len(pieces) and any(len(piece) > 2 and piece[-1:].islower() for piece in pieces)
+    return len(name) >= SHORTEST_MEAN_PIECE_OF_WORDS * len(pieces) and any(
+        len(piece) > 2 and piece[-1:].islower() for piece in pieces
+    )
 
 
 def _is_unclosed_noise(value: bytes) -> bool:
     return value[-1:].isalnum() and len(_CHANGES_OF_CLASS.findall(value)) >= 2 and not _is_made_of_words(value)
 
 
-def _stands_out(value: bytes, strength: Strength) -> bool:
-    """Names such as `key` and `token` are mostly not secrets', so the value has to look the part."""
+def _looks_like_a_token(value: bytes, strength: Strength) -> bool:
+    """Applies the stricter test for values of names such as `key` and `token`, which are mostly not secret."""
     if b" " in value and b"=" not in value:
         return False
     if strength == "maybe":
-        return len(value) >= 16 and looks_random(value)
+        return len(value) >= SHORTEST_WEAKLY_NAMED and looks_random(value)
     mixed = _DIGIT.search(value) and not value.isdigit() and value[:1].isalnum() and not names_a_secret(value)
-    return looks_random(value) or bool(len(value) >= 8 and mixed and not _SEPARATED_WORDS.fullmatch(value))
+    return looks_random(value) or bool(len(value) >= SHORTEST_MIXED and mixed and not _SEPARATED_WORDS.fullmatch(value))
 
 
 def is_ordinary_word(word: bytes) -> bool:
@@ -189,5 +211,5 @@ def is_ordinary_word(word: bytes) -> bool:
 
 
 def is_technical_term(word: bytes) -> bool:
-    """Such as `sha256` or `32-byte`, which mix letters and digits as a password does."""
+    """Says whether a word is a term such as `sha256` or `32-byte`, which mixes letters and digits as passwords do."""
     return _TECHNICAL.fullmatch(word) is not None
