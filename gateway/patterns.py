@@ -47,5 +47,7 @@ def fault_in(pattern: str) -> str | None:
         compile_pattern(pattern)
     except re2.error as error:
         cause = error.args[0].decode(errors="replace").partition(":")[0]
+        if "too large" in cause:
+            return "is too large for RE2; write + in place of a high count such as {1,1000}"
         return f"is not an RE2 pattern ({cause}); RE2 has no lookaround and no backreferences"
     return None

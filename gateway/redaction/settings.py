@@ -15,9 +15,11 @@ class RedactionSettings(Table):
     phone_regions: list[str] = field(default_factory=lambda: ["CN"])
 
     def mistakes(self) -> Mistakes:
-        # No message repeats a value: these are the very things to be kept private.
+        """Yields what is wrong, without repeating a value, since these are the very things to be kept private."""
         for index, pattern in enumerate(self.patterns):
-            if fault := fault_in(pattern):
+            from minicpm_runtime.gateway.redaction.detectors.operator import for_all_scripts  # loads RE2
+
+            if fault := fault_in(pattern) or fault_in(for_all_scripts(pattern)):
                 yield f"patterns[{index}]", fault
             elif compile_pattern(pattern).fullmatch(b""):
                 yield f"patterns[{index}]", "matches empty text; make it need at least one character"

@@ -584,6 +584,7 @@ def test_the_gateways_own_keys_need_no_detector():
         ('patterns = ["\\bFalcon"]', "single quotes"),
         *((f"patterns = ['{typed}']", "delimiters") for typed in (r"/Falcon-\d+/i", r"/Falcon\/x/", 'r"Falcon"')),
         ("patterns = ['(Falcon)?']", "matches empty"),
+        (r"patterns = ['Falcon\w{1,1000}-\w{1,1000}']", "too large"),
         ("literals = ['F']", "one character"),
         ("phone_regions = ['UK']", "two-letter"),
     ],

@@ -13,6 +13,7 @@ from minicpm_runtime.gateway.redaction.spelling import normalize
 
 # A shorter literal, with its words joined or its accents dropped, would be found inside many ordinary words.
 SHORTEST_LOOSE_LITERAL = 7
+PHRASES_PER_PATTERN = 250  # with thousands, RE2 gives up its automaton for a method that is hundreds of times slower
 LONGEST_CHARACTER = 4  # in bytes of UTF-8
 
 _CJK = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -40,8 +41,8 @@ class OperatorDetector:
     multiline = True
 
     def __init__(self, pattern: str) -> None:
-        self._pattern = compile_pattern(_for_all_scripts(pattern))
-        self._marked = compile_pattern(_for_all_scripts(pattern, mark_boundaries=True))
+        self._pattern = compile_pattern(for_all_scripts(pattern))
+        self._marked = compile_pattern(for_all_scripts(pattern, mark_boundaries=True))
 
     def find(self, text: bytes, within: Sequence[Span]) -> Iterator[Finding]:
         # With FIELD_QUOTE as a line feed, `^` and `$` also hold at the ends of a JSON string.
@@ -69,7 +70,7 @@ def _is_word_boundary(text: bytes, position: int) -> bool:
     return len(re.findall(r"\w", before + after)) == 1 or re.search(f"[{_CJK}]", before + after) is not None
 
 
-def _for_all_scripts(pattern: str, mark_boundaries: bool = False) -> str:
+def for_all_scripts(pattern: str, mark_boundaries: bool = False) -> str:
     """Rewrites `\\w` and `\\W` to know the letters of every script, and if asked, each `\\b` as an empty group."""
 
     def rewrite(token: re.Match[str]) -> str:
@@ -97,7 +98,7 @@ def _literal_patterns(literal: str) -> Iterator[str]:
 
 def detectors(patterns: Iterable[str], literals: Iterable[str]) -> list[OperatorDetector]:
     # Longest first, so that a literal is not cut short by another that it begins with.
-    phrases = dict.fromkeys(
-        phrase for literal in sorted(literals, key=len, reverse=True) for phrase in _literal_patterns(literal) if phrase
-    )
-    return [OperatorDetector(pattern) for pattern in (*patterns, *([f"(?i){'|'.join(phrases)}"] if phrases else []))]
+    by_length = sorted(literals, key=len, reverse=True)
+    phrases = list(dict.fromkeys(phrase for literal in by_length for phrase in _literal_patterns(literal) if phrase))
+    batches = (phrases[first : first + PHRASES_PER_PATTERN] for first in range(0, len(phrases), PHRASES_PER_PATTERN))
+    return [OperatorDetector(pattern) for pattern in (*patterns, *("(?i)" + "|".join(batch) for batch in batches))]
