@@ -42,7 +42,7 @@ class PatternDetector:
                 position = start + 1 if self._overlapping or start == end else end
                 for span in self._extract(text, start, end) if self._extract else [match.span(self._value_group)]:
                     if span[0] < span[1]:
-                        yield *span, self.kind
+                        yield span[0], span[1], self.kind
                         position = max(end, span[1])
 
 
