@@ -1,6 +1,6 @@
-"""The protocols' own words, which are no secrets."""
+"""The words that the protocols and JSON Schema are made of, which are never secrets."""
 
-# The three protocols and JSON Schema are made of these. A string that is just one of them is never masked.
+# A string that is exactly one of these is never masked.
 _WORDS = """
     model messages role content system user assistant developer tool tools type text name id description input output
     function arguments parameters strict stream stream_options include_usage stop stop_sequences temperature top_k top_p

@@ -135,6 +135,8 @@ class ReplyRestorer:
             elif not isinstance(event, ToolCallDelta | TextDelta):
                 restored.append(event)
             previous = event
+        if held.logprobs:
+            restored.append(TextDelta("", held.logprobs))
         stop_string = end.stop_string and self._vault.restore_prose(end.stop_string)
         return self._with_head([*restored, replace(end, stop_string=stop_string)])
 
