@@ -148,7 +148,7 @@ def functions():
     from cases import OPERATORS, cases
     from measure import redact_afresh
 
-    from minicpm_runtime.core.conversation import ToolCall
+    from minicpm_runtime.core.conversation import Message, Request, Text, ToolCall
     from minicpm_runtime.core.validation import violation
     from minicpm_runtime.gateway.redaction.findings import RedactionError
     from minicpm_runtime.gateway.redaction.memory import ValueMemory
@@ -167,6 +167,12 @@ def functions():
         finders = [each for each in redactor.scanner.detectors if any(each.find(text, [(0, len(text))]))]
         keywords.setdefault(tuple(finders), pieces[0][-200:] or "key ")
     yield "the redactor", redact, [*keywords.values(), "Password:", "kind: Secret\ndata:\n", "Project"]
+
+    redacted = redactor.redact(Request("model", [Message("user", [Text("password=Hx7$kL2x")])]))
+    mask = redacted.request.messages[0].parts[0].text.removeprefix("password=")
+    openings = [f"```{language}\n{mask} " for language in ("sh", "yaml", "env", "py", "js", "xml", "csv", "diff")]
+    keywords = [mask, f"https://{mask}", f'"{mask}', f"```sh\ncat <<A\n{mask}", *openings]
+    yield "restoring", lambda text: redacted.restore_text(text + mask), keywords
 
     def classify(text):
         kind_of(ToolCall("call", "bash", json.dumps({"command": text})))

@@ -101,7 +101,8 @@ def history_formats(request: Request) -> dict[str, TextFormat]:
 def _strings_in(arguments: Mapping[str, Any], file: Syntax | None) -> Iterator[Argument]:
     strings = [(_words(name), text) for name, text in arguments.items() if isinstance(text, str)]
     file = next(filter(None, (syntax_of_file(text) for words, text in strings if _names_a_file(words))), file)
-    old = next((text for words, text in strings if words & _OLD_WORDS), None)
+    has_new = any(words & _NEW_WORDS for words, _ in strings)
+    old = next((text for words, text in strings if has_new and words & _OLD_WORDS), None)
     for name, value in arguments.items():
         words, previous = _words(name), None
         for member in value if isinstance(value, list) else [value]:

@@ -7,6 +7,7 @@ from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.gateway.redaction.quoting import Quoting, QuotingError
 
 MAX_NESTING = 6  # such as a URL in JSON in a shell command in a patch
+REPEATS_PER_BATCH = 1000
 
 
 class Region(NamedTuple):
@@ -19,6 +20,14 @@ class Region(NamedTuple):
 
 
 Syntax = Callable[[str], Iterable[Region]]  # yields regions in order, with no overlap
+
+
+def repeated(pattern: str) -> str:
+    """Returns a pattern for any number of repeats, which never backtracks.
+
+    `re` keeps a stack entry for each repeat until its atomic group ends, so the repeats are taken in batches.
+    """
+    return rf"(?>(?:(?>(?:{pattern}){{1,{REPEATS_PER_BATCH}}}))*)"
 
 
 def quoting_of_placeholders(text: str, syntax: Syntax | None, depth: int = 0) -> list[tuple[Quoting, ...]]:

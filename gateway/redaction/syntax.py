@@ -11,17 +11,25 @@ from pathlib import PurePosixPath
 from minicpm_runtime.gateway.redaction import quoting as q
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.gateway.redaction.quoting import Quoting
-from minicpm_runtime.gateway.redaction.regions import Region, Syntax
+from minicpm_runtime.gateway.redaction.regions import Region, Syntax, repeated
 
 
 def _quoted(name: str, quote: str, multiline: bool = False) -> str:
     """A pattern for a string with backslash escapes, whose inside is the group `name`."""
     line_end = "" if multiline else r"\n"
-    return rf"{quote}(?P<{name}>(?>(?:[^{quote}\\{line_end}]++|\\[\s\S])*))(?:{quote}|\\\Z)?"
+    inside = repeated(rf"[^{quote}\\{line_end}]++|\\[\s\S]")
+    return rf"{quote}(?P<{name}>{inside})(?:{quote}|\\\Z)?"
 
 
 def _triple_quoted(name: str, quote: str) -> str:
-    return rf"{quote * 3}(?P<{name}>(?>(?:[^{quote}\\]++|\\[\s\S]|{quote}(?!{quote * 2}))*))(?:{quote * 3})?"
+    inside = repeated(rf"[^{quote}\\]++|\\[\s\S]|{quote}(?!{quote * 2})")
+    return rf"{quote * 3}(?P<{name}>{inside})(?:{quote * 3})?"
+
+
+def _doubling_quoted(name: str, quote: str) -> str:
+    """A pattern for a string in which a quote is written twice."""
+    inside = repeated(f"[^{quote}]++|{quote * 2}")
+    return f"{quote}(?P<{name}>{inside}){quote}?"
 
 
 def _is_whole(text: str) -> bool:
@@ -31,8 +39,11 @@ def _is_whole(text: str) -> bool:
 
 _DOUBLE, _SINGLE, _BACKTICK = _quoted("double", '"'), _quoted("single", "'"), _quoted("backtick", "`", multiline=True)
 _TRIPLES = _triple_quoted("triple_double", '"') + "|" + _triple_quoted("triple_single", "'")
-_DOUBLED_SINGLE = r"'(?P<single>(?>(?:[^']++|'')*))'?"
-_HASH_COMMENT, _C_COMMENT = r"(?<!\S)#[^\n]*+", r"(?<!:)//[^\n]*+|/\*(?>(?:[^*]++|\*(?!/))*)"
+_DOUBLED_SINGLE = _doubling_quoted("single", "'")
+_MULTILINE_DOUBLE = _quoted("double", '"', multiline=True)
+_UP_TO_COMMENT = repeated(r"\S++|[ \t]++(?!#)")
+_HASH_COMMENT = r"(?<!\S)#[^\n]*+"
+_C_COMMENT = r"(?<!:)//[^\n]*+|/\*" + repeated(r"[^*]++|\*(?!/)")
 _LINE_START = r"^(?:[ ]{0,8}+\d{1,6}+[\t→])?"  # past the line number that an editor's tool puts first
 
 
@@ -77,7 +88,7 @@ def verbatim(text: str) -> Iterator[Region]:
     yield from ()
 
 
-_XML = re.compile(r"<!\[CDATA\[(?>(?:[^\]]++|\](?!\]>))*)|<(?P<tag>[^<>]*+)>?|(?P<text>[^<]++)")
+_XML = re.compile(r"<!\[CDATA\[" + repeated(r"[^\]]++|\](?!\]>)") + r"|<(?P<tag>[^<>]*+)>?|(?P<text>[^<]++)")
 
 
 def _xml(text: str) -> Iterator[Region]:
@@ -101,8 +112,8 @@ def _python(text: str) -> Iterator[Region]:
 
 
 _DOTENV = re.compile(
-    rf"{_LINE_START}[\w. \t-]++=[ \t]*+(?:{_quoted('double', chr(34), multiline=True)}"
-    r"|'(?P<single>[^']*+)'?|(?P<bare>(?>(?:\S++|[ \t]++(?!#))*)))",
+    rf"{_LINE_START}[\w. \t-]++=[ \t]*+(?:{_MULTILINE_DOUBLE}"
+    rf"|'(?P<single>[^']*+)'?|(?P<bare>{_UP_TO_COMMENT}))",
     re.MULTILINE,
 )
 
@@ -114,7 +125,7 @@ def _dotenv(text: str) -> Iterator[Region]:
         yield Region(*line.span(name), ({"double": q.DOTENV_DOUBLE, "single": q.DOTENV_SINGLE}.get(name, bare),))
 
 
-_CSV = re.compile(r'"(?P<quoted>(?>(?:[^"]++|"")*))"?|(?P<bare>[^,\r\n]++)')
+_CSV = re.compile(_doubling_quoted("quoted", '"') + r"|(?P<bare>[^,\r\n]++)")
 
 
 def _csv(text: str) -> Iterator[Region]:
@@ -125,8 +136,8 @@ def _csv(text: str) -> Iterator[Region]:
 
 
 _YAML_LINE = re.compile(
-    rf"""{_LINE_START}(?P<body>(?P<indent>[ ]*+)(?>(?:-[ ]++)*)(?:(?:[\w./-]++|"[^"\n]*+"):(?:[ ]++|$))?"""
-    r"(?P<value>(?>(?:\S++|[ \t]++(?!#))*))[^\n]*+)",
+    rf"""{_LINE_START}(?P<body>(?P<indent>[ ]*+){repeated("-[ ]++")}(?:(?:[\w./-]++|"[^"\n]*+"):(?:[ ]++|$))?"""
+    rf"(?P<value>{_UP_TO_COMMENT})[^\n]*+)",
     re.MULTILINE,
 )
 
@@ -176,8 +187,9 @@ def _patch(text: str) -> Iterator[Region]:
             syntax = syntax_of_file(line["path"].strip()) or free_text
 
 
+_FENCED_LINES = repeated(r"(?![ \t]*+```)(?:[^\n]*+\n|[^\n]++)")
 _FREE_TEXT = re.compile(
-    r"^[ \t]*+```(?P<language>[^\s`]*+)[^\n`]*+\n(?P<fenced>(?>(?:(?![ \t]*+```)[^\n]*+\n?)*))(?:[ \t]*+```)?"
+    rf"^[ \t]*+```(?P<language>[^\s`]*+)[^\n`]*+\n(?P<fenced>{_FENCED_LINES})(?:[ \t]*+```)?"
     rf"|^(?P<indent>[ ]++)(?P<indented>{PLACEHOLDER.pattern})"
     rf"|{_LINE_START}[A-Z][A-Z\d_]*+=(?P<variable>[^\s\"']++)(?!\S)"
     r"|<[A-Za-z][\w:.-]*+(?P<tag>[ ][^<>\n\"]*+(?<==)\"[^<>\n]*+)(?=>)|(?<=>)(?P<element>[^<>\n]++)(?=</)"
@@ -216,10 +228,11 @@ def free_text(text: str) -> Iterator[Region]:
             yield Region(start, end, (_FREE_TEXT_QUOTINGS[name],))
 
 
+_WORD_PIECE = r"""[^\s'"\\;|&<>$]++|\\.|\$(?!')"""
 _SHELL_TOKEN = re.compile(
     rf"""{_HASH_COMMENT}|<<<|<<-?[ ]*+(?P<tag>['"\\]?\w++)['"]?|(?P<separator>[\n;|&])|\\\n|(?P<redirect>>++)"""
-    rf"""|\${_quoted("ansi", "'", multiline=True)}|'(?P<single>[^']*+)'?|{_quoted("double", chr(34), multiline=True)}"""
-    r"""|(?P<word>(?>(?:[^\s'"\\;|&<>$]++|\\.|\$(?!'))+))"""
+    rf"""|\${_quoted("ansi", "'", multiline=True)}|'(?P<single>[^']*+)'?|{_MULTILINE_DOUBLE}"""
+    rf"|(?P<word>(?={_WORD_PIECE}){repeated(_WORD_PIECE)})"
 )
 _SHELL_QUOTINGS = {"ansi": q.SINGLE_QUOTED, "single": q.SHELL_SINGLE, "double": q.SHELL_DOUBLE, "word": q.SHELL_WORD}
 _SCRIPT_FLAGS = ("-c", "-lc", "-e", "--eval", "--command", "--execute")

@@ -9,6 +9,7 @@ from minicpm_runtime.core.conversation import Request, Text
 from minicpm_runtime.gateway.redaction import quoting
 from minicpm_runtime.gateway.redaction.placeholders import OPERATOR_LABEL, PLACEHOLDER
 from minicpm_runtime.gateway.redaction.quoting import Quoting
+from minicpm_runtime.gateway.redaction.regions import repeated
 
 UNKNOWN_HOST = "an unknown host"
 MAX_NESTED_URLS = 4
@@ -25,9 +26,9 @@ _NESTED_OPENING = re.compile(_SCHEME)
 _AUTHORITY = re.compile(r"[^/\\?#]*+")
 
 # A URL that a program will open runs to the next space or quote. In a shell, a quote may only join two of its parts.
-_ADDRESS = re.compile(r"""(?>(?:[^\s"'<>`\\]++|\\(?![nrt"'])|["']{1,2}+(?=\[\[|[/?&]))*)""")
+_ADDRESS = re.compile(repeated(r"""[^\s"'<>`\\]++|\\(?![nrt"'])|["']{1,2}+(?=\[\[|[/?&])"""))
 # In prose and in tables, punctuation ends a URL too.
-_ADDRESS_IN_PROSE = re.compile(r"""(?>(?:[^\s"'<>`\\,;|\u3000-\u303f\uff00-\uffef]++|\\(?![nrt"']))*)""")
+_ADDRESS_IN_PROSE = re.compile(repeated(r"""[^\s"'<>`\\,;|\u3000-\u303f\uff00-\uffef]++|\\(?![nrt"'])"""))
 _LINK_OPENING = re.compile(r"""(?:\]\(|[=(]\\?["']|<)[\w+.-]{0,20}+\Z""")  # in Markdown, HTML or a call
 _ARGUMENT_OPENING = re.compile(r"""(?:\A|[\s"'=])[\w+.-]{0,20}+\Z""")
 _LONGEST_OPENING = 24

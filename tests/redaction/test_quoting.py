@@ -151,3 +151,20 @@ async def test_a_host_that_the_user_names_without_a_scheme_may_have_the_value():
     redacted = new_redactor().redact(saying("DB_PASSWORD=p@ssw0rd-9", "Now connect to db.staging.test."))
     url = (await arguments_for(redacted, url=f"postgres://a:{placeholders_in(redacted)[0]}@db.staging.test/a"))["url"]
     assert (urlsplit(url).password, urlsplit(url).hostname) == ("p%40ssw0rd-9", "db.staging.test")
+
+
+async def test_the_habits_of_real_agents():
+    shown = "     1→services:\n     2→  db:\n     3→    environment:\n     4→      - DB_PASSWORD=Hx7$$kL2x\n"
+    redacted = after_reading("docker-compose.yml", shown)
+    (mask,) = placeholders_in(redacted)
+    argv = await arguments_for(redacted, command=["bash", "-lc", f"printf %s {mask}", mask + "!"])
+    assert argv["command"][2:] == ["printf %s 'Hx7$kL2x'", "Hx7$kL2x!"]
+    edits = await arguments_for(redacted, path="docker-compose.yml", edits=[{"oldText": mask, "newText": f"{mask}2"}])
+    assert edits["edits"] == [{"oldText": "Hx7$$kL2x", "newText": "Hx7$$kL2x2"}]
+    for command, expected in [
+        (f"cat > .env <<'EOF'\nPW={mask}\nEOF", "PW='Hx7$kL2x'"),
+        (f'echo "PW={mask}" >> .env', "PW='Hx7\\$kL2x'"),
+        (f"psql -c \"ALTER USER app PASSWORD '{mask}'\"", "'Hx7\\$kL2x'"),
+        (f"apply_patch <<'EOF'\n*** Begin Patch\n*** Update File: compose.yml\n-  - PW={mask}\nEOF", "PW=Hx7$$kL2x"),
+    ]:
+        assert expected in (await arguments_for(redacted, cmd=command))["cmd"]

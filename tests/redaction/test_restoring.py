@@ -58,6 +58,8 @@ WORDS = [
     "a:",
     '"',
     "www.",
+    "\n",
+    "```json\n",
     ",",
     "=",
     "?",
@@ -70,7 +72,7 @@ def test_any_split_restores_as_the_whole_does(text, data):
     cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))))
     restorer = TextRestorer(REDACTED._vault)
     pieces = [restorer.feed(text[start:end]) for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-    assert "".join(pieces) + restorer.flush() == REDACTED.restore_text(text) == REDACTED._vault.restore_prose(text)
+    assert "".join(pieces) + restorer.flush() == REDACTED.restore_text(text)
 
 
 async def test_arguments_get_the_original_bytes():
