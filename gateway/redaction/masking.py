@@ -11,7 +11,7 @@ from minicpm_runtime.gateway.redaction.gutters import split_at_gutters
 from minicpm_runtime.gateway.redaction.known_values import KnownValues
 from minicpm_runtime.gateway.redaction.memory_file import Issued
 from minicpm_runtime.gateway.redaction.outgoing import signatures_in
-from minicpm_runtime.gateway.redaction.placeholders import DIGEST_CHARS, SECRET_LABEL, Placeholders
+from minicpm_runtime.gateway.redaction.placeholders import DIGEST_CHARS, PLACEHOLDER, SECRET_LABEL, Placeholders
 from minicpm_runtime.gateway.redaction.places import Place, TextFormat, find_places
 from minicpm_runtime.gateway.redaction.scanner import Scan, Scanner, short_first
 from minicpm_runtime.gateway.redaction.strings import Field, rewrite
@@ -20,6 +20,7 @@ from minicpm_runtime.gateway.redaction.vault import MaskedValue, Vault
 MAX_ROUNDS = 6
 RESCAN_CHARS = 512  # on each side of a new placeholder
 MAX_USER_BYTES = 100
+_PLACEHOLDER_BYTES = re.compile(PLACEHOLDER.pattern.encode())
 _URL_USER = re.compile(rb"://[^\s/:@]*+:\Z")
 _STAND_IN = f"[[{SECRET_LABEL}_{'0' * DIGEST_CHARS}]]"  # marks a value's place until its placeholder is known
 
@@ -79,9 +80,10 @@ class Masker:
     def _mask_text(self, text: bytes, findings: list[Finding], text_format: TextFormat) -> list[str]:
         """Returns the masked text in pieces, of which every second one is a new placeholder."""
         pieces, position, found = list[str](), 0, list[tuple[str, Kind]]()
-        for start, end, kind in split_at_gutters(text, [_without_host(text, finding) for finding in findings]):
+        findings = [part for finding in findings for part in _around_placeholders(text, _without_host(text, finding))]
+        for start, end, kind in split_at_gutters(text, findings):
             pieces += text[position:start].decode(), _STAND_IN
-            found.append((self._vault.unmask(text[start:end].decode()), kind))
+            found.append((text[start:end].decode(), kind))
             position = end
         pieces.append(text[position:].decode())
         places = list(_new_places(pieces, text_format))
@@ -116,6 +118,17 @@ def _without_host(text: bytes, finding: Finding) -> Finding:
     if follows_user and not text.startswith(b"@", end) and (at := text.rfind(b"@", start, end)) > start:
         return start, at, kind
     return finding
+
+
+def _around_placeholders(text: bytes, finding: Finding) -> Iterator[Finding]:
+    """Splits a finding at the placeholders inside it. As part of a new value, one would gain that value's hosts."""
+    start, end, kind = finding
+    for placeholder in _PLACEHOLDER_BYTES.finditer(text, start, end):
+        if start < placeholder.start():
+            yield start, placeholder.start(), kind
+        start = placeholder.end()
+    if start < end:
+        yield start, end, kind
 
 
 def _new_places(pieces: list[str], text_format: TextFormat) -> Iterator[Place]:

@@ -58,6 +58,7 @@ class RestoredReply:
                 self._remember()
 
     async def _try(self, batches: Batches, is_second: bool = False) -> Batches:
+        """Restores one try. Raises UndeliverableError once its prose is out, if its calls cannot follow."""
         self._earlier_text, self._received = collect(self._received).text, []
         restorer = ReplyRestorer(self._vault)
         end: Finished | Failed = CUT_SHORT
@@ -77,12 +78,14 @@ class RestoredReply:
         yield ending
 
     def _deliver(self, events: list[Event]) -> list[Event]:
+        """Notes that these events go to the caller, and returns them."""
         if self._delivered:  # only a reply's first batch opens with the upstream's headers
             events = [event for event in events if not isinstance(event, UpstreamReply)]
         self._delivered += events
         return events
 
     def _remember(self) -> None:
+        """Teaches the memory what was delivered, so that it is masked when it returns."""
         vault, received = self._vault, collect(self._received)
         if self._delivered:
             texts = [received.text, *(argument.text for call in received.calls for argument in string_arguments(call))]

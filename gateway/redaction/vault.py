@@ -88,16 +88,12 @@ class Vault:
 
     def add_host(self, placeholder: str, host: str) -> str:
         """Notes that the value came in a URL of this host, and returns the host's plain name."""
-        self._hosts.add((placeholder, name := self.unmask(host).lower()))
+        self._hosts.add((placeholder, name := self._unmask(host).lower()))
         return name
 
     def format_of(self, text: str) -> TextFormat:
         """Returns the format of one of the request's strings."""
         return self._formats.get(text, TextFormat())
-
-    def unmask(self, text: str) -> str:
-        """Replaces each placeholder with its value, with no quoting and no check."""
-        return PLACEHOLDER.sub(lambda found: self.values[found[0]].text if found[0] in self.values else found[0], text)
 
     def mask_name(self, name: str, masked: str) -> str:
         """Makes a masked name or id legal for providers, which allow no brackets there."""
@@ -132,7 +128,7 @@ class Vault:
         """Restores text in which no value needs quoting and none stands in a URL."""
         for placeholder in self.values.keys() & PLACEHOLDER.findall(text):
             self.restored[placeholder].add(self.values[placeholder].text)
-        return self.unmask(text)
+        return self._unmask(text)
 
     def restore_argument(self, text: str, text_format: TextFormat) -> str:
         """Restores a string that a program will use. Raises UndeliverableError unless every value comes out right."""
@@ -160,6 +156,10 @@ class Vault:
                     ) from None
         return self._substitute(text, replacements)
 
+    def _unmask(self, text: str) -> str:
+        """Replaces each placeholder with its value, with no quoting and no check."""
+        return PLACEHOLDER.sub(lambda found: self.values[found[0]].text if found[0] in self.values else found[0], text)
+
     def _substitute(self, text: str, replacements: list[tuple[Place, str]]) -> str:
         pieces, position = list[str](), 0
         for place, spelling in replacements:
@@ -171,7 +171,7 @@ class Vault:
     def _stranger(self, place: Place) -> str | None:
         """Returns the first host of the place's URL that must not receive the value."""
         for host in place.hosts:
-            name = self.unmask(host).lower()
+            name = self._unmask(host).lower()
             came_with = (place.placeholder, name) in self._hosts or self._memory.came_with(place.placeholder, name)
             if not (came_with or is_local(name) or name in self._named_hosts):
                 return host
