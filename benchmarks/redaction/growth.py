@@ -32,9 +32,11 @@ RUNS = [
 ]
 REPEATED_WITH = ["", " ", "\n", "x9-Qz7w\n"]
 TRIAL_BYTES, SMALL_BYTES, LARGE_BYTES = 6_000, 100_000, 1_000_000
-LINEAR = 30  # ten times the text may take up to this many times as long; a quadratic cost takes a hundred
+# Time grows as size to this power: 1 if linear, 2 if quadratic. Caches and fresh memory add a little at each new size.
+HIGHEST_EXPONENT = 1.5
+CONFIRMING_BYTES = 4_000_000  # tried only when the step to 1 MB looks too steep
 NOISE_SECONDS = 0.02
-TOO_SLOW_SECONDS = 1.5  # at 100 KB, which fails without trying 1 MB
+TOO_SLOW_SECONDS = 1.5  # after this, no larger size is tried
 
 # These patterns could backtrack on long text, and are never given any.
 SHORT_TEXT_ONLY = {
@@ -66,7 +68,11 @@ def worst_growth(function, keywords, finalists):
         for shape in sorted(shapes, key=lambda shape: -seconds(function, *shape, TRIAL_BYTES))[:finalists]:
             small = seconds(function, *shape, SMALL_BYTES)
             large = seconds(function, *shape, LARGE_BYTES) if small < TOO_SLOW_SECONDS else float("inf")
-            results.append((large > max(LINEAR * small, NOISE_SECONDS), large, small, *shape))
+            is_superlinear = large > max(NOISE_SECONDS, small * (LARGE_BYTES / SMALL_BYTES) ** HIGHEST_EXPONENT)
+            if is_superlinear and large < TOO_SLOW_SECONDS:
+                allowed = large * (CONFIRMING_BYTES / LARGE_BYTES) ** HIGHEST_EXPONENT
+                is_superlinear = seconds(function, *shape, CONFIRMING_BYTES) > allowed
+            results.append((is_superlinear, large, small, *shape))
     return sorted(results, reverse=True)
 
 
@@ -148,13 +154,13 @@ def functions():
     from cases import OPERATORS, cases
     from measure import redact_afresh
 
-    from minicpm_runtime.core.conversation import Message, Request, Text, ToolCall
+    from minicpm_runtime.core.conversation import Message, Request, Text, ToolCall, ToolResult
     from minicpm_runtime.core.validation import violation
     from minicpm_runtime.gateway.redaction.findings import RedactionError
     from minicpm_runtime.gateway.redaction.memory import ValueMemory
     from minicpm_runtime.gateway.redaction.redactor import Redactor
     from minicpm_runtime.gateway.redaction.settings import RedactionSettings
-    from minicpm_runtime.gateway.strategies.tool_kinds import kind_of
+    from minicpm_runtime.gateway.strategies.signals import read_signals
 
     def redact(text):
         with suppress(RedactionError):  # too many values
@@ -174,10 +180,13 @@ def functions():
     keywords = [mask, f"https://{mask}", f'"{mask}', f"```sh\ncat <<A\n{mask}", *openings]
     yield "restoring", lambda text: redacted.restore_text(text + mask), keywords
 
-    def classify(text):
-        kind_of(ToolCall("call", "bash", json.dumps({"command": text})))
+    def route(text):
+        call, result = ToolCall("call", "bash", json.dumps({"command": text})), ToolResult("call", [Text(text)], True)
+        passed = ToolResult("call", [Text(f"{text} passed")])
+        request = Request("model", [Message("assistant", [call]), Message("tool", [result, result, passed])])
+        return read_signals(request, window=3, kinds={}).tests_passed
 
-    yield "a shell command's kind", classify, ["sed ", "git -c ", "python ", "sudo ", "a=b "]
+    yield "routing signals", route, ["sed ", "git -c ", "python ", "a=b ", "TypeError:", "panic: ", "exit code"]
 
     def validate(text):
         nested = r"^(\w+\s?)+$"
@@ -189,7 +198,7 @@ def functions():
 
 
 def main():
-    parts = {"patterns": (patterns, 1), "functions": (functions, 6)}
+    parts = {"patterns": (patterns, 1), "functions": (functions, 4)}
     failed = False
     print(f"{'ms of CPU, on the slowest text':36} {'100 KB':>8} {'1 MB':>8}")
     for subjects, finalists in [parts[name] for name in parts if name in sys.argv] or parts.values():

@@ -84,8 +84,8 @@ _BEFORE_THE_VALUE = re.compile(
 _APP_PASSWORD = re.compile(rb"[a-z]{4}(?: [a-z]{4}){3}(?![\w ])")  # as mail providers issue them
 # An unquoted value ends at a space, at a quote that closes something, at the next parameter, or where CJK text resumes.
 _BARE = re.compile(
-    rb"""(?:\w++|(?!\\*["'`](?:[\s,;:)\]}\x01]|\\+[nr]|$)|[&;,][A-Za-z_][\w ]{1,30}=|</)"""
-    rb"""(?:\\++|[^\0- \xe3-\xe9\xef]))+"""
+    rb"""(?>(?:\w++|(?!\\*["'`](?:[\s,;:)\]}\x01]|\\+[nr]|$)|[&;,][A-Za-z_][\w ]{1,30}=|</)"""
+    rb"""(?:\\++|[^\0- \xe3-\xe9\xef])){1,1024})+"""  # in atomic batches, which bounds the memory of `re`
     rb"""|[\xe4-\xe9](?:(?!\xe3\x80|\xef\xbc)[^\0- ])+"""
 )
 _ESCAPED_LINE_END = re.compile(rb"\\[nr]")
