@@ -7,6 +7,21 @@ import pytest
 from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.store.store import Store
 
+OPTIONAL_PACKAGES = {"torch", "transformers", "av", "pi_heif", "pypdfium2"}
+
+
+def skip_without_optional_package():
+    """Skips a test that needs a package of the `reference` or `media` extras, which not every platform can install."""
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if error.name not in OPTIONAL_PACKAGES:
+            raise
+        pytest.skip(f"{error.name} is not installed; see docs/install.md")
+
+
+pytest_runtest_setup = pytest_runtest_call = pytest.hookimpl(wrapper=True)(skip_without_optional_package)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):

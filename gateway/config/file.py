@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
+from minicpm_runtime.core import instance
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.core.instance import RouteSummary
 from minicpm_runtime.gateway.config.checks import check_between_tables, is_trusted
@@ -31,7 +32,7 @@ from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.strategies.by_content import ByContentRoute
 from minicpm_runtime.gateway.strategies.passthrough import PassthroughRoute
 
-DEFAULT_ALIAS = Name("minicpm")  # as a request's model, it means the default route, unless a route has this id
+DEFAULT_ALIAS = Name(instance.DEFAULT_ALIAS)
 
 
 class Config(Struct, frozen=True, kw_only=True):

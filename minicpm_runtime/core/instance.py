@@ -14,6 +14,7 @@ from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.wire import ProcessStatus
 
 LOCK_NAME, RECORD_NAME = "daemon.lock", "daemon.json"
+DEFAULT_ALIAS = "minicpm"  # as a model's name, it means the default route, unless a route has this id
 
 
 class RouteSummary(msgspec.Struct, frozen=True):
@@ -31,7 +32,7 @@ class RouteSummary(msgspec.Struct, frozen=True):
 def find_route(routes: list[RouteSummary], model: str | None) -> RouteSummary | None:
     """Returns the route with this id. None and the model name `minicpm` mean the default route."""
     named = [route for route in routes if route.id == model]
-    default = [route for route in routes if route.default and model in (None, "minicpm")]
+    default = [route for route in routes if route.default and model in (None, DEFAULT_ALIAS)]
     return next(iter(named + default), None)
 
 

@@ -18,7 +18,7 @@ from minicpm_runtime.core import home
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import InvalidRequestError, UnavailableError
 from minicpm_runtime.core.events import Finished, Usage
-from minicpm_runtime.core.instance import running_daemon
+from minicpm_runtime.core.instance import DEFAULT_ALIAS, running_daemon
 from minicpm_runtime.library.background import BackgroundLoop, StoppedError, unless_cancelled
 from minicpm_runtime.library.disposable import Disposable
 from minicpm_runtime.library.errors import UnknownRouteError, rebuild_error
@@ -39,13 +39,11 @@ class DaemonModel(Disposable):
     """A route of a running daemon: by default, the default route of this user's own. A `url` needs an `api_key`."""
 
     def __init__(self, route: str | None = None, /, *, url: str | None = None, api_key: str | None = None) -> None:
-        local_models: list[str] = []
         tls = None
         if url is None:
             if (daemon := running_daemon()) is None:
                 raise UnavailableError("no daemon is running; start one with `minicpm-runtime start`")
             url, api_key, tls = daemon.url, api_key or home.api_key(), daemon.tls_context()
-            local_models = [worker.model for worker in daemon.workers if worker.role == "text" and worker.model]
         elif not is_http_url(url):
             raise InvalidRequestError('url must be a whole http(s) URL, such as "http://127.0.0.1:4000"', "url")
         elif api_key is None:  # this user's key must not go to an address that the caller chose
@@ -54,7 +52,9 @@ class DaemonModel(Disposable):
         client = _Client(self.url, api_key, tls)
         self._backend = _DaemonBackend(client)
         routes = _LOOP.run(client.list_routes())
-        self.route = client.route = route or _obvious_route(list(routes), local_models)
+        if not route or (route == DEFAULT_ALIAS and route not in routes):
+            route = next(iter(routes), DEFAULT_ALIAS)  # the daemon lists the default route first
+        self.route = client.route = route
         if self.route not in routes:
             raise UnknownRouteError(f"the daemon has no route {self.route!r}; it has: {', '.join(routes)}", "route")
         self.context_length: int | None = routes[self.route].get("context_length")
@@ -65,13 +65,6 @@ class DaemonModel(Disposable):
     def dispose(self) -> None:
         """Cancels every turn and closes the connections. The daemon keeps running."""
         self._backend.close()
-
-
-def _obvious_route(routes: list[str], local_models: list[str]) -> str:
-    candidates = [name for name in local_models if name in routes] or routes
-    if len(candidates) != 1:
-        raise InvalidRequestError(f"name one of the daemon's routes: {', '.join(routes)}", "route")
-    return candidates[0]
 
 
 class _Client:

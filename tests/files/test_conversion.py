@@ -5,9 +5,6 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import torch
-import transformers
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer as ReferenceTokenizer
 
 from minicpm_runtime.core.errors import ModelFileError
@@ -15,6 +12,10 @@ from minicpm_runtime.formats.checkpoint import Checkpoint
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.tokenizer import Tokenizer
 from support.standins import reference_model
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+safetensors_torch = pytest.importorskip("safetensors.torch")
 
 TEXT = "We'LL add  12345 to a  1.5;\n\n\tdef f(x):\n        return 'é 你好 🙂'  \n"
 
@@ -24,9 +25,9 @@ def edit(path, **changes):
 
 
 def edit_weights(folder, change):
-    weights = load_file(folder / "model.safetensors")
+    weights = safetensors_torch.load_file(folder / "model.safetensors")
     change(weights)
-    save_file(weights, folder / "edited")
+    safetensors_torch.save_file(weights, folder / "edited")
     (folder / "edited").replace(folder / "model.safetensors")
 
 

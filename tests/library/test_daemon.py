@@ -7,7 +7,7 @@ import pytest
 from minicpm_runtime import Agent, ContextOverflowError, DaemonModel, InvalidRequestError, UnavailableError
 from minicpm_runtime.core.conversation import Reasoning, Sampling
 from minicpm_runtime.core.events import Finished, ReasoningDelta, TextDelta, Usage
-from support.gateway import KEY, ScriptedTarget, running_gateway
+from support.gateway import KEY, ScriptedTarget, running_gateway, upstream_config
 from support.played_model import calls, fails, says
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -98,12 +98,35 @@ async def test_cancelling_stops_the_worker(model, worker):
         ("local", "wrong", "refused the key"),
         ("local", None, "give api_key"),
         ("cloud", KEY, "no route 'cloud'; it has: .*local"),
-        (None, KEY, "name one of the daemon's routes"),
     ],
 )
 async def test_connecting_wrongly_says_why(gateway, route, key, complaint):
     with pytest.raises(InvalidRequestError, match=complaint):
         await asyncio.to_thread(DaemonModel, route, url=gateway.url, api_key=key)
+
+
+@pytest.mark.parametrize("name", [None, "minicpm"])
+async def test_the_default_route_answers_when_none_is_named(worker, name):
+    config = (
+        upstream_config("https://cloud.example.test")
+        + """
+        [runtime]
+        default_route = "private"
+        [targets.own]
+        id = "local"
+        llm_client = "runtime"
+        [routes.private]
+        id = "private"
+        type = "passthrough"
+        target = "own"
+    """
+    )
+    worker.script = [says("Hi")]
+    async with running_gateway(config, worker) as gateway:
+        model = await asyncio.to_thread(DaemonModel, name, url=gateway.url, api_key=KEY)
+        result = await model.create_session().generate(HELLO)
+        await asyncio.to_thread(model.dispose)
+    assert (model.route, model.context_length, result.message["content"]) == ("private", 8192, "Hi")
 
 
 @pytest.mark.parametrize("url", ["127.0.0.1:4000", "http://127.0.0.1:99999"])
