@@ -22,12 +22,11 @@ from minicpm_runtime.gateway.proxy import AccessControl
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.stored_responses import StoredResponses
 from minicpm_runtime.gateway.target import Workers
-from minicpm_runtime.protocols.chat import CHAT
-from minicpm_runtime.protocols.messages import MESSAGES
+from minicpm_runtime.protocols.registry import CODECS, guess_codec
 
 MAX_IN_FLIGHT = 200 if sys.platform == "win32" else 1024  # each takes two sockets, and select() there takes 512
 MAX_HEADER_BYTES = 32 << 10
-MODEL_PATHS = ("/v1/chat/completions", "/v1/messages", "/v1/responses")
+MODEL_PATHS = [codec.path for codec in CODECS.values()]
 TOO_MANY_REQUESTS = Failed(
     429, "overloaded", f"{MAX_IN_FLIGHT} requests are in flight already; retry shortly", retry_after=1
 )
@@ -113,9 +112,8 @@ class Gateway:
         try:
             response = await self._respond(http, path)
             if isinstance(response, Failed):
-                speaks_messages = path.startswith("/v1/messages") or "anthropic-version" in http.headers
                 headers = who_and_why("none", f"refused: {response.code}") if path in MODEL_PATHS else None
-                response = error_response(MESSAGES if speaks_messages else CHAT, response, headers)
+                response = error_response(guess_codec(path, http.headers), response, headers)
             status = response.status
             return response
         finally:

@@ -14,7 +14,7 @@ from minicpm_runtime.gateway.policy.verdict import Policy
 from minicpm_runtime.gateway.strategies.history import with_messages
 from minicpm_runtime.gateway.strategies.local_first.compression import Compressed
 from minicpm_runtime.gateway.strategies.local_first.prompts import SUMMARY_HEADING
-from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.ids import random_id
 from minicpm_runtime.protocols.parsing import NULL
 from minicpm_runtime.protocols.responses import RESPONSES
@@ -31,7 +31,7 @@ class Summary(Struct):
     text: str
 
 
-def response(decoded: Decoded, compressed: Compressed | None, policy: Policy) -> JsonObject:
+def response(decoded: DecodedRequest, compressed: Compressed | None, policy: Policy) -> JsonObject:
     """Returns the instructions, the summary and the recent messages as items; or all, if nothing was compressed."""
     request = decoded.request
     messages = compressed.instructions if compressed else request.messages

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from minicpm_runtime.gateway.session import Session
-from minicpm_runtime.protocols.codec import Codec, Decoded
+from minicpm_runtime.protocols.codec import Codec, DecodedRequest
 from minicpm_runtime.protocols.ids import random_id
 
 OWNER = "owner"
@@ -20,7 +20,7 @@ class RequestContext:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # case-insensitive, or in lower case
     own_keys: tuple[str, ...] = field(default=(), repr=False)  # the gateway's keys, which never go upstream
     codec: Codec | None = None  # the caller's protocol
-    decoded: Decoded | None = field(default=None, repr=False)  # the caller's body
+    decoded: DecodedRequest | None = field(default=None, repr=False)  # the caller's body
     dry_run: bool = False  # the caller wants the routing decision alone
 
     @cached_property

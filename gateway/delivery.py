@@ -12,7 +12,7 @@ from aiohttp import web
 from minicpm_runtime.core.errors import MiniCPMError, as_user_error
 from minicpm_runtime.core.events import Event, Failed, Finished, UpstreamReply, Verbatim
 from minicpm_runtime.gateway.routing.answer import Answer
-from minicpm_runtime.protocols.codec import Codec, Writer
+from minicpm_runtime.protocols.codec import Codec, ReplyWriter
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect
 
 HEARTBEAT_SECONDS = 4.0  # a heartbeat follows each interval with no write, so silence stays under twice this
@@ -47,7 +47,7 @@ class Delivery:
         self,
         http: web.BaseRequest,
         codec: Codec,
-        writer: Writer,
+        writer: ReplyWriter,
         answer: Answer,
         on_finished: Callable[[], Awaitable[None]] | None = None,
     ) -> None:

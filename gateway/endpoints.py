@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 import msgspec
 from aiohttp import web
@@ -31,12 +31,10 @@ from minicpm_runtime.gateway.stored_responses import ExpandedRequest, StoredResp
 from minicpm_runtime.gateway.target import Workers
 from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
-from minicpm_runtime.protocols.chat import CHAT
-from minicpm_runtime.protocols.codec import Codec, Decoded
+from minicpm_runtime.protocols.codec import Codec, DecodedRequest, TokenCounting
 from minicpm_runtime.protocols.ids import RelayedIds
-from minicpm_runtime.protocols.messages import MESSAGES
 from minicpm_runtime.protocols.parsing import parse
-from minicpm_runtime.protocols.registry import CODECS
+from minicpm_runtime.protocols.registry import CODECS, Format
 from minicpm_runtime.protocols.reply import collect
 from minicpm_runtime.protocols.responses import RESPONSES, codex
 from minicpm_runtime.protocols.responses.writer import ResponsesWriter
@@ -47,7 +45,7 @@ HISTORY_POLICY_HEADER = "x-minicpm-history-policy"  # the caller's history may g
 
 
 class DecisionBody(Struct):
-    input_format: Literal["openai_chat", "openai_responses", "anthropic_messages"]
+    input_format: Format
     request: Raw
 
 
@@ -78,11 +76,13 @@ class Endpoints:
         self._router = Router(config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, redactor)
         self._fallback = config.fallback_client and UpstreamClient(config.fallback_client, shared.metrics)
         self._paths: dict[str, dict[str, Handler]] = {
-            "/v1/chat/completions": {"POST": partial(self._complete, CHAT)},
-            "/v1/messages": {"POST": partial(self._complete, MESSAGES)},
-            "/v1/responses": {"POST": self._create_response},
-            "/v1/messages/count_tokens": {"POST": partial(self._count_tokens, MESSAGES)},
-            "/v1/responses/input_tokens": {"POST": partial(self._count_tokens, RESPONSES)},
+            **{codec.path: {"POST": partial(self._complete, codec)} for codec in CODECS.values()},
+            **{
+                codec.counting.path: {"POST": partial(self._count_tokens, codec, codec.counting)}
+                for codec in CODECS.values()
+                if codec.counting
+            },
+            RESPONSES.path: {"POST": self._create_response},  # in place of `_complete`, since responses are stored
             "/v1/responses/compact": {"POST": self._compact},
             "/v1/decision": {"POST": self._decision},
             "/v1/models": {"GET": self._models},
@@ -145,7 +145,7 @@ class Endpoints:
         )
         return expanded, context
 
-    def _route_policy(self, decoded: Decoded) -> Policy:
+    def _route_policy(self, decoded: DecodedRequest) -> Policy:
         return self._config.route_policy(self._config.routes[decoded.request.model])
 
     async def _complete(self, codec: Codec, http: web.BaseRequest, caller: Caller) -> web.StreamResponse:
@@ -170,10 +170,11 @@ class Endpoints:
         caller.require_owner()  # the fallback client is no route, so no route key opens it
         return await fallback_proxy.forward(http, await self._shared.bodies.read(http), client, caller.own_keys)
 
-    async def _count_tokens(self, codec: Codec, http: web.BaseRequest, caller: Caller) -> web.Response:
+    async def _count_tokens(
+        self, codec: Codec, counting: TokenCounting, http: web.BaseRequest, caller: Caller
+    ) -> web.Response:
         admitted, context = await self._admit(http, caller, codec, await self._read_body(http))
-        count = {"input_tokens": await self._router.count_tokens(admitted.decoded.request, context)}
-        return json_response({"object": "response.input_tokens", **count} if codec is RESPONSES else count)
+        return json_response(counting.write_count(await self._router.count_tokens(admitted.decoded.request, context)))
 
     async def _compact(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         admitted, context = await self._admit(http, caller, RESPONSES, await self._read_body(http))

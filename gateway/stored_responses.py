@@ -19,7 +19,7 @@ from minicpm_runtime.gateway import compaction
 from minicpm_runtime.gateway.bodies import check_size, decoded_size
 from minicpm_runtime.gateway.database import Database
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, strictest
-from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.responses import RESPONSES
 from minicpm_runtime.protocols.responses.items import Item
 from minicpm_runtime.protocols.responses.writer import ResponsesWriter
@@ -71,7 +71,7 @@ class StoredResponse(Struct):
 class ExpandedRequest(Struct):
     """A request with its previous response, item references and summaries written in."""
 
-    decoded: Decoded
+    decoded: DecodedRequest
     owner: str  # the id of the caller's key
     policy: Policy = LOOSEST  # the strictest that any of its history has passed through
     previous: StoredResponse | None = None
@@ -98,7 +98,7 @@ class StoredResponses:
         self.database = Database(path, MIGRATIONS)
         self._max_bytes = max_bytes
 
-    def expand(self, decoded: Decoded, owner: str) -> ExpandedRequest:
+    def expand(self, decoded: DecodedRequest, owner: str) -> ExpandedRequest:
         """Writes in all the history that a request refers to."""
         expanded = ExpandedRequest(decoded, owner)
         has_references = decoded.upstream_state == "input"
@@ -259,14 +259,14 @@ def _delete(db: Connection, response_id: str, owner: str) -> None:
         segment = unused[0]
 
 
-def _input_items(decoded: Decoded) -> list[bytes]:
+def _input_items(decoded: DecodedRequest) -> list[bytes]:
     given = bytes(decoded.fields.get("input", b"null"))
     if given.startswith(b"["):
         return [bytes(item) for item in msgspec.json.decode(given, type=list[Raw])]
     return [] if given in (b"null", b'""') else [b'{"role":"user","content":%b}' % given]
 
 
-def _with_input(decoded: Decoded, history: list[bytes]) -> Decoded:
+def _with_input(decoded: DecodedRequest, history: list[bytes]) -> DecodedRequest:
     items = b"[%b]" % b",".join(history)
     check_size(decoded_size(items))
     fields = decoded.fields | {"input": Raw(items), "model": Raw(msgspec.json.encode(decoded.request.model))}

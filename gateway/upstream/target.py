@@ -20,7 +20,7 @@ from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body, r
 from minicpm_runtime.gateway.upstream.connections import HttpResponse
 from minicpm_runtime.gateway.upstream.reliability import CircuitBreaker, retry_wait
 from minicpm_runtime.protocols.openai_common import ResponsesUsage
-from minicpm_runtime.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, Reader
+from minicpm_runtime.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, ReplyReader
 
 LINGER_SECONDS = 0.1  # how long to wait for the end of a body after its last frame
 
@@ -43,7 +43,7 @@ class OpenReply(Struct):
     """A reply that has been read as far as its first output."""
 
     response: HttpResponse
-    reader: Reader
+    reader: ReplyReader
     verbatim: bool
     first: list[Event]
 
@@ -208,7 +208,7 @@ class Upstream:
         return OpenReply(response, reader, verbatim, [head, *batch])
 
     async def _next_batch(
-        self, response: HttpResponse, reader: Reader, verbatim: bool, opening: bool = False
+        self, response: HttpResponse, reader: ReplyReader, verbatim: bool, opening: bool = False
     ) -> list[Event]:
         """Reads until there are events. Opening frames are held until output follows, so fallback stays possible."""
         held = bytearray()

@@ -13,14 +13,14 @@ from minicpm_runtime.core.events import Event, Failed
 from minicpm_runtime.protocols.ids import RelayedIds
 from minicpm_runtime.protocols.parsing import Fields
 from minicpm_runtime.protocols.provider import Provider
-from minicpm_runtime.protocols.reader import Reader
+from minicpm_runtime.protocols.reader import ReplyReader
 from minicpm_runtime.protocols.reply import Reply
 from minicpm_runtime.protocols.unsupported import REMEDIES
 
 PASSTHROUGH_ONLY = "Only an upstream of the same protocol can take it, unedited, on a route with no data policy"
 
 
-class Decoded(Struct):
+class DecodedRequest(Struct):
     """A caller's request, both in neutral form and as the fields that were sent."""
 
     request: Request
@@ -45,10 +45,10 @@ class Decoded(Struct):
         return InvalidRequestError(f"{name}: {advice}. {PASSTHROUGH_ONLY}", name)
 
 
-class Writer(ABC):
+class ReplyWriter(ABC):
     """Writes one reply in the caller's protocol."""
 
-    def __init__(self, decoded: Decoded, ids: RelayedIds) -> None:
+    def __init__(self, decoded: DecodedRequest, ids: RelayedIds) -> None:
         self.decoded = decoded
         self._ids = ids
         self.model = "pending"
@@ -111,14 +111,14 @@ class Codec:
     counting: TokenCounting | None = None
 
     # Toward callers:
-    decode_request: Callable[[bytes], Decoded]
-    writer: Callable[[Decoded, RelayedIds], Writer]
+    decode_request: Callable[[bytes], DecodedRequest]
+    writer: Callable[[DecodedRequest, RelayedIds], ReplyWriter]
     encode_error: Callable[[Failed], JsonObject]
 
     # Toward upstreams. The first two append to their list the names of the hints that they leave out.
     encode_request: Callable[[Request, bool, list[str]], JsonObject]  # the flag adds what only local servers take
-    replay_request: Callable[[Decoded, list[str]], JsonObject]  # the caller's own body, for the same protocol
-    reader: Callable[[Request], Reader]
+    replay_request: Callable[[DecodedRequest, list[str]], JsonObject]  # the caller's own body, for the same protocol
+    reader: Callable[[Request], ReplyReader]
     set_effort: Callable[[JsonObject, str], None] | None = None  # None if a target may not have `reasoning_effort`
     required_fields: Mapping[str, object] = field(default_factory=dict)  # with the value to send if none was given
     legacy_names: Mapping[str, str] = field(default_factory=dict)  # what `use_legacy_max_tokens` renames

@@ -18,7 +18,7 @@ TOO_LARGE = Failed.of_upstream(f"The upstream sent over {MAX_REPLY_BYTES >> 20} 
 ERROR_FIELD = re.compile(rb'"error": ?["{]')
 
 
-class Reader(ABC):
+class ReplyReader(ABC):
     """Reads one upstream reply into events, joining neighbouring deltas. `end` is set once the reply is over."""
 
     def __init__(self, request: Request) -> None:

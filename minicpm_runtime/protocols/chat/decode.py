@@ -30,7 +30,7 @@ from minicpm_runtime.protocols.chat.body import (
     ToolChoice,
     WireToolCall,
 )
-from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import data_url, merge_system_messages, thinking_for_effort
 from minicpm_runtime.protocols.openai_common import openai_media
 from minicpm_runtime.protocols.parsing import FIELDS, T, limit_nesting, parse
@@ -48,7 +48,7 @@ ROLES: dict[str, Role] = {
 }
 
 
-def decode_request(data: bytes) -> Decoded:
+def decode_request(data: bytes) -> DecodedRequest:
     body, fields = parse(BODY, data), parse(FIELDS, data)
     if body.max_tokens == 0:
         raise InvalidRequestError("max_tokens: Expected `int` >= 1, or -1 for no limit", "max_tokens")
@@ -74,7 +74,7 @@ def decode_request(data: bytes) -> Decoded:
         stream=bool(body.stream),
     )
     stream_usage = bool(body.stream_options and body.stream_options.include_usage)
-    return Decoded(request, fields, dropped, stream_usage=stream_usage)
+    return DecodedRequest(request, fields, dropped, stream_usage=stream_usage)
 
 
 def _limit(value: int | None) -> int | None:

@@ -18,7 +18,7 @@ from minicpm_runtime.core.conversation import (
     ToolCall,
     ToolResult,
 )
-from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import (
     ANTHROPIC_FILE,
     OPENAI_FILE,
@@ -32,7 +32,7 @@ from minicpm_runtime.protocols.tools import flat_arguments, flat_name, flat_para
 LOCAL_SAMPLING = ("top_k", "min_p", "repetition_penalty")  # only local servers take these; OpenAI refuses them
 
 
-def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
+def replay_request(decoded: DecodedRequest, dropped: list[str]) -> JsonObject:
     body: JsonObject = dict(decoded.fields)
     if decoded.request.stream and not decoded.stream_usage:
         options = body.get("stream_options", NULL)

@@ -9,7 +9,7 @@ from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.events import FinishReason, ReasoningDelta, TextDelta, Timings, Usage
 from minicpm_runtime.protocols.failures import read_error
 from minicpm_runtime.protocols.openai_common import ChatUsage, WireLogprob, decode_logprobs
-from minicpm_runtime.protocols.reader import Reader
+from minicpm_runtime.protocols.reader import ReplyReader
 from minicpm_runtime.protocols.tools import is_json_object
 
 REASONS: dict[str, FinishReason] = {"length": "max_tokens", "content_filter": "refusal"}
@@ -73,7 +73,7 @@ class PendingCall(Struct):
 CHUNK = msgspec.json.Decoder(Chunk)
 
 
-class ChatReader(Reader):
+class ChatReader(ReplyReader):
     """Reads Chat chunks. Calls may interleave with each other and with text, so later output waits for an open call."""
 
     def __init__(self, request: Request) -> None:

@@ -18,7 +18,7 @@ from minicpm_runtime.core.events import (
     ToolCallStart,
 )
 from minicpm_runtime.protocols import sse
-from minicpm_runtime.protocols.codec import Decoded, Writer
+from minicpm_runtime.protocols.codec import DecodedRequest, ReplyWriter
 from minicpm_runtime.protocols.ids import RelayedIds, random_id
 from minicpm_runtime.protocols.openai_common import encode_logprobs, openai_error
 from minicpm_runtime.protocols.parsing import FIELDS
@@ -34,8 +34,8 @@ REASONS: dict[FinishReason, str] = {
 NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 
 
-class ChatWriter(Writer):
-    def __init__(self, decoded: Decoded, ids: RelayedIds) -> None:
+class ChatWriter(ReplyWriter):
+    def __init__(self, decoded: DecodedRequest, ids: RelayedIds) -> None:
         super().__init__(decoded, ids)
         self._envelope: JsonObject | None = None
         self._call_index = -1

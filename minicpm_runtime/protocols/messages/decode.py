@@ -20,7 +20,7 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols import signatures
-from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import ANTHROPIC_FILE, data_url, merge_system_messages, thinking_for_effort
 from minicpm_runtime.protocols.messages.body import Block, Body, OutputConfig, Source, ToolChoice, WireMessage, WireTool
 from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse
@@ -31,7 +31,7 @@ BODY = msgspec.json.Decoder(Body)
 KNOWN = frozenset(Body.__struct_fields__) - {"thread"}
 
 
-def decode_request(data: bytes) -> Decoded:
+def decode_request(data: bytes) -> DecodedRequest:
     body, fields = parse(BODY, data), parse(FIELDS, data)
     dropped = unread_fields(fields, KNOWN)
     history = _History(body, dropped)
@@ -59,7 +59,7 @@ def decode_request(data: bytes) -> Decoded:
         message = "max_tokens: 0 only warms the cache, so it allows no stream, thinking budget, format or forced call"
         raise InvalidRequestError(message, "max_tokens")
     state = "thread" if body.thread and body.thread.previous_message_id else None
-    return Decoded(request, fields, dropped, state, warms_cache=body.max_tokens == 0)
+    return DecodedRequest(request, fields, dropped, state, warms_cache=body.max_tokens == 0)
 
 
 def _tool_choice(choice: ToolChoice) -> ToolChoiceValue:

@@ -22,7 +22,7 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols import signatures
-from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, split_data_url, unsupported_media
 from minicpm_runtime.protocols.ids import legal_id
 from minicpm_runtime.protocols.messages.schemas import move_limits_to_description
@@ -38,7 +38,7 @@ RAW_MESSAGES = msgspec.json.Decoder(list[Raw])
 JSON_ONLY = "Answer with one JSON object and nothing else."
 
 
-def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
+def replay_request(decoded: DecodedRequest, dropped: list[str]) -> JsonObject:
     body: JsonObject = dict(decoded.fields)
     dropped += [name for name in REFUSED_FIELDS if body.pop(name, None) is not None]
     reasoning = [part for turn in decoded.request.messages for part in turn.parts if isinstance(part, Reasoning)]

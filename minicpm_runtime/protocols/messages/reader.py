@@ -10,7 +10,7 @@ from minicpm_runtime.core.events import FinishReason, ReasoningDelta, ReasoningS
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.failures import read_error
 from minicpm_runtime.protocols.messages.body import Block
-from minicpm_runtime.protocols.reader import Reader
+from minicpm_runtime.protocols.reader import ReplyReader
 
 REASONS: dict[str | None, FinishReason] = {
     "max_tokens": "max_tokens",
@@ -62,7 +62,7 @@ MESSAGE = msgspec.json.Decoder(WholeMessage)
 FRAME = msgspec.json.Decoder(Frame)
 
 
-class MessagesReader(Reader):
+class MessagesReader(ReplyReader):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._usage = WireUsage()

@@ -17,7 +17,7 @@ from minicpm_runtime.core.events import (
     Usage,
 )
 from minicpm_runtime.protocols import signatures, sse
-from minicpm_runtime.protocols.codec import Decoded, Writer
+from minicpm_runtime.protocols.codec import DecodedRequest, ReplyWriter
 from minicpm_runtime.protocols.failures import OVERFLOW, error_type
 from minicpm_runtime.protocols.ids import ID_FIELD, RelayedIds, random_id
 from minicpm_runtime.protocols.messages.encode import thinking_block, tool_use_block
@@ -42,8 +42,8 @@ def anthropic_error(failure: Failed) -> JsonObject:
     return {"type": "error", "error": {"type": error_type(failure.status), "message": message}}
 
 
-class MessagesWriter(Writer):
-    def __init__(self, decoded: Decoded, ids: RelayedIds) -> None:
+class MessagesWriter(ReplyWriter):
+    def __init__(self, decoded: DecodedRequest, ids: RelayedIds) -> None:
         super().__init__(decoded, ids)
         self._started = False
         self._index = -1

@@ -15,7 +15,7 @@ from minicpm_runtime.core.conversation import (
     ToolResult,
 )
 from minicpm_runtime.core.errors import InvalidRequestError
-from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import data_url, merge_system_messages, thinking_for_effort
 from minicpm_runtime.protocols.openai_common import openai_media
 from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse
@@ -32,7 +32,7 @@ BODY = msgspec.json.Decoder(Body)
 KNOWN = frozenset(Body.__struct_fields__)
 
 
-def decode_request(data: bytes) -> Decoded:
+def decode_request(data: bytes) -> DecodedRequest:
     """Decodes the body alone. `previous_id` and `upstream_state` point to any history that is kept elsewhere."""
     body, fields = parse(BODY, data), parse(FIELDS, data)
     if body.background:
@@ -65,7 +65,9 @@ def decode_request(data: bytes) -> Decoded:
         stream=bool(body.stream),
     )
     store, previous_id = body.store is not False, body.previous_response_id
-    return Decoded(request, fields, dropped, state, store=store, previous_id=previous_id, conversation=conversation)
+    return DecodedRequest(
+        request, fields, dropped, state, store=store, previous_id=previous_id, conversation=conversation
+    )
 
 
 def _as_items(text: str) -> list[Item]:

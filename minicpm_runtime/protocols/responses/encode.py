@@ -21,7 +21,7 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.core.stop_strings import check_stop_strings
 from minicpm_runtime.protocols import signatures
-from minicpm_runtime.protocols.codec import Decoded
+from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, joined_text, unsupported_media
 from minicpm_runtime.protocols.ids import REPEAT_SUFFIX, legal_id, upstream_id
 from minicpm_runtime.protocols.parsing import without_none
@@ -32,7 +32,7 @@ from minicpm_runtime.protocols.tools import NO_PARAMETERS
 MIN_OUTPUT_TOKENS = 16  # OpenAI refuses a lower limit
 
 
-def replay_request(decoded: Decoded, dropped: list[str]) -> JsonObject:
+def replay_request(decoded: DecodedRequest, dropped: list[str]) -> JsonObject:
     """Returns the caller's own body without the item ids that we made up, which the upstream would look up."""
     body: JsonObject = dict(decoded.fields)
     raw = bytes(body.get("input", b""))

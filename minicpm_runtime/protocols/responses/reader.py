@@ -18,7 +18,7 @@ from minicpm_runtime.core.events import (
 from minicpm_runtime.core.stop_strings import StopStringScanner
 from minicpm_runtime.protocols.failures import read_error
 from minicpm_runtime.protocols.openai_common import ResponsesUsage, WireLogprob, decode_logprobs
-from minicpm_runtime.protocols.reader import Reader
+from minicpm_runtime.protocols.reader import ReplyReader
 from minicpm_runtime.protocols.responses.items import Item
 
 CALLS = ("function_call", "custom_tool_call")
@@ -61,7 +61,7 @@ RESPONSE = msgspec.json.Decoder(Response)
 FRAME = msgspec.json.Decoder(Frame)
 
 
-class ResponsesReader(Reader):
+class ResponsesReader(ReplyReader):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._stop_scanner = StopStringScanner(request.stop)

@@ -20,7 +20,7 @@ from minicpm_runtime.core.events import (
     Usage,
 )
 from minicpm_runtime.protocols import signatures, sse
-from minicpm_runtime.protocols.codec import Decoded, Writer
+from minicpm_runtime.protocols.codec import DecodedRequest, ReplyWriter
 from minicpm_runtime.protocols.failures import OVERFLOW
 from minicpm_runtime.protocols.ids import RelayedIds, random_id
 from minicpm_runtime.protocols.openai_common import encode_logprobs
@@ -53,10 +53,10 @@ FINAL_FRAMES = ("response.completed", "response.incomplete")
 TEXT = msgspec.json.Decoder(str)
 
 
-class ResponsesWriter(Writer):
+class ResponsesWriter(ReplyWriter):
     """Writes one response. Its id is ours even when it is relayed, because the gateway stores the history."""
 
-    def __init__(self, decoded: Decoded, ids: RelayedIds) -> None:
+    def __init__(self, decoded: DecodedRequest, ids: RelayedIds) -> None:
         super().__init__(decoded, ids)
         self.id = f"resp_{random_id()}"
         self.final: bytes | None = None  # the finished response, for the store
