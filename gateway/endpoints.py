@@ -163,7 +163,7 @@ class Endpoints:
         answer = self._router.answer(decoded.request, context, admitted.pinned_target(decoded.request.model))
         writer = ResponsesWriter(decoded, self._shared.ids)
         if codex.can_compact(decoded.request, http.headers):
-            answer.events = codex.overflow_as_cue(answer.events, writer)
+            answer.events = codex.overflow_as_full_window(answer.events, writer)
         return await Delivery(http, RESPONSES, writer, answer, save).run()
 
     async def _forward(self, client: UpstreamClient, http: web.BaseRequest, caller: Caller) -> web.StreamResponse:

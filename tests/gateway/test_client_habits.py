@@ -50,7 +50,7 @@ async def test_a_request_for_no_tokens_asks_an_upstream_for_its_least(gateway, u
     assert limit.items() <= upstream.last.items() and reply.json["content"] == []
 
 
-async def test_a_request_for_no_tokens_has_a_local_model_read_the_prompt(gateway, local):
+async def test_a_request_for_no_tokens_only_prefills_a_local_model(gateway, local):
     message = await gateway.anthropic().messages.create(**greeting(MESSAGES, max_tokens=0))
     assert (message.content, message.stop_reason, local.requests[0].max_tokens) == ([], "max_tokens", 1)
     assert (message.usage.input_tokens, message.usage.output_tokens) == (3, 0)
@@ -70,7 +70,7 @@ async def test_a_request_for_no_tokens_cannot_ask_for_output(gateway, output):
     assert reply.status == 400 and reply.json["error"]["message"].startswith("max_tokens")
 
 
-async def test_codex_is_cued_to_compact_only_where_that_can_help(gateway, local):
+async def test_codex_is_made_to_compact_only_where_that_can_help(gateway, local):
     async def send(items, kind="turn"):
         headers = {"x-codex-turn-metadata": json.dumps({"request_kind": kind})}
         return await gateway.post(RESPONSES, {"model": "local", "input": items, "stream": True}, headers)

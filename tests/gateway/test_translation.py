@@ -106,7 +106,7 @@ async def test_token_counts_cover_the_request_that_would_run(gateway, local):
 @pytest.mark.parametrize("caller", [MESSAGES, RESPONSES])
 @pytest.mark.parametrize("served", [MESSAGES, RESPONSES])
 @both_ways
-async def test_only_its_issuer_gets_sealed_reasoning_back(gateway, local, upstream, caller, served, stream):
+async def test_only_its_issuer_gets_signed_reasoning_back(gateway, local, upstream, caller, served, stream):
     async def turn(model):
         if caller == RESPONSES:
             reply = await gateway.post(caller, {"model": model, "input": history, "stream": stream, "store": False})
@@ -379,7 +379,7 @@ async def test_limits_that_anthropic_refuses_become_words(gateway, upstream):
 
 
 @pytest.mark.parametrize("served", [CHAT, RESPONSES])
-async def test_a_wish_to_think_that_cannot_be_passed_on_is_reported(gateway, served):
+async def test_a_request_for_thinking_that_cannot_be_passed_on_is_reported(gateway, served):
     reply = await gateway.post(MESSAGES, greeting(MESSAGES, served, thinking={"type": "adaptive"}))
     assert reply.headers["x-minicpm-dropped"] == "thinking"
 

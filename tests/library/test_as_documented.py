@@ -53,7 +53,7 @@ def test_the_examples_run(installation, tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert printed.startswith("Take an umbrella.") and "42\n" in printed and "ready 100%" in printed
     assert [message["role"] for message in names["history"]] == ["user", "assistant", "tool", "assistant"]
-    assert names["shared"].route == "tiny"
+    assert names["shared"].route == "minicpm"
 
 
 def test_the_daemon_and_a_loaded_model_give_the_same_reply(installation):

@@ -29,7 +29,7 @@ def can_compact(request: Request, headers: Mapping[str, str]) -> bool:
     return bool(replies) and Text(OVERFLOW_NOTICE) not in replies[-1].parts
 
 
-async def overflow_as_cue(
+async def overflow_as_full_window(
     batches: AsyncGenerator[list[Event], None], writer: ResponsesWriter
 ) -> AsyncGenerator[list[Event], None]:
     """Replaces an overflow error by a short reply whose usage exceeds any window."""
