@@ -1,11 +1,12 @@
 """The interface of a model that answers requests, and the gateway's view of its workers."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import Protocol
 
 from msgspec import Struct
 
 from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.encoding import Embeddings, Span
 from minicpm_runtime.core.events import Event
 
 
@@ -22,6 +23,16 @@ class Target(Protocol):
     async def count_tokens(self, request: Request) -> int: ...
 
 
+class SpanDetector(Protocol):
+    async def detect(self, texts: list[str], threshold: float = 0.5) -> list[list[Span]]:
+        """Returns each text's spans, however long it is. Raises MiniCPMError if the model cannot run."""
+
+
+class Embedder(Protocol):
+    async def embed(self, inputs: list[str | list[int]]) -> Embeddings:
+        """Raises MiniCPMError: with status 400 for an input that is past the window or has an unknown token id."""
+
+
 class TargetState(Struct, frozen=True):
     """What routing knows about a target at one moment."""
 
@@ -36,6 +47,14 @@ class Workers(Protocol):
     @property
     def targets(self) -> dict[str, Target]:
         """The workers as targets, by model name."""
+
+    @property
+    def detector(self) -> SpanDetector | None:
+        """The privacy detector, if the config needs one."""
+
+    @property
+    def embedders(self) -> Mapping[str, Embedder]:
+        """The embedding models, by name."""
 
     @property
     def ready(self) -> bool: ...

@@ -10,10 +10,12 @@ import msgspec
 import zmq
 
 from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.encoding import Detections, DetectRequest, Embeddings, EmbedRequest
 from minicpm_runtime.core.events import Failed, Finished
 from minicpm_runtime.core.wire import Cancel, Command, StepOutputs, Submit, TokenCount, WorkerOutput
 
-FINAL_REPLIES = (Finished, Failed, TokenCount)
+WorkerRequest = Request | DetectRequest | EmbedRequest
+FINAL_REPLIES = (Finished, Failed, TokenCount, Detections, Embeddings)
 
 decode_replies = msgspec.msgpack.Decoder(StepOutputs).decode
 # A worker outlives a gateway, so a new gateway must not reuse the old one's request ids.
@@ -48,7 +50,7 @@ class WorkerLink:
         self._socket.connect(endpoint)
         self._loop.add_reader(self._socket.fileno(), self._receive)
 
-    async def submit(self, request: Request) -> AsyncGenerator[list[WorkerOutput], None]:
+    async def submit(self, request: WorkerRequest) -> AsyncGenerator[list[WorkerOutput], None]:
         """Sends a request and yields batches of its replies. Closing the generator early cancels the request."""
         request_id = next(request_ids)
         command = Submit(request_id, msgspec.Raw(msgspec.json.encode(request)))

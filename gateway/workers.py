@@ -4,21 +4,31 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from contextvars import Context
-from typing import cast
+from typing import TypeVar, cast
 
 import msgspec
 from cachetools import LRUCache
 
 from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.encoding import Detections, DetectRequest, Embeddings, EmbedRequest, Span
 from minicpm_runtime.core.errors import UnavailableError
 from minicpm_runtime.core.events import Event, Failed
-from minicpm_runtime.core.wire import Address, LoadWorker, ProcessStatus, TokenCount, UnloadWorker, WorkerUpdate
+from minicpm_runtime.core.wire import (
+    ON_DEMAND_ROLES,
+    Address,
+    LoadWorker,
+    ProcessStatus,
+    TokenCount,
+    UnloadWorker,
+    WorkerUpdate,
+)
 from minicpm_runtime.gateway.target import Target
-from minicpm_runtime.gateway.worker_link import WorkerLink
+from minicpm_runtime.gateway.worker_link import WorkerLink, WorkerRequest
 
 LOAD_WAIT_SECONDS = 120
 REMEMBERED_CONVERSATIONS = 10_000
 
+Reply = TypeVar("Reply", TokenCount, Detections, Embeddings)
 Links = tuple[WorkerLink, WorkerLink]  # one for generation, and one for token counts
 SendToSupervisor = Callable[[LoadWorker | UnloadWorker], None]
 
@@ -69,15 +79,26 @@ class WorkerTarget:
             self._add_in_flight(-1)
 
     async def count_tokens(self, request: Request) -> int:
+        return (await self._ask(request, TokenCount)).tokens
+
+    async def detect(self, texts: list[str], threshold: float = 0.5) -> list[list[Span]]:
+        return (await self._ask(DetectRequest(texts, threshold), Detections)).spans
+
+    async def embed(self, inputs: list[str | list[int]]) -> Embeddings:
+        return await self._ask(EmbedRequest(inputs), Embeddings)
+
+    async def _ask(self, request: WorkerRequest, reply_type: type[Reply]) -> Reply:
+        """Sends a request that has a single reply, and returns that reply or raises its failure."""
         self._add_in_flight(1)
         try:
-            _, link = self._links or await self._wait_for_links()
+            main_link, count_link = self._links or await self._wait_for_links()
+            link = count_link if reply_type is TokenCount else main_link
             async with aclosing(link.submit(request)) as batches:
                 [reply] = await anext(batches)
         finally:
             self._add_in_flight(-1)
-        if isinstance(reply, TokenCount):
-            return reply.tokens
+        if isinstance(reply, reply_type):
+            return reply
         raise cast("Failed", reply).to_error()
 
     def _add_in_flight(self, change: int) -> None:
@@ -200,18 +221,25 @@ class SupervisedWorkers:
 
     def __init__(self, workers: Mapping[str, ProcessStatus], send: SendToSupervisor) -> None:
         self._workers: dict[str, WorkerTarget] = {}
+        self.detector: WorkerTarget | None = None
+        self.embedders: dict[str, WorkerTarget] = {}
         by_model: dict[str, list[WorkerTarget]] = {}
         for name, status in workers.items():
-            worker = OnDemandTarget(name, status, send) if status.role == "vision" else WorkerTarget(status)
+            worker = OnDemandTarget(name, status, send) if status.role in ON_DEMAND_ROLES else WorkerTarget(status)
             self._workers[name] = worker
-            by_model.setdefault(status.model or name, []).append(worker)
+            if status.role == "detector":
+                self.detector = worker
+            elif status.role == "embedding":
+                self.embedders[status.model or name] = worker
+            else:
+                by_model.setdefault(status.model or name, []).append(worker)
         self.targets: dict[str, Target] = {
             model: Replicas(group) if len(group) > 1 else group[0] for model, group in by_model.items()
         }
 
     @property
     def ready(self) -> bool:
-        return all(target.healthy for target in self.targets.values())
+        return all(target.healthy for target in (*self.targets.values(), self.detector) if target)
 
     def status(self) -> list[JsonObject]:
         return [msgspec.to_builtins(worker.status) for worker in self._workers.values()]

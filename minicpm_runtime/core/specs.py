@@ -1,7 +1,6 @@
 """What the supervisor tells each child on its first line of input. Secrets travel here, never in arguments."""
 
 import os
-from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,7 +8,7 @@ from msgspec.structs import replace
 from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.core.server_options import ServerOptions
-from minicpm_runtime.core.wire import ProcessStatus, Reload
+from minicpm_runtime.core.wire import ON_DEMAND_ROLES, ProcessStatus, Reload, Role
 
 BACKEND_VARIABLE = "MINICPM_RUNTIME_BACKEND"
 
@@ -26,7 +25,7 @@ class Placement(Struct, frozen=True):
     """One worker's model, its adapter, and its share of that adapter's memory."""
 
     model: str
-    role: Literal["text", "vision"] = "text"  # a text worker always runs, and a vision worker on demand
+    role: Role = "text"
     adapter: str | None = None
     share: float = 1  # of the adapter's memory, among the workers of its role
     spare_bytes: int = 0  # memory that a text worker leaves for the vision worker, if it can
@@ -36,8 +35,12 @@ class Placement(Struct, frozen=True):
         return replace(options, adapter=self.adapter, scratch_tokens=self.rating_tokens)
 
     @property
+    def on_demand(self) -> bool:
+        return self.role in ON_DEMAND_ROLES
+
+    @property
     def initial_status(self) -> ProcessStatus:
-        return ProcessStatus(self.role, self.model, "unloaded" if self.role == "vision" else "loading")
+        return ProcessStatus(self.role, self.model, "unloaded" if self.on_demand else "loading")
 
 
 class WorkerSpec(Struct, frozen=True):

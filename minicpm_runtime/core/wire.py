@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
+from minicpm_runtime.core.encoding import Detections, Embeddings
 from minicpm_runtime.core.engine_options import AdapterInfo, MemoryStats
 from minicpm_runtime.core.events import Event
 
@@ -30,7 +31,7 @@ class TokenCount(Struct, tag=True):
     tokens: int
 
 
-WorkerOutput = Event | TokenCount
+WorkerOutput = Event | TokenCount | Detections | Embeddings
 StepOutputs = list[tuple[int, WorkerOutput]]  # the outputs of one engine step, each with its request's key
 
 
@@ -85,11 +86,13 @@ HEARTBEAT_SECONDS = 1.0
 
 # Supervisor to gateway, as JSON lines on the gateway's stdin.
 
+Role = Literal["text", "vision", "detector", "embedding"]
+ON_DEMAND_ROLES = ("vision", "embedding")  # loaded by a request and unloaded when idle; the others always run
 State = Literal["loading", "ready", "restarting", "crash_loop", "unloading", "unloaded", "stopped"]
 
 
 class ProcessStatus(Struct, frozen=True):
-    role: Literal["gateway", "text", "vision"]
+    role: Role | Literal["gateway"]
     model: str | None = None
     state: State = "loading"
     pid: int | None = None

@@ -11,7 +11,8 @@ from typing import Literal
 
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.core.home import home
-from minicpm_runtime.manifests import MODELS, QUICK_TRY, Entry, Role
+from minicpm_runtime.core.wire import Role
+from minicpm_runtime.manifests import MODELS, QUICK_TRY, Entry
 from minicpm_runtime.store.digests import DigestCache
 from minicpm_runtime.store.model_dir import FileChangedError, ModelDir, Record, StoredModel, short_hash
 from minicpm_runtime.store.progress import Progress, no_progress
