@@ -165,3 +165,15 @@ WORKLOADS = {name: as_tool_results(text_of) for name, text_of in TEXTS.items()} 
     "A chat of 280 turns": chat,
     "24 large tools": large_tools,
 }
+
+
+def code_sample(half, size):
+    """Returns about `size` bytes of source code, as excerpts of 3 KB from files spread evenly over the packages."""
+    by_package = {}
+    for package, text in sources(half):
+        if len(text) > 2 * EXCERPT_CHARS:
+            by_package.setdefault(package, []).append(text)
+    rng = random.Random(half)
+    files = [rng.choice(by_package[package]) for package in rng.choices(sorted(by_package), k=size // EXCERPT_CHARS)]
+    starts = [text.rfind("\n", 0, rng.randrange(len(text) - EXCERPT_CHARS)) + 1 for text in files]
+    return [text[start : start + EXCERPT_CHARS].rpartition("\n")[0] for text, start in zip(files, starts, strict=True)]
