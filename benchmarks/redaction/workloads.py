@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import random
 import sysconfig
 import zlib
 from functools import cache
@@ -16,6 +17,7 @@ from minicpm_runtime.core.conversation import Message, Request, Text, Tool, Tool
 from minicpm_runtime.protocols.chat import CHAT
 
 ENGLISH, CHINESE = Faker("en_US"), Faker("zh_CN")
+EXCERPT_CHARS = 3000
 
 
 def sources(half=1):
