@@ -18,6 +18,7 @@ from minicpm_runtime.gateway.bodies import BodyReader
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response, who_and_why
+from minicpm_runtime.gateway.embeddings import EmbeddingService
 from minicpm_runtime.gateway.gate import build_redactor
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.monitoring.prometheus import exposition
@@ -31,6 +32,7 @@ from minicpm_runtime.gateway.stored_responses import ExpandedRequest, StoredResp
 from minicpm_runtime.gateway.target import Workers
 from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
+from minicpm_runtime.protocols import embeddings
 from minicpm_runtime.protocols.codec import Codec, DecodedRequest, TokenCounting
 from minicpm_runtime.protocols.ids import RelayedIds
 from minicpm_runtime.protocols.parsing import parse
@@ -71,9 +73,10 @@ class Endpoints:
         self._shared = shared
         self._config = config
         self._read_body = shared.bodies.read_json
-        self._targets = TargetPool(config, shared.workers.targets, shared.metrics)
+        self._targets = TargetPool(config, shared.workers.targets, shared.metrics, shared.workers.embedders)
         redactor = build_redactor(config, shared.value_memory, shared.key)
         self._router = Router(config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, redactor)
+        self._embeddings = EmbeddingService(self._router, shared.workers.embedders)
         self._fallback = config.fallback_client and UpstreamClient(config.fallback_client, shared.metrics)
         self._paths: dict[str, dict[str, Handler]] = {
             **{codec.path: {"POST": partial(self._complete, codec)} for codec in CODECS.values()},
@@ -84,6 +87,7 @@ class Endpoints:
             },
             RESPONSES.path: {"POST": self._create_response},  # in place of `_complete`, since responses are stored
             "/v1/responses/compact": {"POST": self._compact},
+            embeddings.PATH: {"POST": self._embed},
             "/v1/decision": {"POST": self._decision},
             "/v1/models": {"GET": self._models},
             "/v1/status": {"GET": self._status},
@@ -186,6 +190,12 @@ class Endpoints:
         if result:
             response.headers.update(who_and_why(result.model, "compaction") | result.headers)
         return response
+
+    async def _embed(self, http: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+        request = embeddings.decode_request(body := await self._read_body(http))
+        if self._fallback and caller.is_owner and not self._embeddings.knows(request.model):
+            return await fallback_proxy.forward(http, body, self._fallback, caller.own_keys)
+        return await self._embeddings.embed(request, http, caller)
 
     async def _decision(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         body = parse(DECISION, await self._read_body(http))

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
-from minicpm_runtime.core.conversation import JsonObject, Request
+from msgspec.structs import replace
+
+from minicpm_runtime.core.conversation import JsonObject, Message, Request, Text
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.core.events import Event, Failed, Finished, Usage
 from minicpm_runtime.gateway.config.file import Config
@@ -26,12 +28,13 @@ from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.strategies.token_estimate import estimate_bytes
 from minicpm_runtime.gateway.target_pool import TargetPool
+from minicpm_runtime.protocols.embeddings import EmbeddingRequest
 
 if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redacted, Redactor
 
 Batches = AsyncGenerator[list[Event], None]
-Purpose = Literal["answer", "draft", "control", "count", "compact"]
+Purpose = Literal["answer", "draft", "control", "count", "compact", "embed"]
 
 
 def build_redactor(config: Config, memory: ValueMemory, own_key: str | None = None) -> "Redactor | None":
@@ -119,6 +122,18 @@ class Gate:
             result.status = 200
         return body
 
+    async def embed(self, call: ModelCall, request: EmbeddingRequest) -> bytes:
+        """Returns the body of an upstream's embeddings. Under `cloud_redacted` they are those of the masked texts."""
+        texts = request.texts() if self._masks(call) else []  # token ids cannot be scanned, and are refused
+        authorised = await self._authorise(call, Request(request.model, [Message("user", [*map(Text, texts)])]))
+        if authorised.redacted:
+            request = replace(request, input=[*authorised.redacted.texts()])
+        upstream = self._targets.upstreams[call.target]
+        with self._recorded(call, authorised) as result:
+            body, result.usage = await upstream.embed(request, call.context, authorised.verdict)
+            result.status = 200
+        return body
+
     async def preview(self, call: ModelCall, request: Request) -> JsonObject:
         """Describes what `generate` would send to an upstream, and sends nothing."""
         upstream, authorised = self._targets.upstreams[call.target], await self._authorise(call, request)
@@ -140,6 +155,9 @@ class Gate:
         if redacted := await self.redact(call.context, call.route, request):
             return Authorised(redacted.request, Verdict(policy, client, redacted.check), redacted)
         return Authorised(request, Verdict(policy, client))
+
+    def _masks(self, call: ModelCall) -> bool:
+        return call.route.data_policy == "cloud_redacted" and self._config.crosses_boundary(call.route, call.target)
 
     def _observed(self, call: ModelCall, batches: Batches) -> Batches:
         """Shows a local reply on a redacted route to the redactor, since a later turn may take it to the cloud."""

@@ -1,9 +1,11 @@
 """The config's targets, ready to be called."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Collection, Mapping
 
-from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.errors import ConfigError, InvalidRequestError
+from minicpm_runtime.core.events import Event, Failed
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.target import Target, TargetState
@@ -12,10 +14,30 @@ from minicpm_runtime.gateway.upstream.target import Upstream
 from minicpm_runtime.protocols.codec import Codec
 
 
+class EmbeddingsOnly:
+    """Stands for a local embedding model where a conversation is sent to it."""
+
+    context_window = None
+    healthy = True
+    _MESSAGE = "This is an embedding model; call it at /v1/embeddings"
+
+    async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+        yield [Failed.from_error(InvalidRequestError(self._MESSAGE, "model"))]
+
+    async def count_tokens(self, request: Request) -> int:
+        raise InvalidRequestError(self._MESSAGE, "model")
+
+
 class TargetPool:
     """Holds each target by its name: either one of our own workers, or a model behind HTTP. Close it when done."""
 
-    def __init__(self, config: Config, local_models: Mapping[str, Target], metrics: Metrics | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        local_models: Mapping[str, Target],
+        metrics: Metrics | None = None,
+        embedding_models: Collection[str] = (),
+    ) -> None:
         self.settings = config.targets
         self.workers: dict[str, Target] = {}
         self.upstreams: dict[str, Upstream] = {}
@@ -26,6 +48,8 @@ class TargetPool:
                 self.upstreams[name] = Upstream(self._clients[settings.llm_client], settings)
             elif settings.id in local_models:
                 self.workers[name] = local_models[settings.id]
+            elif settings.id in embedding_models:
+                self.workers[name] = EmbeddingsOnly()
             else:
                 raise ConfigError(f"targets.{name}: the local model {settings.id} is not running; restart to load it")
 

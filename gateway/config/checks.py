@@ -31,7 +31,8 @@ def check_between_tables(
             reader.note(f"{key}.id", f"is also the id of {first_key}; give each route its own")
         for advice in dict.fromkeys(_route_mistakes(route, clients, targets)):
             reader.note(key, advice)
-        for role in ("text_target", "vision_target") if route.data_policy else ():
+        roles = ["text_target", "vision_target", *(["embedding_target"] if route.data_policy == "local_only" else [])]
+        for role in roles if route.data_policy else ():
             local = targets.get(getattr(route, role))
             if local and local.llm_client in clients and not is_trusted(local, clients):
                 advice = f"is outside the trust boundary; if {join('llm_clients', local.llm_client)} is your own server"

@@ -83,12 +83,13 @@ class Config(Struct, frozen=True, kw_only=True):
         """
         if self.targets[target].local:
             return False
-        return not self.trusts(target) or (route.data_policy is not None and target not in route.local_targets)
+        is_strong_target = route.data_policy is not None and target not in (*route.local_targets, route.embedder)
+        return is_strong_target or not self.trusts(target)
 
     def cloud_targets(self, route: Route) -> list[str]:
         """Returns the targets outside the trust boundary that a route may call, its judges included."""
         judges = [*route.judge_targets, *(route.delegate.judge_targets if route.delegate else ())]
-        called = dict.fromkeys([*route.reachable_targets, *judges])
+        called = dict.fromkeys(filter(None, [*route.reachable_targets, *judges, route.embedder]))
         return [name for name in called if self.crosses_boundary(route, name)]
 
     def route_policy(self, route: Route) -> Policy:

@@ -17,7 +17,7 @@ class Activity(Struct, kw_only=True):
 
     id: str  # the request's
     key_id: str  # of the caller's API key
-    operation: str  # answer, decision, count, compact or proxy
+    operation: str  # answer, decision, count, compact, embed or proxy
     route: str
     policy: str | None = None
     model: str = PENDING

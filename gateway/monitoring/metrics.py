@@ -134,7 +134,7 @@ class Metrics:
     def cloud_call(self, activity: Activity, model: str, purpose: str) -> None:
         """Counts a call that is about to leave the trust boundary, and shows it in the request's row."""
         self.count("cloud_calls_total", model, purpose)
-        if activity.operation != "answer" and not activity.sent_to:  # only answers are listed from their start
+        if activity.operation not in ("answer", "embed") and not activity.sent_to:  # those are listed from their start
             activity.model, activity.rationale = model, activity.operation
             self.activity.append(activity)
         if model not in activity.sent_to:

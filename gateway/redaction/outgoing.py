@@ -37,9 +37,10 @@ def _read_calls(body: dict[str, object]) -> None:
     """Decodes calls' arguments in place. The OpenAI protocols hold them in a string, which would hide their keys."""
     for turns in (body.get("messages"), body.get("input")):
         for turn in turns if isinstance(turns, list) else ():
-            _read_arguments(turn)
-            for call in turn.get("tool_calls") or ():
-                _read_arguments(call["function"])
+            if isinstance(turn, dict):  # the input of embeddings is a list of strings
+                _read_arguments(turn)
+                for call in turn.get("tool_calls") or ():
+                    _read_arguments(call["function"])
 
 
 def _read_arguments(call: dict[str, object]) -> None:

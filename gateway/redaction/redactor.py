@@ -10,7 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from minicpm_runtime.core.conversation import Message, Request
+from minicpm_runtime.core.conversation import Message, Request, Text
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.database import StorageError
 from minicpm_runtime.gateway.redaction.findings import RedactionError
@@ -74,6 +74,10 @@ class Redacted:
         self._masker = masker
         self._vault = vault
         self._known = known
+
+    def texts(self) -> list[str]:
+        """Returns the masked text of each part of the messages, in order."""
+        return [part.text for message in self.request.messages for part in message.parts if isinstance(part, Text)]
 
     def check(self, body: bytes, forwarded_headers: Mapping[str, str] | None = None) -> None:
         """Scans the very bytes that are about to leave, whatever made them, and raises if anything is left to mask."""

@@ -27,6 +27,7 @@ from minicpm_runtime.gateway.routing.dispatcher import Dispatcher
 from minicpm_runtime.gateway.strategies.base import Decision, Route
 from minicpm_runtime.gateway.strategies.local_first.compression import Compressed, compact
 from minicpm_runtime.gateway.target_pool import TargetPool
+from minicpm_runtime.protocols.embeddings import EmbeddingRequest
 
 if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redactor
@@ -102,6 +103,20 @@ class Router:
             inputs = self._decider.routing_input(request, context, self._targets.state)
             return await dispatcher.run(compact(inputs, route, local[0]))
         raise InvalidRequestError(f"model {route.id!r} has no local or Responses model to compact with", "model")
+
+    async def embed(self, request: EmbeddingRequest, target: str, context: RequestContext) -> tuple[bytes, str]:
+        """Returns the body of an upstream's embeddings, and the rationale."""
+        route = self.route(request.model)
+        dispatcher = self._dispatcher(route, context, "embed")
+        call, activity = dispatcher.new_call(target, "embed"), dispatcher.activity
+        policy = self.config.route_policy(route) if self.config.crosses_boundary(route, target) else "trusted"
+        activity.model, activity.rationale = self.config.targets[target].id, f"upstream embeddings; {policy}"
+        self.metrics.activity.append(activity)
+        with finishing(activity):
+            body = await self._gate.embed(call, request)
+        activity.usage = call.usage
+        dispatcher.log_usage(call, None, dispatcher.elapsed_ms(), is_answer=True)
+        return body, activity.rationale
 
     def route(self, model: str) -> Route:
         return self._decider.route(model)

@@ -101,6 +101,11 @@ class Route(Table):
         return None
 
     @property
+    def embedder(self) -> str | None:
+        """The target that takes the route's requests to /v1/embeddings."""
+        return None
+
+    @property
     def delegate(self) -> "Route | None":
         """The route that takes sub-agents' work."""
         return None

@@ -16,5 +16,9 @@ class PassthroughRoute(DelegatingRoute):
     def answer_targets(self) -> Sequence[str]:
         return (self.target,)
 
+    @property
+    def embedder(self) -> str:
+        return self.target
+
     def strategy(self) -> Strategy:
         return lambda inputs: Decision(self.answer_targets, "passthrough", inputs.request)

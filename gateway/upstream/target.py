@@ -19,6 +19,7 @@ from minicpm_runtime.gateway.settings import TargetSettings
 from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body, read_failure
 from minicpm_runtime.gateway.upstream.connections import HttpResponse
 from minicpm_runtime.gateway.upstream.reliability import CircuitBreaker, retry_wait
+from minicpm_runtime.protocols import embeddings
 from minicpm_runtime.protocols.openai_common import ResponsesUsage
 from minicpm_runtime.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, ReplyReader
 
@@ -120,6 +121,17 @@ class Upstream:
         except (ValueError, RecursionError):
             usage = None
         return body, usage.neutral() if usage else None
+
+    async def embed(
+        self, request: embeddings.EmbeddingRequest, context: RequestContext, verdict: Verdict | None
+    ) -> tuple[bytes, Usage]:
+        """Returns the body of the upstream's embeddings, and its usage."""
+        body = self.settings.extra_body | embeddings.encode_request(request) | {"model": self.settings.id}
+        url = self.client.url_for(embeddings.PATH)
+        headers = self.client.headers_for(context, verdict is not None and verdict.redacted)
+        call = HttpCall(url, msgspec.json.encode(body), headers, [], False, self.client.deadline(), verdict)
+        reply = await self._fetch(call)
+        return reply, embeddings.read_usage(reply)
 
     async def _fetch(self, call: HttpCall) -> bytes:
         body = await self._with_retries(call, read_body)

@@ -100,6 +100,8 @@ class ScriptedTarget:
 class ScriptedWorkers:
     targets: dict
     ready: bool = True
+    detector: object = None
+    embedders: dict = field(default_factory=dict)
 
     def status(self):
         return [{"role": "text", "state": "ready"}]
@@ -159,8 +161,8 @@ def _http(sdk):
 
 
 @asynccontextmanager
-async def running_gateway(config="", local=None, others=None, **options):
-    workers = ScriptedWorkers(({"local": local} if local else {}) | (others or {}))
+async def running_gateway(config="", local=None, others=None, detector=None, embedders=None, **options):
+    workers = ScriptedWorkers(({"local": local} if local else {}) | (others or {}), True, detector, embedders or {})
     gateway = Gateway(parse_config(config).serving("local" if local else None), workers, KEY, **options)
     runner = gateway.runner(shutdown_timeout=0.1)
     await runner.setup()

@@ -24,6 +24,7 @@ class LocalFirstSettings(Route):
     text_target: TargetName
     vision_target: TargetName | None = None
     strong_target: TargetName | None = None
+    embedding_target: TargetName | None = None
     attempt_locally: bool = False
     max_local_tools: Count | None = None
     local_structured_output: bool = True
@@ -38,6 +39,8 @@ class LocalFirstSettings(Route):
     def mistakes(self) -> Mistakes:
         if self.strong_target in self.local_targets:
             yield "strong_target", "is also a local target of this route; name another"
+        if self.embedding_target and self.embedding_target == self.strong_target:
+            yield "embedding_target", "is also the strong target; name a target with an embedding model"
         if self.policy != "local_only" and self.strong_target is None:
             yield "strong_target", f'is required under {self.policy}; add it, or set policy = "local_only"'
         if self.policy != "local_only" and self.attempt_locally:
@@ -52,6 +55,10 @@ class LocalFirstSettings(Route):
     @property
     def local_targets(self) -> Sequence[str]:
         return (self.text_target, self.vision_target) if self.vision_target else (self.text_target,)
+
+    @property
+    def embedder(self) -> str | None:
+        return self.embedding_target
 
     @property
     def rating_tokens(self) -> int:
