@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, NewType, dataclass_transform
 
 from msgspec import Meta
 
+from minicpm_runtime.core.engine_options import WebGpuChoice
 from minicpm_runtime.protocols.codec import Codec
 from minicpm_runtime.protocols.provider import is_http_url
 from minicpm_runtime.protocols.registry import CODECS, Format
@@ -51,6 +52,7 @@ class RuntimeSettings(Table):
     gpu_memory_mb: Positive | None = None
     max_context: Positive | None = None
     drafts: bool = True
+    webgpu: WebGpuChoice = "auto"
     vision_idle_seconds: Annotated[float, Meta(gt=0)] = 300
     allowed_hosts: list[Name] = field(default_factory=list)
 

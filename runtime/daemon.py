@@ -127,7 +127,7 @@ def banner(record: DaemonRecord) -> str:
         if worker.role == "vision" or worker.adapter is None:
             lines.append(f"  {worker.model} when an image first needs it")
             continue
-        adapter = f"{worker.adapter.name}, {worker.adapter.backend}"
+        adapter = worker.adapter.describe()
         lines.append(f"  {worker.model} on {adapter}, with a window of {worker.context_window:,} tokens")
     lines += ["", "Routes:", *(f"  {route}" for route in record.routes)]
     body = {

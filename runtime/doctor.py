@@ -90,7 +90,7 @@ def check_adapter(options: EngineOptions) -> GradeAndDetail:
     adapter, _ = probe(ProbeSpec(options))
     if adapter.backend == "llama.cpp":
         return "note", "llama.cpp runs the models on the CPU. If this machine has a GPU, install its driver."
-    detail = f"{adapter.name} ({adapter.backend}) passed the kernel self-test"
+    detail = f"{adapter.describe()} passed the kernel self-test"
     if adapter.software:
         return "note", f"{detail}, but it is software, and slow. Install your GPU's driver, or else llama-server."
     return "ok", detail

@@ -17,7 +17,7 @@ from minicpm_runtime.core.wire import ChildMessage, Ready, Reload
 from minicpm_runtime.gateway.config.file import Config, parse_config, read_config
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
-from minicpm_runtime.runtime.supervision.child import spawn
+from minicpm_runtime.runtime.supervision.child import ChildCrashError, spawn
 from minicpm_runtime.store.progress import terminal_progress
 from minicpm_runtime.store.store import Store
 
@@ -91,6 +91,7 @@ def make_plan(overrides: Overrides) -> Plan:
         gpu_memory_mb=overrides.gpu_memory_mb or config.runtime.gpu_memory_mb,
         max_context=overrides.max_context or config.runtime.max_context,
         drafts=config.runtime.drafts,
+        webgpu=config.runtime.webgpu,
     )
     # A manifest model counts at its full size, even if it is only partly downloaded.
     sizes = {row.name: MODELS.get(row.name, row).size for row in store.listing()}
@@ -139,6 +140,11 @@ def probe(spec: ProbeSpec) -> tuple[AdapterInfo, int | None]:
         async with spawn("adapter check", spec) as child:
             return await child.receive(PROBE_SECONDS)
 
-    ready = asyncio.run(ask())
+    try:
+        ready = asyncio.run(ask())
+    except ChildCrashError:
+        if spec.options.webgpu != "auto" or spec.options.dawn_crashed:
+            raise
+        return probe(replace(spec, options=replace(spec.options, dawn_crashed=True)))
     assert isinstance(ready, Ready) and ready.adapter
     return ready.adapter, ready.context_window

@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -59,6 +60,18 @@ def smollm2_135m_checkpoint():
     entry = MODELS["smollm2-135m"]
     paths = [hf_hub_download(entry.repo, pin.name, revision=entry.revision) for pin in entry.files]
     return Path(paths[0]).parent
+
+
+@pytest.fixture(scope="session")
+def matrix_adapter():
+    """The adapter on Dawn. Without matrix cores the test is skipped, unless CI has set up a driver that has them."""
+    from minicpm_runtime.core.engine_options import EngineOptions
+    from minicpm_runtime.worker.gpu.hardware import Hardware
+
+    adapter = Hardware.detect(EngineOptions()).adapter
+    if not adapter.matrix_cores:
+        (pytest.fail if os.environ.get("REQUIRE_MATRIX_CORES") else pytest.skip)(adapter.info.describe())
+    return adapter
 
 
 @pytest.fixture(scope="session")

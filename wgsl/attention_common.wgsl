@@ -7,7 +7,7 @@
 #include "kv_cache.wgsl"
 
 var<storage, read> queries: array<vec4f>;
-var<storage, read> kv_cache: array<vec4u>;
+var<storage, {{ kv_cache_access | default("read") }}> kv_cache: array<vec4u>;
 var<storage, read> page_table: array<u32>;  // each slot's page numbers: vLLM's block table
 var<storage, read_write> mixer_output: array<vec4f>;
 var<storage, read_write> partial_outputs: array<vec4f>;

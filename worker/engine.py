@@ -4,25 +4,20 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Self
-
-import wgpu
 
 from minicpm_runtime.core.engine_options import EngineOptions, MemoryStats
 from minicpm_runtime.core.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.cost_model import StepCostModel
 from minicpm_runtime.worker.engine_interface import EngineInterface
-from minicpm_runtime.worker.gpu.adapters import AdapterChoice, choose_adapter
-from minicpm_runtime.worker.gpu.budget import Budget, make_budget
-from minicpm_runtime.worker.gpu.device import Limits, brief, shared_device
+from minicpm_runtime.worker.gpu.budget import Budget
+from minicpm_runtime.worker.gpu.device import brief, shared_device
+from minicpm_runtime.worker.gpu.hardware import Hardware
 from minicpm_runtime.worker.gpu.memory import Memory, OutOfMemoryError
 from minicpm_runtime.worker.gpu.runner import Runner
-from minicpm_runtime.worker.gpu.self_test import self_test
 from minicpm_runtime.worker.gpu.tuner import Tuner
-from minicpm_runtime.worker.gpu.tuning import Tuning, tuning_for
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Job
 from minicpm_runtime.worker.kv_cache import INITIAL_PAGES, PageCache
@@ -31,23 +26,6 @@ from minicpm_runtime.worker.state_checkpoints import state_cache
 from minicpm_runtime.worker.step import PAGE_TOKENS
 
 INITIAL_CACHE_BYTES = 384 << 20
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """The adapter that an engine runs on, with its limits and kernel tuning."""
-
-    adapter: AdapterChoice
-    limits: Limits
-    tuning: Tuning
-
-    @classmethod
-    def detect(cls, options: EngineOptions) -> Self:
-        adapter = choose_adapter(options.adapter)
-        return cls(adapter, Limits.of(adapter), tuning_for(adapter.info))
-
-    def budget(self, file: GgufFile, options: EngineOptions, reserved_bytes: int = 0) -> Budget:
-        return make_budget(file, options, self.adapter.info, self.limits, self.tuning, reserved_bytes)
 
 
 def check_fit(file: GgufFile, options: EngineOptions, reserved_bytes: int = 0) -> int:
@@ -89,8 +67,7 @@ class Engine(EngineInterface):
         """Loads and tunes a model, leaving `reserved_bytes` of the budget free. `on_progress` may raise to cancel."""
         hardware = hardware or Hardware.detect(options)
         budget = hardware.budget(file, options, reserved_bytes)
-        device = shared_device(hardware.adapter.handle, hardware.limits, options.checked_shaders)
-        self_test(device, hardware.tuning, hardware.adapter.info.name)
+        device = hardware.open(options.checked_shaders)
         loaded = 0
 
         def on_bytes(count: int) -> None:
@@ -147,7 +124,7 @@ class Engine(EngineInterface):
                 self._collect()
             while self.runner.queue.has_results:
                 self._collect()
-        except (wgpu.GPUError, DeviceError) as error:
+        except (self.runner.device.webgpu.error, DeviceError) as error:
             shared_device.cache_clear()
             self._failure = DeviceLostError(f"The GPU device was lost. Load the model again. ({brief(error)})")
             self._scheduler.fail_all(self._failure)

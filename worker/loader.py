@@ -10,7 +10,8 @@ from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
-from minicpm_runtime.worker.engine import Engine, Hardware
+from minicpm_runtime.worker.engine import Engine
+from minicpm_runtime.worker.gpu.hardware import Hardware
 from minicpm_runtime.worker.gpu.vision_workspace import reserved_for
 from minicpm_runtime.worker.model import LocalModel
 

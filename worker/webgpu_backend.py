@@ -13,9 +13,7 @@ from minicpm_runtime.formats.architectures import config_class
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.projector import PUBLISHED
 from minicpm_runtime.store.model_dir import StoredModel
-from minicpm_runtime.worker.engine import Hardware
-from minicpm_runtime.worker.gpu.device import shared_device
-from minicpm_runtime.worker.gpu.self_test import self_test
+from minicpm_runtime.worker.gpu.hardware import Hardware
 from minicpm_runtime.worker.gpu.vision_workspace import tower_bytes
 from minicpm_runtime.worker.loader import load_local_model
 from minicpm_runtime.worker.model import LocalModel
@@ -31,9 +29,7 @@ class WebGpuBackend:
         self.adapter = self._hardware.adapter.info
 
     def self_test(self) -> None:
-        hardware = self._hardware
-        device = shared_device(hardware.adapter.handle, hardware.limits, self._spec.options.checked_shaders)
-        self_test(device, hardware.tuning, self.adapter.name)
+        self._hardware.open(self._spec.options.checked_shaders)
 
     def check_fit(self, header: GgufFile) -> int:
         """Returns the context window. Only a manifest model is checked, so any projector is the published one."""

@@ -1,6 +1,11 @@
 """An engine's options, and what it reports of its hardware. Free of wgpu, so that any process may import it."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+WebGpuName = Literal["wgpu", "dawn"]
+WebGpuChoice = Literal["auto", WebGpuName]
 
 
 class EngineOptions(Struct, frozen=True):
@@ -10,6 +15,8 @@ class EngineOptions(Struct, frozen=True):
     checked_shaders: bool = False  # keeps wgpu's bounds checks, for files that nobody has approved
     drafts: bool = True  # speculative decoding
     scratch_tokens: int = 0  # the KV cache that is reserved for the scratch pool, beyond the context window
+    webgpu: WebGpuChoice = "auto"
+    dawn_crashed: bool = False  # set by the supervisor, so that "auto" takes wgpu from then on
 
 
 class AdapterInfo(Struct, frozen=True):
@@ -18,6 +25,13 @@ class AdapterInfo(Struct, frozen=True):
     kind: str
     software: bool
     memory_bytes: int | None
+    webgpu: WebGpuName | None = None  # None under llama.cpp
+    webgpu_reason: str = ""
+
+    def describe(self) -> str:
+        """Names the adapter and its backend, and says which WebGPU implementation runs it and why."""
+        name = f"{self.name} (software)" if self.software else self.name
+        return f"{name}, {self.backend}" + (f" through {self.webgpu} ({self.webgpu_reason})" if self.webgpu else "")
 
 
 class MemoryStats(Struct, frozen=True):

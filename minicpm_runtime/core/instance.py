@@ -64,8 +64,7 @@ class DaemonRecord(msgspec.Struct):
             if process.pid:
                 facts.append(f"pid {process.pid}")
             if process.adapter:
-                facts.append(process.adapter.name + (" (software)" if process.adapter.software else ""))
-                facts.append(process.adapter.backend)
+                facts.append(process.adapter.describe())
             if process.memory:
                 held, budget = process.memory.held_bytes // 2**20, process.memory.budget_bytes // 2**20
                 facts.append(f"{held:,} of {budget:,} MiB, window {process.context_window:,}")

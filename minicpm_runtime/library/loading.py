@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, get_args
 
-from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.engine_options import EngineOptions, WebGpuChoice
 from minicpm_runtime.core.errors import DeviceError, InvalidRequestError, ModelFileError
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.library.device_thread import DeviceThread, LoadedModel
@@ -54,6 +54,7 @@ class LoadOptions(TypedDict, total=False):
     gpu_memory_mb: int | None
     adapter: str | None
     drafts: bool
+    webgpu: WebGpuChoice
     on_progress: Callable[[LoadProgress], object] | None
     signal: SignalLike | None
 
@@ -94,7 +95,8 @@ def _headers(source: Source, options: LoadOptions) -> tuple[GgufFile | None, Ggu
 
 
 def _check_support(header: GgufFile | None, projector: GgufFile | None, options: EngineOptions) -> None:
-    from minicpm_runtime.worker.engine import Hardware, check_fit  # the GPU driver is loaded only when it is needed
+    from minicpm_runtime.worker.engine import check_fit  # the GPU driver is loaded only when it is needed
+    from minicpm_runtime.worker.gpu.hardware import Hardware
     from minicpm_runtime.worker.gpu.vision_workspace import reserved_for
 
     def check() -> None:
@@ -120,7 +122,10 @@ def _engine_options(source: Source, options: LoadOptions) -> EngineOptions:
         value = options.get(name)
         if value is not None and (not isinstance(value, int) or value < 1):
             raise InvalidRequestError(f"{name} must be a whole number of at least 1, not {value!r}", name)
+    if (webgpu := options.get("webgpu", "auto")) not in get_args(WebGpuChoice):
+        raise InvalidRequestError(f'webgpu must be "auto", "wgpu" or "dawn", not {webgpu!r}', "webgpu")
     return EngineOptions(
+        webgpu=webgpu,
         adapter=options.get("adapter"),
         gpu_memory_mb=options.get("gpu_memory_mb"),
         max_context=options.get("max_length"),

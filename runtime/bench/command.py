@@ -2,9 +2,11 @@
 
 import os
 import sys
+from typing import get_args
 
-from click import IntRange, UsageError, command, option
+from click import Choice, IntRange, UsageError, command, option
 
+from minicpm_runtime.core.engine_options import WebGpuChoice
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.runtime.commands.flags import NAME, POSITIVE, adapter_flag, json_flag, memory_flag
 
@@ -15,10 +17,11 @@ DEFAULT_SCENARIOS = "decode,prefill:4096,depth:8192,depth:32768,streams:8,stream
 @option("--model", type=NAME, help="The model to measure; the daemon's default if left out.")
 @option("--scenarios", "-s", default=DEFAULT_SCENARIOS, help="Any of these, in any size.")
 @option("--tokens", type=IntRange(min=2), default=128, help="The length of each decoded reply.")
-@option("--runs", type=POSITIVE, default=5, help="TimedReply runs of each scenario, after one to warm up.")
+@option("--runs", type=POSITIVE, default=5, help="Timed runs of each scenario, after one to warm up.")
 @option("--peer", is_flag=True, help="Also run the llama-server on PATH, on the same file.")
 @option("--url", type=NAME, help="Measure a daemon that is already running, with your key.")
 @option("--drafts", is_flag=True, help="Use speculative decoding, as a daemon does by default.")
+@option("--webgpu", type=Choice(get_args(WebGpuChoice)), help="The WebGPU implementation; auto if left out.")
 @adapter_flag
 @memory_flag
 @json_flag
@@ -30,6 +33,7 @@ def bench(
     peer: bool,
     url: str | None,
     drafts: bool,
+    webgpu: WebGpuChoice | None,
     adapter: str | None,
     gpu_memory_mb: int | None,
     as_json: bool,
@@ -52,8 +56,8 @@ def bench(
     from minicpm_runtime.runtime.plan import Overrides, make_plan, obtain_models
     from minicpm_runtime.store.store import Store
 
-    if url and (drafts or adapter or gpu_memory_mb):
-        raise UsageError("--drafts, --adapter and --gpu-memory-mb cannot change the daemon at --url")
+    if url and (drafts or webgpu or adapter or gpu_memory_mb):
+        raise UsageError("--drafts, --webgpu, --adapter and --gpu-memory-mb cannot change the daemon at --url")
     configure_logs("bench")
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     model = model or DAEMON_DEFAULT
@@ -67,7 +71,7 @@ def bench(
     else:
         os.environ[BACKEND_VARIABLE] = wanted_backend() or "webgpu"  # or our worker might run llama.cpp too
         plan = make_plan(Overrides(model=model, adapter=adapter, gpu_memory_mb=gpu_memory_mb))
-        plan = replace(plan, options=replace(plan.options, drafts=drafts))
+        plan = replace(plan, options=replace(plan.options, drafts=drafts, webgpu=webgpu or "auto"))
         obtain_models(plan)
         asyncio.run(benchmark.run_own(plan))
     if llama:

@@ -45,7 +45,7 @@ async def own_daemon(plan: Plan) -> AsyncIterator[Server]:
     spec = plan.gateway_spec(ServerOptions(port=0).with_free_port(), secrets.token_urlsafe())
     async with Supervisor(spec, plan.options) as supervisor:
         adapter = next(iter(supervisor.workers.values())).status.adapter  # a vision worker has none until it is needed
-        yield Server(spec.server.url, spec.key, f"{adapter.name}, {adapter.backend}" if adapter else None)
+        yield Server(spec.server.url, spec.key, adapter.describe() if adapter else None)
 
 
 @asynccontextmanager

@@ -16,6 +16,8 @@ from minicpm_runtime.core.wire import ChildMessage, Fatal
 EXIT_SECONDS = 2
 TIMEOUT_TICKS = 4  # the parts that a timeout is waited in
 MAX_MESSAGE_BYTES = 16 << 20
+CRASH_SIGNALS = {each for each in signal.Signals if each.name in ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGTRAP")}
+WINDOWS_CRASH_CODE = 0x80000000  # exit codes from here up are unhandled exceptions
 MODULES = {
     "gateway": "minicpm_runtime.gateway.process",
     "worker": "minicpm_runtime.worker.process",
@@ -32,6 +34,10 @@ else:
 
 class ChildError(MiniCPMError):
     """A child gave up, crashed or fell silent."""
+
+
+class ChildCrashError(ChildError):
+    """A child died of a fault in native code, such as a GPU driver."""
 
 
 class Child:
@@ -76,7 +82,9 @@ class Child:
         finally:
             reading.cancel()
         if not reading.result().endswith(b"\n"):
-            raise ChildError(self._kill_cause or f"the {self._name} {describe_exit(await self._process.wait())}")
+            code = await self._process.wait()
+            error = ChildCrashError if -code in CRASH_SIGNALS or code >= WINDOWS_CRASH_CODE else ChildError
+            raise error(self._kill_cause or f"the {self._name} {describe_exit(code)}")
         message: ChildMessage = msgspec.json.decode(reading.result(), type=ChildMessage)
         if isinstance(message, Fatal):
             raise ChildError(message.cause)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.wire import Address, Heartbeat, Loading, LoadWorker, ProcessStatus, Ready, UnloadWorker
-from minicpm_runtime.runtime.supervision.child import Child
+from minicpm_runtime.runtime.supervision.child import Child, ChildCrashError
 
 HANG_SECONDS = 30.0
 LOADING_HANG_SECONDS = 300.0  # a driver may compile shaders for minutes
@@ -33,7 +33,9 @@ class SupervisedProcess:
         hang_seconds: float | None,
         on_change: Callable[[], None],
         on_worker_request: Callable[[LoadWorker | UnloadWorker], None] = lambda _: None,
+        on_crash: Callable[[ProcessStatus], bool] = lambda _: False,
     ) -> None:
+        """`on_crash` says whether it changed something, so that even a first start is worth trying again."""
         self.status = status
         self.address: Address | None = None
         self.child: Child | None = None
@@ -43,6 +45,7 @@ class SupervisedProcess:
         self._hang_seconds = hang_seconds
         self._on_change = on_change
         self._on_worker_request = on_worker_request
+        self._on_crash = on_crash
         self._failures_in_a_row = 0
         self._backoff = 0.0
         self._ready_since = 0.0
@@ -94,7 +97,7 @@ class SupervisedProcess:
                     case LoadWorker() | UnloadWorker():
                         self._on_worker_request(message)
         except MiniCPMError as error:
-            self._fail(str(error))
+            self._fail(str(error), retry=isinstance(error, ChildCrashError) and self._on_crash(self.status))
         finally:
             self.child = None
 
@@ -122,8 +125,8 @@ class SupervisedProcess:
         else:
             self.started.set_result(None)
 
-    def _fail(self, cause: str) -> None:
-        if not self.started.done():
+    def _fail(self, cause: str, retry: bool = False) -> None:
+        if not self.started.done() and not retry:
             self._restart = False
             self.started.set_exception(MiniCPMError(cause))
         if not self._restart:
@@ -151,8 +154,8 @@ class SupervisedProcess:
 class OnDemandProcess(SupervisedProcess):
     """A worker that runs only while the gateway needs it. After a failure, the next request starts it again."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
         self._wanted = asyncio.Event()
         self.started.set_result(None)
 
@@ -172,7 +175,7 @@ class OnDemandProcess(SupervisedProcess):
             await self._run_once()
             await asyncio.sleep(FIRST_BACKOFF_SECONDS)
 
-    def _fail(self, cause: str) -> None:
+    def _fail(self, cause: str, retry: bool = False) -> None:
         if self.status.state == "unloading":
             self._update(state="unloaded", pid=None, memory=None, loaded_percent=0)
             log.info("unloaded", role=self.status.role, model=self.status.model)

@@ -39,7 +39,11 @@ class Supervisor:
         self._on_change = on_change
         self.workers = {
             name: (OnDemandProcess if placement.role == "vision" else SupervisedProcess)(
-                placement.initial_status, partial(self._launch_worker, placement), hang_seconds, self._publish
+                placement.initial_status,
+                partial(self._launch_worker, placement),
+                hang_seconds,
+                self._publish,
+                on_crash=self._leave_dawn,
             )
             for name, placement in spec.workers.items()
         }
@@ -94,6 +98,14 @@ class Supervisor:
             spec = WorkerSpec(placement, placement.applied_to(self._options), folder, taken)
             async with spawn("worker", spec) as child:
                 yield child
+
+    def _leave_dawn(self, crashed: ProcessStatus) -> bool:
+        """Puts later workers on wgpu, if the one that crashed may have been on Dawn. Returns whether that is new."""
+        known_not_on_dawn = crashed.adapter is not None and crashed.adapter.webgpu != "dawn"
+        if known_not_on_dawn or self._options.webgpu != "auto" or self._options.dawn_crashed:
+            return False
+        self._options = replace(self._options, dawn_crashed=True)
+        return True
 
     def _on_worker_request(self, request: LoadWorker | UnloadWorker) -> None:
         if isinstance(worker := self.workers[request.worker], OnDemandProcess):

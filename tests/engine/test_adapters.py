@@ -4,9 +4,9 @@ import pytest
 from msgspec import structs
 
 from minicpm_runtime.core.errors import DeviceError
-from minicpm_runtime.worker.gpu import quick_types
 from minicpm_runtime.worker.gpu.adapters import choose_adapter, pick
 from minicpm_runtime.worker.gpu.device import Limits
+from minicpm_runtime.worker.gpu.webgpu import cffi_types
 
 
 def adapter(name, kind, backend):
@@ -47,4 +47,4 @@ def test_an_unknown_name_lists_the_adapters():
 
 @pytest.mark.parametrize("declaration", ["WGPULimits *", "WGPUAdapter[]", "WGPUBufferMapCallback", "uint8_t *"])
 def test_types_looked_up_equal_those_that_cffi_parses(declaration):
-    assert quick_types.parse_quickly(declaration) == quick_types.parse_slowly(declaration)
+    assert cffi_types.parse_quickly(declaration) == cffi_types.parse_slowly(declaration)

@@ -163,7 +163,7 @@ def test_growth_waits_for_the_gpu_only_to_keep_within_the_budget(memory, monkeyp
 
 def test_decoding_creates_nothing(engine, monkeypatch):
     generate(engine, tokens(4, 9), 3)
-    device = engine.runner.workspace.memory.device.wgpu
+    device = engine.runner.workspace.memory.device.handle
     for name in ("create_buffer", "create_bind_group", "create_compute_pipeline"):
         monkeypatch.delattr(type(device), name)
     assert len(generate(engine, tokens(5, 9), 60).tokens) == 60
@@ -272,7 +272,7 @@ def test_device_loss_ends_each_job_once_and_a_new_load_works(tiny, steps):
             engine.submit(job)
         for _ in range(steps):
             engine.step()
-        engine.runner.workspace.memory.device.wgpu.destroy()
+        engine.runner.workspace.memory.device.handle.destroy()
         with pytest.raises(DeviceLostError):
             finish(engine)
     assert [[type(ending) for ending in job.listener.endings] for job in jobs] == [[DeviceLostError]] * 2
@@ -324,8 +324,8 @@ from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from support.engines import loaded, logits_along
 
-with loaded(sys.argv[1], tuning=Tuning(), limits=Limits()) as engine:
-    assert not engine.runner.workspace.memory.device.wgpu.features - {"core-features-and-limits", "timestamp-query"}
+with loaded(sys.argv[1], tuning=Tuning(), limits=Limits(), webgpu="wgpu") as engine:
+    assert not engine.runner.workspace.memory.device.handle.features - {"core-features-and-limits", "timestamp-query"}
     np.save(sys.argv[2], logits_along(engine, list(range(300, 306)), [1] * 6))
     print(engine.adapter.name)
 """

@@ -15,8 +15,9 @@ from minicpm_runtime.formats.architectures import read_config
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.llama import is_matrix
 from minicpm_runtime.manifests import MODELS
-from minicpm_runtime.worker.engine import Engine, Hardware, check_fit
+from minicpm_runtime.worker.engine import Engine, check_fit
 from minicpm_runtime.worker.gpu.device import Device, Limits
+from minicpm_runtime.worker.gpu.hardware import Hardware
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
 from minicpm_runtime.worker.job import Embedding, Job, Steer
 from standin import model as standin

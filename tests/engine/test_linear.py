@@ -11,7 +11,7 @@ from minicpm_runtime.worker.gpu.matrix import FORMATS, Uploader, interleaved, sh
 from minicpm_runtime.worker.gpu.tuning import f32_linear_candidates, int8_linear_candidates
 from minicpm_runtime.worker.step import LAST_SAMPLED, SamplingParams, Span, Step
 from support.engines import relative_error
-from support.operations import cache_views, get, put, random_rows, rms_norm, upload_step, workspace_for
+from support.operations import cache_views, get, normal, prompt, put, random_rows, rms_norm, upload_step, workspace_for
 
 QUANTISED = [name for name, format in FORMATS.items() if format.quantised]
 ROW_PER_THREAD = MatvecConfig(arithmetic="f32", tokens=1, quads=1, teams=16, lanes=1, unroll=1)
@@ -30,10 +30,6 @@ CASES += [(type, launch) for type in ("F16", "Q6_K") for launch in F32_CONFIGS[1
 CASES += [(type, launch) for type in QUANTISED for launch in INT8_CONFIGS]
 
 
-def prompt(tokens, position=0, pages=range(64)):
-    return Step([Span(0, position, [0] * tokens, pages, 0)])
-
-
 def as_the_kernel_sees(x, launch, type="Q4_K"):
     """Integer arithmetic rounds its inputs, so the reference does too: the comparison can then be as tight."""
     if launch.arithmetic == "f32":
@@ -41,10 +37,6 @@ def as_the_kernel_sees(x, launch, type="Q4_K"):
     groups = x.reshape(-1, 8 if launch.arithmetic == "int8_inline" else 16 if type == "Q8_0" else 32)
     unit = np.abs(groups).max(-1, keepdims=True) / 127
     return (np.round(groups / unit) * unit).reshape(x.shape)
-
-
-def normal(random, *shape):
-    return random.normal(size=shape).astype(np.float32).astype(float)
 
 
 @pytest.mark.parametrize(("type", "launch"), CASES, ids=str)

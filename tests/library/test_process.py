@@ -111,7 +111,7 @@ def test_memory_is_flat_over_many_loads(path):
 async def test_an_idle_model_finds_out_that_its_device_is_lost(path):
     with MiniCPM5ForCausalLM.from_pretrained(path) as model:
         loaded = model._loaded
-        await loaded.thread.call(loaded.model.engine.runner.workspace.memory.device.wgpu.destroy)
+        await loaded.thread.call(loaded.model.engine.runner.workspace.memory.device.handle.destroy)
         assert isinstance(model.lost.result(timeout=60), DeviceLostError)
 
 
@@ -119,7 +119,7 @@ async def test_a_lost_device_fails_the_turn_and_a_reload_works(path):
     hello = [{"role": "user", "content": "Hello"}]
     model = MiniCPM5ForCausalLM.from_pretrained(path)
     loaded = model._loaded
-    await loaded.thread.call(loaded.model.engine.runner.workspace.memory.device.wgpu.destroy)
+    await loaded.thread.call(loaded.model.engine.runner.workspace.memory.device.handle.destroy)
     with pytest.raises(DeviceLostError):
         await model.create_session().generate(hello)
     assert model.lost.done() and isinstance(await model.lost, DeviceLostError)

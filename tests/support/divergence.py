@@ -5,8 +5,8 @@ import subprocess
 import gguf
 import numpy as np
 
-from minicpm_runtime.worker.gpu.kernel_configs import GemmConfig
-from minicpm_runtime.worker.gpu.tuning import Tuning
+from minicpm_runtime.worker.gpu.kernel_configs import GemmConfig, MmaAttentionConfig, MmaGemmConfig
+from minicpm_runtime.worker.gpu.tuning import AttentionCandidate, Tuning
 from support.engines import logits_along
 
 # Model-written, and about nothing in particular.
@@ -26,7 +26,9 @@ before it can reach the quay. Passengers are told to allow an extra half hour, a
 class GemmTuning(Tuning):
     """Takes the prompt's kernels however few the tokens, so that every position's logits can be read."""
 
-    def linear(self, tokens, matrix):
+    def linear(self, tokens, matrix, cores):
+        if cores:
+            return MmaGemmConfig(cores=cores, tile_tokens=32, tile_rows=32, depth=64, token_subgroups=2)
         return GemmConfig(
             arithmetic="int8_block" if matrix.quantised else "f32",
             tokens=4,
@@ -35,6 +37,11 @@ class GemmTuning(Tuning):
             token_threads=8,
             stage_blocks=4,
         )
+
+    def attention(self, tokens, spans, context, group, cores):
+        if cores:
+            return AttentionCandidate(MmaAttentionConfig(cores=cores, row_subgroups=2, column_subgroups=2), 1)
+        return super().attention(tokens, spans, context, group, cores)
 
 
 def log_softmax(logits):

@@ -8,7 +8,8 @@ import numpy as np
 from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.worker.engine import Engine, Hardware
+from minicpm_runtime.worker.engine import Engine
+from minicpm_runtime.worker.gpu.hardware import Hardware
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.step import SLOTS, SamplingParams, Span, Step, pages_for
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.projector import PUBLISHED, ProjectorConfig, is_matrix
-from minicpm_runtime.worker.gpu.adapters import choose_adapter
 from minicpm_runtime.worker.gpu.device import Limits, shared_device
+from minicpm_runtime.worker.gpu.hardware import Hardware
 from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
 from minicpm_runtime.worker.gpu.vision_tower import VisionTower
@@ -23,7 +24,7 @@ from support.sight import TINY_PROJECTOR, picture, reference_embeddings, referen
 
 @contextmanager
 def loaded(path, tuning, limits=None):
-    memory = Memory(shared_device(choose_adapter().handle, limits or Limits(), True))
+    memory = Memory(shared_device(Hardware.detect(EngineOptions()).adapter, limits or Limits(), True))
     yield VisionTower(memory, tuning, GgufFile.open(path), lambda _: None), reference_vision(path)
     memory.close()
 
@@ -69,7 +70,7 @@ def test_more_shapes_match_transformers(tiny, size):
 @pytest.mark.parametrize("patches_per_token", [16, 4])
 def test_the_published_widths_match_transformers(tmp_path, patches_per_token):
     """On a GPU the whole tower runs; on a CPU, two of its blocks."""
-    adapter = choose_adapter()
+    adapter = Hardware.detect(EngineOptions()).adapter
     software = adapter.info.software
     write_standin_projector(tmp_path / "mmproj.gguf", layers=2 if software else None)
     with loaded(tmp_path / "mmproj.gguf", Tuning(), None if software else Limits.of(adapter)) as towers:

@@ -5,19 +5,19 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import psutil
 import wgpu
-from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from minicpm_runtime.core.engine_options import AdapterInfo
 from minicpm_runtime.core.errors import DeviceError
-from minicpm_runtime.worker.gpu import quick_types
+from minicpm_runtime.worker.gpu.webgpu.implementation import Implementation, MatrixCores
+from minicpm_runtime.worker.gpu.webgpu.wgpu_native import Wgpu
 
 Description = Mapping[str, Any]
 
@@ -32,20 +32,54 @@ DRIVER_ADVICE = (
 
 
 @dataclass(frozen=True)
-class AdapterChoice:
+class Adapter:
+    """A GPU, as one WebGPU implementation sees it."""
+
+    webgpu: Implementation
     handle: wgpu.GPUAdapter
-    info: AdapterInfo
+    info: AdapterInfo = field(compare=False)
+    matrix_cores: MatrixCores | None = None
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    def because(self, reason: str) -> "Adapter":
+        """Returns a copy that records why this implementation was chosen."""
+        return replace(self, info=msgspec.structs.replace(self.info, webgpu_reason=reason))
 
 
-def choose_adapter(wanted: str | None = None) -> AdapterChoice:
-    owner, adapters = _enumerate()
+def choose_adapter(wanted: str | None = None) -> Adapter:
+    """Returns the best adapter among those that `wanted` names, on wgpu, whose list is the one that users see."""
+    owner, webgpu, handles = _wgpu_adapters()
     if owner != os.getpid():
         raise DeviceError("The GPU cannot be used after a fork. Start this process with the 'spawn' method instead.")
-    adapter = adapters[pick([adapter.info for adapter in adapters], wanted)]
-    found = adapter.info
-    kind = found["adapter_type"]
-    info = AdapterInfo(found["device"], found["backend_type"], kind, kind == "CPU", _memory_bytes(found))
-    return AdapterChoice(adapter, info)
+    handle = handles[pick([handle.info for handle in handles], wanted)]
+    name, backend = _identity(handle)
+    kind = handle.info["adapter_type"]
+    return Adapter(webgpu, handle, AdapterInfo(name, backend, kind, kind == "CPU", _memory_bytes(handle.info), "wgpu"))
+
+
+def on_dawn(adapter: Adapter) -> Adapter:
+    """Returns the same GPU on Dawn. Raises DeviceError if Dawn is absent or does not list it."""
+    advice = 'Set webgpu to "auto" or "wgpu".'
+    try:
+        dawn, handles = _dawn_adapters()
+    except ImportError as error:
+        raise DeviceError(f"Dawn's package, wgpudawn, cannot be imported ({error}). {advice}") from error
+    # Two cards of one model differ only in their order, which both implementations take from the driver.
+    alike, alike_on_dawn = (
+        [each for each in listed if _identity(each) == _identity(adapter.handle)]
+        for listed in (_wgpu_adapters()[2], handles)
+    )
+    if len(alike_on_dawn) != len(alike):
+        raise DeviceError(f"Dawn refuses the driver of this adapter. {advice}")
+    handle = alike_on_dawn[alike.index(adapter.handle)]
+    return Adapter(dawn, handle, msgspec.structs.replace(adapter.info, webgpu="dawn"), dawn.matrix_cores(handle))
+
+
+def _identity(handle: wgpu.GPUAdapter) -> tuple[str, str]:
+    return handle.info["device"], handle.info["backend_type"]
 
 
 def pick(adapters: Sequence[Description], wanted: str | None) -> int:
@@ -69,14 +103,19 @@ def pick(adapters: Sequence[Description], wanted: str | None) -> int:
 
 
 @cache
-def _enumerate() -> tuple[int, list[wgpu.GPUAdapter]]:
-    quick_types.install()
+def _wgpu_adapters() -> tuple[int, Implementation, list[wgpu.GPUAdapter]]:
     # OpenGL and Mesa's layer for sorting devices both look for a display, and complain where there is none.
     os.environ.setdefault("NODEVICE_SELECT", "1")
-    with suppress(RuntimeError):  # raised where the host program has set wgpu up already
-        set_instance_extras(backends=["Primary"], flags=["DiscardHalLabels"])
-    adapters = wgpu.gpu.enumerate_adapters_sync()
-    return os.getpid(), [adapter for adapter in adapters if adapter.info["backend_type"] in BACKENDS]
+    webgpu = Wgpu()
+    return os.getpid(), webgpu, [handle for handle in webgpu.adapters() if handle.info["backend_type"] in BACKENDS]
+
+
+@cache
+def _dawn_adapters() -> tuple[Implementation, Sequence[wgpu.GPUAdapter]]:
+    from minicpm_runtime.worker.gpu.webgpu.dawn import Dawn  # its package is optional
+
+    dawn = Dawn()
+    return dawn, dawn.adapters()
 
 
 def _memory_bytes(adapter: Description) -> int | None:

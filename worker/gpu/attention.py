@@ -6,7 +6,7 @@ import wgpu
 
 from minicpm_runtime.worker.gpu.device import BoundKernel
 from minicpm_runtime.worker.gpu.kernel_configs import AttentionConfig
-from minicpm_runtime.worker.gpu.native import Command
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 from minicpm_runtime.worker.gpu.workspace import STATS_BYTES, Workspace
 from minicpm_runtime.worker.step import Step
 
@@ -31,7 +31,7 @@ def plan_attention(workspace: Workspace, step: Step) -> tuple[AttentionTiling, i
     tokens = step.num_tokens
     context = max(span.end for span in step.spans)
     group = model.heads // model.kv_heads
-    candidate = workspace.tuning.attention(tokens, len(step.spans), context, group)
+    candidate = workspace.tuning.attention(tokens, len(step.spans), context, group, workspace.limits.matrix_cores)
     config = candidate.config.fitted(model.head_size, workspace.limits)
     tile_tokens = max(1, config.workgroup_rows // group)
     tile_workgroups = model.kv_heads * -(-tile_tokens * group // config.workgroup_rows)

@@ -5,7 +5,7 @@ import numpy as np
 from minicpm_runtime.worker.gpu.attention import Attention
 from minicpm_runtime.worker.gpu.layer import BatchShape, Layer, Tensors
 from minicpm_runtime.worker.gpu.matrix import Rows, stacked
-from minicpm_runtime.worker.gpu.native import Command
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 
 
 class AttentionLayer(Layer):

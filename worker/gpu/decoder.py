@@ -12,7 +12,7 @@ from minicpm_runtime.worker.gpu.delta_net_layer import DeltaNetLayer
 from minicpm_runtime.worker.gpu.layer import BatchShape, Layer, Tensors
 from minicpm_runtime.worker.gpu.linear import Linear
 from minicpm_runtime.worker.gpu.matrix import READ_AHEAD, Rows, Uploader, shard_buffers, shard_parameters
-from minicpm_runtime.worker.gpu.native import Command
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 from minicpm_runtime.worker.gpu.workspace import Workspace
 
 EMBED_THREADS = 128

@@ -7,7 +7,7 @@ from minicpm_runtime.worker.gpu.device import BoundKernel
 from minicpm_runtime.worker.gpu.kernel_configs import DeltaNetConfig
 from minicpm_runtime.worker.gpu.layer import BatchShape, Layer, Tensors
 from minicpm_runtime.worker.gpu.matrix import Rows, interleaved, stacked
-from minicpm_runtime.worker.gpu.native import Command
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 
 
 class DeltaNetLayer(Layer):

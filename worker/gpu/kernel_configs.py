@@ -8,12 +8,17 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal, Self
 
 from minicpm_runtime.worker.gpu.device import Limits
+from minicpm_runtime.worker.gpu.webgpu.implementation import MatrixCores
 from minicpm_runtime.worker.step import PAGE_TOKENS
 
 Arithmetic = Literal["f32", "int8_inline", "int8_block"]  # names a wgsl/arithmetic_*.wgsl file
 MAX_ATTENTION_THREADS = 512  # with more, each has too few registers for a page of values
+MMA_MIN_DEPTH = 64  # widths are padded to a multiple of this, so that a step along K can be this deep
+MMA_MAX_PADDING = 256  # a multiple of every tile's tokens, and of every padding of K
+MMA_SHARED_HEAD_SIZE = 128  # with larger heads, a subgroup has registers for only one fragment of rows
 
 # The sizes of the kernels' `var<workgroup>` arrays. Padding is against bank conflicts.
+F16_BYTES = 2
 F32_BYTES = 4
 VEC4_BYTES = 16
 GEMM_PADDING_BYTES = 6 * VEC4_BYTES  # for each block of K
@@ -78,7 +83,50 @@ class GemmConfig(KernelConfig):
         )
 
 
-LinearConfig = MatvecConfig | GemmConfig
+@dataclass(frozen=True, kw_only=True)
+class MmaConfig(KernelConfig):
+    """The config of a kernel for matrix cores."""
+
+    cores: MatrixCores
+
+    def parameters(self) -> dict[str, object]:
+        return {
+            name: value for name, value in super().parameters().items() if name != "cores"
+        } | self.cores.parameters()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmaGemmConfig(MmaConfig):
+    """The config of wgsl/gemm_mma.wgsl."""
+
+    tile_tokens: int
+    tile_rows: int
+    depth: int  # columns in one step along K
+    token_subgroups: int = 1
+    split_k: int = 1  # subgroups that divide each step
+
+    def padded_width(self, width: int) -> int:
+        return round_up(width, max(MMA_MIN_DEPTH, self.split_k * self.cores.fragment))
+
+    def fitted(self, width: int, limits: Limits) -> Self:
+        fragment = self.cores.fragment
+        strip_bytes = VEC4_BYTES * fragment * (self.tile_rows // 4 + 2)  # one subgroup's sums
+        subgroups = min(limits.workgroup_threads // self.cores.subgroup_size, limits.workgroup_bytes // strip_bytes)
+        token_subgroups = largest_divisor(self.token_subgroups, subgroups)
+        max_depth = min(self.depth, 8 * (limits.workgroup_bytes // (VEC4_BYTES * self.tile_rows) - 1))
+        split_k = largest_divisor(self.split_k, min(subgroups // token_subgroups, max_depth // fragment))
+        fitted = replace(self, token_subgroups=token_subgroups, split_k=split_k)
+        slice_depth = split_k * fragment  # one fragment for each subgroup
+        slices = largest_divisor(fitted.padded_width(width) // slice_depth, max_depth // slice_depth)
+        return replace(fitted, depth=slices * slice_depth)
+
+
+def mma_activation_bytes(tokens: int, width: int) -> int:
+    """Returns the room that any config of wgsl/gemm_mma.wgsl needs for its f16 activations."""
+    return F16_BYTES * round_up(tokens, MMA_MAX_PADDING) * round_up(width, MMA_MAX_PADDING)
+
+
+LinearConfig = MatvecConfig | GemmConfig | MmaGemmConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,7 +210,38 @@ class DecodeAttentionConfig(KernelConfig):
         return replace(self, rows=rows, teams=min(self.teams, max_teams, limits.workgroup_threads // lanes))
 
 
-AttentionConfig = PagedAttentionConfig | PrefillAttentionConfig | DecodeAttentionConfig
+@dataclass(frozen=True, kw_only=True)
+class MmaAttentionConfig(MmaConfig):
+    """The config of wgsl/flash_attention.wgsl, which both attention kernels for matrix cores include."""
+
+    row_subgroups: int
+    column_subgroups: int  # that share their rows. Two read workgroup memory less often, and need more registers
+    keys: int = 32  # in one step
+    padded_head_size: int = 0  # set by `fitted`
+
+    kernel = "attention_mma"
+
+    @property
+    def workgroup_rows(self) -> int:
+        return self.row_subgroups * self.column_subgroups * self.cores.fragment
+
+    def round_keys(self, head_size: int) -> int:
+        return self.keys
+
+    def fitted(self, head_size: int, limits: Limits) -> Self | PrefillAttentionConfig | PagedAttentionConfig:
+        padded = round_up(head_size, self.keys)
+        columns = self.column_subgroups if padded <= MMA_SHARED_HEAD_SIZE else 1
+        key_value_words = 2 * self.keys * (padded // 8 + 1)
+        row_words = self.keys // 4 + 1 + self.keys // 8 + 1  # scores and softmax weights
+        max_rows = (limits.workgroup_bytes // VEC4_BYTES - key_value_words - 1) // row_words
+        subgroups = min(max_rows // self.cores.fragment, limits.workgroup_threads // self.cores.subgroup_size)
+        if subgroups < columns:
+            return PrefillAttentionConfig(rows=4, teams=8).fitted(head_size, limits)
+        rows = largest_divisor(self.row_subgroups * self.column_subgroups // columns, subgroups // columns)
+        return replace(self, row_subgroups=rows, column_subgroups=columns, padded_head_size=padded)
+
+
+AttentionConfig = PagedAttentionConfig | PrefillAttentionConfig | DecodeAttentionConfig | MmaAttentionConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +261,10 @@ class DeltaNetConfig(KernelConfig):
         fixed_bytes = 2 * F32_BYTES * threads + DELTA_ALIGNMENT_BYTES
         chunk = min(self.chunk, 4 * lanes, (limits.workgroup_bytes - fixed_bytes) // token_bytes)
         return replace(self, lanes=lanes, chunk=chunk)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
 
 
 def largest_divisor(number: int, at_most: int) -> int:

@@ -14,7 +14,7 @@ from minicpm_runtime.formats.llama import LayerSpec
 from minicpm_runtime.worker.gpu.attention import AttentionTiling
 from minicpm_runtime.worker.gpu.linear import Linear
 from minicpm_runtime.worker.gpu.matrix import Matrix, Rows, interleaved
-from minicpm_runtime.worker.gpu.native import Command
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.step import PAGE_TOKENS, Step
 

@@ -11,14 +11,17 @@ from minicpm_runtime.worker.gpu.kernel_configs import (
     KernelConfig,
     LinearConfig,
     MatvecConfig,
+    MmaGemmConfig,
     largest_divisor,
+    round_up,
 )
 from minicpm_runtime.worker.gpu.matrix import FORMATS, Matrix, Shard, shard_buffers, shard_parameters
-from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.tuning import Tuning
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 from minicpm_runtime.worker.gpu.workspace import Buffers
 
 QUANTIZE_BLOCKS = 64  # the most blocks of 32 that one workgroup of norm_quantize.wgsl takes
+NORM_F16_THREADS = 256
 
 
 class KernelBinder(Protocol):
@@ -65,10 +68,16 @@ class Linear:
 
     def commands(self, tokens: int, config: LinearConfig | None = None) -> list[Command]:
         """Returns the dispatches for this many tokens, compiling their kernels on first use."""
-        config = config or self._workspace.tuning.linear(tokens, self.matrix)
+        config = config or self._workspace.tuning.linear(tokens, self.matrix, self._workspace.limits.matrix_cores)
         if config not in self._dispatches:
             fitted = config.fitted(self.matrix.width, self._workspace.limits)
-            self._dispatches[config] = self._gemm(fitted) if isinstance(fitted, GemmConfig) else self._matvec(fitted)
+            match fitted:
+                case MatvecConfig():
+                    self._dispatches[config] = self._matvec(fitted)
+                case GemmConfig():
+                    self._dispatches[config] = self._gemm(fitted)
+                case MmaGemmConfig():
+                    self._dispatches[config] = self._gemm_mma(fitted)
         return [kernel.over(-(-tokens // tile), rows) for kernel, tile, rows in self._dispatches[config]]
 
     def drop_kernels(self) -> None:
@@ -77,8 +86,7 @@ class Linear:
     def _matvec(self, config: MatvecConfig) -> list[Dispatch]:
         prequantized = config.arithmetic == "int8_block"
         dispatches = [self._norm_quantize(int8=True)] if prequantized else []
-        for start in range(0, len(self.matrix.shards), 2):  # the kernel binds two shards at most
-            pair = self.matrix.shards[start : start + 2]
+        for pair in self._shard_pairs():
             kernel = self._bind("matvec", pair, config, self._buffers, rms_norm=self._rms_norm and not prequantized)
             dispatches.append(
                 Dispatch(kernel, config.tokens, -(-sum(shard.quads for shard in pair) // (config.teams * config.quads)))
@@ -97,6 +105,30 @@ class Linear:
                 )
             )
         return dispatches
+
+    def _gemm_mma(self, config: MmaGemmConfig) -> list[Dispatch]:
+        padded = config.padded_width(self.matrix.width)
+        convert = self._workspace.bind(
+            "norm_f16",
+            self._buffers,
+            **config.cores.parameters(),
+            WIDTH=self.matrix.width,
+            PADDED_WIDTH=padded,
+            THREADS=min(NORM_F16_THREADS, round_up(padded // 8, config.cores.subgroup_size)),
+            epilogue=self._epilogue,
+            rms_norm=self._rms_norm,
+        )
+        dispatches = [Dispatch(convert, 1, 1)]
+        for pair in self._shard_pairs():
+            kernel = self._bind("gemm_mma", pair, config, self._buffers, PADDED_WIDTH=padded)
+            row_tiles = sum(-(-4 * shard.quads // config.tile_rows) for shard in pair)
+            dispatches.append(Dispatch(kernel, config.tile_tokens, row_tiles))
+        return dispatches
+
+    def _shard_pairs(self) -> list[list[Shard]]:
+        """A kernel binds two shards at most."""
+        shards = self.matrix.shards
+        return [shards[start : start + 2] for start in range(0, len(shards), 2)]
 
     def _norm_quantize(self, int8: bool) -> Dispatch:
         blocks = largest_divisor(self.matrix.width // 32, QUANTIZE_BLOCKS)

@@ -39,8 +39,8 @@ class Memory:
                 "model or quantisation, or, if the GPU has more, say so with [runtime] gpu_memory_mb."
             )
         try:
-            buffer = self.device.wgpu.create_buffer(size=size, usage=usage)
-        except wgpu.GPUError as error:
+            buffer = self.device.handle.create_buffer(size=size, usage=usage)
+        except self.device.webgpu.error as error:
             raise OutOfMemoryError(
                 f"The GPU refused {size >> 20:,} MB more after {self.held_bytes >> 20:,} MB. "
                 "Close other programs that use it, or choose a smaller model or quantisation."
@@ -57,17 +57,17 @@ class Memory:
 
     def write(self, buffer: wgpu.GPUBuffer, offset: int, data: NDArray[np.generic] | bytes | bytearray) -> None:
         """Queues a write, which takes effect after the work already submitted and before the next."""
-        self.device.wgpu.queue.write_buffer(buffer, offset, memoryview(data).cast("B"))  # type: ignore[arg-type]
+        self.device.handle.queue.write_buffer(buffer, offset, memoryview(data).cast("B"))  # type: ignore[arg-type]
 
     def read(self, buffer: wgpu.GPUBuffer) -> memoryview:
-        return memoryview(self.device.wgpu.queue.read_buffer(buffer))
+        return memoryview(self.device.handle.queue.read_buffer(buffer))
 
     def enlarge(self, buffer: wgpu.GPUBuffer, size: int) -> wgpu.GPUBuffer:
         """Returns a larger copy of a buffer. Waits for the GPU only if memory is short. Call `drop_outgrown` after."""
         larger = self._allocate_beside_outgrown(size)
-        encoder = self.device.wgpu.create_command_encoder()
+        encoder = self.device.handle.create_command_encoder()
         encoder.copy_buffer_to_buffer(buffer, 0, larger, 0, buffer.size)
-        self.device.wgpu.queue.submit([encoder.finish()])
+        self.device.handle.queue.submit([encoder.finish()])
         self._outgrown.append(buffer)
         return larger
 

@@ -11,10 +11,10 @@ from minicpm_runtime.worker.gpu.attention import plan_attention
 from minicpm_runtime.worker.gpu.decoder import Decoder
 from minicpm_runtime.worker.gpu.layer import BatchShape
 from minicpm_runtime.worker.gpu.memory import OutOfMemoryError
-from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.sampler import Sampler
 from minicpm_runtime.worker.gpu.step_buffer import DECODE_STEP_BYTES, pack_state_slots, pack_step, unpack_samples
 from minicpm_runtime.worker.gpu.submission_queue import SubmissionQueue
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 from minicpm_runtime.worker.gpu.workspace import Workspace
 from minicpm_runtime.worker.step import MAX_MULTI_STEPS, SampledToken, SamplingParams, Span, Step
 
@@ -26,6 +26,7 @@ class Runner:
 
     def __init__(self, workspace: Workspace, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
         self.workspace = workspace
+        self.device = workspace.memory.device
         self.model = Decoder(workspace, file, on_bytes)
         self.sampler = Sampler(workspace)
         self._next_step = workspace.bind("next_step", MAX_STEPS=MAX_MULTI_STEPS, STEP_WORDS=DECODE_STEP_BYTES // 16)

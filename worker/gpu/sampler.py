@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.step_buffer import has_penalty_table
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 from minicpm_runtime.worker.gpu.workspace import Workspace, vocabulary_bins
 from minicpm_runtime.worker.step import SamplingParams
 

@@ -36,7 +36,7 @@ def render(name: str, parameters: dict[str, object]) -> Source:
         if key.isupper()
     )
     with _rendering:
-        code = constants + _templates.get_template(f"{name}.wgsl").render(parameters)
+        code = _templates.get_template(f"{name}.wgsl").render(parameters) + constants
     numbers = count()
     return Source(
         STORAGE.sub(lambda found: f"@group(0) @binding({next(numbers)}) {found[0]}", code),

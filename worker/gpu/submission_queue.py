@@ -7,10 +7,11 @@ from typing import NamedTuple
 import wgpu
 
 from minicpm_runtime.worker.background import ThreadPool
-from minicpm_runtime.worker.gpu import native
 from minicpm_runtime.worker.gpu.memory import READBACK, Memory
+from minicpm_runtime.worker.gpu.readback import Readback
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command, Handle
 
-Commands = list[native.Command]
+Commands = list[Command]
 RECENT_COMMAND_LISTS = 6
 
 
@@ -22,8 +23,8 @@ def readback_count(depth: int) -> int:
 class PreEncoded(NamedTuple):
     """A command buffer that is encoded ahead of its submission, with the buffer that it copies its results to."""
 
-    readback: native.Readback
-    command_buffer: Future[native.Handle]
+    readback: Readback
+    command_buffer: Future[Handle]
 
 
 class SubmissionQueue:
@@ -34,12 +35,13 @@ class SubmissionQueue:
     """
 
     def __init__(self, memory: Memory, results: wgpu.GPUBuffer, depth: int) -> None:
+        self._webgpu = memory.device.webgpu
         self._depth = depth
         self._idle = [
-            native.Readback(memory.device.wgpu, results, memory.allocate(results.size, READBACK))
+            Readback(memory.device, results, memory.allocate(results.size, READBACK))
             for _ in range(readback_count(depth))
         ]
-        self._busy: deque[native.Readback] = deque()
+        self._busy: deque[Readback] = deque()
         self._encoder = ThreadPool(1, "encoder")
         # By the id of each list, oldest first. The list is kept too, so that its id is not reused.
         self._recent: OrderedDict[int, tuple[Commands, PreEncoded | None]] = OrderedDict()
@@ -55,12 +57,13 @@ class SubmissionQueue:
     def launch(self, commands: Commands) -> None:
         recurs, pre_encoded = self._recent.pop(id(commands), (None, None))
         readback = pre_encoded.readback if pre_encoded else self._idle.pop()
-        readback.launch(
-            pre_encoded.command_buffer.result() if pre_encoded else native.finish(readback.record(commands))
+        readback.submit(
+            pre_encoded.command_buffer.result() if pre_encoded else self._webgpu.finish(readback.encode(commands))
         )
         self._busy.append(readback)
         self.drop_pre_encoded(keep=RECENT_COMMAND_LISTS - 1)
-        self._recent[id(commands)] = commands, self._pre_encode(commands) if recurs else None
+        encode_ahead = recurs and self._webgpu.frees_unsubmitted  # the last one that is encoded ahead never runs
+        self._recent[id(commands)] = commands, self._pre_encode(commands) if encode_ahead else None
 
     def collect(self) -> bytes:
         """Waits for the oldest submission, and returns its results."""
@@ -81,4 +84,4 @@ class SubmissionQueue:
 
     def _pre_encode(self, commands: Commands) -> PreEncoded:
         readback = self._idle.pop()
-        return PreEncoded(readback, self._encoder.submit(native.finish, readback.record(commands)))
+        return PreEncoded(readback, self._encoder.submit(self._webgpu.finish, readback.encode(commands)))

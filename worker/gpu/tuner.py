@@ -18,9 +18,9 @@ from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.cost_model import StepCostModel
 from minicpm_runtime.worker.gpu.device import KernelError
 from minicpm_runtime.worker.gpu.layer import Layer
-from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.runner import Runner
 from minicpm_runtime.worker.gpu.tuning import Candidates, Picks, override_picks
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 from minicpm_runtime.worker.state_checkpoints import STATE_SLOTS_PER_SEQUENCE
 from minicpm_runtime.worker.step import SLOTS, SamplingParams, Span, Step, pages_for
 
@@ -54,7 +54,7 @@ class Tuner:
     def prepare(self) -> None:
         """Measures the workloads that have no cached pick, and compiles the kernels of typical steps."""
         self._picks |= self._load()
-        if self._device.has_clock:
+        if self._device.has_timestamps:
             if not self.measure(self.typical_steps()):
                 return
             self._save()
@@ -189,5 +189,5 @@ class Tuner:
         """Returns the file of cached picks, named by a digest of the adapter, driver, kernels and candidates."""
         sources = [*files("minicpm_runtime.wgsl").iterdir(), files("minicpm_runtime.worker.gpu") / "tuning.py"]
         texts = sorted(each.read_bytes() for each in sources if each.is_file())
-        digest = sha256(b"".join([repr(dict(self._device.wgpu.adapter.info)).encode(), *texts]))
+        digest = sha256(b"".join([repr(dict(self._device.adapter.handle.info)).encode(), *texts]))
         return home() / "tuning" / f"{digest.hexdigest()[:16]}.json"

@@ -15,17 +15,21 @@ from minicpm_runtime.worker.gpu.kernel_configs import (
     GemmConfig,
     LinearConfig,
     MatvecConfig,
+    MmaAttentionConfig,
+    MmaGemmConfig,
     PagedAttentionConfig,
     PrefillAttentionConfig,
     largest_divisor,
 )
 from minicpm_runtime.worker.gpu.matrix import Matrix
+from minicpm_runtime.worker.gpu.webgpu.implementation import MatrixCores
 
 SHORT_CONTEXT = 512  # up to this many keys, split-K costs more than it gains
 LONGEST_CONTEXT_BUCKET = 65_536
 TALL_QUADS = 1024  # a matrix with more has enough rows to fill the GPU without a wide split of K
 SMALL_GEMM = 256 * 1024  # in tokens times quads
 LARGE_GEMM = 512 * 1024
+MIN_MMA_TOKENS = 8  # half a fragment
 FULL_WAVE = 132  # workgroups: one for each core of an H100
 
 T = TypeVar("T")
@@ -59,27 +63,36 @@ class Tuning:
 
     max_tokens = 2048
     steps_in_flight = 3
+    uses_matrix_cores = True  # where the adapter has them
     max_split_rows = 2048  # tokens times splits
 
     def __init__(self, int8_dots: bool = True) -> None:
         self._int8_dots = int8_dots
         self.picks: Picks = {}
 
-    def linear(self, tokens: int, matrix: Matrix) -> LinearConfig:
+    def linear(self, tokens: int, matrix: Matrix, cores: MatrixCores | None) -> LinearConfig:
         size, integer = _next_power(tokens, 2), matrix.quantised and self._int8_dots
         candidates = (int8_linear_candidates if integer else f32_linear_candidates)(size, matrix.quads)
+        if cores:
+            candidates = with_mma_linear(candidates, size, matrix.quads, cores)
         return self._pick(f"{size} x {matrix.description}", candidates)
 
-    def attention(self, tokens: int, spans: int, context: int, group: int) -> AttentionCandidate:
+    def attention(
+        self, tokens: int, spans: int, context: int, group: int, cores: MatrixCores | None
+    ) -> AttentionCandidate:
         kind = "prefill" if tokens > 8 * spans else "draft" if tokens > 3 * spans else "decode"
         size = _next_power(tokens, 4)
         context_bucket = (
             SHORT_CONTEXT if context <= SHORT_CONTEXT else min(_next_power(context, 4), LONGEST_CONTEXT_BUCKET)
         )
-        return self._pick(
-            f"{size} x {kind} attention of {group} to {context_bucket}",
-            attention_candidates(kind, size, context_bucket, group),
-        )
+        candidates = attention_candidates(kind, size, context_bucket, group)
+        if cores:
+            candidates = with_mma_attention(candidates, kind, size, context_bucket, cores)
+        return self._pick(f"{size} x {kind} attention of {group} to {context_bucket}", candidates)
+
+    def vision_submission_multiplications(self, cores: MatrixCores | None) -> float:
+        """The work of one submission of the vision tower: 1 to 2 ms on an H100, and some 60 ms on a laptop."""
+        return 150e9 if cores else 30e9
 
     def delta(self, tokens: int, spans: int) -> DeltaNetConfig:
         if tokens <= 4 * spans:
@@ -102,19 +115,25 @@ class SoftwareTuning(Tuning):
 
     max_tokens = 128
     steps_in_flight = 1
+    uses_matrix_cores = False  # they would only be emulated
 
-    def linear(self, tokens: int, matrix: Matrix) -> LinearConfig:
+    def linear(self, tokens: int, matrix: Matrix, cores: MatrixCores | None) -> LinearConfig:
         if tokens <= 2:
             return MatvecConfig(arithmetic="f32", tokens=1, quads=2, teams=8, lanes=1, unroll=1)
         return MatvecConfig(arithmetic="f32", tokens=8, quads=4, teams=8, lanes=1, unroll=1)
 
-    def attention(self, tokens: int, spans: int, context: int, group: int) -> AttentionCandidate:
+    def attention(
+        self, tokens: int, spans: int, context: int, group: int, cores: MatrixCores | None
+    ) -> AttentionCandidate:
         return AttentionCandidate(
             PagedAttentionConfig(rows=largest_divisor(group, 4), row_teams=1, key_teams=1, keys=64, unroll=1), 1
         )
 
     def delta(self, tokens: int, spans: int) -> DeltaNetConfig:
         return DeltaNetConfig(columns=128, lanes=1, chunk=1)
+
+    def vision_submission_multiplications(self, cores: MatrixCores | None) -> float:
+        return 0.5e9
 
 
 def tuning_for(adapter: AdapterInfo) -> Tuning:
@@ -203,3 +222,47 @@ def attention_candidates(kind: str, tokens: int, context: int, group: int) -> Se
     few_registers = paged(2 * FULL_WAVE, rows=pair, row_teams=1, key_teams=16, keys=16, unroll=8)
     default = small if kind == "draft" and tokens > 4 else decode
     return _with_default(default, decode, narrow, replace(decode, workgroups=64), few_registers)
+
+
+def with_mma_linear(
+    plain: Sequence[LinearConfig], tokens: int, quads: int, cores: MatrixCores
+) -> Sequence[LinearConfig]:
+    """Adds the configs for matrix cores. They lead from 16 tokens on, and one plain config stays as a check."""
+    if tokens < MIN_MMA_TOKENS:
+        return plain
+    mma, tall = partial(MmaGemmConfig, cores=cores), quads > TALL_QUADS
+    if tokens <= 64:
+        tile = partial(mma, tile_tokens=max(16, min(tokens, 64 if tall else 32)))
+        if tall:
+            first = tile(tile_rows=32, depth=128, split_k=4)
+            others = tile(tile_rows=16, depth=256, split_k=4), tile(tile_rows=32, depth=256, split_k=8)
+        else:
+            first = tile(tile_rows=16, depth=1024, split_k=16)
+            others = tile(tile_rows=32, depth=512, split_k=16), tile(tile_rows=16, depth=512, split_k=8)
+        return [first, *others, plain[0]] if tokens > MIN_MMA_TOKENS else [*plain, first]
+    if tokens * quads < LARGE_GEMM:
+        return [
+            mma(tile_tokens=64, tile_rows=32, depth=256, split_k=8),
+            mma(tile_tokens=64, tile_rows=32, depth=128, split_k=4),
+            mma(tile_tokens=128, tile_rows=64, depth=128, token_subgroups=2, split_k=2),
+            plain[0],
+        ]
+    return [
+        mma(tile_tokens=256, tile_rows=64, depth=64, token_subgroups=4),
+        mma(tile_tokens=128, tile_rows=64, depth=64, token_subgroups=2),
+        mma(tile_tokens=256, tile_rows=80, depth=64, token_subgroups=4),  # may need one wave fewer
+        plain[0],
+    ]
+
+
+def with_mma_attention(
+    plain: Sequence[AttentionCandidate], kind: str, tokens: int, context: int, cores: MatrixCores
+) -> Sequence[AttentionCandidate]:
+    """Adds the ways to run attention on matrix cores. They lead in prefill, and one plain way stays as a check."""
+    large, small = (MmaAttentionConfig(cores=cores, row_subgroups=count, column_subgroups=2) for count in (4, 2))
+    if kind == "prefill" and (tokens > 16 or context > 1024):
+        ways = [(large, FULL_WAVE), (small, FULL_WAVE), (large, 2 * FULL_WAVE)]
+        return [*(AttentionCandidate(*way) for way in ways), plain[0]]
+    if kind == "draft" and context > 1024:
+        return [*plain, AttentionCandidate(small, FULL_WAVE)]
+    return plain

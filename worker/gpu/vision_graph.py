@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from minicpm_runtime.formats.projector import ProjectorConfig
+from minicpm_runtime.worker.gpu.kernel_configs import MmaAttentionConfig
 from minicpm_runtime.worker.gpu.linear import Linear
-from minicpm_runtime.worker.gpu.native import Command
 from minicpm_runtime.worker.gpu.vision_workspace import VisionWorkspace
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 
 ATTENTION_THREADS = 64
 
@@ -69,25 +70,35 @@ class VisionGraph:
 
     def _attend(self, block: str, merge_factor: int, residual: str, windowed: bool = False) -> Iterator[Operation]:
         config, buffers = self._config, self._workspace.buffers
+        name, tile_tokens, parameters = self._attention_kernel(windowed)
         kernel = self._workspace.bind(
-            "attention_vision",
+            name,
             {"input": buffers["wide"], "output": buffers["narrow"]},
-            THREADS=ATTENTION_THREADS,
             HEADS=config.heads,
             HEAD_QUADS=config.head_size // 4,
             PATCHES_PER_TOKEN=merge_factor,
-            windowed=windowed,
+            **parameters,
         )
 
         def attention(batch: VisionBatch) -> Work:
             longest = batch.longest_view // merge_factor
-            command = kernel.over(-(-longest // ATTENTION_THREADS), config.heads, batch.views)
+            command = kernel.over(-(-longest // tile_tokens), config.heads, batch.views)
             return Work([command], 2 * config.hidden * batch.patches // merge_factor * (4 if windowed else longest))
 
         yield self._norm(f"{block}.ln1", merge_factor, residual, "narrow")
         yield self._linear(f"{block}.attn_qkv", merge_factor, "narrow", "bias", "wide")
         yield attention
         yield self._linear(f"{block}.attn_out", merge_factor, "narrow", "bias_residual", residual)
+
+    def _attention_kernel(self, windowed: bool) -> tuple[str, int, dict[str, object]]:
+        """Returns the kernel's name, the tokens that one workgroup takes, and its own parameters."""
+        workspace = self._workspace
+        if not windowed and workspace.tuning.uses_matrix_cores and (cores := workspace.limits.matrix_cores):
+            wanted = MmaAttentionConfig(cores=cores, row_subgroups=4, column_subgroups=2)
+            config = wanted.fitted(self._config.head_size, workspace.limits)
+            if isinstance(config, MmaAttentionConfig):
+                return "attention_vision_mma", config.workgroup_rows, config.parameters()
+        return "attention_vision", ATTENTION_THREADS, {"THREADS": ATTENTION_THREADS, "windowed": windowed}
 
     def _unpack(self) -> Operation:
         buffers = self._workspace.buffers

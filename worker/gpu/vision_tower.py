@@ -9,15 +9,14 @@ from numpy.typing import NDArray
 
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.projector import ProjectorConfig
-from minicpm_runtime.worker.gpu import native
 from minicpm_runtime.worker.gpu.memory import READBACK, Memory
-from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
+from minicpm_runtime.worker.gpu.readback import Readback
+from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.gpu.vision_graph import Operation, VisionBatch, VisionGraph
 from minicpm_runtime.worker.gpu.vision_workspace import MERGE_FACTORS, VisionWorkspace, batch_patches
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command, Poll
 from minicpm_runtime.worker.vision.patches import Patches
 
-SUBMISSION_MULTIPLICATIONS = 30e9  # 2 ms on an H100, and 60 ms at one Tflop/s
-SOFTWARE_SUBMISSION_MULTIPLICATIONS = 0.5e9
 SUBMISSIONS_IN_FLIGHT = 2
 
 Embeddings = NDArray[np.float32]
@@ -34,10 +33,7 @@ class VisionTower:
         self._workspace.upload(file, on_bytes)
         self._operations = cache(self._plan)
         self._readback = cache(self._make_readback)
-        software = isinstance(tuning, SoftwareTuning)
-        self._submission_multiplications = (
-            SOFTWARE_SUBMISSION_MULTIPLICATIONS if software else SUBMISSION_MULTIPLICATIONS
-        )
+        self._submission_multiplications = tuning.vision_submission_multiplications(memory.device.limits.matrix_cores)
 
     def encode(self, views: Sequence[Patches], patches_per_token: int) -> Generator[None, None, list[Embeddings]]:
         """Returns each view's embeddings, yielding after every submission. Only one call may be under way at a time."""
@@ -46,22 +42,22 @@ class VisionTower:
         if batch.patches > self.max_patches:  # kernels may run without bounds checks
             raise ValueError(f"{batch.patches} patches do not fit a batch of {self.max_patches}")
         self._upload_views(views, sizes)
-        device = self._memory.device.wgpu
-        in_flight: deque[int] = deque()
-        commands: list[native.Command] = []
+        device = self._memory.device
+        in_flight: deque[Poll] = deque()
+        commands: list[Command] = []
         multiplications = 0
         for operation in self._operations(patches_per_token):
             if multiplications >= self._submission_multiplications:
                 if len(in_flight) == SUBMISSIONS_IN_FLIGHT:
-                    native.wait(device, in_flight.popleft())
-                in_flight.append(native.submit(device, native.finish(native.record(device, commands))))
+                    in_flight.popleft()(True)
+                in_flight.append(device.run(commands))
                 commands, multiplications = [], 0
                 yield
             work = operation(batch)
             commands += work.commands
             multiplications += work.multiplications
         readback = self._readback(patches_per_token)
-        readback.launch(native.finish(readback.record(commands)))
+        readback.submit(device.webgpu.finish(readback.encode(commands)))
         rows = np.frombuffer(readback.read(), np.float32).reshape(-1, self.config.output)
         return [part.copy() for part in np.split(rows, sizes.cumsum() // patches_per_token)[:-1]]
 
@@ -79,7 +75,7 @@ class VisionTower:
     def _plan(self, patches_per_token: int) -> list[Operation]:
         return list(VisionGraph(self._workspace, self.config).operations(patches_per_token))
 
-    def _make_readback(self, patches_per_token: int) -> native.Readback:
+    def _make_readback(self, patches_per_token: int) -> Readback:
         size = 4 * self.config.output * self.max_patches // patches_per_token
         buffer = self._memory.allocate(size, READBACK)
-        return native.Readback(self._memory.device.wgpu, self._workspace.buffers["embeddings"], buffer)
+        return Readback(self._memory.device, self._workspace.buffers["embeddings"], buffer)

@@ -10,6 +10,7 @@ from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.projector import ProjectorConfig, is_matrix, matching_projector
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
+from minicpm_runtime.worker.gpu.kernel_configs import mma_activation_bytes
 from minicpm_runtime.worker.gpu.matrix import READ_AHEAD, Matrix, Rows, Uploader, stacked
 from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.step_buffer import step_bytes
@@ -52,7 +53,7 @@ def _widest(config: ProjectorConfig) -> int:
 
 def _buffer_sizes(config: ProjectorConfig, limits: Limits) -> dict[str, int]:
     patches = batch_patches(config, limits)
-    return {
+    sizes = {
         "patches": patches * PATCH_WIDTH,
         "views": patches,
         "residual": 4 * patches * config.hidden,
@@ -60,10 +61,13 @@ def _buffer_sizes(config: ProjectorConfig, limits: Limits) -> dict[str, int]:
         "narrow": 4 * patches * max(config.hidden, PATCH_WIDTH),
         "wide": 4 * patches * _widest(config),
         "embeddings": patches * config.output,
-        **{
-            f"batch{merge_factor}": step_bytes(1) for merge_factor in MERGE_FACTORS
-        },  # linear layers read their token count from one
     }
+    sizes |= {f"batch{factor}": step_bytes(1) for factor in MERGE_FACTORS}  # linear layers read their token count there
+    if limits.matrix_cores:
+        widest = max(_widest(config), PATCH_WIDTH)
+        sizes["activations"] = max(mma_activation_bytes(patches // each, each * widest) for each in MERGE_FACTORS[:2])
+        sizes["activation_scales"] = 4 * patches
+    return sizes
 
 
 class VisionWorkspace:

@@ -4,6 +4,7 @@ import wgpu
 
 from minicpm_runtime.formats.llama import LlamaConfig
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
+from minicpm_runtime.worker.gpu.kernel_configs import mma_activation_bytes
 from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.step_buffer import DECODE_STEP_BYTES, SAMPLED_TOKEN, state_slots_bytes, step_bytes
 from minicpm_runtime.worker.gpu.tuning import Tuning
@@ -55,6 +56,8 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
         "last_sampled": 4 * SLOTS,  # the input of each slot's next step
         "sampled_tokens": SAMPLED_TOKEN.size * SLOTS,  # what the host reads back
     }
+    if limits.matrix_cores:
+        sizes["activations"] = max(sizes["activations"], mma_activation_bytes(tokens, _widest(config)))
     if projected := _projected_width(config):
         sizes["projected"] = 4 * tokens * projected
     if any(spec.recurrent for spec in config.layer_specs):

@@ -6,8 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import wgpu
-
 from minicpm_runtime.core.conversation import Request, media_in
 from minicpm_runtime.core.errors import DeviceError, DeviceLostError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed, Finished, Usage
@@ -35,6 +33,7 @@ class VisionModel(LocalModel):
         super().__init__(chat, engine)
         self._placeholders = Placeholders(chat)
         self._encoder = MediaEncoder(tower)
+        self._device_error = engine.runner.device.webgpu.error
         self._pending: dict[Hashable, PendingRequest] = {}
 
     @property
@@ -100,7 +99,7 @@ class VisionModel(LocalModel):
             generation = end.value
             del self._pending[key]
             self._start(key, lambda: generation)
-        except (wgpu.GPUError, DeviceLostError) as error:
+        except (self._device_error, DeviceLostError) as error:
             shared_device.cache_clear()
             with suppress(DeviceLostError):
                 self.engine.step()  # lets the engine fail its own jobs
