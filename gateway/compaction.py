@@ -17,6 +17,7 @@ from minicpm_runtime.gateway.strategies.local_first.prompts import SUMMARY_HEADI
 from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.ids import random_id
 from minicpm_runtime.protocols.parsing import NULL
+from minicpm_runtime.protocols.providers import HOSTED
 from minicpm_runtime.protocols.responses import RESPONSES
 from minicpm_runtime.protocols.responses.writer import wire_usage
 
@@ -41,7 +42,7 @@ def response(decoded: DecodedRequest, compressed: Compressed | None, policy: Pol
     def items(messages: list[Message]) -> list[JsonObject]:
         no_instructions = Message("system", [Text("")])
         kept = with_messages(request, [no_instructions, *(message for message in messages if message.parts)])
-        return [_as_output(item) for item in RESPONSES.encode_request(kept, False, [])["input"]]
+        return [_as_output(item) for item in RESPONSES.encode_request(kept, HOSTED, [])["input"]]
 
     output = items(messages)
     if compressed:

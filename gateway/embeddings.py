@@ -41,7 +41,7 @@ class EmbeddingService:
             target, request = self._config.targets[name], replace(request, model=route.id)
             if target.local and target.id in self._embedders:
                 return await self._embed_locally(request, target.id, context)
-            if not target.local and self._config.clients[target.llm_client].codec.provider is CHAT.provider:
+            if not target.local and self._config.clients[target.llm_client].codec.family is CHAT.family:
                 body, rationale = await self._router.embed(request, name, context)
                 audit_id = {AUDIT_ID: context.id} if route.data_policy else {}
                 return web.Response(body=body, headers=JSON | who_and_why(target.id, rationale) | audit_id)

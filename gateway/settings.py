@@ -5,13 +5,14 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, NewType, dataclass_transform
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NewType, dataclass_transform
 
 from msgspec import Meta
 
 from minicpm_runtime.core.engine_options import WebGpuChoice
 from minicpm_runtime.protocols.codec import Codec
-from minicpm_runtime.protocols.provider import is_http_url
+from minicpm_runtime.protocols.family import is_http_url
+from minicpm_runtime.protocols.providers import PROVIDERS, Provider, find_provider
 from minicpm_runtime.protocols.registry import CODECS, Format
 
 RUNTIME_CLIENT = "runtime"
@@ -21,6 +22,11 @@ TargetName = NewType("TargetName", str)
 ClientName = NewType("ClientName", str)
 Name = NewType("Name", str)  # not empty, no surrounding whitespace
 Prose = NewType("Prose", str)  # not blank
+
+if TYPE_CHECKING:
+    ProviderName = str
+else:
+    ProviderName = Literal[*PROVIDERS]
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
@@ -64,6 +70,7 @@ class RuntimeSettings(Table):
 class ClientSettings(Table):
     format: Format
     base_url: Name
+    provider: ProviderName | None = None
     api_key_env: Name | None = None
     forward_auth: bool = False
     extra_headers: dict[str, str] = field(default_factory=dict)
@@ -79,6 +86,11 @@ class ClientSettings(Table):
     @property
     def codec(self) -> Codec:
         return CODECS[self.format]
+
+    @property
+    def rules(self) -> Provider:
+        """The row of the provider table that applies to this client."""
+        return find_provider(self.provider, self.base_url, self.format, self.trusted)
 
     def mistakes(self) -> Mistakes:
         # No message repeats a value here: people paste keys into all of these.
@@ -100,8 +112,8 @@ class ClientSettings(Table):
                 yield f"extra_headers.{name}", "is set from api_key_env or forward_auth; remove it"
 
     def _own_headers(self) -> set[str]:
-        provider = self.codec.provider
-        return {provider.key_header, *provider.fixed_headers, *(provider.reserved_headers if self.forward_auth else ())}
+        family = self.codec.family
+        return {family.key_header, *family.fixed_headers, *(family.reserved_headers if self.forward_auth else ())}
 
 
 class TargetSettings(Table):

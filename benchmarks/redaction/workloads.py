@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.conversation import Message, Request, Text, Tool, ToolCall, ToolResult
 from minicpm_runtime.protocols.chat import CHAT
+from minicpm_runtime.protocols.providers import HOSTED
 
 ENGLISH, CHINESE = Faker("en_US"), Faker("zh_CN")
 EXCERPT_CHARS = 3000
@@ -115,7 +116,7 @@ def in_one_message(text_of, space):
 
 
 def body_of(request):
-    return msgspec.json.encode(CHAT.encode_request(request, False, []))
+    return msgspec.json.encode(CHAT.encode_request(request, HOSTED, []))
 
 
 def schema(nested=True):

@@ -62,7 +62,7 @@ def _route_mistakes(
     if drafter and drafter.system_prompt and any(used[name].id == drafter.id for name in judges if name in used):
         yield f"{route.drafting_target} has a system_prompt and shares its id with the judge; remove the prompt"
     used_clients = [clients[target.llm_client] for target in used.values() if target.llm_client in clients]
-    if len({client.codec.provider for client in used_clients if client.forward_auth}) > 1:
+    if len({client.codec.family for client in used_clients if client.forward_auth}) > 1:
         yield "would forward one credential to both OpenAI and Anthropic clients; split the route"
 
 

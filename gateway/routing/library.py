@@ -18,6 +18,7 @@ from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.settings import TargetSettings
 from minicpm_runtime.gateway.target import Target
 from minicpm_runtime.gateway.target_pool import TargetPool
+from minicpm_runtime.protocols.providers import HOSTED
 from minicpm_runtime.protocols.registry import CODECS, Format
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect
 
@@ -64,7 +65,7 @@ def read_request(body: JsonObject, format: Format = "openai_chat") -> Request:
 
 def write_request(target: TargetSettings, request: Request, format: Format = "openai_chat") -> JsonObject:
     codec = CODECS[format]
-    body = codec.encode_request(request, False, []) | {"model": target.id}
+    body = codec.encode_request(request, HOSTED, []) | {"model": target.id}
     codec.apply_settings(body, target.extra_body, target.reasoning_effort)
     return msgspec.json.decode(msgspec.json.encode(body), type=JsonObject)
 

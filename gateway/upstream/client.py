@@ -25,7 +25,7 @@ ALWAYS_FORWARDED = ("x-request-id",)
 CREDENTIALS = ("authorization", "x-api-key", "api-key")
 SECRET_HEADER = re.compile("auth|key|token|secret", re.IGNORECASE)
 RETURNED = frozenset(("x-request-id", "request-id", "traceparent", "tracestate", "baggage", "openai-processing-ms"))
-RETURNED_PREFIXES = ("x-upstream-", *(codec.provider.returned_header_prefix for codec in CODECS.values()))
+RETURNED_PREFIXES = ("x-upstream-", *(codec.family.returned_header_prefix for codec in CODECS.values()))
 
 MASK = "[redacted]"
 # Local servers take any word for a key ("none", "ollama"), and a model may well write that word.
@@ -41,7 +41,7 @@ class UpstreamClient:
         self.url = self.url_for(self.codec.path)
         base, key = URL(settings.base_url), settings.api_key
         self._headers = CIMultiDict({"content-type": "application/json", "user-agent": "minicpm-runtime"})
-        self._headers.update(self.codec.provider.headers(key))
+        self._headers.update(self.codec.family.headers(key))
         self._headers.update(settings.extra_headers)
         named = [*settings.extra_headers.items(), *base.query.items()]
         secrets = [key, base.password, *(value for name, value in named if SECRET_HEADER.search(name))]
@@ -52,7 +52,7 @@ class UpstreamClient:
     def url_for(self, endpoint: str) -> URL:
         """Returns the address of an endpoint, such as "/v1/models", under this client's base URL."""
         base = URL(self.settings.base_url)
-        return base.with_path(self.codec.provider.endpoint_path(base.raw_path, endpoint), encoded=True, keep_query=True)
+        return base.with_path(self.codec.family.endpoint_path(base.raw_path, endpoint), encoded=True, keep_query=True)
 
     async def send(
         self,
@@ -111,7 +111,7 @@ class UpstreamClient:
             forwarded |= self._caller_credential(context)
         if redacted:
             forwarded = {
-                name: value for name, value in forwarded.items() if name in self.codec.provider.credential_headers
+                name: value for name, value in forwarded.items() if name in self.codec.family.credential_headers
             }
         if not forwarded:
             return self._headers
@@ -121,12 +121,12 @@ class UpstreamClient:
         return headers
 
     def _caller_credential(self, context: RequestContext) -> dict[str, str]:
-        provider = self.codec.provider
-        if context.codec and context.codec.provider is not provider:
-            paths = " or ".join(codec.path for codec in CODECS.values() if codec.provider is provider)
+        family = self.codec.family
+        if context.codec and context.codec.family is not family:
+            paths = " or ".join(codec.path for codec in CODECS.values() if codec.family is family)
             raise InvalidRequestError(f"This model forwards your own credential, so call it through {paths}", "model")
-        forwarded = context.forwardable_headers(provider.credential_headers + provider.client_headers)
-        return provider.filter_forwarded(forwarded)
+        forwarded = context.forwardable_headers(family.credential_headers + family.client_headers)
+        return family.filter_forwarded(forwarded)
 
     def returned_headers(self, response: HttpResponse) -> dict[str, str]:
         return {

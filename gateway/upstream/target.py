@@ -148,7 +148,7 @@ class Upstream:
         if not redacted and context.codec is codec and context.decoded and context.decoded.request == request:
             body, replayed = codec.replay_request(context.decoded, dropped), True
         else:
-            body, replayed = codec.encode_request(request, self.client.settings.trusted, dropped), False
+            body, replayed = codec.encode_request(request, self.client.settings.rules, dropped), False
         body["model"] = self.settings.id
         if path is None:
             legacy = self.client.settings.use_legacy_max_tokens

@@ -27,8 +27,9 @@ from minicpm_runtime.library.session import Session
 from minicpm_runtime.library.stream import refuse_fork
 from minicpm_runtime.protocols.chat import CHAT
 from minicpm_runtime.protocols.failures import read_error_body
+from minicpm_runtime.protocols.family import is_http_url
 from minicpm_runtime.protocols.messages import COUNT_TOKENS, MESSAGES
-from minicpm_runtime.protocols.provider import is_http_url
+from minicpm_runtime.protocols.providers import SELF_HOSTED
 
 CONNECT_SECONDS = 10
 
@@ -84,7 +85,7 @@ class _Client:
 
     async def generate(self, request: Request, queue: EventQueue) -> None:
         reader = CHAT.reader(request)
-        async with self._request("POST", CHAT.path, CHAT.encode_request(request, True, [])) as response:
+        async with self._request("POST", CHAT.path, CHAT.encode_request(request, SELF_HOSTED, [])) as response:
             while reader.end is None:
                 for event in reader.feed(await response.content.readany()):
                     queue.put(event)
@@ -92,7 +93,7 @@ class _Client:
 
     async def count_tokens(self, request: Request) -> int:
         """Counts through the Messages protocol, since Chat has no endpoint for it."""
-        body = COUNT_TOKENS.trim(MESSAGES.encode_request(replace(request, top_logprobs=None), True, []))
+        body = COUNT_TOKENS.trim(MESSAGES.encode_request(replace(request, top_logprobs=None), SELF_HOSTED, []))
         async with self._request("POST", COUNT_TOKENS.path, body) as response:
             return COUNT_TOKENS.read_count(await response.read())
 
@@ -105,7 +106,7 @@ class _Client:
     @cached_property
     def _http(self) -> aiohttp.ClientSession:
         connector = aiohttp.TCPConnector(limit=0, ssl=self._tls or True)
-        headers = {"content-type": "application/json", **CHAT.provider.headers(self._api_key)}
+        headers = {"content-type": "application/json", **CHAT.family.headers(self._api_key)}
         return aiohttp.ClientSession(connector=connector, headers=headers)
 
     @asynccontextmanager

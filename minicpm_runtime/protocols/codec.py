@@ -10,9 +10,10 @@ from msgspec import Struct
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.core.events import Event, Failed
+from minicpm_runtime.protocols.family import ApiFamily
 from minicpm_runtime.protocols.ids import RelayedIds
 from minicpm_runtime.protocols.parsing import Fields
-from minicpm_runtime.protocols.provider import Provider
+from minicpm_runtime.protocols.providers import Provider
 from minicpm_runtime.protocols.reader import ReplyReader
 from minicpm_runtime.protocols.reply import Reply
 from minicpm_runtime.protocols.unsupported import REMEDIES
@@ -105,7 +106,7 @@ class Codec:
 
     format: str  # its name in the config
     public_name: str  # its name in /v1/models
-    provider: Provider
+    family: ApiFamily
     path: str
     compact_path: str | None = None
     counting: TokenCounting | None = None
@@ -116,7 +117,7 @@ class Codec:
     encode_error: Callable[[Failed], JsonObject]
 
     # Toward upstreams. The first two append to their list the names of the hints that they leave out.
-    encode_request: Callable[[Request, bool, list[str]], JsonObject]  # the flag adds what only local servers take
+    encode_request: Callable[[Request, Provider, list[str]], JsonObject]
     replay_request: Callable[[DecodedRequest, list[str]], JsonObject]  # the caller's own body, for the same protocol
     reader: Callable[[Request], ReplyReader]
     set_effort: Callable[[JsonObject, str], None] | None = None  # None if a target may not have `reasoning_effort`

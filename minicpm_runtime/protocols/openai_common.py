@@ -8,11 +8,11 @@ from minicpm_runtime.core.conversation import JsonObject, Media, MediaKind
 from minicpm_runtime.core.events import Failed, TokenLogprob, Usage
 from minicpm_runtime.protocols.content import OPENAI_FILE
 from minicpm_runtime.protocols.failures import error_type
-from minicpm_runtime.protocols.provider import Provider
+from minicpm_runtime.protocols.family import ApiFamily
 
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
-OPENAI = Provider(
+OPENAI = ApiFamily(
     base_prefix="/v1",
     base_suffix=re.compile(r"(/chat/completions|/responses)?/*$"),
     key_header="authorization",

@@ -19,6 +19,6 @@ else:
 
 def guess_codec(path: str, headers: Container[str]) -> Codec:
     """Returns the protocol that a caller seems to speak, so that any error can be written in its shape."""
-    by_headers = (codec for codec in CODECS.values() if any(name in headers for name in codec.provider.fixed_headers))
+    by_headers = (codec for codec in CODECS.values() if any(name in headers for name in codec.family.fixed_headers))
     by_path = (codec for codec in CODECS.values() if path.startswith(codec.path))
     return next(chain(by_headers, by_path), CHAT)

@@ -22,6 +22,7 @@ from minicpm_runtime.gateway.policy.verdict import LOOSEST
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 from minicpm_runtime.protocols.chat import CHAT
 from minicpm_runtime.protocols.failures import read_error_body
+from minicpm_runtime.protocols.providers import HOSTED
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect
 from minicpm_runtime.runtime.evaluation.recording_proxy import RecordingProxy, Traffic
 from minicpm_runtime.runtime.evaluation.report import Attempt, EvalReport, PeakMemory, TaskResult, summarise
@@ -115,7 +116,7 @@ class Evaluation:
 
     async def _ask(self, session: aiohttp.ClientSession, request: Request) -> tuple[list[Event], float | None, str]:
         """Returns a reply's events, its time to first token in ms, and the model that answered."""
-        body, reader = CHAT.encode_request(request, False, []), CHAT.reader(request)
+        body, reader = CHAT.encode_request(request, HOSTED, []), CHAT.reader(request)
         events: list[Event] = []
         started, first_token_ms, model = time.perf_counter(), None, "none"
         try:

@@ -32,6 +32,7 @@ from minicpm_runtime.core.events import (
     Usage,
 )
 from minicpm_runtime.protocols.ids import RelayedIds
+from minicpm_runtime.protocols.providers import HOSTED, SELF_HOSTED
 from minicpm_runtime.protocols.registry import CODECS
 from minicpm_runtime.protocols.reply import collect
 from support.gateway import CHAT, MESSAGES, RESPONSES, greeting
@@ -109,7 +110,7 @@ def requests(draw, protocol):
 @given(data=st.data())
 def test_a_conversation_survives_a_round_trip(protocol, data):
     codec, request, dropped = CODECS[protocol], data.draw(requests(protocol)), []
-    decoded = codec.decode_request(msgspec.json.encode(codec.encode_request(request, True, dropped)))
+    decoded = codec.decode_request(msgspec.json.encode(codec.encode_request(request, SELF_HOSTED, dropped)))
     assert (decoded.request, dropped, decoded.dropped) == (request, [], [])
 
 
@@ -199,7 +200,7 @@ def places(value):
 @given(data=st.data())
 def test_a_wrong_value_anywhere_is_refused_or_served_and_never_a_crash(protocol, data):
     codec = CODECS[protocol]
-    body = json.loads(msgspec.json.encode(codec.encode_request(data.draw(requests(protocol)), True, [])))
+    body = json.loads(msgspec.json.encode(codec.encode_request(data.draw(requests(protocol)), SELF_HOSTED, [])))
     for holder, key in list(places(body)):
         right = holder[key]
         for holder[key] in (None, "", "minicpm:", -1, [], [{}], {}):
@@ -207,7 +208,7 @@ def test_a_wrong_value_anywhere_is_refused_or_served_and_never_a_crash(protocol,
                 decoded = codec.decode_request(msgspec.json.encode(body))
                 msgspec.json.encode(codec.replay_request(decoded, []))
                 for other in CODECS.values():
-                    msgspec.json.encode(other.encode_request(decoded.request, False, []))
+                    msgspec.json.encode(other.encode_request(decoded.request, HOSTED, []))
             except InvalidRequestError as refusal:
                 assert refusal.field
         holder[key] = right

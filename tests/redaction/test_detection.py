@@ -21,6 +21,7 @@ from minicpm_runtime.gateway.redaction.prefilter import Prefilter
 from minicpm_runtime.gateway.redaction.scanner import Scan, Scanner
 from minicpm_runtime.gateway.redaction.settings import RedactionSettings
 from minicpm_runtime.protocols.chat import CHAT
+from minicpm_runtime.protocols.providers import HOSTED
 from support.redaction import KIM, masked, new_redactor, noise, saying, texts_of
 
 DASHES = "-" * 5
@@ -417,7 +418,7 @@ def test_a_random_id_is_left_alone_and_passes_the_check():
     turns = [Message("assistant", [call]), Message("tool", [ToolResult(call.id, [Text(noise(32, seed=1))])])]
     redacted = new_redactor().redact(Request("model", turns))
     assert redacted.request.messages[0].parts == [call] and redacted.counts == {"random": 1}
-    redacted.check(msgspec.json.encode(CHAT.encode_request(redacted.request, False, [])))
+    redacted.check(msgspec.json.encode(CHAT.encode_request(redacted.request, HOSTED, [])))
 
 
 def test_an_anchored_pattern_holds_in_a_calls_arguments():

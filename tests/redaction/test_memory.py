@@ -16,6 +16,7 @@ from minicpm_runtime.gateway.database import StorageError
 from minicpm_runtime.gateway.redaction.memory import DAY_SECONDS, MAX_AGE_DAYS, ValueMemory
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.protocols.chat import CHAT
+from minicpm_runtime.protocols.providers import HOSTED
 from support.formats import DESTINATIONS, SOURCES, reading
 from support.redaction import KIM, delivered, masked, new_redactor, noise, placeholders_in
 
@@ -47,7 +48,7 @@ def user(text):
 def sent(*messages, context=None):
     """The redacted request, and the bytes that passed its check."""
     redacted = REDACTOR.redact(Request("model", list(messages)), context)
-    body = msgspec.json.encode(CHAT.encode_request(redacted.request, False, []))
+    body = msgspec.json.encode(CHAT.encode_request(redacted.request, HOSTED, []))
     redacted.check(body)
     return redacted, PLACEHOLDER.sub("MASK", body.decode())
 

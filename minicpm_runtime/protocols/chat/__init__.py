@@ -10,7 +10,7 @@ from minicpm_runtime.protocols.openai_common import OPENAI, openai_error
 CHAT = Codec(
     format="openai_chat",
     public_name="openai-chat-completions",
-    provider=OPENAI,
+    family=OPENAI,
     path="/v1/chat/completions",
     decode_request=decode_request,
     encode_request=encode_request,

@@ -27,6 +27,7 @@ from minicpm_runtime.protocols.content import (
     unsupported_media,
 )
 from minicpm_runtime.protocols.parsing import FIELDS, NULL, without_none
+from minicpm_runtime.protocols.providers import Provider
 from minicpm_runtime.protocols.tools import flat_arguments, flat_name, flat_parameters
 
 LOCAL_SAMPLING = ("top_k", "min_p", "repetition_penalty")  # only local servers take these; OpenAI refuses them
@@ -40,10 +41,10 @@ def replay_request(decoded: DecodedRequest, dropped: list[str]) -> JsonObject:
     return body
 
 
-def encode_request(request: Request, trusted: bool, dropped: list[str]) -> JsonObject:
+def encode_request(request: Request, provider: Provider, dropped: list[str]) -> JsonObject:
     body = without_none(
         model=request.model,
-        messages=_messages(request.messages, trusted, dropped),
+        messages=_messages(request.messages, provider.self_hosted, dropped),
         max_completion_tokens=request.max_tokens,
         stop=request.stop or None,
         reasoning_effort=request.effort,
@@ -65,7 +66,7 @@ def encode_request(request: Request, trusted: bool, dropped: list[str]) -> JsonO
     extras = without_none(ignore_eos=request.ignore_eos or None, thinking_budget_tokens=request.thinking_budget)
     if not request.loop_guard:
         extras["loop_guard"] = False
-    if not trusted:
+    if not provider.self_hosted:
         dropped += ["thinking"] if request.thinking and not request.effort else []
         dropped += [*extras, *(name for name in LOCAL_SAMPLING if body.pop(name, None) is not None)]
         return body

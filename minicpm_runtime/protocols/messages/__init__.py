@@ -3,11 +3,11 @@
 import re
 
 from minicpm_runtime.protocols.codec import Codec, TokenCounting
+from minicpm_runtime.protocols.family import ApiFamily
 from minicpm_runtime.protocols.messages.decode import decode_request
 from minicpm_runtime.protocols.messages.encode import DEFAULT_MAX_TOKENS, encode_request, replay_request
 from minicpm_runtime.protocols.messages.reader import MessagesReader
 from minicpm_runtime.protocols.messages.writer import MessagesWriter, anthropic_error
-from minicpm_runtime.protocols.provider import Provider
 
 
 def _keep_oauth_betas(headers: dict[str, str]) -> dict[str, str]:
@@ -17,7 +17,7 @@ def _keep_oauth_betas(headers: dict[str, str]) -> dict[str, str]:
     return {name: value for name, value in (headers | {"anthropic-beta": oauth}).items() if value}
 
 
-ANTHROPIC = Provider(
+ANTHROPIC = ApiFamily(
     base_prefix="",
     base_suffix=re.compile(r"(/v1(/messages)?)?/*$"),
     key_header="x-api-key",
@@ -37,7 +37,7 @@ COUNT_TOKENS = TokenCounting(
 MESSAGES = Codec(
     format="anthropic_messages",
     public_name="anthropic-messages",
-    provider=ANTHROPIC,
+    family=ANTHROPIC,
     path="/v1/messages",
     counting=COUNT_TOKENS,
     decode_request=decode_request,

@@ -27,6 +27,7 @@ from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, split
 from minicpm_runtime.protocols.ids import legal_id
 from minicpm_runtime.protocols.messages.schemas import move_limits_to_description
 from minicpm_runtime.protocols.parsing import without_none
+from minicpm_runtime.protocols.providers import Provider
 from minicpm_runtime.protocols.tools import flat_arguments, flat_name, flat_parameters, is_json_object
 
 DEFAULT_MAX_TOKENS = 64_000
@@ -72,7 +73,7 @@ def _mark_for_caching(turns: list[JsonObject]) -> None:
         blocks[-1]["cache_control"] = CACHE_POINT
 
 
-def encode_request(request: Request, trusted: bool, dropped: list[str]) -> JsonObject:
+def encode_request(request: Request, provider: Provider, dropped: list[str]) -> JsonObject:
     if request.top_logprobs is not None:
         message = "logprobs: this model is reached through Anthropic Messages, which gives none; leave it out"
         raise InvalidRequestError(message, "logprobs")

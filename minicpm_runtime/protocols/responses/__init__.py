@@ -10,7 +10,7 @@ from minicpm_runtime.protocols.responses.writer import ResponsesWriter
 RESPONSES = Codec(
     format="openai_responses",
     public_name="openai-responses",
-    provider=OPENAI,
+    family=OPENAI,
     path="/v1/responses",
     compact_path="/v1/responses/compact",
     counting=TokenCounting(

@@ -25,6 +25,7 @@ from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, joined_text, unsupported_media
 from minicpm_runtime.protocols.ids import REPEAT_SUFFIX, legal_id, upstream_id
 from minicpm_runtime.protocols.parsing import without_none
+from minicpm_runtime.protocols.providers import Provider
 from minicpm_runtime.protocols.responses.decode import LOGPROBS
 from minicpm_runtime.protocols.responses.items import OUR_ID_MARK, call_item, summary
 from minicpm_runtime.protocols.tools import NO_PARAMETERS
@@ -56,7 +57,7 @@ def _for_upstream(item: JsonObject, dropped: list[str]) -> JsonObject | None:
     return _reasoning_item(Reasoning(text, signatures.from_wire(encrypted, signatures.OPENAI)), dropped)
 
 
-def encode_request(request: Request, trusted: bool, dropped: list[str]) -> JsonObject:
+def encode_request(request: Request, provider: Provider, dropped: list[str]) -> JsonObject:
     check_stop_strings(request.stop)  # Responses takes none, so the reader applies them
     messages = request.messages
     has_instructions = bool(messages) and messages[0].role == "system" and _is_text(messages[0].parts)
@@ -67,7 +68,7 @@ def encode_request(request: Request, trusted: bool, dropped: list[str]) -> JsonO
         model=request.model,
         instructions=joined_text(messages[0].parts) if has_instructions else None,
         input=_items(messages[has_instructions:], dropped),
-        max_output_tokens=request.max_tokens if trusted else _hosted_limit(request.max_tokens, dropped),
+        max_output_tokens=request.max_tokens if provider.self_hosted else _hosted_limit(request.max_tokens, dropped),
         temperature=sampling.pop("temperature", None),
         top_p=sampling.pop("top_p", None),
         top_logprobs=request.top_logprobs,

@@ -1,4 +1,4 @@
-"""A provider's conventions for URLs and headers, which all of its protocols share."""
+"""The conventions for URLs and headers that one company's protocols share, whoever serves them."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,14 +15,14 @@ def is_http_url(text: str) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Provider:
-    """Says where a provider's endpoints lie under a base URL, and which headers it takes and returns."""
+class ApiFamily:
+    """Says where a family's endpoints lie under a base URL, and which headers it takes and returns."""
 
-    base_prefix: str  # the start of each endpoint's path, if the provider's base URLs hold it already
+    base_prefix: str  # the start of each endpoint's path, if base URLs hold it already
     base_suffix: re.Pattern[str]  # the part of an endpoint's path that people paste into a base URL by mistake
     key_header: str
     key_prefix: str = ""
-    fixed_headers: Mapping[str, str] = field(default_factory=dict)  # sent always, by the provider's SDKs and by us
+    fixed_headers: Mapping[str, str] = field(default_factory=dict)  # sent always, by the official SDKs and by us
     returned_header_prefix: str  # of the reply headers that callers get to see
 
     # Under `forward_auth`:
