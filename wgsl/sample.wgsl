@@ -5,11 +5,11 @@
 // the best draw among the tokens that pass.
 
 #include "sample_common.wgsl"
+#include "sample_count.wgsl"
 #include "reduce.wgsl"
 
 var<storage, read> scores: array<vec4f>;
 var<storage, read> bins: array<Bin>;
-var<storage, read_write> penalties: array<u32>;
 var<storage, read_write> last_sampled: array<u32>;
 var<storage, read_write> sampled_tokens: array<SampledToken>;
 
@@ -158,7 +158,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     result.serial = batch.serial;
     result.token = token;
     result.max_score = max_score;
-    // Counts the token for the next step's penalties, in the upper 16 bits, which saturate.
-    let entry = params.slot * ALL_QUADS * 4u + token;
-    if params.penalized != 0u && penalties[entry] < 0xFFFF0000u { penalties[entry] += 0x10000u; }
+    // A sample that follows a draft token is counted by sample_accept.wgsl, if that token is accepted.
+    if params.draft_tokens == 0u { count_for_penalties(params, token); }
 }

@@ -17,7 +17,11 @@ fn is_finite(value: vec4f) -> vec4<bool> {
 fn apply_penalties(params: SamplingParams, logit: vec4f, quad: u32) -> vec4f {
     let word = penalties[params.slot * ALL_QUADS + quad];
     let bias = vec4f(unpack2x16float(word.x).x, unpack2x16float(word.y).x, unpack2x16float(word.z).x, unpack2x16float(word.w).x);
-    let count = vec4f(word >> vec4u(16u));
+    var count = vec4f(word >> vec4u(16u));
+    // This sample is used only if the draft tokens before it are accepted, so they count as part of the reply.
+    for (var back = 0u; back < params.draft_tokens; back++) {
+        count += vec4f(tokens_of(quad) == vec4u(batch.entries[params.token - back].token.id));
+    }
     let repeated = select(logit * params.repetition_penalty, logit / params.repetition_penalty, logit > vec4f());
     let repeated_logit = repeated - params.presence_penalty - params.frequency_penalty * count;
     return select(logit, repeated_logit, count > vec4f()) + bias;

@@ -38,6 +38,7 @@ struct SamplingParams {
     penalized: u32,            // whether the slot's counts and biases apply
     masked: u32,               // whether the slot's mask applies
     logprobs: u32,             // 0 is none, 1 the sampled token's, 1 + n the n likeliest too
+    draft_tokens: u32,         // how many come before this sample: they are the step's tokens up to row `token`
 }
 
 struct Step {

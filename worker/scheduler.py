@@ -12,7 +12,7 @@ from minicpm_runtime.worker.job import Ending, Job
 from minicpm_runtime.worker.kv_cache import PageCache
 from minicpm_runtime.worker.sequence import Sequence
 from minicpm_runtime.worker.speculative import allocate_draft_budget
-from minicpm_runtime.worker.state_checkpoints import STATE_SLOTS_PER_SEQUENCE
+from minicpm_runtime.worker.state_checkpoints import STATE_SLOTS_PER_SEQUENCE, max_draft_tokens
 from minicpm_runtime.worker.step import SLOTS, SampledToken, Step, pages_for
 
 MAX_WAITING = 512
@@ -180,7 +180,9 @@ class Scheduler:
             probabilities = [sequence.draft_acceptance() for sequence in decoding]
             if any(probabilities):
                 positions = sum(sequence.num_computed_tokens for sequence in decoding)
-                return allocate_draft_budget(probabilities, partial(self._step_seconds, len(decoding), positions))
+                seconds = partial(self._step_seconds, len(decoding), positions)
+                max_tokens = max_draft_tokens(self._states, len(self._running)) if self._states else SLOTS
+                return allocate_draft_budget(probabilities, seconds, max_tokens)
         return [0] * len(decoding)
 
     def _add_span(
@@ -188,7 +190,11 @@ class Scheduler:
     ) -> None:
         """Adds the sequence's next tokens to the step, unless it was just preempted or can get no pages."""
         count = min(sequence.num_uncomputed_tokens, max_tokens)
-        if sequence not in self._running or not self._allocate(sequence, count + num_draft_tokens, scheduled):
+        if sequence not in self._running:
+            return
+        if num_draft_tokens and not sequence.allocate(count, num_draft_tokens):
+            num_draft_tokens = 0  # a draft is not worth a preemption
+        if not num_draft_tokens and not self._allocate(sequence, count, scheduled):
             return
         if not sequence.started:
             sequence.started = True

@@ -7,16 +7,7 @@ from minicpm_runtime.worker.job import Job, Steer
 from minicpm_runtime.worker.kv_cache import PageCache, PageHasher, Pool
 from minicpm_runtime.worker.speculative import NgramProposer
 from minicpm_runtime.worker.state_checkpoints import StateCheckpoints
-from minicpm_runtime.worker.step import (
-    EMBEDDED,
-    LAST_SAMPLED,
-    PAGE_TOKENS,
-    SLOTS,
-    SamplingParams,
-    Span,
-    is_penalised,
-    pages_for,
-)
+from minicpm_runtime.worker.step import EMBEDDED, LAST_SAMPLED, PAGE_TOKENS, SLOTS, SamplingParams, Span, pages_for
 
 COOLDOWN_TOKENS = 16  # without multi-step decode after a rollback, since one rollback is often followed by another
 
@@ -45,8 +36,7 @@ class Sequence:
         self._allowed = job.allowed
         self._hasher = PageHasher(job.embeddings)
         self._checkpoints = StateCheckpoints(states.main, job, self._hash_at) if states else None
-        # A recurrent state cannot be rolled back to a rejected draft token, and an embedding has no tokens to copy.
-        self._proposer = None if states or job.embeddings else NgramProposer(self.tokens)
+        self._proposer = NgramProposer(self.tokens)
         self.draft_tokens: deque[int] = deque()  # in flight, and not yet verified
         self._draft_start = 0
         self._cooldown_end = 0
@@ -72,7 +62,7 @@ class Sequence:
     def may_draft_soon(self) -> bool:
         """Whether a draft is likely soon: there is an n-gram match, or the reply is new and may open with a copy."""
         is_young = len(self.tokens) < len(self.job.prompt) + COOLDOWN_TOKENS
-        return self._proposer is not None and (is_young or self._proposer.has_match)
+        return is_young or self._proposer.has_match
 
     @property
     def num_missing_pages(self) -> int:
@@ -80,9 +70,9 @@ class Sequence:
 
     def draft_acceptance(self) -> list[float]:
         """Returns, for each draft token that could be proposed now, the probability that it is accepted."""
-        # The GPU holds one mask and one set of penalty counts for a sequence, not one for each draft token.
+        # The GPU holds one mask for a sequence, not one for each draft token.
         pending = self._num_pending_tokens
-        if not self._proposer or pending < 0 or self._allowed is not None or is_penalised(self._sampling):
+        if pending < 0 or self._allowed is not None:
             return []
         # The draft follows one token, and one more is sampled after it.
         max_tokens = min(SLOTS - 1, self.max_length - self.num_computed_tokens - 2)
@@ -101,21 +91,23 @@ class Sequence:
             self._num_cached_pages = len(self.pages)
             self.num_computed_tokens = len(self.pages) * PAGE_TOKENS
 
-    def allocate(self, count: int) -> bool:
-        """Allocates the pages and state slots for `count` more tokens. If it succeeds, `next_span` must follow."""
-        end = self.num_computed_tokens + count
+    def allocate(self, count: int, num_draft_tokens: int = 0) -> bool:
+        """Allocates pages and state slots for `count` more tokens and a draft. On success, `next_span` must follow."""
+        end = self.num_computed_tokens + count + num_draft_tokens
         while len(self.pages) < pages_for(end):
             if (page := self.pool.allocate()) is None:
                 return False
             self.pages.append(page)
-        samples = end >= len(self.tokens)
+        samples = 1 + num_draft_tokens if end >= len(self.tokens) else 0
         return not self._checkpoints or self._checkpoints.allocate(self.num_computed_tokens, end, samples)
 
     def next_span(self, count: int, num_draft_tokens: int = 0) -> Span:
         """Returns the span of the next `count` tokens and a draft, and counts them as computed."""
         tokens = self.tokens[self.num_computed_tokens : self.num_computed_tokens + count] or [LAST_SAMPLED]
-        if num_draft_tokens and self._proposer:
-            self.draft_tokens += self._proposer.propose(self._num_pending_tokens, num_draft_tokens)
+        if num_draft_tokens:
+            draft = self._proposer.propose(self._num_pending_tokens, num_draft_tokens)
+            # An embedding has no tokens to copy. Any id will do in their place, since it is verified.
+            self.draft_tokens += (0 if token == EMBEDDED else token for token in draft)
             self._draft_start = self.num_computed_tokens + 1
             tokens += self.draft_tokens
         span = Span(
@@ -167,8 +159,6 @@ class Sequence:
         if steer.forced or steer.sampling or self.num_computed_tokens >= len(self.tokens):
             self._penalty_counts_valid = False
         self._roll_back(len(self.tokens) - 1)
-        if self._checkpoints:
-            self._checkpoints.rewind(self.num_computed_tokens)
         self.tokens += steer.forced
         self._allowed = steer.allowed
         self._sampling = steer.sampling or self._sampling
@@ -195,6 +185,8 @@ class Sequence:
         self.num_computed_tokens = position
         self._cooldown_end = position + COOLDOWN_TOKENS
         self.draft_tokens.clear()
+        if self._checkpoints:
+            self._checkpoints.rewind(position)
 
     def _hash_at(self, position: int) -> bytes:
         return self._hasher.hashes(self.tokens, position // PAGE_TOKENS - 1, position // PAGE_TOKENS)[0]

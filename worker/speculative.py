@@ -105,10 +105,12 @@ def _bucket(match: int) -> int:
     return min(match, LONGEST_MATCH).bit_length()
 
 
-def allocate_draft_budget(probabilities: Sequence[Sequence[float]], seconds: Callable[[int], float]) -> list[int]:
+def allocate_draft_budget(
+    probabilities: Sequence[Sequence[float]], seconds: Callable[[int], float], max_tokens: int = max(STEP_SIZES)
+) -> list[int]:
     """Returns how many draft tokens each sequence gets, for the most expected tokens a second.
 
-    `seconds` gives the time of a step from its number of tokens.
+    `seconds` gives the time of a step from its number of tokens. `max_tokens` limits the draft tokens in all.
     """
     sequences = len(probabilities)
     likeliest = sorted(
@@ -116,7 +118,7 @@ def allocate_draft_budget(probabilities: Sequence[Sequence[float]], seconds: Cal
     )
     best_count, best_rate = 0, MIN_SPEEDUP * sequences / seconds(sequences)
     for size in STEP_SIZES:
-        if 0 < (count := size - sequences) <= len(likeliest):
+        if 0 < (count := size - sequences) <= min(len(likeliest), max_tokens):
             rate = (sequences + sum(probability for probability, _ in likeliest[:count])) / seconds(size)
             if rate > best_rate:
                 best_count, best_rate = count, rate

@@ -13,11 +13,18 @@ from minicpm_runtime.worker.step import PAGE_TOKENS
 STATE_SLOTS_PER_SEQUENCE = 5  # one to roll back to, three for steps in flight, and one at the last page boundary
 INITIAL_STATE_SLOTS = 16
 STATE_SLOTS_SOFT_LIMIT = 64
+DRAFT_SHARE = 0.25  # the most of the slots that drafts borrow, since they may evict cached checkpoints
 TAIL_TOKENS = 8  # a template ends a prompt with a few tokens that it leaves out once the reply is history
 
 
 def state_cache(slots: int, grow: Callable[[int], bool]) -> PageCache:
     return PageCache(slots, grow, INITIAL_STATE_SLOTS, STATE_SLOTS_SOFT_LIMIT)
+
+
+def max_draft_tokens(states: PageCache, num_running: int) -> int:
+    """Returns how many draft tokens a step may have. Each needs a state slot until it is verified."""
+    spare = states.limit - STATE_SLOTS_PER_SEQUENCE * num_running
+    return max(0, min(spare, int(DRAFT_SHARE * states.soft_capacity)))
 
 
 def _page_start(position: int) -> int:
@@ -45,10 +52,11 @@ class StateCheckpoints:
                 return pages
         return 0
 
-    def allocate(self, start: int, end: int, samples: bool) -> bool:
+    def allocate(self, start: int, end: int, samples: int) -> bool:
         """Allocates the slots that a span writes, and says whether it got all that it needs."""
-        # If the sampled token is retracted, the last token is computed again, from the state before it.
-        needed = [end - 1, end] if samples and end - 1 > start else [end]
+        # The reply may go on from any of the span's samples, since a draft can be rejected anywhere. If a sampled
+        # token is retracted, the token before it is computed again, from one state earlier.
+        needed = range(max(start + 1, end - samples), end + 1)
         optional = [at for at in (*self._cache_at, _page_start(end)) if start < at <= end]
         for position in dict.fromkeys([*needed, *optional]):
             if (slot := self._pool.allocate()) is not None:

@@ -81,9 +81,5 @@ class SampledToken:
     error: str | None = None
 
 
-def is_penalised(sampling: Sampling) -> bool:
-    return bool(sampling.presence_penalty or sampling.frequency_penalty or (sampling.repetition_penalty or 1) != 1)
-
-
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)

@@ -36,6 +36,7 @@ from support.hybrids import tiny_hybrid
 from support.standins import reference_model, tiny_model
 
 NEAR_TIE = 0.02
+PENALISED = Sampling(0.5, repetition_penalty=1.1, presence_penalty=0.5, frequency_penalty=1, seed=1)
 
 
 class RunsAhead(SoftwareTuning):
@@ -106,14 +107,25 @@ def test_a_seed_gives_one_reply_alone_or_in_a_batch(engine):
     assert generate(engine, jobs[0].prompt, 12, sampling=jobs[0].sampling).tokens == jobs[0].listener.tokens
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=0.9, top_k=3, seed=1)], ids=["greedy", "seeded"])
-def test_drafts_change_neither_a_reply_nor_its_logprobs(tiny, monkeypatch, sampling):
+@pytest.mark.parametrize(
+    ("hybrid", "sampling"),
+    [
+        (False, Sampling()),
+        (False, Sampling(temperature=0.9, top_k=3, seed=1)),
+        (False, PENALISED),
+        (True, PENALISED),
+    ],
+    ids=["greedy", "seeded", "penalised", "hybrid"],
+)
+def test_drafts_change_neither_a_reply_nor_its_logprobs(tiny, tmp_path, monkeypatch, hybrid, sampling):
     """A few tokens are favoured, so that the random model repeats itself, though not always."""
+    sizes = {"hidden": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "delta_heads": 1, "tied_output": False}
+    path = tiny_hybrid(tmp_path / "model.gguf", "Q8_0", layers=3, **sizes) if hybrid else tiny
     sampling = replace(sampling, logit_bias={5: 100, 6: 100, 7: 100})
     monkeypatch.setattr(StepCostModel, "step_seconds", lambda _, sequences, positions, tokens: 1 + tokens / 50)
     replies, launched = [], []
     for drafts in (False, True):
-        with loaded(tiny, tuning=RunsAhead(), drafts=drafts) as engine:
+        with loaded(path, tuning=RunsAhead(), drafts=drafts) as engine:
             monkeypatch.setattr(engine.runner, "launch", spy := Mock(wraps=engine.runner.launch))
             jobs = [Job(tokens(seed, 9), Recorder(), sampling, 40 + 60 * seed, top_logprobs=2) for seed in range(2)]
             for job in jobs:

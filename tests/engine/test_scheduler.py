@@ -196,7 +196,7 @@ def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(kind, seed):
         expected = alone(prompt, job.max_tokens, job.listener.steer)
         assert job.listener.tokens == expected[: len(job.listener.tokens) if ending == "cancelled" else None]
     assert any(job.listener.cached for job in prompts)
-    assert seed % 2 or bool(machine.drafted) == (kind == "drafting")  # a prompt with an image gets none
+    assert kind == "recurrent" or bool(machine.drafted) == (kind == "drafting")
 
 
 @pytest.mark.parametrize(
@@ -238,7 +238,7 @@ def test_a_reply_that_ends_on_a_rejected_draft_token_leaves_no_wrong_page(seed):
     [
         ({}, cheap_drafts, True),
         ({"top_logprobs": 0, "sampling": Sampling(logit_bias={3: 1})}, cheap_drafts, True),
-        ({"sampling": Sampling(presence_penalty=1)}, cheap_drafts, False),
+        ({"sampling": Sampling(presence_penalty=1)}, cheap_drafts, True),
         ({}, lambda sequences, positions, tokens: tokens, False),
     ],
     ids=["plain", "logprobs and bias", "a penalty", "an adapter on which they do not pay"],
@@ -247,6 +247,18 @@ def test_drafts_save_steps_where_they_are_sound_and_pay(settings, step_seconds, 
     machine = Machine(drafts=step_seconds)
     machine.run(list(range(20)), 300, **settings)
     assert machine.steps < 200 if drafts else (machine.steps, machine.drafted) == (300, 0)
+
+
+@pytest.mark.parametrize(
+    ("state_slots", "grows_to", "drafts"), [(8, None, False), (20, None, True), (165, 16, True), (165, None, True)]
+)
+def test_a_recurrent_model_drafts_with_the_state_slots_it_can_spare(state_slots, grows_to, drafts):
+    machine = Machine(drafts=cheap_drafts, state_slots=state_slots, states_grow_to=grows_to)
+    conversation, prompt = [9] * 100, list(range(40))
+    machine.run(conversation)
+    assert machine.run(prompt, 300, images=[(33, 36)]).tokens == alone(prompt, 300, lambda reply: None)
+    assert (machine.steps < 200) == drafts
+    assert machine.run(conversation).cached == 96 or grows_to
 
 
 @pytest.mark.parametrize("length", range(700, 716))

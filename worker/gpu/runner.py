@@ -95,7 +95,7 @@ class Runner:
         """Returns a submission's dispatches: for each step, the forward pass and then sampling."""
         commands = self.model.commands(shape)
         if shape.samples:
-            commands += self.sampler.commands(shape.samples, logprobs)
+            commands += self.sampler.commands(shape.samples, logprobs, drafts=shape.samples > shape.spans)
         if extra_steps:
             commands += [self._next_step.over(1), *self._commands(logprobs, *extra_steps)]
         return commands

@@ -19,10 +19,13 @@ class Sampler:
         self._bins = vocabulary_bins(workspace.config.vocab)
         self._score = workspace.bind("sample_scores", GROUP_BINS=GROUP_BINS)
         self._sample = workspace.bind("sample")
+        self._accept = workspace.bind("sample_accept")
         self._logprobs = workspace.bind("logprobs")
 
-    def commands(self, samples: int, logprobs: bool) -> list[Command]:
+    def commands(self, samples: int, logprobs: bool, drafts: bool = False) -> list[Command]:
         commands = [self._score.over(-(-self._bins // GROUP_BINS), 1, samples), self._sample.over(samples)]
+        if drafts:
+            commands.append(self._accept.over(1))
         return [*commands, self._logprobs.over(samples)] if logprobs else commands
 
     def prepare(self, slot: int, params: SamplingParams) -> None:

@@ -8,11 +8,11 @@ from hashlib import blake2s
 from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.worker.job import MAX_TOP_LOGPROBS, Logprobs
-from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, SampledToken, SamplingParams, Step, is_penalised
+from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, SampledToken, SamplingParams, Step
 
 # These mirror the structs of wgsl/step.wgsl, delta_net.wgsl and sample_common.wgsl.
 HEADER = struct.Struct("<6I8x")
-SAMPLING_PARAMS = struct.Struct("<2I8sfI5f3I")
+SAMPLING_PARAMS = struct.Struct("<2I8sfI5f4I4x")
 HALF_ENTRY = struct.Struct("<4I")  # an entry is a Token, then a Tile
 ENTRIES_OFFSET = HEADER.size + SLOTS * SAMPLING_PARAMS.size
 ENTRY_BYTES = 2 * HALF_ENTRY.size
@@ -35,7 +35,8 @@ def state_slots_bytes(tokens: int) -> int:
 
 
 def has_penalty_table(sampling: Sampling) -> bool:
-    return is_penalised(sampling) or bool(sampling.logit_bias)
+    penalised = sampling.presence_penalty or sampling.frequency_penalty or (sampling.repetition_penalty or 1) != 1
+    return bool(penalised or sampling.logit_bias)
 
 
 def pack_step(
@@ -55,10 +56,10 @@ def pack_step(
             row += 1
         if span.sampling_params:
             settings = _sampling_fields(span.sampling_params)
-            for position in span.sample_positions:
+            for draft_tokens, position in enumerate(span.sample_positions):
                 # Keyed by position, so that a seed gives one reply however the steps were batched or drafted.
                 noise_key = blake2s(b"%d %d" % (span.sampling_params.seed, position), digest_size=8).digest()
-                fields = row - 1 - (span.end - position), span.slot, noise_key, *settings
+                fields = row - 1 - (span.end - position), span.slot, noise_key, *settings, draft_tokens
                 SAMPLING_PARAMS.pack_into(data, HEADER.size + samples * SAMPLING_PARAMS.size, *fields)
                 samples += 1
     HEADER.pack_into(data, 0, serial, row, samples, splits, split_keys, first_sample)
