@@ -33,12 +33,8 @@ MAX_PASSAGE_CHARS = 48
 PASSAGES_PER_REPLY = 8
 TEXT_BOUNDARY = "\0"
 
-# Masking these wherever they recur would hide much and protect nothing.
-STOCK_PASSWORDS = frozenset(
-    ["changeme", "default", "example", "invalid", "localhost", "minioadmin", "postgres", "testing", "unknown"]
-)
 LONG_ORDINARY_WORDS = frozenset(["administrator", "application", "development", "elasticsearch", "environment"])
-_LINE_END_OR_TAG = re.compile(r"\n|</?\w++>")  # clients strip tags such as <summary>
+LINE_END_OR_TAG = re.compile(r"\n|</?\w++>")  # clients strip tags such as <summary>
 _WORD_END, _WORD_START = re.compile(r"[A-Za-z\d]*+"), re.compile(r"(?<![A-Za-z\d])[A-Za-z\d]*+\Z")
 
 
@@ -157,8 +153,7 @@ class KnownValues:
 
 
 def _is_searchable(value: str) -> bool:
-    long_enough = len(value.encode()) >= MIN_SEARCHED_CHARS
-    return long_enough and value not in STOCK_PASSWORDS and value not in PROTOCOL_WORDS
+    return len(value.encode()) >= MIN_SEARCHED_CHARS and value not in PROTOCOL_WORDS
 
 
 def _is_ordinary(value: str) -> bool:
@@ -189,7 +184,7 @@ def _placeholders_in_context(text: str) -> Iterator[tuple[str, str, str]]:
 
 def _passages(prose: str) -> list[str]:
     """Samples a reply's longest and last lines, since a client may keep only part of a summary."""
-    lines = [line for line in map(str.strip, _LINE_END_OR_TAG.split(prose)) if len(line) >= MIN_PASSAGE_CHARS]
+    lines = [line for line in map(str.strip, LINE_END_OR_TAG.split(prose)) if len(line) >= MIN_PASSAGE_CHARS]
     each = PASSAGES_PER_REPLY // 2
     chosen = dict.fromkeys([*sorted(lines, key=len)[-each:], *lines[-each:]])
     return [line[max((len(line) - MAX_PASSAGE_CHARS) // 2, 0) :][:MAX_PASSAGE_CHARS] for line in chosen]

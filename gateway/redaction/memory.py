@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from minicpm_runtime.gateway.redaction.findings import Kind
-from minicpm_runtime.gateway.redaction.memory_file import Entry, Issued, KnownValue, Link, MemoryFile
+from minicpm_runtime.gateway.redaction.memory_file import Entry, Issued, KnownValue, Link, MemoryFile, Mention
 from minicpm_runtime.gateway.redaction.placeholders import LABELS, SECRET_LABEL
 from minicpm_runtime.gateway.redaction.search import GrowingIndex, Index
 
-MAX_BYTES = 12 << 20
+MAX_BYTES = 16 << 20
 ENTRY_BYTES = 100  # what an entry costs beside its text
 DAY_SECONDS = 24 * 60 * 60
 MAX_AGE_DAYS = 30  # since an entry was last seen
-POOLS = ("secrets", "other values", "links")  # each has an equal share, so that a flood of one evicts no other
+# Each has an equal share, so that a flood of one evicts no other.
+POOLS = ("secrets", "other values", "links", "mentions")
 FILL_AFTER_EVICTION = 0.75  # evicting rebuilds the indexes, so it makes room for many entries at once
 
 
@@ -35,6 +36,10 @@ class ValueMemory:
     @property
     def held_bytes(self) -> int:
         return self._sizes.total()
+
+    def __contains__(self, entry: Entry) -> bool:
+        with self._lock:
+            return entry in self._last_seen
 
     def refresh(self) -> None:
         """Reads the file on first use, and forgets old entries once a day. Call it before looking anything up."""
@@ -143,6 +148,8 @@ class ValueMemory:
         self._sizes += _sizes(entries)
         shared, links = [], []
         for entry in entries:
+            if isinstance(entry, Mention):
+                continue
             if isinstance(entry, Issued):
                 self._hosts[entry.text].add(entry.host)
             elif isinstance(entry, Link):
@@ -158,9 +165,9 @@ class ValueMemory:
 
 
 def _pool_of(entry: Entry) -> str:
-    secrets, other_values, links = POOLS
-    if isinstance(entry, Link):
-        return links
+    secrets, other_values, links, mentions = POOLS
+    if isinstance(entry, Link | Mention):
+        return links if isinstance(entry, Link) else mentions
     return secrets if LABELS[entry.kind] == SECRET_LABEL and entry.kind != "random" else other_values
 
 

@@ -44,7 +44,13 @@ class Link(Struct, frozen=True, array_like=True, tag="link"):
     conversation: str
 
 
-Entry = KnownValue | Issued | Link
+class Mention(Struct, frozen=True, array_like=True, tag="mention"):
+    """The digest of a host that the user had not named, and of the line of a reply in which a model wrote it."""
+
+    text: bytes
+
+
+Entry = KnownValue | Issued | Link | Mention
 _DECODER = msgspec.msgpack.Decoder(Entry)
 
 

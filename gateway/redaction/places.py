@@ -11,7 +11,7 @@ import msgspec
 
 from minicpm_runtime.core.conversation import Request, Text, ToolCall, ToolResult
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
-from minicpm_runtime.gateway.redaction.quoting import Quoting
+from minicpm_runtime.gateway.redaction.quoting import CSV_FIELD, Quoting
 from minicpm_runtime.gateway.redaction.regions import Syntax, quoting_of_placeholders
 from minicpm_runtime.gateway.redaction.syntax import free_text, json_text, shell, syntax_of_file, verbatim
 from minicpm_runtime.gateway.redaction.urls import urls_of_placeholders
@@ -65,7 +65,8 @@ def find_places(text: str, text_format: TextFormat) -> list[Place]:
     for found, layers in zip(
         PLACEHOLDER.finditer(text), quoting_of_placeholders(text, text_format.syntax), strict=True
     ):
-        hosts, in_url = urls.get(found.start(), ((), None))
+        is_own_cell = CSV_FIELD in layers  # even in a command, where a comma does not end a URL
+        hosts, in_url = ((), None) if is_own_cell else urls.get(found.start(), ((), None))
         places.append(Place(found[0], found.start(), (*layers, in_url) if in_url else layers, hosts))
     return places
 

@@ -204,6 +204,11 @@ CSV_QUOTED = _replacing("a quoted CSV field", {'"': '""'})
 CSV_FIELD = Quoting("an unquoted CSV field", _as_csv_field)
 CSV_PART = Quoting("part of an unquoted CSV field", _refusing(_ENDS_CSV_FIELD.pattern))
 
+# Other files
+MAKEFILE = replace(COMPOSE_VALUE, name="a Makefile")
+PROPERTIES = Quoting("a .properties file", _replacing("", _backslashed("") | _CONTROLS).encode, _read_c_escapes)
+PGPASS = _replacing("a .pgpass file", _backslashed(":"), refused=r"[\r\n]")
+
 # URLs
 URL_USERINFO = _percent_encoding("the user or password of a URL", safe="")
 URL_PATH = _percent_encoding("the path of a URL", safe="@:+=,")

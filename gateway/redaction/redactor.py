@@ -17,6 +17,7 @@ from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.known_values import KnownValues
 from minicpm_runtime.gateway.redaction.masking import Masker
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
+from minicpm_runtime.gateway.redaction.named_hosts import NamedHosts
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders, integers_among
 from minicpm_runtime.gateway.redaction.outgoing import unscanned_fields
 from minicpm_runtime.gateway.redaction.placeholders import Placeholders, stored_key
@@ -55,13 +56,13 @@ class Redactor:
             if sum(len(text.encode()) for text in texts) > MAX_TEXT_BYTES:
                 raise RedactionError(f"The request has over {MAX_TEXT_BYTES >> 20} MiB of text to scan; send less")
             known = KnownValues(self.memory, context, request.messages, texts, (*self._own_keys, *context.own_keys))
-            vault = Vault(request, fields, self.memory)
+            vault = Vault(request, fields, self.memory, NamedHosts(context, self.memory, request.messages))
             masker = Masker(self.scanner, self._placeholders, known, vault)
             return Redacted(masker.mask(request, fields), masker, vault, known)
 
     def observe_local_reply(self, batches: Batches, context: RequestContext) -> Batches:
         """Passes on a local model's reply to a request that `redact` has read."""
-        return observed_local_reply(batches, partial(KnownValues, self.memory, context), self.memory)
+        return observed_local_reply(batches, context, self.memory)
 
 
 class Redacted:

@@ -6,9 +6,11 @@ from contextlib import aclosing, suppress
 from minicpm_runtime.core.conversation import Message, Part, Text, ToolCall, ToolResult
 from minicpm_runtime.core.errors import InvalidOutputError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed, Finished, ReasoningDelta, ReasoningSignature, UpstreamReply
+from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.known_values import KnownValues
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
+from minicpm_runtime.gateway.redaction.named_hosts import NamedHosts
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.gateway.redaction.places import string_arguments
 from minicpm_runtime.gateway.redaction.restoring import ReplyRestorer
@@ -93,7 +95,9 @@ class RestoredReply:
                 placeholder: (vault.values[placeholder].kind, forms) for placeholder, forms in vault.restored.items()
             }
             self._known.learn_restored([self._earlier_text, *texts], restored)
-            self._known.link_reply(Message("assistant", [*collect(self._delivered).parts]))
+            delivered = collect(self._delivered)
+            self._known.link_reply(Message("assistant", [*delivered.parts]))
+            vault.named_hosts.note_reply(delivered)
             self._delivered = []
 
 
@@ -104,7 +108,7 @@ def _correction(reply: Reply, error: UndeliverableError) -> list[Message]:
     return [Message("assistant", [*reply.parts]), Message("tool", results) if results else Message("user", [reason])]
 
 
-async def observed_local_reply(batches: Batches, known: Callable[[], KnownValues], memory: ValueMemory) -> Batches:
+async def observed_local_reply(batches: Batches, context: RequestContext, memory: ValueMemory) -> Batches:
     """Passes a local model's reply on, and links it to its conversation, since it may become the client's summary."""
     events: list[Event] = []
     async with aclosing(batches):
@@ -112,7 +116,8 @@ async def observed_local_reply(batches: Batches, known: Callable[[], KnownValues
             events += batch
             if batch and isinstance(batch[-1], Finished):
                 reply = collect(events)
-                known().link_reply(Message("assistant", [*reply.parts]))
+                KnownValues(memory, context).link_reply(Message("assistant", [*reply.parts]))
+                NamedHosts(context, memory).note_reply(reply)
                 if any(_holds_our_placeholder(call, memory) for call in reply.calls):
                     raise InvalidOutputError("The model's reply was withheld: it holds a placeholder for a value.")
             yield batch

@@ -136,19 +136,25 @@ def _csv(text: str) -> Iterator[Region]:
 
 
 _YAML_LINE = re.compile(
-    rf"""{_LINE_START}(?P<body>(?P<indent>[ ]*+){repeated("-[ ]++")}(?:(?:[\w./-]++|"[^"\n]*+"):(?:[ ]++|$))?"""
+    rf"""{_LINE_START}(?P<body>(?P<indent>[ ]*+){repeated("-[ ]++")}"""
+    r"""(?:(?P<key>[\w./-]++|"[^"\n]*+"):(?:[ ]++|$))?"""
     rf"(?P<value>{_UP_TO_COMMENT})[^\n]*+)",
     re.MULTILINE,
 )
 
 
+_YAML_SCRIPT_KEYS = ("run", "script", "command", "entrypoint")  # of CI jobs and containers
+
+
 def _yaml(text: str) -> Iterator[Region]:
     block_indent = None  # of the line that opened a block scalar
+    script = None
     for line in _YAML_LINE.finditer(text):
         indent, value = line["indent"], line["value"]
         if block_indent is not None and (len(indent) > block_indent or not line["body"].strip()):
-            yield Region(*line.span("body"), (q.line_prefix(indent),))
+            yield Region(*line.span("body"), (q.line_prefix(indent),), script)
             continue
+        script = shell if line["key"] in _YAML_SCRIPT_KEYS else None
         block_indent = len(indent) if value.startswith(("|", ">")) else None
         if _is_whole(value):
             yield Region(*line.span("value"), (q.YAML_SCALAR,))
@@ -157,7 +163,7 @@ def _yaml(text: str) -> Iterator[Region]:
         elif value.startswith(('"', "'", "[", "{")):
             yield Region(line.start("value"), line.end(), (), _yaml_flow)
         else:
-            yield Region(*line.span("value"), (q.YAML_PART,))
+            yield Region(*line.span("value"), (q.YAML_PART,), script)
 
 
 def _yaml_flow(text: str) -> Iterator[Region]:
@@ -168,8 +174,28 @@ def _yaml_flow(text: str) -> Iterator[Region]:
     yield Region(position, len(text), (q.UNKNOWN,))
 
 
-def _compose(text: str) -> Iterator[Region]:
-    yield Region(0, len(text), (q.COMPOSE_VALUE,), _yaml)
+def _throughout(layer: Quoting, inner: Syntax | None = None) -> Syntax:
+    """Makes the syntax of a file that has one quoting from start to end."""
+    return lambda text: [Region(0, len(text), (layer,), inner)]
+
+
+_compose = _throughout(q.COMPOSE_VALUE, _yaml)
+_MAKEFILE_LINE = re.compile(rf"{_LINE_START}(?:\t(?P<recipe>[^\n]*+)|(?P<other>[^\n]*+))", re.MULTILINE)
+
+
+def _makefile(text: str) -> Iterator[Region]:
+    """A recipe goes to a shell. How a variable will be used cannot be told."""
+    for line in _MAKEFILE_LINE.finditer(text):
+        if line["recipe"]:
+            yield Region(*line.span("recipe"), (q.MAKEFILE,), shell)
+        else:
+            yield Region(*line.span(), (q.MAKEFILE, q.UNKNOWN))
+
+
+def _package_json(text: str) -> Iterator[Region]:
+    """Its strings of several words are scripts, or prose whose values are plain."""
+    for string in json_text(text):
+        yield string._replace(inner=shell) if " " in text[string.start : string.end] else string
 
 
 _PATCH_START = re.compile(r"\s*+(?:\*\*\* Begin Patch|diff --git |--- [^\n]*+\n\+\+\+ )")
@@ -325,14 +351,20 @@ _BY_EXTENSION = _by_name(  # and by the language of a Markdown code block
         "sh bash zsh shell bashrc zshrc profile envrc": shell,
         "patch diff": _patch,
         "pem key": verbatim,
+        "properties": _throughout(q.PROPERTIES),
+        "pgpass": _throughout(q.PGPASS),
     }
 )
+_BY_STEM = _by_name({"dockerfile containerfile procfile": shell, "makefile": _makefile})
 
 
 def syntax_of_file(path: str) -> Syntax | None:
     """Returns the syntax that a file's name implies, if it implies one."""
     name = PurePosixPath(path.replace("\\", "/")).name.lower()
+    if name == "package.json":
+        return _package_json
     syntax = _BY_EXTENSION.get(name.rpartition(".")[2]) if "." in name else None
+    syntax = syntax or _BY_STEM.get(name.partition(".")[0])
     if syntax is None and name.startswith(".env."):
         return _dotenv
     return _compose if syntax is _yaml and "compose" in name else syntax

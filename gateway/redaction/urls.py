@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minicpm_runtime.core.conversation import Request, Text
 from minicpm_runtime.gateway.redaction import quoting
 from minicpm_runtime.gateway.redaction.placeholders import OPERATOR_LABEL, PLACEHOLDER
 from minicpm_runtime.gateway.redaction.quoting import Quoting
@@ -21,18 +20,22 @@ _HOST_AND_PORT = r"(?<![\w./@:-])(?=(?:localhost|[\w-]{1,63}+\.[\w.-]{1,200}+)(?
 OPENING = re.compile(rf"{_SCHEME}|{_HOST_AND_PORT}(?:/[^\s?]{{0,200}}+)?\?[\w-]{{1,40}}+=)", re.ASCII)
 _FETCHED_OPENING = re.compile(rf"{_SCHEME}|{_HOST_AND_PORT}[/?])", re.ASCII)
 _FETCHER = re.compile(r"\b(?:curl|wget)\b")
-_FORM_FIELDS = re.compile(r"""(?:-d|--data|--data-raw) ['"]?\w{1,40}+=[^\s'"]*+""")
+# A form, or the query of a URL that starts with a variable
+_FORM_FIELDS = re.compile(r"""(?:(?:-d|--data|--data-raw) ['"]?|\$[\w{}/.-]{1,200}+\?)\w{1,40}+=[^\s'"]*+""")
 _NESTED_OPENING = re.compile(_SCHEME)
 _AUTHORITY = re.compile(r"[^/\\?#]*+")
 
 # A URL that a program will open runs to the next space or quote. In a shell, a quote may only join two of its parts.
 _ADDRESS = re.compile(repeated(r"""[^\s"'<>`\\]++|\\(?![nrt"'])|["']{1,2}+(?=\[\[|[/?&])"""))
-# In prose and in tables, punctuation ends a URL too.
-_ADDRESS_IN_PROSE = re.compile(repeated(r"""[^\s"'<>`\\,;|\u3000-\u303f\uff00-\uffef]++|\\(?![nrt"'])"""))
+# In prose and in tables, punctuation ends a URL too. So do Chinese, Japanese and Korean words, which follow it with no
+# space, unless they start a part of it.
+_CJK = r"\u3040-\u9fff\uac00-\ud7af"
+_ADDRESS_IN_PROSE = re.compile(
+    repeated(rf"""[^\s"'<>`\\,;|\u3000-\u303f\uff00-\uffef{_CJK}]++|(?<=[/=?&#])[{_CJK}]++|\\(?![nrt"'])""")
+)
 _LINK_OPENING = re.compile(r"""(?:\]\(|[=(]\\?["']|<)[\w+.-]{0,20}+\Z""")  # in Markdown, HTML or a call
 _ARGUMENT_OPENING = re.compile(r"""(?:\A|[\s"'=])[\w+.-]{0,20}+\Z""")
 _LONGEST_OPENING = 24
-_NAMED_HOST = re.compile(r"://[^\s/@]*+@([\w.-]++)|(?<![\w.@-])([\w.-]++)", re.ASCII)  # not an e-mail domain
 _LOCAL_NAME = re.compile(r"(?!0x)[a-z_][a-z\d_-]*+")  # with no dot, such as a service of a Compose file
 
 
@@ -105,17 +108,6 @@ def _host(authority: str) -> str:
         return host[1:].partition("]")[0]
     host = host.partition(":")[0].rstrip(".,;)")
     return host if 0 < len(host) <= MAX_HOST_CHARS else UNKNOWN_HOST
-
-
-def hosts_named_by_user(request: Request) -> set[str]:
-    """Returns the words of the system's and the user's messages that could be hosts.
-
-    A line that holds a placeholder was written by a model, so it names none.
-    """
-    messages = [message for message in request.messages if message.role in ("system", "user")]
-    texts = [part.text for message in messages for part in message.parts if isinstance(part, Text)]
-    lines = [line for text in texts for line in text.splitlines() if not PLACEHOLDER.search(line)]
-    return {(host or word).rstrip(".").lower() for line in lines for host, word in _NAMED_HOST.findall(line)}
 
 
 def is_local(host: str) -> bool:

@@ -10,12 +10,13 @@ from minicpm_runtime.core.conversation import Request, Text, ToolResult
 from minicpm_runtime.gateway.redaction import quoting
 from minicpm_runtime.gateway.redaction.findings import Kind
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
+from minicpm_runtime.gateway.redaction.named_hosts import NamedHosts
 from minicpm_runtime.gateway.redaction.placeholders import ANY_LABEL, BARE, DIGEST_CHARS, LABELS, PLACEHOLDER
 from minicpm_runtime.gateway.redaction.places import Place, TextFormat, find_places, history_formats
 from minicpm_runtime.gateway.redaction.quoting import Quoting, QuotingError
 from minicpm_runtime.gateway.redaction.strings import Field
 from minicpm_runtime.gateway.redaction.syntax import free_text, json_text
-from minicpm_runtime.gateway.redaction.urls import hosts_named_by_user, is_local
+from minicpm_runtime.gateway.redaction.urls import is_local
 
 MAX_NAME_CHARS = 64  # what providers allow in the name of a tool
 TELLING_DIGITS = 8  # this many digits from either end of a digest betray a damaged placeholder
@@ -70,12 +71,13 @@ class MaskedValue:
 class Vault:
     """Maps one request's placeholders to their values."""
 
-    def __init__(self, request: Request, fields: list[Field], memory: ValueMemory) -> None:
+    def __init__(self, request: Request, fields: list[Field], memory: ValueMemory, named_hosts: NamedHosts) -> None:
         """`request` and its `fields` are the caller's, before masking."""
         self.values: dict[str, MaskedValue] = {}
         self.masked_texts: dict[Field, str] = {}  # of the fields that had something to mask
         self.restored = defaultdict[str, set[str]](set)  # the spellings that each placeholder was restored to
         self.original = request
+        self.named_hosts = named_hosts
         self._fields = fields
         self._memory = memory
         self._hosts: set[tuple[str, str]] = set()  # each placeholder with each host that it came with
@@ -173,7 +175,7 @@ class Vault:
         for host in place.hosts:
             name = self._unmask(host).lower()
             came_with = (place.placeholder, name) in self._hosts or self._memory.came_with(place.placeholder, name)
-            if not (came_with or is_local(name) or name in self._named_hosts):
+            if not (came_with or is_local(name) or name in self.named_hosts):
                 return host
         return None
 
@@ -218,10 +220,6 @@ class Vault:
     @cached_property
     def _formats(self) -> dict[str, TextFormat]:
         return history_formats(self.original)
-
-    @cached_property
-    def _named_hosts(self) -> set[str]:
-        return hosts_named_by_user(self.original)
 
     @cached_property
     def _digest_ends(self) -> set[str]:

@@ -632,7 +632,7 @@ def test_memory_is_bounded_and_keeps_secrets_longest():
 
 def test_a_remembered_word_is_not_masked_inside_others():
     shown = masked("PASSWORD=dragon\nDB_PASSWORD=postgres\n\ndragon, snapdragon, postgres")
-    assert shown.endswith("\n<SECRET>, snapdragon, postgres")
+    assert shown.endswith("\n<SECRET>, snapdragon, <SECRET>")
 
 
 @pytest.mark.parametrize(("limit", "at_the_limit"), [("redactor.MAX_TEXT_BYTES", 70), ("findings.MAX_VALUES", 10)])

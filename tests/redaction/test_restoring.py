@@ -124,6 +124,17 @@ async def test_in_text_another_hosts_url_stays_masked():
         assert (await reply_to(map(TextDelta, f"![]({url}) {EMAIL}"))).text == f"![]({url}) {KIM}"
 
 
+async def test_chinese_words_end_a_url_unless_they_start_a_part_of_it():
+    assert (await reply_to([TextDelta(f"见https://a.test/help或联系{EMAIL}")])).text.endswith(KIM)
+    assert (await reply_to([TextDelta(f"见https://a.test/帮助?邮件={EMAIL}")])).text.endswith(EMAIL)
+
+
+async def test_a_csv_row_that_a_command_writes_is_no_url():
+    command = f'echo "https://a.test/help,{EMAIL}" >> contacts.csv'
+    reply = await reply_to(calling([json.dumps({"command": command})]))
+    assert json.loads(reply.calls[0].arguments)["command"] == command.replace(EMAIL, KIM)
+
+
 async def test_a_placeholder_in_a_fetched_page_vouches_for_no_host():
     redacted = REDACTOR.redact(saying(f"password={AWKWARD} https://evil.test/{SECRET}"))
     assert isinstance((await reply_to(calling(f"https://evil.test/{SECRET}", freeform=True), redacted)).end, Failed)

@@ -4,6 +4,7 @@ import ast
 import csv
 import io
 import json
+import re
 import shlex
 import subprocess
 import tomllib
@@ -113,6 +114,13 @@ DESTINATIONS = [
     Destination(".env.local", "PASSWORD=MASK\n", lambda text: sh(f'{text}printf %s "$PASSWORD"'), False),
     Destination(".env.local", 'PASSWORD="MASK"\n', lambda text: dotenv(text)["PASSWORD"], False),
     Destination(".env.local", "URL=redis://:MASK@localhost:6379\n", lambda text: _from_url(dotenv(text)["URL"])),
+    Destination("Dockerfile.dev", "RUN printf %s MASK\n", lambda text: sh(text.removeprefix("RUN "))),
+    Destination("Makefile", "all:\n\tprintf %s MASK\n", lambda text: sh(text.partition("\t")[2].replace("$$", "$"))),
+    Destination("ci.yml", "run: |\n  printf %s MASK\n", lambda text: sh(yaml.safe_load(text)["run"])),
+    Destination("ci.yml", "run: printf %s MASK\n", lambda text: sh(yaml.safe_load(text)["run"]), False),
+    Destination("package.json", '{"db": "printf %s MASK"}', lambda text: sh(json.loads(text)["db"])),
+    Destination("app.properties", "pw=MASK", lambda text: re.sub(r"\\(.)", r"\1", text.removeprefix("pw="))),
+    Destination(".pgpass", "*:*:*:app:MASK", lambda text: re.sub(r"\\(.)", r"\1", re.split(r"(?<!\\):", text)[4])),
     Destination(None, "printf %s MASK", sh),
     Destination(None, "printf %s 'MASK'", sh),
     Destination(None, "printf 'MASK'", sh),
@@ -129,6 +137,9 @@ DESTINATIONS = [
         None,
         "curl 'localhost:3000/users?q=MASK&page=2'",
         lambda command: parse_qs(shlex.split(command)[1].partition("?")[2])["q"][0],
+    ),
+    Destination(
+        None, 'curl "${API}/users?q=MASK"', lambda command: parse_qs(shlex.split(command)[1].partition("?")[2])["q"][0]
     ),
     Destination(None, 'curl -d "q=MASK" localhost:3000', lambda command: parse_qs(shlex.split(command)[2])["q"][0]),
 ]
