@@ -14,6 +14,7 @@ from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.context import RequestContext
+from minicpm_runtime.gateway.documents import DocumentReader
 from minicpm_runtime.gateway.gate import Gate, build_redactor
 from minicpm_runtime.gateway.monitoring.activity import Activity, finishing
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
@@ -25,6 +26,7 @@ from minicpm_runtime.gateway.routing.catalogue import describe_models, describe_
 from minicpm_runtime.gateway.routing.decider import Decider
 from minicpm_runtime.gateway.routing.dispatcher import Dispatcher
 from minicpm_runtime.gateway.strategies.base import Decision, Route
+from minicpm_runtime.gateway.strategies.history import without_earlier_media
 from minicpm_runtime.gateway.strategies.local_first.compression import Compressed, compact
 from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.protocols.embeddings import EmbeddingRequest
@@ -55,6 +57,7 @@ class Router:
         self._routing_log = RoutingLog(routing_log) if routing_log else None
         redactor = redactor or build_redactor(config, ValueMemory())
         self._gate = Gate(config, targets, self.metrics, self._audit, redactor)
+        self._documents = DocumentReader()
         self._session_locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     def answer(self, request: Request, context: RequestContext | None = None, pinned: str | None = None) -> Answer:
@@ -79,6 +82,7 @@ class Router:
         """Asks the first target that can count: a local one, else one of the caller's protocol. No judge runs."""
         route, upstreams = self.route(request.model), self._targets.upstreams
         dispatcher = self._dispatcher(route, context, "count")
+        request = await self._read_attachments(dispatcher, request)
         eligible = dispatcher.eligible(route.counting_targets(request), request)
         for name in sorted(eligible, key=partial(self._counting_order, context)):
             if name not in upstreams or upstreams[name].counts_tokens:
@@ -90,6 +94,7 @@ class Router:
         """Returns a Responses upstream's own compaction, or else a local model's. Under a policy it is always local."""
         route = self.route(request.model)
         dispatcher = self._dispatcher(route, context, "compact")
+        request = await self._read_attachments(dispatcher, request)
         eligible = dispatcher.eligible(route.reachable_targets, request)
         native = [name for name in eligible if (codec := self._targets.codec(name)) and codec.compact_path]
         if native and not route.data_policy:
@@ -133,8 +138,20 @@ class Router:
         )
         return Dispatcher(self._gate, self._targets, self.metrics, self._routing_log, context, route, activity)
 
+    async def _read_attachments(self, dispatcher: Dispatcher, request: Request) -> Request:
+        """Turns documents into text, and on a redacted route earlier attachments into markers, which may leave."""
+        route, targets = dispatcher.route, dispatcher.route.reachable_targets
+        # Hosted models read a PDF's figures too, and a caller who speaks their protocol knows what else they read.
+        hosted = not route.data_policy and not any(map(self.config.trusts, targets))
+        if not (hosted and all(self._targets.codec(name) is dispatcher.context.codec for name in targets)):
+            request = await self._documents.as_text(request, keep_pdfs=hosted)
+        if self.config.route_policy(route) == "cloud_redacted" and dispatcher.activity.operation != "compact":
+            return without_earlier_media(request)
+        return request
+
     async def _decide(self, dispatcher: Dispatcher, request: Request, pinned: str | None) -> Decision:
         metrics, route, algorithm = self.metrics, dispatcher.route, dispatcher.route.algorithm
+        request = await self._read_attachments(dispatcher, request)
         dispatcher.eligible(route.reachable_targets, request)  # refuses before any judge is paid for
         # A stored response never widens a route: only the route's own targets can be pinned.
         if pinned and route.follows_stored_response and pinned in route.reachable_targets:
@@ -169,7 +186,7 @@ class Router:
     async def _explain_policy(
         self, dispatcher: Dispatcher, request: Request, targets: list[str], failure: Failed | None
     ) -> JsonObject:
-        sent = None
+        sent, request = None, await self._read_attachments(dispatcher, request)
         for name in (name for name in targets if self.config.crosses_boundary(dispatcher.route, name)):
             try:
                 sent = await self._gate.preview(

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from minicpm_runtime.core.conversation import Media, Message, Request, Text, ToolResult
+from minicpm_runtime.core.conversation import Media, Message, Request, Text, ToolResult, media_in, with_media_replaced
 
 P = TypeVar("P")
 
@@ -21,6 +21,16 @@ def without_media(request: Request) -> Request:
         ]
 
     return with_messages(request, [Message(message.role, kept(message.parts)) for message in request.messages])
+
+
+def without_earlier_media(request: Request) -> Request:
+    """Puts a marker in place of each attachment, unless one has come since the model's last reply."""
+    messages = request.messages
+    # A final assistant message is a prefill, and not a reply.
+    replied = max((index for index, message in enumerate(messages[:-1]) if message.role == "assistant"), default=0)
+    if any(media_in(with_messages(request, messages[replied:]))) or not any(media_in(request)):
+        return request
+    return with_media_replaced(request, lambda media: Text(f"[An earlier {media.kind} is not shown.]"))
 
 
 def with_system_prompt(request: Request, prompt: str | None) -> Request:

@@ -3,10 +3,11 @@
 It never changes once built, and nor do its lists. To edit one, make a copy with `msgspec.structs.replace`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
@@ -125,3 +126,14 @@ def media_in(request: Request) -> Iterator[Media]:
                 yield part
             elif type(part) is ToolResult:
                 yield from (inner for inner in part.parts if type(inner) is Media)
+
+
+def with_media_replaced(request: Request, substitute: Callable[[Media], Text | Media]) -> Request:
+    """Returns the request with each attachment, including those in tool results, passed through `substitute`."""
+
+    def edited(part: Part) -> Part:
+        if type(part) is ToolResult:
+            return replace(part, parts=[substitute(each) if type(each) is Media else each for each in part.parts])
+        return substitute(part) if type(part) is Media else part
+
+    return replace(request, messages=[replace(each, parts=[*map(edited, each.parts)]) for each in request.messages])
