@@ -17,6 +17,8 @@ from minicpm_runtime.gateway.database import REDACTION_FILE, RESPONSES_FILE, Sto
 from minicpm_runtime.gateway.delivery import error_response, who_and_why
 from minicpm_runtime.gateway.endpoints import Endpoints, SharedState
 from minicpm_runtime.gateway.keys import KeyStore
+from minicpm_runtime.gateway.monitoring.activity import log_failure
+from minicpm_runtime.gateway.monitoring.ledger import Ledger
 from minicpm_runtime.gateway.monitoring.metrics import CLIENT_LEFT, Metrics
 from minicpm_runtime.gateway.proxy import AccessControl
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
@@ -53,7 +55,9 @@ class Gateway:
         self._route_keys = KeyStore(home) if home else None
         stored = StoredResponses(home / RESPONSES_FILE if home else None)
         value_memory = ValueMemory(home / REDACTION_FILE if home else None)
-        self._shared = SharedState(workers, key, Metrics(), BodyReader(), stored, value_memory, routing_log, audit_log)
+        self.ledger = Ledger(home)
+        metrics = Metrics(self.ledger)
+        self._shared = SharedState(workers, key, metrics, BodyReader(), stored, value_memory, routing_log, audit_log)
         self._access = AccessControl(key, host, config.runtime.allowed_hosts, self._route_keys)
         self._endpoints = Endpoints(config, self._shared)
         self._retired: list[Endpoints] = []  # of earlier configs, closed once no request is in flight
@@ -98,6 +102,7 @@ class Gateway:
         await self._close_retired()
         self._shared.stored.database.close()
         self._shared.value_memory.close()
+        self.ledger.close()
 
     async def _close_retired(self) -> None:
         retired, self._retired = self._retired, []
@@ -112,7 +117,10 @@ class Gateway:
         try:
             response = await self._respond(http, path)
             if isinstance(response, Failed):
-                headers = who_and_why("none", f"refused: {response.code}") if path in MODEL_PATHS else None
+                headers = None
+                if path in MODEL_PATHS:
+                    headers = who_and_why("none", f"refused: {response.code}")
+                    log_failure(response, path=path)
                 response = error_response(guess_codec(path, http.headers), response, headers)
             status = response.status
             return response

@@ -11,6 +11,7 @@ from minicpm_runtime.core.errors import MiniCPMError
 # The files in the home folder that `minicpm-runtime erase` deletes.
 RESPONSES_FILE = "responses.sqlite"
 REDACTION_FILE = "redaction.sqlite"
+HOW_TO_ERASE = "delete what is stored with `minicpm-runtime erase`"
 
 # A rollback journal, unlike a write-ahead log, is gone after each commit. With these settings a deleted row is
 # therefore in no file, and a commit survives a power cut.
@@ -36,8 +37,9 @@ class Database:
     `migrations[n]` is the SQL script that takes the file from version n to n + 1, so the first creates the tables.
     """
 
-    def __init__(self, path: Path | None, migrations: Sequence[str]) -> None:
+    def __init__(self, path: Path | None, migrations: Sequence[str], how_to_delete: str = HOW_TO_ERASE) -> None:
         self._path = path
+        self._how_to_delete = how_to_delete
         self._migrations = migrations
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
@@ -86,7 +88,7 @@ class Database:
             if version > len(self._migrations):
                 raise StorageError(
                     f"{self._path} was written by a later release (format {version}). "
-                    "Upgrade minicpm-runtime, or delete what is stored with `minicpm-runtime erase`."
+                    f"Upgrade minicpm-runtime, or {self._how_to_delete}."
                 )
             for pragma in PRAGMAS:
                 connection.execute(f"PRAGMA {pragma}")
@@ -104,6 +106,6 @@ class Database:
 
     def _storage_error(self, error: sqlite3.Error | OSError) -> StorageError:
         if getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            return StorageError(f"{self._path} is damaged. Delete what is stored with `minicpm-runtime erase`.")
+            return StorageError(f"{self._path} is damaged. {self._how_to_delete.capitalize()}.")
         cause = error.strerror if isinstance(error, OSError) else error
         return StorageError(f"Cannot use {self._path}: {cause}. Make sure that its disk has space and is writable.")

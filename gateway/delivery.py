@@ -11,6 +11,7 @@ from aiohttp import web
 
 from minicpm_runtime.core.errors import MiniCPMError, as_user_error
 from minicpm_runtime.core.events import Event, Failed, Finished, UpstreamReply, Verbatim
+from minicpm_runtime.gateway.monitoring.activity import log_failure
 from minicpm_runtime.gateway.routing.answer import Answer
 from minicpm_runtime.protocols.codec import Codec, ReplyWriter
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect
@@ -104,12 +105,12 @@ class Delivery:
         while not isinstance(events[-1], ENDINGS):
             events += await self._next_batch()
         if isinstance(events[-1], Failed):
-            return error_response(self._codec, events[-1], self._headers())
+            return self._error_response(events[-1])
         body = _relayed(self._writer.relay_whole, events) if self._verbatim else self._writer.whole(collect(events))
         if body is None:
-            return error_response(self._codec, MALFORMED, self._headers())
+            return self._error_response(MALFORMED)
         if failure := await self._finish():
-            return error_response(self._codec, failure, self._headers())
+            return self._error_response(failure)
         return web.Response(body=body, headers=JSON | self._headers())
 
     async def _streamed(self) -> web.StreamResponse:
@@ -144,13 +145,23 @@ class Delivery:
     async def _end_stream(self, batch: list[Event], data: bytes) -> web.StreamResponse:
         end = batch[-1]
         if self._stream is None and len(batch) == 1 and isinstance(end, Failed):
-            return error_response(self._codec, end, self._headers())  # nothing has gone out, so the status can say it
+            return self._error_response(end)  # nothing has gone out, so the status can say it
         if isinstance(end, Finished) and (failure := await self._finish()):
-            data = self._writer.write([failure])
+            end, data = failure, self._writer.write([failure])
+        if isinstance(end, Failed):
+            self._log(end)
         if self._stream is None:
             return web.Response(body=data, headers=EVENT_STREAM | self._headers())
         await self._stream.write_eof(data)
         return self._stream
+
+    def _error_response(self, failure: Failed) -> web.Response:
+        self._log(failure)
+        return error_response(self._codec, failure, self._headers())
+
+    def _log(self, failure: Failed) -> None:
+        row = self._answer.activity
+        log_failure(failure, id=row.id, route=row.route, key_id=row.key_id, model=row.model, rationale=row.rationale)
 
     async def _finish(self) -> Failed | None:
         """Runs `on_finished`. Its failure, such as a full disk, takes the place of the reply's ending."""

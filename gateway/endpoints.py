@@ -20,8 +20,9 @@ from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response, who_and_why
 from minicpm_runtime.gateway.embeddings import EmbeddingService
 from minicpm_runtime.gateway.gate import build_redactor
+from minicpm_runtime.gateway.monitoring.ledger import summarise_ledger
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
-from minicpm_runtime.gateway.monitoring.prometheus import exposition
+from minicpm_runtime.gateway.monitoring.prometheus import exposition, ledger_exposition
 from minicpm_runtime.gateway.monitoring.stats import summarise
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
 from minicpm_runtime.gateway.proxy import Caller
@@ -248,7 +249,8 @@ class Endpoints:
 
     async def _stats(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         caller.require_owner()
-        return json_response(summarise(self._shared.metrics))
+        savings = await asyncio.to_thread(summarise_ledger, self._shared.metrics.ledger)
+        return json_response(summarise(self._shared.metrics) | {"savings": savings})
 
     async def _reset_stats(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         caller.require_owner()
@@ -267,7 +269,8 @@ class Endpoints:
 
     async def _metrics(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         caller.require_owner()
-        return web.Response(body=exposition(self._shared.metrics), headers=PROMETHEUS_HEADERS)
+        stored = await asyncio.to_thread(ledger_exposition, self._shared.metrics.ledger)
+        return web.Response(body=exposition(self._shared.metrics) + stored, headers=PROMETHEUS_HEADERS)
 
 
 def _declared_history_policy(http: web.BaseRequest) -> Policy:

@@ -9,8 +9,10 @@ A call that leaves the trust boundary takes three steps:
 
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import partial
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import replace
@@ -21,6 +23,7 @@ from minicpm_runtime.core.events import Event, Failed, Finished, Usage
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.monitoring.activity import Activity
+from minicpm_runtime.gateway.monitoring.ledger import Totals
 from minicpm_runtime.gateway.monitoring.metrics import CLIENT_LEFT, Metrics
 from minicpm_runtime.gateway.policy.audit import AuditLog
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict, run_scan
@@ -29,6 +32,7 @@ from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.strategies.token_estimate import estimate_bytes
 from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.protocols.embeddings import EmbeddingRequest
+from minicpm_runtime.protocols.reader import ReplyReader
 
 if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redacted, Redactor
@@ -81,6 +85,19 @@ class CallResult:
 
     status: int = CLIENT_LEFT
     usage: Usage | None = None
+    replies: list[ReplyReader] = field(default_factory=list)  # each reply that began, since a retry may follow one
+
+    @property
+    def billed_usage(self) -> Usage | None:
+        """All that the upstream reported, in replies that broke off or were abandoned too."""
+        return sum((reply.usage for reply in self.replies), Usage()) if self.replies else self.usage
+
+    @property
+    def is_fully_reported(self) -> bool:
+        """Whether the upstream has given its final token count, or refused the call and so has none to give."""
+        if self.replies:
+            return all(isinstance(reply.end, Finished) and reply.usage.prompt_tokens for reply in self.replies)
+        return self.status not in (CLIENT_LEFT, HTTPStatus.GATEWAY_TIMEOUT)
 
 
 class Gate:
@@ -146,6 +163,14 @@ class Gate:
             return None
         return await run_scan(estimate_bytes(request), partial(self._redactor.redact, request, context))
 
+    def record_answer(self, route: Route, activity: Activity, target: str, usage: Usage) -> None:
+        """Enters a finished answer in the ledger. A local one saved what the cheapest cloud target would have cost."""
+        amounts = Totals(cloud_answers=1)
+        if not self._config.crosses_boundary(route, target):
+            costs = [prices.cost(usage) for prices in self._config.cloud_prices(route)]
+            amounts = Totals(local_answers=1, estimated_saving=min(costs, default=Decimal(0)))
+        self._metrics.ledger.add(route.id, activity.key_id, amounts)
+
     async def _authorise(self, call: ModelCall, request: Request) -> Authorised:
         """Applies the route's policy to a call to an upstream. Raises if the policy forbids it."""
         if not self._config.crosses_boundary(call.route, call.target):
@@ -176,10 +201,11 @@ class Gate:
         """Makes one recorded exchange. Under `cloud_redacted`, `request` must be masked already."""
         upstream = self._targets.upstreams[call.target]
         with self._recorded(call, authorised) as result:
-            async with aclosing(upstream.generate(request, call.context, authorised.verdict)) as batches:
+            batches = upstream.generate(request, call.context, authorised.verdict, result.replies.append)
+            async with aclosing(batches):
                 async for batch in batches:
                     if isinstance(end := batch[-1], Finished):
-                        result.status, result.usage = 200, end.usage
+                        result.status = 200
                     elif isinstance(end, Failed):
                         result.status = end.status
                     yield batch
@@ -196,10 +222,11 @@ class Gate:
             result.status = error.status
             raise
         finally:
-            if result.usage:
-                call.add_usage(result.usage)
+            if usage := result.billed_usage:
+                call.add_usage(usage)
             if authorised.verdict:
-                self._record_result(call, result.status, result.usage or Usage())
+                self._record_result(call, result.status, usage or Usage())
+                self._record_bill(call, usage or Usage(), result.is_fully_reported)
 
     def _record_departure(self, call: ModelCall, authorised: Authorised) -> None:
         route, model = call.route, self._config.targets[call.target].id
@@ -217,6 +244,22 @@ class Gate:
                 redactions=authorised.redactions,
             )
         self._metrics.cloud_call(call.activity, model, call.purpose)
+        self._metrics.ledger.add(route.id, call.context.key_id, Totals(cloud_calls=1))
+        if call.purpose == "answer":
+            call.activity.redactions = authorised.redactions
+
+    def _record_bill(self, call: ModelCall, usage: Usage, is_fully_reported: bool) -> None:
+        prices = self._config.targets[call.target].prices
+        amounts = Totals(
+            reported_calls=int(is_fully_reported),
+            unpriced_calls=int(prices is None),
+            prompt_tokens=usage.prompt_tokens,
+            cached_tokens=usage.cached_tokens,
+            cache_creation_tokens=usage.cache_creation_tokens,
+            completion_tokens=usage.completion_tokens,
+            spend=prices.cost(usage) if prices else Decimal(0),
+        )
+        self._metrics.ledger.add(call.route.id, call.context.key_id, amounts)
 
     def _record_result(self, call: ModelCall, status: int, usage: Usage) -> None:
         model = self._config.targets[call.target].id

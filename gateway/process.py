@@ -65,6 +65,7 @@ async def serve(supervisor: SupervisorChannel, spec: GatewaySpec) -> None:
     config = configure(spec.config)
     logs = {"routing_log": routing_log, "audit_log": home() / "audit.jsonl"}
     gateway = Gateway(config, workers, spec.key, host=server.host, home=home(), **logs)
+    supervisor.on_exit = gateway.ledger.flush
     supervisor.listen(lambda message: loop.call_soon_threadsafe(handle, message))
     runner = gateway.runner(server.shutdown_seconds + SHUTDOWN_GRACE_SECONDS)
     await runner.setup()

@@ -5,11 +5,13 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NewType, dataclass_transform
 
 from msgspec import Meta
 
 from minicpm_runtime.core.engine_options import WebGpuChoice
+from minicpm_runtime.core.events import Usage
 from minicpm_runtime.protocols.codec import Codec
 from minicpm_runtime.protocols.family import is_http_url
 from minicpm_runtime.protocols.providers import PROVIDERS, Provider, find_provider
@@ -31,6 +33,7 @@ else:
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+Price = Annotated[float, Meta(ge=0, le=1e9)]  # of a million tokens
 Mistakes = Iterator[tuple[str, str]]  # a key of the table, and what to do about it
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -116,6 +119,25 @@ class ClientSettings(Table):
         return {family.key_header, *family.fixed_headers, *(family.reserved_headers if self.forward_auth else ())}
 
 
+class Prices(Table):
+    """What a million tokens cost. Tokens read from or written to a cache cost as `input`, unless priced apart."""
+
+    input: Price
+    output: Price
+    cache_read: Price | None = None
+    cache_write: Price | None = None
+
+    def cost(self, usage: Usage) -> Decimal:
+        """Returns the exact cost, by the prices' decimal digits rather than their binary approximations."""
+        items = (
+            (max(usage.prompt_tokens - usage.cached_tokens - usage.cache_creation_tokens, 0), self.input),
+            (usage.cached_tokens, self.input if self.cache_read is None else self.cache_read),
+            (usage.cache_creation_tokens, self.input if self.cache_write is None else self.cache_write),
+            (usage.completion_tokens, self.output),
+        )
+        return sum((tokens * Decimal(str(price)) for tokens, price in items), Decimal(0)) / 1_000_000
+
+
 class TargetSettings(Table):
     id: Name
     llm_client: ClientName
@@ -123,6 +145,7 @@ class TargetSettings(Table):
     system_prompt: str | None = None
     reasoning_effort: Prose | None = None
     context_window: Positive | None = None
+    prices: Prices | None = None
 
     @property
     def local(self) -> bool:

@@ -73,3 +73,5 @@ def _target_mistakes(target: TargetSettings, client: ClientSettings | None) -> M
         for key in ("extra_body", "reasoning_effort"):
             if getattr(target, key):
                 yield key, "applies to HTTP clients only; remove it, and send such settings with the request"
+        if target.prices:
+            yield "prices", "a local model costs nothing; put prices on the cloud's target, which also gives the saving"

@@ -23,6 +23,7 @@ from minicpm_runtime.gateway.settings import (
     ClientName,
     ClientSettings,
     Name,
+    Prices,
     RuntimeSettings,
     Table,
     TargetName,
@@ -91,6 +92,11 @@ class Config(Struct, frozen=True, kw_only=True):
         judges = [*route.judge_targets, *(route.delegate.judge_targets if route.delegate else ())]
         called = dict.fromkeys(filter(None, [*route.reachable_targets, *judges, route.embedder]))
         return [name for name in called if self.crosses_boundary(route, name)]
+
+    def cloud_prices(self, route: Route) -> list[Prices]:
+        """Returns the prices of the cloud targets that may answer on a route or, if it has none, of every target."""
+        own = [self.targets[name] for name in route.reachable_targets if self.crosses_boundary(route, name)]
+        return [target.prices for target in own or self.targets.values() if target.prices]
 
     def route_policy(self, route: Route) -> Policy:
         """Returns the policy that a route amounts to: local_only if it calls nothing outside the trust boundary."""

@@ -1,5 +1,6 @@
 """The rows of /v1/activity: what became of recent requests. They are kept in memory alone, and hold no content."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import time
@@ -7,9 +8,11 @@ from time import time
 from msgspec import Struct, field
 
 from minicpm_runtime.core.errors import MiniCPMError
-from minicpm_runtime.core.events import Timings, Usage
+from minicpm_runtime.core.events import Failed, Timings, Usage
+from minicpm_runtime.core.logs import log
 
 PENDING = "pending"
+ERROR_CODE = re.compile(r"[a-z_]{1,40}")  # an upstream may put any text in its code
 
 
 class Activity(Struct, kw_only=True):
@@ -28,12 +31,19 @@ class Activity(Struct, kw_only=True):
     duration_ms: float | None = None
     sent_to: list[str] = []  # the models outside the trust boundary that were called, judges included
     cloud_usage: Usage = field(default_factory=Usage)  # the sum of what those models reported
+    redactions: dict[str, int] = {}  # the values masked in the answer's request, counted by kind
     usage: Usage | None = None  # of the answer, even one that was withheld
     timings: Timings | None = None
 
     def finish(self, outcome: str) -> None:
         self.outcome, self.ended_at = outcome, time()
         self.duration_ms = max(self.ended_at - self.started_at, 0) * 1000
+
+
+def log_failure(failure: Failed, **facts: str) -> None:
+    """Logs a failed turn. Its message is left out, since that may quote the request or the reply."""
+    code = failure.code if ERROR_CODE.fullmatch(failure.code) else "upstream_error"
+    log.warning("request failed", status=failure.status, code=code, **facts)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict, deque
 from minicpm_runtime.core.errors import is_transient
 from minicpm_runtime.core.events import Finished, Usage
 from minicpm_runtime.gateway.monitoring.activity import Activity
+from minicpm_runtime.gateway.monitoring.ledger import Ledger
 from minicpm_runtime.gateway.monitoring.seen_prefixes import SeenPrefixes
 
 Series = tuple[str, ...]  # a name, then its labels' values
@@ -89,7 +90,8 @@ class Histogram:
 class Metrics:
     """Holds all that the gateway counts. A series that the tables above do not name appears only in /v1/stats."""
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger | None = None) -> None:
+        self.ledger = ledger or Ledger()
         self.counters: defaultdict[Series, int] = defaultdict(int)
         self.histograms: dict[Series, Histogram] = {}
         self.in_flight: defaultdict[str, int] = defaultdict(int)  # by algorithm

@@ -13,6 +13,7 @@ from minicpm_runtime.gateway.routing.dispatcher import Dispatcher
 from minicpm_runtime.gateway.strategies.base import Decision
 
 AUDIT_ID = "x-minicpm-audit-id"
+REDACTIONS = "x-minicpm-redactions"
 
 
 class Answer:
@@ -28,6 +29,7 @@ class Answer:
         self._dispatcher = dispatcher
         self._request = request
         self._audit = audit if dispatcher.route.data_policy else None
+        self.activity = dispatcher.activity
         self.model = PENDING
         self.rationale = PENDING
         self.target: str | None = None
@@ -45,6 +47,10 @@ class Answer:
                     if isinstance(end := batch[-1], Finished):
                         outcome, activity.usage, activity.timings = "ok", activity.usage or end.usage, end.timings
                         metrics.observe(self._dispatcher.elapsed_ms(), "total_latency_ms", self.model)
+                        if self.target:
+                            self._dispatcher.gate.record_answer(
+                                self._dispatcher.route, activity, self.target, end.usage
+                            )
                     elif isinstance(end, Failed):
                         outcome = end.code
                     yield batch
@@ -110,5 +116,7 @@ class Answer:
         self.model = activity.model = dispatcher.targets.settings[self.target].id if self.target else activity.model
         self.rationale = activity.rationale = "; ".join([decision.rationale, *dispatcher.skipped])
         self.headers |= decision.headers
+        if activity.redactions:
+            self.headers[REDACTIONS] = ", ".join(f"{kind}={count}" for kind, count in activity.redactions.items())
         if not isinstance(latest, Failed):
             dispatcher.metrics.observe(dispatcher.elapsed_ms(), "time_to_first_token_ms", self.model)

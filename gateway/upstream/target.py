@@ -71,12 +71,25 @@ class Upstream:
         return self._breaker.is_closed(time.monotonic())
 
     async def generate(
-        self, request: Request, context: RequestContext, verdict: Verdict | None
+        self,
+        request: Request,
+        context: RequestContext,
+        verdict: Verdict | None,
+        on_reply: Callable[[ReplyReader], None] = lambda _: None,
     ) -> AsyncGenerator[list[Event], None]:
-        """Yields the reply, starting with its first output. A Failed is always a batch of its own."""
+        """Yields the reply, starting with its first output. A Failed is always a batch of its own.
+
+        `on_reply` gets the reader of each reply that begins, which holds its usage however it ends.
+        """
+
+        def open_reply(response: HttpResponse) -> Awaitable[OpenReply | Failed]:
+            reader = self.client.codec.reader(request)
+            on_reply(reader)
+            return self._open(response, reader, request, call)
+
         try:
             call = self._encode(request, context, verdict)
-            opened = await self._with_retries(call, lambda response: self._open(response, request, call))
+            opened = await self._with_retries(call, open_reply)
         except MiniCPMError as error:
             opened = Failed.from_error(error)
         if isinstance(opened, Failed):
@@ -201,10 +214,11 @@ class Upstream:
                 response.release()
         return result
 
-    async def _open(self, response: HttpResponse, request: Request, call: HttpCall) -> OpenReply | Failed:
+    async def _open(
+        self, response: HttpResponse, reader: ReplyReader, request: Request, call: HttpCall
+    ) -> OpenReply | Failed:
         if response.headers.get("content-encoding", "identity") != "identity":
             return Failed.of_upstream("The upstream compressed its reply, though it was asked not to")
-        reader = self.client.codec.reader(request)
         content_type = response.headers.get("content-type", "")
         streamed = "event-stream" in content_type or (request.stream and "/json" not in content_type)
         verbatim = call.replayed and streamed == request.stream

@@ -23,6 +23,7 @@ class ReplyReader(ABC):
 
     def __init__(self, request: Request) -> None:
         self.end: Finished | Failed | None = None
+        self.usage = Usage()  # as far as the upstream has reported it
         self.saw_foreign_output = False  # output that has no neutral form, such as a hosted tool's call
         self._request = request
         self._frames = sse.FrameBuffer()
@@ -136,7 +137,7 @@ class ReplyReader(ABC):
             self._add(ToolCallDelta, "{}")
         self._call = self._freeform_pieces = None
 
-    def _finish(self, reason: FinishReason, usage: Usage, stop_string: str | None = None) -> Finished:
+    def _finish(self, reason: FinishReason, stop_string: str | None = None) -> Finished:
         self._end_call()
-        self.end = Finished("tool_calls" if reason == "stop" and self._called else reason, usage, stop_string)
+        self.end = Finished("tool_calls" if reason == "stop" and self._called else reason, self.usage, stop_string)
         return self.end

@@ -95,16 +95,21 @@ def start(
 @command
 @json_flag
 def status(as_json: bool) -> None:
-    """Show the running daemon, its workers and its routes. Exits with 1 when there is none."""
+    """Show the running daemon, its workers and routes, and what they saved. Exits with 1 when none runs."""
     import msgspec
 
+    from minicpm_runtime.core.home import home
     from minicpm_runtime.core.instance import running_daemon
+    from minicpm_runtime.gateway.monitoring.ledger import Ledger, summarise_ledger
+    from minicpm_runtime.runtime.terminal.savings import print_savings
 
     record = running_daemon()
     if as_json:
-        print(msgspec.json.encode(record or {"state": "not_running", "workers": []}).decode())
+        state = msgspec.to_builtins(record) or {"state": "not_running", "workers": []}
+        print(msgspec.json.encode(state | {"savings": summarise_ledger(Ledger(home()))}).decode())
     else:
         print(record.describe() if record else "No daemon is running. Start one with `minicpm-runtime start`.")
+        print_savings(home())
     sys.exit(0 if record else 1)
 
 

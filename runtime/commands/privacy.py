@@ -8,6 +8,7 @@ from click import UsageError, command, echo, option
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.core.home import api_key, home
 from minicpm_runtime.runtime.commands.flags import NAME, PATH
+from minicpm_runtime.runtime.terminal.columns import columns
 
 
 @command
@@ -34,9 +35,7 @@ def key(route: str | None, name: str | None, config: Path | None, list_keys: boo
         for each in store.all():
             issued = time.strftime("%Y-%m-%d", time.localtime(each.created_at))
             rows.append((each.id, each.name, each.route, each.policy, issued))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            echo("  ".join(map(str.ljust, row, widths)).rstrip())
+        echo("\n".join(columns(rows)))
     else:
         echo(api_key())
 

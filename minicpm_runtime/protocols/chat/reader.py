@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct, field
 
 from minicpm_runtime.core.conversation import JsonObject, Request
-from minicpm_runtime.core.events import FinishReason, ReasoningDelta, TextDelta, Timings, Usage
+from minicpm_runtime.core.events import FinishReason, ReasoningDelta, TextDelta, Timings
 from minicpm_runtime.protocols.failures import read_error
 from minicpm_runtime.protocols.openai_common import ChatUsage, WireLogprob, decode_logprobs
 from minicpm_runtime.protocols.reader import ReplyReader
@@ -80,7 +80,6 @@ class ChatReader(ReplyReader):
         super().__init__(request)
         self._reason: FinishReason | None = None
         self._stop_string: str | None = None
-        self._usage = Usage()
         self._timings: Timings | None = None
         self._calls: dict[int | None, PendingCall] = {}
         self._open: PendingCall | None = None
@@ -122,7 +121,7 @@ class ChatReader(ReplyReader):
                 exact = "stop_string" if self._stop_string else NATIVE_REASONS.get(choice.native_finish_reason)
                 self._reason = self._reason or exact or REASONS.get(choice.finish_reason, "stop")
         if chunk.usage:
-            self._usage, self._timings = chunk.usage.neutral(), chunk.runtime_timings
+            self.usage, self._timings = chunk.usage.neutral(), chunk.runtime_timings
 
     def _read_delta(self, delta: Delta, choice: Choice) -> None:
         if reasoning := delta.reasoning_content or delta.reasoning:
@@ -181,4 +180,4 @@ class ChatReader(ReplyReader):
 
     def _complete(self) -> None:
         self._emit_waiting(until_call=False)
-        self._finish(self._reason or "stop", self._usage, self._stop_string).timings = self._timings
+        self._finish(self._reason or "stop", self._stop_string).timings = self._timings

@@ -135,11 +135,11 @@ class MessagesReader(ReplyReader):
         for name in WireUsage.__struct_fields__:
             if (value := getattr(usage, name, None)) is not None:
                 setattr(self._usage, name, value)
-
-    def _complete(self) -> None:
         counts = self._usage
         cached, created = counts.cache_read_input_tokens or 0, counts.cache_creation_input_tokens or 0
         thinking = counts.output_tokens_details.thinking_tokens if counts.output_tokens_details else None
         prompt = (counts.input_tokens or 0) + cached + created
-        usage = Usage(prompt, cached, counts.output_tokens or 0, thinking or 0, created)
-        self._finish(REASONS.get(self._stop.stop_reason, "stop"), usage, self._stop.stop_sequence)
+        self.usage = Usage(prompt, cached, counts.output_tokens or 0, thinking or 0, created)
+
+    def _complete(self) -> None:
+        self._finish(REASONS.get(self._stop.stop_reason, "stop"), self._stop.stop_sequence)

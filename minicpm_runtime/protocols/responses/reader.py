@@ -186,6 +186,7 @@ class ResponsesReader(ReplyReader):
                 self._add_text(part.text or part.refusal or "", part.logprobs)
 
     def _complete(self, response: Response) -> None:
+        self.usage = response.usage.neutral() if response.usage else Usage()
         if response.error or response.status in ("failed", "cancelled"):
             self.end = read_error(response.error)
             return
@@ -197,4 +198,4 @@ class ResponsesReader(ReplyReader):
         if response.status == "incomplete":
             filtered = response.incomplete_details and response.incomplete_details.reason == "content_filter"
             reason = "refusal" if filtered else "max_tokens"
-        self._finish(reason, response.usage.neutral() if response.usage else Usage())
+        self._finish(reason)
