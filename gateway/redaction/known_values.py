@@ -120,6 +120,7 @@ class KnownValues:
         self._memory.remember(Link(passage.encode(), self._conversation) for passage in passages)
 
     def _entries_for(self, value: bytes, kind: Kind) -> list[KnownValue]:
+        value = value.rstrip(b"\r\n")  # or a key from JSON would give the same key in a PEM file a new placeholder
         text = value.decode(errors="replace")
         if not _is_searchable(text):
             return []

@@ -61,15 +61,24 @@ def urls_of_placeholders(text: str, is_command: bool) -> dict[int, UrlPlace]:
 
 
 def _addresses(text: str, openings: re.Pattern[str], is_command: bool) -> Iterator[tuple[int, int]]:
-    """Yields the span of each URL, from its authority to its end."""
-    position = 0
-    while position < len(text) and (opening := openings.search(text, position)):
-        before = text[max(opening.start() - _LONGEST_OPENING, 0) : opening.start()]
-        is_opened = _LINK_OPENING.search(before) or (is_command and _ARGUMENT_OPENING.search(before))
-        address = (_ADDRESS if is_opened else _ADDRESS_IN_PROSE).match(text, opening.end())
-        assert address
-        yield address.span()
-        position = max(address.end(), opening.start() + 1)
+    """Yields the span of each URL that may hold a placeholder, from its authority to its end."""
+    for position, end in _words_with_placeholders(text):
+        while position < end and (opening := openings.search(text, position, end)):
+            before = text[max(opening.start() - _LONGEST_OPENING, 0) : opening.start()]
+            is_opened = _LINK_OPENING.search(before) or (is_command and _ARGUMENT_OPENING.search(before))
+            address = (_ADDRESS if is_opened else _ADDRESS_IN_PROSE).match(text, opening.end())
+            assert address
+            yield address.span()
+            position = max(address.end(), opening.start() + 1)
+
+
+def _words_with_placeholders(text: str) -> Iterator[tuple[int, int]]:
+    """Yields the span of each run without a space that holds a placeholder. No URL reaches past one."""
+    end = 0
+    while found := PLACEHOLDER.search(text, end):
+        start = max(text.rfind(" ", end, found.start()), end)
+        end = space if (space := text.find(" ", found.end())) >= 0 else len(text)
+        yield start, end
 
 
 def _places_in(address: str) -> Iterator[tuple[int, UrlPlace]]:

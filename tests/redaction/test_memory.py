@@ -17,7 +17,7 @@ from minicpm_runtime.gateway.redaction.memory import DAY_SECONDS, MAX_AGE_DAYS, 
 from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
 from minicpm_runtime.protocols.chat import CHAT
 from minicpm_runtime.protocols.providers import HOSTED
-from support.formats import DESTINATIONS, SOURCES, reading
+from support.formats import DESTINATIONS, SOURCES, private_key_pem, reading
 from support.redaction import KIM, delivered, masked, new_redactor, noise, placeholders_in
 
 REDACTOR = new_redactor()
@@ -146,6 +146,13 @@ async def test_a_summary_names_only_the_hosts_that_the_user_had_named(restart):
 def test_a_stock_password_is_masked_like_any_other_word(restart, word):
     assert word not in sent(user(f"DB_PASSWORD={word}"), user(f"I logged in with {word}"))[1]
     assert word in sent(user(f"What is {word}?"))[1]
+
+
+def test_reading_a_key_in_json_leaves_its_earlier_turn_as_it_was(restart):
+    earlier = reading("key.pem", pem := private_key_pem())
+    first, _ = sent(*earlier)
+    later, _ = sent(*earlier, *reading("account.json", json.dumps({"private_key": pem}), "call_2"))
+    assert later.request.messages[:2] == first.request.messages
 
 
 def test_a_value_is_forgotten_a_month_after_it_was_last_seen(restart, path):
