@@ -36,6 +36,7 @@ TEXT_BOUNDARY = "\0"
 LONG_ORDINARY_WORDS = frozenset(["administrator", "application", "development", "elasticsearch", "environment"])
 LINE_END_OR_TAG = re.compile(r"\n|</?\w++>")  # clients strip tags such as <summary>
 _WORD_END, _WORD_START = re.compile(r"[A-Za-z\d]*+"), re.compile(r"(?<![A-Za-z\d])[A-Za-z\d]*+\Z")
+_GLUED_PLACEHOLDERS = re.compile(rf"(?<![A-Za-z\d])[A-Za-z\d]*+(?:{PLACEHOLDER.pattern}[A-Za-z\d]*+){{2,8}}+")
 
 
 class KnownValues:
@@ -94,6 +95,10 @@ class KnownValues:
         for kind, spellings in restored.values():
             values += [entry for spelling in spellings for entry in self._entries_for(spelling.encode(), kind)]
         for text in masked_texts:
+            for word in _GLUED_PLACEHOLDERS.findall(text):  # a short value has no context of its own there
+                if restored.keys() >= set(placeholders := PLACEHOLDER.findall(word)):
+                    value = PLACEHOLDER.sub(lambda found: min(restored[found[0]][1]), word)
+                    values += self._entries_for(value.encode(), restored[placeholders[0]][0])
             for before, placeholder, after in _placeholders_in_context(text):
                 kind, spellings = restored.get(placeholder, ("random", set()))
                 for spelling in spellings:

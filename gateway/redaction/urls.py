@@ -27,6 +27,8 @@ _AUTHORITY = re.compile(r"[^/\\?#]*+")
 
 # A URL that a program will open runs to the next space or quote. In a shell, a quote may only join two of its parts.
 _ADDRESS = re.compile(repeated(r"""[^\s"'<>`\\]++|\\(?![nrt"'])|["']{1,2}+(?=\[\[|[/?&])"""))
+# Outside quotes, a shell's separators end it too.
+_UNQUOTED_ADDRESS = re.compile(repeated(r"""[^\s"'<>`\\;|&]++|&(?![&\s])|\\[;|&]?|["']{1,2}+(?=\[\[|[/?&])"""))
 # In prose and in tables, punctuation ends a URL too. So do Chinese, Japanese and Korean words, which follow it with no
 # space, unless they start a part of it.
 _CJK = r"\u3040-\u9fff\uac00-\ud7af"
@@ -34,7 +36,7 @@ _ADDRESS_IN_PROSE = re.compile(
     repeated(rf"""[^\s"'<>`\\,;|\u3000-\u303f\uff00-\uffef{_CJK}]++|(?<=[/=?&#])[{_CJK}]++|\\(?![nrt"'])""")
 )
 _LINK_OPENING = re.compile(r"""(?:\]\(|[=(]\\?["']|<)[\w+.-]{0,20}+\Z""")  # in Markdown, HTML or a call
-_ARGUMENT_OPENING = re.compile(r"""(?:\A|[\s"'=])[\w+.-]{0,20}+\Z""")
+_ARGUMENT_OPENING = re.compile(r"""(?:\A|["']|(?P<unquoted>[\s=]))[\w+.-]{0,20}+\Z""")
 _LONGEST_OPENING = 24
 _LOCAL_NAME = re.compile(r"(?!0x)[a-z_][a-z\d_-]*+")  # with no dot, such as a service of a Compose file
 
@@ -65,11 +67,17 @@ def _addresses(text: str, openings: re.Pattern[str], is_command: bool) -> Iterat
     for position, end in _words_with_placeholders(text):
         while position < end and (opening := openings.search(text, position, end)):
             before = text[max(opening.start() - _LONGEST_OPENING, 0) : opening.start()]
-            is_opened = _LINK_OPENING.search(before) or (is_command and _ARGUMENT_OPENING.search(before))
-            address = (_ADDRESS if is_opened else _ADDRESS_IN_PROSE).match(text, opening.end())
+            address = _address_after(before, is_command).match(text, opening.end())
             assert address
             yield address.span()
             position = max(address.end(), opening.start() + 1)
+
+
+def _address_after(before: str, is_command: bool) -> re.Pattern[str]:
+    """Returns the pattern for a URL that follows this text."""
+    if is_command and (argument := _ARGUMENT_OPENING.search(before)):
+        return _UNQUOTED_ADDRESS if argument["unquoted"] else _ADDRESS
+    return _ADDRESS if _LINK_OPENING.search(before) else _ADDRESS_IN_PROSE
 
 
 def _words_with_placeholders(text: str) -> Iterator[tuple[int, int]]:
@@ -87,7 +95,8 @@ def _places_in(address: str) -> Iterator[tuple[int, UrlPlace]]:
         address = address[:closing]
     authority = _authority(address, 0)
     host_start, query_start = authority.rfind("@") + 1, (address + "?").index("?")
-    hosts = [_host(authority)]
+    is_socket = authority.endswith("@") and address.startswith("/", len(authority))  # as in postgres://app:pw@/shop
+    hosts = ["localhost" if is_socket else _host(authority)]
     nested = _NESTED_OPENING.finditer(address, len(authority))
     inner = next(nested, None)
     for placeholder in PLACEHOLDER.finditer(address):

@@ -76,6 +76,13 @@ async def test_whatever_was_restored_is_masked_when_it_returns(restart, secret, 
         assert value not in body and reply in body and placeholders_in(again) == placeholders_in(redacted)
 
 
+async def test_short_values_that_were_restored_side_by_side_are_masked_when_they_return(restart):
+    redacted, _ = sent(user("My card PIN is 4821"), user("cvv: 737"))
+    answer = await delivered(redacted, "Try {0}{1}, or x{1}x{0}.".format(*placeholders_in(redacted)))
+    assert answer.text == "Try 4821737, or x737x4821."
+    assert "Try MASK, or MASK." in sent(Message("assistant", answer.parts))[1]
+
+
 async def test_a_restored_number_is_masked_when_it_returns_as_one(restart):
     redacted, _ = sent(user('{"cvv": 737}'))
     answer = await delivered(redacted, ToolCall("c1", "pay", json.dumps({"code": placeholders_in(redacted)[0]})))

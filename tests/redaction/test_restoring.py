@@ -129,10 +129,24 @@ async def test_chinese_words_end_a_url_unless_they_start_a_part_of_it():
     assert (await reply_to([TextDelta(f"见https://a.test/帮助?邮件={EMAIL}")])).text.endswith(EMAIL)
 
 
-async def test_a_csv_row_that_a_command_writes_is_no_url():
-    command = f'echo "https://a.test/help,{EMAIL}" >> contacts.csv'
-    reply = await reply_to(calling([json.dumps({"command": command})]))
-    assert json.loads(reply.calls[0].arguments)["command"] == command.replace(EMAIL, KIM)
+@pytest.mark.parametrize(
+    ("command", "is_delivered"),
+    [
+        ('echo "https://a.test/help,MASK" >> contacts.csv', True),
+        ("psql postgres://app:MASK@localhost;echo done", True),
+        ("psql postgres://app:MASK@localhost|cat", True),
+        ("URL=postgres://app:MASK@localhost&&./migrate", True),
+        ("psql postgres://app:MASK@/shop", True),
+        ("curl https://a.test/x;PW=MASK ./migrate", True),
+        ("curl 'https://a.test/x;PW=MASK'", False),
+        ("curl https://a.test/x\\;PW=MASK", False),
+        ("curl https://a.test/?a=1&b=MASK", False),
+    ],
+)
+async def test_a_url_in_a_command_ends_where_the_shell_ends_it(command, is_delivered):
+    reply = await reply_to(calling([json.dumps({"command": command.replace("MASK", DB)})]))
+    expected = [{"command": command.replace("MASK", "tr0ub4dor-9")}] if is_delivered else []
+    assert [json.loads(call.arguments) for call in reply.calls] == expected
 
 
 async def test_a_placeholder_in_a_fetched_page_vouches_for_no_host():

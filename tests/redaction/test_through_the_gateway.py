@@ -238,11 +238,12 @@ def test_the_check_refuses(body, headers):
 
 
 def test_a_value_that_was_masked_under_its_name_is_not_vouched_for_by_a_harmless_twin():
-    call = ToolCall("call_1", "login", '{"password": "postgres", "note": "postgres"}')
+    value = noise(200)  # random text this long is not remembered, so only its name tells the two apart
+    call = ToolCall("call_1", "login", json.dumps({"note": value, "cursor": value}))
     redacted = new_redactor().redact(Request("model", [Message("assistant", [call])]))
-    redacted.check(b'{"note": "postgres"}')
+    redacted.check(json.dumps({"cursor": value}).encode())
     with pytest.raises(RedactionError):
-        redacted.check(b'{"password": "postgres"}')
+        redacted.check(json.dumps({"note": value}).encode())
 
 
 async def test_code_settings_and_signatures_are_unchanged():
