@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec.structs import replace
 
-from minicpm_runtime.core.conversation import JsonObject, Message, Request, Text
-from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.conversation import JsonObject, Message, Request, Text, media_in
+from minicpm_runtime.core.errors import MiniCPMError, RequestFailedError
 from minicpm_runtime.core.events import Event, Failed, Finished, Usage
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.context import RequestContext
@@ -176,6 +176,9 @@ class Gate:
         if not self._config.crosses_boundary(call.route, call.target):
             return Authorised(request)
         policy = call.route.data_policy or LOOSEST
+        if policy == "cloud_redacted" and (media := next(iter(media_in(request)), None)):
+            cause = f"The request has an attachment ({media.kind}) that cannot be masked, so {policy} does not send it."
+            raise RequestFailedError(400, "unsupported_capability", cause)
         client = self._targets.upstreams[call.target].client.settings
         if redacted := await self.redact(call.context, call.route, request):
             return Authorised(redacted.request, Verdict(policy, client, redacted.check), redacted)

@@ -18,7 +18,7 @@ _EXPORTS = {
     "library.agent": ["Agent"],
     "library.daemon": ["DaemonModel"],
     "library.errors": ["BusyError", "LoadCancelledError"],
-    "library.events": ["RunEvent", "RunResult", "TurnEvent", "TurnResult"],
+    "library.events": ["Routing", "RunEvent", "RunResult", "TurnEvent", "TurnResult"],
     "library.loading": ["Availability", "LoadProgress"],
     "library.agent_loop": ["Run", "run_agent"],
     "library.media": ["image", "video"],
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from minicpm_runtime.library.daemon import DaemonModel as DaemonModel
     from minicpm_runtime.library.errors import BusyError as BusyError
     from minicpm_runtime.library.errors import LoadCancelledError as LoadCancelledError
+    from minicpm_runtime.library.events import Routing as Routing
     from minicpm_runtime.library.events import RunEvent as RunEvent
     from minicpm_runtime.library.events import RunResult as RunResult
     from minicpm_runtime.library.events import TurnEvent as TurnEvent

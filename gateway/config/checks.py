@@ -33,7 +33,7 @@ def check_between_tables(
             reader.note(key, advice)
         roles = ["text_target", "vision_target", *(["embedding_target"] if route.data_policy == "local_only" else [])]
         for role in roles if route.data_policy else ():
-            local = targets.get(getattr(route, role))
+            local = targets.get(getattr(route, role, ""))
             if local and local.llm_client in clients and not is_trusted(local, clients):
                 advice = f"is outside the trust boundary; if {join('llm_clients', local.llm_client)} is your own server"
                 reader.note(f"{key}.{role}", f"{advice}, and passes nothing on, give it trusted = true")

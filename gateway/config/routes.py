@@ -15,6 +15,7 @@ from minicpm_runtime.gateway.strategies.noop import NoopRoute
 from minicpm_runtime.gateway.strategies.passthrough import PassthroughRoute
 from minicpm_runtime.gateway.strategies.plan_execute import PlanExecuteRoute
 from minicpm_runtime.gateway.strategies.random_split import RandomRoute
+from minicpm_runtime.gateway.strategies.redacted_passthrough import RedactedPassthroughRoute
 from minicpm_runtime.gateway.strategies.stage import AutoRoute, StageClassifier, StageRoute
 
 _TYPES: dict[str, type[Route]] = {
@@ -52,6 +53,8 @@ class RouteReader(TableReader):
         kind, raw = self._pop_choice(raw, "type", [*_TYPES, _CLASSIFIER], key)
         if kind == _CLASSIFIER:
             return self._classifier(self._upgrade_trigger(raw, key), key)
+        if kind == "passthrough" and "policy" in raw:
+            return self.table(raw, RedactedPassthroughRoute, key)
         return INVALID if kind is INVALID else self.table(raw, _TYPES[kind], key)
 
     def _classifier(self, raw: Raw, key: str) -> Any:

@@ -14,6 +14,7 @@ from minicpm_runtime.core.events import Usage
 from minicpm_runtime.library.call_checks import call_errors
 from minicpm_runtime.library.events import (
     Limit,
+    Routing,
     RunEvent,
     RunResult,
     ToolEndEvent,
@@ -84,6 +85,7 @@ class Run(Stream[RunEvent, RunResult]):
         self._turn_options = turn_options | {"signal": signal, "tools": self._definitions}
         self._failures: dict[str, str] = {}
         self._usage = Usage()
+        self._routing: list[Routing] = []
         self._rounds = 0
         self._content = ""
         super().__init__(self._loop(priming), signal)
@@ -130,6 +132,7 @@ class Run(Stream[RunEvent, RunResult]):
             self._add(*self._unsent, reply.message)
             self._unsent = []
             self._rounds += 1
+            self._routing += filter(None, [getattr(reply, "routing", None)])  # a session of the caller's may have none
             self._content = reply.message.get("content") or ""
         yield TurnEndEvent(reply, round=round_index)
         return reply
@@ -167,7 +170,7 @@ class Run(Stream[RunEvent, RunResult]):
     def _result(
         self, reason: Literal["stop", "length", "cancelled", "max_rounds"], limit: Limit | None = None
     ) -> RunResult:
-        return RunResult(reason, self._content, self.messages, self._usage, self._rounds, limit)
+        return RunResult(reason, self._content, self.messages, self._usage, self._rounds, limit, self._routing)
 
 
 def _result_of(turn: Any) -> Generator[Wait[Any], Any, TurnResult]:

@@ -2,9 +2,10 @@
 
 import asyncio
 import os
+import re
 import ssl
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from functools import cached_property
@@ -23,6 +24,7 @@ from minicpm_runtime.library.background import BackgroundLoop, StoppedError, unl
 from minicpm_runtime.library.disposable import Disposable
 from minicpm_runtime.library.errors import UnknownRouteError, rebuild_error
 from minicpm_runtime.library.event_queue import EventQueue
+from minicpm_runtime.library.events import Routing
 from minicpm_runtime.library.session import Session
 from minicpm_runtime.library.stream import refuse_fork
 from minicpm_runtime.protocols.chat import CHAT
@@ -32,6 +34,8 @@ from minicpm_runtime.protocols.messages import COUNT_TOKENS, MESSAGES
 from minicpm_runtime.protocols.providers import SELF_HOSTED
 
 CONNECT_SECONDS = 10
+# If routing outlasts a heartbeat, the daemon sends its headers as comments in the stream.
+LATE_HEADER = re.compile(r"^: (x-[\w-]+): (.*)\n", re.MULTILINE)
 
 _LOOP = BackgroundLoop("daemon")
 
@@ -86,8 +90,15 @@ class _Client:
     async def generate(self, request: Request, queue: EventQueue) -> None:
         reader = CHAT.reader(request)
         async with self._request("POST", CHAT.path, CHAT.encode_request(request, SELF_HOSTED, [])) as response:
+            opening = b""
             while reader.end is None:
-                for event in reader.feed(await response.content.readany()):
+                data = await response.content.readany()
+                events = reader.feed(data)
+                if queue.routing is None:
+                    opening += data
+                    if events or reader.end:
+                        queue.routing = _read_routing(response.headers, opening.decode(errors="replace"))
+                for event in events:
                     queue.put(event)
         queue.put(reader.end)
 
@@ -162,6 +173,14 @@ class _DaemonBackend:
             queue.put(Finished("cancelled", Usage()))
         except Exception as error:
             queue.put(error)
+
+
+def _read_routing(headers: Mapping[str, str], opening: str) -> Routing:
+    """Reads who answers from a response's headers, and from the comments at the start of its stream."""
+    found = {**headers, **dict(LATE_HEADER.findall(opening))}
+    counts = re.findall(r"(\w+)=(\d+)", found.get("x-minicpm-redactions", ""))
+    model, rationale = (found.get(f"x-model-router-{name}", "") for name in ("selected-model", "rationale"))
+    return Routing(model, rationale, {kind: int(count) for kind, count in counts})
 
 
 def _close(pid: int, client: _Client) -> None:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 
 from minicpm_runtime.core.events import Event, Failed, Finished, Prefill, Timings
+from minicpm_runtime.library.events import Routing
 from minicpm_runtime.library.signals import Signal
 from minicpm_runtime.library.waiting import Promise, Waiting
 
@@ -15,6 +16,7 @@ class EventQueue:
     def __init__(self, signal: Signal) -> None:
         self.signal = signal
         self.closed = False
+        self.routing: Routing | None = None  # the producer sets it before the first event
         self._items: deque[Event | BaseException] = deque()
         self._arrival: Promise[None] | None = None
         self._lock = threading.Lock()

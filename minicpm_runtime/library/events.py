@@ -10,6 +10,15 @@ Limit = Literal["max_new_tokens", "context", "repetition"]
 
 
 @dataclass(frozen=True)
+class Routing:
+    """Who wrote a reply, why, and what was masked in the request that it got."""
+
+    model: str
+    rationale: str
+    redactions: dict[str, int] = field(default_factory=dict)  # the number of values of each kind
+
+
+@dataclass(frozen=True)
 class TurnResult:
     finish_reason: Literal["stop", "length", "tool_calls", "cancelled"]
     message: JsonObject
@@ -18,6 +27,7 @@ class TurnResult:
     limit: Limit | None = None
     stop_string: str | None = None
     logprobs: list[TokenLogprob] | None = None
+    routing: Routing | None = None  # None if the turn was cancelled before the daemon had chosen
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,7 @@ class RunResult:
     usage: Usage
     rounds: int
     limit: Limit | None = None
+    routing: list[Routing] = field(default_factory=list)  # of each reply
 
 
 @dataclass

@@ -14,22 +14,25 @@ from minicpm_runtime.library import loading
 from minicpm_runtime.library.device_thread import LoadedModel
 from minicpm_runtime.library.disposable import Disposable
 from minicpm_runtime.library.event_queue import EventQueue
+from minicpm_runtime.library.events import Routing
 from minicpm_runtime.library.loading import Availability, LoadOptions
 from minicpm_runtime.library.session import Session
 from minicpm_runtime.library.waiting import Promise
+from minicpm_runtime.manifests import LIBRARY_DEFAULT
 
 
 class MiniCPM5ForCausalLM(Disposable):
     """A model loaded on the GPU by `from_pretrained`. Any thread may use it."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
+    def __init__(self, loaded: LoadedModel, name: str = LIBRARY_DEFAULT) -> None:
         self._loaded = loaded
-        self._backend = _LocalBackend(loaded)
+        self._backend = _LocalBackend(loaded, name)
 
     @classmethod
     def from_pretrained(cls, name: str | Path | None = None, /, **options: Unpack[LoadOptions]) -> Self:
         """Loads a model by manifest name, Hugging Face repo id, URL or path."""
-        return cls(loading.load(name, options))
+        short_name = Path(str(name or LIBRARY_DEFAULT).partition("?")[0]).name  # a URL's query may hold a key
+        return cls(loading.load(name, options), short_name)
 
     @staticmethod
     def check_availability(name: str | Path | None = None, /, **options: Unpack[LoadOptions]) -> Availability:
@@ -68,14 +71,16 @@ class MiniCPM5ForCausalLM(Disposable):
 class _LocalBackend:
     """Runs sessions' turns on a loaded model, which is freed once the model, its sessions and turns are gone."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
+    def __init__(self, loaded: LoadedModel, name: str) -> None:
         self._loaded = loaded
+        self._name = name
         weakref.finalize(self, loaded.thread.post, loaded.close).atexit = False
 
     def start(self, request: Request, queue: EventQueue) -> None:
         if request.sampling.temperature is None and not self._loaded.model.chat.profile.sampling.temperature:
             # The caller asked to sample, and neither the caller nor the model's profile gives a temperature.
             request = replace(request, sampling=replace(request.sampling, temperature=1.0))
+        queue.routing = Routing(self._name, "loaded in this process")
         self._loaded.start(request, queue)
 
     def count_tokens(self, request: Request) -> int:

@@ -126,4 +126,4 @@ def _read_reply(queue: EventQueue, definitions: Sequence[JsonObject]) -> Steps[T
         reason = "stop"
     timings = event.timings or queue.timings(event.usage.completion_tokens)
     limit = _LIMITS.get(event.reason)
-    return TurnResult(reason, message, event.usage, timings, limit, event.stop_string, logprobs or None)
+    return TurnResult(reason, message, event.usage, timings, limit, event.stop_string, logprobs or None, queue.routing)

@@ -18,7 +18,7 @@ from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.instance import RouteSummary, find_route, running_daemon
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, strictest
-from minicpm_runtime.library.events import TurnResult
+from minicpm_runtime.library.events import Routing, TurnResult
 from minicpm_runtime.library.options import TurnOptions, build_request
 from minicpm_runtime.library.session import Session
 from minicpm_runtime.manifests import DAEMON_DEFAULT, LIBRARY_DEFAULT
@@ -76,15 +76,23 @@ def answer_once(model: str | None, history: list[JsonObject], prompt: str, optio
     if not prompt:
         raise InvalidRequestError("there is nothing to answer; give a prompt, or run this in a terminal")
     opened, description, route = open_model(model)
-    if route and (route.policy != "local_only" or sys.stderr.isatty()):
+    explain = route is not None and (route.policy != "local_only" or sys.stderr.isatty())
+    if explain:
         print(description, file=sys.stderr)
     turn = opened.create_session().generate([*history, {"role": "user", "content": prompt}], **options)
     for event in turn:
         if event.type == "text":
             print(printable(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
     print(flush=True)
+    if explain and (routing := turn.result().routing):
+        print(describe_routing(routing), file=sys.stderr)
     if limit := turn.result().limit:
         print(f"The reply is not whole: {FINISH_NOTES[limit]}.", file=sys.stderr)
+
+
+def describe_routing(routing: Routing) -> str:
+    masked = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in routing.redactions.items())
+    return printable(f"Answered by {routing.model} ({routing.rationale})." + (f" Masked: {masked}." if masked else ""))
 
 
 class Chat:
@@ -153,6 +161,8 @@ class Chat:
         result = show_reply(self._console, self._session.generate(history, **self._options))
         self._history_policy = policy
         self._history = [*history, result.message]
+        if self._route and result.routing:
+            self._console.print(describe_routing(result.routing), style="dim")
         self._note(self._summary(result))
 
     def _check_route(self, history_policy: Policy) -> Policy:

@@ -4,11 +4,13 @@ import asyncio
 
 import pytest
 
-from minicpm_runtime import Agent, ContextOverflowError, DaemonModel, InvalidRequestError, UnavailableError
+from minicpm_runtime import Agent, ContextOverflowError, DaemonModel, InvalidRequestError, Routing, UnavailableError
 from minicpm_runtime.core.conversation import Reasoning, Sampling
 from minicpm_runtime.core.events import Finished, ReasoningDelta, TextDelta, Usage
+from minicpm_runtime.gateway import delivery
 from support.gateway import KEY, ScriptedTarget, running_gateway, upstream_config
 from support.played_model import calls, fails, says
+from support.upstreams import MockUpstream, answer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -41,6 +43,20 @@ async def test_an_agent_calls_its_tools_through_the_daemon(model, worker):
     assert (result.finish_reason, result.content, result.usage) == ("stop", "It is 3.", Usage(20, 8, 6, 2))
     _, _, reply, answer = worker.requests[1].messages
     assert (reply.parts[0], answer.parts[0].parts[0].text) == (Reasoning("Use add."), "3")
+
+
+@pytest.mark.parametrize("delay", [0, 0.2], ids=["in headers", "after a heartbeat"])
+async def test_a_result_says_who_answered_why_and_what_was_masked(monkeypatch, delay):
+    monkeypatch.setattr(delivery, "HEARTBEAT_SECONDS", 0.02 if delay else 60)
+    route = '[routes.masked]\nid = "masked"\ntype = "passthrough"\npolicy = "cloud_redacted"\ntarget = "openai_chat"'
+    async with (
+        MockUpstream([answer([": x-model-router-rationale: forged\n"], delay=delay)]) as cloud,
+        running_gateway(upstream_config(cloud.url) + route + "\n[redaction]\n") as gateway,
+    ):
+        model = await asyncio.to_thread(DaemonModel, "masked", url=gateway.url, api_key=KEY)
+        result = await Agent(model).run("Write to kim@corp.test and lee@corp.test.")
+        await asyncio.to_thread(model.dispose)
+    assert result.routing == [Routing("openai_chat-model", "passthrough; cloud_redacted", {"email": 2})]
 
 
 async def test_options_reach_the_worker(model, worker):
