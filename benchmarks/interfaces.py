@@ -52,9 +52,13 @@ def tool(name, parameters):
 
 RECORD = object_of(count={"type": "integer", "minimum": 0, "maximum": 999}, state={"enum": ["open", "closed", "held"]})
 TEXT = {"type": "string"}
+PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.1, "repetition_penalty": 1.1}
+REPEATING = {"logit_bias": {1000: 100}}  # random weights copy nothing; this makes every draft token right
 SETTINGS = {
     "plain": {},
-    "penalties": {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repetition_penalty": 1.1},
+    "penalties": PENALTIES,
+    "repeating a token": REPEATING,
+    "repeating a token, with penalties": REPEATING | PENALTIES,
     "20 logprobs": {"top_logprobs": 20},
     "JSON of strings": json_output(many(TEXT)),
     "JSON of numbers and enums": json_output(many(RECORD)),
@@ -196,6 +200,9 @@ async def time_http(table, options):
         async def first_token(part):
             await client.reply([{"role": "user", "content": [part]}], model=options.vision, max_tokens=1)
 
+        for row in ("plain", "repeating a token") if options.vision else ():
+            reply = partial(client.reply, model=options.vision, **SETTINGS[row])
+            await table.time(f"the vision model: {row}", client.name, reply)
         media = {"a 1920 x 1080 image": ("png", 1), "a PDF of 3 pages": ("pdf", 3)} if options.vision else {}
         for row, kind in media.items():
             await table.time(f"{row}, to first token", client.name, first_token, partial(attachment, *kind))

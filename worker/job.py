@@ -32,7 +32,8 @@ class Steer:
     stop: bool = False
     retract: bool = False  # takes back the token just reported
     forced: Sequence[int] = ()  # appended without sampling or being reported back; they count toward max_tokens
-    allowed: TokenMask | None = None  # holds for the next sampled token only
+    allowed: TokenMask | None = None  # holds for the next sampled token only, unless `keep_mask`
+    keep_mask: bool = False  # lets the engine run ahead under `allowed`, until the next Steer
     sampling: Sampling | None = None  # holds from now on
 
 

@@ -10,6 +10,8 @@ from minicpm_runtime.worker.state_checkpoints import StateCheckpoints
 from minicpm_runtime.worker.step import EMBEDDED, LAST_SAMPLED, PAGE_TOKENS, SLOTS, SamplingParams, Span, pages_for
 
 COOLDOWN_TOKENS = 16  # without multi-step decode after a rollback, since one rollback is often followed by another
+# After a mask. Multi-step decode saves about one step in 40, and adds about four to what a steer discards.
+MASK_COOLDOWN_TOKENS = 160
 
 
 class Sequence:
@@ -34,6 +36,8 @@ class Sequence:
         self._sampling = job.sampling
         self._seed = secrets.randbits(64) if job.sampling.seed is None else job.sampling.seed
         self._allowed = job.allowed
+        self._keeps_mask = False
+        self._mask_cooldown_end = 0 if job.allowed is None else len(self.tokens) + MASK_COOLDOWN_TOKENS
         self._hasher = PageHasher(job.embeddings)
         self._checkpoints = StateCheckpoints(states.main, job, self._hash_at) if states else None
         self._proposer = NgramProposer(self.tokens)
@@ -49,14 +53,18 @@ class Sequence:
         """How many tokens could be scheduled now."""
         if self.num_computed_tokens < len(self.tokens):
             return len(self.tokens) - self.num_computed_tokens
-        # After a masked token the listener will most likely steer again, so running ahead would be wasted.
-        return int(self._allowed is None and self.num_computed_tokens + 1 < self.max_length)
+        return int(not self._has_one_off_mask and self.num_computed_tokens + 1 < self.max_length)
 
     @property
     def max_extra_steps(self) -> int:
         """How many extra steps a multi-step decode could give this sequence."""
-        is_steady = self.num_computed_tokens >= max(len(self.tokens), self._cooldown_end) and self._allowed is None
+        is_steady = self.num_computed_tokens >= max(len(self.tokens), self._cooldown_end, self._mask_cooldown_end)
         return self.max_length - self.num_computed_tokens - 1 if is_steady and not self._checkpoints else 0
+
+    @property
+    def may_steer_soon(self) -> bool:
+        """Whether the listener has set a mask lately. It then follows a grammar, and is likely to steer again."""
+        return len(self.tokens) < self._mask_cooldown_end
 
     @property
     def may_draft_soon(self) -> bool:
@@ -70,9 +78,8 @@ class Sequence:
 
     def draft_acceptance(self) -> list[float]:
         """Returns, for each draft token that could be proposed now, the probability that it is accepted."""
-        # The GPU holds one mask for a sequence, not one for each draft token.
         pending = self._num_pending_tokens
-        if pending < 0 or self._allowed is not None:
+        if pending < 0 or self._has_one_off_mask:
             return []
         # The draft follows one token, and one more is sampled after it.
         max_tokens = min(SLOTS - 1, self.max_length - self.num_computed_tokens - 2)
@@ -148,7 +155,8 @@ class Sequence:
     def append(self, token: int) -> None:
         """Adds a sampled token, and rolls back the rest of the draft if the token rejects it."""
         self.tokens.append(token)
-        self._allowed = None
+        if not self._keeps_mask:
+            self._allowed = None
         if self.draft_tokens and len(self.tokens) > self._draft_start and self.draft_tokens.popleft() != token:
             self._roll_back(len(self.tokens) - 1)
 
@@ -160,7 +168,9 @@ class Sequence:
             self._penalty_counts_valid = False
         self._roll_back(len(self.tokens) - 1)
         self.tokens += steer.forced
-        self._allowed = steer.allowed
+        self._allowed, self._keeps_mask = steer.allowed, steer.keep_mask
+        if steer.allowed is not None:
+            self._mask_cooldown_end = len(self.tokens) + MASK_COOLDOWN_TOKENS
         self._sampling = steer.sampling or self._sampling
 
     def free(self) -> None:
@@ -173,6 +183,11 @@ class Sequence:
         self._roll_back(0)
         self._num_cached_pages = self._num_sent_pages = 0
         self._penalty_counts_valid = False
+
+    @property
+    def _has_one_off_mask(self) -> bool:
+        """Whether the next token has a mask of its own. Nothing runs ahead of it, as the one after may need another."""
+        return self._allowed is not None and not self._keeps_mask
 
     @property
     def _num_pending_tokens(self) -> int:

@@ -13,6 +13,7 @@ from minicpm_runtime.core.events import Finished
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.core.specs import KnownAnswer
 from minicpm_runtime.store.store import Store
+from minicpm_runtime.worker.chat.constrained_decoder import ConstrainedDecoder
 from minicpm_runtime.worker.loader import load_local_model
 from minicpm_runtime.worker.probe import check_answer
 from support.replies import PLAIN_TEMPLATE, ask, ask_all, request, result, say, shared_text
@@ -101,6 +102,29 @@ def test_every_output_that_finishes_validates(tmp_path, template, seeds):
         else:
             assert (answer.end.reason, answer.text, bool(answer.calls)) == ("tool_calls", "", True)
     assert finished >= 0.8 * len(seeds)
+
+
+def test_running_ahead_of_a_grammar_gives_the_reply_of_masking_every_token(tmp_path, monkeypatch):
+    """With no top-k or top-p, a seed picks the same token from every set of tokens that contains it."""
+    schema = {"type": "array", "items": {"type": "string"}, "minItems": 50}
+    steers, on_token, mask = [], ConstrainedDecoder.on_token, ConstrainedDecoder.mask
+
+    def recording(decoder, *arguments):
+        steers.append(on_token(decoder, *arguments))
+        return steers[-1]
+
+    def always_narrow(decoder, *also):
+        allowed, decoder._is_narrow = mask(decoder, *also), True
+        return allowed
+
+    with load(tiny_model(tmp_path / "tiny.gguf")) as model:
+        fields = {"output_format": OutputFormat(schema), "thinking": False, "max_tokens": 60}
+        requests = [request(sampling=Sampling(temperature=1, seed=seed), **fields) for seed in range(2)]
+        monkeypatch.setattr(ConstrainedDecoder, "on_token", recording)
+        ahead = [answer.text for answer in ask_all(model, requests)]
+        assert any(steer and steer.keep_mask for steer in steers)
+        monkeypatch.setattr(ConstrainedDecoder, "mask", always_narrow)
+        assert [answer.text for answer in ask_all(model, requests)] == ahead
 
 
 @pytest.mark.parametrize("kind", ["f16", "q8_0", "q4_k_m"])

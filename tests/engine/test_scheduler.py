@@ -146,18 +146,19 @@ def steering(reply):
         4: Steer(allowed=MASK),
         5: Steer(retract=True, allowed=MASK),
         6: Steer(retract=True, forced=[3]),
+        10: Steer(retract=True, allowed=MASK, keep_mask=True),
     }.get(reply[-1] % 40)
 
 
 def alone(prompt, max_tokens, steer):
-    reply, masked = [], False
+    reply, masked, kept = [], False, False
     while len(reply) < max_tokens:
         reply.append(next_token(prompt + reply, masked))
-        answer = steer(reply) or Steer()
+        answer = steer(reply) or Steer(allowed=MASK if kept else None, keep_mask=kept)
         if answer.stop:
             break
         reply = reply[: len(reply) - answer.retract] + list(answer.forced)
-        masked = answer.allowed is not None
+        masked, kept = answer.allowed is not None, answer.keep_mask
     return reply
 
 
@@ -212,6 +213,16 @@ def test_multi_step_decode_is_for_replies_that_are_left_alone(settings, steer, e
     machine, prompt = Machine(multi_steps=4, **settings), list(range(20))
     assert machine.run(prompt, 102, steer=steer).tokens == alone(prompt, 102, steer)
     assert machine.extra_steps == extra_steps
+
+
+def test_a_steer_under_a_grammar_discards_one_step_at_most():
+    def steer(reply):
+        return None if len(reply) % 50 else Steer(allowed=MASK)
+
+    machine, prompt = Machine(multi_steps=4), list(range(20))
+    machine.depth = 3
+    machine.run(prompt, 230, steer=steer, allowed=MASK)
+    assert machine.steps == 230 + 4
 
 
 @pytest.mark.parametrize(("drafts", "multi_step"), [(None, True), (cheap_drafts, False)])

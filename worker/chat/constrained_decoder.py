@@ -23,7 +23,8 @@ class ConstrainedDecoder:
     """Checks each sampled token against the grammar, and gives the engine token masks and forced tokens.
 
     Where most tokens are allowed, as inside a long string, no mask is computed and the engine runs ahead. A forbidden
-    token is then retracted and sampled again under a mask.
+    token is then retracted and sampled again under a mask. A model that has strayed once often does again, so the
+    engine keeps that mask and runs ahead under it, for as long as the grammar's own mask stays equal to it.
     """
 
     def __init__(
@@ -44,13 +45,14 @@ class ConstrainedDecoder:
         self._in_calls = False
         self._output = ""  # the JSON so far, including what the parser holds back for stop strings
         self._masked = False  # whether the next token is drawn under a mask
-        self._keep_masking = False  # set while most of the vocabulary is forbidden
+        self._is_narrow = False  # whether most of the vocabulary is forbidden, so that every token needs a mask
+        self._kept_mask: TokenMask | None = None  # the mask that the engine runs ahead under
         self._rejected: list[int] = []  # tokens that the grammar allows here and the schema does not
         self._rejections = 0
 
     def begin_calls(self, opening: str) -> None:
         """Takes over a call that the model began by itself, whose opening the grammar has already accepted."""
-        self._in_calls = self._keep_masking = True
+        self._in_calls = self._is_narrow = True
         self._parser.begin_calls()
         self._parser.add_call_text(opening, is_complete=False)
 
@@ -62,7 +64,9 @@ class ConstrainedDecoder:
         if ends_turn or not matcher.accept(token):
             if self._masked:
                 raise InvalidOutputError("The model chose a token that its grammar forbids.")
-            return Steer(retract=True, allowed=self.mask())
+            mask = self.mask()
+            self._kept_mask = None if self._is_narrow else mask
+            return Steer(retract=True, allowed=mask, keep_mask=not self._is_narrow)
         if self._constraints.validates_incrementally and (violation := self._violation(token)):
             matcher.rollback()
             return self._reject(token, violation)
@@ -86,15 +90,16 @@ class ConstrainedDecoder:
             return self._stop("stop_string")
         if self._matcher.is_terminated:
             return self._finish()
-        if forced or sampling or retract or self._keep_masking:
+        mask_changed = self._kept_mask is not None and not np.array_equal(self._kept_mask, self._matcher.mask())
+        if forced or sampling or retract or self._is_narrow or mask_changed:
             return Steer(forced=forced, allowed=self.mask(), sampling=sampling, retract=retract)
         return None
 
     def mask(self, *also: int) -> TokenMask:
         """Returns the mask for the next token, which also allows the tokens in `also`."""
         mask = self._matcher.mask(*also)
-        self._masked = True
-        self._keep_masking = int(np.bitwise_count(mask).sum()) < self._chat.tokenizer.size // 2
+        self._masked, self._kept_mask = True, None
+        self._is_narrow = int(np.bitwise_count(mask).sum()) < self._chat.tokenizer.size // 2
         return mask
 
     def _starts_call(self, text: str) -> bool:
