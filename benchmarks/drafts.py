@@ -117,7 +117,7 @@ def speed(model, replies, sampling, contexts, runs):
                     print(f"after {context + 128:<8,}" + "".join(f"{each:8.2f}" for each in times))
             replay = Replay(engine)
             for context in contexts:
-                replay.speed(next(iter(replies.values()))[:1], sampling, context)  # kernels compile, and steps are timed
+                replay.speed(next(iter(replies.values()))[:1], sampling, context)  # to compile and time steps
                 for kind, tasks in replies.items():
                     speeds.setdefault((kind, context), []).append(replay.speed(tasks, sampling, context))
     print(f"\n{'tokens a second':24}{'context':>8}{'plain':>10}{'drafts':>10}")
