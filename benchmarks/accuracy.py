@@ -50,8 +50,9 @@ def compare_on_random_tokens(path, length):
     residual = model(torch.tensor([tokens[:1]], device=DEVICE), output_hidden_states=True).hidden_states[-2].abs().max()
     del model
     print(f"{path}: residual at position 0 up to {residual:.0f}")
-    for name, tuning in {"as tuned": None, "float arithmetic": Tuning(int8_dots=False)}.items():
-        with loaded(path, tuning=tuning, checked_shaders=False) as engine:
+    in_float = {"tuning": Tuning(int8_dots=False), "webgpu": "wgpu"}
+    for name, options in {"as tuned": {}, "float arithmetic": in_float}.items():
+        with loaded(path, checked_shaders=False, **options) as engine:
             most = engine.runner.workspace.max_tokens
             chunks = [1, *(min(most, length - start) for start in range(0, length, most)), 16, 8, 4, 2, 2, 1, 1, 1, 1]
             found = logits_along(engine, tokens, chunks)

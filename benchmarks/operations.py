@@ -20,10 +20,10 @@ LINEARS = ("qkv", "out", "gate_up", "down")
 
 
 class Profiler:
-    def __init__(self, runner, tuner, ceilings):
+    def __init__(self, runner, tuner, bandwidth):
         self.runner, self.tuner = runner, tuner
         self.device = runner.workspace.memory.device
-        self.bandwidth, self.float_rate, self.integer_rate = ceilings
+        self.bandwidth = bandwidth
 
     def microseconds(self, chains):
         """Returns the mean time of one of the chains."""
@@ -42,8 +42,7 @@ class Profiler:
     def linear_rates(self, matrix, tokens, microseconds):
         bandwidth = sum(shard.buffer.size for shard in matrix.shards) / microseconds / 1e3
         rate = 8 * matrix.quads * matrix.width * tokens / microseconds / 1e6
-        share = rate / (self.integer_rate if matrix.quantised else self.float_rate)
-        return f"{bandwidth:5.0f} GB/s ({bandwidth / self.bandwidth:3.0%}) {rate:5.1f} Top/s ({share:3.0%})"
+        return f"{bandwidth:5.0f} GB/s ({bandwidth / self.bandwidth:3.0%}) {rate:5.1f} Top/s"
 
     def profile(self, tokens, context):
         """Prints the times of a decode step of a few sequences, or of one prefill chunk."""
@@ -101,13 +100,7 @@ def main():
     parser.add_argument(
         "--candidates", action="store_true", help="tune afresh, and show a layer's time with each config"
     )
-    parser.add_argument(
-        "--ceilings",
-        type=float,
-        nargs=3,
-        default=[3350, 60, 97],
-        help="GB/s, float and int8 Top/s; an H100's if left out",
-    )
+    parser.add_argument("--bandwidth", type=float, default=3350, help="the card's GB/s; an H100's if left out")
     options = parser.parse_args()
 
     start = time.perf_counter()
@@ -123,7 +116,7 @@ def main():
     if options.candidates:
         runner.workspace.tuning.picks.clear()
         tuner.measure(tuner.typical_steps(), show_candidates)
-    profiler = Profiler(runner, tuner, options.ceilings)
+    profiler = Profiler(runner, tuner, options.bandwidth)
     for tokens, context in itertools.product(options.tokens, options.context):
         profiler.profile(tokens, context)
 

@@ -44,10 +44,10 @@ def choose_backend(spec: WorkerSpec) -> Backend:
         from minicpm_runtime.worker.sidecar.backend import SidecarBackend
 
         return SidecarBackend(spec)
-    from minicpm_runtime.worker.gpu.adapters import choose_adapter
+    from minicpm_runtime.worker.gpu.device import load_driver
 
     log.debug("wgpu imported")
-    driver = in_background(partial(choose_adapter, spec.options.adapter))
+    driver = in_background(partial(load_driver, spec.options))
     from minicpm_runtime.worker.sidecar.backend import INSTALL_ADVICE, SidecarBackend, find_llama_server
     from minicpm_runtime.worker.webgpu_backend import WebGpuBackend
 

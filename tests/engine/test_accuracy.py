@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from minicpm_runtime.worker.gpu.device import Limits
-from minicpm_runtime.worker.gpu.tuning import Tuning
+from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
 from standin.model import write_standin
 from support.divergence import PASSAGE, GemmTuning, divergences, llama_cpp_logits, logits_of_last, reference_logits
 from support.engines import generate, loaded, logits_along, relative_error
@@ -24,7 +24,7 @@ def worst_error(engine, model, chunks, vocab=1000):
 def test_every_tensor_type_and_odd_sizes_in_one_model(tmp_path):
     types = ["F16", "Q8_0", "Q5_K", "F32", "Q6_K", "Q4_K"]
     path = tiny_model(tmp_path / "model.gguf", types, layers=1, vocab=1021, tied_output=True)
-    with loaded(path) as engine:
+    with loaded(path, tuning=SoftwareTuning()) as engine:
         assert worst_error(engine, reference_model(path), [37, 1, 2]) < 2e-3
 
 
@@ -45,7 +45,7 @@ def test_stand_ins_match_transformers_with_a_residual_in_the_thousands(tmp_path,
     model.model.norm.register_forward_pre_hook(lambda _, inputs: residuals.append(inputs[0][0, 0].abs().max()))
     model(torch.tensor([[0]]))
     assert residuals[0] > 1000
-    with loaded(path, limits=Limits(), checked_shaders=False) as engine:
+    with loaded(path, tuning=SoftwareTuning(), limits=Limits(), checked_shaders=False) as engine:
         assert len(engine.runner.model.head.matrix.shards) > 1
         assert worst_error(engine, model, [1, 8, 1], vocab=130_000) < 2e-3
 

@@ -13,7 +13,6 @@ from unittest.mock import Mock
 import numpy as np
 import psutil
 import pytest
-import wgpu
 from msgspec.structs import replace
 from wgpu.backends.wgpu_native._helpers import generate_report
 
@@ -182,6 +181,9 @@ def test_decoding_creates_nothing(engine, monkeypatch):
 
 
 def test_command_buffers_that_were_made_ahead_and_never_run_are_freed(engine):
+    if engine.adapter.webgpu != "wgpu":
+        pytest.skip("only wgpu needs a private flag for this")
+
     def alive():
         engine.runner.queue.drop_pre_encoded()
         gc.collect()
@@ -260,7 +262,7 @@ def test_a_cancelled_load_frees_its_memory(tiny):
             raise KeyboardInterrupt
 
     def buffers():
-        return wgpu.diagnostics.object_counts.get_dict()["Buffer"]["count"]
+        return sum(type(each).__name__ == "GPUBuffer" for each in gc.get_objects())
 
     before = buffers()
     with pytest.raises(KeyboardInterrupt):
@@ -346,7 +348,8 @@ with loaded(sys.argv[1], tuning=Tuning(), limits=Limits(), webgpu="wgpu") as eng
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_gpu_kernels_need_no_feature_and_no_subgroup_size(tiny, tmp_path, lanes):
     """Lavapipe's subgroup is as wide as its vectors. The device has default limits, no f16 and no subgroups."""
-    environment = os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(32 * lanes), "PYTHONPATH": str(Path(__file__).parents[1])}
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
+    environment = os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(32 * lanes), "PYTHONPATH": path}
     command = [sys.executable, "-c", SUBGROUP_CHECK, tiny, tmp_path / "logits.npy"]
     adapter = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert "llvmpipe" not in adapter or f"{32 * lanes} bits" in adapter

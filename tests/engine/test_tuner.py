@@ -21,7 +21,7 @@ class TwoWays(SoftwareTuning):
 
     teams = (8, 16)
 
-    def linear(self, tokens, matrix):
+    def linear(self, tokens, matrix, cores):
         ways = [
             MatvecConfig(arithmetic="f32", tokens=8, quads=2, teams=teams, lanes=1, unroll=1) for teams in self.teams
         ]
@@ -55,7 +55,7 @@ def tune(model):
 def test_the_quickest_is_picked_and_remembered(tiny, timings, tmp_path):
     picks, reply = tune(tiny)
     assert {pick for work, pick in picks.items() if work.startswith("1 x ") and "256 x 512" in work} == {1}
-    with loaded(tiny) as engine:
+    with loaded(tiny, tuning=SoftwareTuning()) as engine:
         assert generate(engine, PROMPT, 3).tokens == reply, "the trials leave nothing behind"
 
     timings.clear()
@@ -78,7 +78,7 @@ def test_a_slow_adapter_is_not_given_long_steps(tiny, timings, monkeypatch):
 
 @pytest.mark.parametrize("ticks", [(0, 0), (5000, 0), (0, 1 << 50)])
 def test_the_hosts_clock_stands_in_for_stamps_that_cannot_be_right(memory, monkeypatch, ticks):
-    monkeypatch.setattr(Device, "_ticks", lambda *_: ticks)
+    monkeypatch.setattr(Device, "_read_timestamps", lambda *_: ticks)
     kernel = memory.device.kernel("self_test").bind({"result": memory.allocate(4)})
     started = time.perf_counter()
     assert 0 < memory.device.seconds([kernel.over(1)]) < time.perf_counter() - started

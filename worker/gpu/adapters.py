@@ -104,8 +104,6 @@ def pick(adapters: Sequence[Description], wanted: str | None) -> int:
 
 @cache
 def _wgpu_adapters() -> tuple[int, Implementation, list[wgpu.GPUAdapter]]:
-    # OpenGL and Mesa's layer for sorting devices both look for a display, and complain where there is none.
-    os.environ.setdefault("NODEVICE_SELECT", "1")
     webgpu = Wgpu()
     return os.getpid(), webgpu, [handle for handle in webgpu.adapters() if handle.info["backend_type"] in BACKENDS]
 

@@ -10,8 +10,9 @@ from typing import Self
 
 import wgpu
 
+from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.errors import DeviceError
-from minicpm_runtime.worker.gpu.adapters import Adapter
+from minicpm_runtime.worker.gpu.adapters import Adapter, choose_adapter, on_dawn
 from minicpm_runtime.worker.gpu.source import render
 from minicpm_runtime.worker.gpu.webgpu.implementation import Command, MatrixCores, Poll, handle
 from minicpm_runtime.worker.linux import slack_timers
@@ -178,3 +179,10 @@ def brief(error: Exception) -> str:
 
 # Devices are kept, because drivers leak a little with each one. `cache_clear` forgets them after a loss.
 shared_device = cache(Device)
+
+
+def load_driver(options: EngineOptions) -> None:
+    """Fills the caches of adapters and devices. It mostly waits without the GIL, so it can run beside slow imports."""
+    adapter = choose_adapter(options.adapter)
+    if options.webgpu != "wgpu" and not options.dawn_crashed and (dawn := on_dawn(adapter)).matrix_cores:
+        shared_device(dawn, Limits.of(dawn), options.checked_shaders)

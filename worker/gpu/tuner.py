@@ -26,7 +26,8 @@ from minicpm_runtime.worker.step import SLOTS, SamplingParams, Span, Step, pages
 
 SAMPLED = Sampling(temperature=1.0, top_k=40, top_p=0.95)
 CONTEXTS = (128, 700, 2500, 8200, 30_000)
-BATCHES = ((1, 1), (4, 1), (16, 1), (1, 4), (1, 8), (1, 16), (1, 48), (1, 512))  # sequences, and the tokens of each
+# Sequences, and the tokens of each.
+BATCHES = ((1, 1), (4, 1), (16, 1), (32, 1), (1, 4), (1, 8), (1, 16), (1, 48), (1, 512))
 TIMED_LAYERS = 8  # so that weights come from memory and not from a cache; a long step needs half as many
 SHORT_STEP_TOKENS = 128
 ROUNDS = 2

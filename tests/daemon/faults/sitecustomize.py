@@ -1,6 +1,7 @@
 """On the path of a daemon under test.
 
-After SIGUSR1 a worker's driver reports an error, and EXTRA_MODELS holds more manifest entries, as JSON.
+After SIGUSR1 a worker's driver reports an error, and EXTRA_MODELS holds more manifest entries, as JSON. DAWN_FAULT
+makes Dawn "absent", makes it "crash" as it starts, or makes its self-test compute "wrongly".
 """
 
 import os
@@ -9,12 +10,10 @@ import sys
 
 
 def lose_device(*_):
-    import wgpu
-
     from minicpm_runtime.worker.gpu.runner import Runner
 
     def collect(self):
-        raise wgpu.GPUInternalError("simulated")
+        raise self.device.webgpu.error("simulated")
 
     Runner.collect = collect
 
@@ -28,3 +27,13 @@ if extra := os.environ.get("EXTRA_MODELS"):
 
 if "minicpm_runtime.worker.process" in sys.orig_argv:
     signal.signal(signal.SIGUSR1, lose_device)
+
+if (fault := os.environ.get("DAWN_FAULT")) == "absent":
+    sys.modules["wgpudawn"] = None
+elif fault and any(argument.startswith("minicpm_runtime.worker.") for argument in sys.orig_argv):
+    from minicpm_runtime.worker.gpu.webgpu.dawn import Dawn
+
+    if fault == "crash":
+        Dawn.adapters = lambda _: os.abort()
+    else:
+        Dawn.dispatch_all = lambda *_: None

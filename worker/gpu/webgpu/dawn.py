@@ -43,6 +43,7 @@ class Dawn(Implementation):
     ffi, lib, checked_lib = ffi, lib, libf
 
     def __init__(self) -> None:
+        super().__init__()
         with suppress(RuntimeError):  # raised where the host program has set Dawn up already
             extras.set_instance_extras(backends=["Primary"], enable_toggles=MATRIX_TOGGLES)
         self._instance = get_wgpu_instance()

@@ -4,6 +4,7 @@ wgpu and Dawn have one Python API, and one C API under it. Steps are encoded thr
 takes longer than the GPU takes to run them.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,10 @@ class Implementation(ABC):
     ffi: Any
     lib: Any  # the C API
     checked_lib: Any  # the same functions, raising an error where the device reports one
+
+    def __init__(self) -> None:
+        # Mesa's layer for sorting devices looks for a display, and complains where there is none.
+        os.environ.setdefault("NODEVICE_SELECT", "1")
 
     @abstractmethod
     def adapters(self) -> Sequence[wgpu.GPUAdapter]: ...

@@ -24,6 +24,7 @@ class Wgpu(Implementation):
     ffi, lib, checked_lib = ffi, lib, libf
 
     def __init__(self) -> None:
+        super().__init__()
         self._submitted_flag = SUBMITTED_FLAG_OFFSETS.get((lib_version_info, sys.platform, platform.machine()))
         self.frees_unsubmitted = self._submitted_flag is not None
         cffi_types.install()
