@@ -100,7 +100,7 @@ class Tokenizer:
             return [self._bpe.encode(text, add_special_tokens=False).ids if text else [] for text in whole]
         encoded: list[list[int]] = [[] for _ in whole]
         tokens = characters_done = 0
-        for batch in _batches(whole):
+        for batch in sliced_batches(whole):
             if limit is not None and tokens > limit:
                 raise TokenLimitError(tokens * characters // characters_done)
             encodings = self._bpe.encode_batch_fast([part for _, part in batch], add_special_tokens=False)
@@ -120,7 +120,7 @@ class Tokenizer:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
 
 
-def _batches(texts: list[str]) -> Iterator[list[tuple[int, str]]]:
+def sliced_batches(texts: list[str]) -> Iterator[list[tuple[int, str]]]:
     """Groups the slices of all texts into batches. Each slice comes with the index of its text."""
     batch: list[tuple[int, str]] = []
     characters = 0

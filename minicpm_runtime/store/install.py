@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.core.profile import Profile
-from minicpm_runtime.formats.checkpoint import Checkpoint, is_checkpoint_file
+from minicpm_runtime.formats.checkpoint import is_checkpoint_file, open_checkpoint
 from minicpm_runtime.formats.checkpoint_config import CheckpointConfig
-from minicpm_runtime.store.model_checks import check_text_model
+from minicpm_runtime.formats.encoder_checkpoint import is_encoder_checkpoint
+from minicpm_runtime.formats.encoders import encoder_role
+from minicpm_runtime.store.model_checks import check_model
 from minicpm_runtime.store.model_dir import ModelDir, StoredModel, short_hash
 from minicpm_runtime.store.progress import Progress
 
@@ -37,7 +39,7 @@ def install_download(
             in_order = sorted(files, key=lambda file: (file.name != "config.json", file.size or 0))
             _download(model_dir, {folder / file.name: file for file in in_order}, progress)
             return _convert(model_dir, folder, profile, origin, progress)
-        profile = profile or check_text_model(files[0].header())
+        profile = profile or check_model(files[0].header())
         wanted = {model_dir.path / f"{short_hash(origin, file.name)}.gguf": file for file in files}
         _download(model_dir, wanted, progress)
         return model_dir.commit([model_dir.file_record(path, progress) for path in wanted], profile, origin)
@@ -45,17 +47,18 @@ def install_download(
 
 def install_checkpoint(model_dir: ModelDir, folder: Path, progress: Progress) -> StoredModel:
     with model_dir.locked(progress):
-        check_text_model(Checkpoint(folder).header)  # refuses an unsupported model before the slow hashing
-        sources = sorted(path for path in folder.iterdir() if is_checkpoint_file(path.name))
-        origin = short_hash(*((path.name, model_dir.digests.sha256(path, progress)) for path in sources))
+        check_model(open_checkpoint(folder).header)  # refuses an unsupported model before the slow hashing
+        paths = sorted([*folder.iterdir(), *folder.glob("1_Pooling/*")])
+        sources = [name for path in paths if is_checkpoint_file(name := path.relative_to(folder).as_posix())]
+        origin = short_hash(*((name, model_dir.digests.sha256(folder / name, progress)) for name in sources))
         return model_dir.current(origin, progress) or _convert(model_dir, folder, None, origin, progress)
 
 
 def _convert(
     model_dir: ModelDir, folder: Path, profile: Profile | None, origin: str, progress: Progress
 ) -> StoredModel:
-    checkpoint = Checkpoint(folder)
-    profile = profile or check_text_model(checkpoint.header)
+    checkpoint = open_checkpoint(folder)
+    profile = profile or check_model(checkpoint.header)
     model_dir.require_space(checkpoint.size)
     partial = model_dir.path / f"{short_hash(origin, 'conversion')}.partial"
     try:
@@ -63,7 +66,7 @@ def _convert(
         path = partial.replace(model_dir.path / f"{origin}.gguf")
     finally:
         partial.unlink(missing_ok=True)
-    return model_dir.commit([model_dir.file_record(path, progress)], profile, origin)
+    return model_dir.commit([model_dir.file_record(path, progress)], profile, origin, encoder_role(checkpoint.header))
 
 
 def _download(model_dir: ModelDir, wanted: dict[Path, RemoteFile], progress: Progress) -> None:
@@ -81,7 +84,7 @@ def _download(model_dir: ModelDir, wanted: dict[Path, RemoteFile], progress: Pro
                     f"The download of {file.name} does not have the expected SHA-256 ({file.sha256}), so it was "
                     "deleted. Try again; if it fails again, the file is being changed on the host or on the way."
                 )
-        if file.name == "config.json":
+        if file.name == "config.json" and not is_encoder_checkpoint(path.parent):
             CheckpointConfig.read(path.parent)  # refuses an unsupported model before its weights download
         done += file.size or 0
 
@@ -97,5 +100,5 @@ def _download_one(model_dir: ModelDir, path: Path, file: RemoteFile, on_bytes: C
         if partial.exists() and not partial.stat().st_size:
             partial.unlink()
         raise
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial.replace(path)

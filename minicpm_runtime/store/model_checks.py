@@ -10,6 +10,7 @@ from minicpm_runtime.core.errors import InvalidRequestError, ModelFileError
 from minicpm_runtime.core.profile import Profile, check_sampling
 from minicpm_runtime.formats.architectures import read_config
 from minicpm_runtime.formats.chat_template import ChatTemplate
+from minicpm_runtime.formats.encoders import encoder_class, read_tokenizer
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.formats.llama import STOP_IDS_KEY
 from minicpm_runtime.formats.projector import matching_projector
@@ -19,13 +20,16 @@ _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "mi
 
 
 def check_files(paths: Sequence[Path]) -> Profile:
-    """Checks a text model, or a vision model and its projector, and returns its profile."""
+    """Checks a model in one file, or a vision model and its projector, and returns its profile."""
     headers = [GgufFile.open(path) for path in paths]
-    return check_vision_model(*headers) if len(headers) > 1 else check_text_model(*headers)
+    return check_vision_model(*headers) if len(headers) > 1 else check_model(*headers)
 
 
-def check_text_model(file: GgufFile) -> Profile:
-    """Checks tensors, tokenizer and chat template, from the header alone."""
+def check_model(file: GgufFile) -> Profile:
+    """Checks a text model's or an encoder's tensors, tokenizer and any chat template, from the header alone."""
+    if encoder := encoder_class(file):
+        read_tokenizer(file, encoder.from_gguf(file))
+        return Profile()
     read_config(file, text_only=True)
     _check_chat_template(file)
     return declared_profile(file)

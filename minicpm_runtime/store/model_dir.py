@@ -16,7 +16,7 @@ import msgspec
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.core.home import HOME_VARIABLE, write_atomically
 from minicpm_runtime.core.profile import Profile
-from minicpm_runtime.manifests import Role
+from minicpm_runtime.core.wire import Role
 from minicpm_runtime.store.digests import DigestCache
 from minicpm_runtime.store.progress import Progress
 
@@ -36,12 +36,17 @@ class _Versioned(msgspec.Struct, frozen=True):
     version: int
 
 
-class Record(_Versioned, frozen=True):
+class Record(_Versioned, frozen=True, omit_defaults=True):
     """The content of record.json, whose presence makes a model loadable."""
 
     files: Annotated[tuple[RecordedFile, ...], msgspec.Meta(min_length=1)]  # the model, then any projector
     profile: Profile
     origin: str  # a hash that identifies the downloaded or converted source
+    encoder: Role | None = None  # the role of an encoder
+
+    @property
+    def role(self) -> Role:
+        return self.encoder or ("vision" if len(self.files) > 1 else "text")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +57,7 @@ class StoredModel:
     path: Path
     profile: Profile
     mmproj: Path | None = None
-
-    @property
-    def role(self) -> Role:
-        return "vision" if self.mmproj else "text"
+    role: Role = "text"
 
 
 class FileChangedError(ModelFileError):
@@ -104,7 +106,11 @@ class ModelDir:
                     raise FileChangedError(f"{path} has changed or is corrupt: its SHA-256 is not the approved one.")
             except OSError as error:
                 raise FileChangedError(f"Cannot read {path}: {error.strerror}.") from error
-        return StoredModel(self.name, paths[0], record.profile, *paths[1:2])
+        return self._stored(record)
+
+    def _stored(self, record: Record) -> StoredModel:
+        path, *projector = self.paths(record)
+        return StoredModel(self.name, path, record.profile, next(iter(projector), None), record.role)
 
     def current(self, origin: str, progress: Progress) -> StoredModel | None:
         """Returns the stored model if it came from `origin` and is still intact."""
@@ -117,15 +123,16 @@ class ModelDir:
         ours = path.parent == self.path and _STORE_FILE_NAME.fullmatch(path.name)
         return RecordedFile(path.name if ours else str(path), path.stat().st_size, self.digests.sha256(path, progress))
 
-    def commit(self, files: Sequence[RecordedFile], profile: Profile, origin: str) -> StoredModel:
+    def commit(
+        self, files: Sequence[RecordedFile], profile: Profile, origin: str, encoder: Role | None = None
+    ) -> StoredModel:
         """Writes the record atomically, and only then deletes the files that it replaces."""
         with suppress(FileChangedError):
             self.record()  # refuses to overwrite a newer release's
-        record = Record(RECORD_VERSION, tuple(files), profile, origin)
+        record = Record(RECORD_VERSION, tuple(files), profile, origin, encoder)
         write_atomically(self.path / "record.json", msgspec.json.format(msgspec.json.encode(record)))
-        paths = self.paths(record)
-        self._delete(keep={*paths, *self._shared_files()})
-        return StoredModel(self.name, paths[0], profile, *paths[1:2])
+        self._delete(keep={*self.paths(record), *self._shared_files()})
+        return self._stored(record)
 
     def remove(self) -> None:
         for path, other in self._shared_files().items():
@@ -137,8 +144,7 @@ class ModelDir:
         return (self.path / "record.json").exists() or bool(self._store_files())
 
     def disk_bytes(self) -> int:
-        files = [path for entry in self._store_files() for path in (entry.iterdir() if entry.is_dir() else [entry])]
-        return sum(path.stat().st_size for path in files)
+        return sum(path.stat().st_size for entry in self._store_files() for path in _files_in(entry))
 
     def require_space(self, needed: int) -> None:
         if needed > (free := shutil.disk_usage(self.path).free):
@@ -191,8 +197,12 @@ class ModelDir:
 
     def _delete(self, keep: set[Path]) -> None:
         for entry in set(self._store_files()) - keep:
-            for path in entry.iterdir() if entry.is_dir() else [entry]:
+            for path in _files_in(entry):
                 path.unlink()
                 self.digests.forget(path)
             if entry.is_dir():
-                entry.rmdir()
+                shutil.rmtree(entry)
+
+
+def _files_in(entry: Path) -> list[Path]:
+    return [path for path in entry.rglob("*") if not path.is_dir()] if entry.is_dir() else [entry]

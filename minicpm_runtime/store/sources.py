@@ -5,7 +5,7 @@ from pathlib import Path
 
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.core.profile import Profile
-from minicpm_runtime.formats.checkpoint import Checkpoint
+from minicpm_runtime.formats.checkpoint import open_checkpoint
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.store.install import install_checkpoint
@@ -98,7 +98,7 @@ class LocalSource(Source):
         self._path = path
 
     def header(self) -> GgufFile:
-        return Checkpoint(self._path).header if self._path.is_dir() else GgufFile.open(self._path)
+        return open_checkpoint(self._path).header if self._path.is_dir() else GgufFile.open(self._path)
 
     def _fetch(self, store: Store, progress: Progress) -> StoredModel:
         if self._path.is_dir():

@@ -57,7 +57,7 @@ class Store:
     def role(self, name: str) -> Role:
         if name in MODELS:
             return MODELS[name].role
-        return "vision" if len(self._record(name).files) > 1 else "text"
+        return self._record(name).role
 
     def unverified_path(self, name: str, index: int = 0) -> Path:
         """Returns a file's path for reading its header only. Index 1 is the projector. To load it, use `verify`."""
@@ -97,6 +97,8 @@ class Store:
         self, path: Path, name: str, mmproj: Path | None = None, progress: Progress = no_progress
     ) -> StoredModel:
         """Pins a user's model under a name. A GGUF file stays where it is; a checkpoint is converted."""
+        from minicpm_runtime.formats.encoders import encoder_role
+        from minicpm_runtime.formats.gguf_file import GgufFile
         from minicpm_runtime.store.install import install_checkpoint
         from minicpm_runtime.store.model_checks import check_files
 
@@ -117,7 +119,8 @@ class Store:
                     f"({', '.join(pin.name for pin in MODELS[name].files)}). Choose another name."
                 )
             published = next((entry.profile for entry in MODELS.values() if _digests(entry) == digests), None)
-            return model_dir.commit(files, published or declared, short_hash(*digests))
+            encoder = None if name in MODELS else encoder_role(GgufFile.open(paths[0]))
+            return model_dir.commit(files, published or declared, short_hash(*digests), encoder)
 
     def remove(self, name: str, progress: Progress = no_progress) -> list[Path]:
         """Deletes what the store made. Returns the person's own files, which stay."""
@@ -179,7 +182,7 @@ class Store:
         )
         if [path.stat().st_size if os.access(path, os.R_OK) else None for path in paths] != sizes:
             state = "damaged"
-        return Listing(model_dir.name, "vision" if len(paths) > 1 else "text", state, sum(sizes), paths[0])
+        return Listing(model_dir.name, record.role, state, sum(sizes), paths[0])
 
     def _check_new_name(self, name: str) -> None:
         if not _NAME.fullmatch(name):
@@ -240,6 +243,6 @@ def _download_alternatives(name: str) -> str:
     if not entry.is_checkpoint:
         files = " --mmproj ".join(pin.name for pin in entry.files)
         advice += f"\nIf you can get it elsewhere, add it with: minicpm-runtime approve {files} --name {name}"
-    if name != QUICK_TRY:
+    if name != QUICK_TRY and entry.role in ("text", "vision"):
         advice += f"\nTo try a small model now, run: scripts/start --model {QUICK_TRY}"
     return advice

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from minicpm_runtime.core.conversation import OutputFormat, Tool
-from minicpm_runtime.formats.tokenizer import Tokenizer, _batches
+from minicpm_runtime.formats.tokenizer import Tokenizer, sliced_batches
 from support.replies import PLAIN_TEMPLATE, ask, request, say
 from support.scripted_engine import scripted_model, standin_metadata
 
@@ -18,12 +18,12 @@ def test_a_huge_prompt_is_refused_after_a_small_part_is_tokenised(unit, monkeypa
     model, tokenised = scripted_model([], window=2048), []
 
     def watched(texts):
-        for batch in _batches(texts):
+        for batch in sliced_batches(texts):
             tokenised.append(sum(len(part) for _, part in batch))
             yield batch
 
     sample = len(model.chat.tokenizer.encode(unit * 10_000))
-    monkeypatch.setattr("minicpm_runtime.formats.tokenizer._batches", watched)
+    monkeypatch.setattr("minicpm_runtime.formats.tokenizer.sliced_batches", watched)
     repeats = 3_900_000 // len(unit)
     end = ask(model, unit * repeats).end
     assert (end.status, end.code) == (400, "context_length_exceeded")
