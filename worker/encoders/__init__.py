@@ -1,0 +1,1 @@
+"""The encoders as the gateway and the library call them: the privacy detector, and embedding models."""

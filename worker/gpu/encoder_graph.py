@@ -1,0 +1,140 @@
+"""What the encoders' forward passes share: their weights, their buffers, and the common operations."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minicpm_runtime.formats.encoders import BertConfig, PrivacyFilterConfig, is_encoder_matrix
+from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.worker.gpu.device import BoundKernel
+from minicpm_runtime.worker.gpu.kernel_configs import mma_activation_bytes
+from minicpm_runtime.worker.gpu.linear import Linear
+from minicpm_runtime.worker.gpu.matrix import (
+    READ_AHEAD,
+    Matrix,
+    Rows,
+    Uploader,
+    shard_buffers,
+    shard_parameters,
+    stacked,
+)
+from minicpm_runtime.worker.gpu.memory import Memory
+from minicpm_runtime.worker.gpu.step_buffer import step_bytes
+from minicpm_runtime.worker.gpu.tuning import Tuning
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
+from minicpm_runtime.worker.gpu.workspace import Buffers
+from minicpm_runtime.worker.step import SLOTS
+
+MAX_SEQUENCES = 256  # in one batch
+THREADS = 64
+# A batch runs with the kernel configs of the next size up, so that few kernels are compiled.
+SIZE_CLASSES = (32, 512)
+
+Config = TypeVar("Config", bound=BertConfig | PrivacyFilterConfig)
+
+
+class EncoderBatch(NamedTuple):
+    """The sizes of a batch, whose sequences lie end to end with no padding."""
+
+    sequences: int
+    tokens: int
+    longest: int
+
+
+Operation = Callable[[EncoderBatch], list[Command]]
+
+
+class EncoderGraph(ABC, Generic[Config]):
+    """An encoder on the GPU. A subclass sizes its buffers and lists its operations, which end in `results`."""
+
+    window: int  # the most tokens in a sequence
+    max_tokens: int  # and in a batch
+
+    def __init__(self, memory: Memory, tuning: Tuning, config: Config) -> None:
+        self.memory = memory
+        self.tuning = tuning
+        self.limits = memory.device.limits
+        self.config = config
+        self.buffers: Buffers = {}
+        self.matrices: dict[str, Matrix] = {}
+        self.constants: dict[str, object] = {
+            "SLOTS": SLOTS,
+            "HEADS": config.heads,
+            "KV_HEADS": config.kv_heads,
+            "HEAD_SIZE": config.head_size,
+            "EPSILON": config.norm_epsilon,
+        }
+
+    @abstractmethod
+    def buffer_sizes(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def operations(self) -> Iterator[Operation]: ...
+
+    @abstractmethod
+    def read_results(self, floats: NDArray[np.float32], batch: EncoderBatch) -> NDArray[np.float32]:
+        """Returns the part of the `results` buffer that a batch filled, as rows."""
+
+    def load(self, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
+        """Uploads matrices to `matrices` and other tensors to `buffers`, by name. Q, K and V are fused as attn_qkv."""
+        uploader = Uploader(self.memory, on_bytes, READ_AHEAD, sum(tensor.size for tensor in file.tensors.values()))
+        for name, tensor in file.tensors.items():
+            if ".attn_k." in name or ".attn_v." in name:
+                continue
+            parts = [name.replace("attn_q", f"attn_{part}") for part in "qkv"] if ".attn_q." in name else [name]
+            fused = name.replace("attn_q", "attn_qkv")
+            if not is_encoder_matrix(name, tensor.shape):
+                data = np.concatenate([file.read(part).ravel() for part in parts])
+                self.buffers[fused] = self.memory.upload(np.pad(data, (0, -len(data) % 16)))  # to whole quads
+            elif len(tensor.shape) == 3:
+                self.matrices[fused] = uploader.experts(Rows.of(file, name), tensor.shape[0])
+            else:
+                self.matrices[fused] = uploader.matrix(stacked(*(Rows.of(file, part) for part in parts)))
+        uploader.close()
+        sizes = {"batch": step_bytes(self.max_tokens), "sequences": 8 * MAX_SEQUENCES} | self.buffer_sizes()
+        self.buffers |= {name: self.memory.allocate(size) for name, size in sizes.items()}
+
+    def bind(self, kernel: str, buffers: Buffers | None = None, **parameters: object) -> BoundKernel:
+        return self.memory.device.kernel(kernel, **self.constants | parameters).bind(self.buffers | (buffers or {}))
+
+    def named(self, **names: str) -> Buffers:
+        """Returns buffers by the names that a kernel gives them."""
+        return {role: self.buffers[name] for role, name in names.items()}
+
+    def activation_sizes(self, rows: int, width: int, value_bytes: int) -> dict[str, int]:
+        """Returns the sizes of the buffers in which a linear layer prepares its input."""
+        f16_bytes = mma_activation_bytes(rows, width) if self.limits.matrix_cores else 0
+        return {"activations": max(f16_bytes, value_bytes * rows * width), "activation_scales": rows * width // 4}
+
+    def embed(self, buffers: Buffers, **parameters: object) -> Operation:
+        kernels = [
+            self.bind(
+                "embed", buffers | shard_buffers([shard]), **shard_parameters([shard]), **parameters, THREADS=THREADS
+            )
+            for shard in self.matrices["token_embd.weight"].shards
+        ]
+        return lambda batch: [kernel.over(batch.tokens) for kernel in kernels]
+
+    def linear(self, name: str, source: str, epilogue: str, target: str, norm: str | None = None) -> Operation:
+        matrix, buffers = self.matrices[f"{name}.weight"], self.named(bias=f"{name}.bias", output=target)
+        linear = Linear(self, matrix, source, epilogue, self.buffers[f"{norm}.weight"] if norm else None, buffers)
+        sizes = (*SIZE_CLASSES, self.max_tokens)
+        configs = {size: self.tuning.linear(size, matrix, self.limits.matrix_cores) for size in sizes}
+        return lambda batch: linear.commands(batch.tokens, configs[min(size for size in sizes if size >= batch.tokens)])
+
+    def attention(self, source: str, target: str, band: int = 0, sinks: str | None = None) -> Operation:
+        buffers = self.named(views="sequences", input=source, output=target, **{"sinks": sinks} if sinks else {})
+        kernel = self.bind(
+            "attention_encoder",
+            buffers,
+            HEAD_QUADS=self.config.head_size // 4,
+            PATCHES_PER_TOKEN=1,
+            THREADS=THREADS,
+            BAND=band,
+            has_sinks=sinks is not None,
+            windowed=False,
+        )
+        return lambda batch: [kernel.over(-(-batch.longest // THREADS), self.config.heads, batch.sequences)]

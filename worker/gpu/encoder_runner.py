@@ -1,0 +1,86 @@
+"""Runs an encoder on the GPU: packs sequences of tokens into one batch, and reads the results back."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minicpm_runtime.core.errors import DeviceError
+from minicpm_runtime.worker.background import ThreadPool
+from minicpm_runtime.worker.gpu.encoder_graph import MAX_SEQUENCES, SIZE_CLASSES, EncoderBatch, EncoderGraph
+from minicpm_runtime.worker.gpu.memory import READBACK
+from minicpm_runtime.worker.gpu.readback import Readback
+from minicpm_runtime.worker.gpu.step_buffer import ENTRIES_OFFSET, ENTRY_BYTES
+
+BATCHES_IN_FLIGHT = 2
+COMPILER_THREADS = 8
+
+Tokens = Sequence[int] | NDArray[np.int64]
+Results = NDArray[np.float32]
+
+
+class EncoderRunner:
+    """Launches batches without waiting for them, so that the host prepares the next while the GPU works."""
+
+    def __init__(self, graph: EncoderGraph) -> None:
+        self.graph = graph
+        self.memory = memory = graph.memory
+        results = graph.buffers["results"]
+        readbacks = (memory.allocate(results.size, READBACK) for _ in range(BATCHES_IN_FLIGHT))
+        self._idle = [Readback(memory.device, results, buffer) for buffer in readbacks]
+        self._in_flight: deque[tuple[Readback, Future[bytes]]] = deque()
+        self._operations = list(graph.operations())
+
+    def compile(self) -> None:
+        """Compiles every kernel now, so that no request waits for one."""
+        batches = [EncoderBatch(1, size, size) for size in (*SIZE_CLASSES, self.graph.max_tokens)]
+        with ThreadPool(COMPILER_THREADS, "compiler") as pool:
+            list(pool.map(lambda operation: [operation(batch) for batch in batches], self._operations))
+
+    def launch(self, sequences: Sequence[Tokens]) -> Callable[[], Results]:
+        """Starts a batch. Returns a function that waits for its results: a row for each token, or each sequence."""
+        batch = self._upload(sequences)
+        commands = [command for operation in self._operations for command in operation(batch)]
+        if not self._idle:
+            self._collect_oldest()
+        readback, data = self._idle.pop(), Future[bytes]()
+        readback.submit(self.memory.device.webgpu.finish(readback.encode(commands)))
+        self._in_flight.append((readback, data))
+        return partial(self._results, data, batch)
+
+    def close(self) -> None:
+        while self._in_flight:
+            self._collect_oldest()
+        self.memory.close()
+
+    def _upload(self, sequences: Sequence[Tokens]) -> EncoderBatch:
+        """Writes the batch as wgsl/step.wgsl describes it. Kernels may run without bounds checks, so this checks."""
+        graph, ids = self.graph, np.concatenate(sequences)
+        sizes = np.array([len(sequence) for sequence in sequences], np.uint32)
+        starts = sizes.cumsum(dtype=np.uint32) - sizes
+        fits = len(sizes) <= MAX_SEQUENCES and len(ids) <= graph.max_tokens and sizes.max() <= graph.window
+        if not (fits and sizes.all() and ids.min() >= 0 and ids.max() < graph.config.vocab):
+            raise ValueError("the batch does not fit the encoder")
+        step = np.zeros((ENTRIES_OFFSET + len(ids) * ENTRY_BYTES) // 4, np.uint32)
+        step[1] = len(ids)
+        entries = step[ENTRIES_OFFSET // 4 :].reshape(len(ids), -1)
+        entries[:, 0], entries[:, 1] = ids, np.arange(len(ids)) - starts.repeat(sizes)
+        self.memory.write(graph.buffers["batch"], 0, step)
+        self.memory.write(graph.buffers["sequences"], 0, np.stack([starts, sizes], axis=1))
+        return EncoderBatch(len(sizes), len(ids), int(sizes.max()))
+
+    def _collect_oldest(self) -> None:
+        readback, data = self._in_flight[0]
+        data.set_result(readback.read())
+        self._idle.append(self._in_flight.popleft()[0])
+
+    def _results(self, data: Future[bytes], batch: EncoderBatch) -> Results:
+        while not data.done():
+            self._collect_oldest()
+        results = self.graph.read_results(np.frombuffer(data.result(), np.float32), batch)
+        if not np.isfinite(results).all():
+            raise DeviceError("The model gave a result that is not finite. Check its file, and the GPU's driver.")
+        return results
