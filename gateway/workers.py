@@ -242,7 +242,7 @@ class SupervisedWorkers:
         return all(target.healthy for target in (*self.targets.values(), self.detector) if target)
 
     def status(self) -> list[JsonObject]:
-        return [msgspec.to_builtins(worker.status) for worker in self._workers.values()]
+        return [msgspec.to_builtins(worker.status) for worker in self._workers.values() if worker.status.listed]
 
     def update(self, update: WorkerUpdate) -> None:
         self._workers[update.worker].update(update.status, update.address)

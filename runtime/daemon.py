@@ -69,7 +69,7 @@ class Daemon:
         stop_at_once = cast("asyncio.Task[None]", asyncio.current_task()).cancel
         on_terminal = os.isatty(2)
         for placement in self._spec.workers.values():
-            if placement.role == "text":
+            if not placement.on_demand:
                 log.info("loading", model=placement.model)
         supervisor = Supervisor(self._spec, self._plan.options, hang_seconds, self._save)
 
@@ -111,7 +111,7 @@ class Daemon:
 
     def _save(self, supervisor: Supervisor) -> None:
         self._record.gateway = supervisor.gateway.status
-        self._record.workers = [worker.status for worker in supervisor.workers.values()]
+        self._record.workers = [worker.status for worker in supervisor.workers.values() if worker.status.listed]
         self._record.save()
 
 
@@ -128,7 +128,14 @@ def banner(record: DaemonRecord) -> str:
             lines.append(f"  {worker.model} when an image first needs it")
             continue
         adapter = worker.adapter.describe()
-        lines.append(f"  {worker.model} on {adapter}, with a window of {worker.context_window:,} tokens")
+        use = "for redaction" if worker.role == "detector" else f"with a window of {worker.context_window:,} tokens"
+        lines.append(f"  {worker.model} on {adapter}, {use}")
+        if rate := worker.bytes_per_second:
+            lines += [
+                f"    That is a software adapter: it reads about {rate:,} bytes of new text a second, so 10 KB wait "
+                f"{10_000 / rate:,.0f} s.",
+                '    Install a GPU\'s driver or, to mask by patterns alone, set [redaction] model = "none".',
+            ]
     lines += ["", "Routes:", *(f"  {route}" for route in record.routes)]
     body = {
         "model": next(route.id for route in record.routes if route.default),

@@ -13,15 +13,16 @@ from minicpm_runtime.core.instance import RouteSummary
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.server_options import ServerOptions
 from minicpm_runtime.core.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
-from minicpm_runtime.core.wire import ChildMessage, Ready, Reload
+from minicpm_runtime.core.wire import ChildMessage, Ready, Reload, Role
 from minicpm_runtime.gateway.config.file import Config, parse_config, read_config
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
-from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
+from minicpm_runtime.manifests import DAEMON_DEFAULT, DETECTOR_DEFAULT, MODELS, VISION_DEFAULT
 from minicpm_runtime.runtime.supervision.child import ChildCrashError, spawn
 from minicpm_runtime.store.progress import terminal_progress
 from minicpm_runtime.store.store import Store
 
 PROBE_SECONDS = 300
+DETECTOR_BYTES = 1_600_000_000
 VISION_WORKING_BYTES = 1 << 30  # the vision tower's activations, the KV cache and state checkpoints
 
 
@@ -57,13 +58,13 @@ class Plan(Struct, frozen=True):
 
     @property
     def worker_identities(self) -> set[tuple[str, str, str | None]]:
-        return {(name, worker.role, worker.adapter) for name, worker in self.workers.items()}
+        return {(name, worker.role, worker.adapter) for name, worker in self.workers.items() if worker.role != "embedding"}
 
     def check_reload(self, later: "Plan") -> None:
         """Raises unless the workers that this plan started can also serve the later plan."""
         if later.options != self.options or not later.worker_identities <= self.worker_identities:
-            raise ConfigError("other local models, or new settings for their adapter, need a restart")
-        if any(worker.rating_tokens > self.workers[name].rating_tokens for name, worker in later.workers.items()):
+            raise ConfigError("other local models, a first cloud_redacted route, or new settings for their adapter, need a restart")
+        if any(later.workers.get(name, worker).rating_tokens > worker.rating_tokens for name, worker in self.workers.items()):
             raise ConfigError("a first classifier on a local model, or a larger classifier_view_chars, needs a restart")
 
     def gateway_spec(self, server: ServerOptions, key: str, routing_log: Path | None = None) -> GatewaySpec:
@@ -79,11 +80,14 @@ def make_plan(overrides: Overrides) -> Plan:
     text_model = overrides.model or (None if config.routes else DAEMON_DEFAULT)
     vision_model = overrides.vision_model or (None if config.routes else VISION_DEFAULT)
     config = config.serving(text_model, vision_model)
-    if not config.local_models and (overrides.adapter or overrides.gpu_memory_mb or overrides.max_context):
+    detector = config.detector_model
+    if not (config.local_models or detector) and (overrides.adapter or overrides.gpu_memory_mb or overrides.max_context):
         raise ConfigError(f"--adapter, --gpu-memory-mb and --max-context apply to local models, and {source} has none")
     # `role` refuses a name that the store does not know.
-    vision = [name for name in config.local_models if store.role(name) == "vision" or name == vision_model]
-    resident = [name for name in config.local_models if name not in vision]
+    roles = {name: store.role(name) for name in config.local_models}
+    _check_roles(store, roles, {text_model, vision_model}, detector)
+    vision = [name for name, role in roles.items() if role == "vision" or name == vision_model]
+    resident = [name for name, role in roles.items() if role == "text" and name not in vision]
     chosen = overrides.adapter or config.runtime.adapters or config.runtime.adapter
     adapters: list[str | None] = [chosen] if isinstance(chosen, str) else [*(chosen or [None])]
     options = EngineOptions(
@@ -94,9 +98,12 @@ def make_plan(overrides: Overrides) -> Plan:
         webgpu=config.runtime.webgpu,
     )
     # A manifest model counts at its full size, even if it is only partly downloaded.
-    sizes = {row.name: MODELS.get(row.name, row).size for row in store.listing()}
+    listing = store.listing()
+    sizes = {row.name: MODELS.get(row.name, row).size for row in listing}
     placed = place(resident, vision, adapters, sizes).items()
     workers = {name: replace(worker, rating_tokens=_rating_tokens(config, worker.model)) for name, worker in placed}
+    embedders = [row.name for row in listing if row.role == "embedding" and row.state != "cached"]
+    workers = _with_encoders(workers, detector, embedders, adapters[0])
     return Plan(config, text, source, text_model, vision_model, options, workers)
 
 
@@ -114,6 +121,26 @@ def place(
     return workers | {name: Placement(name, "vision", adapters[0], 1 / len(vision)) for name in vision}
 
 
+def _with_encoders(
+    workers: dict[str, Placement], detector: str | None, embedders: Sequence[str], adapter: str | None
+) -> dict[str, Placement]:
+    """Adds the encoders to the first adapter, whose other workers leave room for the detector."""
+    if detector:
+        sharing = {name: worker for name, worker in workers.items() if worker.adapter == adapter}
+        workers = workers | {name: replace(worker, reserved_bytes=DETECTOR_BYTES) for name, worker in sharing.items()}
+        workers[detector] = Placement(detector, "detector", adapter)
+    return workers | {name: Placement(name, "embedding", adapter) for name in embedders}
+
+
+def _check_roles(store: Store, roles: Mapping[str, Role], served: set[str | None], detector: str | None) -> None:
+    for name, role in roles.items():
+        if role == "detector" or (role == "embedding" and name in served):
+            use = "[redaction] model" if role == "detector" else "/v1/embeddings, which needs no flag"
+            raise ConfigError(f"{name} writes no text, and is for {use}; choose another model")
+    if detector and store.role(detector) != "detector":
+        raise ConfigError(f'redaction.model: {detector} is not a detector; use "{DETECTOR_DEFAULT}" or "none"')
+
+
 def _rating_tokens(config: Config, model: str) -> int:
     names = {name for name, target in config.targets.items() if target.local and target.id == model}
     routes = [route for route in config.routes.values() if type(route) is LocalFirstRoute]
@@ -121,16 +148,16 @@ def _rating_tokens(config: Config, model: str) -> int:
 
 
 def obtain_models(plan: Plan) -> None:
-    """Downloads and verifies the text models. A vision model is fetched on its first request."""
+    """Downloads and verifies the models that always run. The others are fetched on their first request."""
     store = Store()
-    residents = [placement for placement in plan.workers.values() if placement.role == "text"]
+    residents = [placement for placement in plan.workers.values() if not placement.on_demand]
     for placement in residents:
         if not store.is_stored(placement.model):
             adapter, _ = probe(ProbeSpec(placement.applied_to(plan.options), placement))
             log.info("downloading", model=placement.model, adapter=adapter.name)
-    for name in dict.fromkeys(placement.model for placement in residents):
-        with terminal_progress() as progress:
-            store.ensure(name, progress)
+    for placement in {placement.model: placement for placement in residents}.values():
+        with terminal_progress() as progress, placement.explaining_failure():
+            store.ensure(placement.model, progress)
 
 
 def probe(spec: ProbeSpec) -> tuple[AdapterInfo, int | None]:

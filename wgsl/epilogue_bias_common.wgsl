@@ -1,4 +1,4 @@
-// The base of the vision tower's epilogues. Each defines `activate`, which makes the output from its previous value
+// The base of the encoders' epilogues. Each defines `activate`, which makes the output from its previous value
 // and the biased result.
 
 var<storage, read> bias: array<vec4f>;

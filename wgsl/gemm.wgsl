@@ -151,7 +151,12 @@ fn epilogue_if_in_bounds(token: u32, quad: u32, value: vec4f) {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let first_token = group.x * TILE_TOKENS;
+#if epilogue.startswith("expert")
+    if first_token >= token_count() { return; }
+    let first_quad = expert_of(first_token) * EXPERT_QUADS + group.y * TILE_QUADS;
+#else
     let first_quad = SHARD0.first_quad + group.y * TILE_QUADS;
+#endif
     // Pairs of neighbouring threads read the same word of workgroup memory, which the GPU broadcasts.
     let own_quad = thread / 2u % ROW_THREADS;
     let own_token = thread / (2u * ROW_THREADS) * 2u + thread % 2u;

@@ -165,5 +165,11 @@ fn main(
         return;
     }
 #endif
-    multiply_tile(SHARD0, group.x * TILE_TOKENS, group.y, thread, subgroup);
+    let first_token = group.x * TILE_TOKENS;
+#if epilogue.startswith("expert")
+    if first_token >= token_count() { return; }
+    multiply_tile(SHARD0, first_token, expert_of(first_token) * (EXPERT_QUADS / TILE_QUADS) + group.y, thread, subgroup);
+#else
+    multiply_tile(SHARD0, first_token, group.y, thread, subgroup);
+#endif
 }

@@ -145,9 +145,14 @@ fn lane_total(index: u32, team: u32) -> vec4f { return own[index]; }
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let team = thread % TEAMS;
     let lane = thread / TEAMS;
-    let first_quad = SHARD0.first_quad + (group.y * TEAMS + team) * QUADS;
     let first_token = group.x * TOKENS;
     let tokens = token_count();
+#if epilogue.startswith("expert")
+    if first_token >= tokens { return; }
+    let first_quad = expert_of(first_token) * EXPERT_QUADS + (group.y * TEAMS + team) * QUADS;
+#else
+    let first_quad = SHARD0.first_quad + (group.y * TEAMS + team) * QUADS;
+#endif
 #set prefetch_residual = epilogue == "residual" and TOKENS * QUADS <= LANES
 #if prefetch_residual
     // Prefetched, because a read at the end would stall the whole dispatch.

@@ -10,7 +10,7 @@ from concurrent.futures import wait
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
-from minicpm_runtime.core.engine_options import AdapterInfo
+from minicpm_runtime.core.engine_options import AdapterInfo, EngineOptions
 from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.specs import WorkerSpec, wanted_backend
@@ -20,6 +20,9 @@ from minicpm_runtime.worker.background import in_background
 if TYPE_CHECKING:
     from minicpm_runtime.formats.gguf_file import GgufFile
     from minicpm_runtime.store.model_dir import StoredModel
+    from minicpm_runtime.worker.encoders.detector import Detector
+    from minicpm_runtime.worker.encoders.embedder import Embedder
+    from minicpm_runtime.worker.gpu.hardware import Hardware
     from minicpm_runtime.worker.model import LocalModel
 
 
@@ -86,6 +89,26 @@ def load_model(spec: WorkerSpec, progress: Progress) -> LocalModel:
         fitting_window(backend, name)
         store.ensure(name, progress)
     return backend.load(store.verify(name, progress), partial(progress, "upload"))
+
+
+def encoder_hardware(options: EngineOptions) -> Hardware:
+    """Returns the tested adapter for an encoder. Encoders always run on WebGPU, whichever backend serves text."""
+    from minicpm_runtime.worker.gpu.hardware import Hardware
+
+    hardware = Hardware.detect(options)
+    hardware.open(options.checked_shaders)
+    return hardware
+
+
+def load_placed_encoder(spec: WorkerSpec, progress: Progress) -> Detector | Embedder:
+    """Verifies and loads the worker's encoder. An embedding model is downloaded here, on its first use."""
+    from minicpm_runtime.store.store import Store
+    from minicpm_runtime.worker.encoders.loader import load_encoder
+
+    with spec.placement.explaining_failure():
+        hardware = encoder_hardware(spec.options)
+        stored = Store().ensure(spec.placement.model, progress)
+        return load_encoder(stored.path, spec.options, partial(progress, "upload"), hardware)
 
 
 def _warn_if_slow(backend: Backend) -> None:

@@ -5,13 +5,17 @@ from minicpm_runtime.core.specs import KnownAnswer, Placement, ProbeSpec, Worker
 from minicpm_runtime.core.supervisor_channel import SupervisorChannel
 from minicpm_runtime.core.wire import Ready
 from minicpm_runtime.store.store import Store
-from minicpm_runtime.worker.backends import choose_backend, fitting_window
+from minicpm_runtime.worker.backends import choose_backend, encoder_hardware, fitting_window
 from minicpm_runtime.worker.job import Job
 from minicpm_runtime.worker.model import LocalModel
 
 
 def probe(supervisor: SupervisorChannel, spec: ProbeSpec) -> None:
     supervisor.listen()
+    if spec.placement and spec.placement.role == "detector":
+        with spec.placement.explaining_failure():
+            supervisor.send(Ready(adapter=encoder_hardware(spec.options).adapter.info))
+        return
     backend = choose_backend(WorkerSpec(spec.placement or Placement(""), spec.options))
     backend.self_test()
     window = None

@@ -46,12 +46,16 @@ class WebGpuBackend:
         spec, placement = self._spec, self._spec.placement
         whole = self._hardware.budget(header, spec.options)
 
-        def leaving(size: int) -> EngineOptions:
-            return replace(spec.options, gpu_memory_mb=max(1, int((whole.total_bytes - size) * placement.share) >> 20))
+        # Where the adapter's memory is only assumed, a model must not be refused for the detector's sake.
+        known = spec.options.gpu_memory_mb or self.adapter.memory_bytes
+        total = whole.total_bytes - (placement.reserved_bytes if known else 0)
 
-        if spec.taken_bytes >= _FULL_FRACTION * whole.total_bytes:
+        def leaving(size: int) -> EngineOptions:
+            return replace(spec.options, gpu_memory_mb=max(1, int((total - size) * placement.share) >> 20))
+
+        if spec.taken_bytes and spec.taken_bytes >= _FULL_FRACTION * total:
             raise DeviceError(
-                f"the text model needs all {whole.total_bytes >> 20:,} MB of GPU memory on {self.adapter.name}. Choose "
+                f"the text model needs all {total >> 20:,} MB of GPU memory on {self.adapter.name}. Choose "
                 "a smaller one or a lower max_context or, if the GPU has more, say so with [runtime] gpu_memory_mb."
             )
         with suppress(DeviceError):

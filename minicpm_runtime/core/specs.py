@@ -1,12 +1,14 @@
 """What the supervisor tells each child on its first line of input. Secrets travel here, never in arguments."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from minicpm_runtime.core.engine_options import EngineOptions
-from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.core.errors import ConfigError, MiniCPMError
 from minicpm_runtime.core.server_options import ServerOptions
 from minicpm_runtime.core.wire import ON_DEMAND_ROLES, ProcessStatus, Reload, Role
 
@@ -29,10 +31,24 @@ class Placement(Struct, frozen=True):
     adapter: str | None = None
     share: float = 1  # of the adapter's memory, among the workers of its role
     spare_bytes: int = 0  # memory that a text worker leaves for the vision worker, if it can
+    reserved_bytes: int = 0  # memory that the detector takes on the same adapter
     rating_tokens: int = 0  # KV cache reserved for the router's classifier
 
     def applied_to(self, options: EngineOptions) -> EngineOptions:
         return replace(options, adapter=self.adapter, scratch_tokens=self.rating_tokens)
+
+    @contextmanager
+    def explaining_failure(self) -> Iterator[None]:
+        """Adds, to an error in fetching or loading the detector, the way to do without it."""
+        try:
+            yield
+        except MiniCPMError as error:
+            if self.role != "detector":
+                raise
+            raise MiniCPMError(
+                f"cloud_redacted needs the detector {self.model}, which cannot run. {error} "
+                'Or, to mask by patterns alone, set [redaction] model = "none".'
+            ) from error
 
     @property
     def on_demand(self) -> bool:

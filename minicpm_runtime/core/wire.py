@@ -56,6 +56,7 @@ class Ready(Struct, tag=True):
     adapter: AdapterInfo | None = None
     context_window: int | None = None
     memory: MemoryStats | None = None
+    bytes_per_second: int | None = None  # of a detector on a software adapter
 
 
 class Heartbeat(Struct, tag=True):
@@ -101,9 +102,15 @@ class ProcessStatus(Struct, frozen=True):
     adapter: AdapterInfo | None = None
     memory: MemoryStats | None = None
     context_window: int | None = None
+    bytes_per_second: int | None = None  # of a detector on a software adapter
     failures: int = 0
     restarts: int = 0
     last_error: str | None = None
+
+    @property
+    def listed(self) -> bool:
+        """Whether `status` shows it. Every embedding model has a worker on demand, which shows once it is used."""
+        return self.role != "embedding" or self.state not in ("unloaded", "stopped") or bool(self.adapter or self.failures)
 
 
 class WorkerUpdate(Struct, tag=True):

@@ -119,6 +119,7 @@ class SupervisedProcess:
             adapter=ready.adapter,
             memory=ready.memory,
             context_window=ready.context_window,
+            bytes_per_second=ready.bytes_per_second,
         )
         if self.started.done():
             log.info("ready", role=self.status.role, model=self.status.model, pid=self.status.pid)

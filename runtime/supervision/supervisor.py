@@ -38,7 +38,7 @@ class Supervisor:
         self._options = options
         self._on_change = on_change
         self.workers = {
-            name: (OnDemandProcess if placement.role == "vision" else SupervisedProcess)(
+            name: (OnDemandProcess if placement.on_demand else SupervisedProcess)(
                 placement.initial_status,
                 partial(self._launch_worker, placement),
                 hang_seconds,

@@ -69,7 +69,7 @@ class Detector(Encoder[DetectRequest, Detections]):
         for index, slices in groupby(self._tokenised_slices(texts), itemgetter(0)):
             tokens, first, characters = np.empty((0, 3), np.int64), 0, 0
             for _, length, more in slices:
-                tokens = np.concatenate([tokens, more + [0, characters, characters]])
+                tokens = np.concatenate([tokens, more + characters * np.array([0, 1, 1])])
                 characters += length
                 while len(tokens) > size:
                     yield Window(index, tokens[:size, 0], tokens[:size, 1:], first, size - margin)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 from tokenizers import Tokenizer
@@ -81,7 +81,12 @@ class Encoder(ABC, Generic[Request, Reply]):
 
     def memory(self) -> MemoryStats:
         memory = self._runner.memory
-        return MemoryStats(memory.held_bytes, memory.peak_bytes, memory.peak_bytes)  # it allocates nothing after loading
+        return MemoryStats(
+            memory.held_bytes, memory.peak_bytes, memory.peak_bytes
+        )  # it never grows
+
+    def warm_up(self) -> None:
+        """Does nothing: an encoder has nothing to prepare between requests."""
 
     def close(self) -> None:
         self._runner.close()

@@ -28,6 +28,10 @@ def rope_table(config: LlamaConfig) -> NDArray[np.uint32]:
     """Returns the RoPE frequency of each pair of a head's dimensions, in 2^-32 turns. Unrotated pairs have 0."""
     radians = np.zeros(config.head_size // 2)
     radians[: config.rotary_dim // 2] = config.rope_frequencies()
+    return rope_turns(radians)
+
+
+def rope_turns(radians: NDArray[np.float64]) -> NDArray[np.uint32]:
     return (np.round(radians / (2 * np.pi) % 1 * 2**32) % 2**32).astype(np.uint32)
 
 

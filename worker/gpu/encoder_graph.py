@@ -94,7 +94,12 @@ class EncoderGraph(ABC, Generic[Config]):
             else:
                 self.matrices[fused] = uploader.matrix(stacked(*(Rows.of(file, part) for part in parts)))
         uploader.close()
-        sizes = {"batch": step_bytes(self.max_tokens), "sequences": 8 * MAX_SEQUENCES} | self.buffer_sizes()
+        sizes = {
+            "batch": step_bytes(self.max_tokens),
+            "sequences": 8 * MAX_SEQUENCES,
+            "last_sampled": 4,  # which embed.wgsl binds, though no token here refers to it
+            **self.buffer_sizes(),
+        }
         self.buffers |= {name: self.memory.allocate(size) for name, size in sizes.items()}
 
     def bind(self, kernel: str, buffers: Buffers | None = None, **parameters: object) -> BoundKernel:
@@ -126,7 +131,7 @@ class EncoderGraph(ABC, Generic[Config]):
         return lambda batch: linear.commands(batch.tokens, configs[min(size for size in sizes if size >= batch.tokens)])
 
     def attention(self, source: str, target: str, band: int = 0, sinks: str | None = None) -> Operation:
-        buffers = self.named(views="sequences", input=source, output=target, **{"sinks": sinks} if sinks else {})
+        buffers = self.named(input=source, output=target) | (self.named(sinks=sinks) if sinks else {})
         kernel = self.bind(
             "attention_encoder",
             buffers,

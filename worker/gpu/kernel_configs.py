@@ -48,6 +48,10 @@ class MatvecConfig(KernelConfig):
     lanes: int  # threads in a team, which divide K
     unroll: int  # of the loop over K
 
+    @property
+    def tile_tokens(self) -> int:
+        return self.tokens
+
     def fitted(self, width: int, limits: Limits) -> Self:
         k_steps = width // (32 if self.arithmetic == "int8_block" else 8)
         sums = self.tokens * self.quads + (self.tokens + 3) // 4
@@ -72,6 +76,10 @@ class GemmConfig(KernelConfig):
     row_threads: int = 16
     token_threads: int = 8
     stage_blocks: int  # blocks of K in one pipeline stage
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.tokens * self.token_threads
 
     def fitted(self, width: int, limits: Limits) -> Self:
         blocks = width // (32 if self.arithmetic == "int8_block" else 8)

@@ -40,8 +40,7 @@ class Tensors:
     prefix: str = ""
 
     def rows(self, name: str) -> Rows:
-        tensor = self.file.tensors[f"{self.prefix}{name}.weight"]
-        return Rows(tensor.type, tensor.shape[0], tensor.shape[1], partial(self.file.read, tensor.name))
+        return Rows.of(self.file, f"{self.prefix}{name}.weight")
 
     def floats(self, name: str) -> NDArray[np.float32]:
         return self.file.read(self.prefix + name).view(np.float32).ravel()

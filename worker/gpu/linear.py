@@ -25,7 +25,7 @@ NORM_F16_THREADS = 256
 
 
 class KernelBinder(Protocol):
-    """What a linear layer needs of a workspace, the language model's or the vision tower's."""
+    """What a linear layer needs of a workspace, the language model's or an encoder's."""
 
     buffers: Buffers
     limits: Limits
@@ -89,7 +89,7 @@ class Linear:
         for pair in self._shard_pairs():
             kernel = self._bind("matvec", pair, config, self._buffers, rms_norm=self._rms_norm and not prequantized)
             dispatches.append(
-                Dispatch(kernel, config.tokens, -(-sum(shard.quads for shard in pair) // (config.teams * config.quads)))
+                Dispatch(kernel, config.tokens, -(-sum(map(self._quads, pair)) // (config.teams * config.quads)))
             )
         return dispatches
 
@@ -100,9 +100,7 @@ class Linear:
         for shard in self.matrix.shards:
             kernel = self._bind("gemm", [shard], config, buffers)
             dispatches.append(
-                Dispatch(
-                    kernel, config.tokens * config.token_threads, -(-shard.quads // (config.quads * config.row_threads))
-                )
+                Dispatch(kernel, config.tile_tokens, -(-self._quads(shard) // (config.quads * config.row_threads)))
             )
         return dispatches
 
@@ -121,9 +119,13 @@ class Linear:
         dispatches = [Dispatch(convert, 1, 1)]
         for pair in self._shard_pairs():
             kernel = self._bind("gemm_mma", pair, config, self._buffers, PADDED_WIDTH=padded)
-            row_tiles = sum(-(-4 * shard.quads // config.tile_rows) for shard in pair)
+            row_tiles = sum(-(-4 * self._quads(shard) // config.tile_rows) for shard in pair)
             dispatches.append(Dispatch(kernel, config.tile_tokens, row_tiles))
         return dispatches
+
+    def _quads(self, shard: Shard) -> int:
+        """Returns how many of a shard's quads one token is multiplied by."""
+        return shard.quads // self.matrix.experts
 
     def _shard_pairs(self) -> list[list[Shard]]:
         """A kernel binds two shards at most."""
@@ -156,5 +158,6 @@ class Linear:
             HALF_BLOCK_SCALES=self._half_block_scales,
             epilogue=self._epilogue,
             ALL_QUADS=self.matrix.quads,
+            EXPERT_QUADS=self.matrix.quads // self.matrix.experts,
             END_QUAD=shards[-1].end_quad,
         )

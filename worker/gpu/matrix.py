@@ -6,13 +6,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import gguf
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
+from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.gpu.device import MAX_WORKGROUPS, BoundKernel
 from minicpm_runtime.worker.gpu.memory import Memory
@@ -66,6 +67,11 @@ class Rows:
     count: int
     width: int
     read: Callable[[int, int], NDArray[np.uint8]]
+
+    @classmethod
+    def of(cls, file: GgufFile, name: str) -> Self:
+        tensor = file.tensors[name]
+        return cls(tensor.type, tensor.rows, tensor.shape[-1], partial(file.read, name))
 
     @property
     def row_bytes(self) -> int:
@@ -138,6 +144,7 @@ class Matrix:
     """A weight matrix, split by rows where its types differ or it exceeds a buffer or a dispatch."""
 
     shards: list[Shard]
+    experts: int = 1  # whose matrices lie one below another, in a single shard
 
     @property
     def width(self) -> int:
@@ -210,6 +217,12 @@ class Uploader:
                 self._fill(shards[-1], rows, start)
         return Matrix(shards)
 
+    def experts(self, rows: Rows, count: int) -> Matrix:
+        """Uploads the matrices of all a layer's experts. A dispatch takes one expert's rows, so they are one shard."""
+        shard = Shard(0, rows.quads, rows.width, FORMATS[rows.type], self._memory.allocate(rows.gpu_bytes))
+        self._fill(shard, rows, 0)
+        return Matrix([shard], count)
+
     def close(self) -> None:
         while self._chunks:
             self._send(self._chunks.popleft())
@@ -225,7 +238,7 @@ class Uploader:
             QUAD_STRIDE=shard.format.quad_words(rows.width),
             THREADS=REPACK_THREADS,
         ).bind({"upload": self._upload, "repacked": shard.buffer})
-        max_quads = (self._upload.size - 4) // (4 * rows.row_bytes)
+        max_quads = min((self._upload.size - 4) // (4 * rows.row_bytes), MAX_WORKGROUPS)
         for start in range(0, shard.quads, max_quads):
             quads = min(max_quads, shard.quads - start)
             data = in_background(partial(rows.read, 4 * (source_quad + start), 4 * quads))

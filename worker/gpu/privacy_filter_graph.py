@@ -42,7 +42,6 @@ class PrivacyFilterGraph(EncoderGraph[PrivacyFilterConfig]):
         sizes = {
             "residual": 4 * tokens * config.hidden,
             "rope_cos_sin": 4 * tokens * config.head_size,
-            "last_sampled": 4,  # which embed.wgsl binds, and no token here refers to
             "first": 4 * max(tokens * max(queries + 2 * keys, config.experts), rows * config.ffn),
             "second": 4 * max(tokens * queries, rows * config.hidden),
             "choices": CHOICE_BYTES * tokens * config.used_experts,
@@ -74,7 +73,9 @@ class PrivacyFilterGraph(EncoderGraph[PrivacyFilterConfig]):
         sort = self.bind("expert_sort", THREADS=THREADS)
         gate_up = self._experts(f"{block}.ffn_gate_up_exps", "residual", "expert_swiglu", "first", f"{block}.ffn_norm")
         down = self._experts(f"{block}.ffn_down_exps", "first", "expert_bias", "second")
-        combine = self.bind("expert_combine", self.named(input="second"), QUADS=self.config.hidden // 4, THREADS=THREADS)
+        combine = self.bind(
+            "expert_combine", self.named(input="second"), QUADS=self.config.hidden // 4, THREADS=THREADS
+        )
         return lambda batch: [
             choose.over(-(-batch.tokens // THREADS)),
             sort.over(-(-batch.tokens * self.config.used_experts // THREADS)),

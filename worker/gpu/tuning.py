@@ -77,6 +77,12 @@ class Tuning:
             candidates = with_mma_linear(candidates, size, matrix.quads, cores)
         return self._pick(f"{size} x {matrix.description}", candidates)
 
+    def experts(self, cores: MatrixCores | None) -> LinearConfig:
+        """Returns the config for experts. Its tile is short, since each expert's rows are padded to whole tiles."""
+        if cores:
+            return MmaGemmConfig(cores=cores, tile_tokens=32, tile_rows=64, depth=128, split_k=4)
+        return GemmConfig(arithmetic="int8_block" if self._int8_dots else "f32", tokens=4, quads=1, stage_blocks=4)
+
     def attention(
         self, tokens: int, spans: int, context: int, group: int, cores: MatrixCores | None
     ) -> AttentionCandidate:
@@ -120,6 +126,9 @@ class SoftwareTuning(Tuning):
     def linear(self, tokens: int, matrix: Matrix, cores: MatrixCores | None) -> LinearConfig:
         if tokens <= 2:
             return MatvecConfig(arithmetic="f32", tokens=1, quads=2, teams=8, lanes=1, unroll=1)
+        return MatvecConfig(arithmetic="f32", tokens=8, quads=4, teams=8, lanes=1, unroll=1)
+
+    def experts(self, cores: MatrixCores | None) -> LinearConfig:
         return MatvecConfig(arithmetic="f32", tokens=8, quads=4, teams=8, lanes=1, unroll=1)
 
     def attention(

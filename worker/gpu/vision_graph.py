@@ -73,7 +73,7 @@ class VisionGraph:
         name, tile_tokens, parameters = self._attention_kernel(windowed)
         kernel = self._workspace.bind(
             name,
-            {"input": buffers["wide"], "output": buffers["narrow"]},
+            {"input": buffers["wide"], "output": buffers["narrow"], "sequences": buffers["views"]},
             HEADS=config.heads,
             HEAD_QUADS=config.head_size // 4,
             PATCHES_PER_TOKEN=merge_factor,
@@ -98,7 +98,8 @@ class VisionGraph:
             config = wanted.fitted(self._config.head_size, workspace.limits)
             if isinstance(config, MmaAttentionConfig):
                 return "attention_vision_mma", config.workgroup_rows, config.parameters()
-        return "attention_vision", ATTENTION_THREADS, {"THREADS": ATTENTION_THREADS, "windowed": windowed}
+        unmasked = {"KV_HEADS": self._config.heads, "BAND": 0, "has_sinks": False}
+        return "attention_encoder", ATTENTION_THREADS, {"THREADS": ATTENTION_THREADS, "windowed": windowed, **unmasked}
 
     def _unpack(self) -> Operation:
         buffers = self._workspace.buffers

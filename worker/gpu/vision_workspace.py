@@ -102,7 +102,7 @@ class VisionWorkspace:
 def _rows(file: GgufFile, name: str) -> Rows:
     tensor = file.tensors[name]
     if len(tensor.shape) == 2:
-        return Rows(tensor.type, tensor.rows, tensor.shape[1], lambda first, count: file.read(name, first, count))
+        return Rows.of(file, name)
     # The convolution is a matrix whose rows are padded to whole octets.
     flat = file.read(name).reshape(tensor.shape[0], -1)
     row_bytes = PATCH_WIDTH * tensor.size // math.prod(tensor.shape)

@@ -1,19 +1,29 @@
-// Unmasked attention among the tokens of one view of an image or, if `windowed`, within each window of four.
+// Bidirectional attention among the tokens of one sequence: a text, or a view of an image.
+//
+// If `windowed`, a token sees its window of four, and with a BAND that many tokens on each side. With `has_sinks`, each
+// head has a learned score that takes part in the softmax and has no value.
 //
 // A thread keeps one head of one query, and its online softmax, in registers. Tiles of keys and values pass through
 // workgroup memory, where all threads read the same one at once.
 
-struct View { first_patch: u32, patches: u32 }
+struct Sequence { first: u32, count: u32 }  // in patches, which in a text are tokens
 
-var<storage, read> views: array<View>;
+var<storage, read> sequences: array<Sequence>;
 var<storage, read> input: array<vec4f>;  // each token's queries, keys and values
 var<storage, read_write> output: array<vec4f>;
+#if has_sinks
+var<storage, read> sinks: array<f32>;
+#endif
 
 #set round_keys = 4
-const ROUND_KEYS = {{ round_keys }}u;  // divides every view's token count
+const ROUND_KEYS = {{ round_keys }}u;
 const TILE_KEYS = 16u;
 const QUADS = HEADS * HEAD_QUADS;
-const QUERY_SCALE = 1.4426950408889634 / sqrt(f32(4u * HEAD_QUADS));  // with log2(e), for exp2
+const KV_QUADS = KV_HEADS * HEAD_QUADS;
+const TOKEN_QUADS = QUADS + 2u * KV_QUADS;
+const LOG2_E = 1.4426950408889634;  // scores are in base 2, for exp2
+const QUERY_SCALE = LOG2_E / sqrt(f32(4u * HEAD_QUADS));
+const NO_SCORE = -1e30;
 
 var<workgroup> keys: array<vec4f, TILE_KEYS * HEAD_QUADS>;
 var<workgroup> values: array<vec4f, TILE_KEYS * HEAD_QUADS>;
@@ -24,32 +34,36 @@ fn dot_fma(a: vec4f, b: vec4f, sum: f32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let view_start = views[group.z].first_patch / PATCHES_PER_TOKEN;
-    let view_end = view_start + views[group.z].patches / PATCHES_PER_TOKEN;
-    let first_token = view_start + group.x * THREADS;
-    if first_token >= view_end { return; }
-    let token = min(first_token + thread, view_end - 1u);
+    let sequence_start = sequences[group.z].first / PATCHES_PER_TOKEN;
+    let sequence_end = sequence_start + sequences[group.z].count / PATCHES_PER_TOKEN;
+    let first_token = sequence_start + group.x * THREADS;
+    if first_token >= sequence_end { return; }
+    let token = min(first_token + thread, sequence_end - 1u);
     let head = group.y * HEAD_QUADS;
+    let key_head = QUADS + group.y / (HEADS / KV_HEADS) * HEAD_QUADS;
 #if windowed
     let start = first_token;
-    let end = min(first_token + THREADS, view_end);
+    let end = min(first_token + THREADS, sequence_end);
+#elif BAND
+    let start = max(first_token, sequence_start + BAND) - BAND;
+    let end = min(first_token + THREADS + BAND, sequence_end);
 #else
-    let start = view_start;
-    let end = view_end;
+    let start = sequence_start;
+    let end = sequence_end;
 #endif
 
 #for q in range(HEAD_QUADS)
-    let query{{ q }} = input[token * 3u * QUADS + head + {{ q }}u] * QUERY_SCALE;
+    let query{{ q }} = input[token * TOKEN_QUADS + head + {{ q }}u] * QUERY_SCALE;
     var sum{{ q }} = vec4f();
 #endfor
-    var row_max = -1e30;
-    var row_sum = 0.0;
+    var row_max = {{ "sinks[group.y] * LOG2_E" if has_sinks else "NO_SCORE" }};
+    var row_sum = {{ 1.0 if has_sinks else 0.0 }};
 
     for (var tile = start; tile < end; tile += TILE_KEYS) {
         for (var task = thread; task < TILE_KEYS * HEAD_QUADS; task += THREADS) {
-            let query_address = min(tile + task / HEAD_QUADS, end - 1u) * 3u * QUADS + head + task % HEAD_QUADS;
-            keys[task] = input[query_address + QUADS];
-            values[task] = input[query_address + 2u * QUADS];
+            let address = min(tile + task / HEAD_QUADS, end - 1u) * TOKEN_QUADS + key_head + task % HEAD_QUADS;
+            keys[task] = input[address];
+            values[task] = input[address + KV_QUADS];
         }
         workgroupBarrier();
         for (var key = 0u; key < min(TILE_KEYS, end - tile); key += ROUND_KEYS) {
@@ -63,6 +77,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             scores[{{ k }}] = dot_fma(query{{ q }}, keys[at + {{ k * HEAD_QUADS + q }}u], scores[{{ k }}]);
     #endfor
 #endfor
+            let indices = tile + key + vec4u(0u, 1u, 2u, 3u);
+            scores = select(vec4f(2.0 * NO_SCORE), scores, indices < vec4u(end));
+#if BAND
+            scores = select(vec4f(2.0 * NO_SCORE), scores, indices + BAND - token <= vec4u(2u * BAND));
+#endif
             let new_max = max(max(scores.x, scores.y), max(scores.z, scores.w));
             if new_max > row_max {
                 let rescale = exp2(row_max - new_max);
@@ -83,7 +102,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         workgroupBarrier();
     }
 
-    if first_token + thread < view_end {
+    if first_token + thread < sequence_end {
 #for q in range(HEAD_QUADS)
         output[token * QUADS + head + {{ q }}u] = sum{{ q }} / row_sum;
 #endfor
