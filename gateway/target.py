@@ -25,7 +25,7 @@ class Target(Protocol):
 
 class SpanDetector(Protocol):
     async def detect(self, texts: list[str], threshold: float = 0.5) -> list[list[Span]]:
-        """Returns each text's spans, however long it is. Raises MiniCPMError if the model cannot run."""
+        """Returns each text's tokens that may be private. Raises MiniCPMError if the model cannot run."""
 
 
 class Embedder(Protocol):

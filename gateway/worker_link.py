@@ -10,12 +10,11 @@ import msgspec
 import zmq
 
 from minicpm_runtime.core.conversation import Request
-from minicpm_runtime.core.encoding import Detections, DetectRequest, Embeddings, EmbedRequest
-from minicpm_runtime.core.events import Failed, Finished
-from minicpm_runtime.core.wire import Cancel, Command, StepOutputs, Submit, TokenCount, WorkerOutput
+from minicpm_runtime.core.encoding import DetectRequest, EmbedRequest
+from minicpm_runtime.core.events import Failed
+from minicpm_runtime.core.wire import FINAL_OUTPUTS, Cancel, Command, StepOutputs, Submit, WorkerOutput
 
 WorkerRequest = Request | DetectRequest | EmbedRequest
-FINAL_REPLIES = (Finished, Failed, TokenCount, Detections, Embeddings)
 
 decode_replies = msgspec.msgpack.Decoder(StepOutputs).decode
 # A worker outlives a gateway, so a new gateway must not reuse the old one's request ids.
@@ -84,5 +83,5 @@ class WorkerLink:
             for request_id, reply in decode_replies(self._socket.recv()):
                 if inbox := self._inboxes.get(request_id):
                     inbox.put(reply)
-                    if isinstance(reply, FINAL_REPLIES):
+                    if isinstance(reply, FINAL_OUTPUTS):
                         del self._inboxes[request_id]

@@ -58,13 +58,20 @@ class Plan(Struct, frozen=True):
 
     @property
     def worker_identities(self) -> set[tuple[str, str, str | None]]:
-        return {(name, worker.role, worker.adapter) for name, worker in self.workers.items() if worker.role != "embedding"}
+        return {
+            (name, worker.role, worker.adapter) for name, worker in self.workers.items() if worker.role != "embedding"
+        }
 
     def check_reload(self, later: "Plan") -> None:
         """Raises unless the workers that this plan started can also serve the later plan."""
         if later.options != self.options or not later.worker_identities <= self.worker_identities:
-            raise ConfigError("other local models, a first cloud_redacted route, or new settings for their adapter, need a restart")
-        if any(later.workers.get(name, worker).rating_tokens > worker.rating_tokens for name, worker in self.workers.items()):
+            raise ConfigError(
+                "other local models, a first cloud_redacted route, or new settings for their adapter, need a restart"
+            )
+        if any(
+            later.workers.get(name, worker).rating_tokens > worker.rating_tokens
+            for name, worker in self.workers.items()
+        ):
             raise ConfigError("a first classifier on a local model, or a larger classifier_view_chars, needs a restart")
 
     def gateway_spec(self, server: ServerOptions, key: str, routing_log: Path | None = None) -> GatewaySpec:
@@ -80,8 +87,10 @@ def make_plan(overrides: Overrides) -> Plan:
     text_model = overrides.model or (None if config.routes else DAEMON_DEFAULT)
     vision_model = overrides.vision_model or (None if config.routes else VISION_DEFAULT)
     config = config.serving(text_model, vision_model)
-    detector = config.detector_model
-    if not (config.local_models or detector) and (overrides.adapter or overrides.gpu_memory_mb or overrides.max_context):
+    detector = getattr(config, "detector_model", None)
+    if not (config.local_models or detector) and (
+        overrides.adapter or overrides.gpu_memory_mb or overrides.max_context
+    ):
         raise ConfigError(f"--adapter, --gpu-memory-mb and --max-context apply to local models, and {source} has none")
     # `role` refuses a name that the store does not know.
     roles = {name: store.role(name) for name in config.local_models}

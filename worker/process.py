@@ -6,20 +6,22 @@ import gc
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 import zmq
 
 from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.core.engine_options import MemoryStats
 from minicpm_runtime.core.errors import InvalidRequestError, as_user_error
-from minicpm_runtime.core.events import Failed, Finished
+from minicpm_runtime.core.events import Failed
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.specs import WorkerSpec
 from minicpm_runtime.core.supervisor_channel import SupervisorChannel
 from minicpm_runtime.core.wire import (
+    FINAL_OUTPUTS,
     HEARTBEAT_SECONDS,
     Address,
     Cancel,
@@ -33,7 +35,7 @@ from minicpm_runtime.core.wire import (
     WorkerOutput,
 )
 from minicpm_runtime.store.progress import Progress
-from minicpm_runtime.worker.backends import load_model
+from minicpm_runtime.worker.backends import load_model, load_placed_encoder
 from minicpm_runtime.worker.linux import limit_spare_memory, release_freed_memory
 
 if TYPE_CHECKING:
@@ -49,11 +51,25 @@ decode_request = msgspec.json.Decoder(Request).decode
 encode_outputs = msgspec.msgpack.Encoder().encode
 
 
+class ServedModel(Protocol):
+    """A language model or an encoder, which works on many requests a step at a time."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def submit(self, key: int, request: Any) -> None: ...
+
+    def cancel(self, key: int) -> None: ...
+
+    def step(self) -> Sequence[tuple[int, WorkerOutput]]: ...
+
+
 class EngineLoop:
     """Passes the gateway's commands to the model, steps the model, and sends each step's events as one message."""
 
-    def __init__(self, model: LocalModel, socket: zmq.Socket[bytes]) -> None:
+    def __init__(self, model: ServedModel, socket: zmq.Socket[bytes], request_type: type = Request) -> None:
         self._model = model
+        self._decode_request = msgspec.json.Decoder(request_type).decode
         self._socket = socket
         self._gateway = b""  # the ZeroMQ identity of the gateway that sent the last command
         self._active_keys: set[int] = set()
@@ -87,7 +103,7 @@ class EngineLoop:
             self._model.cancel(command.key)
             return
         try:
-            self._model.submit(command.key, decode_request(command.request))
+            self._model.submit(command.key, self._decode_request(command.request))
             self._active_keys.add(command.key)
         except Exception as error:
             self._unsent.append((command.key, _failed_event(error)))
@@ -103,7 +119,7 @@ class EngineLoop:
             return
         self._socket.send(encode_outputs(self._unsent), LAST_FRAME)
         for key, event in self._unsent:
-            if isinstance(event, (Finished, Failed)):
+            if isinstance(event, FINAL_OUTPUTS):
                 self._active_keys.discard(key)
         self._unsent = []
 
@@ -177,25 +193,45 @@ def serve(supervisor: SupervisorChannel, spec: WorkerSpec) -> None:
     log.debug("started")
     limit_spare_memory()
     gc.disable()  # loading makes a million objects and no cycles, and collections would walk them over and over
+    (_serve_encoder if spec.placement.role in ("detector", "embedding") else _serve_language_model)(supervisor, spec)
+
+
+def _serve_language_model(supervisor: SupervisorChannel, spec: WorkerSpec) -> None:
     model = load_model(spec, progress_reporter(supervisor))
     engine = model.engine
     generate, count, address = bind(Path(spec.socket_folder))
     threading.Thread(target=serve_token_counts, args=(model, count), name="counts", daemon=True).start()
     supervisor.send(Ready(address, engine.adapter, engine.context_window, engine.memory()))
+    _run_for_ever(supervisor, EngineLoop(model, generate), engine.memory, model.warm_up)
+
+
+def _serve_encoder(supervisor: SupervisorChannel, spec: WorkerSpec) -> None:
+    encoder = load_placed_encoder(spec, progress_reporter(supervisor))
+    rate = encoder.warm_up()
+    generate, _count, address = bind(Path(spec.socket_folder))
+    supervisor.send(Ready(address, encoder.adapter, encoder.context_window, encoder.memory(), rate))
+    _run_for_ever(supervisor, EngineLoop(encoder, generate, encoder.request_type), encoder.memory)
+
+
+def _run_for_ever(
+    supervisor: SupervisorChannel,
+    engine_loop: EngineLoop,
+    memory: Callable[[], MemoryStats | None],
+    when_idle: Callable[[], None] = lambda: None,
+) -> None:
     log.debug("ready")
     gc.freeze()  # otherwise a full collection would walk the whole vocabulary between two tokens
     gc.enable()
-    engine_loop = EngineLoop(model, generate)
     next_heartbeat, worked = 0.0, True
     while True:
         had_worked, worked = worked, engine_loop.step()
         if had_worked and not worked:  # it has just become idle
-            supervisor.send(Heartbeat(engine.memory()))
-            model.warm_up()
+            supervisor.send(Heartbeat(memory()))
+            when_idle()
             release_freed_memory()
         # The heartbeat comes from the thread that owns the device, so that a stuck driver shows as silence.
         if (now := time.monotonic()) >= next_heartbeat:
-            supervisor.send(Heartbeat(engine.memory()))
+            supervisor.send(Heartbeat(memory()))
             next_heartbeat = now + HEARTBEAT_SECONDS / 2
 
 

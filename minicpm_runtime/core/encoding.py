@@ -7,20 +7,20 @@ from msgspec import Struct
 
 class DetectRequest(Struct, frozen=True):
     texts: list[str]
-    threshold: float = 0.5  # the odds at which a label beats the background; lower finds more
+    threshold: float = 0.5  # the least probability of a token that is returned
 
 
 class Span(Struct, frozen=True, array_like=True):
-    """A labelled stretch of a text: `text[start:end]`, which has no whitespace at either end."""
+    """One token, `text[start:end]`, with its likeliest kind. The tokens of one character have the same offsets."""
 
     start: int
     end: int
     label: str  # the model's own, such as "private_person" or "secret"
-    probability: float  # of that label, as the mean over the span's tokens
+    probability: float  # of that kind
 
 
 class Detections(Struct, tag=True):
-    spans: list[list[Span]]  # for each text, in order and with no overlaps
+    spans: list[list[Span]]  # for each text, in order
 
 
 class EmbedRequest(Struct, frozen=True):

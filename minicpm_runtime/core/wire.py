@@ -6,7 +6,7 @@ from msgspec import Raw, Struct
 
 from minicpm_runtime.core.encoding import Detections, Embeddings
 from minicpm_runtime.core.engine_options import AdapterInfo, MemoryStats
-from minicpm_runtime.core.events import Event
+from minicpm_runtime.core.events import Event, Failed, Finished
 
 # Gateway to worker, as JSON over ZeroMQ: a schema may hold integers that MessagePack cannot.
 
@@ -32,6 +32,7 @@ class TokenCount(Struct, tag=True):
 
 
 WorkerOutput = Event | TokenCount | Detections | Embeddings
+FINAL_OUTPUTS = (Finished, Failed, TokenCount, Detections, Embeddings)
 StepOutputs = list[tuple[int, WorkerOutput]]  # the outputs of one engine step, each with its request's key
 
 
@@ -110,7 +111,9 @@ class ProcessStatus(Struct, frozen=True):
     @property
     def listed(self) -> bool:
         """Whether `status` shows it. Every embedding model has a worker on demand, which shows once it is used."""
-        return self.role != "embedding" or self.state not in ("unloaded", "stopped") or bool(self.adapter or self.failures)
+        return (
+            self.role != "embedding" or self.state not in ("unloaded", "stopped") or bool(self.adapter or self.failures)
+        )
 
 
 class WorkerUpdate(Struct, tag=True):

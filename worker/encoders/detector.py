@@ -1,9 +1,10 @@
-"""The privacy detector: texts of any length in, labelled spans out."""
+"""The privacy detector: texts of any length in, and the tokens that may be private out."""
 
 import time
 from collections.abc import Generator, Iterator
 from itertools import groupby
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +12,21 @@ from tokenizers import Tokenizer
 
 from minicpm_runtime.core.encoding import Detections, DetectRequest, Span
 from minicpm_runtime.core.engine_options import AdapterInfo
-from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.formats.encoders import PrivacyFilterConfig
 from minicpm_runtime.formats.tokenizer import sliced_batches
 from minicpm_runtime.worker.encoders.encoder import Encoder
-from minicpm_runtime.worker.encoders.spans import LabelledWindow, Window, add_spans
-from minicpm_runtime.worker.gpu.encoder_runner import EncoderRunner
+from minicpm_runtime.worker.gpu.encoder_runner import EncoderRunner, Results
 
 SAMPLE = "The nightly build failed again, so Maria Keller reran `make test -j8` and wrote up what she found. " * 10
+
+
+class Window(NamedTuple):
+    """Consecutive tokens of one text."""
+
+    text: int  # its index in the request
+    ids: NDArray[np.int64]
+    offsets: NDArray[np.int64]  # each token's first character, and the one after its last
+    labelled: slice  # the other tokens are context here, and another window labels them
 
 
 class Detector(Encoder[DetectRequest, Detections]):
@@ -35,34 +43,36 @@ class Detector(Encoder[DetectRequest, Detections]):
         tokenizer.encode_special_tokens = True  # a text's "<|endoftext|>" is text
 
     def work(self, request: DetectRequest) -> Generator[None, None, Detections]:
-        if not 0 < request.threshold < 1:
-            raise InvalidRequestError("threshold must be between 0 and 1.", "threshold")
         spans: list[list[Span]] = [[] for _ in request.texts]
-        for number, batch in enumerate(self._labelled_batches(request.texts)):
+        for number, batch in enumerate(self.probabilities(request.texts)):
             if number:
                 yield
-            for each in batch:
-                index = each.window.text
-                add_spans(spans[index], request.texts[index], each, self.kinds, request.threshold)
+            for window, probabilities in batch:
+                spans[window.text] += self._spans(window, probabilities, request.threshold)
         return Detections(spans)
 
-    def log_probabilities(self, texts: list[str]) -> Iterator[LabelledWindow]:
-        """Yields the model's output before it is decoded to spans."""
-        return (each for batch in self._labelled_batches(texts) for each in batch)
+    def probabilities(self, texts: list[str]) -> Iterator[list[tuple[Window, Results]]]:
+        """Yields batches of windows, each with the probability of every label for every token."""
+        for windows, logits in self._forward(self._windows(texts)):
+            weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+            ends = np.cumsum([len(window.ids) for window in windows])
+            yield list(zip(windows, np.split(weights / weights.sum(axis=1, keepdims=True), ends[:-1]), strict=True))
 
-    def measure_rate(self) -> int:
-        """Returns the bytes of English that it reads in a second."""
-        self.run(DetectRequest(["Compiles the kernels."]))
+    def warm_up(self) -> int | None:
+        self.run(DetectRequest(["A driver may compile kernels only when they first run."]))
+        if not self.adapter.software:
+            return None
         started = time.perf_counter()
         self.run(DetectRequest([SAMPLE]))
         return round(len(SAMPLE) / (time.perf_counter() - started))
 
-    def _labelled_batches(self, texts: list[str]) -> Iterator[list[LabelledWindow]]:
-        for windows, logits in self._forward(self._windows(texts)):
-            shifted = logits - logits.max(axis=1, keepdims=True)
-            log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-            ends = np.cumsum([len(window.ids) for window in windows])
-            yield list(map(LabelledWindow, windows, np.split(log_probabilities, ends[:-1])))
+    def _spans(self, window: Window, probabilities: Results, threshold: float) -> Iterator[Span]:
+        """Label 0 is the background. Then each kind has four, for a span's beginning, inside, end and single token."""
+        by_kind = probabilities[window.labelled, 1:].reshape(-1, len(self.kinds), 4).sum(axis=2)
+        found = by_kind.max(axis=1) >= threshold
+        offsets, by_kind = window.offsets[window.labelled][found], by_kind[found]
+        labels = (self.kinds[kind] for kind in by_kind.argmax(axis=1).tolist())
+        return map(Span, *offsets.T.tolist(), labels, by_kind.max(axis=1).tolist())
 
     def _windows(self, texts: list[str]) -> Iterator[Window]:
         size, margin = self.context_window, self._margin
@@ -72,10 +82,10 @@ class Detector(Encoder[DetectRequest, Detections]):
                 tokens = np.concatenate([tokens, more + characters * np.array([0, 1, 1])])
                 characters += length
                 while len(tokens) > size:
-                    yield Window(index, tokens[:size, 0], tokens[:size, 1:], first, size - margin)
+                    yield Window(index, tokens[:size, 0], tokens[:size, 1:], slice(first, size - margin))
                     tokens, first = tokens[size - 2 * margin :], margin
             if len(tokens):
-                yield Window(index, tokens[:, 0], tokens[:, 1:], first, len(tokens))
+                yield Window(index, tokens[:, 0], tokens[:, 1:], slice(first, None))
 
     def _tokenised_slices(self, texts: list[str]) -> Iterator[tuple[int, int, NDArray[np.int64]]]:
         """Yields each slice's text, its length, and a row for each token: its id, and where it starts and ends."""

@@ -67,13 +67,9 @@ class Embedder(Encoder[EmbedRequest, Embeddings]):
 
     def _checked_ids(self, index: int, ids: list[int]) -> list[int]:
         if not ids or min(ids) < 0 or max(ids) >= self.config.vocab:
-            raise InvalidRequestError(
-                f"input {index} needs token ids from 0 to {self.config.vocab - 1}.", "input"
-            )
+            raise InvalidRequestError(f"input {index} needs token ids from 0 to {self.config.vocab - 1}.", "input")
         return ids
 
     def _too_long(self, index: int, size: str) -> RequestFailedError:
-        message = (
-            f"input {index} has {size}, and the model takes at most {self.context_window} tokens. Split it."
-        )
+        message = f"input {index} has {size}, and the model takes at most {self.context_window} tokens. Split it."
         return RequestFailedError(ContextOverflowError.status, ContextOverflowError.code, message, "input")

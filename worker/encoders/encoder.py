@@ -81,12 +81,11 @@ class Encoder(ABC, Generic[Request, Reply]):
 
     def memory(self) -> MemoryStats:
         memory = self._runner.memory
-        return MemoryStats(
-            memory.held_bytes, memory.peak_bytes, memory.peak_bytes
-        )  # it never grows
+        return MemoryStats(memory.held_bytes, memory.peak_bytes, memory.peak_bytes)  # it never grows
 
-    def warm_up(self) -> None:
-        """Does nothing: an encoder has nothing to prepare between requests."""
+    def warm_up(self) -> int | None:
+        """Prepares for the first request. Returns the bytes read in a second, where users should be warned of it."""
+        return None
 
     def close(self) -> None:
         self._runner.close()
