@@ -17,6 +17,7 @@ _EXPORTS = {
     ],
     "library.agent": ["Agent"],
     "library.daemon": ["DaemonModel"],
+    "library.embeddings": ["embed"],
     "library.errors": ["BusyError", "LoadCancelledError"],
     "library.events": ["Routing", "RunEvent", "RunResult", "TurnEvent", "TurnResult"],
     "library.loading": ["Availability", "LoadProgress"],
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from minicpm_runtime.library.agent_loop import Run as Run
     from minicpm_runtime.library.agent_loop import run_agent as run_agent
     from minicpm_runtime.library.daemon import DaemonModel as DaemonModel
+    from minicpm_runtime.library.embeddings import embed as embed
     from minicpm_runtime.library.errors import BusyError as BusyError
     from minicpm_runtime.library.errors import LoadCancelledError as LoadCancelledError
     from minicpm_runtime.library.events import Routing as Routing

@@ -65,9 +65,7 @@ class Plan(Struct, frozen=True):
     def check_reload(self, later: "Plan") -> None:
         """Raises unless the workers that this plan started can also serve the later plan."""
         if later.options != self.options or not later.worker_identities <= self.worker_identities:
-            raise ConfigError(
-                "other local models, a first cloud_redacted route, or new settings for their adapter, need a restart"
-            )
+            raise ConfigError("other local models, the detector too, or new adapter settings need a restart")
         if any(
             later.workers.get(name, worker).rating_tokens > worker.rating_tokens
             for name, worker in self.workers.items()

@@ -97,10 +97,6 @@ class _FilterSettings(msgspec.Struct):
     id2label: dict[str, str]
 
 
-class _TokenizerFile(msgspec.Struct):
-    model: Settings
-
-
 class EncoderCheckpoint:
     """A checkpoint folder, and the GGUF header that converting it gives. Opening one reads no weights."""
 
@@ -112,7 +108,7 @@ class EncoderCheckpoint:
         if settings["model_type"] == "bert":
             config = _bert_config(folder, settings)
             self._weights = _bert_weights(folder, config)
-            metadata |= _llama_cpp_vocabulary(folder, config)
+            metadata |= llama_cpp_vocabulary(tokenizer, config)
         else:
             config = _filter_config(folder, settings)
             self._weights = {_filter_name(each.source.name): each for each in checkpoint_weights(folder)}
@@ -143,12 +139,15 @@ def is_encoder_checkpoint(folder: Path) -> bool:
     return settings.get("model_type") in ("bert", "openai_privacy_filter")
 
 
-def _converted_info(name: str, source: TensorInfo, config: EncoderConfig) -> TensorInfo:
+def stored_type(name: str, shape: tuple[int, ...], config: EncoderConfig) -> str:
     """The privacy filter's experts and embeddings, 99% of it, become Q8_0. Other matrices become F16."""
     quantised = isinstance(config, PrivacyFilterConfig) and name.endswith(("exps.weight", "token_embd.weight"))
-    kind = "Q8_0" if quantised else "F16" if is_encoder_matrix(name, source.shape) else "F32"
+    return "Q8_0" if quantised else "F16" if is_encoder_matrix(name, shape) else "F32"
+
+
+def _converted_info(name: str, source: TensorInfo, config: EncoderConfig) -> TensorInfo:
     shape = (source.shape[0], *source.shape[:0:-1]) if len(source.shape) == 3 else source.shape
-    return replace(source, name=name, type=kind, shape=shape)
+    return replace(source, name=name, type=stored_type(name, shape, config), shape=shape)
 
 
 def _convert_rows(rows: NDArray[Any], weight: Weight, tensor: TensorInfo) -> NDArray[Any]:
@@ -219,10 +218,14 @@ def _bert_weights(folder: Path, config: EncoderConfig) -> dict[str, Weight]:
     return weights
 
 
-def _llama_cpp_vocabulary(folder: Path, config: BertConfig) -> Settings:
+def llama_cpp_vocabulary(tokenizer: Settings, config: BertConfig) -> Settings:
     """Returns the keys from which llama.cpp builds a WordPiece tokenizer. It marks where words start, not go on."""
-    model = read_settings(folder / "tokenizer.json", _TokenizerFile).model
-    if model.get("type") != "WordPiece" or not isinstance(ids := model.get("vocab"), dict):
+    model = tokenizer.get("model")
+    if (
+        not isinstance(model, dict)
+        or model.get("type") != "WordPiece"
+        or not isinstance(ids := model.get("vocab"), dict)
+    ):
         return {}
     special = {role: ids[text] for role, text in _SPECIAL_TOKENS.items() if type(ids.get(text)) is int}
     by_id = {index: text for text, index in ids.items() if type(index) is int}

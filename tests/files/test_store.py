@@ -251,7 +251,7 @@ def test_a_version_1_record_opens_and_others_are_explained(store, own_file):
 
 
 def test_every_pin_is_complete():
-    assert len(MODELS) == 11
+    assert len(MODELS) == 12
     for entry in MODELS.values():
         assert len(bytes.fromhex(entry.revision)) == 20
         assert {len(bytes.fromhex(pin.sha256)) for pin in entry.files} == {32}

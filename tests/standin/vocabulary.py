@@ -114,7 +114,7 @@ def _merges(size: int, split: str, alphabet: list[str]) -> Iterator[Merge]:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizer(split)
     trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, max_token_length=24, show_progress=False)
-    tokenizer.train_from_iterator(_training_text(size * _TRAINING_CHARACTERS_PER_TOKEN), trainer)
+    tokenizer.train_from_iterator(training_text(size * _TRAINING_CHARACTERS_PER_TOKEN), trainer)
     learned: list[Merge] = [(left, right) for left, right in json.loads(tokenizer.to_str())["model"]["merges"]]
     yield from learned
     words = [left + right for left, right in learned]
@@ -126,7 +126,7 @@ def _merges(size: int, split: str, alphabet: list[str]) -> Iterator[Merge]:
             yield pieces[0].value, pieces[1].value
 
 
-def _training_text(characters: int) -> Iterator[str]:
+def training_text(characters: int) -> Iterator[str]:
     """English and code that every machine has: Python's help topics, and the start of each module of its library."""
     library = Path(sysconfig.get_path("stdlib"))
     modules = sorted(library.glob("[a-z]*.py"))

@@ -1,0 +1,19 @@
+from dataclasses import replace
+
+import pytest
+
+from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.worker.gpu.adapters import choose_adapter
+from minicpm_runtime.worker.gpu.hardware import Hardware
+from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
+
+TUNINGS = {"software": SoftwareTuning(), "f32": Tuning(int8_dots=False), "int8": Tuning()}
+
+
+@pytest.fixture(params=[*TUNINGS, "matrix cores"])
+def kernels(request):
+    """The name of a family of linear kernels, and hardware that uses it."""
+    if request.param in TUNINGS:
+        return request.param, replace(Hardware.of(choose_adapter(None)), tuning=TUNINGS[request.param])
+    request.getfixturevalue("matrix_adapter")
+    return request.param, replace(Hardware.detect(EngineOptions()), tuning=Tuning())
