@@ -142,6 +142,7 @@ class TargetSettings(Table):
     id: Name
     llm_client: ClientName
     extra_body: dict[str, Any] = field(default_factory=dict)
+    omit_fields: list[Name] = field(default_factory=list)
     system_prompt: str | None = None
     reasoning_effort: Prose | None = None
     context_window: Positive | None = None

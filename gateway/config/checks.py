@@ -70,7 +70,7 @@ def _target_mistakes(target: TargetSettings, client: ClientSettings | None) -> M
     if target.reasoning_effort and client and not client.codec.set_effort:
         yield "reasoning_effort", "an Anthropic client has no such setting; put output_config in extra_body"
     if target.local:
-        for key in ("extra_body", "reasoning_effort"):
+        for key in ("extra_body", "omit_fields", "reasoning_effort"):
             if getattr(target, key):
                 yield key, "applies to HTTP clients only; remove it, and send such settings with the request"
         if target.prices:

@@ -4,8 +4,9 @@ from collections.abc import Set
 
 import msgspec
 
-from minicpm_runtime.core.conversation import Reasoning, Request
+from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.gateway.redaction.strings import EXACT_JSON, Field, edit_json, encode_unless_same
+from minicpm_runtime.protocols import signatures
 
 
 def unscanned_fields(body: bytes, scanned: Set[str]) -> set[Field]:
@@ -27,10 +28,7 @@ def unscanned_fields(body: bytes, scanned: Set[str]) -> set[Field]:
 
 def signatures_in(request: Request) -> set[str]:
     """Returns the signatures of the request's reasoning as they are sent. Their issuer needs them back unchanged."""
-    thoughts = [part for message in request.messages for part in message.parts if type(part) is Reasoning]
-    # A signature is stored as "issuer:value", and OpenAI's value is "item id:encrypted content".
-    values = [thought.signature.partition(":")[2] for thought in thoughts if thought.signature]
-    return {*values, *(value.partition(":")[2] for value in values)}
+    return set(map(signatures.opaque_part, signatures.in_request(request)))
 
 
 def _read_calls(body: dict[str, object]) -> None:

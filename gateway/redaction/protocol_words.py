@@ -12,12 +12,14 @@ _WORDS = """
     summary_text encrypted_content function_call function_call_output custom custom_tool_call custom_tool_call_output
     call_id namespace grammar syntax definition object array string number integer boolean null properties required
     additionalProperties items enum const default example examples title anyOf oneOf allOf minimum maximum pattern
+    prompt_cache_key ttl phase commentary final_answer display disabled reasoning_details
+    extra_content thought_signature
 """
 PROTOCOL_WORDS = frozenset(_WORDS.split())
 
 # Numbers under these keys are settings and bounds, which a mask would make invalid.
 _NUMBERS = """
-    seed top_k max_tokens max_completion_tokens max_output_tokens budget_tokens
+    seed random_seed top_k max_tokens max_completion_tokens max_output_tokens budget_tokens
     minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength minItems maxItems
     """
 NUMERIC_SETTINGS = frozenset(_NUMBERS.split())

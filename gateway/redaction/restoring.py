@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from minicpm_runtime.core.conversation import JsonObject, Text, ToolCall
+from minicpm_runtime.core.conversation import JsonObject, Phase, Text, ToolCall
 from minicpm_runtime.core.events import (
     Event,
     Failed,
@@ -101,6 +101,7 @@ class ReplyRestorer:
         self._prose = TextRestorer(vault)
         self._head: list[Event] = []  # waits for the first output, so that a failure can still set the HTTP status
         self._held: list[Event] = []
+        self._phase: Phase | None = None  # of the prose
 
     def feed(self, batch: list[Event]) -> list[Event]:
         """Returns the events that can now be delivered. The reply's last event goes to `finish`, not here."""
@@ -115,12 +116,20 @@ class ReplyRestorer:
                 self._held.append(event)
             elif not isinstance(event, TextDelta):
                 ready += [*self.flush_prose(), event]
-            elif (text := self._prose.feed(event.text)) or event.logprobs:
-                ready.append(replace(event, text=text))
+            else:
+                ready += self._feed_prose(event)
         return self._with_head(ready)
 
+    def _feed_prose(self, event: TextDelta) -> list[Event]:
+        ready: list[Event] = []
+        if event.phase not in (None, self._phase):
+            ready, self._phase = self.flush_prose(), event.phase
+        if (text := self._prose.feed(event.text)) or event.logprobs:
+            ready.append(replace(event, text=text))
+        return ready
+
     def flush_prose(self) -> list[Event]:
-        return self._with_head([TextDelta(rest)] if (rest := self._prose.flush()) else [])
+        return self._with_head([TextDelta(rest, phase=self._phase)] if (rest := self._prose.flush()) else [])
 
     def finish(self, end: Finished | Failed) -> list[Event]:
         """Returns the held events, restored, and then the end. Raises UndeliverableError if any is unsound."""
@@ -148,9 +157,9 @@ class ReplyRestorer:
     def _restore_part(self, part: Text | ToolCall) -> list[Event]:
         vault = self._vault
         if isinstance(part, Text) and self._output:
-            return [TextDelta(self._restore_json(part.text, {}, self._output.schema))]
+            return [TextDelta(self._restore_json(part.text, {}, self._output.schema), phase=part.phase)]
         if isinstance(part, Text):
-            return [TextDelta(restore_text(vault, part.text))]
+            return [TextDelta(restore_text(vault, part.text), phase=part.phase)]
         name, namespace = vault.restore_name(part.name), part.namespace and vault.restore_name(part.namespace)
         formats = {argument.text: argument.format for argument in string_arguments(part)}
         if part.freeform:

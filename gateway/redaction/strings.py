@@ -27,14 +27,13 @@ N = TypeVar("N", str, str | None)
 
 SCHEMA_VALUES = frozenset(("default", "const", "enum", "examples", "example"))  # these belong to the property above
 ID = "id"  # the name of each id, which is random and yet no secret
-IDS = frozenset((ID, "call_id", "tool_call_id", "tool_use_id"))
+IDS = frozenset((ID, "call_id", "tool_call_id", "tool_use_id", "prompt_cache_key"))
 _NAME_UNDER = {word: ID if word in IDS else "" for word in PROTOCOL_WORDS - SCHEMA_VALUES}
 LABEL_KEYS = ("name", "key", "Name", "Key")
 SMALLEST_SCANNED_NUMBER = 100  # a card's CVV has three digits
 MAX_NAME_CHARS = 100
 EXACT_JSON = msgspec.json.Decoder(float_hook=lambda digits: msgspec.Raw(digits.encode()))  # keeps a float's digits
 _SIGNATURE_PUNCTUATION = str.maketrans("", "", "+/=_-:.")
-SIGNATURE_ISSUERS = (signatures.ANTHROPIC, signatures.ANTHROPIC_REDACTED, signatures.OPENAI)
 
 
 def edit_json(value: Any, edit: Edit, name: str = "") -> Any:
@@ -126,7 +125,8 @@ class Editor:
         if output:
             output = replace(output, schema=edit_json(output.schema, self._edit), name=self._name(output.name))
         stop, effort = edit_json(request.stop, self._edit), self._name(request.effort)
-        return replace(request, tool_choice=choice, output_format=output, stop=stop, effort=effort)
+        cache_key = self._name(request.cache_key, ID)
+        return replace(request, tool_choice=choice, output_format=output, stop=stop, effort=effort, cache_key=cache_key)
 
     def _name(self, name: N, role: str = "") -> N:
         return name if name is None or name in PROTOCOL_WORDS else self._edit_name(role, name)
@@ -151,7 +151,7 @@ class Editor:
             return ToolResult(self._name(part.call_id, ID), [self._text(inner) for inner in part.parts], part.is_error)
         if isinstance(part, Reasoning):
             text = self._edit("", part.text)
-            if not signatures.issued_by(part.signature, *SIGNATURE_ISSUERS):
+            if not signatures.issued_by(part.signature, *signatures.ISSUERS):
                 return Reasoning(text)
             # An edit would invalidate the signature, so the block is sent whole or not at all.
             return Reasoning(text, part.signature) if text == part.text and _is_opaque(part.signature) else None
@@ -159,7 +159,7 @@ class Editor:
 
     def _text(self, part: Part) -> Text:
         if isinstance(part, Text):
-            return Text(self._edit("", part.text))
+            return Text(self._edit("", part.text), part.phase)
         kind = getattr(part, "kind", "part")
         raise RedactionError(f"An attached {kind} cannot be scanned, so it is not sent; use a route with a local model")
 

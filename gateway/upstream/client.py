@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from urllib.request import getproxies, proxy_bypass
 
@@ -41,7 +41,9 @@ class UpstreamClient:
         self.url = self.url_for(self.codec.path)
         base, key = URL(settings.base_url), settings.api_key
         self._headers = CIMultiDict({"content-type": "application/json", "user-agent": "minicpm-runtime"})
-        self._headers.update(self.codec.family.headers(key))
+        # Azure takes a key in a header of its own, and an Entra token, which is a JWT, as a bearer token.
+        key_header = settings.rules.key_header if key and not key.startswith("eyJ") else None
+        self._headers.update({key_header: key} if key_header and key else self.codec.family.headers(key))
         self._headers.update(settings.extra_headers)
         named = [*settings.extra_headers.items(), *base.query.items()]
         secrets = [key, base.password, *(value for name, value in named if SECRET_HEADER.search(name))]
@@ -119,6 +121,22 @@ class UpstreamClient:
         headers.update(forwarded)
         headers.update(self.settings.extra_headers)
         return headers
+
+    def with_features(
+        self, headers: Mapping[str, str], context: RequestContext, omitted: Container[str], dropped: list[str]
+    ) -> Mapping[str, str]:
+        """Adds the version and the betas that a caller of the same protocol asks for, if they are well formed."""
+        family = self.codec.family
+        asked = context.forwardable_headers(tuple(family.feature_headers)) if context.codec is self.codec else {}
+        merged = CIMultiDict(headers)
+        for name, given in asked.items():
+            values = [value.strip() for value in given.split(",")]
+            kept = [] if name in omitted else list(filter(family.feature_headers[name].fullmatch, values))
+            ours = [] if name in family.fixed_headers else merged.getall(name, [])  # a version replaces our own
+            if kept:
+                merged[name] = ",".join(dict.fromkeys([*",".join(ours).split(","), *kept])).strip(",")
+            dropped += [name] if any(value not in merged.get(name, "") for value in values) else []
+        return merged
 
     def _caller_credential(self, context: RequestContext) -> dict[str, str]:
         family = self.codec.family

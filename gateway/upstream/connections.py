@@ -1,12 +1,14 @@
 """Pooled connections to one server, straight or through a proxy. Every failure comes out as a RequestFailedError."""
 
 import math
+import os
 import socket
 import ssl
 import time
 from collections.abc import Mapping
 
 import aiohttp
+import truststore
 from yarl import URL
 
 from minicpm_runtime.core.errors import TIMED_OUT, RequestFailedError
@@ -27,6 +29,13 @@ def _keep_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
         if hasattr(socket, name):
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return sock
+
+
+def _tls_context() -> ssl.SSLContext:
+    """Trusts the system's own store, which on macOS is the Keychain, unless the environment names certificates."""
+    if "SSL_CERT_FILE" in os.environ or "SSL_CERT_DIR" in os.environ:
+        return ssl.create_default_context()
+    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def _failure(url: URL, error: Exception) -> RequestFailedError:
@@ -92,7 +101,7 @@ class Connections:
 
     def _open(self) -> aiohttp.ClientSession:
         secure = any(url and url.scheme == "https" for url in (self._url, self._proxy))
-        tls = ssl.create_default_context() if secure else True
+        tls = _tls_context() if secure else True
         return aiohttp.ClientSession(
             # The gateway itself limits the requests in flight.
             connector=aiohttp.TCPConnector(limit=0, ssl=tls, socket_factory=_keep_alive_socket),

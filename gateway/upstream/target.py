@@ -4,26 +4,40 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from yarl import URL
 
 from minicpm_runtime.core.conversation import Request
-from minicpm_runtime.core.errors import TIMED_OUT, InvalidRequestError, MiniCPMError, RequestFailedError, is_transient
-from minicpm_runtime.core.events import Event, Failed, UpstreamReply, Usage, Verbatim
+from minicpm_runtime.core.errors import (
+    TIMED_OUT,
+    InvalidOutputError,
+    InvalidRequestError,
+    MiniCPMError,
+    RequestFailedError,
+    is_transient,
+)
+from minicpm_runtime.core.events import Event, Failed, ReasoningSignature, UpstreamReply, Usage, Verbatim
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.policy.verdict import Verdict
 from minicpm_runtime.gateway.settings import TargetSettings
 from minicpm_runtime.gateway.upstream.client import UpstreamClient, read_body, read_failure
 from minicpm_runtime.gateway.upstream.connections import HttpResponse
+from minicpm_runtime.gateway.upstream.encoder import Encoded, RequestEncoder
 from minicpm_runtime.gateway.upstream.reliability import CircuitBreaker, retry_wait
 from minicpm_runtime.protocols import embeddings
 from minicpm_runtime.protocols.openai_common import ResponsesUsage
 from minicpm_runtime.protocols.reader import MAX_REPLY_BYTES, TOO_LARGE, ReplyReader
 
 LINGER_SECONDS = 0.1  # how long to wait for the end of a body after its last frame
+
+NEVER_RETRIED = (TIMED_OUT, InvalidOutputError.code)  # the deadline has passed, or the reply was paid for
+REFUSALS = (400, 422)
+MAX_REFUSALS = 8  # of one request; most providers name one field at a time
 
 T = TypeVar("T")
 
@@ -34,8 +48,6 @@ class HttpCall(Struct, frozen=True):
     url: URL
     body: bytes
     headers: Mapping[str, str]
-    dropped: list[str]  # the fields that this protocol could not carry
-    replayed: bool  # whether the body is the caller's own
     deadline: float | None
     verdict: Verdict | None
 
@@ -47,6 +59,8 @@ class OpenReply(Struct):
     reader: ReplyReader
     verbatim: bool
     first: list[Event]
+    call: HttpCall
+    request: Request  # as it was sent
 
 
 class CompactionBody(Struct):
@@ -61,6 +75,7 @@ class Upstream:
         self.settings = settings
         self.counts_tokens = client.codec.counting is not None
         self._breaker = CircuitBreaker()
+        self._encoder = RequestEncoder(client.settings, settings)
 
     @property
     def context_window(self) -> int | None:
@@ -82,14 +97,14 @@ class Upstream:
         `on_reply` gets the reader of each reply that begins, which holds its usage however it ends.
         """
 
-        def open_reply(response: HttpResponse) -> Awaitable[OpenReply | Failed]:
+        def open_reply(encoded: Encoded, call: HttpCall, response: HttpResponse) -> Awaitable[OpenReply | Failed]:
             reader = self.client.codec.reader(request)
+            reader.cut_at(encoded.unsent_stop_strings)
             on_reply(reader)
-            return self._open(response, reader, request, call)
+            return self._open(response, reader, encoded, call)
 
         try:
-            call = self._encode(request, context, verdict)
-            opened = await self._with_retries(call, open_reply)
+            opened = await self._negotiate(request, context, verdict, None, open_reply)
         except MiniCPMError as error:
             opened = Failed.from_error(error)
         if isinstance(opened, Failed):
@@ -98,6 +113,7 @@ class Upstream:
         reader, batch = opened.reader, opened.first
         try:
             while reader.end is None:
+                self._record_signatures(batch, opened.request)
                 yield batch
                 batch = await self._next_batch(opened.response, reader, opened.verbatim)
         except MiniCPMError as error:
@@ -106,29 +122,30 @@ class Upstream:
             opened.response.release()
         if not isinstance(reader.end, Failed):
             self._breaker.succeeded()
+            self._record_signatures(batch, opened.request)
             yield [*batch, reader.end]
             return
         self._breaker.failed(time.monotonic())
         if batch:
             yield batch
-        yield [self.client.scrub_failure(reader.end, call.headers)]
+        yield [self.client.scrub_failure(reader.end, opened.call.headers)]
 
     async def preview(self, request: Request, context: RequestContext, verdict: Verdict | None) -> msgspec.Raw:
         """Returns the body that `generate` would send, after the same checks."""
-        call = self._encode(request, context, verdict)
+        _, call = self._encode(request, context, verdict, None, set())
         await self.client.check(verdict, call.headers, call.body)
         return msgspec.Raw(call.body)
 
     async def count_tokens(self, request: Request, context: RequestContext, verdict: Verdict | None) -> int:
         if not (counting := self.client.codec.counting):
             raise InvalidRequestError(f"An upstream of format {self.client.codec.format} cannot count tokens", "model")
-        return counting.read_count(await self._fetch(self._encode(request, context, verdict, counting.path)))
+        return counting.read_count(await self._fetch(request, context, verdict, counting.path))
 
     async def compact(
         self, request: Request, context: RequestContext, verdict: Verdict | None
     ) -> tuple[bytes, Usage | None]:
         """Has a Responses upstream compact the request. Returns its body, which is opaque to us, and its usage."""
-        body = await self._fetch(self._encode(request, context, verdict, self.client.codec.compact_path))
+        body = await self._fetch(request, context, verdict, self.client.codec.compact_path)
         try:
             usage = msgspec.json.decode(body, type=CompactionBody).usage
         except (ValueError, RecursionError):
@@ -142,34 +159,59 @@ class Upstream:
         body = self.settings.extra_body | embeddings.encode_request(request) | {"model": self.settings.id}
         url = self.client.url_for(embeddings.PATH)
         headers = self.client.headers_for(context, verdict is not None and verdict.redacted)
-        call = HttpCall(url, msgspec.json.encode(body), headers, [], False, self.client.deadline(), verdict)
-        reply = await self._fetch(call)
+        call = HttpCall(url, msgspec.json.encode(body), headers, self.client.deadline(), verdict)
+        reply = self._whole_body(await self._with_retries(call, read_body))
         return reply, embeddings.read_usage(reply)
 
-    async def _fetch(self, call: HttpCall) -> bytes:
-        body = await self._with_retries(call, read_body)
+    async def _fetch(
+        self, request: Request, context: RequestContext, verdict: Verdict | None, path: str | None
+    ) -> bytes:
+        body = await self._negotiate(request, context, verdict, path, lambda _, __, response: read_body(response))
+        return self._whole_body(body)
+
+    def _whole_body(self, body: bytes | Failed) -> bytes:
         if isinstance(body, Failed):
             raise body.to_error()
         return self.client.scrub_reply(body)
 
+    def _record_signatures(self, batch: list[Event], request: Request) -> None:
+        if issued := [event.signature for event in batch if type(event) is ReasoningSignature]:
+            self._encoder.signatures.record(issued, request)
+
     def _encode(
-        self, request: Request, context: RequestContext, verdict: Verdict | None, path: str | None = None
-    ) -> HttpCall:
-        """Encodes a request. The caller's own body is replayed only if the request is unedited and not redacted."""
-        codec, dropped = self.client.codec, list[str]()
-        redacted = verdict is not None and verdict.redacted
-        if not redacted and context.codec is codec and context.decoded and context.decoded.request == request:
-            body, replayed = codec.replay_request(context.decoded, dropped), True
-        else:
-            body, replayed = codec.encode_request(request, self.client.settings.rules, dropped), False
-        body["model"] = self.settings.id
-        if path is None:
-            legacy = self.client.settings.use_legacy_max_tokens
-            codec.apply_settings(body, self.settings.extra_body, self.settings.reasoning_effort, legacy)
-        elif codec.counting and path == codec.counting.path:
-            body = codec.counting.trim(body)
-        url, headers = self.client.url_for(path or codec.path), self.client.headers_for(context, redacted)
-        return HttpCall(url, msgspec.json.encode(body), headers, dropped, replayed, self.client.deadline(), verdict)
+        self, request: Request, context: RequestContext, verdict: Verdict | None, path: str | None, refused: set[str]
+    ) -> tuple[Encoded, HttpCall]:
+        client, redacted = self.client, verdict is not None and verdict.redacted
+        encoded = self._encoder.encode(request, context, redacted, path, refused)
+        headers = client.headers_for(context, redacted)
+        headers = client.with_features(headers, context, refused.union(self.settings.omit_fields), encoded.dropped)
+        url = client.url_for(path or client.codec.path)
+        return encoded, HttpCall(url, msgspec.json.encode(encoded.body), headers, client.deadline(), verdict)
+
+    async def _negotiate(
+        self,
+        request: Request,
+        context: RequestContext,
+        verdict: Verdict | None,
+        path: str | None,
+        read: Callable[[Encoded, HttpCall, HttpResponse], Awaitable[T | Failed]],
+    ) -> T | Failed:
+        """Sends a request, and sends it again each time that a refusal teaches the encoder something."""
+        refused: set[str] = set()
+        encoded, call = self._encode(request, context, verdict, path, refused)
+        for attempts_left in reversed(range(MAX_REFUSALS)):
+            result = await self._with_retries(call, partial(read, encoded, call))
+            if not isinstance(result, Failed):
+                self._encoder.remember(request, refused)
+                break
+            if result.status not in REFUSALS or not attempts_left:
+                break
+            self._encoder.learn(result, encoded, refused)
+            encoded, adapted = self._encode(request, context, verdict, path, refused)
+            if (adapted.body, adapted.headers) == (call.body, call.headers):
+                break
+            call = replace(adapted, deadline=call.deadline)
+        return result
 
     async def _with_retries(self, call: HttpCall, read: Callable[[HttpResponse], Awaitable[T | Failed]]) -> T | Failed:
         """Sends the call until `read` accepts a response, or the failure is final, or no retry is left."""
@@ -185,7 +227,7 @@ class Upstream:
                 if attempt:
                     client.metrics.count("router_retry_recovered_total")
                 return result
-            if attempt == retries or result.code == TIMED_OUT or not is_transient(result.status):
+            if attempt == retries or result.code in NEVER_RETRIED or not is_transient(result.status):
                 break
             wait = retry_wait(attempt, result.retry_after)
             if call.deadline is not None and time.monotonic() + wait >= call.deadline:
@@ -215,23 +257,26 @@ class Upstream:
         return result
 
     async def _open(
-        self, response: HttpResponse, reader: ReplyReader, request: Request, call: HttpCall
+        self, response: HttpResponse, reader: ReplyReader, encoded: Encoded, call: HttpCall
     ) -> OpenReply | Failed:
         if response.headers.get("content-encoding", "identity") != "identity":
             return Failed.of_upstream("The upstream compressed its reply, though it was asked not to")
+        request = encoded.request
         content_type = response.headers.get("content-type", "")
         streamed = "event-stream" in content_type or (request.stream and "/json" not in content_type)
-        verbatim = call.replayed and streamed == request.stream
+        verbatim = encoded.replayed and streamed == request.stream and reader.can_relay
         if streamed:
             batch = await self._next_batch(response, reader, verbatim, opening=True)
         else:
             batch = reader.whole(self.client.scrub_reply(await read_body(response)))
             if verbatim:
                 batch.append(Verbatim(reader.verbatim()))
+        if not reader.can_relay:
+            verbatim, batch = False, [event for event in batch if not isinstance(event, Verbatim)]
         if isinstance(reader.end, Failed) and (not streamed or all(isinstance(event, Verbatim) for event in batch)):
             return reader.end
-        head = UpstreamReply(self.client.returned_headers(response), call.dropped, verbatim)
-        return OpenReply(response, reader, verbatim, [head, *batch])
+        head = UpstreamReply(self.client.returned_headers(response), encoded.dropped, verbatim)
+        return OpenReply(response, reader, verbatim, [head, *batch], call, request)
 
     async def _next_batch(
         self, response: HttpResponse, reader: ReplyReader, verbatim: bool, opening: bool = False

@@ -12,11 +12,16 @@ from msgspec.structs import replace
 JsonObject = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
 MediaKind = Literal["image", "document", "video", "audio"]
+Phase = Literal["commentary", "final_answer"]  # OpenAI's label on what its models say, which they need back
+CacheTtl = Literal["5m", "1h"]
+# How much of its reasoning a model shows: Anthropic's `thinking.display`, or OpenAI's `reasoning.summary`.
+ReasoningDisplay = Literal["summarized", "omitted", "updates", "titles", "auto", "concise", "detailed"]
 FRAME_LIST = "data:video/jpeg;base64,"  # starts a video given as comma-separated frames, as vLLM takes it
 
 
-class Text(Struct, frozen=True, tag=True):
+class Text(Struct, frozen=True, tag=True, omit_defaults=True):
     text: str
+    phase: Phase | None = None
 
 
 class Reasoning(Struct, frozen=True, tag=True):
@@ -98,6 +103,18 @@ GREEDY = Sampling(temperature=0)
 CachePool = Literal["main", "scratch"]
 
 
+class CachePoint(Struct, frozen=True):
+    """The end of a prefix that the caller asks a provider to cache.
+
+    Markers move on every turn, so they are kept apart from the messages, which stay equal from turn to turn. The
+    indexes are negative, since routes edit the start of a conversation. Only an opening system message is number 0.
+    """
+
+    message: int | None  # None for the list of tools
+    part: int
+    ttl: CacheTtl
+
+
 class Request(Struct, frozen=True):
     model: str
     messages: list[Message]
@@ -116,6 +133,10 @@ class Request(Struct, frozen=True):
     effort: str | None = None  # how hard to think, in the caller's word: "low", "high", ...
     stream: bool = False  # whether anyone reads the reply before it is whole
     cache_pool: CachePool = "main"
+    thinking_implied: bool = False  # `thinking` is only the protocol's default, so a provider keeps its own
+    reasoning_display: ReasoningDisplay | None = None
+    cache_points: list[CachePoint] = []
+    cache_key: str | None = None  # sends requests with one prefix to the same one of a provider's caches
 
 
 def media_in(request: Request) -> Iterator[Media]:

@@ -5,10 +5,11 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from minicpm_runtime.core.conversation import Phase
 from minicpm_runtime.core.errors import MiniCPMError, RequestFailedError
 
 FinishReason = Literal[
-    "stop", "stop_string", "tool_calls", "max_tokens", "context", "repetition", "refusal", "cancelled"
+    "stop", "stop_string", "tool_calls", "max_tokens", "context", "repetition", "refusal", "cancelled", "paused"
 ]
 
 
@@ -38,6 +39,7 @@ class ReasoningSignature(Struct, tag=True):
 class TextDelta(Struct, tag=True):
     text: str
     logprobs: list[TokenLogprob] | None = None
+    phase: Phase | None = None  # None continues the phase of the text before
 
 
 class ToolCallStart(Struct, tag=True):

@@ -17,6 +17,7 @@ from minicpm_runtime.protocols.providers import Provider
 from minicpm_runtime.protocols.reader import ReplyReader
 from minicpm_runtime.protocols.reply import Reply
 from minicpm_runtime.protocols.unsupported import REMEDIES
+from minicpm_runtime.protocols.workarounds import Workaround
 
 PASSTHROUGH_ONLY = "Only an upstream of the same protocol can take it, unedited, on a route with no data policy"
 
@@ -119,6 +120,8 @@ class Codec:
     # Toward upstreams. The first two append to their list the names of the hints that they leave out.
     encode_request: Callable[[Request, Provider, list[str]], JsonObject]
     replay_request: Callable[[DecodedRequest, list[str]], JsonObject]  # the caller's own body, for the same protocol
+    can_replay: Callable[[Request, Provider], bool] = lambda request, provider: True  # else it is encoded afresh
+    workarounds: Mapping[str, Workaround]  # by the name of what a provider does not support
     reader: Callable[[Request], ReplyReader]
     set_effort: Callable[[JsonObject, str], None] | None = None  # None if a target may not have `reasoning_effort`
     required_fields: Mapping[str, object] = field(default_factory=dict)  # with the value to send if none was given

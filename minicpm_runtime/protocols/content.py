@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from typing import get_args
 
-from minicpm_runtime.core.conversation import Media, Message, Part, Text
+from minicpm_runtime.core.conversation import Media, Message, Part, ReasoningDisplay, Text
 from minicpm_runtime.core.errors import InvalidRequestError
 
 BILLING_HEADER = "x-anthropic-billing-header:"
@@ -40,7 +41,7 @@ def _without_client_notes(parts: list[Part]) -> list[Part]:
         if note >= 0 and TOKEN_NOTE.fullmatch(text, note):
             text = text[:note].rstrip()
         if text:
-            kept.append(Text(text))
+            kept.append(part if text == part.text else Text(text))
     return kept
 
 
@@ -71,3 +72,10 @@ def unsupported_media(media: Media, protocol: str) -> InvalidRequestError:
 def thinking_for_effort(effort: str | None) -> bool | None:
     """Says whether a reasoning effort turns thinking on, or None if no effort was given."""
     return None if effort is None else effort not in ("none", "minimal")
+
+
+def read_display(value: str | None, field: str, dropped: list[str]) -> ReasoningDisplay | None:
+    """Returns how a caller wants reasoning shown, and reports a way that we do not know."""
+    known: ReasoningDisplay | None = next((each for each in get_args(ReasoningDisplay) if each == value), None)
+    dropped += [field] if value and not known else []
+    return known

@@ -9,12 +9,17 @@ from minicpm_runtime.core.errors import ContextOverflowError
 from minicpm_runtime.core.events import Failed
 
 MAX_MESSAGE_CHARS = 2000
+MAX_ERROR_DEPTH = 4
 OVERFLOW = ContextOverflowError.code
 OVERFLOW_WORDING = re.compile(
     r"maximum context length|context window|context[ _]length[ _]exceeded|prompt is too long"
-    r"|exceeds the available context|exceed_context_size|input is too long",
+    r"|exceeds the available context|exceed_context_size|input is too long|context size has been exceeded"
+    r"|than the (model's )?context length|than the max context size|exceeds the maximum allowed (input )?length"
+    r"|input token count.{0,20} exceeds|maximum prompt length|reduce the length of the messages"
+    r"|exceeded model token limit|prompt too long",
     re.IGNORECASE,
 )
+OVERFLOW_STATUSES = (400, 413, 422, 500, None)  # llama.cpp says 500 when the window fills as it writes
 ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -44,18 +49,20 @@ def read_error_body(status: int, body: bytes) -> Failed:
         value = msgspec.json.decode(body)
     except (ValueError, RecursionError):
         value = body.decode(errors="replace").strip()
-    return read_error(value.get("error", value) if isinstance(value, dict) else value, status)
+    if isinstance(value, list) and value:  # Gemini wraps its error in a list
+        value = value[0]
+    return read_error((value.get("error") or value) if isinstance(value, dict) else value, status)
 
 
 def read_error(error: Any, status: int | None = None) -> Failed:
     """Reads an upstream's error object. Inside a stream it has no `status`, so its code implies one."""
     fields = error if isinstance(error, dict) else {"message": error}
-    message = str(fields.get("message") or fields.get("detail") or "The upstream failed and gave no reason")
+    message = _message(fields) or "The upstream failed and gave no reason"
     code, kind, field = fields.get("code"), str(fields.get("type")), fields.get("param")
     if status is None:
         numbered = code if isinstance(code, int) and 400 <= code < 600 else None
         status = numbered or STATUSES.get(str(code)) or STATUSES.get(kind)
-    if status in (400, None) and OVERFLOW_WORDING.search(f"{code} {kind} {message}"):
+    if status in OVERFLOW_STATUSES and OVERFLOW_WORDING.search(f"{code} {kind} {message}"):
         status, code = 400, OVERFLOW
     return Failed(
         status or 502,
@@ -63,3 +70,18 @@ def read_error(error: Any, status: int | None = None) -> Failed:
         message[:MAX_MESSAGE_CHARS],
         field if isinstance(field, str) else None,
     )
+
+
+def _message(error: Any, depth: int = 0) -> str:
+    """Returns an error's words. Mistral lists them by field, and OpenRouter puts more in `metadata`."""
+    if not error or depth > MAX_ERROR_DEPTH:
+        return ""
+    if isinstance(error, list):
+        return "; ".join(_message(each, depth + 1) for each in error)
+    if not isinstance(error, dict):
+        return str(error)
+    if isinstance(place := error.get("loc"), list):
+        return f"{'.'.join(str(step) for step in place if step != 'body')}: {error.get('msg')}"
+    inner = error["metadata"].get("raw") if isinstance(error.get("metadata"), dict) else None
+    words = (error.get("message") or error.get("detail") or error.get("error"), inner)
+    return ": ".join(filter(None, (_message(each, depth + 1) for each in words)))

@@ -24,6 +24,8 @@ class ApiFamily:
     key_prefix: str = ""
     fixed_headers: Mapping[str, str] = field(default_factory=dict)  # sent always, by the official SDKs and by us
     returned_header_prefix: str  # of the reply headers that callers get to see
+    # The caller's headers that choose a version or features, and the form of the values that are passed on.
+    feature_headers: Mapping[str, re.Pattern[str]] = field(default_factory=dict)
 
     # Under `forward_auth`:
     credential_headers: tuple[str, ...]  # the caller's credential, and what the provider checks beside it

@@ -6,12 +6,24 @@ from codecs import BOM_UTF8
 from collections.abc import Callable
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from minicpm_runtime.core.conversation import Request, Tool
-from minicpm_runtime.core.events import Event, Failed, Finished, FinishReason, ToolCallDelta, ToolCallStart, Usage
+from minicpm_runtime.core.events import (
+    Event,
+    Failed,
+    Finished,
+    FinishReason,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallStart,
+    Usage,
+)
+from minicpm_runtime.core.stop_strings import StopStringScanner
 from minicpm_runtime.protocols import sse
 from minicpm_runtime.protocols.ids import CallIds
 from minicpm_runtime.protocols.reply import CUT_SHORT
-from minicpm_runtime.protocols.tools import flat_name, freeform_input
+from minicpm_runtime.protocols.tools import flat_name, freeform_input, legal_name, upstream_name
 
 MAX_REPLY_BYTES = 64 << 20  # of a whole reply, or of one frame of a stream
 TOO_LARGE = Failed.of_upstream(f"The upstream sent over {MAX_REPLY_BYTES >> 20} MiB in one piece")
@@ -25,6 +37,7 @@ class ReplyReader(ABC):
         self.end: Finished | Failed | None = None
         self.usage = Usage()  # as far as the upstream has reported it
         self.saw_foreign_output = False  # output that has no neutral form, such as a hosted tool's call
+        self.can_relay = True  # whether the upstream's own bytes suit a caller, judged by what has been read so far
         self._request = request
         self._frames = sse.FrameBuffer()
         self._last_read = b""
@@ -35,6 +48,8 @@ class ReplyReader(ABC):
         self._call_has_arguments = False
         self._freeform_pieces: list[str] | None = None
         self._called = False
+        self._stop_scanner: StopStringScanner | None = None
+        self._met_stop_string: str | None = None
 
     @abstractmethod
     def _read_whole(self, body: bytes) -> None: ...
@@ -45,6 +60,11 @@ class ReplyReader(ABC):
     def _read_end(self, saw_done: bool) -> None:
         """Ends a stream that closed, or sent [DONE], without the protocol's final event."""
         self.end = CUT_SHORT
+
+    def cut_at(self, stop: list[str]) -> None:
+        """Applies stop strings that the upstream was not given. The rest of the reply is still read, for its usage."""
+        if stop:
+            self._stop_scanner, self.can_relay = StopStringScanner(stop), False
 
     def whole(self, body: bytes) -> list[Event]:
         """Reads a reply that was not streamed."""
@@ -70,7 +90,12 @@ class ReplyReader(ABC):
             error = ERROR_FIELD.search(data)
             data = data[: data.rfind(b"\n\n", 0, error.start()) + 1] if error else b""
             data = data and data + b"\n"
+        data = self._repaired(data) if data or self.end else data
         return self._ids.rewrite(data) if self._called else data
+
+    def _repaired(self, data: bytes) -> bytes:
+        """Makes in the upstream's bytes the repairs that reading them made in the events."""
+        return data
 
     def _read(self, read: Callable[[bytes], None], data: bytes) -> list[Event]:
         try:
@@ -82,7 +107,23 @@ class ReplyReader(ABC):
     def _take(self) -> list[Event]:
         self._merge()
         events, self._events = self._events, []
-        return events
+        return self._cut(events, self._stop_scanner) if self._stop_scanner else events
+
+    def _cut(self, events: list[Event], scanner: StopStringScanner) -> list[Event]:
+        kept: list[Event] = []
+        for event in events:
+            if self._met_stop_string:
+                break
+            if isinstance(event, TextDelta):
+                text, self._met_stop_string, _ = scanner.feed(event.text)
+                kept += [replace(event, text=text)] if text or event.logprobs else []
+            else:
+                kept += [TextDelta(held), event] if (held := scanner.flush()) else [event]
+        if self.end and (held := scanner.flush()):
+            kept.append(TextDelta(held))
+        if isinstance(self.end, Finished) and self._met_stop_string:
+            self.end = Finished("stop_string", self.end.usage, self._met_stop_string)
+        return kept
 
     def _add(self, kind: Callable[[str], Event], piece: str | None) -> None:
         """Adds text to the pending delta of this kind."""
@@ -107,13 +148,16 @@ class ReplyReader(ABC):
         return CallIds(self._request)
 
     @cached_property
-    def _tools(self) -> dict[str, Tool]:
-        return {flat_name(tool): tool for tool in self._request.tools}
+    def _tools(self) -> dict[tuple[str | None, str], Tool]:
+        """The request's tools by each namespace and name under which an upstream may have been given them."""
+        tools = self._request.tools
+        shortened = {(tool.namespace, legal_name(tool.name)): tool for tool in tools}
+        return shortened | {(None, name): tool for tool in tools for name in (upstream_name(tool), flat_name(tool))}
 
     def _start_call(self, call_id: str, name: str, namespace: str | None = None, freeform: bool = False) -> None:
         """Starts a tool call, undoing any flattening of its tool. `call_id` comes from `_ids.claim`."""
         self._end_call()
-        if namespace is None and (tool := self._tools.get(name)):
+        if tool := self._tools.get((namespace, name)):
             name, namespace = tool.name, tool.namespace
             if tool.freeform and not freeform:
                 freeform, self._freeform_pieces = True, []

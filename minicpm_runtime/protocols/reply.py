@@ -48,7 +48,7 @@ class Reply(Struct):
 def part_opened_by(event: Event, current: ReplyPart | None) -> ReplyPart | None:
     """Returns the new, empty part that an event begins, or None if it continues the current one."""
     if isinstance(event, TextDelta):
-        return None if isinstance(current, Text) else Text("")
+        return None if isinstance(current, Text) and event.phase in (None, current.phase) else Text("", event.phase)
     if isinstance(event, ReasoningDelta | ReasoningSignature):
         return None if isinstance(current, Reasoning) and current.signature is None else Reasoning("")
     if isinstance(event, ToolCallStart):

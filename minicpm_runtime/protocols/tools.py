@@ -1,14 +1,17 @@
 """Flattens namespaced and freeform tools, for protocols that know only functions with JSON arguments."""
 
+import re
 from typing import Literal
 
 import msgspec
 
-from minicpm_runtime.core.conversation import JsonObject, NamedTool, Tool, ToolCall
+from minicpm_runtime.core.conversation import JsonObject, NamedTool, Request, Tool, ToolCall
 from minicpm_runtime.protocols.ids import digest
 from minicpm_runtime.protocols.parsing import FIELDS
+from minicpm_runtime.protocols.providers import Provider
 
 MAX_NAME_CHARS = 64
+ILLEGAL_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 NAME_DIGEST_CHARS = 8  # keeps shortened names apart
 NO_PARAMETERS: JsonObject = {"type": "object", "properties": {}}
 
@@ -29,13 +32,24 @@ def check_tool_choice(choice: ToolChoiceValue | None, tools: list[Tool], dropped
 
 
 def flat_name(tool: Tool | ToolCall | NamedTool) -> str:
-    if tool.namespace is None:
-        return tool.name
-    name = f"{tool.namespace}__{tool.name}"
-    if len(name) <= MAX_NAME_CHARS:
+    return tool.name if tool.namespace is None else legal_name(f"{tool.namespace}__{tool.name}")
+
+
+def upstream_name(tool: Tool | ToolCall | NamedTool) -> str:
+    """Returns a tool's name toward an upstream with no namespaces. The reply's reader gives it back its own."""
+    return legal_name(flat_name(tool))
+
+
+def legal_name(name: str) -> str:
+    """Returns a name that every provider takes: this one, or else a digest of it and as much of its end as fits."""
+    if len(name) <= MAX_NAME_CHARS and not ILLEGAL_IN_NAMES.search(name):
         return name
-    prefix = f"{digest(name)[:NAME_DIGEST_CHARS]}_"
-    return prefix + name[len(prefix) - MAX_NAME_CHARS :]
+    prefix = f"t{digest(name)[:NAME_DIGEST_CHARS]}_"
+    return prefix + ILLEGAL_IN_NAMES.sub("_", name[len(prefix) - MAX_NAME_CHARS :])
+
+
+def has_legal_names(request: Request, provider: Provider) -> bool:
+    return provider.self_hosted or all(legal_name(tool.name) == tool.name for tool in request.tools)
 
 
 def flat_parameters(tool: Tool) -> JsonObject:

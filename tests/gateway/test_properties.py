@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from minicpm_runtime.core.conversation import (
+    CachePoint,
     Media,
     Message,
     NamedTool,
@@ -102,6 +103,7 @@ def requests(draw, protocol):
         sampling=Sampling(temperature=draw(st.none() | st.floats(0, 1)), top_p=draw(st.none() | st.floats(0, 1))),
         thinking={CHAT: draw(st.none() | st.booleans()), RESPONSES: None, MESSAGES: False}[protocol],
         stream=draw(st.booleans()),
+        cache_points=[CachePoint(-1, -1, "1h")] if protocol == MESSAGES else [],
     )
 
 

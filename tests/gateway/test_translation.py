@@ -373,6 +373,7 @@ async def test_limits_that_anthropic_refuses_become_words(gateway, upstream):
     reply = await gateway.post(CHAT, greeting(CHAT, MESSAGES, response_format=output, tools=tools))
     in_words = {"type": "number", "description": 'A score. Limits: {"minimum":0}'}
     expected = {"type": "object", "properties": {"maximum": {"type": "array", "items": in_words, "minItems": 1}}}
+    expected["additionalProperties"] = False
     assert upstream.last["output_config"]["format"]["schema"] == expected
     assert [tool["input_schema"] for tool in upstream.last["tools"]] == [expected, schema]
     assert reply.headers["x-minicpm-dropped"] == "schema.minimum"

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.protocols.cache_points import CacheControl
+from minicpm_runtime.protocols.chat.reasoning import ExtraContent, ReasoningDetail, ThinkingText
 from minicpm_runtime.protocols.parsing import (
     Count,
     CountOrUnlimited,
@@ -44,6 +46,9 @@ class ContentPart(Struct):
     video_url: MediaUrl | str | None = None
     input_audio: Audio | None = None
     file: File | None = None
+    thinking: list[ThinkingText] | str | None = None
+    signature: str | None = None
+    cache_control: CacheControl | None = None
 
     def __post_init__(self) -> None:
         if self.type in self.__struct_fields__:
@@ -60,6 +65,7 @@ class WireToolCall(Struct):
     id: str
     function: CalledFunction | None = None
     custom: CalledFunction | None = None
+    extra_content: ExtraContent | None = None
 
     def __post_init__(self) -> None:
         require(self, () if self.custom else ("function",))
@@ -72,6 +78,8 @@ class ChatMessage(Struct):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
+    reasoning_details: list[ReasoningDetail] | None = None
+    cache_control: CacheControl | None = None
     tool_calls: list[WireToolCall] | None = None
     tool_call_id: str | None = None
     function_call: Any = None
@@ -99,6 +107,7 @@ class ChatTool(Struct):
     type: str = "function"
     function: ToolDefinition | None = None
     custom: ToolDefinition | None = None
+    cache_control: CacheControl | None = None
 
     def __post_init__(self) -> None:
         if self.type in ("function", "custom"):
@@ -182,6 +191,8 @@ class Body(Struct):
     thinking_budget: CountOrUnlimited | None = None
     thinking_budget_tokens: CountOrUnlimited | None = None
     chat_template_kwargs: TemplateArguments | None = None
+    cache_control: CacheControl | None = None
+    prompt_cache_key: str | None = None
 
     def __post_init__(self) -> None:
         self.repetition_penalty = self.repetition_penalty or self.repeat_penalty

@@ -18,6 +18,7 @@ from minicpm_runtime.core.conversation import (
     ToolResult,
 )
 from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.protocols.cache_points import MarkedParts
 from minicpm_runtime.protocols.chat.body import (
     Body,
     ChatMessage,
@@ -30,6 +31,7 @@ from minicpm_runtime.protocols.chat.body import (
     ToolChoice,
     WireToolCall,
 )
+from minicpm_runtime.protocols.chat.reasoning import decode_thinking_part
 from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import data_url, merge_system_messages, thinking_for_effort
 from minicpm_runtime.protocols.openai_common import openai_media
@@ -53,11 +55,14 @@ def decode_request(data: bytes) -> DecodedRequest:
     if body.max_tokens == 0:
         raise InvalidRequestError("max_tokens: Expected `int` >= 1, or -1 for no limit", "max_tokens")
     dropped = unread_fields(fields, KNOWN)
-    tools, tool_choice = _tools(body, dropped)
+    marked = MarkedParts()
+    tools, tool_choice = _tools(body, marked, dropped)
+    messages = merge_system_messages([_message(message, marked, dropped) for message in body.messages], "messages")
+    marked.mark(None, body.cache_control)
     thinking, thinking_budget, effort = _thinking(body)
     request = Request(
         model=body.model,
-        messages=merge_system_messages([_message(message, dropped) for message in body.messages], "messages"),
+        messages=messages,
         tools=tools,
         tool_choice=check_tool_choice(tool_choice, tools, dropped),
         parallel_tool_calls=body.parallel_tool_calls is not False,
@@ -69,6 +74,8 @@ def decode_request(data: bytes) -> DecodedRequest:
         thinking=thinking,
         thinking_budget=thinking_budget,
         effort=effort,
+        cache_points=marked.points(messages, tools),
+        cache_key=body.prompt_cache_key,
         ignore_eos=bool(body.ignore_eos),
         loop_guard=body.loop_guard is not False,
         stream=bool(body.stream),
@@ -97,7 +104,7 @@ def _first_given(*values: T | None) -> T | None:
     return next((value for value in values if value is not None), None)
 
 
-def _tools(body: Body, dropped: list[str]) -> tuple[list[Tool], ToolChoiceValue | None]:
+def _tools(body: Body, marked: MarkedParts, dropped: list[str]) -> tuple[list[Tool], ToolChoiceValue | None]:
     """Returns the tools that the model may call, and the tool choice, which is None if it names a hosted tool."""
     tools = []
     for tool in body.tools or ():
@@ -113,6 +120,7 @@ def _tools(body: Body, dropped: list[str]) -> tuple[list[Tool], ToolChoiceValue 
                     eager=bool(definition.eager_input_streaming),
                 )
             )
+            marked.mark(tools[-1], tool.cache_control)
         else:
             dropped.append(f"tools.{tool.type}")
     limit_nesting([tool.parameters or tool.grammar for tool in tools], "tools")
@@ -139,23 +147,43 @@ def _output_format(body: Body) -> OutputFormat | None:
     return OutputFormat(spec.schema, spec.name, spec.strict)
 
 
-def _message(message: ChatMessage, dropped: list[str]) -> Message:
-    content = _content(message.content or message.refusal, dropped)
+def _message(message: ChatMessage, marked: MarkedParts, dropped: list[str]) -> Message:
+    given = message.content or message.refusal
+    listed = given if isinstance(given, list) else []
     if message.role == "tool":
-        return Message("tool", [ToolResult(message.tool_call_id or "", content)])
+        result = ToolResult(message.tool_call_id or "", _content(given, dropped))
+        marked.mark(result, next(filter(None, (message.cache_control, *(each.cache_control for each in listed))), None))
+        return Message("tool", [result])
     if message.role == "function" or message.function_call:  # the form of calls that `tools` replaced
         dropped.append("messages.function_call")
     if message.audio:
         dropped.append("messages.audio")
     if message.name:
         dropped.append("messages.name")
-    parts: list[Part] = [*content]
-    if message.role == "assistant":
-        reasoning = message.reasoning_content or message.reasoning
-        if reasoning and isinstance(reasoning, str):
-            parts.insert(0, Reasoning(reasoning))
-        parts += [_call(call) for call in message.tool_calls or ()]
+    is_assistant = message.role == "assistant"
+    parts: list[Part] = [*_reasoning(message)] if is_assistant else []
+    parts += [] if listed else _content(given, dropped)
+    for part in listed:
+        if is_assistant and part.thinking is not None:
+            parts.append(decode_thinking_part(part.thinking, part.signature))
+        else:
+            parts += _content([part], dropped)
+        marked.mark(parts[-1] if parts else None, part.cache_control)
+    for call in (message.tool_calls or ()) if is_assistant else ():
+        if signature := call.extra_content and call.extra_content.signature():
+            parts.append(Reasoning("", signature))
+        parts.append(_call(call))
+    marked.mark(parts[-1] if parts else None, message.cache_control)
     return Message(ROLES[message.role], parts)
+
+
+def _reasoning(message: ChatMessage) -> list[Reasoning]:
+    """The details repeat the plain field's text, with its signatures."""
+    signed = [detail.neutral() for detail in message.reasoning_details or ()]
+    plain = message.reasoning_content or message.reasoning
+    if plain and isinstance(plain, str) and not any(each.text for each in signed):
+        return [Reasoning(plain), *signed]
+    return signed
 
 
 def _call(call: WireToolCall) -> ToolCall:

@@ -18,6 +18,9 @@ from minicpm_runtime.core.conversation import (
     ToolCall,
     ToolResult,
 )
+from minicpm_runtime.protocols import signatures
+from minicpm_runtime.protocols.cache_points import TOOLS, Markers, markers_of, with_marker
+from minicpm_runtime.protocols.chat.reasoning import encode_detail, encode_extra_content, encode_thinking_part
 from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import (
     ANTHROPIC_FILE,
@@ -28,9 +31,16 @@ from minicpm_runtime.protocols.content import (
 )
 from minicpm_runtime.protocols.parsing import FIELDS, NULL, without_none
 from minicpm_runtime.protocols.providers import Provider
-from minicpm_runtime.protocols.tools import flat_arguments, flat_name, flat_parameters
+from minicpm_runtime.protocols.tools import flat_arguments, flat_parameters, has_legal_names, upstream_name
 
 LOCAL_SAMPLING = ("top_k", "min_p", "repetition_penalty")  # only local servers take these; OpenAI refuses them
+NATIVE_ISSUERS = (signatures.GEMINI, signatures.OPENROUTER)
+
+
+def can_replay(request: Request, provider: Provider) -> bool:
+    """Signatures that we gave the caller in a form of our own have to be encoded afresh."""
+    native = (signature.startswith(NATIVE_ISSUERS) for signature in signatures.in_request(request))
+    return all(native) and has_legal_names(request, provider)
 
 
 def replay_request(decoded: DecodedRequest, dropped: list[str]) -> JsonObject:
@@ -42,9 +52,11 @@ def replay_request(decoded: DecodedRequest, dropped: list[str]) -> JsonObject:
 
 
 def encode_request(request: Request, provider: Provider, dropped: list[str]) -> JsonObject:
+    markers = markers_of(request) if provider.cache_markers else {}
     body = without_none(
         model=request.model,
-        messages=_messages(request.messages, provider.self_hosted, dropped),
+        messages=_messages(request.messages, provider, markers, dropped),
+        prompt_cache_key=request.cache_key if provider.cache_keys else None,
         max_completion_tokens=request.max_tokens,
         stop=request.stop or None,
         reasoning_effort=request.effort,
@@ -56,9 +68,11 @@ def encode_request(request: Request, provider: Provider, dropped: list[str]) -> 
     if request.top_logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": request.top_logprobs}
     if request.tools:
-        body["tools"] = [_tool(tool) for tool in request.tools]
+        body["tools"] = [
+            with_marker(_tool(tool), markers.get((TOOLS, index))) for index, tool in enumerate(request.tools)
+        ]
         if isinstance(request.tool_choice, NamedTool):
-            body["tool_choice"] = {"type": "function", "function": {"name": flat_name(request.tool_choice)}}
+            body["tool_choice"] = {"type": "function", "function": {"name": upstream_name(request.tool_choice)}}
         elif request.tool_choice != "auto":
             body["tool_choice"] = request.tool_choice
         if not request.parallel_tool_calls:
@@ -66,13 +80,21 @@ def encode_request(request: Request, provider: Provider, dropped: list[str]) -> 
     extras = without_none(ignore_eos=request.ignore_eos or None, thinking_budget_tokens=request.thinking_budget)
     if not request.loop_guard:
         extras["loop_guard"] = False
-    if not provider.self_hosted:
-        dropped += ["thinking"] if request.thinking and not request.effort else []
+    if provider.self_hosted:
+        body |= extras | without_none(repeat_penalty=request.sampling.repetition_penalty)
+    else:
         dropped += [*extras, *(name for name in LOCAL_SAMPLING if body.pop(name, None) is not None)]
-        return body
-    if request.thinking is not None:
-        extras["chat_template_kwargs"] = {"enable_thinking": request.thinking}
-    return body | extras | without_none(repeat_penalty=request.sampling.repetition_penalty)
+    dropped += ["prompt_cache_key"] if request.cache_key and not provider.cache_keys else []
+    return _thinking_switch(request, provider, dropped) | body
+
+
+def _thinking_switch(request: Request, provider: Provider, dropped: list[str]) -> JsonObject:
+    """Returns the fields that turn thinking on or off. To a hosted model, an effort says it already."""
+    if request.thinking is None or (not provider.self_hosted and (request.effort or request.thinking_implied)):
+        return {}
+    if request.thinking not in provider.thinking_switch and not provider.self_hosted:
+        dropped.append("thinking")
+    return provider.thinking_switch.get(request.thinking, {})
 
 
 def set_effort(body: JsonObject, effort: str) -> None:
@@ -89,26 +111,32 @@ def _response_format(output: OutputFormat) -> JsonObject:
 
 
 def _tool(tool: Tool) -> JsonObject:
-    function = {"name": flat_name(tool), "description": tool.description, "parameters": flat_parameters(tool)}
+    function = {"name": upstream_name(tool), "description": tool.description, "parameters": flat_parameters(tool)}
     return {"type": "function", "function": function if tool.strict is None else {**function, "strict": tool.strict}}
 
 
-def _messages(messages: list[Message], trusted: bool, dropped: list[str]) -> list[JsonObject]:
+def _messages(messages: list[Message], provider: Provider, markers: Markers, dropped: list[str]) -> list[JsonObject]:
     encoded: list[JsonObject] = []
     attachments: list[Text | Media] = []  # tool messages hold only text, so their media follow in a user message
     next_result: int | None = None  # results must follow their calls directly, ahead of any note sent meanwhile
-    for message in messages:
+    for index, message in enumerate(messages):
+        marked = [markers.get((index, position)) for position in range(len(message.parts))]
         if attachments and message.role != "tool":
             encoded.append({"role": "user", "content": _content(attachments)})
             attachments = []
         if message.role == "assistant":
-            encoded.append(_assistant(message.parts, trusted, dropped))
+            marker = next(filter(None, marked), None)
+            encoded.append(_marked_at_end(_assistant(message.parts, provider, dropped), marker))
             next_result = len(encoded) if "tool_calls" in encoded[-1] else None
         elif message.role == "tool":
-            for part in message.parts:
+            for part, marker in zip(message.parts, marked, strict=True):
                 if isinstance(part, ToolResult):
-                    encoded.insert(next_result or len(encoded), _result(part, attachments))
+                    encoded.insert(next_result or len(encoded), _marked_at_end(_result(part, attachments), marker))
                     next_result = next_result and next_result + 1
+        elif provider.cache_markers:  # in parts even with no marker, so that the text stays the same as markers move
+            parts = zip(message.parts, marked, strict=True)
+            content = [with_marker(_part(part), marker) for part, marker in parts if isinstance(part, Text | Media)]
+            encoded.append({"role": message.role, "content": content or ""})
         elif message.role == "system" and all(isinstance(part, Text) for part in message.parts):
             encoded.append({"role": "system", "content": joined_text(message.parts)})
         else:
@@ -116,6 +144,13 @@ def _messages(messages: list[Message], trusted: bool, dropped: list[str]) -> lis
     if attachments:
         encoded.append({"role": "user", "content": _content(attachments)})
     return encoded
+
+
+def _marked_at_end(message: JsonObject, marker: JsonObject | None) -> JsonObject:
+    text = message["content"]
+    if marker and text and isinstance(text, str):
+        return message | {"content": [with_marker({"type": "text", "text": text}, marker)]}
+    return message
 
 
 def _result(result: ToolResult, attachments: list[Text | Media]) -> JsonObject:
@@ -127,26 +162,35 @@ def _result(result: ToolResult, attachments: list[Text | Media]) -> JsonObject:
     return {"role": "tool", "tool_call_id": result.call_id, "content": f"Error: {text}" if result.is_error else text}
 
 
-def _assistant(parts: list[Part], trusted: bool, dropped: list[str]) -> JsonObject:
-    text, reasoning, calls = [], [], []
+def _assistant(parts: list[Part], provider: Provider, dropped: list[str]) -> JsonObject:
+    calls: list[JsonObject] = []
+    call_fields: JsonObject = {}
+    details: list[JsonObject] = []
+    thinking, plain = [], []
     for part in parts:
-        if isinstance(part, Text):
-            text.append(part.text)
-        elif isinstance(part, ToolCall):
-            function = {"name": flat_name(part), "arguments": flat_arguments(part)}
-            calls.append({"id": part.id, "type": "function", "function": function})
-        elif isinstance(part, Reasoning):
-            reasoning.append(part.text)
-        else:
+        if isinstance(part, ToolCall):
+            function = {"name": upstream_name(part), "arguments": flat_arguments(part)}
+            calls.append({"id": part.id, "type": "function", "function": function, **call_fields})
+            call_fields = {}
+        elif isinstance(part, Media):
             dropped.append("assistant.media")
-    content = "".join(text)
+        elif not isinstance(part, Reasoning):
+            continue
+        elif signatures.issued_by(part.signature, signatures.OPENROUTER):
+            details.append(encode_detail(part, len(details)))
+        elif signatures.issued_by(part.signature, signatures.MISTRAL):
+            thinking.append(encode_thinking_part(part))
+        else:
+            call_fields = encode_extra_content(part.signature) or call_fields
+            plain += [part.text] if part.text or not call_fields else []
+    text = joined_text(parts, "")
+    content = [*thinking, *([{"type": "text", "text": text}] if text else [])] if thinking else text
     message: JsonObject = {"role": "assistant", "content": content or (None if calls else "")}
-    if calls:
-        message["tool_calls"] = calls
-    # Hosted reasoning models want back the reasoning that led to a call, and no other.
-    if any(reasoning) and (calls or trusted):
-        message["reasoning_content"] = "".join(reasoning)
-    elif reasoning:
+    message |= without_none(tool_calls=calls or None, reasoning_details=details or None)
+    # Most hosted reasoning models want back the reasoning that led to a call, and no other.
+    if any(plain) and (calls or provider.self_hosted or "missing_reasoning" in provider.unsupported):
+        message["reasoning_content"] = "".join(plain)
+    elif plain:
         dropped.append("assistant.reasoning")
     return message
 

@@ -5,15 +5,18 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from minicpm_runtime.core.conversation import JsonObject, Request
-from minicpm_runtime.core.events import FinishReason, ReasoningDelta, TextDelta, Timings
+from minicpm_runtime.core.conversation import JsonObject, Reasoning, Request
+from minicpm_runtime.core.events import Failed, FinishReason, ReasoningDelta, ReasoningSignature, TextDelta, Timings
+from minicpm_runtime.protocols.chat.reasoning import ExtraContent, ReasoningDetail, ThinkingText, decode_thinking_part
+from minicpm_runtime.protocols.chat.repair import ChatRepair
 from minicpm_runtime.protocols.failures import read_error
 from minicpm_runtime.protocols.openai_common import ChatUsage, WireLogprob, decode_logprobs
 from minicpm_runtime.protocols.reader import ReplyReader
 from minicpm_runtime.protocols.tools import is_json_object
 
-REASONS: dict[str, FinishReason] = {"length": "max_tokens", "content_filter": "refusal"}
-NATIVE_REASONS: dict[str | None, FinishReason] = {"context": "context", "repetition": "repetition"}
+REASONS: dict[str, FinishReason] = {"length": "max_tokens", "content_filter": "refusal", "model_length": "context"}
+FAILURES = ("error", "insufficient_system_resource")
+NATIVE_REASONS: dict[str | None, FinishReason] = {"context": "context", "repetition": "repetition", "paused": "paused"}
 
 
 class FunctionDelta(Struct):
@@ -27,16 +30,20 @@ class ToolCallChunk(Struct):
     id: str | None = None
     function: FunctionDelta | None = None
     custom: FunctionDelta | None = None
+    extra_content: ExtraContent | None = None
 
 
 class ContentPart(Struct):
     text: str = ""
+    thinking: list[ThinkingText] | str | None = None
+    signature: str | None = None
 
 
 class Delta(Struct):
     content: str | list[ContentPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    reasoning_details: list[ReasoningDetail] | None = None
     refusal: str | None = None
     tool_calls: list[ToolCallChunk] | None = None
 
@@ -65,6 +72,7 @@ class Chunk(Struct):
 class PendingCall(Struct):
     id: str
     upstream_id: str | None
+    position: int
     name: str = ""
     freeform: bool = False
     pieces: list[str] = field(default_factory=list)
@@ -83,7 +91,17 @@ class ChatReader(ReplyReader):
         self._timings: Timings | None = None
         self._calls: dict[int | None, PendingCall] = {}
         self._open: PendingCall | None = None
-        self._waiting: list[PendingCall | TextDelta | ReasoningDelta] = []
+        self._waiting: list[PendingCall | TextDelta | ReasoningDelta | ReasoningSignature] = []
+        self._call_count = 0
+        self._signature: str | None = None  # of the reasoning that is being read, whose last piece may hold a new one
+        self._detail: tuple[str, int | None] | None = None  # the type and index of that reasoning
+        self._repair = ChatRepair()
+        self._streamed = False
+
+    def _repaired(self, data: bytes) -> bytes:
+        if isinstance(self.end, Failed):
+            return data
+        return self._repair.frames(data, self.end is not None) if self._streamed else self._repair.whole(data)
 
     def _read_whole(self, body: bytes) -> None:
         chunk = CHUNK.decode(body)
@@ -94,6 +112,7 @@ class ChatReader(ReplyReader):
             self._complete()
 
     def _read_payloads(self, payloads: bytes) -> None:
+        self._streamed = True
         for chunk in CHUNK.decode_lines(payloads):
             self._read_chunk(chunk)
             if self.end:
@@ -114,7 +133,7 @@ class ChatReader(ReplyReader):
                 continue
             if delta := choice.delta or choice.message:
                 self._read_delta(delta, choice)
-            if choice.finish_reason == "error":
+            if choice.finish_reason in FAILURES:
                 self.end = read_error(None)
             elif choice.finish_reason:
                 self._stop_string = choice.stop_reason if isinstance(choice.stop_reason, str) else None
@@ -124,15 +143,12 @@ class ChatReader(ReplyReader):
             self.usage, self._timings = chunk.usage.neutral(), chunk.runtime_timings
 
     def _read_delta(self, delta: Delta, choice: Choice) -> None:
-        if reasoning := delta.reasoning_content or delta.reasoning:
-            if self._open:
-                self._waiting.append(ReasoningDelta(reasoning))
-            else:
-                self._add(ReasoningDelta, reasoning)
+        self._read_reasoning(delta)
         if delta.refusal:
             self._reason = "refusal"
-        if text := delta.content or delta.refusal:
-            text = text if isinstance(text, str) else "".join([part.text for part in text])
+        content = delta.content or delta.refusal or ""
+        if text := content if isinstance(content, str) else "".join([part.text for part in content]):
+            self._end_reasoning()
             logprobs = decode_logprobs(choice.logprobs.content) if choice.logprobs else None
             if self._open:
                 self._waiting.append(TextDelta(text, logprobs))
@@ -143,17 +159,54 @@ class ChatReader(ReplyReader):
         for position, piece in enumerate(delta.tool_calls or ()):
             self._read_call(position if piece.index is None or choice.message else piece.index, piece)
 
+    def _read_reasoning(self, delta: Delta) -> None:
+        details = delta.reasoning_details or ()
+        if not any(detail.text or detail.summary for detail in details):  # or they repeat it
+            self._add_reasoning(delta.reasoning_content or delta.reasoning)
+        for detail in details:
+            if self._detail not in (None, (detail.type, detail.index)):
+                self._end_reasoning()
+            self._detail = detail.type, detail.index
+            self._add_signed(detail.neutral(), is_last=bool(detail.signature or detail.data))
+        if isinstance(delta.content, list):
+            self.can_relay = False  # clients expect a string
+            for part in delta.content:
+                if part.thinking is not None:
+                    self._add_signed(decode_thinking_part(part.thinking, part.signature), is_last=bool(part.signature))
+
+    def _add_reasoning(self, text: str | None) -> None:
+        if text and self._open:
+            self._waiting.append(ReasoningDelta(text))
+        else:
+            self._add(ReasoningDelta, text)
+
+    def _add_signed(self, piece: Reasoning, is_last: bool) -> None:
+        self._add_reasoning(piece.text)
+        self._signature = piece.signature
+        if is_last:
+            self._end_reasoning()
+
+    def _end_reasoning(self) -> None:
+        if self._signature:
+            (self._waiting.append if self._open else self._emit)(ReasoningSignature(self._signature))
+        self._signature = self._detail = None
+
     def _read_call(self, index: int, piece: ToolCallChunk) -> None:
+        self._end_reasoning()
+        if signature := piece.extra_content and piece.extra_content.signature():
+            self._add_signed(Reasoning("", signature), is_last=True)
         function = piece.function or piece.custom or FunctionDelta()
         call = self._calls.get(index)
         # Some upstreams give every call index 0, and only a new id with a name marks the next one.
         is_new = call is None or bool(piece.id and function.name and piece.id != call.upstream_id)
         if call is None or is_new:
             call = self._calls[index] = PendingCall(
-                self._ids.claim(piece.id or ""), piece.id, freeform=bool(piece.custom)
+                self._ids.claim(piece.id or ""), piece.id, self._call_count, freeform=bool(piece.custom)
             )
             self._called = True
+            self._call_count += 1
             self._waiting.append(call)
+        self._repair.pieces.append((call.position, call.id))
         call.name = call.name or function.name or ""
         arguments = function.input or function.arguments or ""
         call.pieces.append(arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode())
@@ -179,5 +232,6 @@ class ChatReader(ReplyReader):
         del self._waiting[:emitted]
 
     def _complete(self) -> None:
+        self._end_reasoning()
         self._emit_waiting(until_call=False)
         self._finish(self._reason or "stop", self._stop_string).timings = self._timings

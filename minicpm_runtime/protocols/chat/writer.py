@@ -5,19 +5,21 @@ import time
 
 import msgspec
 
-from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.core.conversation import JsonObject, Reasoning, ToolCall
 from minicpm_runtime.core.events import (
     Event,
     Failed,
     Finished,
     FinishReason,
     ReasoningDelta,
+    ReasoningSignature,
     TextDelta,
     TokenLogprob,
     ToolCallDelta,
     ToolCallStart,
 )
 from minicpm_runtime.protocols import sse
+from minicpm_runtime.protocols.chat.reasoning import encode_detail, encode_extra_content
 from minicpm_runtime.protocols.codec import DecodedRequest, ReplyWriter
 from minicpm_runtime.protocols.ids import RelayedIds, random_id
 from minicpm_runtime.protocols.openai_common import encode_logprobs, openai_error
@@ -29,6 +31,7 @@ REASONS: dict[FinishReason, str] = {
     "max_tokens": "length",
     "context": "length",
     "repetition": "length",
+    "paused": "length",
     "refusal": "content_filter",
 }
 NO_CHOICES = re.compile(rb'"choices": ?\[\]')
@@ -40,6 +43,9 @@ class ChatWriter(ReplyWriter):
         self._envelope: JsonObject | None = None
         self._call_index = -1
         self._freeform = False
+        self._thought: list[str] = []  # the reasoning that the next signature covers
+        self._details = 0
+        self._next_call_fields: JsonObject = {}
 
     def _new_envelope(self, kind: str) -> JsonObject:
         return {"id": f"chatcmpl-{random_id()}", "object": kind, "created": int(time.time()), "model": self.model}
@@ -48,9 +54,15 @@ class ChatWriter(ReplyWriter):
         message: JsonObject = {"role": "assistant", "content": reply.text, "refusal": None}
         if reasoning := reply.reasoning:
             message["reasoning_content"] = reasoning
-        if calls := reply.calls:
+        if reply.calls:
             message["content"] = message["content"] or None
-            message["tool_calls"] = [_call(call.id, call.name, call.arguments, call.freeform) for call in calls]
+        for part in reply.parts:
+            if isinstance(part, ToolCall):
+                message.setdefault("tool_calls", []).append(
+                    self._call(part.id, part.name, part.arguments, part.freeform)
+                )
+            elif isinstance(part, Reasoning) and part.signature and (detail := self._detail(part)):
+                message.setdefault("reasoning_details", []).append(detail)
         choice = {
             "index": 0,
             "message": message,
@@ -67,11 +79,16 @@ class ChatWriter(ReplyWriter):
             if isinstance(event, TextDelta):
                 frames.append(self._chunk({"content": event.text}, _logprobs(event.logprobs)))
             elif isinstance(event, ReasoningDelta):
+                self._thought.append(event.text)
                 frames.append(self._chunk({"reasoning_content": event.text}))
+            elif isinstance(event, ReasoningSignature):
+                if detail := self._detail(Reasoning("".join(self._thought), event.signature)):
+                    frames.append(self._chunk({"reasoning_details": [detail]}))
+                self._thought = []
             elif isinstance(event, ToolCallStart):
                 self._call_index += 1
                 self._freeform = event.freeform
-                frames.append(self._call_chunk(_call(event.id, event.name, "", event.freeform)))
+                frames.append(self._call_chunk(self._call(event.id, event.name, "", event.freeform)))
             elif isinstance(event, ToolCallDelta):
                 kind, field = ("custom", "input") if self._freeform else ("function", "arguments")
                 frames.append(self._call_chunk({kind: {field: event.arguments}}))
@@ -83,6 +100,19 @@ class ChatWriter(ReplyWriter):
             elif isinstance(event, Failed):
                 frames.append(sse.data_frame(openai_error(event)))
         return b"".join(frames)
+
+    def _detail(self, reasoning: Reasoning) -> JsonObject | None:
+        """Encodes signed reasoning, or returns None if its signature is one that goes on the next call."""
+        if fields := encode_extra_content(reasoning.signature):
+            self._next_call_fields = fields
+            return None
+        self._details += 1
+        return encode_detail(reasoning, self._details - 1)
+
+    def _call(self, call_id: str, name: str, arguments: str, freeform: bool) -> JsonObject:
+        kind, field = ("custom", "input") if freeform else ("function", "arguments")
+        fields, self._next_call_fields = self._next_call_fields, {}
+        return {"id": call_id, "type": kind, kind: {"name": name, field: arguments}, **fields}
 
     def _call_chunk(self, call: JsonObject) -> bytes:
         return self._chunk({"tool_calls": [{"index": self._call_index, **call}]})
@@ -116,12 +146,6 @@ def _finish_fields(end: Finished) -> JsonObject:
     """Returns Chat's finish reason, with the exact one under OpenRouter's name and the stop string under vLLM's."""
     ending = {"finish_reason": REASONS.get(end.reason, "stop"), "native_finish_reason": end.reason}
     return ending | {"stop_reason": end.stop_string} if end.stop_string else ending
-
-
-def _call(call_id: str, name: str, arguments: str, freeform: bool) -> JsonObject:
-    if freeform:
-        return {"id": call_id, "type": "custom", "custom": {"name": name, "input": arguments}}
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _logprobs(logprobs: list[TokenLogprob] | None) -> JsonObject | None:

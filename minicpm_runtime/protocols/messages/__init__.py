@@ -7,7 +7,10 @@ from minicpm_runtime.protocols.family import ApiFamily
 from minicpm_runtime.protocols.messages.decode import decode_request
 from minicpm_runtime.protocols.messages.encode import DEFAULT_MAX_TOKENS, encode_request, replay_request
 from minicpm_runtime.protocols.messages.reader import MessagesReader
+from minicpm_runtime.protocols.messages.workarounds import WORKAROUNDS
 from minicpm_runtime.protocols.messages.writer import MessagesWriter, anthropic_error
+
+DATED = re.compile(r"20\d\d-?\d\d-?\d\d")
 
 
 def _keep_oauth_betas(headers: dict[str, str]) -> dict[str, str]:
@@ -25,6 +28,10 @@ ANTHROPIC = ApiFamily(
     returned_header_prefix="anthropic-ratelimit-",
     credential_headers=("authorization", "x-api-key", "anthropic-beta"),
     client_headers=("x-app", "user-agent"),
+    feature_headers={
+        "anthropic-version": DATED,
+        "anthropic-beta": re.compile(rf"(?!oauth-)[a-z0-9-]{{1,48}}-{DATED.pattern}"),
+    },
     reserved_headers=("authorization", "anthropic-beta"),
     filter_forwarded=_keep_oauth_betas,
 )
@@ -43,6 +50,7 @@ MESSAGES = Codec(
     decode_request=decode_request,
     encode_request=encode_request,
     replay_request=replay_request,
+    workarounds=WORKAROUNDS,
     encode_error=anthropic_error,
     writer=MessagesWriter,
     reader=MessagesReader,

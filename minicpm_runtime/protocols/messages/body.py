@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from minicpm_runtime.core.conversation import JsonObject
+from minicpm_runtime.protocols.cache_points import CacheControl
 from minicpm_runtime.protocols.parsing import Count, CountOrUnlimited, NonNegative, Probability, require
 
 BLOCK_FIELDS = {
@@ -44,6 +45,7 @@ class WireTool(Struct):
     eager_input_streaming: bool | None = None
     defer_loading: bool | None = None
     input_examples: list[JsonObject] | None = None
+    cache_control: CacheControl | None = None
 
     def __post_init__(self) -> None:
         if self.name is None and self.type in (None, "custom"):
@@ -77,6 +79,7 @@ class Block(Struct):
     tool_name: str | None = None
     tool: ToolChange | None = None
     citations: Any = None
+    cache_control: CacheControl | None = None
 
     def __post_init__(self) -> None:
         require(self, BLOCK_FIELDS.get(self.type, ()))
@@ -99,6 +102,7 @@ class ToolChoice(Struct):
 class Thinking(Struct):
     type: str
     budget_tokens: Count | None = None
+    display: str | None = None
 
 
 class Format(Struct):
@@ -130,3 +134,4 @@ class Body(Struct):
     output_config: OutputConfig | None = None
     output_format: Format | None = None  # the beta's name for output_config.format
     thread: Thread | None = None
+    cache_control: CacheControl | None = None

@@ -20,8 +20,15 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols import signatures
+from minicpm_runtime.protocols.cache_points import MarkedParts
 from minicpm_runtime.protocols.codec import DecodedRequest
-from minicpm_runtime.protocols.content import ANTHROPIC_FILE, data_url, merge_system_messages, thinking_for_effort
+from minicpm_runtime.protocols.content import (
+    ANTHROPIC_FILE,
+    data_url,
+    merge_system_messages,
+    read_display,
+    thinking_for_effort,
+)
 from minicpm_runtime.protocols.messages.body import Block, Body, OutputConfig, Source, ToolChoice, WireMessage, WireTool
 from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse
 from minicpm_runtime.protocols.tools import ToolChoiceValue, check_tool_choice
@@ -29,6 +36,7 @@ from minicpm_runtime.protocols.unsupported import unread_fields
 
 BODY = msgspec.json.Decoder(Body)
 KNOWN = frozenset(Body.__struct_fields__) - {"thread"}
+THINKING_OFF = ("disabled", "between_tools")
 
 
 def decode_request(data: bytes) -> DecodedRequest:
@@ -39,9 +47,11 @@ def decode_request(data: bytes) -> DecodedRequest:
     if output := config.format or body.output_format:
         limit_nesting([output.schema], "output_config.format")
     tools = list(history.tools.values())
+    messages = merge_system_messages(history.messages, "messages")
+    history.marked.mark(None, body.cache_control)
     request = Request(
         model=body.model,
-        messages=merge_system_messages(history.messages, "messages"),
+        messages=messages,
         tools=tools,
         tool_choice=check_tool_choice(_tool_choice(choice), tools, dropped),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
@@ -50,8 +60,11 @@ def decode_request(data: bytes) -> DecodedRequest:
         stop=body.stop_sequences or [],
         sampling=Sampling(temperature=body.temperature, top_k=body.top_k, top_p=body.top_p),
         # Callers who do not ask for thinking expect their text in the first block.
-        thinking=body.thinking.type != "disabled" if body.thinking else bool(thinking_for_effort(config.effort)),
+        thinking=body.thinking.type not in THINKING_OFF if body.thinking else bool(thinking_for_effort(config.effort)),
         thinking_budget=body.thinking.budget_tokens if body.thinking else None,
+        thinking_implied=body.thinking is None,
+        reasoning_display=read_display(body.thinking.display if body.thinking else None, "thinking.display", dropped),
+        cache_points=history.marked.points(messages, tools),
         effort=config.effort,
         stream=bool(body.stream),
     )
@@ -79,6 +92,7 @@ class _History:
     def __init__(self, body: Body, dropped: list[str]) -> None:
         self.messages: list[Message] = []
         self.tools: dict[str, Tool] = {}
+        self.marked = MarkedParts()
         self._dropped = dropped
         self._inputs: list[Any] = []
         self._not_yet_defined: dict[str, Tool] = {}
@@ -89,7 +103,7 @@ class _History:
             self._add_tool(tool, deferred=bool(tool.defer_loading) and not hosted_search)
         limit_nesting([tool.parameters for tool in self.tools.values()], "tools")
         if body.system:
-            self.messages.append(Message("system", [*self._content(body.system)]))
+            self._add_message(WireMessage("system", body.system))
         for message in body.messages:
             self._add_message(message)
         limit_nesting(self._inputs, "messages")
@@ -108,6 +122,7 @@ class _History:
             eager=bool(given.eager_input_streaming),
             deferred=deferred,
         )
+        self.marked.mark(tool, given.cache_control)
         if deferred:
             self._not_yet_defined[tool.name] = tool
 
@@ -125,7 +140,10 @@ class _History:
                     raise InvalidRequestError("messages: a tool_result's content must be text or a list", "messages")
                 result = ToolResult(block.tool_use_id or "", self._content(block.content), bool(block.is_error))
                 messages.append(Message("tool", [result]))
-            elif kind == "tool_use":
+                inner = [each.cache_control for each in block.content] if isinstance(block.content, list) else []
+                self.marked.mark(result, next(filter(None, (block.cache_control, *inner)), None))
+                continue
+            if kind == "tool_use":
                 self._inputs.append(block.input)
                 parts.append(ToolCall(block.id or "", block.name or "", msgspec.json.encode(block.input).decode()))
             elif kind == "thinking":
@@ -135,6 +153,7 @@ class _History:
                 parts.append(Reasoning("", signatures.from_wire(block.data, signatures.ANTHROPIC_REDACTED)))
             else:
                 parts += self._block(block)
+            self.marked.mark(parts[-1] if parts else None, block.cache_control)
         if parts or len(messages) == before:
             messages.append(Message(message.role, parts))
 

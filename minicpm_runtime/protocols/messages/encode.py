@@ -22,21 +22,24 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols import signatures
+from minicpm_runtime.protocols.cache_points import TOOLS, Markers, markers_of, with_marker
 from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, split_data_url, unsupported_media
 from minicpm_runtime.protocols.ids import legal_id
-from minicpm_runtime.protocols.messages.schemas import move_limits_to_description
 from minicpm_runtime.protocols.parsing import without_none
 from minicpm_runtime.protocols.providers import Provider
-from minicpm_runtime.protocols.tools import flat_arguments, flat_name, flat_parameters, is_json_object
+from minicpm_runtime.protocols.schemas import closed_schema, schema_instruction
+from minicpm_runtime.protocols.tools import flat_arguments, flat_name, flat_parameters, is_json_object, upstream_name
 
 DEFAULT_MAX_TOKENS = 64_000
 MIN_THINKING_BUDGET = 1024
-REFUSED_FIELDS = ("reasoning_effort", "context_management")  # the second needs a beta header, which we do not forward
+REFUSED_FIELDS = ("reasoning_effort", "context_management")
 CACHE_POINT = {"type": "ephemeral"}
+THINKING_BLOCKS = ("thinking", "redacted_thinking")
 ISSUERS = (signatures.ANTHROPIC, signatures.ANTHROPIC_REDACTED)
 RAW_MESSAGES = msgspec.json.Decoder(list[Raw])
-JSON_ONLY = "Answer with one JSON object and nothing else."
+THINKING_OFF = {"type": "disabled"}
+OPENAI_SUMMARIES = ("auto", "concise", "detailed")
 
 
 def replay_request(decoded: DecodedRequest, dropped: list[str]) -> JsonObject:
@@ -69,7 +72,7 @@ def _mark_for_caching(turns: list[JsonObject]) -> None:
     if not turns or not (content := turns[-1]["content"]):
         return
     blocks = turns[-1]["content"] = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    if blocks[-1]["type"] not in ("thinking", "redacted_thinking"):
+    if blocks[-1]["type"] not in THINKING_BLOCKS:
         blocks[-1]["cache_control"] = CACHE_POINT
 
 
@@ -77,16 +80,17 @@ def encode_request(request: Request, provider: Provider, dropped: list[str]) -> 
     if request.top_logprobs is not None:
         message = "logprobs: this model is reached through Anthropic Messages, which gives none; leave it out"
         raise InvalidRequestError(message, "logprobs")
+    markers = markers_of(request)
+    blocks = [_marked_blocks(request, index, markers, dropped) for index in range(len(request.messages))]
     has_system = bool(request.messages) and request.messages[0].role == "system"
-    system = _blocks(request.messages[0].parts, dropped) if has_system else []
-    turns = _turns(request.messages[has_system:], dropped)
-    _mark_for_caching(turns)
+    system = blocks[0] if has_system else []
+    turns = _turns(request.messages[has_system:], blocks[has_system:])
     output = request.output_format
-    if output and output.schema is None:
-        system.append({"type": "text", "text": JSON_ONLY})
-        dropped.append("json_object")
+    schema = _enforceable(output.schema, provider, dropped) if output and output.schema is not None else None
+    if output and schema is None:
+        system.append({"type": "text", "text": schema_instruction(output.schema)})
+        dropped.append("json_object" if output.schema is None else "json_schema")
     thinking = _thinking(request, dropped)
-    schema = move_limits_to_description(output.schema, dropped) if output and output.schema is not None else None
     config = without_none(
         effort=request.effort if request.effort not in ("none", "minimal") else None,
         format=None if schema is None else {"type": "json_schema", "schema": schema},
@@ -100,10 +104,13 @@ def encode_request(request: Request, provider: Provider, dropped: list[str]) -> 
         stream=request.stream or None,
         thinking=thinking,
         output_config=config or None,
-        **_sampling(request, thinking is not None, dropped),
+        **_sampling(request, thinking not in (None, THINKING_OFF), dropped),
     )
     if request.tools:
-        body["tools"] = [_tool(tool, dropped) for tool in request.tools]
+        body["tools"] = [
+            with_marker(_tool(tool, provider, dropped), markers.get((TOOLS, index)))
+            for index, tool in enumerate(request.tools)
+        ]
         body["tool_choice"] = _tool_choice(request)
     dropped += without_none(ignore_eos=request.ignore_eos or None)
     return body
@@ -111,16 +118,19 @@ def encode_request(request: Request, provider: Provider, dropped: list[str]) -> 
 
 def _thinking(request: Request, dropped: list[str]) -> JsonObject | None:
     budget = request.thinking_budget
-    if request.thinking is False or not (request.thinking or budget):
+    if request.thinking is False:
+        return None if request.thinking_implied else THINKING_OFF
+    if not (request.thinking or budget):
         return None
     room = (request.max_tokens or DEFAULT_MAX_TOKENS) - 1
     forced_call = request.tools and request.tool_choice not in ("auto", "none")
     if forced_call or (budget is not None and room < MIN_THINKING_BUDGET):
         dropped.append("thinking")
         return None
+    display = "summarized" if request.reasoning_display in OPENAI_SUMMARIES else request.reasoning_display
     if budget is None:
-        return {"type": "adaptive"}
-    return {"type": "enabled", "budget_tokens": min(max(budget, MIN_THINKING_BUDGET), room)}
+        return without_none(type="adaptive", display=display)
+    return without_none(type="enabled", budget_tokens=min(max(budget, MIN_THINKING_BUDGET), room), display=display)
 
 
 def _sampling(request: Request, thinking: bool, dropped: list[str]) -> JsonObject:
@@ -137,10 +147,18 @@ def _sampling(request: Request, thinking: bool, dropped: list[str]) -> JsonObjec
     return kept
 
 
-def _tool(tool: Tool, dropped: list[str]) -> JsonObject:
-    schema = {"type": "object", **flat_parameters(tool)}
-    schema = move_limits_to_description(schema, dropped) if tool.strict else schema
-    return without_none(name=flat_name(tool), description=tool.description, input_schema=schema, strict=tool.strict)
+def _enforceable(schema: JsonObject, provider: Provider, dropped: list[str]) -> JsonObject | None:
+    return schema if provider.self_hosted else closed_schema(schema, dropped)
+
+
+def _tool(tool: Tool, provider: Provider, dropped: list[str]) -> JsonObject:
+    schema, strict = {"type": "object", **flat_parameters(tool)}, tool.strict
+    if strict and (closed := _enforceable(schema, provider, dropped)):
+        schema = closed
+    elif strict:
+        strict = None
+        dropped.append("strict")
+    return without_none(name=upstream_name(tool), description=tool.description, input_schema=schema, strict=strict)
 
 
 def _tool_choice(request: Request) -> JsonObject:
@@ -149,16 +167,26 @@ def _tool_choice(request: Request) -> JsonObject:
         return {"type": "none"}
     single = {} if request.parallel_tool_calls else {"disable_parallel_tool_use": True}
     if isinstance(choice, NamedTool):
-        return {"type": "tool", "name": flat_name(choice), **single}
+        return {"type": "tool", "name": upstream_name(choice), **single}
     return {"type": "any" if choice == "required" else "auto", **single}
 
 
-def _turns(messages: list[Message], dropped: list[str]) -> list[JsonObject]:
+def _marked_blocks(request: Request, index: int, markers: Markers, dropped: list[str]) -> list[JsonObject]:
+    """Encodes one message. The marker of a part that is left out goes on the block before it."""
+    blocks: list[JsonObject] = []
+    for position, part in enumerate(request.messages[index].parts):
+        blocks += _blocks([part], dropped)
+        if blocks and blocks[-1]["type"] not in THINKING_BLOCKS:
+            blocks[-1] = with_marker(blocks[-1], markers.get((index, position)))
+    return blocks
+
+
+def _turns(messages: list[Message], encoded: list[list[JsonObject]]) -> list[JsonObject]:
     """Groups messages into alternating turns. Tool results and late system messages join a user turn, results first."""
     turns: list[JsonObject] = []
     results = 0
-    for message in messages:
-        if not (blocks := _blocks(message.parts, dropped)):
+    for message, blocks in zip(messages, encoded, strict=True):
+        if not blocks:
             continue
         role = "assistant" if message.role == "assistant" else "user"
         if not turns or turns[-1]["role"] != role:
@@ -179,7 +207,7 @@ def _blocks(parts: Sequence[Part], dropped: list[str]) -> list[JsonObject]:
             if part.text and not part.text.isspace():
                 blocks.append({"type": "text", "text": part.text})
         elif isinstance(part, ToolCall):
-            blocks.append(tool_use_block(part))
+            blocks.append(tool_use_block(part) | {"name": upstream_name(part)})
         elif isinstance(part, ToolResult):
             result = {"type": "tool_result", "tool_use_id": legal_id(part.call_id)}
             blocks.append(

@@ -1,12 +1,14 @@
 """Reads a Messages upstream's reply into events."""
 
+import re
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from minicpm_runtime.core.conversation import Request
-from minicpm_runtime.core.events import FinishReason, ReasoningDelta, ReasoningSignature, TextDelta, Usage
+from minicpm_runtime.core.errors import InvalidOutputError
+from minicpm_runtime.core.events import Failed, FinishReason, ReasoningDelta, ReasoningSignature, TextDelta, Usage
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.failures import read_error
 from minicpm_runtime.protocols.messages.body import Block
@@ -17,7 +19,11 @@ REASONS: dict[str | None, FinishReason] = {
     "stop_sequence": "stop_string",
     "refusal": "refusal",
     "model_context_window_exceeded": "context",
+    "pause_turn": "paused",
+    "server_timeout": "paused",
 }
+BROKE_SCHEMA = Failed.from_error(InvalidOutputError("The model's reply was withheld: it does not fit its schema."))
+ENDS_TURN = re.compile(rb'("stop_reason": ?)"end_turn"')
 
 
 class OutputDetails(Struct):
@@ -103,6 +109,9 @@ class MessagesReader(ReplyReader):
             elif kind == "message_delta" and delta:
                 self._stop = delta
                 self._update_usage(frame.usage)
+                if delta.stop_reason == "schema_enforcement_failed":  # before this frame can be relayed
+                    self._complete()
+                    return
             elif kind == "message_stop":
                 self._complete()
                 return
@@ -141,5 +150,11 @@ class MessagesReader(ReplyReader):
         prompt = (counts.input_tokens or 0) + cached + created
         self.usage = Usage(prompt, cached, counts.output_tokens or 0, thinking or 0, created)
 
+    def _repaired(self, data: bytes) -> bytes:
+        return ENDS_TURN.sub(rb'\1"tool_use"', data) if self._called else data
+
     def _complete(self) -> None:
+        if self._stop.stop_reason == "schema_enforcement_failed":
+            self.end = BROKE_SCHEMA
+            return
         self._finish(REASONS.get(self._stop.stop_reason, "stop"), self._stop.stop_sequence)

@@ -31,6 +31,7 @@ REASONS: dict[FinishReason, str] = {
     "repetition": "max_tokens",
     "context": "model_context_window_exceeded",
     "refusal": "refusal",
+    "paused": "pause_turn",
 }
 PING = sse.event_frame({"type": "ping"})
 

@@ -6,6 +6,8 @@ from minicpm_runtime.protocols.responses.decode import decode_request
 from minicpm_runtime.protocols.responses.encode import encode_request, replay_request, set_effort
 from minicpm_runtime.protocols.responses.reader import ResponsesReader
 from minicpm_runtime.protocols.responses.writer import ResponsesWriter
+from minicpm_runtime.protocols.tools import has_legal_names
+from minicpm_runtime.protocols.workarounds import WORKAROUNDS
 
 RESPONSES = Codec(
     format="openai_responses",
@@ -21,6 +23,8 @@ RESPONSES = Codec(
     decode_request=decode_request,
     encode_request=encode_request,
     replay_request=replay_request,
+    can_replay=has_legal_names,
+    workarounds=WORKAROUNDS,
     encode_error=openai_error,
     writer=ResponsesWriter,
     reader=ResponsesReader,

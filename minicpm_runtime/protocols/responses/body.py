@@ -45,6 +45,7 @@ class TextSettings(Struct):
 
 class ReasoningSettings(Struct):
     effort: str | None = None
+    summary: str | None = None
 
 
 class Conversation(Struct):
@@ -77,3 +78,4 @@ class Body(Struct):
     previous_response_id: str | None = None
     conversation: str | Conversation | None = None
     prompt: Any = None
+    prompt_cache_key: str | None = None

@@ -16,7 +16,7 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols.codec import DecodedRequest
-from minicpm_runtime.protocols.content import data_url, merge_system_messages, thinking_for_effort
+from minicpm_runtime.protocols.content import data_url, merge_system_messages, read_display, thinking_for_effort
 from minicpm_runtime.protocols.openai_common import openai_media
 from minicpm_runtime.protocols.parsing import FIELDS, limit_nesting, parse
 from minicpm_runtime.protocols.responses.body import Body, Conversation, TextSettings, ToolChoice
@@ -62,6 +62,10 @@ def decode_request(data: bytes) -> DecodedRequest:
         top_logprobs=body.top_logprobs or (0 if LOGPROBS in (body.include or ()) else None),
         thinking=thinking_for_effort(effort),
         effort=effort,
+        reasoning_display=read_display(
+            body.reasoning.summary if body.reasoning else None, "reasoning.summary", dropped
+        ),
+        cache_key=body.prompt_cache_key,
         stream=bool(body.stream),
     )
     store, previous_id = body.store is not False, body.previous_response_id
@@ -134,7 +138,8 @@ def _add_items(messages: list[Message], tools: list[WireTool], items: list[Item]
             if turn is None:
                 messages.append(Message("assistant", turn := []))
             if kind == "message":
-                turn += _content(item.content, dropped)
+                said = _content(item.content, dropped)
+                turn += [Text(part.text, item.known_phase()) if isinstance(part, Text) else part for part in said]
             else:
                 turn.append(item.reasoning() if kind == "reasoning" else item.call())
         elif kind in ("additional_tools", "tool_search_output") and isinstance(item.tools, list):

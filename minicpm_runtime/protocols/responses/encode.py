@@ -19,7 +19,6 @@ from minicpm_runtime.core.conversation import (
     ToolCall,
     ToolResult,
 )
-from minicpm_runtime.core.stop_strings import check_stop_strings
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, joined_text, unsupported_media
@@ -28,9 +27,10 @@ from minicpm_runtime.protocols.parsing import without_none
 from minicpm_runtime.protocols.providers import Provider
 from minicpm_runtime.protocols.responses.decode import LOGPROBS
 from minicpm_runtime.protocols.responses.items import OUR_ID_MARK, call_item, summary
-from minicpm_runtime.protocols.tools import NO_PARAMETERS
+from minicpm_runtime.protocols.tools import NO_PARAMETERS, legal_name
 
 MIN_OUTPUT_TOKENS = 16  # OpenAI refuses a lower limit
+SUMMARIES: dict[str | None, str] = {"summarized": "auto", "auto": "auto", "concise": "concise", "detailed": "detailed"}
 
 
 def replay_request(decoded: DecodedRequest, dropped: list[str]) -> JsonObject:
@@ -50,7 +50,8 @@ def _for_upstream(item: JsonObject, dropped: list[str]) -> JsonObject | None:
     if OUR_ID_MARK not in item_id and not encrypted.startswith(signatures.OUR_MARK):
         return item
     if item.get("role") == "assistant" and isinstance(item.get("content"), list):
-        return {"role": "assistant", "content": "".join([part.get("text") or "" for part in item["content"]])}
+        text = "".join([part.get("text") or "" for part in item["content"]])
+        return without_none(role="assistant", content=text, phase=item.get("phase"))
     if item.get("type") != "reasoning":
         return {name: value for name, value in item.items() if name != "id"}
     text = "\n\n".join([part.get("text") or "" for part in item.get("summary") or ()])
@@ -58,22 +59,22 @@ def _for_upstream(item: JsonObject, dropped: list[str]) -> JsonObject | None:
 
 
 def encode_request(request: Request, provider: Provider, dropped: list[str]) -> JsonObject:
-    check_stop_strings(request.stop)  # Responses takes none, so the reader applies them
     messages = request.messages
     has_instructions = bool(messages) and messages[0].role == "system" and _is_text(messages[0].parts)
     sampling = without_none(**asdict(request.sampling))
-    include = ["reasoning.encrypted_content"] if request.effort and request.thinking else []
-    effort = request.effort and {"effort": request.effort}
+    reasoning = without_none(effort=request.effort, summary=SUMMARIES.get(request.reasoning_display))
+    include = ["reasoning.encrypted_content"] if reasoning and request.thinking is not False else []
     body = without_none(
         model=request.model,
         instructions=joined_text(messages[0].parts) if has_instructions else None,
-        input=_items(messages[has_instructions:], dropped),
+        input=_items(messages[has_instructions:], provider, dropped),
         max_output_tokens=request.max_tokens if provider.self_hosted else _hosted_limit(request.max_tokens, dropped),
         temperature=sampling.pop("temperature", None),
         top_p=sampling.pop("top_p", None),
         top_logprobs=request.top_logprobs,
         include=(include if request.top_logprobs is None else [*include, LOGPROBS]) or None,
-        reasoning=effort or None,
+        reasoning=reasoning or None,
+        prompt_cache_key=request.cache_key,
         text=request.output_format and {"format": _format(request.output_format)},
         stream=request.stream or None,
         store=False,
@@ -124,7 +125,7 @@ def _tools(tools: list[Tool]) -> list[JsonObject]:
 
 
 def _tool(tool: Tool) -> JsonObject:
-    named = {"name": tool.name, "description": tool.description}
+    named = {"name": legal_name(tool.name), "description": tool.description}
     if tool.freeform:
         return without_none(type="custom", **named, format=tool.grammar and {"type": "grammar", **tool.grammar})
     # Responses alone takes a missing `strict` for true, which would make optional parameters required.
@@ -136,21 +137,26 @@ def _tool_choice(request: Request) -> str | JsonObject:
     if not isinstance(choice, NamedTool):
         return choice
     freeform = any(tool.freeform and tool.name == choice.name for tool in request.tools)
-    return without_none(type="custom" if freeform else "function", name=choice.name, namespace=choice.namespace)
+    return without_none(
+        type="custom" if freeform else "function", name=legal_name(choice.name), namespace=choice.namespace
+    )
 
 
-def _items(messages: list[Message], dropped: list[str]) -> list[JsonObject]:
+def _items(messages: list[Message], provider: Provider, dropped: list[str]) -> list[JsonObject]:
     items: list[JsonObject] = []
     freeform_calls: set[str] = set()
     for message in messages:
         if message.role in ("system", "user"):
             items.append({"type": "message", "role": message.role, "content": _content(message.parts)})
             continue
+        # Only Responses callers can carry a phase, but the place of a text nearly always tells it.
+        likely_phase = "commentary" if any(isinstance(part, ToolCall) for part in message.parts) else "final_answer"
         for part in message.parts:
             if isinstance(part, Text):
-                items.append({"type": "message", "role": "assistant", "content": part.text})
+                phase = part.phase or (likely_phase if provider.phases else None)
+                items.append(without_none(type="message", role="assistant", content=part.text, phase=phase))
             elif isinstance(part, ToolCall):
-                items.append(call_item(part) | {"call_id": legal_id(part.id)})
+                items.append(call_item(part) | {"call_id": legal_id(part.id), "name": legal_name(part.name)})
                 if part.freeform:
                     freeform_calls.add(part.id)
             elif isinstance(part, ToolResult):

@@ -1,10 +1,10 @@
 """The items that make up both a Responses request's input and a response's output."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
-from minicpm_runtime.core.conversation import JsonObject, Reasoning, ToolCall
+from minicpm_runtime.core.conversation import JsonObject, Phase, Reasoning, ToolCall
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.ids import upstream_id
 from minicpm_runtime.protocols.openai_common import WireLogprob
@@ -81,6 +81,7 @@ class Item(Struct):
     summary: list[Content] | None = None
     encrypted_content: str | None = None
     tools: list[WireTool] | JsonObject | None = None  # an object in a configuration_update
+    phase: str | None = None
     text: Any = None  # of a configuration_update
 
     def __post_init__(self) -> None:
@@ -97,6 +98,9 @@ class Item(Struct):
         freeform = self.type == "custom_tool_call"
         arguments = self.input if freeform else self.arguments
         return ToolCall(self.call_id or "", self.name or "", str(arguments or ""), self.namespace, freeform)
+
+    def known_phase(self) -> Phase | None:
+        return next((phase for phase in get_args(Phase) if phase == self.phase), None)
 
     def reasoning(self) -> Reasoning:
         parts = self.content if isinstance(self.content, list) and self.content else self.summary or ()

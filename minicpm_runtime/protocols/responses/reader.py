@@ -1,21 +1,21 @@
 """Reads a Responses upstream's reply into events."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.conversation import JsonObject, Phase, Request
 from minicpm_runtime.core.events import (
     Event,
-    Finished,
     FinishReason,
     ReasoningDelta,
     ReasoningSignature,
     TextDelta,
     Usage,
 )
-from minicpm_runtime.core.stop_strings import StopStringScanner
 from minicpm_runtime.protocols.failures import read_error
 from minicpm_runtime.protocols.openai_common import ResponsesUsage, WireLogprob, decode_logprobs
 from minicpm_runtime.protocols.reader import ReplyReader
@@ -64,34 +64,15 @@ FRAME = msgspec.json.Decoder(Frame)
 class ResponsesReader(ReplyReader):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        self._stop_scanner = StopStringScanner(request.stop)
-        self._stop_string: str | None = None
+        self.cut_at(request.stop)  # Responses takes no stop strings
+        self._text: Callable[[str], Event] = TextDelta
+        self._phase: Phase | None = None
         self._refused = False
         self._item_had_deltas = False
         self._started: set[str | None] = set()  # some upstreams end all their items together, after the last one
         self._current: str | None = None
         self._call_index: int | None = None
         self._waiting: list[Frame] = []  # frames of later items that came before the open call was done
-
-    def _take(self) -> list[Event]:
-        """Cuts the reply at a stop string, which Responses cannot do. The rest is still read, for its usage."""
-        events = super()._take()
-        if self._request.stop:
-            events = [kept for event in events for kept in self._before_stop(event)]
-            if self.end and (held := self._stop_scanner.flush()):
-                events.append(TextDelta(held))
-            if isinstance(self.end, Finished) and self._stop_string:
-                self.end = Finished("stop_string", self.end.usage, self._stop_string)
-        return events
-
-    def _before_stop(self, event: Event) -> list[Event]:
-        if self._stop_string:
-            return []
-        if isinstance(event, TextDelta):
-            text, self._stop_string, _ = self._stop_scanner.feed(event.text)
-            return [TextDelta(text, event.logprobs)] if text or event.logprobs else []
-        held = self._stop_scanner.flush()
-        return [TextDelta(held), event] if held else [event]
 
     def _read_whole(self, body: bytes) -> None:
         response = RESPONSE.decode(body)
@@ -141,20 +122,22 @@ class ResponsesReader(ReplyReader):
             self._add(ReasoningDelta, delta)
         elif kind == "response.refusal.delta":
             self._refused = True
-            self._add(TextDelta, delta)
+            self._add(self._text, delta)
         self._item_had_deltas = True
 
     def _add_text(self, text: str, logprobs: list[WireLogprob] | None) -> None:
         if logprobs:
-            self._emit(TextDelta(text, decode_logprobs(logprobs)))
+            self._emit(TextDelta(text, decode_logprobs(logprobs), self._phase))
         else:
-            self._add(TextDelta, text)
+            self._add(self._text, text)
 
     def _start_item(self, item: Item) -> None:
         self._end_call()
         self._item_had_deltas = False
         self._current = item.call_id or item.id
         self._started.add(self._current)
+        self._phase = item.known_phase()
+        self._text = partial(TextDelta, phase=self._phase)
         if item.type in CALLS:
             call = item.call()
             self._start_call(self._ids.claim(call.id), call.name, call.namespace, call.freeform)

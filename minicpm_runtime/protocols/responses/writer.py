@@ -33,6 +33,7 @@ INCOMPLETE: dict[FinishReason, str] = {
     "max_tokens": "max_output_tokens",
     "context": "max_output_tokens",
     "repetition": "max_output_tokens",
+    "paused": "max_output_tokens",
     "refusal": "content_filter",
 }
 ECHOED: JsonObject = {
@@ -239,7 +240,8 @@ def _item(part: ReplyPart, item_id: str, logprobs: list[TokenLogprob], status: s
         return {"id": item_id, **call_item(part), "status": status}
     if isinstance(part, Text):
         content = {"type": "output_text", "text": part.text, "annotations": [], "logprobs": encode_logprobs(logprobs)}
-        return {"id": item_id, "type": "message", "role": "assistant", "status": status, "content": [content]}
+        message = {"id": item_id, "type": "message", "role": "assistant", "status": status, "content": [content]}
+        return message | {"phase": part.phase} if part.phase else message
     item = {"id": item_id, "type": "reasoning", "summary": summary(part.text)}
     # Even OpenAI's own signature is wrapped: it holds the upstream's item id, which is not this one.
     return item | {"encrypted_content": signatures.OUR_MARK + part.signature} if part.signature else item
