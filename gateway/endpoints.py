@@ -75,7 +75,7 @@ class Endpoints:
         self._config = config
         self._read_body = shared.bodies.read_json
         self._targets = TargetPool(config, shared.workers.targets, shared.metrics, shared.workers.embedders)
-        redactor = build_redactor(config, shared.value_memory, shared.key)
+        redactor = build_redactor(config, shared.value_memory, shared.key, shared.workers.detector)
         self._router = Router(config, self._targets, shared.metrics, shared.routing_log, shared.audit_log, redactor)
         self._embeddings = EmbeddingService(self._router, shared.workers.embedders)
         self._fallback = config.fallback_client and UpstreamClient(config.fallback_client, shared.metrics)
@@ -193,10 +193,10 @@ class Endpoints:
         return response
 
     async def _embed(self, http: web.BaseRequest, caller: Caller) -> web.StreamResponse:
-        request = embeddings.decode_request(body := await self._read_body(http))
-        if self._fallback and caller.is_owner and not self._embeddings.knows(request.model):
+        body = await self._read_body(http)
+        if self._fallback and caller.is_owner and not self._embeddings.knows(embeddings.model_in(body)):
             return await fallback_proxy.forward(http, body, self._fallback, caller.own_keys)
-        return await self._embeddings.embed(request, http, caller)
+        return await self._embeddings.embed(embeddings.decode_request(body), http, caller)
 
     async def _decision(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         body = parse(DECISION, await self._read_body(http))

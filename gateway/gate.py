@@ -30,6 +30,7 @@ from minicpm_runtime.gateway.policy.verdict import LOOSEST, PolicyError, Verdict
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.strategies.token_estimate import estimate_bytes
+from minicpm_runtime.gateway.target import SpanDetector
 from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.protocols.embeddings import EmbeddingRequest
 from minicpm_runtime.protocols.reader import ReplyReader
@@ -41,14 +42,16 @@ Batches = AsyncGenerator[list[Event], None]
 Purpose = Literal["answer", "draft", "control", "count", "compact", "embed"]
 
 
-def build_redactor(config: Config, memory: ValueMemory, own_key: str | None = None) -> "Redactor | None":
+def build_redactor(
+    config: Config, memory: ValueMemory, own_key: str | None = None, detector: SpanDetector | None = None
+) -> "Redactor | None":
     """Returns a redactor that also masks the gateway's own keys, or None if no route redacts."""
     if "cloud_redacted" not in config.policies:
         return None
     from minicpm_runtime.gateway.redaction.redactor import Redactor  # its detectors are slow to load
 
     keys = [key for key in (own_key, *(client.api_key for client in config.clients.values())) if key]
-    return Redactor(config.redaction, memory, known=keys)
+    return Redactor(config.redaction, memory, known=keys, detector=detector)
 
 
 @dataclass
@@ -157,11 +160,17 @@ class Gate:
         body = await upstream.preview(authorised.request, call.context, authorised.verdict)
         return {"target": call.target, "body": body, "redactions": authorised.redactions}
 
-    async def redact(self, context: RequestContext, route: Route, request: Request) -> "Redacted | None":
-        """Masks a request if the route's policy is `cloud_redacted`, and otherwise returns None."""
+    async def redact(
+        self, context: RequestContext, route: Route, request: Request, stays_local: bool = False
+    ) -> "Redacted | None":
+        """Masks a request if the route's policy is `cloud_redacted`, and otherwise returns None.
+
+        One that stays local only teaches the memory, and does not wait for the privacy model.
+        """
         if self._redactor is None or route.data_policy != "cloud_redacted":
             return None
-        return await run_scan(estimate_bytes(request), partial(self._redactor.redact, request, context))
+        by_model = {} if stays_local else await self._redactor.ask_model(request)
+        return await run_scan(estimate_bytes(request), partial(self._redactor.redact, request, context, by_model))
 
     def record_answer(self, route: Route, activity: Activity, target: str, usage: Usage) -> None:
         """Enters a finished answer in the ledger. A local one saved what the cheapest cloud target would have cost."""
@@ -180,6 +189,8 @@ class Gate:
             cause = f"The request has an attachment ({media.kind}) that cannot be masked, so {policy} does not send it."
             raise RequestFailedError(400, "unsupported_capability", cause)
         client = self._targets.upstreams[call.target].client.settings
+        if self._redactor and self._masks(call) and call.purpose != "embed":
+            request = self._redactor.with_instruction(request)
         if redacted := await self.redact(call.context, call.route, request):
             return Authorised(redacted.request, Verdict(policy, client, redacted.check), redacted)
         return Authorised(request, Verdict(policy, client))

@@ -9,6 +9,8 @@ from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.store.store import Store
 
 OPTIONAL_PACKAGES = {"torch", "transformers", "av", "pi_heif", "pypdfium2"}
+# The privacy model is a download of 2.8 GB, so only a test whose config names it gets it.
+os.environ["MINICPM_RUNTIME_REDACTION_MODEL"] = "none"
 
 
 def skip_without_optional_package():

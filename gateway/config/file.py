@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from minicpm_runtime.core import instance
@@ -17,7 +17,7 @@ from minicpm_runtime.gateway.config.checks import check_between_tables, is_trust
 from minicpm_runtime.gateway.config.reader import INVALID, is_name, join, suggestion
 from minicpm_runtime.gateway.config.routes import RouteReader
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, strictest
-from minicpm_runtime.gateway.redaction.settings import RedactionSettings
+from minicpm_runtime.gateway.redaction.settings import NO_MODEL, RedactionSettings
 from minicpm_runtime.gateway.settings import (
     RUNTIME_CLIENT,
     ClientName,
@@ -40,7 +40,7 @@ class Config(Struct, frozen=True, kw_only=True):
     """A config file that has passed every check."""
 
     runtime: RuntimeSettings = RuntimeSettings()
-    redaction: RedactionSettings = RedactionSettings()
+    redaction: RedactionSettings = field(default_factory=RedactionSettings)
     clients: dict[str, ClientSettings] = {}
     targets: dict[str, TargetSettings] = {}
     routes: dict[str, Route] = {}  # by the id that callers send
@@ -53,6 +53,12 @@ class Config(Struct, frozen=True, kw_only=True):
     @property
     def policies(self) -> set[Policy]:
         return {route.data_policy for route in self.routes.values() if route.data_policy}
+
+    @property
+    def detector_model(self) -> str | None:
+        """The privacy model, if some route sends masked text outside the trust boundary and so needs it."""
+        is_needed = any(self.route_policy(route) == "cloud_redacted" for route in self.routes.values())
+        return self.redaction.model if is_needed and self.redaction.model != NO_MODEL else None
 
     def trusts(self, target: str) -> bool:
         return is_trusted(self.targets[target], self.clients)
@@ -142,7 +148,7 @@ class _TopLevel(Table):
     schema_version: Literal[1] = 1
     fallback_client: ClientName | None = None
     runtime: RuntimeSettings = RuntimeSettings()
-    redaction: RedactionSettings = RedactionSettings()
+    redaction: RedactionSettings | None = None
     llm_clients: dict[str, Any] | None = None
     targets: dict[str, Any] | None = None
     routes: dict[str, Any] | None = None
@@ -198,7 +204,7 @@ def parse_config(text: str, source: str = "config", local_models: Collection[str
         raise ConfigError("\n".join(f"{source}: {mistake}" for mistake in reader.mistakes))
     return Config(
         runtime=top.runtime,
-        redaction=top.redaction,
+        redaction=top.redaction or RedactionSettings(),
         clients=clients,
         targets=targets,
         routes={route.id: route for route in routes.values()},

@@ -17,7 +17,14 @@ Kind = Literal[
     "phone",
     "operator",
     "random",
+    "national_id",
+    "secret",
+    "account",
+    "address",
+    "person",
+    "date",
 ]
+ModelKind = Literal["secret", "person", "address", "account", "phone", "email", "date"]  # what the model can find
 Span = tuple[int, int]  # start and end, in bytes of UTF-8
 Finding = tuple[int, int, Kind]
 

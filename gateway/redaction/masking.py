@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from minicpm_runtime.core.conversation import Request
@@ -39,12 +39,14 @@ class Masker:
         self._issued: set[Issued] = set()
         self._decoded: set[tuple[bytes, Kind]] = set()  # the values that the request wrote with escapes
 
-    def mask(self, request: Request, fields: list[Field]) -> Request:
+    def mask(self, request: Request, fields: list[Field], by_model: Mapping[Field, list[Finding]]) -> Request:
         """Returns a masked copy. It works in rounds, since masking a value can bring another in a detector's reach."""
         fields = short_first(fields)
         texts, changes = fields.copy(), self._vault.masked_texts
         for _ in range(MAX_ROUNDS):
             scan = self._detect(texts)
+            if by_model:  # a string that an earlier round changed is no longer among its keys
+                scan.add_beside(by_model.get(field, []) for field in texts)
             self._known.learn(scan.found_values())
             excerpts = []
             for index, findings in self._recognise(scan).findings().items():

@@ -21,6 +21,12 @@ LABELS: dict[Kind, str] = {  # where findings overlap, the first kind here names
     "phone": "PHONE",
     "operator": OPERATOR_LABEL,
     "random": SECRET_LABEL,
+    "national_id": "ACCOUNT",
+    "account": "ACCOUNT",
+    "secret": SECRET_LABEL,
+    "address": "ADDRESS",
+    "person": "PERSON",
+    "date": "DATE",
 }
 DIGEST_CHARS = 16
 ANY_LABEL = "|".join(dict.fromkeys(LABELS.values()))
@@ -28,6 +34,11 @@ DIGEST = f"[0-9a-f]{{{DIGEST_CHARS}}}"
 BARE = f"(?:{ANY_LABEL})_{DIGEST}"  # for names and ids, where brackets are not allowed
 PLACEHOLDER = re.compile(rf"\[\[{BARE}\]\]")
 MAX_PLACEHOLDER_CHARS = len("[[_]]") + max(map(len, LABELS.values())) + DIGEST_CHARS
+# For the cloud model. It never varies, so that the provider's prompt cache holds.
+COPY_INSTRUCTION = (
+    "Text such as [[PERSON_…]] or [[SECRET_…]] is a placeholder for a private value, which the user will see in its "
+    "place: wherever you need that value, copy its placeholder exactly."
+)
 
 
 class Placeholders:

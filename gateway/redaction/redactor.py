@@ -1,32 +1,39 @@
 """Masks a request, checks the bytes that were made of it, and restores its reply.
 
-Start reading here. A request goes through `Redactor.redact` (masking.py), its bytes through `Redacted.check`
-(outgoing.py), and its reply through `Redacted.restore` (replies.py, restoring.py and vault.py).
+Start reading here. A request goes through `Redactor.ask_model` (model_scanner.py) and `Redactor.redact` (masking.py),
+its bytes through `Redacted.check` (outgoing.py), and its reply through `Redacted.restore` (replies.py, restoring.py and
+vault.py).
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 
 from msgspec.structs import replace
 
-from minicpm_runtime.core.conversation import Message, Request, Text
+from minicpm_runtime.core.conversation import Message, Request, Text, ToolCall
+from minicpm_runtime.core.errors import UnavailableError
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.database import StorageError
+from minicpm_runtime.gateway.policy.verdict import run_scan
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.known_values import KnownValues
 from minicpm_runtime.gateway.redaction.masking import Masker
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
+from minicpm_runtime.gateway.redaction.model_scanner import ModelFindings, ModelScanner
 from minicpm_runtime.gateway.redaction.named_hosts import NamedHosts
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders, integers_among
 from minicpm_runtime.gateway.redaction.outgoing import unscanned_fields
-from minicpm_runtime.gateway.redaction.placeholders import Placeholders, stored_key
+from minicpm_runtime.gateway.redaction.placeholders import COPY_INSTRUCTION, Placeholders, stored_key
 from minicpm_runtime.gateway.redaction.replies import Batches, RestoredReply, observed_local_reply
 from minicpm_runtime.gateway.redaction.restoring import restore_text
 from minicpm_runtime.gateway.redaction.scanner import Scanner
-from minicpm_runtime.gateway.redaction.settings import RedactionSettings
-from minicpm_runtime.gateway.redaction.strings import fields_of
+from minicpm_runtime.gateway.redaction.settings import NO_MODEL, RedactionSettings
+from minicpm_runtime.gateway.redaction.strings import Field, fields_of
 from minicpm_runtime.gateway.redaction.vault import Vault
+from minicpm_runtime.gateway.strategies.token_estimate import estimate_bytes
+from minicpm_runtime.gateway.target import SpanDetector
 
 UNREAD_BLOCKS = ("content.", "input.")  # how the codecs name a part of a message that they had to drop
 MAX_TEXT_BYTES = 8 << 20  # about two million tokens
@@ -38,27 +45,50 @@ class Redactor:
     """Holds what all requests share: the detectors, the placeholders' key and the memory of values."""
 
     def __init__(
-        self, settings: RedactionSettings, memory: ValueMemory, key: bytes | None = None, known: Iterable[str] = ()
+        self,
+        settings: RedactionSettings,
+        memory: ValueMemory,
+        key: bytes | None = None,
+        known: Iterable[str] = (),
+        detector: SpanDetector | None = None,
     ) -> None:
         """`known` are secrets that need no detecting: the gateway's own keys."""
         self.memory = memory
         self.scanner = Scanner(settings)
+        self._model = None if settings.model == NO_MODEL else ModelScanner(detector, settings.kinds)
         self._placeholders = Placeholders(key or stored_key())
         self._own_keys = tuple(known)
 
-    def redact(self, request: Request, context: RequestContext | None = None) -> "Redacted":
+    def with_instruction(self, request: Request) -> Request:
+        """Tells the cloud model to copy placeholders, if names are masked. Its own instructions stay first."""
+        if self._model is None:
+            return request
+        system = list(takewhile(lambda message: message.role == "system", request.messages))
+        rest = request.messages[len(system) :]
+        last = Message("system", [*(system.pop().parts if system else ()), Text(COPY_INSTRUCTION)])
+        return replace(request, messages=[*system, last, *rest])
+
+    async def ask_model(self, request: Request) -> ModelFindings:
+        """Returns what the privacy model finds, for `redact`. Raises UnavailableError if the model cannot run."""
+        if self._model is None:
+            return {}
+        with _failing_closed():
+            fields = await run_scan(estimate_bytes(request), partial(_fields_within_limit, request))
+            return await self._model.find(fields, spared=_tool_names(request))
+
+    def redact(
+        self, request: Request, context: RequestContext | None = None, by_model: ModelFindings | None = None
+    ) -> "Redacted":
         """Masks a request. Raises RedactionError or StorageError if it must not be sent."""
         context = context or RequestContext()
         _refuse_unread_blocks(context)
         with _failing_closed():
-            fields = fields_of(request)
+            fields = _fields_within_limit(request)
             texts = [text for _, text in fields]
-            if sum(len(text.encode()) for text in texts) > MAX_TEXT_BYTES:
-                raise RedactionError(f"The request has over {MAX_TEXT_BYTES >> 20} MiB of text to scan; send less")
             known = KnownValues(self.memory, context, request.messages, texts, (*self._own_keys, *context.own_keys))
             vault = Vault(request, fields, self.memory, NamedHosts(context, self.memory, request.messages))
             masker = Masker(self.scanner, self._placeholders, known, vault)
-            return Redacted(masker.mask(request, fields), masker, vault, known)
+            return Redacted(masker.mask(request, fields, by_model or {}), masker, vault, known)
 
     def observe_local_reply(self, batches: Batches, context: RequestContext) -> Batches:
         """Passes on a local model's reply to a request that `redact` has read."""
@@ -98,8 +128,21 @@ class Redacted:
     def _send_again(self, send: Send, correction: list[Message]) -> Batches:
         addition = Request(self.request.model, correction)
         with _failing_closed():  # the model's own words may look like values, which `check` would refuse
-            masked = self._masker.mask(addition, fields_of(addition))
+            masked = self._masker.mask(addition, fields_of(addition), {})
         return send(replace(self.request, messages=[*self.request.messages, *masked.messages]))
+
+
+def _fields_within_limit(request: Request) -> list[Field]:
+    fields = fields_of(request)
+    if sum(len(text.encode()) for _, text in fields) > MAX_TEXT_BYTES:
+        raise RedactionError(f"The request has over {MAX_TEXT_BYTES >> 20} MiB of text to scan; send less")
+    return fields
+
+
+def _tool_names(request: Request) -> set[str]:
+    """Returns the names of tools, which the model readily takes for people's."""
+    calls = [part for message in request.messages for part in message.parts if isinstance(part, ToolCall)]
+    return {tool.name for tool in request.tools} | {call.name for call in calls}
 
 
 def _refuse_unread_blocks(context: RequestContext) -> None:
@@ -114,7 +157,7 @@ def _failing_closed() -> Iterator[None]:
     """Turns any fault into a refusal that does not quote the request."""
     try:
         yield
-    except (RedactionError, StorageError):
+    except (RedactionError, StorageError, UnavailableError):
         raise
     except Exception as error:
         raise RedactionError(f"The request could not be scanned ({type(error).__name__}), so it was not sent") from None

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from hashlib import sha256
 from itertools import accumulate
+from operator import itemgetter
 
 from minicpm_runtime.gateway.redaction.detectors import (
     assignments,
     credentials,
     layouts,
+    national_ids,
     operator,
     personal,
     phones,
@@ -19,7 +21,15 @@ from minicpm_runtime.gateway.redaction.detectors import (
     tables,
     unlabelled,
 )
-from minicpm_runtime.gateway.redaction.findings import BLANK, FIELD_QUOTE, Detector, Finding, Kind, check_value_count
+from minicpm_runtime.gateway.redaction.findings import (
+    BLANK,
+    FIELD_QUOTE,
+    Detector,
+    Finding,
+    Kind,
+    Span,
+    check_value_count,
+)
 from minicpm_runtime.gateway.redaction.gutters import ANY_GUTTER, without_gutters
 from minicpm_runtime.gateway.redaction.placeholders import BARE, LABELS
 from minicpm_runtime.gateway.redaction.prefilter import Prefilter
@@ -34,11 +44,12 @@ _KINDS = list(LABELS)
 _RANK = {kind: rank for rank, kind in enumerate(_KINDS)}
 _PLACEHOLDER = re.compile(rf"\[\[{BARE}\]\]|{BARE}".encode())
 _ANY_PLACEHOLDER = re.compile(rb"_[0-9a-f]{8}")  # much faster to seek, since it begins with one fixed byte
+_WORDS = re.compile(rb"[\w\x80-\xff].*[\w\x80-\xff]")
 _shared_prefilter = lru_cache(maxsize=1)(Prefilter)  # a reload keeps the automata that RE2 has built so far
 
 
 def detectors_for(settings: RedactionSettings) -> list[Detector]:
-    families = assignments, prose, tables, layouts, credentials, unlabelled, personal
+    families = assignments, prose, tables, layouts, credentials, unlabelled, personal, national_ids
     return [
         *(detector for family in families for detector in family.DETECTORS),
         *phones.detectors(settings.phone_regions),
@@ -104,7 +115,7 @@ class Scan:
         first = 0
         while first < len(parts):
             last = max(bisect_right(starts, starts[first] + BLOCK_BYTES) - 1, first + 1)
-            text = _without_placeholders(SEPARATOR.join(parts[first:last]))
+            text = without_placeholders(SEPARATOR.join(parts[first:last]))
             self._blocks.append((starts[first], NormalizedText(text), set()))
             first = last
 
@@ -118,6 +129,24 @@ class Scan:
                         self._add(offset + start, offset + end, _RANK[kind])
                 seen.update(found)
                 check_value_count(len(self._found))
+        self._found.sort()
+
+    def add_beside(self, more: Iterable[list[Finding]]) -> None:
+        """Adds findings for each string, and leaves those so far as they are, since their bounds are exact.
+
+        A name or an address keeps the parts that they do not cover. Any other value that touches one is left out.
+        """
+        exact = self.findings()
+        for index, findings in enumerate(more):
+            value, taken = self.values[index], exact.get(index, [])
+            allowed_until = 0  # the parts of an allowed name are allowed too
+            for start, end, kind in sorted(findings, key=lambda found: (found[0], -found[1])):
+                if value[start:end] in self._allowed:
+                    allowed_until = max(allowed_until, end)
+                spans = [] if end <= allowed_until else _uncovered(value, start, end, taken)
+                if spans == [(start, end)] or kind in ("person", "address"):
+                    self._found += [(index, first, last, _RANK[kind]) for first, last in spans]
+        check_value_count(len(self._found))
         self._found.sort()
 
     def found_values(self) -> list[tuple[bytes, Kind]]:
@@ -148,7 +177,18 @@ def short_first(fields: Iterable[Field]) -> list[Field]:
     return sorted(fields, key=lambda field: len(field[1]) > BLOCK_BYTES // 2)
 
 
-def _without_placeholders(text: bytes) -> bytes:
+def _uncovered(text: bytes, start: int, end: int, taken: list[Finding]) -> list[Span]:
+    """Returns the span if it touches none of these sorted findings, and otherwise its words that lie between them."""
+    touched = taken[bisect_right(taken, start, key=itemgetter(1)) : bisect_left(taken, end, key=itemgetter(0))]
+    if not touched:
+        return [(start, end)]
+    edges = [start, *(edge for found in touched for edge in found[:2]), end]
+    gaps = zip(edges[::2], edges[1::2], strict=True)
+    return [words.span() for first, last in gaps if (words := _WORDS.search(text, first, last))]
+
+
+def without_placeholders(text: bytes) -> bytes:
+    """Overwrites each placeholder with BLANK, so that it is not masked again."""
     if not _ANY_PLACEHOLDER.search(text):
         return text
     return _PLACEHOLDER.sub(lambda placeholder: BLANK * len(placeholder[0]), text)

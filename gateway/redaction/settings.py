@@ -1,14 +1,21 @@
 """Defines the `[redaction]` table: what the operator adds to the built-in detectors, and exempts from them."""
 
+import os
 from dataclasses import field
 
 from minicpm_runtime.gateway.patterns import compile_pattern, fault_in
-from minicpm_runtime.gateway.settings import Mistakes, Prose, Table
+from minicpm_runtime.gateway.redaction.findings import ModelKind
+from minicpm_runtime.gateway.settings import Mistakes, Name, Prose, Table
+from minicpm_runtime.manifests import DETECTOR_DEFAULT
 
 SHORTEST_LITERAL = 2
+NO_MODEL = "none"
+MODEL_VARIABLE = "MINICPM_RUNTIME_REDACTION_MODEL"  # the default for a config that names no model
 
 
 class RedactionSettings(Table):
+    model: Name = field(default_factory=lambda: Name(os.environ.get(MODEL_VARIABLE) or DETECTOR_DEFAULT))
+    kinds: list[ModelKind] = field(default_factory=lambda: ["secret", "person", "address", "account", "phone", "email"])
     patterns: list[Prose] = field(default_factory=list)
     literals: list[Prose] = field(default_factory=list)
     allow: list[Prose] = field(default_factory=list)
@@ -16,6 +23,10 @@ class RedactionSettings(Table):
 
     def mistakes(self) -> Mistakes:
         """Yields what is wrong, without repeating a value, since these are the very things to be kept private."""
+        if self.model not in (DETECTOR_DEFAULT, NO_MODEL):
+            yield "model", f'must be "{DETECTOR_DEFAULT}", or "{NO_MODEL}" for patterns alone'
+        if not self.kinds:
+            yield "kinds", f'is empty; to mask by patterns alone, set model = "{NO_MODEL}"'
         for index, pattern in enumerate(self.patterns):
             from minicpm_runtime.gateway.redaction.detectors.operator import for_all_scripts  # loads RE2
 

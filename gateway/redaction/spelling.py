@@ -19,6 +19,7 @@ from minicpm_runtime.gateway.redaction.findings import MAX_VALUES, Finding, Span
 
 WINDOW_BYTES = 4096  # the prefilter picks detectors for each window of about this size
 OVERLAP_BYTES = 400  # between windows; no candidate that spans several lines or words is longer
+MAX_MAIL_LINE_BYTES = 76
 
 # UTF-8 never holds these two bytes.
 PADDING = b"\xff"  # comes before the character that an escape stands for
@@ -56,6 +57,11 @@ _COMMON = {
 _REPLACEMENTS = [(old.encode(), new.encode().rjust(len(old.encode()), PADDING)) for old, new in _COMMON.items()]
 _LOOK_ALIKES = str.maketrans("‐‑‒–—―−‘’“”", "-------''\"\"", "\u034f" + "".join(map(chr, range(0xFE00, 0xFE10))))
 _LONE_RETURN = re.compile(rb"\r(?![\r\xfe\xff]{0,16}\n)")  # the line end of Excel's "Macintosh" files
+_NUL = re.compile(rb"\xff*+\0")
+_NUL_SPACED = re.compile(rb"\0(?:\xff{0,8}+[^\0\xff]\xff{0,8}+\0){3,}+")  # UTF-16 that was read a byte at a time
+_SOFT_BREAK = re.compile(rb"=(?:\\r|\r)?\xff?\n")
+_QUOTED_PRINTABLE = re.compile(rb"%s|=(?P<byte>[0-9A-E][0-9A-F]|F[0-4])" % _SOFT_BREAK.pattern)
+_WRAPPED_PROSE = re.compile(rb"(?=.{72,75}\Z)(?:\S+ ){4,}\S{0,20}")  # a full line of mail, and no key that ends in `=`
 _WORD_END = re.compile(rb"[\n ,]")
 _FILLERS = PADDING + NOTHING
 _NOTHINGS = re.compile(NOTHING + b"*")
@@ -81,7 +87,7 @@ class NormalizedText:
     def __init__(self, source: bytes) -> None:
         self.source = source
         self._source_view = None
-        pieces = [_with_line_feeds(_padded(piece)) for piece in _split(source.replace(*_ESCAPED_LINE_END))]
+        pieces = [_with_line_feeds(_padded(piece)) for piece in _split(_with_lines_decoded(source))]
         self._padded, windows = b"".join(pieces), _windows(pieces)
         if PADDING not in self._padded and NOTHING not in self._padded:
             self.view = View(self._padded, windows)
@@ -96,7 +102,7 @@ class NormalizedText:
         found = _limited(search(self.view))
         if self._source_view is None:
             return found
-        found = self._map_to_source(found)
+        found = self.map_to_source(found)
         # As written, `\nkim@...` seems to begin with the n. If both views find a value, the normalized one is right.
         ends = {end for _, end, _ in found}
         return found + [
@@ -105,7 +111,8 @@ class NormalizedText:
             if end not in ends or self.source[start - 1] not in b"\\%"
         ]
 
-    def _map_to_source(self, findings: list[Finding]) -> list[Finding]:
+    def map_to_source(self, findings: list[Finding]) -> list[Finding]:
+        """Converts offsets in the normalized view to offsets in the text as it was written."""
         padded, places, place, read = self._padded, {}, 0, 0
         for offset in sorted({offset for found in findings for offset in found[:2]}):
             ahead, read = offset - read, offset
@@ -160,9 +167,28 @@ def _changed_lines(padded: bytes, start: int, end: int) -> Span | None:
 
 def normalize(value: bytes) -> bytes:
     """Returns a value as the detectors read it."""
-    if _ESCAPE.search(value):
+    if _ESCAPE.search(value) or b"\0" in value:
         value = _padded(value.replace(*_ESCAPED_LINE_END)).translate(None, _FILLERS)
     return _with_line_feeds(value)
+
+
+def _with_lines_decoded(text: bytes) -> bytes:
+    """Undoes escaped line ends, and then quoted-printable if the text shows that it is in that encoding."""
+    text = text.replace(*_ESCAPED_LINE_END)
+    is_quoted_printable = b"quoted-printable" in text or any(
+        _WRAPPED_PROSE.fullmatch(text[max(end.start() - MAX_MAIL_LINE_BYTES, 0) : end.start()].rpartition(b"\n")[2])
+        for end in _SOFT_BREAK.finditer(text)
+    )
+    return _QUOTED_PRINTABLE.sub(_padded_byte, text) if is_quoted_printable else text
+
+
+def _padded_byte(escape: re.Match[bytes]) -> bytes:
+    byte = bytes.fromhex(escape["byte"].decode()) if escape["byte"] else b""
+    return byte.rjust(len(escape[0]), PADDING if byte else NOTHING)
+
+
+def _without_nuls(spaced: re.Match[bytes]) -> bytes:
+    return _NUL.sub(lambda nul: NOTHING * len(nul[0]), spaced[0])
 
 
 def _with_line_feeds(text: bytes) -> bytes:
@@ -174,12 +200,12 @@ def _padded(text: bytes) -> bytes:
     for old, new in _REPLACEMENTS:
         if old[0] in text:
             text = text.replace(old, new)
-    if not any(byte in text for byte in _FIRST_BYTES):
-        return text
-    pieces = _ESCAPE.split(text)
-    pieces[1::2] = map(_padded_character, pieces[1::2])
-    (joined := io.BytesIO()).writelines(pieces)  # `join` would take 80 bytes of memory for each piece
-    return joined.getvalue()
+    if any(byte in text for byte in _FIRST_BYTES):
+        pieces = _ESCAPE.split(text)
+        pieces[1::2] = map(_padded_character, pieces[1::2])
+        (joined := io.BytesIO()).writelines(pieces)  # `join` would take 80 bytes of memory for each piece
+        text = joined.getvalue()
+    return _NUL_SPACED.sub(_without_nuls, text)
 
 
 @lru_cache(maxsize=8192)

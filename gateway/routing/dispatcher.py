@@ -161,8 +161,8 @@ class Dispatcher:
                     )
                 except MiniCPMError:
                     return None
-            case Redact(request):
-                return await self.gate.redact(self.context, self.route, request)
+            case Redact(request, stays_local):
+                return await self.gate.redact(self.context, self.route, request, stays_local)
         raise TypeError(f"unknown effect {type(effect).__name__}")
 
     async def _buffered(

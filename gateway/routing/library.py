@@ -11,12 +11,14 @@ from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.core.events import Event
 from minicpm_runtime.gateway.config.file import Config, load_config, parse_config
 from minicpm_runtime.gateway.context import RequestContext
+from minicpm_runtime.gateway.gate import build_redactor
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
+from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.routing.answer import Answer
 from minicpm_runtime.gateway.routing.decider import Decider, Plan
 from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.settings import TargetSettings
-from minicpm_runtime.gateway.target import Target
+from minicpm_runtime.gateway.target import SpanDetector, Target
 from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.protocols.providers import HOSTED
 from minicpm_runtime.protocols.registry import CODECS, Format
@@ -44,12 +46,19 @@ async def open_router(
     local_targets: Mapping[str, Target] | None = None,
     routing_log: Path | None = None,
     audit_log: Path | None = None,
+    detector: SpanDetector | None = None,
 ) -> AsyncIterator[Router]:
-    """Opens a router that calls the config's clients. `local_targets` stand for the client `runtime`, by model name."""
+    """Opens a router that calls the config's clients. `local_targets` stand for the client `runtime`, by model name.
+
+    It starts no worker. So a `cloud_redacted` route sends nothing without a `detector`, unless `[redaction]` has
+    `model = "none"`.
+    """
     metrics = Metrics()
     targets = TargetPool(config, local_targets or {}, metrics)
     try:
-        yield Router(config, targets, metrics, routing_log, audit_log)
+        yield Router(
+            config, targets, metrics, routing_log, audit_log, build_redactor(config, ValueMemory(), detector=detector)
+        )
     finally:
         await targets.close()
 

@@ -39,6 +39,10 @@ class EmbeddingRequest(Struct, frozen=True):
         return cast("list[str]", inputs)
 
 
+class _Named(Struct):
+    model: str = ""
+
+
 class _Usage(Struct):
     prompt_tokens: Count = 0
 
@@ -49,6 +53,11 @@ class _Reply(Struct):
 
 
 _REQUEST = msgspec.json.Decoder(EmbeddingRequest)
+
+
+def model_in(body: bytes) -> str:
+    """Returns a request's model, whatever its other fields hold, or "" if it names none."""
+    return parse(msgspec.json.Decoder(_Named), body).model
 
 
 def decode_request(body: bytes) -> EmbeddingRequest:

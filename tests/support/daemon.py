@@ -61,7 +61,8 @@ class Installation:
         self.home = self.folder / "the home"
         self.command = command
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("MINICPM_")}
-        self.env = inherited | {"MINICPM_RUNTIME_HOME": str(self.home), "MINICPM_RUNTIME_BACKEND": "webgpu"} | env
+        defaults = {"MINICPM_RUNTIME_BACKEND": "webgpu", "MINICPM_RUNTIME_REDACTION_MODEL": "none"}
+        self.env = inherited | defaults | {"MINICPM_RUNTIME_HOME": str(self.home)} | env
 
     def run(self, *arguments, **env):
         return subprocess.run(

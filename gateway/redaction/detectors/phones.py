@@ -36,11 +36,15 @@ _IN_A_LONGER_NUMBER = re.compile(rb"(?:\d[.-]|[+/_]|[a-fA-F]-)\Z")
 _GOES_ON = re.compile(rb"[.:/-]\d|-[a-f]")
 _NO_PHONE = re.compile(rb"\d\d[/-]\d\d[/-]\d{2,4}\b.*|0123456789\d?|.* 000")  # a date, the digits, a round sum
 # Ids and sizes can have the digits of a mobile number, as in a list of CI runs or after `databaseId`.
+SERIAL_NUMBER_LABELS = (
+    r"\b(?:push|pull_request(?:_target)?|schedule|(?:workflow|repository)_(?:dispatch|run|call)|merge_group"
+    r"|release|dynamic|run (?:view|watch|rerun|cancel|download|delete))"
+    r"|(?<![a-z])(?:run|job|build|pipeline|workflow|artifact|order|invoice|ticket)(?:[ _-]?(?:id|number|no))?"
+)
 _BEFORE_AN_ID = re.compile(
-    rb"(?i)(?:\b(?:push|pull_request(?:_target)?|schedule|(?:workflow|repository)_(?:dispatch|run|call)|merge_group"
-    rb"|release|dynamic|run (?:view|watch|rerun|cancel|download|delete))"
-    rb"|(?<![a-z])(?:run|job|build|pipeline|workflow|artifact|order|invoice|ticket)(?:[ _-]?(?:id|number|no))?"
-    rb"|(?:database|suite|deployment|task|comment|event|request|transaction)[ _-]?id|(?<![\w-])(?<![a-z] )id"
+    rb"(?i)(?:"
+    + SERIAL_NUMBER_LABELS.encode()
+    + rb"|(?:database|suite|deployment|task|comment|event|request|transaction)[ _-]?id|(?<![\w-])(?<![a-z] )id"
     rb"""|size|bytes|offset|timestamp)["']?[ \t:=#(|]{1,24}["'\x01]?\Z"""
 )
 _AFTER_A_QUANTITY = re.compile(rb" (?:bytes|[nm]s)\b")

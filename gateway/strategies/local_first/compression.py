@@ -183,7 +183,7 @@ def compact(inputs: RoutingInput, route: Route, target: str) -> Steps[Compressed
 def learn_secrets(request: Request) -> Steps[None]:
     """Scans a request that stays local, since a later one may take its secrets out with nothing to mark them."""
     with suppress(MiniCPMError):  # nothing leaves, so a request that cannot be scanned is still served
-        yield from Redact(without_media(request))
+        yield from Redact(without_media(request), stays_local=True)
 
 
 def _cut_points(messages: list[Message]) -> list[int]:

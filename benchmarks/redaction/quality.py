@@ -1,0 +1,124 @@
+"""Measures recall and false masks: `python benchmarks/redaction/quality.py DATA patterns|model|presidio`.
+
+DATA is a folder with pii-synthetic.jsonl and pii-wnut.jsonl, whose rows have a `text` and `spans` of [start, end, kind].
+`model` is the default configuration: the patterns and `privacy-filter`, on our own engine. `presidio` needs
+presidio-analyzer and spaCy's en_core_web_lg. The rules were fitted to half 0 of each set, so half 1 is reported.
+"""
+
+import argparse
+import asyncio
+import re
+from itertools import accumulate
+
+import people
+from cases import cases
+from workloads import code_sample
+
+from minicpm_runtime.core.conversation import Message, Request, Text
+from minicpm_runtime.gateway.redaction.memory import ValueMemory
+from minicpm_runtime.gateway.redaction.placeholders import PLACEHOLDER
+from minicpm_runtime.gateway.redaction.redactor import Redactor
+from minicpm_runtime.gateway.redaction.settings import RedactionSettings
+
+CODE = "source code"
+CODE_BYTES = 120_000
+FILLINGS = 3
+PRESIDIO_IGNORED = {"DATE_TIME", "NRP", "URL", "ORGANIZATION"}  # kinds that we do not set out to mask
+
+
+def secrets(half):
+    for seed in range(FILLINGS):
+        for _, pieces in list(cases("new_forms", 2 * seed + half))[half::2]:
+            edges = list(accumulate(map(len, pieces)))
+            yield "".join(pieces), list(zip(edges[::2], edges[1::2], strict=False))
+
+
+def sets(data, half):
+    """Returns each set's texts, with the spans that must be masked."""
+    labelled = {
+        "secrets, new forms": secrets(half),
+        "labelled ids": people.labelled_ids(half),
+        "addresses, synthetic": people.public(data, "pii-synthetic.jsonl", "STREET_ADDRESS", half),
+        "names, synthetic": people.public(data, "pii-synthetic.jsonl", "PERSON", half),
+        "names, WNUT-17": people.public(data, "pii-wnut.jsonl", "person", half),
+        "names, Chinese": people.chinese("name", half),
+        "addresses, Chinese": people.chinese("address", half),
+    }
+    code = [(text, []) for text in code_sample(half, CODE_BYTES)]
+    return {name: [row for row in rows if row[1]] for name, rows in labelled.items()} | {CODE: code}
+
+
+class InProcessDetector:
+    """The worker's engine, with no daemon."""
+
+    def __init__(self):
+        from minicpm_runtime.core.engine_options import EngineOptions
+        from minicpm_runtime.store.store import Store
+        from minicpm_runtime.worker.encoders.loader import load_encoder
+
+        self._encoder = load_encoder(Store().pull("privacy-filter").path, EngineOptions())
+
+    async def detect(self, texts, threshold):
+        from minicpm_runtime.core.encoding import DetectRequest
+
+        return self._encoder.run(DetectRequest(texts, threshold)).spans
+
+
+def ours(detector):
+    """Returns a function that gives the masked spans of each text. No text gets help from the values of another."""
+    settings = RedactionSettings(model="privacy-filter" if detector else "none")
+    redactor = Redactor(settings, ValueMemory(), b"a key for measuring", detector=detector)
+
+    def masked_spans(texts):
+        by_model = asyncio.run(redactor.ask_model(Request("model", [Message("user", [*map(Text, texts)])])))
+        for text in texts:
+            redactor.memory = ValueMemory()
+            [masked] = redactor.redact(Request("model", [Message("user", [Text(text)])]), None, by_model).texts()
+            aligned = re.fullmatch("(.+?)".join(map(re.escape, PLACEHOLDER.split(masked))), text, re.DOTALL)
+            yield aligned.regs[1:]
+
+    return masked_spans
+
+
+def presidio():
+    from presidio_analyzer import AnalyzerEngine
+
+    engine = AnalyzerEngine()
+
+    def masked_spans(texts):
+        for text in texts:
+            found = engine.analyze(text, language="en")
+            yield {(each.start, each.end) for each in found if each.entity_type not in PRESIDIO_IGNORED}
+
+    return masked_spans
+
+
+def report(name, rows, masked_spans, show):
+    """Prints the share of spans whose letters and digits are all masked, or for code the number of masks."""
+    hits, masks = [], 0
+    for (text, wanted), spans in zip(rows, masked_spans([text for text, _ in rows]), strict=True):
+        covered = {index for start, end in spans for index in range(start, end)}
+        masks += len(spans)
+        for start, end in wanted:
+            hits.append(all(index in covered or not text[index].isalnum() for index in range(start, end)))
+            if show and not hits[-1]:
+                print(f"  missed {text[start:end]!r} in {text[max(start - 40, 0) : end + 20]!r}")
+        for start, end in spans if show and name == CODE else ():
+            print(f"  masked {text[start:end]!r} in {text[max(start - 40, 0) : end + 20]!r}")
+    size = sum(len(text.encode()) for text, _ in rows) / 1000
+    result = f"{sum(hits)} of {len(hits)}, {sum(hits) / len(hits):.1%}" if hits else f"{masks} masks in {size:.0f} KB"
+    print(f"{name:24} {result}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("masker", choices=["patterns", "model", "presidio"])
+    parser.add_argument("--half", type=int, choices=[0, 1], default=1)
+    parser.add_argument("--show", action="store_true", help="list each miss, and each mask in code")
+    options = parser.parse_args()
+    masker = (
+        presidio() if options.masker == "presidio" else ours(InProcessDetector() if options.masker == "model" else None)
+    )
+    for name, rows in sets(options.data, options.half).items():
+        report(name, rows, masker, options.show)
