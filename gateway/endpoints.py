@@ -26,6 +26,7 @@ from minicpm_runtime.gateway.monitoring.prometheus import exposition, ledger_exp
 from minicpm_runtime.gateway.monitoring.stats import summarise
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
 from minicpm_runtime.gateway.proxy import Caller
+from minicpm_runtime.gateway.redact_endpoint import show_redacted
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.routing.catalogue import describe_models
 from minicpm_runtime.gateway.routing.router import Router
@@ -89,6 +90,7 @@ class Endpoints:
             RESPONSES.path: {"POST": self._create_response},  # in place of `_complete`, since responses are stored
             "/v1/responses/compact": {"POST": self._compact},
             embeddings.PATH: {"POST": self._embed},
+            "/v1/redact": {"POST": self._redact},
             "/v1/decision": {"POST": self._decision},
             "/v1/models": {"GET": self._models},
             "/v1/status": {"GET": self._status},
@@ -197,6 +199,9 @@ class Endpoints:
         if self._fallback and caller.is_owner and not self._embeddings.knows(embeddings.model_in(body)):
             return await fallback_proxy.forward(http, body, self._fallback, caller.own_keys)
         return await self._embeddings.embed(embeddings.decode_request(body), http, caller)
+
+    async def _redact(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        return json_response(await show_redacted(self._router, await self._read_body(http), caller))
 
     async def _decision(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         body = parse(DECISION, await self._read_body(http))

@@ -13,15 +13,23 @@ from minicpm_runtime.core.instance import DaemonRecord
 TIMEOUT_SECONDS = 30
 
 
-def call_daemon(daemon: DaemonRecord, method: str, path: str, key: str) -> JsonObject:
-    """Sends a request with no body, and returns the JSON reply."""
+def call_daemon(
+    daemon: DaemonRecord,
+    method: str,
+    path: str,
+    key: str,
+    sent: JsonObject | None = None,
+    timeout: float | None = TIMEOUT_SECONDS,
+) -> JsonObject:
+    """Sends a request, with `sent` as its JSON body if given, and returns the JSON reply."""
     address = urlsplit(daemon.url).netloc
-    connection = http.client.HTTPConnection(address, timeout=TIMEOUT_SECONDS)
+    connection = http.client.HTTPConnection(address, timeout=timeout)
     if context := daemon.tls_context():
-        connection = http.client.HTTPSConnection(address, timeout=TIMEOUT_SECONDS, context=context)
+        connection = http.client.HTTPSConnection(address, timeout=timeout, context=context)
     try:
         with closing(connection):
-            connection.request(method, path, headers={"Authorization": f"Bearer {key}"})
+            data = None if sent is None else json.dumps(sent, ensure_ascii=False).encode()
+            connection.request(method, path, data, headers={"Authorization": f"Bearer {key}"})
             reply = connection.getresponse()
             body: JsonObject = json.load(reply)
     except (OSError, http.client.HTTPException) as error:

@@ -1,6 +1,6 @@
 """Measures recall and false masks: `python benchmarks/redaction/quality.py DATA patterns|model|presidio`.
 
-DATA is a folder with pii-synthetic.jsonl and pii-wnut.jsonl, whose rows have a `text` and `spans` of [start, end, kind].
+DATA is a folder with pii-synthetic.jsonl and pii-wnut.jsonl, whose rows have `text` and `spans` of [start, end, kind].
 `model` is the default configuration: the patterns and `privacy-filter`, on our own engine. `presidio` needs
 presidio-analyzer and spaCy's en_core_web_lg. The rules were fitted to half 0 of each set, so half 1 is reported.
 """

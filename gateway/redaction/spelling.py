@@ -58,7 +58,7 @@ _REPLACEMENTS = [(old.encode(), new.encode().rjust(len(old.encode()), PADDING)) 
 _LOOK_ALIKES = str.maketrans("‐‑‒–—―−‘’“”", "-------''\"\"", "\u034f" + "".join(map(chr, range(0xFE00, 0xFE10))))
 _LONE_RETURN = re.compile(rb"\r(?![\r\xfe\xff]{0,16}\n)")  # the line end of Excel's "Macintosh" files
 _NUL = re.compile(rb"\xff*+\0")
-_NUL_SPACED = re.compile(rb"\0(?:\xff{0,8}+[^\0\xff]\xff{0,8}+\0){3,}+")  # UTF-16 that was read a byte at a time
+_NUL_SPACED = re.compile(rb"\0(?:\xff{0,8}+[^\0\xff]\xff{0,8}+\0){3,4096}")  # UTF-16 that was read a byte at a time
 _SOFT_BREAK = re.compile(rb"=(?:\\r|\r)?\xff?\n")
 _QUOTED_PRINTABLE = re.compile(rb"%s|=(?P<byte>[0-9A-E][0-9A-F]|F[0-4])" % _SOFT_BREAK.pattern)
 _WRAPPED_PROSE = re.compile(rb"(?=.{72,75}\Z)(?:\S+ ){4,}\S{0,20}")  # a full line of mail, and no key that ends in `=`

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from minicpm_runtime.core.conversation import JsonObject, Request
+from minicpm_runtime.core.conversation import JsonObject, Message, Request, Text
 from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed
 from minicpm_runtime.gateway.config.file import Config
@@ -122,6 +122,12 @@ class Router:
         activity.usage = call.usage
         dispatcher.log_usage(call, None, dispatcher.elapsed_ms(), is_answer=True)
         return body, activity.rationale
+
+    async def redact(self, route: Route, text: str, context: RequestContext) -> JsonObject:
+        """Describes a user's message as this `cloud_redacted` route would send it."""
+        redacted = await self._gate.redact(context, route, Request(route.id, [Message("user", [Text(text)])]))
+        assert redacted
+        return {"text": redacted.texts()[0], "redactions": dict(redacted.counts)}
 
     def route(self, model: str) -> Route:
         return self._decider.route(model)

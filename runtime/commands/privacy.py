@@ -8,6 +8,7 @@ from click import UsageError, command, echo, option
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.core.home import api_key, home
 from minicpm_runtime.runtime.commands.flags import NAME, PATH
+from minicpm_runtime.runtime.commands.redact import redact
 from minicpm_runtime.runtime.terminal.columns import columns
 
 
@@ -75,4 +76,4 @@ def erase() -> None:
     echo("Erased the stored responses and redaction's memory of values.")
 
 
-COMMANDS = (key, erase)
+COMMANDS = (key, erase, redact)

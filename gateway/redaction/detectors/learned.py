@@ -51,6 +51,7 @@ _IDENTIFIER = re.compile(rf"{_CONSTANT.pattern}|[a-z\d]+(?:[_-][a-z\d]+){{3,}}")
 _ASSIGNED_NAME = re.compile(r"[A-Za-z_]{1,30}=(?=\w)")
 _BEFORE_A_SERIAL_NUMBER = re.compile(rf"(?i)(?:{SERIAL_NUMBER_LABELS})\W{{1,4}}\Z")
 _PART = re.compile(r"""(?:[^\n\r\t"`\0\\']|(?<=\w)'(?=\w))+""")
+_WORD = re.compile(r"[^ ]+")
 _TRIMMED = re.compile(r"[^\W_](?:.*[^\W_])?")
 
 
@@ -143,11 +144,14 @@ def _possible_passwords(text: str, scores: Scores) -> Iterator[Finding]:
 
 def _possible_names(text: str, scores: Scores) -> Iterator[Finding]:
     for name in _NAME.finditer(text):
-        start, end = _without_title(text, *name.span())
+        start, end = name.span()
         kind, probability = scores.best(start, end)
-        needed = FLOOR if " " in text[start:end] else POSSIBLE
-        if kind == "person" and probability >= needed and _is_in_prose(text, start, end):
-            yield start, end, "person"
+        if kind == "person":
+            # A capitalised neighbour that is far less likely, as in "Ask Kim Lee", is no part of the name.
+            words = [word.span() for word in _WORD.finditer(text, start, end) if not _TITLE.match(text, word.start())]
+            words = [word for word in words if scores.best(*word)[1] >= probability * LIKELY]
+            if words and probability >= (FLOOR if len(words) > 1 else POSSIBLE) and _is_in_prose(text, start, end):
+                yield words[0][0], words[-1][1], "person"
 
 
 def _whole_words(text: str, start: int, end: int, character: str) -> tuple[int, int]:

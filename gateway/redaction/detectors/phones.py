@@ -42,10 +42,9 @@ SERIAL_NUMBER_LABELS = (
     r"|(?<![a-z])(?:run|job|build|pipeline|workflow|artifact|order|invoice|ticket)(?:[ _-]?(?:id|number|no))?"
 )
 _BEFORE_AN_ID = re.compile(
-    rb"(?i)(?:"
-    + SERIAL_NUMBER_LABELS.encode()
-    + rb"|(?:database|suite|deployment|task|comment|event|request|transaction)[ _-]?id|(?<![\w-])(?<![a-z] )id"
-    rb"""|size|bytes|offset|timestamp)["']?[ \t:=#(|]{1,24}["'\x01]?\Z"""
+    rb"(?i)(?:%s"
+    rb"|(?:database|suite|deployment|task|comment|event|request|transaction)[ _-]?id|(?<![\w-])(?<![a-z] )id"
+    rb"""|size|bytes|offset|timestamp)["']?[ \t:=#(|]{1,24}["'\x01]?\Z""" % SERIAL_NUMBER_LABELS.encode()
 )
 _AFTER_A_QUANTITY = re.compile(rb" (?:bytes|[nm]s)\b")
 LOOKBEHIND_BYTES = 60
