@@ -36,7 +36,7 @@ TEXT_BOUNDARY = "\0"
 LONG_ORDINARY_WORDS = frozenset(["administrator", "application", "development", "elasticsearch", "environment"])
 LINE_END_OR_TAG = re.compile(r"\n|</?\w++>")  # clients strip tags such as <summary>
 _WORD_END, _WORD_START = re.compile(r"[A-Za-z\d]*+"), re.compile(r"(?<![A-Za-z\d])[A-Za-z\d]*+\Z")
-_GLUED_PLACEHOLDERS = re.compile(rf"(?<![A-Za-z\d])[A-Za-z\d]*+(?:{PLACEHOLDER.pattern}[A-Za-z\d]*+){{2,8}}+")
+_GLUED_PLACEHOLDERS = re.compile(rf"(?<![A-Za-z\d])[A-Za-z\d]*+(?>(?:{PLACEHOLDER.pattern}[A-Za-z\d]*+){{2,8}})")
 
 
 class KnownValues:

@@ -5,6 +5,7 @@ its bytes through `Redacted.check` (outgoing.py), and its reply through `Redacte
 vault.py).
 """
 
+import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +17,6 @@ from minicpm_runtime.core.conversation import Message, Request, Text, ToolCall
 from minicpm_runtime.core.errors import UnavailableError
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.database import StorageError
-from minicpm_runtime.gateway.policy.verdict import run_scan
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.known_values import KnownValues
 from minicpm_runtime.gateway.redaction.masking import Masker
@@ -32,7 +32,6 @@ from minicpm_runtime.gateway.redaction.scanner import Scanner
 from minicpm_runtime.gateway.redaction.settings import NO_MODEL, RedactionSettings
 from minicpm_runtime.gateway.redaction.strings import Field, fields_of
 from minicpm_runtime.gateway.redaction.vault import Vault
-from minicpm_runtime.gateway.strategies.token_estimate import estimate_bytes
 from minicpm_runtime.gateway.target import SpanDetector
 
 UNREAD_BLOCKS = ("content.", "input.")  # how the codecs name a part of a message that they had to drop
@@ -73,7 +72,7 @@ class Redactor:
         if self._model is None:
             return {}
         with _failing_closed():
-            fields = await run_scan(estimate_bytes(request), partial(_fields_within_limit, request))
+            fields = await asyncio.to_thread(_fields_within_limit, request)
             return await self._model.find(fields, spared=_tool_names(request))
 
     def redact(
