@@ -24,11 +24,12 @@ from minicpm_runtime.gateway.proxy import AccessControl
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.stored_responses import StoredResponses
 from minicpm_runtime.gateway.target import Workers
+from minicpm_runtime.protocols.completions import COMPLETIONS
 from minicpm_runtime.protocols.registry import CODECS, guess_codec
 
 MAX_IN_FLIGHT = 200 if sys.platform == "win32" else 1024  # each takes two sockets, and select() there takes 512
 MAX_HEADER_BYTES = 32 << 10
-MODEL_PATHS = [codec.path for codec in CODECS.values()]
+MODEL_PATHS = [codec.path for codec in (*CODECS.values(), COMPLETIONS)]
 TOO_MANY_REQUESTS = Failed(
     429, "overloaded", f"{MAX_IN_FLIGHT} requests are in flight already; retry shortly", retry_after=1
 )
@@ -58,7 +59,7 @@ class Gateway:
         self.ledger = Ledger(home)
         metrics = Metrics(self.ledger)
         self._shared = SharedState(workers, key, metrics, BodyReader(), stored, value_memory, routing_log, audit_log)
-        self._access = AccessControl(key, host, config.runtime.allowed_hosts, self._route_keys)
+        self._access = AccessControl(key, host, config.runtime, self._route_keys)
         self._endpoints = Endpoints(config, self._shared)
         self._retired: list[Endpoints] = []  # of earlier configs, closed once no request is in flight
         self._in_flight = 0
@@ -68,7 +69,7 @@ class Gateway:
         silent = logging.Logger("aiohttp", logging.CRITICAL)
         app = web.Application()
         app.router.add_route("*", "/{path:(?s:.*)}", self._handle, expect_handler=_defer_continue)
-        app.on_response_prepare.append(_mark_reply_started)
+        app.on_response_prepare.append(self._before_reply)
         return web.AppRunner(
             app,
             shutdown_timeout=shutdown_timeout,
@@ -83,7 +84,7 @@ class Gateway:
     def reload(self, config: Config) -> None:
         """Serves new requests under this config. Those in flight finish under the one that they began with."""
         endpoints = Endpoints(config, self._shared)
-        self._access = AccessControl(self._shared.key, self._host, config.runtime.allowed_hosts, self._route_keys)
+        self._access = AccessControl(self._shared.key, self._host, config.runtime, self._route_keys)
         self._retired.append(self._endpoints)
         self._endpoints = endpoints
 
@@ -108,6 +109,10 @@ class Gateway:
         retired, self._retired = self._retired, []
         for endpoints in retired:
             await endpoints.close()
+
+    async def _before_reply(self, http: web.Request, response: web.StreamResponse) -> None:
+        http[REPLY_STARTED] = True
+        response.headers.update(self._access.cors_headers(http))
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
         path, status = http.path, CLIENT_LEFT
@@ -135,6 +140,10 @@ class Gateway:
             self._access.check_origin(http)
             if path in ui.FILES and http.method in ("GET", "HEAD"):
                 return ui.static_file(path)
+            if path == "/" and "text/html" in http.headers.get("accept", ""):
+                return web.Response(status=302, headers={"Location": "/ui"})
+            if http.method == "OPTIONS" and self._access.cors_headers(http):  # a preflight never has the key
+                return web.Response(status=204)
             if path == "/health":
                 return self._endpoints.health(http)
             caller = self._access.authenticate(http)
@@ -154,7 +163,3 @@ class Gateway:
 
 async def _defer_continue(http: web.Request) -> None:
     """Leaves `Expect: 100-continue` to the body reader, which answers it once the key and the size have passed."""
-
-
-async def _mark_reply_started(http: web.Request, response: web.StreamResponse) -> None:
-    http[REPLY_STARTED] = True

@@ -10,7 +10,7 @@ from codecs import BOM_UTF8
 from aiohttp import web
 
 from minicpm_runtime.core.errors import InvalidRequestError, OverloadedError, RequestFailedError
-from minicpm_runtime.protocols.parsing import check_utf8
+from minicpm_runtime.protocols.parsing import check_utf8, without_lone_surrogates
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -44,10 +44,16 @@ class BodyReader:
 
     def __init__(self) -> None:
         self._sizes: dict[int, int] = {}  # by the request's id()
+        self._bodies: dict[int, bytes] = {}
         self._held = 0
 
     async def read(self, request: web.BaseRequest) -> bytes:
-        """Returns the decompressed body."""
+        """Returns the decompressed body, each time that it is asked for."""
+        if id(request) not in self._bodies:
+            self._bodies[id(request)] = await self._receive(request)
+        return self._bodies[id(request)]
+
+    async def _receive(self, request: web.BaseRequest) -> bytes:
         encoding = request.headers.get("content-encoding", "identity").lower()
         if encoding not in ENCODINGS:
             known = ", ".join(ENCODINGS)
@@ -75,13 +81,14 @@ class BodyReader:
         body = await self.read(request)
         self._hold(request, decoded_size(body))
         check_utf8(body)
-        return body
+        return without_lone_surrogates(body)
 
     def release(self, request: web.BaseRequest) -> None:
         self._held -= self._sizes.pop(id(request), 0)
+        self._bodies.pop(id(request), None)
 
     def _hold(self, request: web.BaseRequest, size: int) -> None:
-        self.release(request)
+        self._held -= self._sizes.pop(id(request), 0)
         check_size(size)
         if self._held + size > MAX_HELD_BYTES:
             raise OverloadedError(f"The requests in flight hold {MAX_HELD_BYTES >> 20} MiB already; retry shortly")

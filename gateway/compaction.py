@@ -19,9 +19,11 @@ from minicpm_runtime.protocols.ids import random_id
 from minicpm_runtime.protocols.parsing import NULL
 from minicpm_runtime.protocols.providers import HOSTED
 from minicpm_runtime.protocols.responses import RESPONSES
+from minicpm_runtime.protocols.responses.items import OUR_ID_MARK
 from minicpm_runtime.protocols.responses.writer import wire_usage
 
 SUMMARY_PREFIX = b"minicpm-summary:"
+ID_PREFIXES = {"message": "msg", "reasoning": "rs"}
 
 
 class Summary(Struct):
@@ -67,6 +69,13 @@ def expand(item: bytes) -> tuple[bytes, Policy] | None:
 
 
 def _as_output(item: JsonObject) -> JsonObject:
+    """Adds the fields that an output item must have, and an input item need not."""
+    kind = item.get("type", "message")
+    item = {
+        "type": kind,
+        "id": f"{ID_PREFIXES.get(kind, 'fc')}{OUR_ID_MARK}{random_id()}",
+        "status": "completed",
+    } | item
     if isinstance(item.get("content"), str):
         return item | {"content": [{"type": "output_text", "text": item["content"], "annotations": []}]}
     return item

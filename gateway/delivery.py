@@ -13,6 +13,7 @@ from minicpm_runtime.core.errors import MiniCPMError, as_user_error
 from minicpm_runtime.core.events import Event, Failed, Finished, UpstreamReply, Verbatim
 from minicpm_runtime.gateway.monitoring.activity import log_failure
 from minicpm_runtime.gateway.routing.answer import Answer
+from minicpm_runtime.gateway.routing.choices import Choices
 from minicpm_runtime.protocols.codec import Codec, ReplyWriter
 from minicpm_runtime.protocols.reply import CUT_SHORT, collect
 
@@ -49,7 +50,7 @@ class Delivery:
         http: web.BaseRequest,
         codec: Codec,
         writer: ReplyWriter,
-        answer: Answer,
+        answer: Answer | Choices,
         on_finished: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """`on_finished` runs before the caller can see the end of the reply."""
@@ -79,7 +80,7 @@ class Delivery:
         if self._routed:
             return batch
         self._routed = True
-        self._writer.model = self._answer.model
+        self._writer.model, self._writer.prompt_usage = self._answer.model, self._answer.prompt_usage
         if isinstance(batch[0], UpstreamReply):
             self._upstream, self._verbatim = batch[0], batch[0].verbatim
         return batch

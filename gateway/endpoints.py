@@ -11,6 +11,7 @@ from aiohttp import web
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.core.events import Finished
 from minicpm_runtime.gateway import compaction, fallback_proxy
@@ -31,11 +32,13 @@ from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.routing.catalogue import describe_models
 from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.stored_responses import ExpandedRequest, StoredResponses
+from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.target import Workers
 from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.gateway.upstream.client import UpstreamClient
-from minicpm_runtime.protocols import embeddings
+from minicpm_runtime.protocols import embeddings, tokenize
 from minicpm_runtime.protocols.codec import Codec, DecodedRequest, TokenCounting
+from minicpm_runtime.protocols.completions import COMPLETIONS
 from minicpm_runtime.protocols.ids import RelayedIds
 from minicpm_runtime.protocols.parsing import parse
 from minicpm_runtime.protocols.registry import CODECS, Format
@@ -53,7 +56,12 @@ class DecisionBody(Struct):
     request: Raw
 
 
+class NamedModel(Struct):
+    model: str | None = None
+
+
 DECISION = msgspec.json.Decoder(DecisionBody)
+NAMED_MODEL = msgspec.json.Decoder(NamedModel)
 
 
 class SharedState(Struct):
@@ -88,6 +96,8 @@ class Endpoints:
                 if codec.counting
             },
             RESPONSES.path: {"POST": self._create_response},  # in place of `_complete`, since responses are stored
+            COMPLETIONS.path: {"POST": self._or_fallback(partial(self._complete, COMPLETIONS))},
+            **{path: {"POST": self._or_fallback(self._tokenize)} for path in tokenize.PATHS},
             "/v1/responses/compact": {"POST": self._compact},
             embeddings.PATH: {"POST": self._embed},
             "/v1/redact": {"POST": self._redact},
@@ -115,7 +125,9 @@ class Endpoints:
             return partial(self._forward, self._fallback)
         if methods:
             raise RequestFailedError(405, "method_not_allowed", f"This path takes {' or '.join(methods)}")
-        advice = "An OpenAI client's base URL ends in /v1, and an Anthropic client's does not"
+        advice = "docs/http-api.md lists those that there are"
+        if {f"/v1{path}", path.removeprefix("/v1")} & self._paths.keys():
+            advice = "An OpenAI client's base URL ends in /v1, and an Anthropic client's does not"
         raise RequestFailedError(404, "not_found", f"There is no endpoint {path[:200]!r}. {advice}")
 
     async def close(self) -> None:
@@ -157,8 +169,26 @@ class Endpoints:
 
     async def _complete(self, codec: Codec, http: web.BaseRequest, caller: Caller) -> web.StreamResponse:
         admitted, context = await self._admit(http, caller, codec, await self._read_body(http))
-        answer = self._router.answer(admitted.decoded.request, context)
-        return await Delivery(http, codec, codec.writer(admitted.decoded, self._shared.ids), answer).run()
+        decoded = admitted.decoded
+        is_single = decoded.n == 1 and not decoded.other_prompts
+        answer = self._router.answer(decoded.request, context) if is_single else self._router.choices(decoded, context)
+        return await Delivery(http, codec, codec.writer(decoded, self._shared.ids), answer).run()
+
+    async def _tokenize(self, http: web.BaseRequest, caller: Caller) -> web.Response:
+        admitted, context = await self._admit(http, caller, tokenize.TOKENIZE, body := await self._read_body(http))
+        return json_response(
+            tokenize.encode_reply(body, *await self._router.tokenize(admitted.decoded.request, context))
+        )
+
+    def _or_fallback(self, handler: Handler) -> Handler:
+        """Leaves a request whose model is no route to `fallback_client`, if there is one."""
+
+        async def handle(http: web.BaseRequest, caller: Caller) -> web.StreamResponse:
+            if self._fallback and parse(NAMED_MODEL, await self._read_body(http)).model not in self._config.routes:
+                return await self._forward(self._fallback, http, caller)
+            return await handler(http, caller)
+
+        return handle
 
     async def _create_response(self, http: web.BaseRequest, caller: Caller) -> web.StreamResponse:
         async def save() -> None:
@@ -232,11 +262,14 @@ class Endpoints:
         return json_response({"status": "erased"})
 
     async def _models(self, http: web.BaseRequest, caller: Caller) -> web.Response:
-        return json_response(describe_models(self._config, self._targets, caller.routes(self._config)))
+        return json_response(self._describe(caller.routes(self._config)))
 
     async def _model(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         route = caller.route(self._config, http.path.removeprefix("/v1/models/"))
-        return json_response(describe_models(self._config, self._targets, [route])["data"][0])
+        return json_response(self._describe([route])["data"][0])
+
+    def _describe(self, routes: list[Route]) -> JsonObject:
+        return describe_models(self._config, self._targets, routes, self._shared.workers.status())
 
     async def _status(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         workers, state = self._shared.workers, self._targets.state

@@ -3,7 +3,6 @@
 import hmac
 import ipaddress
 import re
-from collections.abc import Iterable
 
 from aiohttp import web
 
@@ -12,11 +11,17 @@ from minicpm_runtime.gateway.config.file import DEFAULT_ALIAS, Config
 from minicpm_runtime.gateway.context import OWNER
 from minicpm_runtime.gateway.keys import ROUTE_KEY, KeyStore, RouteKey
 from minicpm_runtime.gateway.policy.verdict import strictest
-from minicpm_runtime.gateway.settings import is_loopback
+from minicpm_runtime.gateway.settings import RuntimeSettings, is_loopback
 from minicpm_runtime.gateway.strategies.base import Route
 from minicpm_runtime.gateway.strategies.by_content import ByContentRoute
 
 KEY_HEADERS = ("authorization", "x-api-key", "x-minicpm-key")
+HEADER_NAME = re.compile(r"[\w.-]+", re.ASCII)
+PREFLIGHT = {
+    "Access-Control-Allow-Methods": "GET, POST, DELETE",
+    "Access-Control-Allow-Private-Network": "true",
+    "Access-Control-Max-Age": "600",
+}
 HOST_AND_PORT = re.compile(r"(?:\[([^\]]+)\]|([^:]+))(?::\d+)?")
 
 
@@ -75,13 +80,14 @@ class Caller:
 
 class AccessControl:
     def __init__(
-        self, owner_key: str, bound_host: str, allowed_hosts: Iterable[str], route_keys: KeyStore | None = None
+        self, owner_key: str, bound_host: str, settings: RuntimeSettings, route_keys: KeyStore | None = None
     ) -> None:
         if not owner_key.strip():
             raise ConfigError("The gateway does not run without a key: unset MINICPM_RUNTIME_API_KEY to generate one")
         self._owner_key = owner_key
         self._route_keys = route_keys
-        self._host_names = {_host_name(name) for name in (bound_host, *allowed_hosts)}
+        self._host_names = {_host_name(name) for name in (bound_host, *settings.allowed_hosts)}
+        self._origins = set(map(_as_browsers_send, settings.allowed_origins))
         self._on_network = not is_loopback(bound_host)
 
     def check_origin(self, request: web.BaseRequest) -> None:
@@ -92,8 +98,19 @@ class AccessControl:
             advice = "to allow another name, add it to allowed_hosts under [runtime]"
             raise RequestFailedError(403, "host_not_allowed", f"The Host header does not name this machine; {advice}")
         origin = request.headers.get("origin")
-        if origin is not None and origin.lower() != f"{request.scheme}://{host.lower()}":
-            raise RequestFailedError(403, "origin_not_allowed", "Web pages of other origins may not call this gateway")
+        if origin is not None and origin.lower() not in (*self._origins, f"{request.scheme}://{host.lower()}"):
+            advice = "to allow one, add it to allowed_origins under [runtime]"
+            raise RequestFailedError(403, "origin_not_allowed", f"Other origins may not call this gateway; {advice}")
+
+    def cors_headers(self, request: web.BaseRequest) -> dict[str, str]:
+        """Returns the headers that let a page of an allowed origin call us and read the reply. It still needs a key."""
+        if (origin := request.headers.get("origin", "")).lower() not in self._origins:
+            return {}
+        headers = {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "*", "Vary": "Origin"}
+        if request.method == "OPTIONS":
+            wanted = HEADER_NAME.findall(request.headers.get("access-control-request-headers", ""))
+            headers |= PREFLIGHT | {"Access-Control-Allow-Headers": ", ".join(wanted)}
+        return headers
 
     def authenticate(self, request: web.BaseRequest) -> Caller:
         """Returns the caller that the request's key identifies. Beside the owner's key, a route key wins."""
@@ -107,6 +124,11 @@ class AccessControl:
                 return Caller(None, own_keys)
         advice = "send one that `minicpm-runtime key` prints as a bearer token, x-api-key or x-minicpm-key"
         raise RequestFailedError(401, "invalid_api_key", f"The key is missing, wrong or revoked: {advice}")
+
+
+def _as_browsers_send(origin: str) -> str:
+    origin = origin.lower().removesuffix("/")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 def _is_ip_address(host: str) -> bool:

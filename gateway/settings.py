@@ -37,6 +37,7 @@ Price = Annotated[float, Meta(ge=0, le=1e9)]  # of a million tokens
 Mistakes = Iterator[tuple[str, str]]  # a key of the table, and what to do about it
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[][\w.:-]+/?", re.ASCII | re.IGNORECASE)
 _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9]{0,15}(_[A-Z0-9]{1,15})*")  # surely a name, and not a key
 
 
@@ -64,10 +65,14 @@ class RuntimeSettings(Table):
     webgpu: WebGpuChoice = "auto"
     vision_idle_seconds: Annotated[float, Meta(gt=0)] = 300
     allowed_hosts: list[Name] = field(default_factory=list)
+    allowed_origins: list[Name] = field(default_factory=list)
 
     def mistakes(self) -> Mistakes:
         if self.adapter and self.adapters:
             yield "adapters", "stands in place of adapter; remove one of them"
+        if not all(map(_ORIGIN.fullmatch, self.allowed_origins)):
+            example = 'such as "app://obsidian.md" or "http://localhost:3000"'
+            yield "allowed_origins", f"each must be a scheme and a host, with no path or wildcard, {example}"
 
 
 class ClientSettings(Table):

@@ -8,6 +8,7 @@ from msgspec import Struct
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.encoding import Embeddings, Span
 from minicpm_runtime.core.events import Event
+from minicpm_runtime.core.wire import Tokens
 
 
 class Target(Protocol):
@@ -21,6 +22,8 @@ class Target(Protocol):
         """Yields batches of events, ending in Finished or Failed. Closing the generator stops the work."""
 
     async def count_tokens(self, request: Request) -> int: ...
+
+    async def tokenize(self, request: Request) -> Tokens: ...
 
 
 class SpanDetector(Protocol):

@@ -18,7 +18,10 @@ from minicpm_runtime.core.wire import (
     Address,
     LoadWorker,
     ProcessStatus,
+    Submit,
     TokenCount,
+    Tokenize,
+    Tokens,
     UnloadWorker,
     WorkerUpdate,
 )
@@ -28,7 +31,7 @@ from minicpm_runtime.gateway.worker_link import WorkerLink, WorkerRequest
 LOAD_WAIT_SECONDS = 120
 REMEMBERED_CONVERSATIONS = 10_000
 
-Reply = TypeVar("Reply", TokenCount, Detections, Embeddings)
+Reply = TypeVar("Reply", TokenCount, Tokens, Detections, Embeddings)
 Links = tuple[WorkerLink, WorkerLink]  # one for generation, and one for token counts
 SendToSupervisor = Callable[[LoadWorker | UnloadWorker], None]
 
@@ -81,19 +84,22 @@ class WorkerTarget:
     async def count_tokens(self, request: Request) -> int:
         return (await self._ask(request, TokenCount)).tokens
 
+    async def tokenize(self, request: Request) -> Tokens:
+        return await self._ask(request, Tokens, Tokenize)
+
     async def detect(self, texts: list[str], threshold: float = 0.5) -> list[list[Span]]:
         return (await self._ask(DetectRequest(texts, threshold), Detections)).spans
 
     async def embed(self, inputs: list[str | list[int]]) -> Embeddings:
         return await self._ask(EmbedRequest(inputs), Embeddings)
 
-    async def _ask(self, request: WorkerRequest, reply_type: type[Reply]) -> Reply:
+    async def _ask(self, request: WorkerRequest, reply_type: type[Reply], kind: type[Submit] = Submit) -> Reply:
         """Sends a request that has a single reply, and returns that reply or raises its failure."""
         self._add_in_flight(1)
         try:
             main_link, count_link = self._links or await self._wait_for_links()
-            link = count_link if reply_type is TokenCount else main_link
-            async with aclosing(link.submit(request)) as batches:
+            link = count_link if reply_type in (TokenCount, Tokens) else main_link
+            async with aclosing(link.submit(request, kind)) as batches:
                 [reply] = await anext(batches)
         finally:
             self._add_in_flight(-1)
@@ -201,6 +207,9 @@ class Replicas:
 
     async def count_tokens(self, request: Request) -> int:
         return await self._least_busy().count_tokens(request)
+
+    async def tokenize(self, request: Request) -> Tokens:
+        return await self._least_busy().tokenize(request)
 
     def _worker_for(self, request: Request) -> WorkerTarget:
         opening = next((message for message in request.messages if message.role == "user"), None)

@@ -16,6 +16,8 @@ from minicpm_runtime.runtime.daemon_client import call_daemon
 MAX_REPLY_TOKENS = 32_000
 # Below this window, Claude Code's margin and first prompt leave no room: it compacts on every turn, and then gives up.
 CLAUDE_CODE_MIN_WINDOW = 65_536
+# About how many tokens an agent's instructions and tools take, before the user has said a word.
+FIRST_PROMPT_TOKENS = {"claude-code": 13_000, "codex": 10_000, "opencode": 8_000}
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,17 @@ CLIENTS: dict[str, Callable[[Connection], list[str]]] = {
     "openai": openai,
     "anthropic": anthropic,
 }
+
+
+def window_warning(client: str, connection: Connection) -> str | None:
+    """Says so if the window cannot hold the client's first prompt beside a reply."""
+    needed, window = FIRST_PROMPT_TOKENS.get(client, 0), connection.window
+    if window is None or needed <= window - connection.reply_tokens:
+        return None
+    return (
+        f"Warning: {client}'s first prompt takes about {needed:,} tokens, and will not fit in this window beside a "
+        "reply. Raise max_context or gpu_memory_mb under [runtime], or pick another route with --model."
+    )
 
 
 def find_connection(client: str, model: str | None) -> Connection:

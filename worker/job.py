@@ -17,6 +17,13 @@ Ending = Literal["stopped", "max_tokens", "context", "cancelled"]
 TokenMask = NDArray[np.uint32]  # bit t % 32 of word t // 32 allows token t
 
 
+def token_mask(tokens: Sequence[int], vocabulary_size: int) -> TokenMask:
+    """Returns the mask that allows these tokens and no others."""
+    bits = np.zeros(-(-vocabulary_size // 32) * 32, np.uint8)
+    bits[list(tokens)] = 1
+    return np.packbits(bits, bitorder="little").view(np.uint32)
+
+
 @dataclass(frozen=True, slots=True)
 class Logprobs:
     """Log-probabilities from the model's own distribution, before penalties, masks and temperature."""

@@ -8,6 +8,7 @@ from typing import Any
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError, OverloadedError, as_user_error
 from minicpm_runtime.core.events import Event, Failed, Finished, Usage
+from minicpm_runtime.core.wire import Capabilities, Tokens
 from minicpm_runtime.worker.background import ThreadPool
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
@@ -26,6 +27,8 @@ class LocalModel:
     request's events. The caller's `key` identifies a request in `cancel` and in the result of `step`.
     """
 
+    reads_media = False
+
     def __init__(self, chat: ChatFormat, engine: EngineInterface) -> None:
         self.chat = chat
         self.engine = engine
@@ -39,6 +42,10 @@ class LocalModel:
     @property
     def busy(self) -> bool:
         return bool(self._events or self._preparing) or self.engine.busy
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(reasoning=self.chat.think is not None, vision=self.reads_media)
 
     def submit(self, key: Hashable, request: Request) -> None:
         """Starts a request. Its events come from `step`, and end in one Finished or Failed even if it is refused."""
@@ -74,6 +81,11 @@ class LocalModel:
             return len(self.chat.prompt(request).tokens)
         except RecursionError as error:
             raise _too_deep() from error
+
+    def tokenize(self, request: Request) -> Tokens:
+        """Returns the tokens of a request's prompt, which may hold no media. Safe from any thread."""
+        ids = self.chat.prompt(request).tokens
+        return Tokens(ids, {token: self.chat.tokenizer.piece(token) for token in set(ids)})
 
     def warm_up(self) -> None:
         """Builds llguidance's vocabulary. Call it when idle: it holds the GIL, and would pause running replies."""

@@ -32,6 +32,7 @@ from minicpm_runtime.core.wire import (
     StepOutputs,
     Submit,
     TokenCount,
+    Tokenize,
     WorkerOutput,
 )
 from minicpm_runtime.store.progress import Progress
@@ -139,7 +140,9 @@ def serve_token_counts(model: LocalModel, socket: zmq.Socket[bytes]) -> None:
             continue
         reply: WorkerOutput
         try:
-            reply = TokenCount(model.count_tokens(decode_request(command.request)))
+            request = decode_request(command.request)
+            is_count = not isinstance(command, Tokenize)
+            reply = TokenCount(model.count_tokens(request)) if is_count else model.tokenize(request)
         except Exception as error:
             reply = _failed_event(error)
         socket.send_multipart([gateway, msgspec.msgpack.encode([(command.key, reply)])])
@@ -201,7 +204,9 @@ def _serve_language_model(supervisor: SupervisorChannel, spec: WorkerSpec) -> No
     engine = model.engine
     generate, count, address = bind(Path(spec.socket_folder))
     threading.Thread(target=serve_token_counts, args=(model, count), name="counts", daemon=True).start()
-    supervisor.send(Ready(address, engine.adapter, engine.context_window, engine.memory()))
+    supervisor.send(
+        Ready(address, engine.adapter, engine.context_window, engine.memory(), capabilities=model.capabilities)
+    )
     _run_for_ever(supervisor, EngineLoop(model, generate), engine.memory, model.warm_up)
 
 

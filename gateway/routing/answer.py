@@ -5,15 +5,19 @@ from contextlib import aclosing
 
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import MiniCPMError
-from minicpm_runtime.core.events import Event, Failed, Finished
+from minicpm_runtime.core.events import Event, Failed, Finished, Usage
 from minicpm_runtime.gateway.gate import Batches
 from minicpm_runtime.gateway.monitoring.activity import PENDING
 from minicpm_runtime.gateway.policy.audit import AuditLog
 from minicpm_runtime.gateway.routing.dispatcher import Dispatcher
 from minicpm_runtime.gateway.strategies.base import Decision
+from minicpm_runtime.gateway.strategies.truncation import truncated
 
+TRUNCATED = "x-minicpm-truncated"
 AUDIT_ID = "x-minicpm-audit-id"
 REDACTIONS = "x-minicpm-redactions"
+
+Decide = Callable[[Request], Awaitable[Decision]]
 
 
 class Answer:
@@ -23,7 +27,7 @@ class Answer:
         self,
         dispatcher: Dispatcher,
         request: Request,
-        decide: Callable[[], Awaitable[Decision]],
+        decide: Decide,
         audit: AuditLog | None,
     ) -> None:
         self._dispatcher = dispatcher
@@ -33,10 +37,12 @@ class Answer:
         self.model = PENDING
         self.rationale = PENDING
         self.target: str | None = None
+        self.decision: Decision | None = None
+        self.prompt_usage = Usage()
         self.headers = {AUDIT_ID: dispatcher.context.id} if self._audit else {}
         self.events = self._listed(decide)
 
-    async def _listed(self, decide: Callable[[], Awaitable[Decision]]) -> Batches:
+    async def _listed(self, decide: Decide) -> Batches:
         """Yields the reply, and keeps the request's row in the activity list up to date."""
         activity, metrics = self._dispatcher.activity, self._dispatcher.metrics
         metrics.activity.append(activity)
@@ -57,14 +63,17 @@ class Answer:
         finally:
             activity.finish(outcome)
 
-    async def _with_takeover(self, decide: Callable[[], Awaitable[Decision]]) -> Batches:
+    async def _with_takeover(self, decide: Decide) -> Batches:
         """Yields the reply of the first decision that does not hand a failure on to another."""
-        decision = await self._decided(decide())
+        decision = await self._decided(decide(self._request))
         while True:
             async with aclosing(self._reply_to(decision)) as batches:
                 first = await anext(batches)
                 if isinstance(end := first[-1], Failed) and decision.on_failure and (steps := decision.on_failure(end)):
                     decision = await self._decided(self._dispatcher.run(steps))
+                    continue
+                if isinstance(end, Failed) and self._truncate(end):
+                    decision = await self._decided(decide(self._request))
                     continue
                 self._commit(decision, end)
                 yield first
@@ -73,6 +82,15 @@ class Answer:
                         decision.on_broken_stream()
                     yield batch
                 return
+
+    def _truncate(self, failure: Failed) -> bool:
+        """Leaves out the oldest turns after an overflow, if the caller allows that. Says whether it did."""
+        decoded = self._dispatcher.context.decoded
+        if not (decoded and decoded.truncates and (shorter := truncated(self._request, failure))):
+            return False
+        self._request = shorter
+        self.headers[TRUNCATED] = f"messages={len(decoded.request.messages) - len(shorter.messages)}"
+        return True
 
     async def _decided(self, deciding: Awaitable[Decision]) -> Decision:
         """Awaits a decision and audits it. An error becomes a refusal."""
@@ -112,7 +130,7 @@ class Answer:
     def _commit(self, decision: Decision, latest: Event) -> None:
         """Settles who answers and why, just before the caller sees the first batch."""
         dispatcher, activity = self._dispatcher, self._dispatcher.activity
-        self.target = dispatcher.last_target
+        self.decision, self.target, self.prompt_usage = decision, dispatcher.last_target, dispatcher.prompt_usage
         self.model = activity.model = dispatcher.targets.settings[self.target].id if self.target else activity.model
         self.rationale = activity.rationale = "; ".join([decision.rationale, *dispatcher.skipped])
         self.headers |= decision.headers

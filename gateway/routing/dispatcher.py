@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import TIMED_OUT, ContextOverflowError, InvalidRequestError, MiniCPMError
-from minicpm_runtime.core.events import Delta, Event, Failed, Finished, Prefill
+from minicpm_runtime.core.events import Delta, Event, Failed, Finished, Prefill, Usage
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.gate import Batches, Gate, ModelCall, Purpose
 from minicpm_runtime.gateway.monitoring.activity import Activity
@@ -50,6 +50,7 @@ class Dispatcher:
 
     def __post_init__(self) -> None:
         self.last_target: str | None = None
+        self.prompt_usage = Usage()  # of the latest reply from a local model, which knows it from the start
         self.skipped: list[str] = []  # for the rationale: each target that fallback went past, and why
         self._started = perf_counter()
         self._unlogged: list[tuple[ModelCall, Event, float]] = []  # drafts and control calls, until the decision
@@ -180,11 +181,15 @@ class Dispatcher:
         sent = request if call.purpose == "control" else self.with_target_prompt(call.target, request)
         started = perf_counter()
         last: list[Event] = [CUT_SHORT]
+        if call.purpose != "control":
+            self.prompt_usage = Usage()
         self.targets.in_flight[call.target] += 1
         try:
             async with aclosing(await self.gate.generate(call, sent)) as batches:
                 async for batch in batches:
-                    if batch and isinstance(batch[0], Prefill):
+                    if batch and isinstance(prefill := batch[0], Prefill):
+                        if call.purpose != "control":
+                            self.prompt_usage = Usage(prefill.total, prefill.cached)
                         batch = [event for event in batch if not isinstance(event, Prefill)]
                     if batch and isinstance(batch[-1], Finished | Failed):
                         last = batch

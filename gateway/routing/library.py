@@ -69,6 +69,8 @@ def read_request(body: JsonObject, format: Format = "openai_chat") -> Request:
         raise InvalidRequestError(f"{field}: refers to history that is kept elsewhere; give the history itself", field)
     if refusal := decoded.passthrough_only:
         raise refusal
+    if decoded.n > 1:
+        raise InvalidRequestError("n: a request here has one reply; route it once for each", "n")
     return decoded.request
 
 

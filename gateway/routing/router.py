@@ -5,13 +5,17 @@ from collections.abc import Hashable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+import msgspec
+
 from minicpm_runtime.core.conversation import JsonObject, Message, Request, Text
 from minicpm_runtime.core.errors import InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed
+from minicpm_runtime.core.wire import Tokens
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.documents import DocumentReader
@@ -23,12 +27,14 @@ from minicpm_runtime.gateway.policy.audit import AuditLog
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.routing.answer import Answer
 from minicpm_runtime.gateway.routing.catalogue import describe_models, describe_target
+from minicpm_runtime.gateway.routing.choices import Choices
 from minicpm_runtime.gateway.routing.decider import Decider
 from minicpm_runtime.gateway.routing.dispatcher import Dispatcher
 from minicpm_runtime.gateway.strategies.base import Decision, Route
 from minicpm_runtime.gateway.strategies.history import without_earlier_media
 from minicpm_runtime.gateway.strategies.local_first.compression import Compressed, compact
 from minicpm_runtime.gateway.target_pool import TargetPool
+from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.embeddings import EmbeddingRequest
 
 if TYPE_CHECKING:
@@ -63,7 +69,39 @@ class Router:
     def answer(self, request: Request, context: RequestContext | None = None, pinned: str | None = None) -> Answer:
         """Starts an answer. `pinned` is the target that wrote the stored response which the request continues."""
         dispatcher = self._dispatcher(self._decider.admit(request), context or RequestContext(), "answer")
-        return Answer(dispatcher, request, partial(self._decide, dispatcher, request, pinned), self._audit)
+        return Answer(dispatcher, request, partial(self._decide, dispatcher, pinned=pinned), self._audit)
+
+    def choices(self, decoded: DecodedRequest, context: RequestContext) -> Choices:
+        """Starts `n` answers to each of a request's prompts. Each has a row of its own in the logs."""
+        route, numbers = self.route(decoded.request.model), count(1)
+        fields = {name: value for name, value in decoded.fields.items() if name != "n"}
+
+        def single() -> RequestContext:
+            one_choice = msgspec.structs.replace(decoded, fields=fields, n=1)
+            return replace(context, id=f"{context.id}-{next(numbers)}", decoded=one_choice)
+
+        def another(first: Answer, offset: int) -> Answer:
+            assert first.decision and first.target
+            request, validator = _with_seed_offset(first.decision.request, offset), first.decision.validator
+            targets, rationale = (first.target,), first.rationale
+
+            async def decide(request: Request) -> Decision:
+                return Decision(targets, rationale, request, validator=validator and validator.fresh())
+
+            return Answer(self._dispatcher(route, single(), "answer"), request, decide, self._audit)
+
+        # Under a policy every choice is validated, so no upstream may write several in one reply.
+        relays = not route.data_policy
+        others = [msgspec.structs.replace(request, model=route.id) for request in decoded.other_prompts]
+        firsts = [self.answer(decoded.request, context if relays else single())]
+        return Choices([*firsts, *(self.answer(each, single()) for each in others)], decoded.n, another, relays)
+
+    async def tokenize(self, request: Request, context: RequestContext) -> tuple[Tokens, int | None]:
+        """Returns the tokens and the window of the route's local model. Nothing is sent anywhere."""
+        dispatcher = self._dispatcher(self.route(request.model), context, "count")
+        name = self._first_worker(dispatcher.route, "/tokenize", "model")
+        request = dispatcher.with_target_prompt(name, await self._read_attachments(dispatcher, request))
+        return await self._targets.workers[name].tokenize(request), self._targets.state(name).window
 
     async def explain(self, request: Request, context: RequestContext) -> tuple[JsonObject, list[Event] | None]:
         """Describes the decision, and gives the answer too if deciding produced one. Judges do run."""
@@ -159,6 +197,9 @@ class Router:
         metrics, route, algorithm = self.metrics, dispatcher.route, dispatcher.route.algorithm
         request = await self._read_attachments(dispatcher, request)
         dispatcher.eligible(route.reachable_targets, request)  # refuses before any judge is paid for
+        if request.raw and request.raw.needs_worker:
+            feature, field = ("`echo` with `logprobs`", "echo") if request.raw.scored else ("token ids", "prompt")
+            return Decision((self._first_worker(route, feature, field),), f"local for {feature}", request)
         # A stored response never widens a route: only the route's own targets can be pinned.
         if pinned and route.follows_stored_response and pinned in route.reachable_targets:
             return Decision((pinned,), "continues a stored response", request)
@@ -175,6 +216,13 @@ class Router:
         metrics.observe(elapsed_ms, "routing_overhead_ms", algorithm)
         metrics.count("decisions_total", algorithm, decision.model(route, self.config.targets))
         return decision
+
+    def _first_worker(self, route: Route, feature: str, field: str) -> str:
+        if name := next((name for name in route.answer_targets if name in self._targets.workers), None):
+            return name
+        raise InvalidRequestError(
+            f"{field}: {route.id!r} has no model on `runtime`, which is needed for {feature}", field
+        )
 
     async def _run_strategy(self, dispatcher: Dispatcher, request: Request) -> Decision:
         context = dispatcher.context
@@ -207,3 +255,10 @@ class Router:
         target = self.config.targets[name]
         native = target.local or self._targets.codec(name) is context.codec
         return not target.local, not native, *(family not in target.id.lower() for family in CLAUDE_FAMILIES)
+
+
+def _with_seed_offset(request: Request, offset: int) -> Request:
+    """Gives a choice a seed of its own, or all would be the same."""
+    if (seed := request.sampling.seed) is None:
+        return request
+    return msgspec.structs.replace(request, sampling=msgspec.structs.replace(request.sampling, seed=seed ^ offset))

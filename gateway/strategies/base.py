@@ -36,6 +36,9 @@ class StreamValidator(Protocol):
     def feed(self, batch: list[Event]) -> list[Event]:
         """Takes the next batch of a reply, and returns the events that the caller may now see."""
 
+    def fresh(self) -> "StreamValidator":
+        """Returns a validator for another reply to the same request, which no other model may replace."""
+
 
 class Decision(Struct, frozen=True):
     """Who should answer a request, and why."""

@@ -5,7 +5,16 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from minicpm_runtime.core.conversation import Media, Message, Request, Text, ToolResult, media_in, with_media_replaced
+from minicpm_runtime.core.conversation import (
+    Media,
+    Message,
+    Request,
+    Text,
+    ToolCall,
+    ToolResult,
+    media_in,
+    with_media_replaced,
+)
 
 P = TypeVar("P")
 
@@ -51,6 +60,20 @@ def with_note(request: Request, note: str | None) -> Request:
     if messages and messages[-1].role == "user":
         return with_messages(request, [*messages[:-1], Message("user", [*messages[-1].parts, Text(note)])])
     return with_messages(request, [*messages, Message("user", [Text(note)])])
+
+
+def cut_points(messages: list[Message]) -> list[int]:
+    """Returns the indexes at which the kept messages may begin, none of them between a tool call and its result."""
+    first = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+    called = {part.id for message in messages for part in message.parts if type(part) is ToolCall}
+    cuts, awaited = [], set[str]()
+    for index in range(len(messages) - 1, first, -1):
+        message = messages[index]
+        awaited |= called & {part.call_id for part in message.parts if type(part) is ToolResult}
+        awaited -= {part.id for part in message.parts if type(part) is ToolCall}
+        if not awaited and message.role in ("user", "assistant"):
+            cuts.append(index)
+    return cuts[::-1]
 
 
 def text_of(message: Message | ToolResult) -> str:

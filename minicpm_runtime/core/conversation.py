@@ -115,6 +115,20 @@ class CachePoint(Struct, frozen=True):
     ttl: CacheTtl
 
 
+class RawPrompt(Struct, frozen=True):
+    """A prompt that our own worker continues with no chat template. Any other model is sent the request's messages."""
+
+    prompt: str | list[int]
+    suffix: str | None = None  # the reply goes between the prompt and this
+    add_bos: bool = True  # if the model takes one
+    echo: bool = False  # the caller is shown the prompt before the reply
+    scored: bool = False  # the log-probabilities of the prompt's own tokens are reported
+
+    @property
+    def needs_worker(self) -> bool:
+        return self.scored or not isinstance(self.prompt, str)
+
+
 class Request(Struct, frozen=True):
     model: str
     messages: list[Message]
@@ -137,6 +151,7 @@ class Request(Struct, frozen=True):
     reasoning_display: ReasoningDisplay | None = None
     cache_points: list[CachePoint] = []
     cache_key: str | None = None  # sends requests with one prefix to the same one of a provider's caches
+    raw: RawPrompt | None = None
 
 
 def media_in(request: Request) -> Iterator[Media]:

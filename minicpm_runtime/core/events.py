@@ -18,12 +18,19 @@ class Prefill(Struct, tag=True):
 
     done: int
     total: int
+    cached: int = 0  # of those done, from the prefix cache
 
 
 class TokenLogprob(Struct):
     token: bytes
     logprob: float
     top: list[tuple[bytes, float]] = []
+
+
+class PromptLogprobs(Struct, tag=True):
+    """The tokens of a scored prompt, before its reply. The first may have nothing before it, and then has NaN."""
+
+    logprobs: list[TokenLogprob]
 
 
 class ReasoningDelta(Struct, tag=True):
@@ -113,5 +120,12 @@ class Verbatim(Struct, tag=True):
     data: bytes
 
 
+class Choice(Struct, tag=True):
+    """The next events of one of several replies to a request."""
+
+    index: int
+    events: "list[Event]"
+
+
 Delta = ReasoningDelta | ReasoningSignature | TextDelta | ToolCallStart | ToolCallDelta
-Event = Prefill | UpstreamReply | Verbatim | Delta | Finished | Failed
+Event = Prefill | PromptLogprobs | UpstreamReply | Verbatim | Delta | Choice | Finished | Failed

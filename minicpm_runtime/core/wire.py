@@ -18,11 +18,15 @@ class Submit(Struct, tag=True, array_like=True):
     request: Raw  # decoded separately, so that a bad request fails alone
 
 
+class Tokenize(Submit):
+    """Asks the socket that counts tokens for the tokens themselves."""
+
+
 class Cancel(Struct, tag=True, array_like=True):
     key: int
 
 
-Command = Submit | Cancel
+Command = Submit | Tokenize | Cancel
 
 # Worker to gateway, as MessagePack over ZeroMQ.
 
@@ -31,8 +35,13 @@ class TokenCount(Struct, tag=True):
     tokens: int
 
 
-WorkerOutput = Event | TokenCount | Detections | Embeddings
-FINAL_OUTPUTS = (Finished, Failed, TokenCount, Detections, Embeddings)
+class Tokens(Struct, tag=True):
+    ids: list[int]
+    pieces: dict[int, bytes]  # by id
+
+
+WorkerOutput = Event | TokenCount | Tokens | Detections | Embeddings
+FINAL_OUTPUTS = (Finished, Failed, TokenCount, Tokens, Detections, Embeddings)
 StepOutputs = list[tuple[int, WorkerOutput]]  # the outputs of one engine step, each with its request's key
 
 
@@ -52,12 +61,20 @@ class Loading(Struct, tag=True):
     percent: int
 
 
+class Capabilities(Struct, frozen=True):
+    """What a loaded language model can do, beside calling tools."""
+
+    reasoning: bool
+    vision: bool
+
+
 class Ready(Struct, tag=True):
     address: Address | None = None
     adapter: AdapterInfo | None = None
     context_window: int | None = None
     memory: MemoryStats | None = None
     bytes_per_second: int | None = None  # of a detector on a software adapter
+    capabilities: Capabilities | None = None
 
 
 class Heartbeat(Struct, tag=True):
@@ -107,6 +124,7 @@ class ProcessStatus(Struct, frozen=True):
     failures: int = 0
     restarts: int = 0
     last_error: str | None = None
+    capabilities: Capabilities | None = None
 
     @property
     def listed(self) -> bool:

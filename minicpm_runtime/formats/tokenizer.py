@@ -116,6 +116,12 @@ class Tokenizer:
             return self._tokens[token].encode()
         return self._tokens[token].translate(_TO_BYTE).encode("latin-1", "replace")
 
+    def extensions_of(self, token: int) -> list[int]:
+        """Returns the token, and the ordinary tokens whose text begins with its text."""
+        start = self._tokens[token]
+        longer = (other for other, text in enumerate(self._tokens) if text.startswith(start))
+        return [token, *(other for other in longer if other != token and other not in self._added)]
+
     def decode(self, tokens: list[int]) -> str:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.core.errors import InvalidRequestError
-from minicpm_runtime.core.events import Event, Failed
+from minicpm_runtime.core.events import Event, Failed, Usage
 from minicpm_runtime.protocols.family import ApiFamily
 from minicpm_runtime.protocols.ids import RelayedIds
 from minicpm_runtime.protocols.parsing import Fields
@@ -34,6 +34,9 @@ class DecodedRequest(Struct):
     store: bool = False
     previous_id: str | None = None
     conversation: str | None = None
+    n: int = 1  # choices for each prompt
+    other_prompts: list[Request] = []  # after `request`, in a batch
+    truncates: bool = False  # the oldest turns may be left out of a request that is too long
 
     @property
     def passthrough_only(self) -> InvalidRequestError | None:
@@ -54,6 +57,7 @@ class ReplyWriter(ABC):
         self.decoded = decoded
         self._ids = ids
         self.model = "pending"
+        self.prompt_usage = Usage()  # where that is known before the reply ends
 
     @abstractmethod
     def whole(self, reply: Reply) -> bytes:
@@ -67,13 +71,13 @@ class ReplyWriter(ABC):
     def heartbeat(self) -> bytes:
         """Returns a frame that keeps a silent stream open."""
 
-    @abstractmethod
     def relay(self, frames: bytes) -> bytes:
         """Passes on frames from an upstream of the same protocol, in place of `write`."""
+        return frames
 
-    @abstractmethod
     def relay_whole(self, body: bytes) -> bytes:
         """Passes on a body from an upstream of the same protocol, in place of `whole`."""
+        return body
 
 
 @dataclass(frozen=True, kw_only=True)

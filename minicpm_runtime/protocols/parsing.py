@@ -22,10 +22,12 @@ Probability = Annotated[float, Meta(ge=0, le=1)]
 
 Fields = dict[str, Raw]
 NULL = Raw(b"null")
+ANY_VALUE = msgspec.json.Decoder()
 FIELDS = msgspec.json.Decoder(Fields)
 LOCATION = re.compile(r" - at (?:`key` in )?`\$\.?([^`]*)`$")
 MISSING = re.compile(r"missing required field `(.*?)`")
-LONE_SURROGATE = re.compile(rb"\\(?<!\\\\)u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
+HIGH_HALF, LOW_HALF = rb"\\u[dD][89abAB][0-9a-fA-F]{2}", rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (HIGH_HALF, LOW_HALF, LOW_HALF, HIGH_HALF, LOW_HALF))
 
 T = TypeVar("T")
 
@@ -38,17 +40,21 @@ def check_utf8(body: bytes) -> None:
         raise InvalidRequestError(f"The body is not valid JSON in UTF-8: {error}") from None
 
 
+def without_lone_surrogates(body: bytes) -> bytes:
+    """Writes U+FFFD for half of a character, which JavaScript leaves where it cuts a string inside an emoji."""
+    if b"\\ud" not in body and b"\\uD" not in body:
+        return body
+    # An escaped backslash is set aside as a byte that UTF-8 never has, so that no match begins inside one.
+    return LONE_SURROGATE.sub(rb"\\ufffd", body.replace(b"\\\\", b"\xff")).replace(b"\xff", b"\\\\")
+
+
 def parse(decoder: msgspec.json.Decoder[T], body: bytes) -> T:
     try:
         return decoder.decode(body)
     except msgspec.ValidationError as error:
         raise _naming_the_field(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        half = LONE_SURROGATE.search(body)
-        cause = (
-            f"{half[0].decode()} at byte {half.start()} is half of a character that was cut in two" if half else error
-        )
-        raise InvalidRequestError(f"The body is not valid JSON in UTF-8: {cause}") from None
+        raise InvalidRequestError(f"The body is not valid JSON in UTF-8: {error}") from None
     except RecursionError:
         raise InvalidRequestError(TOO_DEEP) from None
 

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.conversation import Reasoning, Text, ToolCall
 from minicpm_runtime.core.events import (
+    Choice,
     Event,
     Failed,
     Finished,
+    PromptLogprobs,
     ReasoningDelta,
     ReasoningSignature,
     TextDelta,
@@ -26,6 +28,8 @@ class Reply(Struct):
     parts: list[ReplyPart]
     end: Finished | Failed
     logprobs: list[TokenLogprob] = []
+    prompt_logprobs: list[TokenLogprob] = []
+    choices: dict[int, list[Event]] = {}  # in place of the parts, if several replies were asked for
 
     @property
     def text(self) -> str:
@@ -82,5 +86,9 @@ def collect(events: Iterable[Event]) -> Reply:
             pieces[-1].append(event.arguments)
         elif isinstance(event, ReasoningSignature) and isinstance(current, Reasoning):
             reply.parts[-1] = current = replace(current, signature=event.signature)
+        elif isinstance(event, PromptLogprobs):
+            reply.prompt_logprobs = event.logprobs
+        elif isinstance(event, Choice):
+            reply.choices.setdefault(event.index, []).extend(event.events)
     reply.parts = list(map(filled, reply.parts, pieces))
     return reply

@@ -7,6 +7,7 @@ import msgspec
 
 from minicpm_runtime.core.conversation import JsonObject
 
+DONE = b"data: [DONE]\n\n"
 MODEL_FIELD = re.compile(rb'"model": ?"[^"\\]*"')
 
 

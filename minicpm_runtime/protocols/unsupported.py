@@ -6,9 +6,8 @@ own protocol. Unknown fields count as hints, because clients add new ones with e
 
 import msgspec
 
-from minicpm_runtime.protocols.parsing import NULL, Fields, parse
+from minicpm_runtime.protocols.parsing import ANY_VALUE, NULL, Fields, parse
 
-ANY_VALUE = msgspec.json.Decoder()
 EMPTY_VALUES: tuple[object, ...] = (False, "", [])
 DEFAULT_VALUES: dict[str, tuple[object, ...]] = {
     "best_of": (1,),

@@ -41,11 +41,13 @@ def doctor(config: Path | None, model: str | None, host: str, port: int, adapter
 @option("--model", type=NAME, help="The route to use; the daemon's default if left out.")
 def connect(client: str, model: str | None) -> None:
     """Print the command that points a client at the daemon, with a key for one route."""
-    from minicpm_runtime.runtime.connect import CLIENTS, find_connection
+    from minicpm_runtime.runtime.connect import CLIENTS, find_connection, window_warning
 
     connection = find_connection(client, model)
     window = f"{connection.window:,} tokens" if connection.window else "unknown; give its target a context_window"
     print(f"The model is {connection.route}.\nIts window is {window}.", file=sys.stderr)
+    if warning := window_warning(client, connection):
+        print(warning, file=sys.stderr)
     print("The key opens only this route and stricter ones. Paste this into a shell:\n", file=sys.stderr)
     print(" \\\n  ".join(CLIENTS[client](connection)))
 

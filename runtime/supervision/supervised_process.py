@@ -120,6 +120,7 @@ class SupervisedProcess:
             memory=ready.memory,
             context_window=ready.context_window,
             bytes_per_second=ready.bytes_per_second,
+            capabilities=ready.capabilities,
         )
         if self.started.done():
             log.info("ready", role=self.status.role, model=self.status.model, pid=self.status.pid)

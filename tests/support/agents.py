@@ -43,18 +43,18 @@ class Agent:
         programs = [str(Path(shutil.which(name)).parent) for name in (self.program, "node")]
         env = {"PATH": os.pathsep.join([*programs, os.defpath]), **folders, **self.env}
         return [
-            await _shell(f"exec env {connect.stdout.strip()} {shlex.join([*flags, task])}", project, env, status)
+            await run_shell(f"exec env {connect.stdout.strip()} {shlex.join([*flags, task])}", project, env, status)
             for flags, task in zip((self.start, self.resume), TASKS, strict=True)
         ]
 
 
-async def _shell(command, folder, env, status):
+async def run_shell(command, folder, env, status=0, seconds=240):
     pipe, nothing = asyncio.subprocess.PIPE, asyncio.subprocess.DEVNULL
     process = await asyncio.create_subprocess_shell(
         command, cwd=folder, env=env, stdin=nothing, stdout=pipe, stderr=pipe
     )
     try:
-        output, errors = await asyncio.wait_for(process.communicate(), 240)
+        output, errors = await asyncio.wait_for(process.communicate(), seconds)
     finally:
         if process.returncode is None:
             process.kill()

@@ -1,11 +1,12 @@
 """A model's chat format: its tokenizer, chat template, stop tokens, thinking tags and tool call format."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from minicpm_runtime.core.conversation import JsonObject, Message, Request, ToolCall
+from minicpm_runtime.core.conversation import JsonObject, Message, RawPrompt, Request, ToolCall
 from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.formats.chat_template import SAMPLE_QUESTION, ChatTemplate
@@ -22,6 +23,11 @@ _TYPICAL_CHARACTERS_PER_TOKEN = 4
 
 # These also stop a reply, since a model that opens another turn has finished its own.
 _TURN_BOUNDARY_TOKENS = ("<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>")
+_FILL_IN_TOKENS = (
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+)
+_SCHEMA_HEADING = "Give your answer as JSON that fits this schema:\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +62,8 @@ class ChatFormat:
 
     def prompt(self, request: Request, window: int | None = None) -> Prompt:
         """Renders and tokenises a request. With `window`, one that is far too long is refused before all that work."""
+        if request.raw:
+            return self._raw_prompt(request.raw, window)
         fewest_tokens = len(request.messages) + sum(not tool.deferred for tool in request.tools)
         if window and fewest_tokens > window:
             raise ContextOverflowError(fewest_tokens, window)
@@ -66,13 +74,40 @@ class ChatFormat:
         messages = template_messages(request.messages)
         _check_size(arguments + sum(len(message["content"]) for message in messages), window)
         prefill_text = messages.pop()["content"] if continues_final_message(request) else ""
+        if not tool_set.call_required:
+            messages = _with_output_schema(messages, request)
         # tool_choice "none" bans the opener token. Where the opener is plain text, it hides the tools instead.
         tools = tool_set.definitions() if tool_set.callable or self.opener_ids else []
         thinking = wants_thinking(request)
         switch = {} if thinking is None else {"enable_thinking": thinking}
         marked = self._render(messages, tools, add_generation_prompt=True, **switch) + prefill_text
+        return self._encode(marked, window)
+
+    def token_to_heal(self, request: Request, prompt: Prompt) -> int | None:
+        """Returns the last token of a prefill that ends in a space or a sign, as those often begin a longer token."""
+        if continues_final_message(request) and (last := prompt.tokens[-1]) not in self.tokenizer.controls.values():
+            piece = self.tokenizer.piece(last)
+            return last if piece.isascii() and not piece[-1:].isalnum() else None
+        return None
+
+    def _raw_prompt(self, raw: RawPrompt, window: int | None) -> Prompt:
+        """Tokenises a prompt with no template. The caller may have applied one, so its control tokens count as such."""
+        if not isinstance(raw.prompt, str):
+            if raw.suffix or max(raw.prompt, default=0) >= self.tokenizer.size:
+                message = f"prompt: token ids must be below {self.tokenizer.size}, and take no suffix."
+                raise InvalidRequestError(message, "prompt")
+            return Prompt(raw.prompt, 0, [])
+        if not raw.suffix:
+            return self._encode(self.template.mark(raw.prompt), window, raw.add_bos)
+        tags = next((tags for tags in _FILL_IN_TOKENS if all(tag in self.tokenizer.controls for tag in tags)), None)
+        if tags is None:
+            raise InvalidRequestError("suffix: this model has no fill-in-the-middle tokens.", "suffix")
+        prefix, suffix, middle = map(self.template.mark, tags)
+        return self._encode(f"{prefix}{raw.prompt}{suffix}{raw.suffix}{middle}", window, raw.add_bos)
+
+    def _encode(self, marked: str, window: int | None, add_bos: bool = True) -> Prompt:
         _check_size(len(marked), window)
-        if self.tokenizer.bos is not None and self.tokenizer.needs_bos:
+        if add_bos and self.tokenizer.bos is not None and self.tokenizer.needs_bos:
             bos = self.template.mark_of(self.tokenizer.bos)
             marked = marked if marked.startswith(bos) else bos + marked
         return self._tokenization_cache.encode(marked, window)
@@ -100,6 +135,17 @@ class ChatFormat:
         if "<tool_call>\n<function=probe>\n<parameter=key>\ntext\n</parameter>\n</function>\n</tool_call>" in shown:
             return VisionMarkupCallFormat()
         return JsonCallFormat(self.template.mark)
+
+
+def _with_output_schema(messages: list[JsonObject], request: Request) -> list[JsonObject]:
+    """Adds the schema to the system text. The grammar enforces its shape, but cannot say what its fields mean."""
+    schema = request.output_format and request.output_format.schema
+    if not schema or not schema.keys() - {"type"}:
+        return messages
+    shown = _SCHEMA_HEADING + json.dumps(schema, ensure_ascii=False)
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": shown}, *messages]
+    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{shown}"}, *messages[1:]]
 
 
 def _check_size(characters: int, window: int | None) -> None:

@@ -16,6 +16,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, max_tokens: int, loop_guard: bool) -> None:
         self.tokens = array("I")
+        self._tokenizer = tokenizer
         self._piece = tokenizer.piece
         self._max_tokens = max_tokens
         self._decoder = _Utf8Decoder("replace")
@@ -52,5 +53,9 @@ class Detokenizer:
         return limit.is_reached(self.tokens, self._answer_start)
 
     def token_logprob(self, token: int, logprobs: Logprobs) -> TokenLogprob:
-        top = [(self._piece(other), value) for other, value in logprobs.top]
-        return TokenLogprob(self._piece(token), logprobs.chosen, top)
+        return token_logprob(self._tokenizer, token, logprobs)
+
+
+def token_logprob(tokenizer: Tokenizer, token: int, logprobs: Logprobs) -> TokenLogprob:
+    top = [(tokenizer.piece(other), value) for other, value in logprobs.top]
+    return TokenLogprob(tokenizer.piece(token), logprobs.chosen, top)

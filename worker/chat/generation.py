@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 from minicpm_runtime.core.conversation import Request
-from minicpm_runtime.core.errors import ContextOverflowError, InvalidOutputError, MiniCPMError
+from minicpm_runtime.core.errors import ContextOverflowError, InvalidOutputError, InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.events import Event, Failed, Finished, FinishReason, Prefill, Timings, Usage
 from minicpm_runtime.worker.chat.chat_format import ChatFormat, continues_final_message, wants_thinking
 from minicpm_runtime.worker.chat.constrained_decoder import ConstrainedDecoder
@@ -15,8 +16,9 @@ from minicpm_runtime.worker.chat.grammar import GrammarMatcher
 from minicpm_runtime.worker.chat.loop_guard import ANSWER_LOOP, REASONING_LOOP
 from minicpm_runtime.worker.chat.output_constraints import OutputConstraints
 from minicpm_runtime.worker.chat.output_parser import OutputParser
+from minicpm_runtime.worker.chat.prompt_scorer import PromptScorer
 from minicpm_runtime.worker.chat.sampling import check_settings, resolve_sampling
-from minicpm_runtime.worker.job import Ending, Job, Logprobs, Steer
+from minicpm_runtime.worker.job import Ending, Job, Logprobs, Steer, token_mask
 
 
 class Generation:
@@ -40,6 +42,8 @@ class Generation:
         self._usage = Usage(prompt_tokens=len(self._prompt.tokens))
         if len(self._prompt.tokens) > window:
             raise ContextOverflowError(len(self._prompt.tokens), window)
+        if not self._prompt.tokens:
+            raise InvalidRequestError("prompt: is empty, and this model has no token to begin with.", "prompt")
         self._constraints = OutputConstraints(request, chat.call_format, chat.grammars, check_calls)
         max_tokens = min(request.max_tokens or window, window - len(self._prompt.tokens))
         self._detokenizer = Detokenizer(chat.tokenizer, max_tokens, request.loop_guard and not request.ignore_eos)
@@ -51,7 +55,7 @@ class Generation:
         self._stop_ids = frozenset() if request.ignore_eos else chat.stop_ids
         banned = openers if tool_set.tools and not tool_set.callable else []
         self._sampling = resolve_sampling(request.sampling, chat.profile, wants_thinking(request), banned)
-        self._think = None if request.ignore_eos else chat.think
+        self._think = None if request.ignore_eos or request.raw else chat.think
         scans_for_calls = may_call and not openers and not self._constraints.constrains_whole_answer
         opener = chat.call_format.openers[0] if scans_for_calls else None
         trim_start = self._think is not None and not continues_final_message(request)
@@ -83,16 +87,31 @@ class Generation:
         in_reasoning = self._phase == self._on_reasoning_token
         allowed = self._decoder.mask(*also_allowed) if self._decoder and not in_reasoning else None
         prompt, request = self._prompt.tokens, self._request
-        return Job(
+        job = Job(
             prompt, self, sampling, request.max_tokens, request.top_logprobs, allowed, cache_pool=request.cache_pool
         )
+        tokenizer = self._chat.tokenizer
+        if request.raw and request.raw.scored:
+            added_bos = isinstance(text := request.raw.prompt, str) and not text.startswith(
+                tokenizer.decode(prompt[:1])
+            )
+            return PromptScorer(job, tokenizer, self._emit, not (added_bos and prompt[0] == tokenizer.bos)).job
+        if (
+            self._phase == self._on_answer_token
+            and (last := self._chat.token_to_heal(request, self._prompt)) is not None
+        ):
+            # Token healing: the model writes the last token again, or a longer one that begins with it.
+            self._phase, allowed = self._on_healed_token, token_mask(tokenizer.extensions_of(last), tokenizer.size)
+            return replace(job, prompt=prompt[:-1], allowed=allowed, max_tokens=job.max_tokens and job.max_tokens + 1)
+        return job
 
     def on_start(self, cached_tokens: int) -> None:
         self._started_at = time.perf_counter()
         self._usage.cached_tokens = cached_tokens
 
     def on_prefill(self, done: int, total: int) -> None:
-        self._emit(Prefill(done, total))
+        sampled = self._usage.prompt_tokens - total  # the prompt's tokens that are healed or scored
+        self._emit(Prefill(done + sampled, total + sampled, self._usage.cached_tokens))
 
     def on_token(self, token: int, logprobs: Logprobs | None) -> Steer | None:
         if not self._first_token_at:
@@ -130,6 +149,25 @@ class Generation:
         if self._chat.tokenizer.piece(token).strip(b"\n"):
             self._phase = self._on_answer_token
         return self._on_answer_token(token, logprobs)
+
+    def _on_healed_token(self, token: int, logprobs: Logprobs | None) -> Steer | None:
+        """Handles the token that takes the place of a prefill's last one. Only what it adds belongs to the reply."""
+        self._phase = self._on_token_after_healing
+        if token == (replaced := self._prompt.tokens[-1]):
+            return None
+        if logprobs:
+            self._parser.logprobs.append(self._detokenizer.token_logprob(token, logprobs))
+        self._parser.add_text(self._detokenizer.append(token)[len(self._chat.tokenizer.piece(replaced)) :])
+        return self._stop("stop_string") if self._parser.stop_string is not None else self._stop_at_max_tokens()
+
+    def _on_token_after_healing(self, token: int, logprobs: Logprobs | None) -> Steer | None:
+        steer = self._on_answer_token(token, logprobs)
+        return steer if steer and (steer.stop or steer.retract) else self._stop_at_max_tokens() or steer
+
+    def _stop_at_max_tokens(self) -> Steer | None:
+        """Enforces the limit of a healed reply, whose job has room for one more token."""
+        limit = self._request.max_tokens
+        return self._stop("max_tokens") if limit and len(self._detokenizer.tokens) >= limit else None
 
     def _on_reasoning_token(self, token: int, logprobs: Logprobs | None) -> Steer | None:
         think = self._think
@@ -196,7 +234,8 @@ class Generation:
 
     def _is_reusable_as_history(self) -> bool:
         """Says whether the generated tokens form a complete turn with the same content as the parsed message."""
-        if self._request.ignore_eos or continues_final_message(self._request) or self._detokenizer.pending_bytes:
+        request = self._request
+        if request.ignore_eos or request.raw or continues_final_message(request) or self._detokenizer.pending_bytes:
             return False
         unfinished = self._phase == self._on_reasoning_token or self._parser.is_inside_call
         return bool(self._detokenizer.tokens) and not unfinished

@@ -118,10 +118,29 @@ def standalone(part: JsonObject, root: JsonObject) -> JsonObject:
 
 def arguments_schema(schema: JsonObject) -> JsonObject:
     """Returns a tool's schema with unlisted parameters forbidden, unless the schema itself allows them."""
-    open_ended = {"additionalProperties", "patternProperties", "anyOf", "oneOf", "allOf", "$ref"} & schema.keys()
-    if open_ended or "properties" not in schema or not set(schema.get("required", ())) <= set(schema["properties"]):
+    names, required = dict(schema.get("properties", {})), set()
+    is_open = True
+    for node in _same_value_schemas(schema):
+        if {"additionalProperties", "patternProperties"} & node.keys():
+            return schema | {"type": "object"}
+        is_open &= "properties" not in node
+        names = names | {name: {} for name in node.get("properties", ()) if name not in names}
+        required.update(node.get("required", ()))
+    if is_open or not required <= names.keys():
         return schema | {"type": "object"}
-    return schema | {"type": "object", "additionalProperties": False}
+    return schema | {"type": "object", "properties": names, "additionalProperties": False}
+
+
+def _same_value_schemas(root: JsonObject) -> list[JsonObject]:
+    """Lists a schema, and those that it combines or refers to for the same value."""
+    found, seen = [root], {id(root)}
+    for node in found:
+        options = [option for keyword in ("allOf", "anyOf", "oneOf") for option in node.get(keyword, ())]
+        for other in (resolve(root, node.get("$ref")), *options):
+            if isinstance(other, dict) and id(other) not in seen:
+                seen.add(id(other))
+                found.append(other)
+    return found
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -33,6 +33,8 @@ class Picture(NamedTuple):
 
 
 class SidecarVisionModel(LocalModel):
+    reads_media = True
+
     def __init__(self, chat: ChatFormat, engine: SidecarEngine, server: LlamaServer) -> None:
         super().__init__(chat, engine)
         self._server = server

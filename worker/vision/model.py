@@ -29,6 +29,8 @@ class PendingRequest:
 
 
 class VisionModel(LocalModel):
+    reads_media = True
+
     def __init__(self, chat: ChatFormat, engine: Engine, tower: VisionTower) -> None:
         super().__init__(chat, engine)
         self._placeholders = Placeholders(chat)

@@ -9,14 +9,14 @@ from urllib.parse import quote
 from msgspec import Struct
 from msgspec.structs import replace
 
-from minicpm_runtime.core.conversation import GREEDY, Message, Request, Text, ToolCall, ToolResult
+from minicpm_runtime.core.conversation import GREEDY, Message, Request, Text
 from minicpm_runtime.core.errors import ContextOverflowError, InvalidOutputError, MiniCPMError
 from minicpm_runtime.core.events import Finished, Usage
 from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.strategies import transcript
 from minicpm_runtime.gateway.strategies.base import Route, RoutingInput
 from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCall, Redact, Steps
-from minicpm_runtime.gateway.strategies.history import with_messages, without_media
+from minicpm_runtime.gateway.strategies.history import cut_points, with_messages, without_media
 from minicpm_runtime.gateway.strategies.local_first.prompts import SUMMARISE, SUMMARY_HEADING
 from minicpm_runtime.gateway.strategies.local_first.settings import LocalFirstSettings
 from minicpm_runtime.gateway.strategies.token_estimate import (
@@ -93,7 +93,7 @@ class Compressor:
         An earlier summary is reused for as long as the rest fits beside it, which keeps the model's prefix cache warm.
         """
         request, now = job.inputs.request, job.inputs.now
-        keys, cuts = _prefix_hashes(request.messages), _cut_points(request.messages)
+        keys, cuts = _prefix_hashes(request.messages), cut_points(request.messages)
         start = next((cut for cut in reversed(cuts) if self._summaries.get(keys[cut], now)), 0)
         earlier = self._summaries.get(keys[start], now) or ""
         if earlier and (yield from fits((reused := _split_at(job, start, earlier)).applied_to(request))):
@@ -111,8 +111,16 @@ class Compressor:
     def compress(self, job: CompressionJob) -> Steps[Compressed | None]:
         """Compresses the request whether or not it fits. Returns None if it has no older turn."""
         messages = job.inputs.request.messages
-        cut = self._choose_cut(job, _cut_points(messages))
-        return None if cut is None else _split_at(job, cut, *(yield from self._summarise(job, "", messages[:cut])))
+        cut = self._choose_cut(job, cut_points(messages))
+        if cut is None:
+            return None
+        try:
+            return _split_at(job, cut, *(yield from self._summarise(job, "", messages[:cut])))
+        except InvalidOutputError:  # turns that are too short to summarise can stand for themselves
+            whole = "\n".join(transcript.line(*transcript.entry(m)) for m in messages[:cut] if m.role != "system")
+            if estimate_text(whole) > self._summary_tokens(job):
+                raise
+            return _split_at(job, cut, whole, Usage())
 
     def _summary_tokens(self, job: CompressionJob) -> int:
         return min(self._budget, int(job.window * SUMMARY_SHARE))
@@ -184,20 +192,6 @@ def learn_secrets(request: Request) -> Steps[None]:
     """Scans a request that stays local, since a later one may take its secrets out with nothing to mark them."""
     with suppress(MiniCPMError):  # nothing leaves, so a request that cannot be scanned is still served
         yield from Redact(without_media(request), stays_local=True)
-
-
-def _cut_points(messages: list[Message]) -> list[int]:
-    """Returns the indexes at which the kept messages may begin, none of them between a tool call and its result."""
-    first = next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
-    called = {part.id for message in messages for part in message.parts if type(part) is ToolCall}
-    cuts, awaited = [], set[str]()
-    for index in range(len(messages) - 1, first, -1):
-        message = messages[index]
-        awaited |= called & {part.call_id for part in message.parts if type(part) is ToolResult}
-        awaited -= {part.id for part in message.parts if type(part) is ToolCall}
-        if not awaited and message.role in ("user", "assistant"):
-            cuts.append(index)
-    return cuts[::-1]
 
 
 def _prefix_hashes(messages: list[Message]) -> list[int]:

@@ -27,6 +27,9 @@ class OutputValidator:
         self._hold_until_end = not request.stream
         self._showing = False
 
+    def fresh(self) -> "OutputValidator":
+        return OutputValidator(self._request, local=self._local, replaceable=False)
+
     def feed(self, batch: list[Event]) -> list[Event]:
         """Returns the events that the caller may now see. After a failure, the held events are dropped."""
         end = batch[-1]

@@ -18,6 +18,8 @@ from minicpm_runtime.protocols.parsing import (
     require,
 )
 
+MAX_CHOICES = 128
+
 
 class MediaUrl(Struct):
     url: str
@@ -157,16 +159,12 @@ class Thinking(Struct):
     max_tokens: Count | None = None
 
 
-class Body(Struct):
+class GenerationSettings(Struct, kw_only=True):
+    """The fields that Chat shares with Completions."""
+
     model: str
-    messages: list[ChatMessage]
-    tools: list[ChatTool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    response_format: ResponseFormat | None = None
-    json_schema: JsonObject | None = None  # llama.cpp's short form of response_format
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     max_tokens: CountOrUnlimited | None = None
-    max_completion_tokens: Positive | None = None
     stop: str | list[str] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -180,10 +178,32 @@ class Body(Struct):
     frequency_penalty: float | None = None
     seed: Integer | None = None
     logit_bias: dict[Count, float] | None = None
-    logprobs: bool | None = None
-    top_logprobs: TopLogprobs | None = None
     ignore_eos: bool | None = None
     loop_guard: bool | None = None
+
+    def __post_init__(self) -> None:
+        self.repetition_penalty = self.repetition_penalty or self.repeat_penalty
+        self.logit_bias = self.logit_bias or None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+class Body(GenerationSettings, kw_only=True):
+    messages: list[ChatMessage]
+    tools: list[ChatTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+    json_schema: JsonObject | None = None  # llama.cpp's short form of response_format
+    max_completion_tokens: Positive | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
     reasoning_effort: str | None = None
     reasoning: Thinking | None = None
     thinking: Thinking | bool | None = None
@@ -193,7 +213,3 @@ class Body(Struct):
     chat_template_kwargs: TemplateArguments | None = None
     cache_control: CacheControl | None = None
     prompt_cache_key: str | None = None
-
-    def __post_init__(self) -> None:
-        self.repetition_penalty = self.repetition_penalty or self.repeat_penalty
-        self.logit_bias = self.logit_bias or None

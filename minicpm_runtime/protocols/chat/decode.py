@@ -68,7 +68,7 @@ def decode_request(data: bytes) -> DecodedRequest:
         parallel_tool_calls=body.parallel_tool_calls is not False,
         output_format=_output_format(body),
         max_tokens=_limit(body.max_completion_tokens or body.max_tokens),
-        stop=[body.stop] if isinstance(body.stop, str) else body.stop or [],
+        stop=body.stop_strings,
         sampling=msgspec.convert(body, Sampling, from_attributes=True),
         top_logprobs=body.top_logprobs or (0 if body.logprobs else None),
         thinking=thinking,
@@ -80,8 +80,7 @@ def decode_request(data: bytes) -> DecodedRequest:
         loop_guard=body.loop_guard is not False,
         stream=bool(body.stream),
     )
-    stream_usage = bool(body.stream_options and body.stream_options.include_usage)
-    return DecodedRequest(request, fields, dropped, stream_usage=stream_usage)
+    return DecodedRequest(request, fields, dropped, stream_usage=body.wants_usage, n=body.n or 1)
 
 
 def _limit(value: int | None) -> int | None:

@@ -53,7 +53,7 @@ class MessagesWriter(ReplyWriter):
 
     def _message(self, content: list[JsonObject], end: Finished | None) -> JsonObject:
         head = {"id": f"msg_{random_id()}", "type": "message", "role": "assistant", "model": self.model}
-        return {**head, "content": content, **_stop(end), "usage": _usage(end.usage if end else Usage())}
+        return {**head, "content": content, **_stop(end), "usage": _usage(end.usage if end else self.prompt_usage)}
 
     def whole(self, reply: Reply) -> bytes:
         if self.decoded.warms_cache:

@@ -74,6 +74,7 @@ class Body(Struct):
     stream: bool | None = None
     store: bool | None = None
     metadata: JsonObject | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     background: bool | None = None
     previous_response_id: str | None = None
     conversation: str | Conversation | None = None

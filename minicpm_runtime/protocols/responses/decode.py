@@ -68,9 +68,15 @@ def decode_request(data: bytes) -> DecodedRequest:
         cache_key=body.prompt_cache_key,
         stream=bool(body.stream),
     )
-    store, previous_id = body.store is not False, body.previous_response_id
     return DecodedRequest(
-        request, fields, dropped, state, store=store, previous_id=previous_id, conversation=conversation
+        request,
+        fields,
+        dropped,
+        state,
+        store=body.store is not False,
+        previous_id=body.previous_response_id,
+        conversation=conversation,
+        truncates=body.truncation == "auto",
     )
 
 

@@ -26,6 +26,7 @@ from minicpm_runtime.protocols.ids import RelayedIds, random_id
 from minicpm_runtime.protocols.openai_common import encode_logprobs
 from minicpm_runtime.protocols.parsing import FIELDS, NULL
 from minicpm_runtime.protocols.reply import Reply, ReplyPart, filled, part_opened_by
+from minicpm_runtime.protocols.responses.echoed import echoed_settings, with_defaults
 from minicpm_runtime.protocols.responses.items import OUR_ID_MARK, call_item, summary
 from minicpm_runtime.protocols.responses.relayed import RelayedItems
 
@@ -35,19 +36,6 @@ INCOMPLETE: dict[FinishReason, str] = {
     "repetition": "max_output_tokens",
     "paused": "max_output_tokens",
     "refusal": "content_filter",
-}
-ECHOED: JsonObject = {
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": {},
-    "parallel_tool_calls": True,
-    "reasoning": None,
-    "store": True,
-    "temperature": None,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-    "top_p": None,
 }
 ID_PREFIXES = {Text: "msg", Reasoning: "rs", ToolCall: "fc"}
 FINAL_FRAMES = ("response.completed", "response.incomplete")
@@ -71,29 +59,29 @@ class ResponsesWriter(ReplyWriter):
         self._pieces: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._relayed = RelayedItems(ids)
+        self._settings = echoed_settings(decoded.fields)
 
     def _identity(self) -> JsonObject:
         return {"id": self.id, "model": self.model, "previous_response_id": self.decoded.previous_id}
 
     def _response(self, end: Finished | Failed | None) -> JsonObject:
-        given = self.decoded.fields
         response = self._identity() | {
             "object": "response",
             "created_at": self._created_at,
+            "completed_at": None,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
             "output": self.output if end else [],
             "usage": None,
         }
-        for name, default in ECHOED.items():
-            response[name] = default if given.get(name, NULL) == NULL else _one_line(given[name])
+        response |= self._settings
         if isinstance(end, Failed):
             response |= {"status": "failed", "error": {"code": _error_code(end), "message": end.message}}
         elif end and end.reason in INCOMPLETE:
             response |= {"status": "incomplete", "incomplete_details": {"reason": INCOMPLETE[end.reason]}}
         elif end:
-            response["status"] = "completed"
+            response |= {"status": "completed", "completed_at": int(time.time())}
         if isinstance(end, Finished):
             response["usage"] = wire_usage(end.usage)
         return response | self.extra_fields
@@ -185,6 +173,8 @@ class ResponsesWriter(ReplyWriter):
         frame["sequence_number"] = self._sequence
         self._sequence += 1
         self._frames.append(sse.event_frame(frame))
+        if frame["type"] in (*FINAL_FRAMES, "response.failed"):
+            self._frames.append(sse.DONE)
 
     def _take(self) -> bytes:
         frames, self._frames = self._frames, []
@@ -213,14 +203,10 @@ class ResponsesWriter(ReplyWriter):
         return self.final
 
     def _with_our_ids(self, response: bytes | Raw) -> bytes:
-        fields = FIELDS.decode(response)
+        """Also fills in the fields that Open Responses requires, and that most servers leave out."""
+        fields = with_defaults(FIELDS.decode(response), self._response(None))
         output = self._relayed.output(fields.get("output", NULL))
         return msgspec.json.encode({**fields, **self._identity(), "output": output})
-
-
-def _one_line(raw: Raw) -> Raw:
-    """Removes JSON's line breaks, which are only layout and would end a frame's data early."""
-    return Raw(bytes(raw).replace(b"\n", b"").replace(b"\r", b""))
 
 
 def _new_item_id(part: ReplyPart) -> str:
