@@ -71,11 +71,8 @@ def expand(item: bytes) -> tuple[bytes, Policy] | None:
 def _as_output(item: JsonObject) -> JsonObject:
     """Adds the fields that an output item must have, and an input item need not."""
     kind = item.get("type", "message")
-    item = {
-        "type": kind,
-        "id": f"{ID_PREFIXES.get(kind, 'fc')}{OUR_ID_MARK}{random_id()}",
-        "status": "completed",
-    } | item
+    item_id = f"{ID_PREFIXES.get(kind, 'fc')}{OUR_ID_MARK}{random_id()}"
+    item = {"type": kind, "id": item_id, "status": "completed"} | item
     if isinstance(item.get("content"), str):
         return item | {"content": [{"type": "output_text", "text": item["content"], "annotations": []}]}
     return item

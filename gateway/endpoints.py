@@ -176,9 +176,8 @@ class Endpoints:
 
     async def _tokenize(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         admitted, context = await self._admit(http, caller, tokenize.TOKENIZE, body := await self._read_body(http))
-        return json_response(
-            tokenize.encode_reply(body, *await self._router.tokenize(admitted.decoded.request, context))
-        )
+        tokens, window = await self._router.tokenize(admitted.decoded.request, context)
+        return json_response(tokenize.encode_reply(body, tokens, window))
 
     def _or_fallback(self, handler: Handler) -> Handler:
         """Leaves a request whose model is no route to `fallback_client`, if there is one."""

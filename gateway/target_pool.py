@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Collection, Mapping
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import ConfigError, InvalidRequestError
 from minicpm_runtime.core.events import Event, Failed
+from minicpm_runtime.core.wire import Tokens
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.target import Target, TargetState
@@ -25,6 +26,9 @@ class EmbeddingsOnly:
         yield [Failed.from_error(InvalidRequestError(self._MESSAGE, "model"))]
 
     async def count_tokens(self, request: Request) -> int:
+        raise InvalidRequestError(self._MESSAGE, "model")
+
+    async def tokenize(self, request: Request) -> Tokens:
         raise InvalidRequestError(self._MESSAGE, "model")
 
 

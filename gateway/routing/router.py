@@ -198,7 +198,9 @@ class Router:
         request = await self._read_attachments(dispatcher, request)
         dispatcher.eligible(route.reachable_targets, request)  # refuses before any judge is paid for
         if request.raw and request.raw.needs_worker:
-            feature, field = ("`echo` with `logprobs`", "echo") if request.raw.scored else ("token ids", "prompt")
+            feature, field = (
+                ("`echo` with `logprobs`", "echo") if request.raw.scored else ("a prompt of token ids", "prompt")
+            )
             return Decision((self._first_worker(route, feature, field),), f"local for {feature}", request)
         # A stored response never widens a route: only the route's own targets can be pinned.
         if pinned and route.follows_stored_response and pinned in route.reachable_targets:
@@ -220,9 +222,7 @@ class Router:
     def _first_worker(self, route: Route, feature: str, field: str) -> str:
         if name := next((name for name in route.answer_targets if name in self._targets.workers), None):
             return name
-        raise InvalidRequestError(
-            f"{field}: {route.id!r} has no model on `runtime`, which is needed for {feature}", field
-        )
+        raise InvalidRequestError(f"{field}: {route.id!r} has no model on `runtime`, as {feature} needs", field)
 
     async def _run_strategy(self, dispatcher: Dispatcher, request: Request) -> Decision:
         context = dispatcher.context

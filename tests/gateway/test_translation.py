@@ -406,6 +406,10 @@ async def test_loose_chat_requests_reach_messages_whole(gateway, upstream):
     assert upstream.last["messages"][0]["content"][0]["text"] == "plum"
 
 
-async def test_half_an_emoji_is_named_as_the_cause(gateway):
-    reply = await gateway.post(CHAT, greeting(CHAT, words="whole \U0001f600, cut \ud83d"))
-    assert reply.status == 400 and "is half of a character" in reply.text
+@pytest.mark.parametrize("caller", FORMATS)
+async def test_half_an_emoji_becomes_the_replacement_character(gateway, local, upstream, caller):
+    for served in ("local", caller):
+        await gateway.post(caller, greeting(caller, served, "\ude00 \U0001f600 \\ud83d \\\ud83d\U0001f600 \ud83d"))
+    mended = "\ufffd \U0001f600 \\ud83d \\\ufffd\U0001f600 \ufffd"
+    assert local.requests[-1].messages[-1].parts[0].text == mended
+    assert json.dumps(mended) in json.dumps(upstream.last)

@@ -20,7 +20,7 @@ def blocks(*content):
 
 
 UNSUPPORTED = [
-    (CHAT, "n", {"n": 3}),
+    (CHAT, "best_of", {"best_of": 3}),
     (CHAT, "functions", {"functions": [{"name": "f"}]}),
     (CHAT, "function_call", {"function_call": {"name": "f"}}),
     (

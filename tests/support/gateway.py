@@ -120,6 +120,8 @@ class HttpReply:
     @property
     def frames(self):
         lines = [line[6:] for line in self.text.split("\n") if line.startswith("data: ")]
+        if lines and '"sequence_number"' in lines[0]:  # a Responses stream, which always ends so
+            assert lines.pop() == "[DONE]" and "[DONE]" not in lines
         return [line if line == "[DONE]" else json.loads(line) for line in lines]
 
 

@@ -83,12 +83,12 @@ class ChatFormat:
         marked = self._render(messages, tools, add_generation_prompt=True, **switch) + prefill_text
         return self._encode(marked, window)
 
-    def token_to_heal(self, request: Request, prompt: Prompt) -> int | None:
-        """Returns the last token of a prefill that ends in a space or a sign, as those often begin a longer token."""
-        if continues_final_message(request) and (last := prompt.tokens[-1]) not in self.tokenizer.controls.values():
-            piece = self.tokenizer.piece(last)
-            return last if piece.isascii() and not piece[-1:].isalnum() else None
-        return None
+    def needs_healing(self, request: Request, prompt: Prompt) -> bool:
+        """Says whether a prefill ends in a space or a sign, which often begins a longer token."""
+        if not continues_final_message(request) or prompt.tokens[-1] in self.tokenizer.controls.values():
+            return False
+        piece = self.tokenizer.piece(prompt.tokens[-1])
+        return piece.isascii() and not piece[-1:].isalnum()
 
     def _raw_prompt(self, raw: RawPrompt, window: int | None) -> Prompt:
         """Tokenises a prompt with no template. The caller may have applied one, so its control tokens count as such."""

@@ -90,20 +90,16 @@ class Generation:
         job = Job(
             prompt, self, sampling, request.max_tokens, request.top_logprobs, allowed, cache_pool=request.cache_pool
         )
-        tokenizer = self._chat.tokenizer
         if request.raw and request.raw.scored:
-            added_bos = isinstance(text := request.raw.prompt, str) and not text.startswith(
-                tokenizer.decode(prompt[:1])
-            )
-            return PromptScorer(job, tokenizer, self._emit, not (added_bos and prompt[0] == tokenizer.bos)).job
-        if (
-            self._phase == self._on_answer_token
-            and (last := self._chat.token_to_heal(request, self._prompt)) is not None
-        ):
-            # Token healing: the model writes the last token again, or a longer one that begins with it.
-            self._phase, allowed = self._on_healed_token, token_mask(tokenizer.extensions_of(last), tokenizer.size)
-            return replace(job, prompt=prompt[:-1], allowed=allowed, max_tokens=job.max_tokens and job.max_tokens + 1)
-        return job
+            return PromptScorer(job, request.raw, self._chat.tokenizer, self._emit).job
+        heals = self._phase == self._on_answer_token and self._chat.needs_healing(request, self._prompt)
+        return self._healed(job) if heals else job
+
+    def _healed(self, job: Job) -> Job:
+        """Token healing: the model writes the prompt's last token again, or a longer one that begins with it."""
+        tokenizer, self._phase = self._chat.tokenizer, self._on_healed_token
+        allowed = token_mask(tokenizer.extensions_of(job.prompt[-1]), tokenizer.size)
+        return replace(job, prompt=job.prompt[:-1], allowed=allowed, max_tokens=job.max_tokens and job.max_tokens + 1)
 
     def on_start(self, cached_tokens: int) -> None:
         self._started_at = time.perf_counter()

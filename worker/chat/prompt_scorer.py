@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from minicpm_runtime.core.conversation import RawPrompt
 from minicpm_runtime.core.errors import MiniCPMError
-from minicpm_runtime.core.events import Event, PromptLogprobs, TokenLogprob
+from minicpm_runtime.core.events import Event, PromptLogprobs
 from minicpm_runtime.formats.tokenizer import Tokenizer
 from minicpm_runtime.worker.chat.detokenizer import token_logprob
 from minicpm_runtime.worker.job import Ending, Job, Logprobs, Steer, token_mask
@@ -19,12 +20,13 @@ class PromptScorer:
     A prefill computes only its last token's logits, so this takes a decode step for each token instead.
     """
 
-    def __init__(self, job: Job, tokenizer: Tokenizer, emit: Callable[[Event], None], report_first: bool) -> None:
+    def __init__(self, job: Job, raw: RawPrompt, tokenizer: Tokenizer, emit: Callable[[Event], None]) -> None:
         self._inner = job
         self._tokenizer = tokenizer
         self._emit = emit
         self._scored = [token_logprob(tokenizer, job.prompt[0], UNKNOWN)]
-        self._report_first = report_first
+        is_callers = not isinstance(raw.prompt, str) or raw.prompt.startswith(tokenizer.decode([job.prompt[0]]))
+        self._skipped = int(job.prompt[0] == tokenizer.bos and not is_callers)  # a BOS that we added is not echoed
         self.job = replace(
             job,
             prompt=job.prompt[:1],
@@ -59,6 +61,5 @@ class PromptScorer:
         prompt, done = self._inner.prompt, len(self._scored)
         if done < len(prompt):
             return Steer(allowed=token_mask([prompt[done]], self._tokenizer.size))
-        scored: list[TokenLogprob] = self._scored if self._report_first else self._scored[1:]
-        self._emit(PromptLogprobs(scored))
+        self._emit(PromptLogprobs(self._scored[self._skipped :]))
         return Steer(allowed=self._inner.allowed)

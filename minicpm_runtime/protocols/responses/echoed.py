@@ -37,7 +37,8 @@ OWN_TOOLS = ("function", "custom", "namespace")  # a hosted tool does not reach 
 def echoed_settings(given: Fields) -> JsonObject:
     """Returns the settings as encoded values, since each frame with the response repeats them."""
     values = {name: parse(ANY_VALUE, bytes(given.get(name, NULL))) for name in DEFAULTS}
-    settings = with_defaults(values, DEFAULTS) | {"service_tier": "default"}
+    settings = with_defaults(values, DEFAULTS)
+    settings["service_tier"] = "default"
     settings["tools"] = [_by_type(tool) for tool in settings["tools"] if tool.get("type") in OWN_TOOLS]
     text = {name: value for name, value in settings["text"].items() if value is not None}
     settings["text"] = text | {"format": _by_type(text.get("format", {"type": "text"}))}
