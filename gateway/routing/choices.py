@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.events import Choice, Event, Failed, Finished, UpstreamReply, Usage
 from minicpm_runtime.gateway.gate import Batches
+from minicpm_runtime.gateway.monitoring.activity import Activity
 from minicpm_runtime.gateway.routing.answer import Answer
 
 
@@ -39,6 +40,10 @@ class Choices:
     @property
     def headers(self) -> dict[str, str]:
         return self._firsts[0].headers
+
+    @property
+    def activity(self) -> Activity:
+        return self._firsts[0].activity
 
     async def _merged(self) -> Batches:
         unrouted, usage = set(self._answers), Usage()

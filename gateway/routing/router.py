@@ -198,9 +198,8 @@ class Router:
         request = await self._read_attachments(dispatcher, request)
         dispatcher.eligible(route.reachable_targets, request)  # refuses before any judge is paid for
         if request.raw and request.raw.needs_worker:
-            feature, field = (
-                ("`echo` with `logprobs`", "echo") if request.raw.scored else ("a prompt of token ids", "prompt")
-            )
+            field = "echo" if isinstance(request.raw.prompt, str) else "prompt"
+            feature = "echo with logprobs" if field == "echo" else "a prompt of token ids"
             return Decision((self._first_worker(route, feature, field),), f"local for {feature}", request)
         # A stored response never widens a route: only the route's own targets can be pinned.
         if pinned and route.follows_stored_response and pinned in route.reachable_targets:

@@ -2,7 +2,17 @@ import json
 
 import pytest
 
-from minicpm_runtime.core.conversation import Media, Message, Reasoning, Text, Tool, ToolCall, ToolResult
+from minicpm_runtime.core.conversation import (
+    Media,
+    Message,
+    OutputFormat,
+    RawPrompt,
+    Reasoning,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.step import PAGE_TOKENS
 from support.replies import PLAIN_TEMPLATE, ask, request, result, say, shared_text, tool
@@ -121,8 +131,50 @@ def test_leading_system_text_makes_one_turn_and_later_text_stays_in_place(chat):
 
 def test_a_last_assistant_message_is_continued(template):
     model = scripted_model(["\nblue"], template=template)
-    assert ask(model, [say("user", "Colour?"), say("assistant", "It is:")]).text == "\nblue"
-    assert model.chat.tokenizer.decode(model.engine.jobs[0].prompt).endswith("</think>\n\nIt is:")
+    assert ask(model, [say("user", "Colour?"), say("assistant", "It is")]).text == "\nblue"
+    assert model.chat.tokenizer.decode(model.engine.jobs[0].prompt).endswith("</think>\n\nIt is")
+
+
+@pytest.mark.parametrize("joined", [True, False])
+@pytest.mark.parametrize("limit", [1, 3])
+def test_a_prefills_last_space_is_healed_and_costs_no_token(joined, limit):
+    tokenizer = scripted_model([]).chat.tokenizer
+    [space], [x] = tokenizer.encode(" "), tokenizer.encode("x")
+    word = tokenizer.extensions_of(space)[-1]
+    model = scripted_model([[word if joined else space, *[x] * 9]])
+    answer = ask(model, [say("user", "Colour?"), say("assistant", "It is ")], max_tokens=limit)
+    assert tokenizer.decode(model.engine.jobs[0].prompt).endswith("It is")
+    assert answer.text == (tokenizer.decode([word])[1:] if joined else "x") + "x" * (limit - 1)
+    assert (answer.end.reason, answer.end.usage.completion_tokens) == ("max_tokens", limit)
+
+
+def test_an_output_schema_is_shown_and_a_huge_one_by_its_descriptions(chat):
+    schema = {"type": "object", "properties": {"age": {"type": "integer", "description": "In months"}}}
+    text = prompt_text(chat, [say("system", "Be brief."), say("user", "Go")], output_format=OutputFormat(schema))
+    assert text.index("Be brief.") < text.index(json.dumps(schema)) < text.index("Go<")
+    schema["properties"]["code"] = {"enum": list(range(9000))}
+    text = prompt_text(chat, "Go", output_format=OutputFormat(schema))
+    assert "age: In months" in text and "8999" not in text
+    assert prompt_text(chat, "Go", output_format=OutputFormat({"type": "boolean"})) == prompt_text(chat, "Go")
+
+
+def test_a_raw_prompt_has_no_template_and_a_suffix_has_its_tokens(chat):
+    controls = chat.tokenizer.controls
+    tokens = chat.prompt(request(raw=RawPrompt("<|im_start|>a", add_bos=False))).tokens
+    assert tokens == [controls["<|im_start|>"], *chat.tokenizer.encode("a")]
+    tokens = chat.prompt(request(raw=RawPrompt("a</s>", "b"))).tokens
+    assert chat.tokenizer.decode(tokens).endswith("<|fim_prefix|>a</s><|fim_suffix|>b<|fim_middle|>")
+    assert controls["</s>"] not in tokens and tokens[-1] == controls["<|fim_middle|>"]
+
+
+@pytest.mark.parametrize("keyword", ["anyOf", "oneOf", "allOf"])
+def test_a_tool_whose_options_only_say_what_is_required_takes_no_other_parameter(keyword):
+    options = [{"required": ["path"]}, {"required": ["path", "line"], "properties": {"line": {"type": "integer"}}}]
+    find = Tool("find", "", {"properties": {"path": {"type": "string"}}, keyword: options[keyword == "oneOf" :]})
+    for extra, is_kept in ('"line": 1', True), ('"made_up": 1', False):
+        call = f'<tool_call>[{{"name": "find", "arguments": {{"path": "a", {extra}}}}}]</tool_call>'
+        answer = ask(scripted_model([call], template=PLAIN_TEMPLATE), tools=[find], max_tokens=99)
+        assert (extra in str(answer.tool_calls)) == is_kept
 
 
 @pytest.mark.parametrize("where", ["user", "tool"])

@@ -324,7 +324,7 @@ async def test_a_failed_stream_looks_failed(gateway, local, upstream, caller, se
     reply = await gateway.post(caller, greeting(caller, served, stream=True))
     last = reply.frames[-1]
     assert (last["response"] if caller == RESPONSES else last)["error"]["message"]
-    assert "The " in reply.text and not any(ending in reply.text for ending in SUCCESS_ENDINGS)
+    assert "The " in reply.text and not any(ending in str(reply.frames) for ending in SUCCESS_ENDINGS)
     assert reply.text.count('"message":"') == 1
     assert len(upstream.received) == (served != "local")
 

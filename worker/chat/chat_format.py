@@ -9,6 +9,7 @@ from typing import Any
 from minicpm_runtime.core.conversation import JsonObject, Message, RawPrompt, Request, ToolCall
 from minicpm_runtime.core.errors import ContextOverflowError, InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.profile import Profile
+from minicpm_runtime.core.validation import walk
 from minicpm_runtime.formats.chat_template import SAMPLE_QUESTION, ChatTemplate
 from minicpm_runtime.formats.tokenizer import Tokenizer
 from minicpm_runtime.worker.chat.grammar import GrammarCompiler
@@ -27,6 +28,7 @@ _FILL_IN_TOKENS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
 )
+_MAX_SCHEMA_CHARACTERS = 8000  # of a longer output schema, only the descriptions are shown
 _SCHEMA_HEADING = "Give your answer as JSON that fits this schema:\n"
 
 
@@ -143,6 +145,9 @@ def _with_output_schema(messages: list[JsonObject], request: Request) -> list[Js
     if not schema or not schema.keys() - {"type"}:
         return messages
     shown = _SCHEMA_HEADING + json.dumps(schema, ensure_ascii=False)
+    if len(shown) > _MAX_SCHEMA_CHARACTERS:
+        described = (f"{place}: {node['description']}" for node, place in walk(schema, "#") if "description" in node)
+        shown = "\n".join(["Give your answer as JSON.", *described])
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": shown}, *messages]
     return [messages[0] | {"content": f"{messages[0]['content']}\n\n{shown}"}, *messages[1:]]

@@ -8,6 +8,7 @@ from minicpm_runtime.protocols.ids import RelayedIds
 from minicpm_runtime.protocols.parsing import FIELDS, NULL
 
 CONTENT_FRAMES = ("response.content_part", "response.output_text", "response.reasoning_text")
+ITEMS_WITH_STATUS = (Raw(b'"message"'), Raw(b'"function_call"'))  # which Open Responses requires of them
 ITEMS = msgspec.json.Decoder(list[Raw] | None)
 
 
@@ -20,7 +21,7 @@ class RelayedItems:
         if "item_id" in frame:
             index, frame["item_id"] = self._index_and_id(frame["item_id"])
         elif "item" in frame:
-            index, frame["item"] = self._item(frame["item"])
+            index, frame["item"] = self._item(frame["item"], is_done=frame["type"] != "response.output_item.added")
         else:
             return
         if "output_index" not in frame:  # llama.cpp leaves out the indexes, which OpenAI's SDK needs
@@ -31,10 +32,13 @@ class RelayedItems:
     def output(self, items: Raw) -> list[Raw]:
         return [self._item(item)[1] for item in ITEMS.decode(items) or ()]
 
-    def _item(self, item: Raw) -> tuple[int, Raw]:
+    def _item(self, item: Raw, is_done: bool = True) -> tuple[int, Raw]:
         fields = FIELDS.decode(item)
         index, item_id = self._index_and_id(fields.get("id", NULL))
-        return index, item.copy() if item_id == NULL else Raw(msgspec.json.encode({**fields, "id": item_id}))
+        fixed: JsonObject = fields if item_id == NULL else {**fields, "id": item_id}
+        if fields.get("type") in ITEMS_WITH_STATUS:
+            fixed.setdefault("status", "completed" if is_done else "in_progress")
+        return index, Raw(msgspec.json.encode(fixed))
 
     def _index_and_id(self, item_id: Raw) -> tuple[int, Raw]:
         if (issued := bytes(item_id)) not in self._known:
