@@ -11,6 +11,7 @@ from minicpm_runtime.runtime.commands import daemon, models, privacy, setup
 from minicpm_runtime.runtime.commands.chat import chat
 from minicpm_runtime.runtime.commands.flags import refuse_repeats
 from minicpm_runtime.runtime.evaluation.command import evaluate
+from minicpm_runtime.runtime.first_run.command import init
 
 
 class StrictGroup(click.Group):
@@ -27,7 +28,7 @@ class StrictGroup(click.Group):
 
 @click.group(
     cls=StrictGroup,
-    commands=[*daemon.COMMANDS, *models.COMMANDS, *privacy.COMMANDS, *setup.COMMANDS, chat, bench, evaluate],
+    commands=[*daemon.COMMANDS, *models.COMMANDS, *privacy.COMMANDS, *setup.COMMANDS, init, chat, bench, evaluate],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
 )
 @click.version_option(None, "--version", "-V", package_name="minicpm-runtime", message="%(prog)s %(version)s")

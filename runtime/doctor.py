@@ -112,7 +112,7 @@ def known_answers() -> list[KnownAnswer]:
 
 
 def check_upstream(settings: ClientSettings) -> GradeAndDetail:
-    status = asyncio.run(models_status(UpstreamClient(settings)))
+    status, _ = asyncio.run(ask_for_models(UpstreamClient(settings)))
     if status in (401, 403) and not settings.forward_auth:
         fix = f"check the key in {settings.api_key_env}" if settings.api_key_env else "give the client an api_key_env"
         return "FAIL", f"answered {status}; {fix}"
@@ -121,10 +121,9 @@ def check_upstream(settings: ClientSettings) -> GradeAndDetail:
     return "note", f"answered {status} when asked for its models; if requests fail too, check base_url"
 
 
-async def models_status(client: UpstreamClient) -> int:
+async def ask_for_models(client: UpstreamClient, path: str = "/v1/models") -> tuple[int, bytes]:
     try:
-        status, _ = await client.ask_for_models(UPSTREAM_SECONDS)
-        return status
+        return await client.ask_for_models(UPSTREAM_SECONDS, path)
     except MiniCPMError as error:
         cause = "No answer came" if error.code == TIMED_OUT else error
         raise MiniCPMError(f"{cause}. Check base_url, and that the server is up.") from None

@@ -9,12 +9,15 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.engine_options import AdapterInfo, EngineOptions
 from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.core.home import home
 from minicpm_runtime.core.instance import RouteSummary
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.server_options import ServerOptions
 from minicpm_runtime.core.specs import GatewaySpec, Placement, ProbeSpec, wanted_backend
 from minicpm_runtime.core.wire import ChildMessage, Ready, Reload, Role
 from minicpm_runtime.gateway.config.file import Config, parse_config, read_config
+from minicpm_runtime.gateway.keys import KeyStore
+from minicpm_runtime.gateway.settings import ClientSettings
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 from minicpm_runtime.manifests import DAEMON_DEFAULT, DETECTOR_DEFAULT, MODELS, VISION_DEFAULT
 from minicpm_runtime.runtime.supervision.child import ChildCrashError, spawn
@@ -78,10 +81,16 @@ class Plan(Struct, frozen=True):
 
 
 def make_plan(overrides: Overrides) -> Plan:
-    wanted_backend()
     text, source = (read_config(overrides.config), str(overrides.config)) if overrides.config else ("", "config")
+    return plan_from_text(text, source, overrides)
+
+
+def plan_from_text(text: str, source: str, overrides: Overrides) -> Plan:
+    wanted_backend()
     store = Store()
     config = parse_config(text, source, store.names())
+    for client in config.clients.values():
+        refuse_own_key(client)
     text_model = overrides.model or (None if config.routes else DAEMON_DEFAULT)
     vision_model = overrides.vision_model or (None if config.routes else VISION_DEFAULT)
     config = config.serving(text_model, vision_model)
@@ -112,6 +121,15 @@ def make_plan(overrides: Overrides) -> Plan:
     embedders = [row.name for row in listing if row.role == "embedding" and row.state != "cached"]
     workers = _with_encoders(workers, detector, embedders, adapters[0])
     return Plan(config, text, source, text_model, vision_model, options, workers)
+
+
+def refuse_own_key(client: ClientSettings) -> None:
+    """Refuses to send a provider one of our route keys, which `connect` exports under the providers' own variables."""
+    if client.api_key and not client.trusted and KeyStore(home()).authenticate(client.api_key):
+        raise ConfigError(
+            f"{client.api_key_env} holds this daemon's own key, as `connect` exports it; "
+            "export the provider's key again, or use another shell"
+        )
 
 
 def place(

@@ -75,11 +75,11 @@ class UpstreamClient:
         self.metrics.upstream_attempt(response.status)
         return response
 
-    async def ask_for_models(self, seconds: float) -> tuple[int, bytes]:
+    async def ask_for_models(self, seconds: float, path: str = "/v1/models") -> tuple[int, bytes]:
         """Returns the status and body of the model list. It sends nothing of the user's but the key."""
         deadline = time.monotonic() + seconds
         response = await self.send(
-            "GET", self.url_for("/v1/models"), self._headers, b"", deadline, Verdict(LOOSEST, self.settings)
+            "GET", self.url_for(path), self._headers, b"", deadline, Verdict(LOOSEST, self.settings)
         )
         try:
             return response.status, await read_body(response)

@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+ASSUMED_BYTES = 4 << 30  # of GPU memory, where neither the user nor the system says
+SYSTEM_SHARE = 0.9  # the rest is for the display and the driver
+
 WebGpuName = Literal["wgpu", "dawn"]
 WebGpuChoice = Literal["auto", WebGpuName]
 
@@ -32,6 +35,11 @@ class AdapterInfo(Struct, frozen=True):
         """Names the adapter and its backend, and says which WebGPU implementation runs it and why."""
         name = f"{self.name} (software)" if self.software else self.name
         return f"{name}, {self.backend}" + (f" through {self.webgpu} ({self.webgpu_reason})" if self.webgpu else "")
+
+    @property
+    def default_budget_bytes(self) -> int:
+        """The memory that models may use, where `gpu_memory_mb` is not set."""
+        return int(self.memory_bytes * SYSTEM_SHARE) if self.memory_bytes else ASSUMED_BYTES
 
 
 class MemoryStats(Struct, frozen=True):

@@ -26,6 +26,11 @@ def home() -> Path:
     return path
 
 
+def default_config_path() -> Path:
+    """Returns the config that `init` writes, and that commands read when they are given no other."""
+    return home() / "config.toml"
+
+
 def api_key() -> str:
     """Returns the owner's key: the environment's, or else the stored one, which is generated on first use."""
     if key := os.environ.get(KEY_VARIABLE, "").strip():

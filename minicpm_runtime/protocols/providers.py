@@ -21,6 +21,7 @@ class Provider:
     formats: tuple[str, ...] = (CHAT,)  # the protocols that this row describes, the best one first
     base_url: str | None = None  # None if each customer has their own
     key_variable: str | None = None  # the environment variable that usually holds its key
+    key_path: str | None = None  # a GET that tests the key, where the list of models needs none
     domains: tuple[str, ...] = ()  # a base URL in one of these picks this row
     self_hosted: bool = False  # it takes the settings of local models, such as `top_k`
     key_header: str | None = None  # in place of the protocol's own
@@ -96,6 +97,7 @@ PROVIDERS = {
     "openrouter": Provider(
         base_url="https://openrouter.ai/api/v1",
         key_variable="OPENROUTER_API_KEY",
+        key_path="/v1/key",
         domains=("openrouter.ai",),
         unsupported=_names("root_unions") | _SIGNED_REASONING - _OPENROUTER_REASONING,
         thinking_switch={on: {"reasoning": {"enabled": on}} for on in (True, False)},

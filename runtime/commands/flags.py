@@ -1,10 +1,14 @@
 """The flags that several commands share."""
 
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import click
 from click import IntRange, option
+
+from minicpm_runtime.core.errors import ConfigError
+from minicpm_runtime.core.home import default_config_path
 
 PATH = click.Path(path_type=Path, readable=False)  # the code that opens it reports any error
 POSITIVE = IntRange(min=1)
@@ -17,9 +21,23 @@ def name(text: str) -> str:
     return text
 
 
+def config_of_init() -> Path | None:
+    """Returns the home folder's config, if it has one."""
+    with suppress(ConfigError):  # each command reports an unusable home folder in its own way
+        if (path := default_config_path()).exists():
+            return path
+    return None
+
+
 NAME = click.types.convert_type(name)
 
-config_flag = option("--config", type=PATH, help="A TOML file of clients, targets and routes.")
+config_flag = option(
+    "--config",
+    type=PATH,
+    default=config_of_init,
+    show_default="the one that `init` wrote",
+    help="A TOML file of clients, targets and routes.",
+)
 model_flag = option("--model", type=NAME, help="A text model to serve; `models` lists them.")
 host_flag = option("--host", default="127.0.0.1", help="The address to listen on.")
 port_flag = option("--port", "-p", type=IntRange(0, 65535), default=4000, help="0 picks a free one.")

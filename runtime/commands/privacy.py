@@ -7,7 +7,7 @@ from click import UsageError, command, echo, option
 
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.core.home import api_key, home
-from minicpm_runtime.runtime.commands.flags import NAME, PATH
+from minicpm_runtime.runtime.commands.flags import NAME, PATH, config_of_init
 from minicpm_runtime.runtime.commands.redact import redact
 from minicpm_runtime.runtime.terminal.columns import columns
 
@@ -47,7 +47,7 @@ def _print_route_key(route_id: str, name: str, config: Path | None) -> None:
     from minicpm_runtime.runtime.plan import Overrides, make_plan
 
     daemon = None if config else running_daemon()
-    routes = daemon.routes if daemon else make_plan(Overrides(config)).routes
+    routes = daemon.routes if daemon else make_plan(Overrides(config or config_of_init())).routes
     if (route := find_route(routes, route_id)) is None:
         advice = "" if daemon or config else "; for a config's routes, start the daemon or add --config"
         raise ConfigError(f"there is no route {route_id!r}, only {', '.join(each.id for each in routes)}{advice}")

@@ -8,8 +8,10 @@ from click import Choice, UsageError, argument, command, get_current_context, op
 from minicpm_runtime.runtime.commands.daemon import start
 from minicpm_runtime.runtime.commands.flags import (
     NAME,
+    PATH,
     adapter_flag,
     config_flag,
+    config_of_init,
     host_flag,
     model_flag,
     port_flag,
@@ -55,7 +57,7 @@ def connect(client: str, model: str | None) -> None:
 @command(context_settings={"ignore_unknown_options": True})
 @argument("action", type=Choice(["install", "uninstall", "print"]))
 @argument("start_flags", nargs=-1)
-@config_flag
+@option("--config", type=PATH, help="As for `start`.")
 def service(action: str, start_flags: tuple[str, ...], config: Path | None) -> None:
     """Run the daemon at login, under systemd or launchd.
 
@@ -73,7 +75,7 @@ def service(action: str, start_flags: tuple[str, ...], config: Path | None) -> N
     if action == "print":
         print(manager.definition(service_command(flags)), end="")
     elif action == "install":
-        manager.install(flags, config)
+        manager.install(flags, config or config_of_init())
         print(f"Installed {manager.path}, and asked for it to start. {manager.advice}")
     elif manager.path.exists():
         manager.uninstall()

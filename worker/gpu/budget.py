@@ -17,8 +17,6 @@ from minicpm_runtime.worker.gpu.workspace import buffer_sizes
 from minicpm_runtime.worker.state_checkpoints import STATE_SLOTS_PER_SEQUENCE
 from minicpm_runtime.worker.step import PAGE_TOKENS, SLOTS, pages_for
 
-ASSUMED_BYTES = 4 << 30  # where neither the user nor the system says
-SYSTEM_SHARE = 0.9  # the rest is for the display and the driver
 MIN_WINDOW = 512
 MAX_WINDOW = 1 << 20
 MIN_STATE_SLOTS = STATE_SLOTS_PER_SEQUENCE + 3  # one sequence, and the cached checkpoints of its prompt
@@ -52,7 +50,7 @@ def make_budget(
     if options.gpu_memory_mb:
         total = options.gpu_memory_mb << 20
     else:
-        total = int(adapter.memory_bytes * SYSTEM_SHARE) if adapter.memory_bytes else ASSUMED_BYTES
+        total = adapter.default_budget_bytes
 
     matrices = [rows for group in matrix_rows(file, config) for parts in group.values() for rows in parts]
     weights = sum(rows.gpu_bytes for rows in matrices)
