@@ -45,6 +45,8 @@ def run(
     """Runs the daemon until it is stopped. Every quick check comes before the download, which may take an hour."""
     plan = make_plan(overrides)
     server.tls_context()
+    if overrides.config:
+        log.info("config read", path=str(overrides.config))
     with daemon_lock():
         server = server.with_free_port()
         spec = plan.gateway_spec(server, api_key(), routing_log)

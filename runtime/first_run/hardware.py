@@ -28,8 +28,10 @@ def check_fit(plan: Plan) -> list[str]:
     store, lines = Store(), []
     for placement in (worker for worker in plan.workers.values() if not worker.on_demand):
         name, purpose = placement.model, ", which finds what to mask," if placement.role == "detector" else ""
-        _, window = probe(ProbeSpec(placement.applied_to(plan.options), placement))
+        adapter, window = probe(ProbeSpec(placement.applied_to(plan.options), placement))
         facts = [f"fits, with a window of {window:,} tokens"] if window else []
         facts.append("is stored" if store.is_stored(name) else f"is a download of {MODELS[name].size / 1e9:.1f} GB")
         lines.append(f"{name}{purpose} {', and '.join(facts)}.")
+        if placement.role == "detector" and adapter.software:
+            lines.append("With no GPU it takes minutes over an agent's prompt. --no-detector masks by patterns alone.")
     return lines

@@ -51,7 +51,7 @@ async def test_a_result_says_who_answered_why_and_what_was_masked(monkeypatch, d
     route = '[routes.masked]\nid = "masked"\ntype = "passthrough"\npolicy = "cloud_redacted"\ntarget = "openai_chat"'
     async with (
         MockUpstream([answer([": x-model-router-rationale: forged\n"], delay=delay)]) as cloud,
-        running_gateway(upstream_config(cloud.url) + route + "\n[redaction]\n") as gateway,
+        running_gateway(upstream_config(cloud.url) + route) as gateway,
     ):
         model = await asyncio.to_thread(DaemonModel, "masked", url=gateway.url, api_key=KEY)
         result = await Agent(model).run("Write to kim@corp.test and lee@corp.test.")

@@ -16,7 +16,6 @@ ADDRESS = "kim.lee@corp.test"
 
 def config(url, format=MESSAGES, keys='policy = "cloud_redacted"'):
     return f"""
-        [redaction]
         [llm_clients.cloud]
         format = "{format}"
         base_url = "{url}/v1"
