@@ -46,7 +46,7 @@ def gemm(memory, fields):
 def linear_error(memory, config, types, tokens, width, x=None):
     """The worst token's error. Rows and tokens fill no whole tile, and what lies beyond them must stay as it was."""
     random, count = np.random.default_rng(0), 36 * len(types)
-    workspace = workspace_for(memory, hidden=count, ffn=width)
+    workspace = workspace_for(memory, Tuning(), hidden=count, ffn=width)
     parts, weights = zip(*(random_rows(random, type, 36, width) for type in types), strict=True)
     x = normal(random, tokens, width) if x is None else x
     put(workspace, "ffn_hidden", x)
@@ -116,7 +116,7 @@ def test_logits_are_of_the_sampled_tokens(mma_memory):
     ("subgroups", "workgroups", "sizes", "spans", "query_scale"),
     [
         ((1, 2), 1, (9, 3, 32), [(0, 37), (150, 3)], 0.2),
-        ((2, 1), 200, (8, 1, 32), [(191, 9), (0, 1), (62, 4)], 0.2),
+        ((1, 2), 200, (9, 3, 32), [(191, 9), (0, 1), (62, 4)], 0.2),
         # Scores that keep outgrowing the reference by more than f16 holds, so that the output is rescaled.
         ((1, 2), 1, (9, 3, 32), [(300, 5)], 4),
     ],
@@ -127,6 +127,28 @@ def test_attention(mma_memory, subgroups, workgroups, sizes, spans, query_scale)
     error, splits = attend(mma_memory, fixed_attention(config, workgroups), *sizes, spans, query_scale)
     assert error < F16_ERROR * max(1, query_scale)
     assert (splits > 1) == (workgroups > 1)
+
+
+def test_attention_within_each_view_of_an_image(mma_memory):
+    limits, sizes, (heads, head_size) = mma_memory.device.limits, [44, 8], (2, 20)  # heads are padded to 32
+    qkv = normal(np.random.default_rng(4), sum(sizes), 3, heads, head_size)
+    config = MmaAttentionConfig(cores=limits.matrix_cores, row_subgroups=1, column_subgroups=2).fitted(
+        head_size, limits
+    )
+    shape = {"HEADS": heads, "HEAD_QUADS": head_size // 4, "PATCHES_PER_TOKEN": 1}
+    buffers = {
+        "views": mma_memory.upload(np.array([[0, sizes[0]], sizes], np.uint32)),
+        "input": mma_memory.upload(qkv.astype(np.float32)),
+        "output": mma_memory.allocate(qkv[:, 0].size * 4),
+    }
+    kernel = mma_memory.device.kernel("attention_vision_mma", **shape, **config.parameters()).bind(buffers)
+    mma_memory.device.run([kernel.over(-(-sizes[0] // config.workgroup_rows), heads, len(sizes))])
+    found = np.frombuffer(mma_memory.read(buffers["output"]), np.float32).reshape(-1, heads, head_size)
+    for view in np.split(np.arange(sum(sizes)), sizes[:1]):
+        q, k, v = qkv[view].swapaxes(0, 1)
+        weights = np.exp(np.einsum("thd,khd->thk", q, k) / np.sqrt(head_size))
+        expected = np.einsum("thk,khd->thd", weights / weights.sum(-1, keepdims=True), v)
+        assert relative_error(found[view], expected) < F16_ERROR
 
 
 @pytest.mark.slow

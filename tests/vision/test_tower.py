@@ -29,7 +29,7 @@ def loaded(path, tuning, limits=None):
     memory.close()
 
 
-def assert_matches(towers, size, max_slices=9, patches_per_token=16):
+def assert_matches(towers, size, max_slices=9, patches_per_token=16, tolerance=3e-4):
     tower, reference = towers
     image = picture(*size)
     with ThreadPoolExecutor(1) as helper:
@@ -40,7 +40,7 @@ def assert_matches(towers, size, max_slices=9, patches_per_token=16):
             next(encoding)
     expected = reference_embeddings(reference, image, max_slices, f"{patches_per_token}x")
     assert expected.std() > 0.3
-    np.testing.assert_allclose(np.concatenate(end.value.value), expected, atol=3e-4, rtol=0)
+    np.testing.assert_allclose(np.concatenate(end.value.value), expected, atol=tolerance, rtol=0)
 
 
 @pytest.fixture(scope="module", params=[Tuning, pytest.param(SoftwareTuning, marks=pytest.mark.slow)])
@@ -73,8 +73,10 @@ def test_the_published_widths_match_transformers(tmp_path, patches_per_token):
     adapter = Hardware.detect(EngineOptions()).adapter
     software = adapter.info.software
     write_standin_projector(tmp_path / "mmproj.gguf", layers=2 if software else None)
-    with loaded(tmp_path / "mmproj.gguf", Tuning(), None if software else Limits.of(adapter)) as towers:
-        assert_matches(towers, (300, 200) if software else (448, 448), patches_per_token=patches_per_token)
+    limits = Limits() if software else Limits.of(adapter)
+    tolerance = 2e-2 if limits.matrix_cores else 3e-4  # matrix cores take f16 operands
+    with loaded(tmp_path / "mmproj.gguf", Tuning(), limits) as towers:
+        assert_matches(towers, (300, 200) if software else (448, 448), 9, patches_per_token, tolerance)
 
 
 def test_the_full_layout_adds_up_to_the_published_file():

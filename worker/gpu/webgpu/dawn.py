@@ -98,7 +98,8 @@ class Dawn(Implementation):
         return self._work_done(device)
 
     def wait_idle(self, device: wgpu.GPUDevice) -> None:
-        self._work_done(device)(True)
+        with suppress(self.error):  # a lost device has nothing to wait for
+            self._work_done(device)(True)
 
     def check_alive(self, device: wgpu.GPUDevice, writable: wgpu.GPUBuffer) -> None:
         lost = ffi.new("WGPUFutureWaitInfo *", {"future": lib.wgpuDeviceGetLostFuture(handle(device))})
@@ -107,7 +108,7 @@ class Dawn(Implementation):
             raise DeviceLostError("The GPU device was lost.")
 
     def _work_done(self, device: wgpu.GPUDevice) -> Poll:
-        future = lib.wgpuQueueOnSubmittedWorkDone(handle(device.queue), self._callback_info[0])
+        future = libf.wgpuQueueOnSubmittedWorkDone(handle(device.queue), self._callback_info[0])
         return partial(self._poll, ffi.new("WGPUFutureWaitInfo *", {"future": future}))
 
     def _poll(self, work: Handle, wait: bool) -> None:
