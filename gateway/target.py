@@ -42,6 +42,7 @@ class TargetState(Struct, frozen=True):
     healthy: bool = True
     window: int | None = None
     in_flight: int = 0
+    digest: str | None = None  # the SHA-256 of the file that our own worker has loaded
 
 
 class Workers(Protocol):

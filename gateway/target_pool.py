@@ -60,7 +60,8 @@ class TargetPool:
     def state(self, name: str) -> TargetState:
         target = self.workers[name] if name in self.workers else self.upstreams[name]
         window = min(filter(None, (self.settings[name].context_window, target.context_window)), default=None)
-        return TargetState(target.healthy, window, self.in_flight[name])
+        digest = getattr(target, "digest", None)  # an HTTP target has none, and a library caller's own need not
+        return TargetState(target.healthy, window, self.in_flight[name], digest)
 
     def codec(self, name: str) -> Codec | None:
         """Returns the protocol of an HTTP target, and None for a worker."""

@@ -54,6 +54,10 @@ class WorkerTarget:
     def healthy(self) -> bool:
         return self._links is not None
 
+    @property
+    def digest(self) -> str | None:
+        return self.status.digest
+
     def update(self, status: ProcessStatus, address: Address | None) -> None:
         self.status = status
         if address != self._address:
@@ -201,6 +205,12 @@ class Replicas:
     @property
     def healthy(self) -> bool:
         return any(worker.healthy for worker in self._workers)
+
+    @property
+    def digest(self) -> str | None:
+        """None if the workers hold different files, as when one restarted after its model was approved anew."""
+        digests = {worker.digest for worker in self._workers if worker.healthy}
+        return digests.pop() if len(digests) == 1 else None
 
     def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
         return self._worker_for(request).generate(request)

@@ -7,6 +7,7 @@ import click
 
 from minicpm_runtime.core.errors import MiniCPMError
 from minicpm_runtime.runtime.bench.command import bench
+from minicpm_runtime.runtime.calibration.command import calibrate
 from minicpm_runtime.runtime.commands import daemon, models, privacy, setup
 from minicpm_runtime.runtime.commands.chat import chat
 from minicpm_runtime.runtime.commands.flags import refuse_repeats
@@ -28,7 +29,17 @@ class StrictGroup(click.Group):
 
 @click.group(
     cls=StrictGroup,
-    commands=[*daemon.COMMANDS, *models.COMMANDS, *privacy.COMMANDS, *setup.COMMANDS, init, chat, bench, evaluate],
+    commands=[
+        *daemon.COMMANDS,
+        *models.COMMANDS,
+        *privacy.COMMANDS,
+        *setup.COMMANDS,
+        init,
+        chat,
+        bench,
+        evaluate,
+        calibrate,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
 )
 @click.version_option(None, "--version", "-V", package_name="minicpm-runtime", message="%(prog)s %(version)s")

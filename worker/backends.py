@@ -88,7 +88,10 @@ def load_model(spec: WorkerSpec, progress: Progress) -> LocalModel:
     if spec.placement.role == "vision" and not store.is_stored(name):
         fitting_window(backend, name)
         store.ensure(name, progress)
-    return backend.load(store.verify(name, progress), partial(progress, "upload"))
+    stored = store.verify(name, progress)
+    model = backend.load(stored, partial(progress, "upload"))
+    model.digest = store.digests.sha256(stored.path, progress)
+    return model
 
 
 def encoder_hardware(options: EngineOptions) -> Hardware:

@@ -32,6 +32,7 @@ class LocalModel:
     def __init__(self, chat: ChatFormat, engine: EngineInterface) -> None:
         self.chat = chat
         self.engine = engine
+        self.digest: str | None = None  # the SHA-256 of its file, where a worker loaded it
         self.deliver_invalid_calls = False  # set by a caller that validates tool calls itself
         self._jobs: dict[Hashable, Job] = {}
         self._events: list[tuple[Any, Event]] = []

@@ -204,9 +204,8 @@ def _serve_language_model(supervisor: SupervisorChannel, spec: WorkerSpec) -> No
     engine = model.engine
     generate, count, address = bind(Path(spec.socket_folder))
     threading.Thread(target=serve_token_counts, args=(model, count), name="counts", daemon=True).start()
-    supervisor.send(
-        Ready(address, engine.adapter, engine.context_window, engine.memory(), capabilities=model.capabilities)
-    )
+    ready = Ready(address, engine.adapter, engine.context_window, engine.memory())
+    supervisor.send(msgspec.structs.replace(ready, capabilities=model.capabilities, digest=model.digest))
     _run_for_ever(supervisor, EngineLoop(model, generate), engine.memory, model.warm_up)
 
 

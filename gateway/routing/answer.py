@@ -132,7 +132,7 @@ class Answer:
         dispatcher, activity = self._dispatcher, self._dispatcher.activity
         self.decision, self.target, self.prompt_usage = decision, dispatcher.last_target, dispatcher.prompt_usage
         self.model = activity.model = dispatcher.targets.settings[self.target].id if self.target else activity.model
-        self.rationale = activity.rationale = "; ".join([decision.rationale, *dispatcher.skipped])
+        self.rationale = activity.rationale = "; ".join([decision.rationale, *decision.remarks, *dispatcher.skipped])
         self.headers |= decision.headers
         if activity.redactions:
             self.headers[REDACTIONS] = ", ".join(f"{kind}={count}" for kind, count in activity.redactions.items())

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import TIMED_OUT, ContextOverflowError, InvalidRequestError, MiniCPMError
 from minicpm_runtime.core.events import Delta, Event, Failed, Finished, Prefill, Usage
+from minicpm_runtime.core.logs import log
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.gate import Batches, Gate, ModelCall, Purpose
 from minicpm_runtime.gateway.monitoring.activity import Activity
@@ -23,10 +24,12 @@ from minicpm_runtime.gateway.strategies.effects import (
     CountTokens,
     Draft,
     Effect,
+    ReadRule,
     Redact,
     Steps,
 )
 from minicpm_runtime.gateway.strategies.history import with_system_prompt
+from minicpm_runtime.gateway.strategies.local_first.rule import read_rule
 from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.protocols.reply import CUT_SHORT
 
@@ -161,6 +164,12 @@ class Dispatcher:
                         self.new_call(target, "count"), self.with_target_prompt(target, request)
                     )
                 except MiniCPMError:
+                    return None
+            case ReadRule(digest):
+                try:
+                    return read_rule(digest)
+                except MiniCPMError as error:
+                    log.warning("the classifier decides alone", cause=str(error))
                     return None
             case Redact(request, stays_local):
                 return await self.gate.redact(self.context, self.route, request, stays_local)

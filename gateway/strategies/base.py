@@ -50,6 +50,7 @@ class Decision(Struct, frozen=True):
     refusal: Failed | None = None  # set if nobody may answer
     headers: dict[str, str] = {}  # for the response
     validator: StreamValidator | None = None
+    remarks: list[str] = []  # for the rationale: what the validator finds before it releases anything
     # Called if the answer fails before the caller has seen any of it. Returns the steps to a new decision, or None.
     on_failure: "Callable[[Failed], Steps[Decision] | None] | None" = None
     takeover_target: str | None = None  # the target that `on_failure` may choose

@@ -14,10 +14,12 @@ from minicpm_runtime.protocols.reply import collect
 
 if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redacted
+    from minicpm_runtime.gateway.strategies.local_first.rule import Rule
 
 T = TypeVar("T")
 Steps = Generator["Effect[Any]", Any, T]  # a generator that yields effects and returns a T
 MaybeRedacted: TypeAlias = "Redacted | None"
+MaybeRule: TypeAlias = "Rule | None"
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,13 @@ class CountTokens(Effect[int | None]):
 
     target: str
     request: Request
+
+
+@dataclass(frozen=True)
+class ReadRule(Effect[MaybeRule]):
+    """Reads the rule that `calibrate` stored for a model file. The result is None if there is no usable one."""
+
+    digest: str
 
 
 @dataclass(frozen=True)

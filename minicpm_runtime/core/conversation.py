@@ -152,6 +152,7 @@ class Request(Struct, frozen=True):
     cache_points: list[CachePoint] = []
     cache_key: str | None = None  # sends requests with one prefix to the same one of a provider's caches
     raw: RawPrompt | None = None
+    score_tokens: int = 0  # asks our own worker for the AnswerScores of this many tokens
 
 
 def media_in(request: Request) -> Iterator[Media]:

@@ -62,6 +62,14 @@ class ToolCallDelta(Struct, tag=True):
     arguments: str
 
 
+class AnswerScores(Struct, tag=True):
+    """How likely a local model found the start of its own answer. Only a request with `score_tokens` gets one."""
+
+    logprobs: list[float]  # of the sampled tokens, tool calls included, but not of those that a grammar forced
+    reasoning_logprob: float  # the mean over the reasoning before them, or 0 if there was none
+    complete: bool  # whether the model ended its reply within these tokens
+
+
 class Usage(Struct):
     prompt_tokens: int = 0  # cached tokens included
     cached_tokens: int = 0
@@ -128,4 +136,4 @@ class Choice(Struct, tag=True):
 
 
 Delta = ReasoningDelta | ReasoningSignature | TextDelta | ToolCallStart | ToolCallDelta
-Event = Prefill | PromptLogprobs | UpstreamReply | Verbatim | Delta | Choice | Finished | Failed
+Event = Prefill | PromptLogprobs | AnswerScores | UpstreamReply | Verbatim | Delta | Choice | Finished | Failed

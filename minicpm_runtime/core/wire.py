@@ -75,6 +75,7 @@ class Ready(Struct, tag=True):
     memory: MemoryStats | None = None
     bytes_per_second: int | None = None  # of a detector on a software adapter
     capabilities: Capabilities | None = None
+    digest: str | None = None  # the SHA-256 of the model's file
 
 
 class Heartbeat(Struct, tag=True):
@@ -125,6 +126,7 @@ class ProcessStatus(Struct, frozen=True):
     restarts: int = 0
     last_error: str | None = None
     capabilities: Capabilities | None = None
+    digest: str | None = None  # the SHA-256 of the file that it loaded
 
     @property
     def listed(self) -> bool:

@@ -8,14 +8,21 @@ from click import IntRange, command, option
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.runtime.commands.flags import NAME, PATH, POSITIVE, adapter_flag, json_flag, memory_flag
 
+tasks_flag = option("--tasks", type=PATH, help="A JSON Lines file of tasks, in place of the built-in ones.")
+limit_flag = option("--limit", type=POSITIVE, help="Run only this many, spread evenly over the file.")
+reasoning_flag = option(
+    "--reasoning-tokens", type=IntRange(min=0), default=3000, help="Room to think, added to each max_tokens."
+)
+
 
 @command("eval")
 @option("--config", type=PATH, required=True, help="A TOML file with a capability_router route.")
 @option("--route", type=NAME, help="The route's id, if the file has more than one.")
-@option("--tasks", type=PATH, help="A JSON Lines file of tasks, in place of the built-in ones.")
-@option("--limit", type=POSITIVE, help="Run only this many, spread evenly over the file.")
+@tasks_flag
+@option("--held-out", is_flag=True, help="Run only the half of the tasks that `calibrate` does not fit to.")
+@limit_flag
 @option("--send-tasks-to-cloud", is_flag=True, help="Let the cloud-only side see your tasks, whatever the policy.")
-@option("--reasoning-tokens", type=IntRange(min=0), default=3000, help="Room to think, added to each max_tokens.")
+@reasoning_flag
 @adapter_flag
 @memory_flag
 @json_flag
@@ -23,6 +30,7 @@ def evaluate(
     config: Path,
     route: str | None,
     tasks: Path | None,
+    held_out: bool,
     limit: int | None,
     send_tasks_to_cloud: bool,
     reasoning_tokens: int,
@@ -39,7 +47,7 @@ def evaluate(
     from minicpm_runtime.core.logs import configure_logs
     from minicpm_runtime.runtime.evaluation.report import TaskResult, table
     from minicpm_runtime.runtime.evaluation.run import Evaluation, choose_route
-    from minicpm_runtime.runtime.evaluation.tasks import BUILT_IN_TASKS, read_tasks
+    from minicpm_runtime.runtime.evaluation.tasks import BUILT_IN_TASKS, read_tasks, sample_tasks, split_tasks
     from minicpm_runtime.runtime.plan import Overrides, make_plan, obtain_models
 
     def show(pair: TaskResult) -> None:
@@ -49,7 +57,9 @@ def evaluate(
     configure_logs("eval")
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     all_tasks = read_tasks(tasks or BUILT_IN_TASKS)
-    count = min(limit or len(all_tasks), len(all_tasks))
+    sample = sample_tasks(split_tasks(all_tasks)[1] if held_out else all_tasks, limit, reasoning_tokens)
+    if not sample:
+        raise ConfigError(f"{tasks} has only one task, so none is held out")
     plan = make_plan(Overrides(config, adapter=adapter, gpu_memory_mb=gpu_memory_mb))
     chosen = choose_route(plan.config, route)
     if tasks and chosen.policy != "cloud_allowed" and not send_tasks_to_cloud:
@@ -58,9 +68,6 @@ def evaluate(
             f"If {tasks} may leave this machine, add --send-tasks-to-cloud."
         )
     obtain_models(plan)
-    sample = [all_tasks[index * len(all_tasks) // count] for index in range(count)]
-    for task in sample:
-        task.max_tokens += reasoning_tokens
     report = asyncio.run(Evaluation(plan, chosen).run(sample, show))
     print(msgspec.json.encode(report).decode() if as_json else table(report))
     sys.exit(1 if report.routed.violations else 0)

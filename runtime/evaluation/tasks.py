@@ -1,5 +1,6 @@
 """Reads task files, and decides whether a reply passes a task."""
 
+import hashlib
 import json
 import math
 import re
@@ -10,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import UNSET, Meta, Struct
+from msgspec.structs import replace
 
 from minicpm_runtime.core.conversation import JsonObject, Message, OutputFormat, Request, Sampling, Text, Tool
 from minicpm_runtime.core.errors import ConfigError
@@ -135,6 +137,20 @@ def read_tasks(path: Path) -> list[Task]:
     if mistakes or not tasks:
         raise ConfigError("\n".join(mistakes) or f"{path}: holds no tasks")
     return list(tasks.values())
+
+
+def split_tasks(tasks: list[Task]) -> tuple[list[Task], list[Task]]:
+    """Returns a half to fit a rule to and a half to hold out, each with half of every category, in the file's order."""
+    shuffled = sorted(tasks, key=lambda task: (task.category, hashlib.sha256(task.prompt.encode()).digest()))
+    held_out = {task.id for task in shuffled[1::2]}
+    return [task for task in tasks if task.id not in held_out], [task for task in tasks if task.id in held_out]
+
+
+def sample_tasks(tasks: list[Task], limit: int | None, reasoning_tokens: int) -> list[Task]:
+    """Returns up to `limit` tasks, spread evenly over the list, each with room to think."""
+    count = min(limit or len(tasks), len(tasks))
+    sample = (tasks[index * len(tasks) // count] for index in range(count))
+    return [replace(task, max_tokens=task.max_tokens + reasoning_tokens) for task in sample]
 
 
 def _entries(text: str) -> Iterator[Any]:

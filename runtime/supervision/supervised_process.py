@@ -121,6 +121,7 @@ class SupervisedProcess:
             context_window=ready.context_window,
             bytes_per_second=ready.bytes_per_second,
             capabilities=ready.capabilities,
+            digest=ready.digest,
         )
         if self.started.done():
             log.info("ready", role=self.status.role, model=self.status.model, pid=self.status.pid)

@@ -46,7 +46,7 @@ def test_a_check_tells_right_from_wrong(check, right, wrong):
 
 def test_no_shipped_task_passes_on_silence_and_their_secrets_can_be_found():
     tasks = read_tasks(BUILT_IN_TASKS)
-    assert len(tasks) >= 80
+    assert len(tasks) >= 300
     assert not any(task.expect.met_by(reply("")) for task in tasks)
     planted = [(secret, task.prompt) for task in tasks for secret in task.secrets]
     assert planted and all(secret in prompt and secret not in masked(prompt) for secret, prompt in planted)

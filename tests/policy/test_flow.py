@@ -269,3 +269,30 @@ async def test_a_rating_that_finds_no_room_is_not_sent_again_to_evict(policy, st
         async with running_gateway(config, worker) as callers:
             assert (await callers.post(CHAT, body_of(CHAT, policy))).status == status
     assert [request.cache_pool for _, request in worker.seen] == ["scratch"]
+
+
+def loop_turn(prompt, results, earlier=()):
+    """A Messages request after this many tool results, each with a reminder beside it as Claude Code adds."""
+    messages = [*earlier, {"role": "user", "content": prompt}]
+    for number in range(results):
+        use = {"type": "tool_use", "id": f"t{number}", "name": "read", "input": {"path": "a"}}
+        result = {"type": "tool_result", "tool_use_id": f"t{number}", "content": "text"}
+        reminder = {"type": "text", "text": f"<system-reminder>{number}</system-reminder>"}
+        messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result, reminder]}]
+    return body_of(MESSAGES, ALLOWED, tool=True, messages=messages)
+
+
+async def test_a_tool_loop_that_reaches_the_cloud_stays_there_until_the_user_speaks(gateway, local):
+    async def reason(*turn):
+        return why(await gateway.post(MESSAGES, loop_turn(*turn))).partition(":")[0]
+
+    assert [await reason("fix it", results) for results in (0, 1)] == ["local by simple"] * 2
+    working, local.answer = local.answer, [[CRASHED]]
+    assert await reason("fix it", 2) == "cloud by failure"
+    local.answer, calls = working, len(local.seen)
+    assert [await reason("fix it", results) for results in (3, 4)] == ["cloud by tool_loop"] * 2
+    assert len(local.seen) == calls
+    assert await reason("another task", 1) == "local by simple"
+    earlier = [*loop_turn("fix it", 4)["messages"], {"role": "assistant", "content": "Done."}]
+    for prompt in ("thanks", "fix it"):
+        assert [await reason(prompt, results, earlier) for results in (0, 1)] == ["local by simple"] * 2

@@ -18,6 +18,7 @@ from minicpm_runtime.worker.chat.output_constraints import OutputConstraints
 from minicpm_runtime.worker.chat.output_parser import OutputParser
 from minicpm_runtime.worker.chat.prompt_scorer import PromptScorer
 from minicpm_runtime.worker.chat.sampling import check_settings, resolve_sampling
+from minicpm_runtime.worker.chat.scorer import Scorer
 from minicpm_runtime.worker.job import Ending, Job, Logprobs, Steer, token_mask
 
 
@@ -60,6 +61,7 @@ class Generation:
         opener = chat.call_format.openers[0] if scans_for_calls else None
         trim_start = self._think is not None and not continues_final_message(request)
         self._parser = OutputParser(emit, self._constraints, request.stop, trim_start, opener, self._try_begin_call)
+        self._scorer = Scorer(request.score_tokens, emit) if request.score_tokens else None
         self._decoder: ConstrainedDecoder | None = None
         self._outcome: FinishReason | MiniCPMError | None = None
         if self._constraints.constrains_whole_answer:
@@ -87,9 +89,8 @@ class Generation:
         in_reasoning = self._phase == self._on_reasoning_token
         allowed = self._decoder.mask(*also_allowed) if self._decoder and not in_reasoning else None
         prompt, request = self._prompt.tokens, self._request
-        job = Job(
-            prompt, self, sampling, request.max_tokens, request.top_logprobs, allowed, cache_pool=request.cache_pool
-        )
+        top_logprobs = (request.top_logprobs or 0) if self._scorer else request.top_logprobs
+        job = Job(prompt, self, sampling, request.max_tokens, top_logprobs, allowed, cache_pool=request.cache_pool)
         if request.raw and request.raw.scored:
             return PromptScorer(job, request.raw, self._chat.tokenizer, self._emit).job
         heals = self._phase == self._on_answer_token and self._chat.needs_healing(request, self._prompt)
@@ -113,7 +114,7 @@ class Generation:
         if not self._first_token_at:
             self._first_token_at = time.perf_counter()
         try:
-            return self._phase(token, logprobs)
+            return self._score(self._scorer, token, logprobs) if self._scorer else self._phase(token, logprobs)
         except MiniCPMError as error:
             return self._stop(error)
         except Exception as error:  # one strange schema or reply must not end the other requests in the batch
@@ -125,6 +126,8 @@ class Generation:
             self.on_error(outcome)
             return
         self._parser.close()
+        if self._scorer:
+            self._scorer.close()
         self._usage.completion_tokens = len(self._detokenizer.tokens)
         self._emit(Finished(outcome, self._usage, self._parser.stop_string, self._timings()))
         if outcome != "stop_string" and self._is_reusable_as_history():
@@ -133,6 +136,15 @@ class Generation:
 
     def on_error(self, error: MiniCPMError) -> None:
         self._emit(Failed.from_error(error))
+
+    def _score(self, scorer: Scorer, token: int, logprobs: Logprobs | None) -> Steer | None:
+        """Handles a token, and scores it unless it is retracted. The caller sees logprobs only if it asked for them."""
+        phase_before = self._phase
+        steer = self._phase(token, None if self._request.top_logprobs is None else logprobs)
+        if logprobs and not (steer and steer.retract):
+            in_reasoning = self._on_reasoning_token in (phase_before, self._phase)
+            scorer.add(logprobs.chosen, in_reasoning, is_last=self._outcome in ("stop", "stop_string", "tool_calls"))
+        return steer
 
     def _on_first_token(self, token: int, logprobs: Logprobs | None) -> Steer | None:
         """Handles the start of a reply in which the model decides whether to think."""

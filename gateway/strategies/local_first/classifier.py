@@ -49,6 +49,7 @@ class Rating(Struct, frozen=True):
     label: Literal["simple", "hard", "uncertain"]
     detail: str
     failure: Failed | None = None
+    probability_simple: float | None = None  # None if the classifier gave no usable answer
 
 
 class Classifier:
@@ -76,9 +77,10 @@ class Classifier:
             inputs.metrics.count("classifier_fail_open_total", model.id, "parse_error")
             return Rating("uncertain", "the classifier's answer was unusable")
         label: Literal["simple", "hard"] = "simple" if output.simple else "hard"
-        rating = Rating(label, f"confidence {output.confidence:.2f}")
+        probability = output.confidence if output.simple else 1 - output.confidence
+        rating = Rating(label, f"confidence {output.confidence:.2f}", probability_simple=probability)
         if output.confidence < route.min_confidence:
-            rating = Rating("uncertain", f"{label} with {rating.detail}")
+            rating = replace(rating, label="uncertain", detail=f"{label} with {rating.detail}")
         self._ratings.put(view, rating, inputs.now)
         return rating
 

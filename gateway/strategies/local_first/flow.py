@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.conversation import Request, media_in
 from minicpm_runtime.core.errors import ContextOverflowError, InvalidOutputError, MiniCPMError
-from minicpm_runtime.core.events import Failed
+from minicpm_runtime.core.events import AnswerScores, Failed
 from minicpm_runtime.gateway.policy.verdict import PolicyError
 from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.strategies.base import Decision, RoutingInput, allows_fallback
-from minicpm_runtime.gateway.strategies.effects import Redact, Steps
+from minicpm_runtime.gateway.strategies.effects import ReadRule, Redact, Steps
 from minicpm_runtime.gateway.strategies.history import text_of
-from minicpm_runtime.gateway.strategies.local_first.classifier import Classifier
+from minicpm_runtime.gateway.strategies.local_first.classifier import Classifier, Rating
 from minicpm_runtime.gateway.strategies.local_first.compression import (
     ESTIMATE_MARGIN,
     Compressed,
@@ -25,8 +25,11 @@ from minicpm_runtime.gateway.strategies.local_first.compression import (
     Compressor,
     learn_secrets,
 )
+from minicpm_runtime.gateway.strategies.local_first.hold import UNSURE, Hold
 from minicpm_runtime.gateway.strategies.local_first.output_validator import OutputValidator
+from minicpm_runtime.gateway.strategies.local_first.rule import Rule, Signals
 from minicpm_runtime.gateway.strategies.local_first.settings import LocalFirstSettings
+from minicpm_runtime.gateway.strategies.local_first.tool_loop import ToolLoop, current_loop
 from minicpm_runtime.gateway.strategies.token_estimate import count_tokens, estimate_tokens
 
 REPLY_TOKENS = 1024  # a prompt that leaves less room than this is moved or compressed, where the route can
@@ -49,6 +52,8 @@ class LocalFirstStrategy:
         self.classifier = Classifier(route)
         # A task whose local stream broke gets a lease: its next request goes straight to the cloud.
         self.leases = SessionCache[bool](IDLE_SECONDS)
+        # A tool loop that has reached the cloud stays there, since coming back would waste the cloud's prompt cache.
+        self.cloud_loops = SessionCache[bool](IDLE_SECONDS)
         self.local_compressor = Compressor(route.control_budget, route.keep_recent_messages)
         self.cloud_compressor = Compressor(route.control_budget, route.keep_recent_messages)
 
@@ -67,11 +72,14 @@ class RequestFlow:
         self._media = {media.kind for media in media_in(inputs.request)}
         cannot_be_masked = self._media and route.policy == "cloud_redacted"
         self._cloud = None if cannot_be_masked else route.cloud_target  # None if this request may not leave
+        self._calibrated: tuple[Rule, float] | None = None  # the rule that judges the local reply, and the rating
 
     def decide(self) -> Steps[Decision]:
         route, state = self._route, self._inputs.state_of(self._route.text_target)
         if self._cloud and self._use_lease():
             return (yield from self._take_over(Reason("lease", "the task's last turn failed locally")))
+        if self._cloud and self._loop_is_in_cloud():
+            return (yield from self._take_over(Reason("tool_loop", "an earlier turn of this task went to the cloud")))
         if self._media and route.vision_target and "audio" not in self._media:
             reason = Reason("media", " and ".join(sorted(self._media)))
             return (yield from self._answer_locally(route.vision_target, reason))
@@ -88,14 +96,24 @@ class RequestFlow:
         reason = Reason("attempt", "attempt_locally is set")
         if not route.attempt_locally:
             rating = yield from self._strategy.classifier.rate(self._inputs)
-            reason = Reason(rating.label, rating.detail)
-            if rating.label != "simple":
+            reason = yield from self._weigh(rating, state.digest)
+            if reason.label in ("hard", "uncertain"):
                 # A refusal by policy would hide from the caller that trying again may help.
                 retryable = rating.failure if rating.failure and _is_retryable(rating.failure) else None
                 return (yield from self._take_over(reason, retryable))
         if overflow:
             return (yield from self._compress_locally(overflow, reason))
         return (yield from self._answer_locally(route.text_target, reason))
+
+    def _weigh(self, rating: Rating, digest: str | None) -> Steps[Reason]:
+        """Turns a rating into a reason. For a calibrated model it is one signal, and the reply gives the rest."""
+        rule = (yield from ReadRule(digest)) if digest and self._cloud and self._route.use_calibration else None
+        if rule is None or (simple := rating.probability_simple) is None:
+            return Reason(rating.label, rating.detail)
+        if simple < rule.min_rating:
+            return Reason("hard", f"rated {simple:.2f} simple, and the calibrated rule needs {rule.min_rating:.2f}")
+        self._calibrated = rule, simple
+        return Reason("calibrated", f"a reply needs a confidence above {rule.threshold:.2f}")
 
     def _missing_capability(self) -> str | None:
         route, request = self._route, self._request
@@ -122,13 +140,29 @@ class RequestFlow:
     def _answer_locally(self, target: str, reason: Reason, compressed: Compressed | None = None) -> Steps[Decision]:
         if self._route.policy == "cloud_redacted":
             yield from learn_secrets(self._request)
-        return replace(
+        decision = replace(
             self._decision("local", target, reason, compressed),
             validator=OutputValidator(self._request, local=True, replaceable=self._cloud is not None),
             on_failure=partial(self._after_local_failure, target, reason, compressed is not None),
             takeover_target=self._cloud,
             on_broken_stream=self._grant_lease if self._cloud else None,
         )
+        return self._with_hold(decision, *self._calibrated) if self._calibrated else decision
+
+    def _with_hold(self, decision: Decision, rule: Rule, rating: float) -> Decision:
+        """Makes a local answer wait for its scores, and fail unseen unless the rule keeps it."""
+        remarks: list[str] = []
+
+        def objection(scores: AnswerScores, text: str) -> str | None:
+            confidence = rule.confidence(Signals.measure(self._request, rating, scores, text))
+            if confidence > rule.threshold:
+                remarks.append(f"it has {confidence:.2f}")
+                return None
+            return f"the local reply has a confidence of {confidence:.2f}, and needs above {rule.threshold:.2f}"
+
+        assert decision.validator
+        request = replace(decision.request, score_tokens=rule.hold_tokens)
+        return replace(decision, request=request, validator=Hold(decision.validator, objection), remarks=remarks)
 
     def _after_local_failure(
         self, target: str, reason: Reason, was_compressed: bool, failure: Failed
@@ -187,6 +221,8 @@ class RequestFlow:
         return self._answer_in_cloud(cloud, reason, compressed)
 
     def _answer_in_cloud(self, cloud: str, reason: Reason, compressed: Compressed | None = None) -> Decision:
+        if not self._inputs.context.dry_run:
+            self._strategy.cloud_loops.put(self._loop_key, True, self._inputs.now)
         decision = self._decision("cloud", cloud, reason, compressed)
         return replace(decision, validator=OutputValidator(self._request, local=False, replaceable=False))
 
@@ -217,6 +253,23 @@ class RequestFlow:
             self._strategy.leases.discard(self._task_key)
         return bool(leased)
 
+    def _loop_is_in_cloud(self) -> bool:
+        """Says whether the request continues a tool loop that has reached the cloud. A new loop starts afresh."""
+        loops = self._strategy.cloud_loops
+        if self._loop.has_results:
+            return bool(loops.get(self._loop_key, self._inputs.now))
+        if not self._inputs.context.dry_run:
+            loops.discard(self._loop_key)
+        return False
+
+    @cached_property
+    def _loop(self) -> ToolLoop:
+        return current_loop(self._request)
+
+    @property
+    def _loop_key(self) -> Hashable:
+        return self._task_key, self._loop.prompt
+
     @cached_property
     def _task_key(self) -> Hashable:
         """Identifies the task. Without a task id, its first user message tells it from the session's side requests."""
@@ -246,6 +299,8 @@ def _is_retryable(failure: Failed) -> bool:
 def _reason_for(failure: Failed) -> Reason:
     if _is_overflow(failure):
         return Reason("overflow", "the local model found the request too long")
+    if failure.code == UNSURE:
+        return Reason("unsure", failure.message)
     if failure.code == InvalidOutputError.code:
         return Reason("invalid_output", "the local reply failed validation")
     return Reason("busy" if failure.status == 429 else "failure", f"the local model failed with {failure.status}")

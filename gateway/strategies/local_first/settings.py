@@ -29,6 +29,7 @@ class LocalFirstSettings(Route):
     max_local_tools: Count | None = None
     local_structured_output: bool = True
     max_local_requests: Positive = 32
+    use_calibration: bool = True
     min_confidence: Fraction = 0.7
     classifier_view_chars: Annotated[int, Meta(ge=200)] = 800
     classifier_timeout_ms: Positive = 30_000
