@@ -94,7 +94,7 @@ def plan_from_text(text: str, source: str, overrides: Overrides) -> Plan:
     text_model = overrides.model or (None if config.routes else DAEMON_DEFAULT)
     vision_model = overrides.vision_model or (None if config.routes else VISION_DEFAULT)
     config = config.serving(text_model, vision_model)
-    detector = getattr(config, "detector_model", None)
+    detector = config.detector_model
     if not (config.local_models or detector) and (
         overrides.adapter or overrides.gpu_memory_mb or overrides.max_context
     ):

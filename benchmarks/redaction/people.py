@@ -6,7 +6,7 @@ from pathlib import Path
 
 from faker import Faker
 
-EACH = 240
+EACH = 120
 ID_LABELS = {
     "en_US": ("SSN", "social security number"),
     "en_GB": ("National Insurance number", "NINO"),
@@ -76,7 +76,7 @@ def chinese(kind, half):
     """Yields names or addresses. Each half has forms of its own."""
     Faker.seed(half)
     rng, faker = random.Random(half), Faker("zh_CN")
-    for _ in range(EACH // 4):
+    for _ in range(EACH // 2):
         forms = CHINESE_NAME_FORMS if kind == "name" else CHINESE_ADDRESS_FORMS
         value = faker.name() if kind == "name" else faker.address().split()[0]
         yield _filled(rng.choice(forms[half::2]).format("\0"), value)

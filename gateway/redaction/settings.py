@@ -23,8 +23,6 @@ class RedactionSettings(Table):
 
     def mistakes(self) -> Mistakes:
         """Yields what is wrong, without repeating a value, since these are the very things to be kept private."""
-        if self.model not in (DETECTOR_DEFAULT, NO_MODEL):
-            yield "model", f'must be "{DETECTOR_DEFAULT}", or "{NO_MODEL}" for patterns alone'
         if not self.kinds:
             yield "kinds", f'is empty; to mask by patterns alone, set model = "{NO_MODEL}"'
         for index, pattern in enumerate(self.patterns):
