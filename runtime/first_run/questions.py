@@ -28,10 +28,17 @@ def choose(question: str, options: Mapping[str, str], default: str | None = None
 
 
 def ask(question: str, completions: Iterable[str] = ()) -> str:
-    """Asks for a line of text, and offers the completions as it is typed."""
+    """Asks for a line of text, which Tab completes."""
     not_blank = Validator.from_callable(lambda text: is_name(text.strip()), "Type an answer, or Ctrl-C to leave")
     completer = WordCompleter(sorted(completions), sentence=True, match_middle=True)
     try:
-        return prompt(f"{question}: ", completer=completer, validator=not_blank, validate_while_typing=False).strip()
+        typed = prompt(
+            f"{question}: ",
+            completer=completer,
+            validator=not_blank,
+            complete_while_typing=False,
+            validate_while_typing=False,
+        )
     except EOFError:
         raise click.Abort from None
+    return typed.strip()

@@ -120,7 +120,7 @@ def _choose_cloud_model(flags: Flags) -> CloudModel:
     if windows and name not in windows:  # no error, since a list may leave out aliases and deployments
         similar = closest(name, windows)
         click.echo("The provider does not list that model." + (f" The nearest is {similar}." if similar else ""))
-        if flags.may_ask and similar and click.confirm(f"Use {similar}?", True):
+        if flags.may_ask and similar and click.confirm(f"Use {similar}?"):
             name = similar
     return CloudModel(client, name, windows.get(name))
 

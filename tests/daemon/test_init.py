@@ -128,7 +128,7 @@ def converse(user, arguments, answers):
 async def test_on_a_terminal_it_asks(user, cloud):
     arguments = ["init", "--base-url", cloud.url, "--no-detector"]
     answers = [("Choice", ""), ("Choice", "99"), ("type a number", "Anthropic"), ("model's id", "big-modle")]
-    answers += [("Use big-model?", ""), ("Choice", "none")]
+    answers += [("Use big-model?", "y"), ("Choice", "none")]
     assert await asyncio.to_thread(converse, user, arguments, answers) == 0
     config = written(user)
     assert (config["targets"]["strong"]["id"], list(config["routes"])) == ("big-model", ["redacted"])

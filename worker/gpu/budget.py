@@ -47,10 +47,7 @@ def make_budget(
     """Returns the largest caches that fit beside the model and `reserved_bytes`. Raises if even the least do not."""
     config = read_config(file)
     config = replace(config, context=min(config.context, options.max_context or config.context, MAX_WINDOW))
-    if options.gpu_memory_mb:
-        total = options.gpu_memory_mb << 20
-    else:
-        total = adapter.default_budget_bytes
+    total = options.gpu_memory_mb << 20 if options.gpu_memory_mb else adapter.default_budget_bytes
 
     matrices = [rows for group in matrix_rows(file, config) for parts in group.values() for rows in parts]
     weights = sum(rows.gpu_bytes for rows in matrices)
