@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from support.upstreams import Call, Thought, answer, chat_reply, refusal, send_stream, sse
+from support.upstreams import Call, Thought, chat_reply, refusal, send_stream, sse
 
 SECRET = "tr0ub4dor-Zq81-plum"
 SETTINGS = f"[database]\nhost = localhost\npassword = {SECRET}\nport = 5432\n"
@@ -108,17 +108,17 @@ AGENTS = [
 
 
 class PlayedTask:
-    """A MockUpstream's handler. It knows the password only as a tool's result shows it, masked or not."""
+    """The model of a StrictProvider. It knows the password only as a tool's result shows it, masked or not."""
 
     def __init__(self, agent, file):
         self.turns = []
         self._replies = self._play(agent, str(file))
 
-    async def __call__(self, request, body):
+    def __call__(self, body):
         if not body.get("tools"):  # a side request, such as one for a title
-            return await answer(["Settings"])(request, body)
+            return ["Settings"]
         self.turns.append(body)
-        return await answer(next(self._replies))(request, body)
+        return next(self._replies)
 
     def _play(self, agent, path):
         yield [Thought("The file comes first."), "I will read it.", _call(*agent.read(path))]

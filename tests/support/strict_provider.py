@@ -53,9 +53,10 @@ def prompt_blocks(body):
     blocks = [*body.get("tools", ())]
     for turn in [{"role": "system", "content": system}, *([{"content": turns}] if isinstance(turns, str) else turns)]:
         blocks += [{"detail": detail, "type": "thinking"} for detail in turn.get("reasoning_details") or ()]
-        blocks += [{"role": turn.get("role"), **block} for block in blocks_of(turn)]
+        turn = {key: value for key, value in turn.items() if (key, value) != ("type", "message")}
         if rest := {key: value for key, value in turn.items() if key not in ("role", "content", "reasoning_details")}:
             blocks.append(rest)
+        blocks += [{"role": turn.get("role"), **block} for block in blocks_of(turn)]
     return [({k: v for k, v in block.items() if k != "cache_control"}, block.get("cache_control")) for block in blocks]
 
 
