@@ -50,7 +50,7 @@ def prompt_blocks(body):
     """The prompt in the order that a model reads it: each block without its cache marker, and that marker."""
     system = body.get("system") or body.get("instructions")
     turns = body.get("messages") or body["input"]
-    blocks = [*body.get("tools", ())]
+    blocks = [tool for tool in body.get("tools", ()) if not tool.get("defer_loading")]  # those stay out of the prefix
     for turn in [{"role": "system", "content": system}, *([{"content": turns}] if isinstance(turns, str) else turns)]:
         blocks += [{"detail": detail, "type": "thinking"} for detail in turn.get("reasoning_details") or ()]
         turn = {key: value for key, value in turn.items() if (key, value) != ("type", "message")}
