@@ -159,7 +159,7 @@ class Editor:
 
     def _text(self, part: Part) -> Text:
         if isinstance(part, Text):
-            return Text(self._edit("", part.text), part.phase)
+            return Text(self._edit("", part.text), part.phase, self._name(part.defines))
         kind = getattr(part, "kind", "part")
         raise RedactionError(f"An attached {kind} cannot be scanned, so it is not sent; use a route with a local model")
 

@@ -36,7 +36,7 @@ class RequestEncoder:
     """Encodes requests for one target, and learns from its refusals."""
 
     def __init__(self, client: ClientSettings, target: TargetSettings) -> None:
-        self.signatures = IssuedSignatures()
+        self.signatures = IssuedSignatures(client.rules.defers_tools)
         self._codec = client.codec
         self._target = target
         self._legacy = client.use_legacy_max_tokens

@@ -21,12 +21,13 @@ class IssuedSignatures:
     so the signatures that are issued afterwards stay valid.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, defers_tools: bool) -> None:
+        self._defers_tools = defers_tools
         self._prompts = LRUCache[bytes, bytes](REMEMBERED_SIGNATURES)  # digests of a signature and of its prompt
 
     def record(self, issued: Iterable[str], request: Request) -> None:
         """Notes the signatures in a reply to this request."""
-        prompt = _digest_of_tools(request)
+        prompt = self._digest_of_tools(request)
         for message in request.messages:
             prompt.update(msgspec.json.encode(message))
         self._prompts.update({_key(signature): prompt.digest() for signature in issued})
@@ -43,7 +44,7 @@ class IssuedSignatures:
         """
         if not any(signatures.in_request(request)):
             return request
-        prompt, messages = _digest_of_tools(request), list[Message]()
+        prompt, messages = self._digest_of_tools(request), list[Message]()
 
         def is_stale(part: Part) -> bool:
             if not isinstance(part, Reasoning) or not part.signature:
@@ -61,10 +62,10 @@ class IssuedSignatures:
                 prompt.update(msgspec.json.encode(messages[-1]))
         return request if messages == request.messages else replace(request, messages=messages)
 
+    def _digest_of_tools(self, request: Request) -> "hashlib._Hash":
+        listed = [tool for tool in request.tools if not (tool.deferred and self._defers_tools)]
+        return hashlib.sha256(msgspec.json.encode(listed))
+
 
 def _key(signature: str) -> bytes:
     return hashlib.sha256(signature.encode()).digest()
-
-
-def _digest_of_tools(request: Request) -> "hashlib._Hash":
-    return hashlib.sha256(msgspec.json.encode(request.tools))

@@ -22,6 +22,7 @@ FRAME_LIST = "data:video/jpeg;base64,"  # starts a video given as comma-separate
 class Text(Struct, frozen=True, tag=True, omit_defaults=True):
     text: str
     phase: Phase | None = None
+    defines: str | None = None  # the name of the deferred tool whose definition this text is
 
 
 class Reasoning(Struct, frozen=True, tag=True):

@@ -30,6 +30,7 @@ class Provider:
     thinking_switch: Mapping[bool, JsonObject] = field(default_factory=dict)  # Chat's fields for thinking on and off
     cache_markers: bool = False  # it takes `cache_control` in a Chat request
     cache_keys: bool = False  # it takes `prompt_cache_key` in a Chat request
+    defers_tools: bool = False  # it loads a tool where a result refers to it, and leaves the cached prefix alone
     phases: bool = False  # its models want a `phase` on each assistant message of a Responses request
 
     def for_model(self, model: str) -> "Provider":
@@ -76,6 +77,7 @@ PROVIDERS = {
         key_variable="ANTHROPIC_API_KEY",
         domains=("api.anthropic.com",),
         unsupported=_names("root_unions temperature_with_top_p thinking_in_mid_turn space_after_prefill"),
+        defers_tools=True,
     ),
     "openai": replace(
         _OPENAI, base_url="https://api.openai.com/v1", key_variable="OPENAI_API_KEY", domains=("api.openai.com",)

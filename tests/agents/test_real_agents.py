@@ -22,6 +22,8 @@ TEMPLATE = Path(__file__).parents[3] / "shared" / "models" / "text" / "chat_temp
 HOSTED = [setup for setup in SETUPS if setup[0] not in ("azure", "ollama", "lm-studio")]
 CONFIG = """
 schema_version = 1
+[redaction]
+model = "none"
 [llm_clients.rater]
 format = "openai_chat"
 base_url = "{rater}/v1"

@@ -16,6 +16,7 @@ from support.strict_provider import SETUPS, StrictProvider
 from support.upstreams import FORMATS, Call, Thought
 
 SECRET = "tr0ub4dor-Zq81-plum"
+PATTERNS_ONLY = '[redaction]\nmodel = "none"'
 CLAUDE, GEMINI, OPENROUTER = SETUPS[0], SETUPS[5], SETUPS[6]
 SIGNING = [CLAUDE, SETUPS[2], GEMINI, OPENROUTER, SETUPS[9]]
 SETTINGS = {
@@ -58,23 +59,26 @@ async def start(serve, cloud, local):
         provider = StrictProvider(name, PlayedCloud())
         cloud.script, local.rating = [provider], rated(False)
         config = policy_config(cloud.url, cloud=protocol, client=f'provider = "{name}"' if named else "")
-        return await serve(text=config.replace('id = "strong"', f'id = "{model}"')), provider
+        return await serve(text=config.replace('id = "strong"', f'id = "{model}"') + PATTERNS_ONLY), provider
 
     return start
 
 
-async def converse(gateway, provider, local, conversation, rng, steps, local_share=0.4):
-    """Each step goes to the local model, or is taken over by the cloud."""
+async def converse(gateway, provider, local, conversation, rng, steps, local_share=0.4, streams=0.5):
+    """The local model makes the first call and then fails. Each later step is offered to it, or taken over."""
     local.rating = rated(True)
     conversation.say("Fix the build.")
-    for _ in range(steps):
-        stays_local, provider.play.calls = rng.random() < local_share, rng.choice([0, 1, 1, 2])
+    for step in range(steps):
+        stays_local = bool(local_share) and (step == 0 or (step > 1 and rng.random() < local_share))
+        provider.play.calls = rng.choice([0, 1, 1, 2])
         call = [ToolCallStart(f"call_{rng.randbytes(rng.choice([12, 20])).hex()}", rng.choice([*TOOLS]))]
         own = [[ReasoningDelta("Hm.")], [*call, ToolCallDelta('{"path": "a"}')], [CALLED]]
-        local.answer = rng.choice([own, own, said("Done.")]) if stays_local else [[CRASHED]]
-        reply = await conversation.ask(gateway, stream=rng.random() < 0.5)
-        if conversation.model != "plain":
-            assert (who(reply) == "local") == stays_local
+        local.answer = rng.choice([own, own, said("Done.") if step else own]) if stays_local else [[CRASHED]]
+        reply = await conversation.ask(gateway, stream=rng.random() < streams)
+        if step == 0 and local_share:
+            assert who(reply) == "local"
+        elif not stays_local and conversation.model != "plain":
+            assert who(reply) != "local"
         assert all(name in conversation.tools and given == {"path": "a"} for _, name, given in conversation.calls)
         interrupts = rng.random() < 0.2 or not conversation.calls
         if conversation.calls:
@@ -136,7 +140,7 @@ async def test_a_redacted_route_keeps_the_cache_hits_of_a_direct_connection(star
                 conversation.settings["model"] = setup[2]
             conversation.say(f"Task {len(provider.hits)}.")
             await converse(
-                direct if route == "plain" else gateway, provider, local, conversation, random.Random(2), 5, 0
+                direct if route == "plain" else gateway, provider, local, conversation, random.Random(2), 5, 0, 0
             )
         # Translation regroups blocks, so a hit is compared with the size of the request before.
         pairs = itertools.pairwise(provider.hits)
@@ -282,3 +286,22 @@ async def test_the_mock_refuses_a_changed_prompt(start, cloud):
     conversation.give_results("ok")
     conversation.system = "Work fast."
     assert "bound to a different conversation" in (await direct.post(MESSAGES, conversation.body())).text
+
+
+async def test_a_tool_that_claude_finds_later_costs_no_cache_and_no_reasoning(start, cloud):
+    gateway, provider = await start(CLAUDE)
+    conversation = Conversation(MESSAGES, REDACTED, {"search": PATH_SCHEMA})
+    conversation.say("Go.")
+    await conversation.ask(gateway)
+    reference = [{"type": "tool_reference", "tool_name": "found"}]
+    conversation.give_results(reference)
+    found = {
+        "name": "found",
+        "description": "Mail kim@example.test",
+        "input_schema": PATH_SCHEMA,
+        "defer_loading": True,
+    }
+    await conversation.ask(gateway, tools=[*conversation.body()["tools"], found])
+    assert cloud.last["messages"][-1]["content"][0]["content"] == reference
+    assert (provider.hits[1][0], provider.returned) == (provider.hits[0][1], [0, 1])
+    assert "kim@" not in repr(cloud.received)

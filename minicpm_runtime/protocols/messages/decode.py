@@ -195,7 +195,7 @@ class _History:
         """Returns a deferred tool's definition once, and then its name, so references cannot inflate a request."""
         tool = self._not_yet_defined.pop(name or "", None)
         whole = {"description": tool.description, "parameters": tool.parameters} if tool else {}
-        return Text(msgspec.json.encode({"name": name, **whole}).decode())
+        return Text(msgspec.json.encode({"name": name, **whole}).decode(), defines=name)
 
     def _attachment(self, block: Block) -> list[Text | Media]:
         source = block.source

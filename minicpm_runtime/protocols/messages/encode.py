@@ -29,7 +29,14 @@ from minicpm_runtime.protocols.ids import legal_id
 from minicpm_runtime.protocols.parsing import without_none
 from minicpm_runtime.protocols.providers import Provider
 from minicpm_runtime.protocols.schemas import closed_schema, schema_instruction
-from minicpm_runtime.protocols.tools import flat_arguments, flat_name, flat_parameters, is_json_object, upstream_name
+from minicpm_runtime.protocols.tools import (
+    flat_arguments,
+    flat_name,
+    flat_parameters,
+    is_json_object,
+    legal_name,
+    upstream_name,
+)
 
 DEFAULT_MAX_TOKENS = 64_000
 MIN_THINKING_BUDGET = 1024
@@ -81,7 +88,8 @@ def encode_request(request: Request, provider: Provider, dropped: list[str]) -> 
         message = "logprobs: this model is reached through Anthropic Messages, which gives none; leave it out"
         raise InvalidRequestError(message, "logprobs")
     markers = markers_of(request)
-    blocks = [_marked_blocks(request, index, markers, dropped) for index in range(len(request.messages))]
+    deferred = _deferred_tools(request) if provider.defers_tools else set()
+    blocks = [_marked_blocks(request, index, markers, deferred, dropped) for index in range(len(request.messages))]
     has_system = bool(request.messages) and request.messages[0].role == "system"
     system = blocks[0] if has_system else []
     turns = _turns(request.messages[has_system:], blocks[has_system:])
@@ -108,7 +116,7 @@ def encode_request(request: Request, provider: Provider, dropped: list[str]) -> 
     )
     if request.tools:
         body["tools"] = [
-            with_marker(_tool(tool, provider, dropped), markers.get((TOOLS, index)))
+            with_marker(_tool(tool, provider, tool.name in deferred, dropped), markers.get((TOOLS, index)))
             for index, tool in enumerate(request.tools)
         ]
         body["tool_choice"] = _tool_choice(request)
@@ -151,14 +159,20 @@ def _enforceable(schema: JsonObject, provider: Provider, dropped: list[str]) -> 
     return schema if provider.self_hosted else closed_schema(schema, dropped)
 
 
-def _tool(tool: Tool, provider: Provider, dropped: list[str]) -> JsonObject:
+def _tool(tool: Tool, provider: Provider, deferred: bool, dropped: list[str]) -> JsonObject:
     schema, strict = {"type": "object", **flat_parameters(tool)}, tool.strict
     if strict and (closed := _enforceable(schema, provider, dropped)):
         schema = closed
     elif strict:
         strict = None
         dropped.append("strict")
-    return without_none(name=upstream_name(tool), description=tool.description, input_schema=schema, strict=strict)
+    return without_none(
+        name=upstream_name(tool),
+        description=tool.description,
+        input_schema=schema,
+        strict=strict,
+        defer_loading=deferred or None,
+    )
 
 
 def _tool_choice(request: Request) -> JsonObject:
@@ -171,11 +185,33 @@ def _tool_choice(request: Request) -> JsonObject:
     return {"type": "any" if choice == "required" else "auto", **single}
 
 
-def _marked_blocks(request: Request, index: int, markers: Markers, dropped: list[str]) -> list[JsonObject]:
+def _references(part: Part) -> list[str]:
+    """Returns the tools that a result defines, if it holds nothing else."""
+    if not isinstance(part, ToolResult):
+        return []
+    names = [each.defines for each in part.parts if isinstance(each, Text) and each.defines]
+    return names if len(names) == len(part.parts) else []
+
+
+def _deferred_tools(request: Request) -> set[str]:
+    """Returns the names of the tools that can stay deferred. One that is defined anywhere else must be listed."""
+    deferred = {tool.name for tool in request.tools if tool.deferred}
+    for part in (part for message in request.messages for part in message.parts) if deferred else ():
+        if not ((names := _references(part)) and deferred.issuperset(names)):
+            texts = part.parts if isinstance(part, ToolResult) else [part]
+            deferred -= {text.defines for text in texts if isinstance(text, Text)}
+    return deferred if len(deferred) < len(request.tools) else set()  # Anthropic wants at least one that is listed
+
+
+def _marked_blocks(
+    request: Request, index: int, markers: Markers, deferred: set[str], dropped: list[str]
+) -> list[JsonObject]:
     """Encodes one message. The marker of a part that is left out goes on the block before it."""
     blocks: list[JsonObject] = []
     for position, part in enumerate(request.messages[index].parts):
         blocks += _blocks([part], dropped)
+        if (names := _references(part)) and deferred.issuperset(names):
+            blocks[-1]["content"] = [{"type": "tool_reference", "tool_name": legal_name(name)} for name in names]
         if blocks and blocks[-1]["type"] not in THINKING_BLOCKS:
             blocks[-1] = with_marker(blocks[-1], markers.get((index, position)))
     return blocks
