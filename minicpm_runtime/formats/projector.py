@@ -4,7 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from minicpm_runtime.core.errors import ModelFileError
+from minicpm_runtime.formats.architectures import ARCHITECTURES
 from minicpm_runtime.formats.gguf_file import GgufFile
 
 PROJECTOR_TYPE = "minicpmv4_6"
@@ -12,6 +16,10 @@ PATCH = 14  # pixels along a patch's side
 POSITION_SIDE = 70  # the position embeddings form a square grid with this side
 MATRIX_TYPES = ("F16", "F32")
 LARGEST_HEAD = 96  # attention keeps a query and its sum in registers
+MAX_VIEW_PATCHES = 4096  # enough for the longest and thinnest view
+PATCH_RECORD = np.dtype([("pixels", np.uint8, (PATCH, 3 * PATCH)), ("position", "<u4")])  # see wgsl/patch_embed.wgsl
+
+Patches = NDArray[np.void]  # one view's, as PATCH_RECORDs
 
 # Image preprocessing assumes these values.
 _FIXED: dict[str, Any] = {
@@ -109,12 +117,19 @@ PUBLISHED = ProjectorConfig(layers=27, hidden=1152, ffn=4304, heads=16, merge_af
 
 def matching_projector(projector: GgufFile, model: GgufFile) -> ProjectorConfig:
     """Returns the projector's config, after checking that it belongs to this language model."""
+    vision_architectures = [name for name, config in ARCHITECTURES.items() if config.has_projector]
+    for file, wanted, part in (model, vision_architectures, "language model"), (projector, ["clip"], "projector"):
+        if (architecture := file.metadata.get("general.architecture")) not in wanted:
+            raise ModelFileError(
+                f"{file.path} has the architecture {architecture!r:.80}, so it is not the {part} of MiniCPM-V 4.6. "
+                "Use --mmproj with that model only."
+            )
     config = ProjectorConfig.from_gguf(projector)
     embedding = model.tensors.get("token_embd.weight")
-    if model.metadata.get("general.architecture") != "qwen35" or not embedding or embedding.shape[-1] != config.output:
+    if not embedding or embedding.shape[-1] != config.output:
         raise ModelFileError(
-            f"{model.path} is not the language model of the projector {projector.path}, which needs the architecture "
-            f"qwen35 and a width of {config.output}. Use the two files of one MiniCPM-V 4.6."
+            f"{model.path} is not the language model of the projector {projector.path}, which needs a width of "
+            f"{config.output}. Use the two files of one MiniCPM-V 4.6."
         )
     return config
 

@@ -36,14 +36,8 @@ def check_model(file: GgufFile) -> Profile:
 
 
 def check_vision_model(file: GgufFile, projector: GgufFile) -> Profile:
-    for each, wanted, part in (file, "qwen35", "language model"), (projector, "clip", "projector"):
-        if (architecture := each.metadata.get("general.architecture")) != wanted:
-            raise ModelFileError(
-                f"{each.path} has the architecture {architecture!r:.80}, so it is not the {part} of MiniCPM-V 4.6. "
-                "Use --mmproj with that model only."
-            )
-    read_config(file)
     matching_projector(projector, file)
+    read_config(file)
     _check_chat_template(file)
     return declared_profile(file)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.formats.projector import ProjectorConfig
+from minicpm_runtime.formats.projector import Patches, ProjectorConfig
 from minicpm_runtime.worker.background import ThreadPool
 from minicpm_runtime.worker.gpu.memory import READBACK, Memory
 from minicpm_runtime.worker.gpu.readback import Readback
@@ -16,12 +16,11 @@ from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.gpu.vision_graph import Operation, VisionBatch, VisionGraph, Work
 from minicpm_runtime.worker.gpu.vision_workspace import MERGE_FACTORS, VisionWorkspace, batch_patches
 from minicpm_runtime.worker.gpu.webgpu.implementation import Command, Poll
-from minicpm_runtime.worker.vision.patches import Patches
 
 SUBMISSIONS_IN_FLIGHT = 2
 COMPILING_THREADS = 32  # most of them wait for a kernel that another layer shares
 
-Embeddings = NDArray[np.float32]
+ViewRows = NDArray[np.float32]  # one view's embeddings, a row for each token
 
 
 class VisionTower:
@@ -38,7 +37,7 @@ class VisionTower:
         self._readback = cache(self._make_readback)
         self._submission_multiplications = tuning.vision_submission_multiplications(memory.device.limits.matrix_cores)
 
-    def encode(self, views: Sequence[Patches], patches_per_token: int) -> Generator[None, None, list[Embeddings]]:
+    def encode(self, views: Sequence[Patches], patches_per_token: int) -> Generator[None, None, list[ViewRows]]:
         """Returns each view's embeddings, yielding after every submission. Only one call may be under way at a time."""
         sizes = np.array([len(view) for view in views], np.uint32)
         batch = VisionBatch(len(views), int(sizes.sum()), int(sizes.max()))

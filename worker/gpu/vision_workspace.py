@@ -8,7 +8,13 @@ from numpy.typing import NDArray
 
 from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.formats.gguf_file import GgufFile
-from minicpm_runtime.formats.projector import ProjectorConfig, is_matrix, matching_projector
+from minicpm_runtime.formats.projector import (
+    MAX_VIEW_PATCHES,
+    PATCH_RECORD,
+    ProjectorConfig,
+    is_matrix,
+    matching_projector,
+)
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
 from minicpm_runtime.worker.gpu.kernel_configs import mma_activation_bytes
 from minicpm_runtime.worker.gpu.matrix import READ_AHEAD, Matrix, Rows, Uploader, stacked
@@ -17,7 +23,6 @@ from minicpm_runtime.worker.gpu.step_buffer import step_bytes
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.gpu.workspace import TOKEN_ALIGNMENT, Buffers
 from minicpm_runtime.worker.step import SLOTS
-from minicpm_runtime.worker.vision.layout import MAX_VIEW_PATCHES, PATCH_RECORD
 
 PATCH_WIDTH = PATCH_RECORD.itemsize
 BATCH_PATCHES = 10_240  # the nine views of a screenshot together

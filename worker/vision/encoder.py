@@ -10,10 +10,11 @@ from cachetools import LRUCache
 
 from minicpm_runtime.core.conversation import Media
 from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.formats.projector import Patches
 from minicpm_runtime.worker.background import ThreadPool
-from minicpm_runtime.worker.gpu.vision_tower import Embeddings, VisionTower
+from minicpm_runtime.worker.gpu.vision_tower import ViewRows, VisionTower
 from minicpm_runtime.worker.vision.attachments import Attachment, digest_of, name_of, open_attachment
-from minicpm_runtime.worker.vision.patches import RESIZE_THREADS, Patches, to_patches
+from minicpm_runtime.worker.vision.patches import RESIZE_THREADS, to_patches
 
 MAX_VISUAL_TOKENS = 65_536  # in one request
 CACHE_BYTES = 512 << 20  # twice what one request can hold
@@ -92,7 +93,7 @@ class MediaEncoder:
             with self._lock:
                 self._cache[attachment.digest] = attachment
 
-    def _run_tower(self, batch: Batch) -> Task[list[Embeddings]]:
+    def _run_tower(self, batch: Batch) -> Task[list[ViewRows]]:
         """Encodes one batch when its turn comes, since the tower has buffers for only one."""
         self._tower_queue.append(batch)
         try:

@@ -5,17 +5,13 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-import numpy as np
-
-from minicpm_runtime.formats.projector import PATCH
+from minicpm_runtime.formats.projector import MAX_VIEW_PATCHES, PATCH
 
 VIEW_SIDE = 448  # pixels; a view is the overview of an image or one slice of it
 SIDE_MULTIPLE = 4 * PATCH  # of a view's sides, at 16x and 4x alike, as in transformers 5.7
 MAX_SLICES = 36
 MAX_ASPECT = 1000
-MAX_VIEW_PATCHES = 4096  # enough for a view at MAX_ASPECT
 DEFAULT_SLICES = 9
-PATCH_RECORD = np.dtype([("pixels", np.uint8, (PATCH, 3 * PATCH)), ("position", "<u4")])  # see wgsl/patch_embed.wgsl
 _DETAIL = re.compile(r"([1-9][0-9]?)(?:@(4|16)x)?")
 _NAMED_DETAILS = {"low": "1", "medium": "9", "high": "36", "original": "36@4x"}
 

@@ -7,14 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from minicpm_runtime.formats.projector import PATCH, POSITION_SIDE
-from minicpm_runtime.worker.vision.layout import PATCH_RECORD, VIEW_SIDE, Layout, Size
+from minicpm_runtime.formats.projector import PATCH, PATCH_RECORD, POSITION_SIDE, Patches
+from minicpm_runtime.worker.vision.layout import VIEW_SIDE, Layout, Size
 
 RESIZE_THREADS = 6
 _MAX_STRIP = 256  # rows or columns; each thread holds a copy of its strip
 _FILTER = Image.Resampling.BICUBIC
-
-Patches = NDArray[np.void]
 
 
 def to_patches(picture: Image.Image, layout: Layout, pool: Executor) -> list[Patches]:
