@@ -1,9 +1,14 @@
 """Searches a text for many fixed strings in one pass."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Generic, Protocol, TypeVar
 
-from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
+# ahocorasick-rs has no wheels for Python 3.15. daachorse has, but builds more slowly and has none for Linux on arm64.
+if sys.version_info >= (3, 15):
+    from daachorse import MATCH_KIND_LEFTMOST_LONGEST, DoubleArrayAhoCorasick
+else:
+    from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
 
 LEVEL_RATIO = 16  # each index costs every search a pass, whereas a merge costs only the request that adds entries
 
@@ -22,11 +27,16 @@ class Index(Generic[T]):
     def __init__(self, entries: Iterable[T]) -> None:
         self.entries = list(entries)
         texts = [entry.text for entry in self.entries]
-        self._automaton = BytesAhoCorasick(texts, MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
+        if sys.version_info >= (3, 15):
+            find = DoubleArrayAhoCorasick(texts, MATCH_KIND_LEFTMOST_LONGEST).find
+            self._matches = lambda text: ((number, start, end) for start, end, number in find(text))
+        else:
+            automaton = BytesAhoCorasick(texts, MatchKind.LeftmostLongest, Implementation.ContiguousNFA)
+            self._matches = automaton.find_matches_as_indexes
 
     def find(self, text: bytes) -> Iterator[tuple[int, int, T]]:
         """Yields the start, the end and the entry of each match. Matches do not overlap."""
-        for number, start, end in self._automaton.find_matches_as_indexes(text) if self.entries else ():
+        for number, start, end in self._matches(text) if self.entries else ():
             yield start, end, self.entries[number]
 
 
