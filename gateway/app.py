@@ -11,16 +11,16 @@ from minicpm_runtime.core.errors import MiniCPMError, as_user_error
 from minicpm_runtime.core.events import Failed
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.gateway import ui
+from minicpm_runtime.gateway.access import AccessControl
 from minicpm_runtime.gateway.bodies import BodyReader
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.database import REDACTION_FILE, RESPONSES_FILE, StorageError
-from minicpm_runtime.gateway.delivery import error_response, who_and_why
+from minicpm_runtime.gateway.delivery import error_response, routing_headers
 from minicpm_runtime.gateway.endpoints import Endpoints, SharedState
 from minicpm_runtime.gateway.keys import KeyStore
 from minicpm_runtime.gateway.monitoring.activity import log_failure
 from minicpm_runtime.gateway.monitoring.ledger import Ledger
 from minicpm_runtime.gateway.monitoring.metrics import CLIENT_LEFT, Metrics
-from minicpm_runtime.gateway.proxy import AccessControl
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.stored_responses import StoredResponses
 from minicpm_runtime.gateway.target import Workers
@@ -124,7 +124,7 @@ class Gateway:
             if isinstance(response, Failed):
                 headers = None
                 if path in MODEL_PATHS:
-                    headers = who_and_why("none", f"refused: {response.code}")
+                    headers = routing_headers("none", f"refused: {response.code}")
                     log_failure(response, path=path)
                 response = error_response(guess_codec(path, http.headers), response, headers)
             status = response.status

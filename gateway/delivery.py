@@ -31,7 +31,7 @@ def json_response(value: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), headers=JSON)
 
 
-def who_and_why(model: str, rationale: str) -> dict[str, str]:
+def routing_headers(model: str, rationale: str) -> dict[str, str]:
     return {"x-model-router-selected-model": model, "x-model-router-rationale": rationale}
 
 
@@ -86,7 +86,7 @@ class Delivery:
         return batch
 
     def _headers(self) -> dict[str, str]:
-        headers = who_and_why(self._answer.model, self._answer.rationale)
+        headers = routing_headers(self._answer.model, self._answer.rationale)
         headers.update(self._answer.headers)
         if self._upstream:
             headers |= self._upstream.headers

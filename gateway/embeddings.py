@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.core.events import Usage
+from minicpm_runtime.gateway.access import Caller
 from minicpm_runtime.gateway.context import RequestContext
-from minicpm_runtime.gateway.delivery import JSON, who_and_why
+from minicpm_runtime.gateway.delivery import JSON, routing_headers
 from minicpm_runtime.gateway.monitoring.activity import Activity, finishing
-from minicpm_runtime.gateway.proxy import Caller
 from minicpm_runtime.gateway.routing.answer import AUDIT_ID
 from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.gateway.target import Embedder
@@ -44,7 +44,7 @@ class EmbeddingService:
             if not target.local and self._config.clients[target.llm_client].codec.family is CHAT.family:
                 body, rationale = await self._router.embed(request, name, context)
                 audit_id = {AUDIT_ID: context.id} if route.data_policy else {}
-                return web.Response(body=body, headers=JSON | who_and_why(target.id, rationale) | audit_id)
+                return web.Response(body=body, headers=JSON | routing_headers(target.id, rationale) | audit_id)
         raise InvalidRequestError(f"model {route.id!r} makes no embeddings; {self._advice}", "model")
 
     async def _embed_locally(self, request: EmbeddingRequest, model: str, context: RequestContext) -> web.Response:
@@ -62,7 +62,7 @@ class EmbeddingService:
             embeddings = await self._embedders[model].embed([*texts])
             row.usage = Usage(prompt_tokens=sum(embeddings.tokens))
             body = encode_reply(request, model, embeddings)
-        return web.Response(body=body, headers=JSON | who_and_why(model, rationale))
+        return web.Response(body=body, headers=JSON | routing_headers(model, rationale))
 
     @property
     def _advice(self) -> str:

@@ -15,10 +15,11 @@ from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.errors import InvalidRequestError, RequestFailedError
 from minicpm_runtime.core.events import Finished
 from minicpm_runtime.gateway import compaction, fallback_proxy
+from minicpm_runtime.gateway.access import Caller
 from minicpm_runtime.gateway.bodies import BodyReader
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.context import RequestContext
-from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response, who_and_why
+from minicpm_runtime.gateway.delivery import JSON, Delivery, json_response, routing_headers
 from minicpm_runtime.gateway.embeddings import EmbeddingService
 from minicpm_runtime.gateway.gate import build_redactor
 from minicpm_runtime.gateway.monitoring.ledger import summarise_ledger
@@ -26,7 +27,6 @@ from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.monitoring.prometheus import exposition, ledger_exposition
 from minicpm_runtime.gateway.monitoring.stats import summarise
 from minicpm_runtime.gateway.policy.verdict import LOOSEST, Policy, check_continuation
-from minicpm_runtime.gateway.proxy import Caller
 from minicpm_runtime.gateway.redact_endpoint import show_redacted
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
 from minicpm_runtime.gateway.routing.catalogue import describe_models
@@ -220,7 +220,7 @@ class Endpoints:
             return web.Response(body=result, headers=JSON)
         response = json_response(compaction.response(decoded, result, self._route_policy(decoded)))
         if result:
-            response.headers.update(who_and_why(result.model, "compaction") | result.headers)
+            response.headers.update(routing_headers(result.model, "compaction") | result.headers)
         return response
 
     async def _embed(self, http: web.BaseRequest, caller: Caller) -> web.StreamResponse:

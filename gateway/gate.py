@@ -144,7 +144,7 @@ class Gate:
 
     async def embed(self, call: ModelCall, request: EmbeddingRequest) -> bytes:
         """Returns the body of an upstream's embeddings. Under `cloud_redacted` they are those of the masked texts."""
-        texts = request.texts() if self._masks(call) else []  # token ids cannot be scanned, and are refused
+        texts = request.texts() if self._must_mask(call) else []  # token ids cannot be scanned, and are refused
         authorised = await self._authorise(call, Request(request.model, [Message("user", [*map(Text, texts)])]))
         if authorised.redacted:
             request = replace(request, input=[*authorised.redacted.texts()])
@@ -189,13 +189,13 @@ class Gate:
             cause = f"The request has an attachment ({media.kind}) that cannot be masked, so {policy} does not send it."
             raise RequestFailedError(400, "unsupported_capability", cause)
         client = self._targets.upstreams[call.target].client.settings
-        if self._redactor and self._masks(call) and call.purpose != "embed":
+        if self._redactor and self._must_mask(call) and call.purpose != "embed":
             request = self._redactor.with_instruction(request)
         if redacted := await self.redact(call.context, call.route, request):
             return Authorised(redacted.request, Verdict(policy, client, redacted.check), redacted)
         return Authorised(request, Verdict(policy, client))
 
-    def _masks(self, call: ModelCall) -> bool:
+    def _must_mask(self, call: ModelCall) -> bool:
         return call.route.data_policy == "cloud_redacted" and self._config.crosses_boundary(call.route, call.target)
 
     def _observed(self, call: ModelCall, batches: Batches) -> Batches:

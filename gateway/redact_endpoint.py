@@ -5,8 +5,8 @@ from msgspec import Struct
 
 from minicpm_runtime.core.conversation import JsonObject
 from minicpm_runtime.core.errors import InvalidRequestError
+from minicpm_runtime.gateway.access import Caller
 from minicpm_runtime.gateway.context import RequestContext
-from minicpm_runtime.gateway.proxy import Caller
 from minicpm_runtime.gateway.routing.router import Router
 from minicpm_runtime.protocols.parsing import parse
 

@@ -17,8 +17,8 @@ struct Input {
 
 // The scale and offset of the block that starts at `octet`, or the scales of its halves where those differ.
 fn block_scales(format: QuantFormat, packed: Packed, octet: u32) -> Pair {
-    let first = scale_offset(format, packed, octet);
-    if format.sub_scale_octets == 2u { return Pair(first.first, scale_offset(format, packed, octet + 2u).first); }
+    let first = unpack_scales(format, packed, octet);
+    if format.sub_scale_octets == 2u { return Pair(first.first, unpack_scales(format, packed, octet + 2u).first); }
     return first;
 }
 

@@ -17,7 +17,7 @@ struct Input {
 }
 
 fn to_weights(format: QuantFormat, packed: Packed, octet: u32) -> Weights {
-    return Weights(signed_quants(format, packed, octet, 0u), signed_quants(format, packed, octet, 1u), scale_offset(format, packed, octet));
+    return Weights(signed_quants(format, packed, octet, 0u), signed_quants(format, packed, octet, 1u), unpack_scales(format, packed, octet));
 }
 
 fn to_input(low: vec4f, high: vec4f) -> Input {

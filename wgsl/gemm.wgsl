@@ -1,6 +1,6 @@
 // A linear layer for many tokens (prefill): a GEMM tiled through workgroup memory, with a fused `epilogue`.
 //
-// K is taken in blocks of eight 32-bit words: 8 floats, or 32 int8. A thread accumulates QUADS quads of rows for TOKENS
+// K is taken in blocks of 32 bytes: 8 floats, or 32 int8. A thread accumulates QUADS quads of rows for TOKENS
 // tokens. The main loop is pipelined: it prefetches the next stage of STAGE_BLOCKS blocks while it multiplies this one.
 
 #include "linear_tokens.wgsl"

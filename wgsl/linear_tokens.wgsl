@@ -7,7 +7,7 @@
 
 #if epilogue == "logits"
 fn token_count() -> u32 { return batch.sample_count; }
-fn input_row(token: u32) -> u32 { return batch.samples[token].token; }
+fn input_row(token: u32) -> u32 { return batch.samples[token].token_row; }
 #elif epilogue.startswith("expert")
 #include "expert_rows.wgsl"
 var<storage, read> expert_rows: ExpertRows;

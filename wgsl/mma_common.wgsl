@@ -15,8 +15,8 @@ enable subgroup_size_control;
 diagnostic(off, chromium.subgroup_matrix_uniformity);
 diagnostic(off, subgroup_uniformity);
 
-alias Left = subgroup_matrix_left<f16, FRAGMENT, FRAGMENT>;
-alias Right = subgroup_matrix_right<f16, FRAGMENT, FRAGMENT>;
+alias FragmentA = subgroup_matrix_left<f16, FRAGMENT, FRAGMENT>;
+alias FragmentB = subgroup_matrix_right<f16, FRAGMENT, FRAGMENT>;
 alias Accumulator = subgroup_matrix_result<f32, FRAGMENT, FRAGMENT>;
 
 const FRAGMENT_OCTETS = FRAGMENT / 8u;  // a fragment's side in 16-byte words, if it is f16

@@ -27,9 +27,9 @@ fn dequantize_rows(format: QuantFormat, packed: Packed, octet: u32) -> array<vec
     } else {
         let low = quants(format, packed, octet, 0u);
         let high = quants(format, packed, octet, 1u);
-        let both = scale_offset(format, packed, octet);
-        let scale = vec4h(both.first);
-        let offset = vec4h(both.second);
+        let scale_offset = unpack_scales(format, packed, octet);
+        let scale = vec4h(scale_offset.first);
+        let offset = vec4h(scale_offset.second);
 #for r in range(4)
         rows[{{ r }}] = vec4u(
             dequantize_f16x2(format, low[{{ r }}], scale[{{ r }}], offset[{{ r }}]),

@@ -143,12 +143,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 #endfor
     init_reduce(thread);
     let max_score = reduce_max(own_max, true, thread);
-    let sampled = params.inverse_temperature > 0.0 && abs(max_score) < NOT_FINITE;
+    let is_random = params.inverse_temperature > 0.0 && abs(max_score) < NOT_FINITE;
     var token = NOT_SAMPLED;
-    if sampled { token = sample_small_top_k(row, maxima, own_max, max_score, thread); }
+    if is_random { token = sample_small_top_k(row, maxima, own_max, max_score, thread); }
     if token == NOT_SAMPLED {
         token = first_draw(row, thread);
-        if sampled { token = rejection_sample(row, token, max_score, thread); }
+        if is_random { token = rejection_sample(row, token, max_score, thread); }
     }
     if thread > 0u { return; }
 

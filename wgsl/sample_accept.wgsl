@@ -12,7 +12,7 @@ fn main(@builtin(local_invocation_index) first: u32) {
     for (var row = first + 1u; row < batch.sample_count; row++) {
         let params = batch.samples[row];
         let in_draft = params.draft_tokens == row - first;
-        if !in_draft || batch.entries[params.token].token.id != sampled_tokens[row - 1u].token { return; }
+        if !in_draft || batch.entries[params.token_row].token.id != sampled_tokens[row - 1u].token { return; }
         count_for_penalties(params, sampled_tokens[row].token);
     }
 }

@@ -20,7 +20,7 @@ fn apply_penalties(params: SamplingParams, logit: vec4f, quad: u32) -> vec4f {
     var count = vec4f(word >> vec4u(16u));
     // This sample is used only if the draft tokens before it are accepted, so they count as part of the reply.
     for (var back = 0u; back < params.draft_tokens; back++) {
-        count += vec4f(tokens_of(quad) == vec4u(batch.entries[params.token - back].token.id));
+        count += vec4f(tokens_of(quad) == vec4u(batch.entries[params.token_row - back].token.id));
     }
     let repeated = select(logit * params.repetition_penalty, logit / params.repetition_penalty, logit > vec4f());
     let repeated_logit = repeated - params.presence_penalty - params.frequency_penalty * count;

@@ -25,7 +25,7 @@ struct Entry {
 
 // How to sample the token that follows one of the step's tokens.
 struct SamplingParams {
-    token: u32,                // its row in the step
+    token_row: u32,            // that token's row in the step
     slot: u32,
     noise_key: vec2u,
     inverse_temperature: f32,  // 0 is greedy
@@ -38,7 +38,7 @@ struct SamplingParams {
     penalized: u32,            // whether the slot's counts and biases apply
     masked: u32,               // whether the slot's mask applies
     logprobs: u32,             // 0 is none, 1 the sampled token's, 1 + n the n likeliest too
-    draft_tokens: u32,         // how many come before this sample: they are the step's tokens up to row `token`
+    draft_tokens: u32,         // how many come before this sample: they are the step's tokens up to `token_row`
 }
 
 struct Step {

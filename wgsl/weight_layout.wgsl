@@ -9,7 +9,7 @@
 // Every number is the GGUF file's own, so nothing is rounded.
 
 struct QuantFormat {
-    planes: u32,
+    planes: u32,            // 8 for F32, 4 for F16, 2 for Q8_0, and 1 for quants of 4 to 6 bits
     high_bits: u32,
     sub_scale_octets: u32,  // how many octets share a sub-scale; 0 where there are none
     zero_point: u32,        // the quant that stands for 0. Where this is 0, sub-scales alternate between scale and min

@@ -16,7 +16,7 @@ var<storage, read> weights{{ loop.index0 }}: array<vec4u>;
 const SHARD{{ loop.index0 }} = Shard({{ loop.index0 }}, {{ shard }});
 #endfor
 
-fn word(shard: Shard, index: u32) -> vec4u {
+fn load_word(shard: Shard, index: u32) -> vec4u {
 #if shards | length > 1
     if shard.binding == 1u { return weights1[index]; }
 #endif
@@ -37,11 +37,11 @@ fn fetch(shard: Shard, quad: u32, octet: u32) -> Packed {
     let start = min(quad - shard.first_quad, shard.quads - 1u) * shard.quad_stride;
     var packed: Packed;
 #for plane in range(8)
-    if format.planes > {{ plane }}u { packed.planes[{{ plane }}] = word(shard, start + {{ plane }}u * OCTETS + octet); }
+    if format.planes > {{ plane }}u { packed.planes[{{ plane }}] = load_word(shard, start + {{ plane }}u * OCTETS + octet); }
 #endfor
-    if format.high_bits > 0u { packed.high = word(shard, start + high_word(format, octet)); }
-    if format.sub_scale_octets > 0u { packed.sub_scales = word(shard, start + sub_scale_word(format, octet)); }
-    if format.planes <= 2u { packed.scales = word(shard, start + scale_word(format, octet)); }
+    if format.high_bits > 0u { packed.high = load_word(shard, start + high_word(format, octet)); }
+    if format.sub_scale_octets > 0u { packed.sub_scales = load_word(shard, start + sub_scale_word(format, octet)); }
+    if format.planes <= 2u { packed.scales = load_word(shard, start + scale_word(format, octet)); }
     return packed;
 }
 
@@ -66,8 +66,8 @@ fn quants(format: QuantFormat, packed: Packed, octet: u32, half: u32) -> vec4u {
     return low | (((packed.high >> vec4u(high_shift(format, octet, half))) & vec4u(high_mask)) << vec4u(4u));
 }
 
-// The scale and offset of an octet's quants.
-fn scale_offset(format: QuantFormat, packed: Packed, octet: u32) -> Pair {
+// The scale (`first`) and offset (`second`) of an octet's quants.
+fn unpack_scales(format: QuantFormat, packed: Packed, octet: u32) -> Pair {
     if format.sub_scale_octets == 0u {
         let scale = unpack_pair(packed.scales >> vec4u(octet / 4u % 2u * 16u)).first;
         return Pair(scale, -f32(format.zero_point) * scale);
@@ -110,6 +110,6 @@ fn dequantize_octet(format: QuantFormat, packed: Packed, octet: u32) -> Octet {
         let d = unpack_pair(p[3]);
         return Octet(mat4x4f(a.first, a.second, b.first, b.second), mat4x4f(c.first, c.second, d.first, d.second));
     }
-    let both = scale_offset(format, packed, octet);
-    return Octet(dequantize_half(quants(format, packed, octet, 0u), both), dequantize_half(quants(format, packed, octet, 1u), both));
+    let scale_offset = unpack_scales(format, packed, octet);
+    return Octet(dequantize_half(quants(format, packed, octet, 0u), scale_offset), dequantize_half(quants(format, packed, octet, 1u), scale_offset));
 }

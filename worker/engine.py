@@ -13,7 +13,7 @@ from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.cost_model import StepCostModel
 from minicpm_runtime.worker.engine_interface import EngineInterface
 from minicpm_runtime.worker.gpu.budget import Budget
-from minicpm_runtime.worker.gpu.device import brief, shared_device
+from minicpm_runtime.worker.gpu.device import shared_device, short_message
 from minicpm_runtime.worker.gpu.hardware import Hardware
 from minicpm_runtime.worker.gpu.memory import Memory, OutOfMemoryError
 from minicpm_runtime.worker.gpu.runner import Runner
@@ -52,7 +52,7 @@ class Engine(EngineInterface):
                 "Close other programs that use it, or choose a smaller model or quantisation."
             )
         self._scheduler = Scheduler(self._cache, self.context_window, states, step_seconds)
-        self._process = os.getpid()
+        self._pid = os.getpid()
         self._failure: DeviceError | None = None
 
     @classmethod
@@ -126,17 +126,18 @@ class Engine(EngineInterface):
                 self._collect()
         except (self.runner.device.webgpu.error, DeviceError) as error:
             shared_device.cache_clear()
-            self._failure = DeviceLostError(f"The GPU device was lost. Load the model again. ({brief(error)})")
+            self._failure = DeviceLostError(f"The GPU device was lost. Load the model again. ({short_message(error)})")
             self._scheduler.fail_all(self._failure)
             raise self._failure from error
 
     def close(self) -> None:
-        if self._process == os.getpid():
+        if self._pid == os.getpid():
             self._failure = self._failure or DeviceError("The model has been unloaded.")
             self._scheduler.fail_all(self._failure)
             self.runner.close()
 
     def _launch(self) -> bool:
+        """Schedules and submits a step. Returns False if the GPU has enough work, or there is none to give it."""
         if self._cost_model.has_backlog or not self.runner.queue.has_room:
             return False
         if step := self._scheduler.schedule(self._cost_model.chunk_tokens, self._cost_model.multi_steps):
@@ -150,7 +151,7 @@ class Engine(EngineInterface):
         self._scheduler.update_from_output(samples)
 
     def _check_usable(self) -> None:
-        if self._process != os.getpid():
+        if self._pid != os.getpid():
             raise DeviceError("A model cannot be used after a fork. Load it in a process started with 'spawn'.")
         if self._failure:
             raise self._failure

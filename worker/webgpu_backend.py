@@ -50,8 +50,8 @@ class WebGpuBackend:
         known = spec.options.gpu_memory_mb or self.adapter.memory_bytes
         total = whole.total_bytes - (placement.reserved_bytes if known else 0)
 
-        def leaving(size: int) -> EngineOptions:
-            return replace(spec.options, gpu_memory_mb=max(1, int((total - size) * placement.share) >> 20))
+        def options_without(reserved_bytes: int) -> EngineOptions:
+            return replace(spec.options, gpu_memory_mb=max(1, int((total - reserved_bytes) * placement.share) >> 20))
 
         if spec.taken_bytes and spec.taken_bytes >= _FULL_FRACTION * total:
             raise DeviceError(
@@ -59,7 +59,7 @@ class WebGpuBackend:
                 "a smaller one or a lower max_context or, if the GPU has more, say so with [runtime] gpu_memory_mb."
             )
         with suppress(DeviceError):
-            with_spare = leaving(spec.taken_bytes + placement.spare_bytes)
+            with_spare = options_without(spec.taken_bytes + placement.spare_bytes)
             if self._hardware.budget(header, with_spare).config.context >= min(whole.config.context, AGENT_WINDOW):
                 return with_spare
-        return leaving(spec.taken_bytes)
+        return options_without(spec.taken_bytes)

@@ -44,19 +44,19 @@ class Masker:
         fields = short_first(fields)
         texts, changes = fields.copy(), self._vault.masked_texts
         for _ in range(MAX_ROUNDS):
-            scan = self._detect(texts)
+            scan = self._run_detectors(texts)
             if by_model:  # a string that an earlier round changed is no longer among its keys
                 scan.add_beside(by_model.get(field, []) for field in texts)
             self._known.learn(scan.found_values())
             excerpts = []
-            for index, findings in self._recognise(scan).findings().items():
+            for index, findings in self._add_known_values(scan).findings().items():
                 name, original = fields[index]
                 pieces = self._mask_text(scan.values[index], findings, self._vault.format_of(original))
                 changes[name, original] = "".join(pieces)
                 texts[index] = name, changes[name, original]
                 # Detectors look only so far, and masking a long value may bring anything within their reach.
                 has_shrunk = any(end - start > RESCAN_CHARS for start, end, _ in findings)
-                excerpts.append(texts[index] if has_shrunk else (name, _near_placeholders(pieces)))
+                excerpts.append(texts[index] if has_shrunk else (name, _excerpt_for_rescan(pieces)))
             self._known.learn([*scan.found_values(), *self._decoded], also=self._issued)
             # A decoded value is new to the search, so it may stand anywhere.
             if not self.kinds_in(texts if self._decoded else excerpts):
@@ -68,21 +68,21 @@ class Masker:
 
     def kinds_in(self, fields: list[Field]) -> set[Kind]:
         """Returns the kinds of the values that these strings still hold. It remembers nothing."""
-        return {kind for _, kind in self._recognise(self._detect(short_first(fields))).found_values()}
+        return {kind for _, kind in self._add_known_values(self._run_detectors(short_first(fields))).found_values()}
 
-    def _detect(self, fields: list[Field]) -> Scan:
+    def _run_detectors(self, fields: list[Field]) -> Scan:
         scan = Scan(fields, self._scanner.allowed)
         scan.run(self._scanner.find)
         return scan
 
-    def _recognise(self, scan: Scan) -> Scan:
+    def _add_known_values(self, scan: Scan) -> Scan:
         scan.run(lambda blocks: [block.find(self._known.find) for block in blocks])
         return scan
 
     def _mask_text(self, text: bytes, findings: list[Finding], text_format: TextFormat) -> list[str]:
         """Returns the masked text in pieces, of which every second one is a new placeholder."""
         pieces, position, found = list[str](), 0, list[tuple[str, Kind]]()
-        findings = [part for finding in findings for part in _around_placeholders(text, _without_host(text, finding))]
+        findings = [part for finding in findings for part in _split_at_placeholders(text, _without_host(text, finding))]
         for start, end, kind in split_at_gutters(text, findings):
             pieces += text[position:start].decode(), _STAND_IN
             found.append((text[start:end].decode(), kind))
@@ -122,7 +122,7 @@ def _without_host(text: bytes, finding: Finding) -> Finding:
     return finding
 
 
-def _around_placeholders(text: bytes, finding: Finding) -> Iterator[Finding]:
+def _split_at_placeholders(text: bytes, finding: Finding) -> Iterator[Finding]:
     """Splits a finding at the placeholders inside it. As part of a new value, one would gain that value's hosts."""
     start, end, kind = finding
     for placeholder in _PLACEHOLDER_BYTES.finditer(text, start, end):
@@ -139,7 +139,7 @@ def _new_places(pieces: list[str], text_format: TextFormat) -> Iterator[Place]:
     return (place for place in find_places("".join(pieces), text_format) if place.start in starts)
 
 
-def _near_placeholders(pieces: list[str]) -> str:
+def _excerpt_for_rescan(pieces: list[str]) -> str:
     """Joins the pieces without the middle of each long stretch between two placeholders."""
     return "".join(
         piece if len(piece) < 3 * RESCAN_CHARS else f"{piece[:RESCAN_CHARS]}\n\0\n{piece[-RESCAN_CHARS:]}"

@@ -26,7 +26,7 @@ from minicpm_runtime.gateway.redaction.named_hosts import NamedHosts
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders, integers_among
 from minicpm_runtime.gateway.redaction.outgoing import unscanned_fields
 from minicpm_runtime.gateway.redaction.placeholders import COPY_INSTRUCTION, Placeholders, stored_key
-from minicpm_runtime.gateway.redaction.replies import Batches, RestoredReply, observed_local_reply
+from minicpm_runtime.gateway.redaction.replies import Batches, ReplyAttempts, observed_local_reply
 from minicpm_runtime.gateway.redaction.restoring import restore_text
 from minicpm_runtime.gateway.redaction.scanner import Scanner
 from minicpm_runtime.gateway.redaction.settings import NO_MODEL, RedactionSettings
@@ -119,7 +119,7 @@ class Redacted:
 
     def restore(self, batches: Batches, send: Send | None = None) -> Batches:
         """Restores the reply. Where that cannot be done, the model is told why through `send`, and tries once more."""
-        return RestoredReply(self._vault, self._known).batches(batches, send and partial(self._send_again, send))
+        return ReplyAttempts(self._vault, self._known).batches(batches, send and partial(self._send_again, send))
 
     def restore_text(self, text: str) -> str:
         return restore_text(self._vault, text)

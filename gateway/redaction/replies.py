@@ -26,7 +26,7 @@ CORRECTION = (
 )
 
 
-class RestoredReply:
+class ReplyAttempts:
     """The cloud's reply to one masked request, over at most two tries."""
 
     def __init__(self, vault: Vault, known: KnownValues) -> None:
@@ -40,14 +40,14 @@ class RestoredReply:
         """Yields the restored events. A failure is a batch of its own."""
         try:
             try:
-                async with aclosing(self._try(first_try)) as batches:
+                async with aclosing(self._restore_attempt(first_try)) as batches:
                     async for batch in batches:
                         yield batch
             except UndeliverableError as error:
                 if send_again is None:
                     raise
                 second_try = send_again(_correction(collect(self._received), error))
-                async with aclosing(self._try(second_try, is_second=True)) as batches:
+                async with aclosing(self._restore_attempt(second_try, is_second=True)) as batches:
                     async for batch in batches:
                         yield batch
         except UndeliverableError as error:
@@ -59,7 +59,7 @@ class RestoredReply:
             with suppress(MiniCPMError):  # a reply that broke off may still come back as history
                 self._remember()
 
-    async def _try(self, batches: Batches, is_second: bool = False) -> Batches:
+    async def _restore_attempt(self, batches: Batches, is_second: bool = False) -> Batches:
         """Restores one try. Raises UndeliverableError once its prose is out, if its calls cannot follow."""
         self._earlier_text, self._received = collect(self._received).text, []
         restorer = ReplyRestorer(self._vault)

@@ -40,9 +40,9 @@ class Answer:
         self.decision: Decision | None = None
         self.prompt_usage = Usage()
         self.headers = {AUDIT_ID: dispatcher.context.id} if self._audit else {}
-        self.events = self._listed(decide)
+        self.events = self._with_activity(decide)
 
-    async def _listed(self, decide: Decide) -> Batches:
+    async def _with_activity(self, decide: Decide) -> Batches:
         """Yields the reply, and keeps the request's row in the activity list up to date."""
         activity, metrics = self._dispatcher.activity, self._dispatcher.metrics
         metrics.activity.append(activity)

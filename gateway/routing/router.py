@@ -67,7 +67,7 @@ class Router:
         self._session_locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     def answer(self, request: Request, context: RequestContext | None = None, pinned: str | None = None) -> Answer:
-        """Starts an answer. `pinned` is the target that wrote the stored response which the request continues."""
+        """Returns an answer, which runs as it is read. `pinned` wrote the stored response that this one continues."""
         dispatcher = self._dispatcher(self._decider.admit(request), context or RequestContext(), "answer")
         return Answer(dispatcher, request, partial(self._decide, dispatcher, pinned=pinned), self._audit)
 

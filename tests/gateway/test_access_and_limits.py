@@ -11,9 +11,9 @@ import pytest
 
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway import app, bodies
+from minicpm_runtime.gateway.access import AccessControl
 from minicpm_runtime.gateway.bodies import MAX_BODY_BYTES, MAX_VALUES
 from minicpm_runtime.gateway.config.file import parse_config
-from minicpm_runtime.gateway.proxy import AccessControl
 from minicpm_runtime.protocols.parsing import MAX_NESTING
 from support.gateway import CHAT, ENDPOINTS, KEY, MESSAGES, RESPONSES, greeting, running_gateway
 from support.upstreams import FORMATS

@@ -192,7 +192,7 @@ def test_the_model_is_on_by_default_wherever_masked_text_leaves(monkeypatch):
     assert parse_config(routes).detector_model == "privacy-filter"
     assert parse_config('[redaction]\nmodel = "none"\n' + routes).detector_model is None
     assert parse_config("").detector_model is None
-    for mistake in ('model = false', 'kinds = ["names"]', "kinds = []"):
+    for mistake in ("model = false", 'kinds = ["names"]', "kinds = []"):
         with pytest.raises(ConfigError, match=f"redaction.{mistake.split()[0]}"):
             parse_config(f"[redaction]\n{mistake}")
 

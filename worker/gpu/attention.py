@@ -27,21 +27,21 @@ class AttentionTiling(NamedTuple):
 
 def plan_attention(workspace: Workspace, step: Step) -> tuple[AttentionTiling, int]:
     """Returns the step's tiling, and the number of keys in each split."""
-    model = workspace.config
+    model_config = workspace.config
     tokens = step.num_tokens
     context = max(span.end for span in step.spans)
-    group = model.heads // model.kv_heads
+    group = model_config.heads // model_config.kv_heads
     candidate = workspace.tuning.attention(tokens, len(step.spans), context, group, workspace.limits.matrix_cores)
-    config = candidate.config.fitted(model.head_size, workspace.limits)
+    config = candidate.config.fitted(model_config.head_size, workspace.limits)
     tile_tokens = max(1, config.workgroup_rows // group)
-    tile_workgroups = model.kv_heads * -(-tile_tokens * group // config.workgroup_rows)
+    tile_workgroups = model_config.kv_heads * -(-tile_tokens * group // config.workgroup_rows)
     tiles = [-(-len(span.tokens) // tile_tokens) for span in step.spans]
 
     # Rounded down, since a few workgroups more than the GPU holds at once would take a whole extra wave.
     all_keys = tile_workgroups * sum(count * span.end for count, span in zip(tiles, step.spans, strict=True))
     wanted = max(candidate.workgroups * context // all_keys, -(-context // MAX_SPLIT_KEYS))
-    max_splits = workspace.buffers["partial_stats"].size // (STATS_BYTES * model.heads * tokens)
-    round_keys = config.round_keys(model.head_size)
+    max_splits = workspace.buffers["partial_stats"].size // (STATS_BYTES * model_config.heads * tokens)
+    round_keys = config.round_keys(model_config.head_size)
     # The last split may be empty. That keeps their number, and so the step's commands, fixed as the context grows.
     splits = max(1, min(wanted, max_splits))
     split_keys = -(-context // (splits * round_keys)) * round_keys
@@ -64,13 +64,13 @@ class Attention:
         config = tiling.config
         if config not in self._kernels:
             self._kernels[config] = self._workspace.bind(
-                config.kernel,
+                config.kernel,  # the name of a file in wgsl/: see kernel_configs.py
                 {"kv_cache": self._cache, "kv_cache_quads": self._cache},
                 gated=self._gated,
                 **config.parameters(),
             )
         commands = [self._kernels[config].over(tiling.tile_workgroups, tiling.tiles, tiling.splits)]
         if tiling.splits > 1:
-            model = self._workspace.config
-            commands.append(self._merge.over(model.head_size // MERGE_DIMENSIONS, model.heads, tokens))
+            model_config = self._workspace.config
+            commands.append(self._merge.over(model_config.head_size // MERGE_DIMENSIONS, model_config.heads, tokens))
         return commands

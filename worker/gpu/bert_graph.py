@@ -21,20 +21,20 @@ class BertGraph(EncoderGraph[BertConfig]):
 
     def __init__(self, memory: Memory, tuning: Tuning, config: BertConfig) -> None:
         super().__init__(memory, tuning, config)
-        self._widest = max(config.ffn, 3 * config.hidden)
+        self._max_width = max(config.ffn, 3 * config.hidden)
         token_multiplications = config.layers * config.hidden * (4 * config.hidden + 2 * config.ffn)
-        brief = int(tuning.vision_submission_multiplications(self.limits.matrix_cores) / token_multiplications)
-        fitting = self.limits.buffer_bytes // (4 * self._widest) // MMA_MAX_PADDING * MMA_MAX_PADDING
+        per_batch = int(tuning.vision_submission_multiplications(self.limits.matrix_cores) / token_multiplications)
+        fitting = self.limits.buffer_bytes // (4 * self._max_width) // MMA_MAX_PADDING * MMA_MAX_PADDING
         self.window = config.window
-        self.max_tokens = round_up(max(config.window, min(brief, fitting, MAX_BATCH_TOKENS)), MMA_MAX_PADDING)
+        self.max_tokens = round_up(max(config.window, min(per_batch, fitting, MAX_BATCH_TOKENS)), MMA_MAX_PADDING)
         if self.max_tokens > fitting:
             raise DeviceError(f"The model needs GPU buffers above {self.limits.buffer_bytes:,} bytes. Use another GPU.")
 
     def buffer_sizes(self) -> dict[str, int]:
         tokens, hidden = self.max_tokens, self.config.hidden
         sizes = dict.fromkeys(("even", "odd"), 4 * tokens * hidden)
-        sizes |= {"wide": 4 * tokens * self._widest, "results": 4 * MAX_SEQUENCES * hidden}
-        return sizes | self.activation_sizes(tokens, self._widest, value_bytes=1)
+        sizes |= {"wide": 4 * tokens * self._max_width, "results": 4 * MAX_SEQUENCES * hidden}
+        return sizes | self.activation_sizes(tokens, self._max_width, value_bytes=1)
 
     def operations(self) -> Iterator[Operation]:
         tables = self.named(residual="odd", positions="position_embd.weight", token_types="token_types.weight")

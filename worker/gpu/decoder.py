@@ -68,7 +68,8 @@ class Decoder:
             for index, spec in enumerate(config.layer_specs)
         ]
         norm = memory.upload(file.read("output_norm.weight"))
-        self.head = Linear(workspace, outer.get("output", outer["token_embd"]), "residual", "logits", norm)
+        head = outer.get("output", outer["token_embd"])
+        self.head = Linear(workspace, head, "residual", epilogue="logits", norm=norm)
 
     def compile(self, shape: BatchShape) -> None:
         """Compiles the kernels for a batch shape, using one layer of each kind."""

@@ -67,7 +67,7 @@ class BoundKernel:
     bind_group: wgpu.GPUBindGroup
 
     def over(self, x: int, y: int = 1, z: int = 1) -> Command:
-        """The command holds bare handles: it is good for as long as this object lives."""
+        """Returns a dispatch over x by y by z workgroups. It holds bare handles, so this object must outlive it."""
         return handle(self.pipeline), handle(self.bind_group), x, y, z
 
 
@@ -112,7 +112,7 @@ class Device:
                     kernels[key] = self._compile(name, parameters)
                 except self.webgpu.error as error:
                     raise KernelError(
-                        f"{self.adapter.name} could not compile the kernel {name} ({brief(error)}). "
+                        f"{self.adapter.name} could not compile the kernel {name} ({short_message(error)}). "
                         "Update its driver, or name another with [runtime] adapter."
                     ) from error
         return kernels[key]
@@ -173,7 +173,7 @@ class Device:
         return Kernel(self.handle, pipeline, layout, tuple(source.bindings))
 
 
-def brief(error: Exception) -> str:
+def short_message(error: Exception) -> str:
     return " ".join(str(error).split())[:200]
 
 

@@ -9,7 +9,7 @@ from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.adapters import Adapter, choose_adapter, on_dawn
 from minicpm_runtime.worker.gpu.budget import Budget, make_budget
-from minicpm_runtime.worker.gpu.device import Device, Limits, brief, shared_device
+from minicpm_runtime.worker.gpu.device import Device, Limits, shared_device, short_message
 from minicpm_runtime.worker.gpu.self_test import self_test
 from minicpm_runtime.worker.gpu.tuning import Tuning, tuning_for
 
@@ -56,6 +56,6 @@ def _prefer_dawn(adapter: Adapter, bounds_checks: bool) -> Adapter:
             return adapter.because("Dawn offers no subgroup matrices on this adapter")
         Hardware.of(dawn).open(bounds_checks)
     except Exception as error:  # Dawn is an alpha, and wgpu serves whatever goes wrong with it
-        cause = brief(error) if isinstance(error, DeviceError) else f"Dawn failed: {brief(error)}"
+        cause = short_message(error) if isinstance(error, DeviceError) else f"Dawn failed: {short_message(error)}"
         return adapter.because(cause.split(". ")[0])
     return dawn

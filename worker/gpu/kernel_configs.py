@@ -13,7 +13,7 @@ from minicpm_runtime.worker.step import PAGE_TOKENS
 
 Arithmetic = Literal["f32", "int8_inline", "int8_block"]  # names a wgsl/arithmetic_*.wgsl file
 MAX_ATTENTION_THREADS = 512  # with more, each has too few registers for a page of values
-MMA_MIN_DEPTH = 64  # widths are padded to a multiple of this, so that a step along K can be this deep
+MMA_MIN_DEPTH = 64  # widths are padded to a multiple of this, so that a stage along K can be this deep
 MMA_MAX_PADDING = 256  # a multiple of every tile's tokens, and of every padding of K
 MMA_SHARED_HEAD_SIZE = 128  # with larger heads, a subgroup has registers for only one fragment of rows
 
@@ -109,9 +109,9 @@ class MmaGemmConfig(MmaConfig):
 
     tile_tokens: int
     tile_rows: int
-    depth: int  # columns in one step along K
+    depth: int  # columns in one stage along K
     token_subgroups: int = 1
-    split_k: int = 1  # subgroups that divide each step
+    split_k: int = 1  # subgroups that divide each stage
 
     def padded_width(self, width: int) -> int:
         return round_up(width, max(MMA_MIN_DEPTH, self.split_k * self.cores.fragment))
@@ -224,7 +224,7 @@ class MmaAttentionConfig(MmaConfig):
 
     row_subgroups: int
     column_subgroups: int  # that share their rows. Two read workgroup memory less often, and need more registers
-    keys: int = 32  # in one step
+    keys: int = 32  # in one stage
     padded_head_size: int = 0  # set by `fitted`
 
     kernel = "attention_mma"

@@ -34,7 +34,7 @@ class KernelBinder(Protocol):
     def bind(self, kernel: str, buffers: Buffers | None = None, **parameters: object) -> BoundKernel: ...
 
 
-class Dispatch(NamedTuple):
+class TiledKernel(NamedTuple):
     """A kernel, with the tokens that one workgroup takes and the workgroups that cover the rows."""
 
     kernel: BoundKernel
@@ -64,47 +64,48 @@ class Linear:
         self._buffers = {"input": workspace.buffers[source]} | ({"norm": norm} if norm else {}) | (buffers or {})
         # Q8_0 is chosen for accuracy and needs no input sums, so its inputs get a second scale in the sum's place.
         self._half_block_scales = int(all(shard.format == FORMATS["Q8_0"] for shard in matrix.shards))
-        self._dispatches: dict[KernelConfig, list[Dispatch]] = {}
+        self._kernels: dict[KernelConfig, list[TiledKernel]] = {}
 
     def commands(self, tokens: int, config: LinearConfig | None = None) -> list[Command]:
         """Returns the dispatches for this many tokens, compiling their kernels on first use."""
         config = config or self._workspace.tuning.linear(tokens, self.matrix, self._workspace.limits.matrix_cores)
-        if config not in self._dispatches:
+        if config not in self._kernels:
             fitted = config.fitted(self.matrix.width, self._workspace.limits)
             match fitted:
                 case MatvecConfig():
-                    self._dispatches[config] = self._matvec(fitted)
+                    self._kernels[config] = self._matvec(fitted)
                 case GemmConfig():
-                    self._dispatches[config] = self._gemm(fitted)
+                    self._kernels[config] = self._gemm(fitted)
                 case MmaGemmConfig():
-                    self._dispatches[config] = self._gemm_mma(fitted)
-        return [kernel.over(-(-tokens // tile), rows) for kernel, tile, rows in self._dispatches[config]]
+                    self._kernels[config] = self._gemm_mma(fitted)
+        kernels = self._kernels[config]
+        return [tiled.kernel.over(-(-tokens // tiled.workgroup_tokens), tiled.row_workgroups) for tiled in kernels]
 
     def drop_kernels(self) -> None:
-        self._dispatches.clear()
+        self._kernels.clear()
 
-    def _matvec(self, config: MatvecConfig) -> list[Dispatch]:
+    def _matvec(self, config: MatvecConfig) -> list[TiledKernel]:
         prequantized = config.arithmetic == "int8_block"
-        dispatches = [self._norm_quantize(int8=True)] if prequantized else []
+        kernels = [self._norm_quantize(int8=True)] if prequantized else []
         for pair in self._shard_pairs():
             kernel = self._bind("matvec", pair, config, self._buffers, rms_norm=self._rms_norm and not prequantized)
-            dispatches.append(
-                Dispatch(kernel, config.tokens, -(-sum(map(self._quads, pair)) // (config.teams * config.quads)))
+            kernels.append(
+                TiledKernel(kernel, config.tokens, -(-sum(map(self._quads, pair)) // (config.teams * config.quads)))
             )
-        return dispatches
+        return kernels
 
-    def _gemm(self, config: GemmConfig) -> list[Dispatch]:
+    def _gemm(self, config: GemmConfig) -> list[TiledKernel]:
         int8 = config.arithmetic == "int8_block"
-        dispatches = [self._norm_quantize(int8)] if int8 or self._rms_norm else []
-        buffers = self._buffers if dispatches else self._buffers | {"activations": self._buffers["input"]}
+        kernels = [self._norm_quantize(int8)] if int8 or self._rms_norm else []
+        buffers = self._buffers if kernels else self._buffers | {"activations": self._buffers["input"]}
         for shard in self.matrix.shards:
             kernel = self._bind("gemm", [shard], config, buffers)
-            dispatches.append(
-                Dispatch(kernel, config.tile_tokens, -(-self._quads(shard) // (config.quads * config.row_threads)))
+            kernels.append(
+                TiledKernel(kernel, config.tile_tokens, -(-self._quads(shard) // (config.quads * config.row_threads)))
             )
-        return dispatches
+        return kernels
 
-    def _gemm_mma(self, config: MmaGemmConfig) -> list[Dispatch]:
+    def _gemm_mma(self, config: MmaGemmConfig) -> list[TiledKernel]:
         padded = config.padded_width(self.matrix.width)
         convert = self._workspace.bind(
             "norm_f16",
@@ -116,12 +117,12 @@ class Linear:
             epilogue=self._epilogue,
             rms_norm=self._rms_norm,
         )
-        dispatches = [Dispatch(convert, 1, 1)]
+        kernels = [TiledKernel(convert, 1, 1)]
         for pair in self._shard_pairs():
             kernel = self._bind("gemm_mma", pair, config, self._buffers, PADDED_WIDTH=padded)
             row_tiles = sum(-(-4 * self._quads(shard) // config.tile_rows) for shard in pair)
-            dispatches.append(Dispatch(kernel, config.tile_tokens, row_tiles))
-        return dispatches
+            kernels.append(TiledKernel(kernel, config.tile_tokens, row_tiles))
+        return kernels
 
     def _quads(self, shard: Shard) -> int:
         """Returns how many of a shard's quads one token is multiplied by."""
@@ -132,7 +133,7 @@ class Linear:
         shards = self.matrix.shards
         return [shards[start : start + 2] for start in range(0, len(shards), 2)]
 
-    def _norm_quantize(self, int8: bool) -> Dispatch:
+    def _norm_quantize(self, int8: bool) -> TiledKernel:
         blocks = largest_divisor(self.matrix.width // 32, QUANTIZE_BLOCKS)
         kernel = self._workspace.bind(
             "norm_quantize",
@@ -144,7 +145,7 @@ class Linear:
             rms_norm=self._rms_norm,
             int8=int8,
         )
-        return Dispatch(kernel, 1, self.matrix.width // (32 * blocks))
+        return TiledKernel(kernel, 1, self.matrix.width // (32 * blocks))
 
     def _bind(
         self, kernel: str, shards: Sequence[Shard], config: KernelConfig, buffers: Buffers, **more: object

@@ -30,7 +30,7 @@ class Runner:
         self.model = Decoder(workspace, file, on_bytes)
         self.sampler = Sampler(workspace)
         self._next_step = workspace.bind("next_step", MAX_STEPS=MAX_MULTI_STEPS, STEP_WORDS=DECODE_STEP_BYTES // 16)
-        self._commands = lru_cache(CACHED_COMMAND_LISTS)(self._build_commands)
+        self._cached_commands = lru_cache(CACHED_COMMAND_LISTS)(self._build_commands)
         self._serial = 0
         self.queue = SubmissionQueue(
             workspace.memory, workspace.buffers["sampled_tokens"], workspace.tuning.steps_in_flight
@@ -40,7 +40,7 @@ class Runner:
     def grow_cache(self, units: int, recurrent: bool = False) -> bool:
         """Grows every layer's KV cache to `units` pages or, if `recurrent`, its state slots. Says whether it could."""
         self.queue.drop_pre_encoded()
-        self._commands.cache_clear()
+        self._cached_commands.cache_clear()
         try:
             for layer in self.model.layers:
                 if layer.recurrent == recurrent:
@@ -75,7 +75,7 @@ class Runner:
         """Submits a step without waiting for it."""
         samples = [params for each in (step, *step.extra_steps) for params in each.samples]
         logprobs = any(params.top_logprobs is not None for params in samples)
-        self.queue.launch(self._commands(logprobs, *self.upload_step(step)))
+        self.queue.launch(self._cached_commands(logprobs, *self.upload_step(step)))
         self._pending.append((self._serial, samples))
 
     def collect(self) -> list[SampledToken]:
@@ -92,12 +92,12 @@ class Runner:
         self.workspace.memory.close()
 
     def _build_commands(self, logprobs: bool, shape: BatchShape, *extra_steps: BatchShape) -> list[Command]:
-        """Returns a submission's dispatches: for each step, the forward pass and then sampling."""
+        """Returns a submission's dispatches: a forward pass, sampling, and then the same for any extra steps."""
         commands = self.model.commands(shape)
         if shape.samples:
             commands += self.sampler.commands(shape.samples, logprobs, drafts=shape.samples > shape.spans)
         if extra_steps:
-            commands += [self._next_step.over(1), *self._commands(logprobs, *extra_steps)]
+            commands += [self._next_step.over(1), *self._cached_commands(logprobs, *extra_steps)]
         return commands
 
     def _upload_inputs(self, step: Step) -> None:

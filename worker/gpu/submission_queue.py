@@ -42,7 +42,7 @@ class SubmissionQueue:
             for _ in range(readback_count(depth))
         ]
         self._busy: deque[Readback] = deque()
-        self._encoder = ThreadPool(1, "encoder")
+        self._encoding_thread = ThreadPool(1, "encoder")
         # By the id of each list, oldest first. The list is kept too, so that its id is not reused.
         self._recent: OrderedDict[int, tuple[Commands, PreEncoded | None]] = OrderedDict()
 
@@ -55,14 +55,14 @@ class SubmissionQueue:
         return bool(self._busy) and self._busy[0].ready
 
     def launch(self, commands: Commands) -> None:
-        recurs, pre_encoded = self._recent.pop(id(commands), (None, None))
+        seen_before, pre_encoded = self._recent.pop(id(commands), (None, None))
         readback = pre_encoded.readback if pre_encoded else self._idle.pop()
         readback.submit(
             pre_encoded.command_buffer.result() if pre_encoded else self._webgpu.finish(readback.encode(commands))
         )
         self._busy.append(readback)
         self.drop_pre_encoded(keep=RECENT_COMMAND_LISTS - 1)
-        encode_ahead = recurs and self._webgpu.frees_unsubmitted  # the last one that is encoded ahead never runs
+        encode_ahead = seen_before and self._webgpu.frees_unsubmitted  # the last one encoded ahead never runs
         self._recent[id(commands)] = commands, self._pre_encode(commands) if encode_ahead else None
 
     def collect(self) -> bytes:
@@ -79,9 +79,9 @@ class SubmissionQueue:
                 self._idle.append(pre_encoded.readback)
 
     def close(self) -> None:
-        self._encoder.shutdown()
+        self._encoding_thread.shutdown()
         self.drop_pre_encoded()
 
     def _pre_encode(self, commands: Commands) -> PreEncoded:
         readback = self._idle.pop()
-        return PreEncoded(readback, self._encoder.submit(self._webgpu.finish, readback.encode(commands)))
+        return PreEncoded(readback, self._encoding_thread.submit(self._webgpu.finish, readback.encode(commands)))

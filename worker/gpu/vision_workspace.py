@@ -32,7 +32,7 @@ _PATCH_ALIGNMENT = TOKEN_ALIGNMENT * MERGE_FACTORS[-1]
 
 def batch_patches(config: ProjectorConfig, limits: Limits) -> int:
     """Returns the most patches that one batch may have."""
-    fitting = limits.buffer_bytes // (4 * max(_widest(config), PATCH_WIDTH)) // _PATCH_ALIGNMENT * _PATCH_ALIGNMENT
+    fitting = limits.buffer_bytes // (4 * max(_max_width(config), PATCH_WIDTH)) // _PATCH_ALIGNMENT * _PATCH_ALIGNMENT
     if fitting < MAX_VIEW_PATCHES:
         raise DeviceError(f"The vision tower needs GPU buffers above {limits.buffer_bytes:,} bytes. Use another GPU.")
     return min(BATCH_PATCHES, fitting)
@@ -52,7 +52,7 @@ def reserved_for(projector: GgufFile, model: GgufFile, limits: Limits) -> int:
     return tower_bytes(matching_projector(projector, model), limits, weight_bytes)
 
 
-def _widest(config: ProjectorConfig) -> int:
+def _max_width(config: ProjectorConfig) -> int:
     return max(config.ffn, 3 * config.hidden)
 
 
@@ -64,12 +64,12 @@ def _buffer_sizes(config: ProjectorConfig, limits: Limits) -> dict[str, int]:
         "residual": 4 * patches * config.hidden,
         "merged_residual": patches * config.hidden,
         "narrow": 4 * patches * max(config.hidden, PATCH_WIDTH),
-        "wide": 4 * patches * _widest(config),
+        "wide": 4 * patches * _max_width(config),
         "embeddings": patches * config.output,
     }
     sizes |= {f"batch{factor}": step_bytes(1) for factor in MERGE_FACTORS}  # linear layers read their token count there
     if limits.matrix_cores:
-        widest = max(_widest(config), PATCH_WIDTH)
+        widest = max(_max_width(config), PATCH_WIDTH)
         sizes["activations"] = max(mma_activation_bytes(patches // each, each * widest) for each in MERGE_FACTORS[:2])
         sizes["activation_scales"] = 4 * patches
     return sizes

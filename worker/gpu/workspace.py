@@ -15,7 +15,7 @@ Buffers = dict[str, wgpu.GPUBuffer]
 TOKEN_ALIGNMENT = 128  # kernels read whole tiles of tokens
 STATS_BYTES = 8  # a softmax maximum and sum
 BIN_TOKENS = 32  # see wgsl/sample_common.wgsl
-# Each key shares the memory of its value, which is idle while the key is in use.
+# Buffers that borrow another buffer's memory while that one is idle.
 BUFFER_ALIASES = {"partial_outputs": "ffn_hidden", "scores": "ffn_hidden", "logits": "queries"}
 
 
@@ -25,7 +25,7 @@ def vocabulary_bins(vocab: int) -> int:
 
 def max_step_tokens(config: LlamaConfig, tuning: Tuning, limits: Limits) -> int:
     """Returns the most tokens that one step may have."""
-    token_bytes = 4 * max(_widest(config), _projected_width(config))
+    token_bytes = 4 * max(_max_width(config), _projected_width(config))
     fitting = limits.buffer_bytes // token_bytes // TOKEN_ALIGNMENT * TOKEN_ALIGNMENT
     return max(TOKEN_ALIGNMENT, min(tuning.max_tokens, fitting))
 
@@ -44,8 +44,8 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
         "queries": 4 * tokens * attention_width,
         "mixer_output": 4 * tokens * _mixer_width(config),  # of attention, or of a delta net
         "ffn_hidden": 4 * tokens * config.ffn,  # SiLU(gate) * up
-        "activations": tokens * max(4 * config.hidden, _widest(config)),  # a linear layer's input, normed or in int8
-        "activation_scales": tokens * _widest(config) // 4,
+        "activations": tokens * max(4 * config.hidden, _max_width(config)),  # a linear layer's input, normed or in int8
+        "activation_scales": tokens * _max_width(config) // 4,
         "partial_outputs": 4 * split_rows * attention_width,  # of split-K attention
         "partial_stats": STATS_BYTES * split_rows * config.heads,
         "logits": 4 * BIN_TOKENS * SLOTS * bins,
@@ -57,7 +57,7 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
         "sampled_tokens": SAMPLED_TOKEN.size * SLOTS,  # what the host reads back
     }
     if limits.matrix_cores:
-        sizes["activations"] = max(sizes["activations"], mma_activation_bytes(tokens, _widest(config)))
+        sizes["activations"] = max(sizes["activations"], mma_activation_bytes(tokens, _max_width(config)))
     if projected := _projected_width(config):
         sizes["projected"] = 4 * tokens * projected
     if any(spec.recurrent for spec in config.layer_specs):
@@ -67,7 +67,7 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
     return sizes
 
 
-def _widest(config: LlamaConfig) -> int:
+def _max_width(config: LlamaConfig) -> int:
     return max(config.hidden, config.ffn, _mixer_width(config))
 
 
