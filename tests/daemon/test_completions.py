@@ -7,10 +7,12 @@ from tokenizers import Tokenizer
 from support.daemon import Installation
 from support.gateway import CHAT, MESSAGES, Callers, greeting
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "The capital of France is"
 
 
-@pytest.fixture(scope="module", params=["webgpu", pytest.param("llama.cpp", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["webgpu", "llama.cpp"])
 def daemon(request, tmp_path_factory, smollm2_135m, llama_cpp):
     if request.param == "llama.cpp":
         llama_cpp("llama-server")
@@ -58,7 +60,6 @@ async def test_an_echo_is_scored_whole_and_streamed(gateway):
     assert (alone["text"], alone["logprobs"]["tokens"]) == ("The", ["The"])
 
 
-@pytest.mark.slow
 async def test_the_scores_are_those_of_transformers(gateway, smollm2_135m_checkpoint):
     import torch
     from transformers import AutoModelForCausalLM
@@ -92,8 +93,3 @@ async def test_a_prefill_that_ends_in_a_space_is_healed_and_the_stream_opens_wit
     )
     assert delta["delta"]["text"] == "Paris"
     assert start["message"]["usage"] | {"output_tokens": 1} == end["usage"] and end["usage"]["input_tokens"]
-
-
-async def test_the_models_capabilities_are_listed(gateway):
-    for model in (await gateway.send("GET", "/v1/models")).json["data"][:2]:
-        assert [model["capabilities"][name] for name in ("tool_calling", "reasoning", "vision")] == [True, False, False]

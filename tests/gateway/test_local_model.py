@@ -86,3 +86,24 @@ async def test_the_window_is_advertised_and_enforced(gateway):
     reply = await gateway.post(MESSAGES, greeting(MESSAGES, "tiny", "7 " * window, stream=True))
     message = reply.json["error"]["message"]
     assert reply.status == 400 and message.startswith("prompt is too long") and str(window) in message
+
+
+async def test_a_scored_echo_holds_the_prompts_own_tokens(gateway):
+    body = {"model": "tiny", "prompt": "Open it", "max_tokens": 2, "ignore_eos": True, "echo": True, "logprobs": 1}
+    tokens = (await gateway.send("POST", "/tokenize", json=body | {"return_token_strs": True})).json
+    reply = (await gateway.send("POST", "/v1/completions", json=body)).json
+    scores = reply["choices"][0]["logprobs"]
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (tokens["count"], 2)
+    assert "".join(scores["tokens"][:-2]) == "Open it" and scores["tokens"][:-2] == tokens["token_strs"]
+    assert all(score < 0 for score in scores["token_logprobs"][1:])
+
+
+async def test_a_messages_stream_opens_with_the_prompts_count(gateway):
+    start, *_, end, _ = (await gateway.post(MESSAGES, greeting(MESSAGES, "tiny", stream=True, max_tokens=1))).frames
+    assert prompt_tokens(start["message"]["usage"]) == prompt_tokens(end["usage"]) > 0
+
+
+async def test_a_local_models_capabilities_are_listed(gateway):
+    for model, has_vision in ("tiny", False), ("minicpm", True):
+        listed = (await gateway.send("GET", f"/v1/models/{model}")).json["capabilities"]
+        assert [listed[name] for name in ("tool_calling", "reasoning", "vision")] == [True, True, has_vision]

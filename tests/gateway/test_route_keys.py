@@ -85,6 +85,8 @@ async def test_a_key_opens_its_route_and_stricter_ones_on_every_endpoint(gateway
     for model, status in (("inside", 200), ("minicpm", 200), ("plain", 403), ("unknown", 404)):
         for path, body in [
             ("/v1/chat/completions", greeting(CHAT, model)),
+            ("/v1/completions", {"model": model, "prompt": ["a", "b"]}),
+            *([("/tokenize", {"model": model, "prompt": "a"})] if status != 200 else []),
             ("/v1/messages", greeting(MESSAGES, model)),
             ("/v1/messages/count_tokens", greeting(MESSAGES, model)),
             ("/v1/responses", greeting(RESPONSES, model)),

@@ -16,7 +16,8 @@ from minicpm_runtime.gateway.policy.verdict import Verdict
 from minicpm_runtime.gateway.strategies.local_first.output_validator import OutputValidator
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
 from minicpm_runtime.gateway.upstream import reliability
-from support.gateway import ENDPOINTS, MESSAGES, RESPONSES, running_gateway
+from support.documents import document_part
+from support.gateway import CHAT, ENDPOINTS, MESSAGES, RESPONSES, running_gateway
 from support.policy import (
     ALLOWED,
     CALLED,
@@ -53,8 +54,9 @@ FAILURES = {
 }
 LOCAL_FAULTS = ["none", "none", *FAILURES, "late crash", "bad output", "no ending", "down"]
 CLOUD_FAULTS = [*["none"] * 6, "5xx", "overflow", "late crash", "bad output"]
-MODALITIES = ["text", "text", "tools", "tool result", "schema", "image", "long", "longer"]
-OPERATIONS = [*["answer"] * 8, "count", "compact", "decision", "continue"]
+ENCODED_FILE = (";base64,", "file_data", "media_type")
+MODALITIES = ["text", "text", "tools", "tool result", "schema", "image", "long", "longer", "document", "old image"]
+OPERATIONS = [*["answer"] * 8, "count", "compact", "decision", "continue", "choices", "complete", "tokenize"]
 
 
 def planted(rng):
@@ -105,6 +107,8 @@ class Case:
         case = cls(*map(rng.choice, options))
         if case.operation in ("compact", "continue") or (case.operation == "count" and case.protocol != MESSAGES):
             case.protocol = RESPONSES
+        if case.operation in ("choices", "complete", "tokenize"):
+            case.protocol = CHAT
         return case
 
     def body(self, sayings):
@@ -118,13 +122,22 @@ class Case:
             tool=with_tools and tool,
             result=self.modality == "tool result" and result,
             schema=self.modality == "schema" and PATH_SCHEMA,
-            image=self.modality == "image",
+            image=self.modality.endswith("image"),
             stream=self.stream,
             metadata={"user_id": result},
         )
         turns = {"long": 6, "longer": 12}.get(self.modality, 0)
         earlier = [{"role": role, "content": f"{result} {'filler ' * 100}"} for role in ("user", "assistant") * turns]
-        body.get("messages", body.get("input"))[:0] = earlier
+        messages = body.get("messages", body.get("input"))
+        if self.modality == "document":
+            messages[-1]["content"].append(document_part(self.protocol, result.encode(), system))
+        elif self.modality == "old image":
+            messages += [{"role": "assistant", "content": "I see it."}, {"role": "user", "content": result}]
+        messages[:0] = earlier
+        if self.operation == "complete":
+            return {"model": body["model"], "prompt": [words, system], "suffix": result, "stream": self.stream}
+        if self.operation == "choices":
+            body["n"] = 3
         return body
 
     def play_local(self, worker):
@@ -166,6 +179,8 @@ async def send(gateway, case, body, headers, rng):
     path = ENDPOINTS[case.protocol]
     if case.operation == "decision":
         path, body = "/v1/decision", {"input_format": case.protocol, "request": body}
+    elif case.operation in ("complete", "tokenize"):
+        path = "/v1/completions" if case.operation == "complete" else "/tokenize"
     elif case.operation in ("count", "compact"):
         path += (
             "/compact"
@@ -184,12 +199,14 @@ async def send(gateway, case, body, headers, rng):
 
 
 def check(case, secrets, reply, received):
-    if case.policy == LOCAL_ONLY or case.operation in ("count", "compact", "decision"):
+    if case.policy == LOCAL_ONLY or case.operation in ("count", "tokenize", "compact", "decision"):
         assert not received, f"a request reached the cloud: {case}"
     if case.policy == REDACTED:
         arrived = "\n".join(all_strings([[each.path, each.headers, each.body] for each in received]))
-        assert not any(secret in arrived for secret in [*secrets, PNG]), f"a secret reached the cloud: {case}"
-    if case.operation in ("answer", "continue"):
+        assert not any(secret in arrived for secret in [*secrets, PNG, *ENCODED_FILE]), (
+            f"a secret reached the cloud: {case}"
+        )
+    if case.operation in ("answer", "continue", "choices"):
         marks = {mark for mark in (LOCAL_MARK, CLOUD_MARK) if mark in reply.text}
         assert len(marks) <= 1, f"a reply mixes two models: {case}"
         assert not marks or (who(reply) == "strong") == (marks == {CLOUD_MARK}), f"the wrong model is named: {case}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from minicpm_runtime.core.conversation import Text
 from minicpm_runtime.core.events import Failed, Finished, TextDelta, TokenLogprob, ToolCallDelta, ToolCallStart, Usage
+from minicpm_runtime.core.wire import Tokens
 from support.gateway import CHAT, MESSAGES, RESPONSES
 
 POLICIES = LOCAL_ONLY, ALLOWED, REDACTED = ("local_only", "cloud_allowed", "cloud_redacted")
@@ -108,6 +109,9 @@ class PlayedWorker:
                 await entry()
             else:
                 yield list(entry)
+
+    async def tokenize(self, request):
+        return Tokens([0] * await self.count_tokens(request), {0: b"?"})
 
     async def count_tokens(self, request):
         return len(repr(request.messages)) // 4

@@ -21,7 +21,7 @@ const models = [
   createOpenResponses({ name: "local", url: `${baseURL}/responses`, apiKey })(MODEL),
 ];
 for (const model of models) {
-  const asked = { model, prompt: QUESTION, temperature: 0, maxRetries: 0 };
+  const asked = { model, prompt: QUESTION, temperature: 0, maxOutputTokens: 48, maxRetries: 0 };
   answers.push(await streamText({ ...asked, onError }).text);
   const output = Output.object({ schema: z.object({ city: z.string().describe("The capital's name") }) });
   answers.push((await generateText({ ...asked, output })).output.city);

@@ -20,13 +20,13 @@ def look_up(owner: str) -> str:
 
 
 question, results, looked_up = os.environ["QUESTION"], [], []
-settings = {"model": os.environ["MODEL"], "temperature": 0}
+settings = {"model": os.environ["MODEL"], "temperature": 0, "max_tokens": 48}
 for model in ChatOpenAI(**settings), ChatOpenAI(**settings, use_responses_api=True), ChatAnthropic(**settings):
     results.append(model.invoke(question).text)
     results.append("".join(chunk.text for chunk in model.stream(question)))
     results.append(model.with_structured_output(City).invoke(question).city)
     if os.environ["CALLS_TOOLS"]:
         results.append(create_agent(model, [look_up]).invoke({"messages": [question]})["messages"][-1].text)
-completions, prompt = OpenAI(**settings, max_tokens=12), f"Question: {question}\nAnswer:"
+completions, prompt = OpenAI(**settings), f"Question: {question}\nAnswer:"
 results += [*completions.batch([prompt, prompt]), "".join(completions.stream(prompt))]
 print(json.dumps({"answers": results, "looked_up": looked_up}))

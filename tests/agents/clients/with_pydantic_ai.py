@@ -20,7 +20,7 @@ def look_up(owner: str) -> str:
 question, results, looked_up = os.environ["QUESTION"], [], []
 for provider in "openai-chat", "openai-responses", "anthropic":
     model = f"{provider}:{os.environ['MODEL']}"
-    settings = {"temperature": 0}
+    settings = {"temperature": 0, "max_tokens": 48}
     agent = Agent(model, model_settings=settings)
     note = BinaryContent(b"The capital of France is Paris.", media_type="text/plain")
     results.append(agent.run_sync([note, question]).output)
