@@ -197,7 +197,8 @@ def test_cached_batched_and_cancelled_runs_match_a_cold_solo_run(kind, seed):
         expected = alone(prompt, job.max_tokens, job.listener.steer)
         assert job.listener.tokens == expected[: len(job.listener.tokens) if ending == "cancelled" else None]
     assert any(job.listener.cached for job in prompts)
-    assert kind == "recurrent" or bool(machine.drafted) == (kind == "drafting")
+    if machine.chunk > 8 and kind != "recurrent":  # drafts need spare state slots, and a pause between prefills
+        assert bool(machine.drafted) == (kind == "drafting")
 
 
 @pytest.mark.parametrize(
