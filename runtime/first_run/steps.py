@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -163,9 +164,11 @@ def _offer_calibration(flags: Flags, route: str) -> None:
     wanted = flags.calibrate
     if wanted is None and flags.may_ask:
         click.echo("\nCalibration runs graded tasks on the local model alone, to learn which of its replies to keep.")
-        wanted = click.confirm("Download what is missing, and calibrate now?", True)
+        wanted = click.confirm("Download what is missing, and calibrate now? Ctrl-C skips it.", True)
     command = [sys.executable, "-P", "-m", "minicpm_runtime.runtime.cli", "calibrate", "--route", route]
-    if not wanted:
-        click.echo("\nTo keep more work local, run `minicpm-runtime calibrate`. It calls no cloud model.")
-    elif subprocess.run(command).returncode:
-        raise MiniCPMError("the config is written, but calibration failed; run `minicpm-runtime calibrate` again")
+    with suppress(KeyboardInterrupt):  # Ctrl-C skips this step alone, since the config is written
+        if wanted and subprocess.run(command).returncode:
+            raise MiniCPMError("the config is written, but calibration failed; run `minicpm-runtime calibrate` again")
+        if wanted:
+            return
+    click.echo("\nTo keep more work local, run `minicpm-runtime calibrate`. It calls no cloud model.")
