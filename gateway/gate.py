@@ -7,7 +7,7 @@ A call that leaves the trust boundary takes three steps:
 3. `UpstreamClient.send` checks the verdict against the final bytes, and sends them.
 """
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.conversation import JsonObject, Message, Request, Text, media_in
 from minicpm_runtime.core.errors import MiniCPMError, RequestFailedError
-from minicpm_runtime.core.events import Event, Failed, Finished, Usage
+from minicpm_runtime.core.events import Batches, Failed, Finished, Usage
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.monitoring.activity import Activity
@@ -38,7 +38,6 @@ from minicpm_runtime.protocols.reader import ReplyReader
 if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redacted, Redactor
 
-Batches = AsyncGenerator[list[Event], None]
 Purpose = Literal["answer", "draft", "control", "count", "compact", "embed"]
 
 

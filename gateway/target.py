@@ -1,13 +1,13 @@
 """The interface of a model that answers requests, and the gateway's view of its workers."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 from msgspec import Struct
 
 from minicpm_runtime.core.conversation import JsonObject, Request
-from minicpm_runtime.core.encoding import Embeddings, Span
-from minicpm_runtime.core.events import Event
+from minicpm_runtime.core.encoding import DetectedToken, Embeddings
+from minicpm_runtime.core.events import Batches
 from minicpm_runtime.core.wire import Tokens
 
 
@@ -18,7 +18,7 @@ class Target(Protocol):
     @property
     def healthy(self) -> bool: ...
 
-    def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+    def generate(self, request: Request) -> Batches:
         """Yields batches of events, ending in Finished or Failed. Closing the generator stops the work."""
 
     async def count_tokens(self, request: Request) -> int: ...
@@ -27,7 +27,7 @@ class Target(Protocol):
 
 
 class SpanDetector(Protocol):
-    async def detect(self, texts: list[str], threshold: float = 0.5) -> list[list[Span]]:
+    async def detect(self, texts: list[str], threshold: float = 0.5) -> list[list[DetectedToken]]:
         """Returns each text's tokens that may be private. Raises MiniCPMError if the model cannot run."""
 
 

@@ -1,11 +1,11 @@
 """The config's targets, ready to be called."""
 
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import ConfigError, InvalidRequestError
-from minicpm_runtime.core.events import Event, Failed
+from minicpm_runtime.core.events import Batches, Failed
 from minicpm_runtime.core.wire import Tokens
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
@@ -22,7 +22,7 @@ class EmbeddingsOnly:
     healthy = True
     _MESSAGE = "This is an embedding model; call it at /v1/embeddings"
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+    async def generate(self, request: Request) -> Batches:
         yield [Failed.from_error(InvalidRequestError(self._MESSAGE, "model"))]
 
     async def count_tokens(self, request: Request) -> int:

@@ -12,7 +12,7 @@ import zmq
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.encoding import DetectRequest, EmbedRequest
 from minicpm_runtime.core.events import Failed
-from minicpm_runtime.core.wire import FINAL_OUTPUTS, Cancel, Command, StepOutputs, Submit, WorkerOutput
+from minicpm_runtime.core.wire import FINAL_OUTPUTS, Cancel, StepOutputs, Submit, WorkerCommand, WorkerOutput
 
 WorkerRequest = Request | DetectRequest | EmbedRequest
 
@@ -76,7 +76,7 @@ class WorkerLink:
             inbox.put(failure)
         self._inboxes.clear()
 
-    def _send(self, command: Command) -> None:
+    def _send(self, command: WorkerCommand) -> None:
         self._socket.send(msgspec.json.encode(command), zmq.NOBLOCK)
         self._receive()  # ZeroMQ's descriptor is edge-triggered, and a send can consume the edge of a reply
 

@@ -1,7 +1,7 @@
 """Presents the supervised worker processes to the router as targets."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import aclosing, suppress
 from contextvars import Context
 from typing import TypeVar, cast
@@ -10,9 +10,9 @@ import msgspec
 from cachetools import LRUCache
 
 from minicpm_runtime.core.conversation import JsonObject, Request
-from minicpm_runtime.core.encoding import Detections, DetectRequest, Embeddings, EmbedRequest, Span
+from minicpm_runtime.core.encoding import DetectedToken, Detections, DetectRequest, Embeddings, EmbedRequest
 from minicpm_runtime.core.errors import UnavailableError
-from minicpm_runtime.core.events import Event, Failed
+from minicpm_runtime.core.events import Batches, Event, Failed
 from minicpm_runtime.core.wire import (
     ON_DEMAND_ROLES,
     Address,
@@ -73,7 +73,7 @@ class WorkerTarget:
         else:
             self._not_loading.set()
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+    async def generate(self, request: Request) -> Batches:
         self._add_in_flight(1)
         try:
             link, _ = self._links or await self._wait_for_links()
@@ -91,7 +91,7 @@ class WorkerTarget:
     async def tokenize(self, request: Request) -> Tokens:
         return await self._ask(request, Tokens, Tokenize)
 
-    async def detect(self, texts: list[str], threshold: float = 0.5) -> list[list[Span]]:
+    async def detect(self, texts: list[str], threshold: float = 0.5) -> list[list[DetectedToken]]:
         return (await self._ask(DetectRequest(texts, threshold), Detections)).spans
 
     async def embed(self, inputs: list[str | list[int]]) -> Embeddings:
@@ -212,7 +212,7 @@ class Replicas:
         digests = {worker.digest for worker in self._workers if worker.healthy}
         return digests.pop() if len(digests) == 1 else None
 
-    def generate(self, request: Request) -> AsyncGenerator[list[Event], None]:
+    def generate(self, request: Request) -> Batches:
         return self._worker_for(request).generate(request)
 
     async def count_tokens(self, request: Request) -> int:

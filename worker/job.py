@@ -59,7 +59,7 @@ class Listener(Protocol):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Embedding:
+class PromptEmbedding:
     """Rows that take the place of the prompt's tokens from `position` on, such as those of one view of an image."""
 
     position: int
@@ -81,7 +81,7 @@ class Job:
     max_tokens: int | None = None
     top_logprobs: int | None = None
     allowed: TokenMask | None = None  # the mask for the first token
-    embeddings: Sequence[Embedding] = ()  # in order, and not overlapping
+    embeddings: Sequence[PromptEmbedding] = ()  # in order, and not overlapping
     cache_pool: CachePool = "main"
 
     def length_limit(self, window: int) -> tuple[int, Ending]:

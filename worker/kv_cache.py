@@ -13,7 +13,7 @@ from itertools import takewhile
 from typing import ClassVar
 
 from minicpm_runtime.core.errors import DeviceError, MiniCPMError, OverloadedError
-from minicpm_runtime.worker.job import Embedding, Job
+from minicpm_runtime.worker.job import Job, PromptEmbedding
 from minicpm_runtime.worker.step import PAGE_TOKENS
 
 PAGE_ID_BYTES = 4 * PAGE_TOKENS  # a page's token ids, as they are hashed
@@ -24,7 +24,7 @@ SOFT_LIMIT_PAGES = 16_384
 class PageHasher:
     """Hashes each full page of a sequence, together with every token and embedding that comes before its end."""
 
-    def __init__(self, embeddings: Iterable[Embedding] = ()) -> None:
+    def __init__(self, embeddings: Iterable[PromptEmbedding] = ()) -> None:
         self._embedded: defaultdict[int, bytes] = defaultdict(bytes)  # by the page where each embedding starts
         for each in embeddings:
             identity = b"%d %d %b" % (each.position, each.end, each.digest)

@@ -49,8 +49,8 @@ def load_local_model(
 def _load_vision_model(
     file: GgufFile, projector: GgufFile, chat: Callable[[], ChatFormat], options: EngineOptions, on_progress: OnProgress
 ) -> LocalModel:
-    from minicpm_runtime.worker.gpu.vision_tower import VisionTower
-    from minicpm_runtime.worker.vision.model import VisionModel  # a text model starts without Pillow
+    from minicpm_runtime.worker.gpu.vision_tower import VisionTower  # a text model starts without these
+    from minicpm_runtime.worker.vision.model import VisionModel
 
     hardware = Hardware.detect(options)
     projector_bytes = sum(tensor.size for tensor in projector.tensors.values())

@@ -24,7 +24,7 @@ class LocalModel:
     """Joins a chat format to an engine. One thread owns it, and calls `step` while it is busy.
 
     Each request becomes a Generation, which builds the prompt, is submitted to the engine as a job, and emits the
-    request's events. The caller's `key` identifies a request in `cancel` and in the result of `step`.
+    request's events. The caller's `request_id` identifies a request in `cancel` and in the result of `step`.
     """
 
     reads_media = False
@@ -48,24 +48,24 @@ class LocalModel:
     def capabilities(self) -> Capabilities:
         return Capabilities(reasoning=self.chat.think is not None, vision=self.reads_media)
 
-    def submit(self, key: Hashable, request: Request) -> None:
+    def submit(self, request_id: Hashable, request: Request) -> None:
         """Starts a request. Its events come from `step`, and end in one Finished or Failed even if it is refused."""
         if len(self._preparing) >= MAX_WAITING:
-            self._refuse_as_overloaded(key, MAX_WAITING)
+            self._refuse_as_overloaded(request_id, MAX_WAITING)
         elif self._jobs or self._preparing:
-            self._preparing[key] = self._preparer.submit(self._new_generation, key, request)
+            self._preparing[request_id] = self._preparer.submit(self._new_generation, request_id, request)
         else:
-            self._start(key, partial(self._new_generation, key, request))
+            self._start(request_id, partial(self._new_generation, request_id, request))
 
-    def cancel(self, key: Hashable) -> None:
-        if job := self._jobs.get(key):
+    def cancel(self, request_id: Hashable) -> None:
+        if job := self._jobs.get(request_id):
             self.engine.cancel(job)
-        elif preparing := self._preparing.pop(key, None):
+        elif preparing := self._preparing.pop(request_id, None):
             preparing.cancel()
-            self._emit(key, Finished("cancelled", Usage()))
+            self._emit(request_id, Finished("cancelled", Usage()))
 
     def step(self) -> list[tuple[Any, Event]]:
-        """Runs one engine step, and returns the new events with their keys.
+        """Runs one engine step, and returns the new events with their request ids.
 
         After it raises DeviceLostError, the next call returns the Failed events of the requests that were running.
         """
@@ -96,29 +96,30 @@ class LocalModel:
         self._preparer.shutdown(cancel_futures=True)
         self.engine.close()
 
-    def _new_generation(self, key: Hashable, request: Request) -> Generation:
-        emit, window = partial(self._emit, key), self.engine.context_window
+    def _new_generation(self, request_id: Hashable, request: Request) -> Generation:
+        emit, window = partial(self._emit, request_id), self.engine.context_window
         return Generation(self.chat, request, window, emit, check_calls=not self.deliver_invalid_calls)
 
-    def _refuse_as_overloaded(self, key: Hashable, limit: int) -> None:
-        self._emit(key, Failed.from_error(OverloadedError(f"{limit} requests are already waiting. Try again shortly.")))
+    def _refuse_as_overloaded(self, request_id: Hashable, limit: int) -> None:
+        error = OverloadedError(f"{limit} requests are already waiting. Try again shortly.")
+        self._emit(request_id, Failed.from_error(error))
 
     def _start_prepared(self) -> None:
         """Submits the requests that the preparing thread has finished, in their order of arrival."""
-        for key, preparing in list(self._preparing.items()):
+        for request_id, preparing in list(self._preparing.items()):
             if not (self.engine.busy or self._events):
                 wait([preparing], IDLE_WAIT_SECONDS)
             if not preparing.done():
                 return
-            self._start(key, self._preparing.pop(key).result)
+            self._start(request_id, self._preparing.pop(request_id).result)
 
-    def _start(self, key: Hashable, prepare: Callable[[], Generation]) -> None:
+    def _start(self, request_id: Hashable, prepare: Callable[[], Generation]) -> None:
         try:
             generation = prepare()
-            self._jobs[key] = generation.job
+            self._jobs[request_id] = generation.job
             self.engine.submit(generation.job)
         except Exception as error:
-            self._emit(key, Failed.from_error(self._as_user_error(error)))
+            self._emit(request_id, Failed.from_error(self._as_user_error(error)))
             return
         self._preparer.submit(generation.compile_call_grammar)
 
@@ -127,10 +128,10 @@ class LocalModel:
             return _too_deep()
         return as_user_error(error)
 
-    def _emit(self, key: Hashable, event: Event) -> None:
-        self._events.append((key, event))
+    def _emit(self, request_id: Hashable, event: Event) -> None:
+        self._events.append((request_id, event))
         if isinstance(event, Finished | Failed):
-            self._jobs.pop(key, None)
+            self._jobs.pop(request_id, None)
 
 
 def _too_deep() -> InvalidRequestError:

@@ -25,7 +25,6 @@ from minicpm_runtime.core.wire import (
     HEARTBEAT_SECONDS,
     Address,
     Cancel,
-    Command,
     Heartbeat,
     Loading,
     Ready,
@@ -33,6 +32,7 @@ from minicpm_runtime.core.wire import (
     Submit,
     TokenCount,
     Tokenize,
+    WorkerCommand,
     WorkerOutput,
 )
 from minicpm_runtime.store.progress import Progress
@@ -47,7 +47,7 @@ EVENTS, POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 LAST_FRAME, FIRST_FRAME = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 RETRY_MS = 20  # between attempts to send to a gateway that is not reading
 
-decode_command = msgspec.json.Decoder(Command).decode
+decode_command = msgspec.json.Decoder(WorkerCommand).decode
 decode_request = msgspec.json.Decoder(Request).decode
 encode_outputs = msgspec.msgpack.Encoder().encode
 
@@ -58,9 +58,9 @@ class ServedModel(Protocol):
     @property
     def busy(self) -> bool: ...
 
-    def submit(self, key: int, request: Any) -> None: ...
+    def submit(self, request_id: int, request: Any) -> None: ...
 
-    def cancel(self, key: int) -> None: ...
+    def cancel(self, request_id: int) -> None: ...
 
     def step(self) -> Sequence[tuple[int, WorkerOutput]]: ...
 
@@ -73,7 +73,7 @@ class EngineLoop:
         self._decode_request = msgspec.json.Decoder(request_type).decode
         self._socket = socket
         self._gateway = b""  # the ZeroMQ identity of the gateway that sent the last command
-        self._active_keys: set[int] = set()
+        self._active_ids: set[int] = set()
         self._unsent: StepOutputs = []
 
     def step(self) -> bool:
@@ -86,28 +86,28 @@ class EngineLoop:
             self._handle(gateway, command)
         # While the gateway is not reading, generation pauses: nothing is lost and nothing piles up.
         if self._model.busy and not self._unsent:
-            self._unsent = [(key, event) for key, event in self._model.step() if key in self._active_keys]
+            self._unsent = [output for output in self._model.step() if output[0] in self._active_ids]
         if self._unsent:
             self._send()
         return True
 
-    def _commands(self) -> Iterator[tuple[bytes, Command]]:
+    def _commands(self) -> Iterator[tuple[bytes, WorkerCommand]]:
         while self._socket.get(EVENTS) & POLLIN:  # type: ignore[operator]
             yield self._socket.recv(), decode_command(self._socket.recv())
 
-    def _handle(self, gateway: bytes, command: Command) -> None:
+    def _handle(self, gateway: bytes, command: WorkerCommand) -> None:
         if gateway != self._gateway:  # the gateway has restarted
             self._cancel_all()
             self._gateway = gateway
         if isinstance(command, Cancel):
-            self._active_keys.discard(command.key)
-            self._model.cancel(command.key)
+            self._active_ids.discard(command.request_id)
+            self._model.cancel(command.request_id)
             return
         try:
-            self._model.submit(command.key, self._decode_request(command.request))
-            self._active_keys.add(command.key)
+            self._model.submit(command.request_id, self._decode_request(command.request))
+            self._active_ids.add(command.request_id)
         except Exception as error:
-            self._unsent.append((command.key, _failed_event(error)))
+            self._unsent.append((command.request_id, _failed_event(error)))
 
     def _send(self) -> None:
         """Sends the unsent events, or keeps them for the next pass if the gateway's queue is full."""
@@ -119,16 +119,16 @@ class EngineLoop:
             self._cancel_all()
             return
         self._socket.send(encode_outputs(self._unsent), LAST_FRAME)
-        for key, event in self._unsent:
+        for request_id, event in self._unsent:
             if isinstance(event, FINAL_OUTPUTS):
-                self._active_keys.discard(key)
+                self._active_ids.discard(request_id)
         self._unsent = []
 
     def _cancel_all(self) -> None:
         """Cancels every request, because the gateway that sent them is gone."""
-        for key in self._active_keys:
-            self._model.cancel(key)
-        self._active_keys.clear()
+        for request_id in self._active_ids:
+            self._model.cancel(request_id)
+        self._active_ids.clear()
         self._unsent = []
 
 
@@ -145,7 +145,7 @@ def serve_token_counts(model: LocalModel, socket: zmq.Socket[bytes]) -> None:
             reply = TokenCount(model.count_tokens(request)) if is_count else model.tokenize(request)
         except Exception as error:
             reply = _failed_event(error)
-        socket.send_multipart([gateway, msgspec.msgpack.encode([(command.key, reply)])])
+        socket.send_multipart([gateway, msgspec.msgpack.encode([(command.request_id, reply)])])
 
 
 def _failed_event(error: Exception) -> Failed:

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from minicpm_runtime.core.conversation import Sampling
-from minicpm_runtime.worker.job import Embedding, Logprobs, TokenMask
+from minicpm_runtime.worker.job import Logprobs, PromptEmbedding, TokenMask
 
 PAGE_TOKENS = 16
 SLOTS = 32  # the most sequences that run at once, and the most tokens sampled in one submission
 MAX_MULTI_STEPS = 4  # the most decode steps in one submission
 # Two placeholders for token ids.
 LAST_SAMPLED = 0xFFFFFFFF  # the token that the slot's previous step sampled, which is still on the GPU
-EMBEDDED = 0xFFFFFFFE  # a row of an Embedding
+EMBEDDED = 0xFFFFFFFE  # a row of a PromptEmbedding
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ class Span:
     pages: Sequence[int]  # the whole sequence's page table
     num_sent_pages: int  # how many of its entries the GPU has already
     sampling_params: SamplingParams | None = None  # None until the last chunk of a prompt
-    embeddings: Sequence[Embedding] = ()  # those that overlap the span
+    embeddings: Sequence[PromptEmbedding] = ()  # those that overlap the span
     # For a recurrent model, by position: the state slot to start from, and those to write later states to.
     state_slots: Mapping[int, int] = field(default_factory=dict)
     num_draft_tokens: int = 0  # among the last of `tokens`; a token is sampled at each, to verify it

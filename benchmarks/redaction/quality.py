@@ -19,7 +19,7 @@ from cases import cases
 from workloads import code_sample
 
 from minicpm_runtime.core.conversation import Message, Request, Text
-from minicpm_runtime.core.encoding import DetectRequest, Span
+from minicpm_runtime.core.encoding import DetectedToken, DetectRequest
 from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.core.home import home
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
@@ -103,7 +103,7 @@ def load_reference():
             best = model(**batch).logits.softmax(-1)[..., 1:].unflatten(-1, (-1, 4)).sum(-1).max(-1)
             for row in zip(offsets, best.indices.tolist(), (best.values * batch.attention_mask).tolist(), strict=True):
                 yield [
-                    Span(*at, labels[kind], chance)
+                    DetectedToken(*at, labels[kind], chance)
                     for at, kind, chance in zip(*row, strict=True)
                     if chance >= threshold
                 ]

@@ -7,7 +7,7 @@ from hashlib import sha256
 
 from cachetools import LRUCache
 
-from minicpm_runtime.core.encoding import Span as Token
+from minicpm_runtime.core.encoding import DetectedToken
 from minicpm_runtime.core.errors import MiniCPMError, UnavailableError
 from minicpm_runtime.gateway.policy.verdict import run_scan
 from minicpm_runtime.gateway.redaction.detectors import learned
@@ -90,7 +90,7 @@ class ModelScanner:
             found |= read
         return await run_scan(size, lambda: {text.field: text.findings(found, spared) for text in texts})
 
-    async def _read(self, pieces: list[str]) -> list[list[Token]]:
+    async def _read(self, pieces: list[str]) -> list[list[DetectedToken]]:
         problem = "The privacy detector cannot run, so nothing was sent"
         if self._detector is None:
             raise UnavailableError(f"{problem}. {NOT_STARTED}")
@@ -99,7 +99,7 @@ class ModelScanner:
         except MiniCPMError as error:
             raise UnavailableError(f"{problem} ({error}). {REMEDIES}") from None
 
-    def _findings_in(self, pieces: list[str], tokens: list[list[Token]]) -> list[list[Finding]]:
+    def _findings_in(self, pieces: list[str], tokens: list[list[DetectedToken]]) -> list[list[Finding]]:
         return [
             _in_bytes(piece, [found for found in learned.findings_in(piece, each) if found[2] in self._kinds])
             for piece, each in zip(pieces, tokens, strict=True)

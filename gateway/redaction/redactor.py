@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from minicpm_runtime.core.conversation import Message, Request, Text, ToolCall
 from minicpm_runtime.core.errors import UnavailableError
+from minicpm_runtime.core.events import Batches
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.database import StorageError
 from minicpm_runtime.gateway.redaction.findings import RedactionError
@@ -26,7 +27,7 @@ from minicpm_runtime.gateway.redaction.named_hosts import NamedHosts
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders, integers_among
 from minicpm_runtime.gateway.redaction.outgoing import unscanned_fields
 from minicpm_runtime.gateway.redaction.placeholders import COPY_INSTRUCTION, Placeholders, stored_key
-from minicpm_runtime.gateway.redaction.replies import Batches, ReplyAttempts, observed_local_reply
+from minicpm_runtime.gateway.redaction.replies import ReplyAttempts, observed_local_reply
 from minicpm_runtime.gateway.redaction.restoring import restore_text
 from minicpm_runtime.gateway.redaction.scanner import Scanner
 from minicpm_runtime.gateway.redaction.settings import NO_MODEL, RedactionSettings

@@ -1,11 +1,19 @@
 """Carries a reply to the caller: restores it, asks the model once more if it cannot be, and remembers what went out."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 
 from minicpm_runtime.core.conversation import Message, Part, Text, ToolCall, ToolResult
 from minicpm_runtime.core.errors import InvalidOutputError, MiniCPMError
-from minicpm_runtime.core.events import Event, Failed, Finished, ReasoningDelta, ReasoningSignature, UpstreamReply
+from minicpm_runtime.core.events import (
+    Batches,
+    Event,
+    Failed,
+    Finished,
+    ReasoningDelta,
+    ReasoningSignature,
+    UpstreamReply,
+)
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.known_values import KnownValues
@@ -17,7 +25,6 @@ from minicpm_runtime.gateway.redaction.restoring import ReplyRestorer
 from minicpm_runtime.gateway.redaction.vault import UndeliverableError, Vault
 from minicpm_runtime.protocols.reply import CUT_SHORT, Reply, collect
 
-Batches = AsyncGenerator[list[Event], None]
 SendAgain = Callable[[list[Message]], Batches]  # sends the request again, with these messages after its own
 
 CORRECTION = (

@@ -5,8 +5,7 @@ from contextlib import aclosing
 
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import MiniCPMError
-from minicpm_runtime.core.events import Event, Failed, Finished, Usage
-from minicpm_runtime.gateway.gate import Batches
+from minicpm_runtime.core.events import Batches, Event, Failed, Finished, Usage
 from minicpm_runtime.gateway.monitoring.activity import PENDING
 from minicpm_runtime.gateway.policy.audit import AuditLog
 from minicpm_runtime.gateway.routing.dispatcher import Dispatcher

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from minicpm_runtime.core.events import Choice, Event, Failed, Finished, UpstreamReply, Usage
-from minicpm_runtime.gateway.gate import Batches
+from minicpm_runtime.core.events import Batches, Choice, Event, Failed, Finished, UpstreamReply, Usage
 from minicpm_runtime.gateway.monitoring.activity import Activity
 from minicpm_runtime.gateway.routing.answer import Answer
 

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import TIMED_OUT, ContextOverflowError, InvalidRequestError, MiniCPMError
-from minicpm_runtime.core.events import Delta, Event, Failed, Finished, Prefill, Usage
+from minicpm_runtime.core.events import Batches, Delta, Event, Failed, Finished, Prefill, Usage
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.gateway.context import RequestContext
-from minicpm_runtime.gateway.gate import Batches, Gate, ModelCall, Purpose
+from minicpm_runtime.gateway.gate import Gate, ModelCall, Purpose
 from minicpm_runtime.gateway.monitoring.activity import Activity
 from minicpm_runtime.gateway.monitoring.metrics import CLASSIFIER, Metrics
 from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog

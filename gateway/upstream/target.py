@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -21,7 +21,7 @@ from minicpm_runtime.core.errors import (
     RequestFailedError,
     is_transient,
 )
-from minicpm_runtime.core.events import Event, Failed, ReasoningSignature, UpstreamReply, Usage, Verbatim
+from minicpm_runtime.core.events import Batches, Event, Failed, ReasoningSignature, UpstreamReply, Usage, Verbatim
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.policy.verdict import Verdict
 from minicpm_runtime.gateway.settings import TargetSettings
@@ -91,7 +91,7 @@ class Upstream:
         context: RequestContext,
         verdict: Verdict | None,
         on_reply: Callable[[ReplyReader], None] = lambda _: None,
-    ) -> AsyncGenerator[list[Event], None]:
+    ) -> Batches:
         """Yields the reply, starting with its first output. A Failed is always a batch of its own.
 
         `on_reply` gets the reader of each reply that begins, which holds its usage however it ends.

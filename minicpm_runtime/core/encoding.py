@@ -10,7 +10,7 @@ class DetectRequest(Struct, frozen=True):
     threshold: float = 0.5  # the least probability of a token that is returned
 
 
-class Span(Struct, frozen=True, array_like=True):
+class DetectedToken(Struct, frozen=True, array_like=True):
     """One token, `text[start:end]`, with its likeliest kind. The tokens of one character have the same offsets."""
 
     start: int
@@ -20,7 +20,7 @@ class Span(Struct, frozen=True, array_like=True):
 
 
 class Detections(Struct, tag=True):
-    spans: list[list[Span]]  # for each text, in order
+    spans: list[list[DetectedToken]]  # for each text, in order
 
 
 class EmbedRequest(Struct, frozen=True):

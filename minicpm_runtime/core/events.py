@@ -1,5 +1,6 @@
 """The neutral event stream. Every request ends with exactly one Finished or Failed."""
 
+from collections.abc import AsyncGenerator
 from typing import Literal
 
 from msgspec import Struct
@@ -137,3 +138,4 @@ class Choice(Struct, tag=True):
 
 Delta = ReasoningDelta | ReasoningSignature | TextDelta | ToolCallStart | ToolCallDelta
 Event = Prefill | PromptLogprobs | AnswerScores | UpstreamReply | Verbatim | Delta | Choice | Finished | Failed
+Batches = AsyncGenerator[list[Event], None]  # a reply as it streams

@@ -12,9 +12,9 @@ from minicpm_runtime.core.events import Event, Failed, Finished
 
 
 class Submit(Struct, tag=True, array_like=True):
-    """Starts a request. `key` identifies it in the worker's outputs and in Cancel."""
+    """Starts a request. `request_id` identifies it in the worker's outputs and in Cancel."""
 
-    key: int
+    request_id: int
     request: Raw  # decoded separately, so that a bad request fails alone
 
 
@@ -23,10 +23,10 @@ class Tokenize(Submit):
 
 
 class Cancel(Struct, tag=True, array_like=True):
-    key: int
+    request_id: int
 
 
-Command = Submit | Tokenize | Cancel
+WorkerCommand = Submit | Tokenize | Cancel
 
 # Worker to gateway, as MessagePack over ZeroMQ.
 
@@ -42,7 +42,7 @@ class Tokens(Struct, tag=True):
 
 WorkerOutput = Event | TokenCount | Tokens | Detections | Embeddings
 FINAL_OUTPUTS = (Finished, Failed, TokenCount, Tokens, Detections, Embeddings)
-StepOutputs = list[tuple[int, WorkerOutput]]  # the outputs of one engine step, each with its request's key
+StepOutputs = list[tuple[int, WorkerOutput]]  # the outputs of one engine step, each with its request's id
 
 
 class Address(Struct, frozen=True):

@@ -19,7 +19,7 @@ from minicpm_runtime.worker.engine import Engine, check_fit
 from minicpm_runtime.worker.gpu.device import Device, Limits
 from minicpm_runtime.worker.gpu.hardware import Hardware
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
-from minicpm_runtime.worker.job import Embedding, Job, Steer
+from minicpm_runtime.worker.job import Job, PromptEmbedding, Steer
 from standin import model as standin
 from support.divergence import PASSAGE, llama_cpp_logits, log_softmax, reference_logits
 from support.engines import Recorder, finish, generate, loaded, logits_along, relative_error
@@ -50,7 +50,7 @@ def tokens(seed, count):
 
 def image(seed, position, count=30):
     rows = np.random.default_rng(seed).normal(0, 0.2, (count, SMALL["hidden"])).astype(np.float32)
-    return Embedding(position, b"%d" % seed, rows)
+    return PromptEmbedding(position, b"%d" % seed, rows)
 
 
 def expected_logprobs(model, job):
@@ -100,7 +100,8 @@ def test_checkpoints_outlast_the_growth_of_their_storage(engine):
 
 
 @pytest.mark.parametrize(
-    "images", [[image(0, -1)], [image(0, 31)], [image(0, 0), image(1, 29)], [Embedding(0, b"", np.zeros((2, 65)))]]
+    "images",
+    [[image(0, -1)], [image(0, 31)], [image(0, 0), image(1, 29)], [PromptEmbedding(0, b"", np.zeros((2, 65)))]],
 )
 def test_embeddings_that_do_not_fit_are_refused(engine, images):
     with pytest.raises(InvalidRequestError, match="Embeddings"):

@@ -12,7 +12,7 @@ import pytest
 
 from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.core.errors import DeviceError, OverloadedError
-from minicpm_runtime.worker.job import Embedding, Job, Steer
+from minicpm_runtime.worker.job import Job, PromptEmbedding, Steer
 from minicpm_runtime.worker.kv_cache import PageCache
 from minicpm_runtime.worker.scheduler import DECODE_STEPS_PER_CHUNK, MAX_WAITING, Scheduler
 from minicpm_runtime.worker.state_checkpoints import state_cache
@@ -65,7 +65,7 @@ class Machine:
         shown, embeddings = list(prompt), []
         for start, end in images:
             shown[start:end] = [0] * (end - start)
-            embeddings.append(Embedding(start, bytes(prompt[start:end]), np.array(prompt[start:end])))
+            embeddings.append(PromptEmbedding(start, bytes(prompt[start:end]), np.array(prompt[start:end])))
         job = Job(shown, Recorder(steer), max_tokens=max_tokens, embeddings=embeddings, **job)
         self.scheduler.submit(job)
         return job

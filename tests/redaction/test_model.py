@@ -7,7 +7,7 @@ import re
 import pytest
 
 from minicpm_runtime.core.conversation import Message, Request, Text, Tool, ToolCall, ToolResult
-from minicpm_runtime.core.encoding import Span
+from minicpm_runtime.core.encoding import DetectedToken
 from minicpm_runtime.core.errors import ConfigError, DeviceError
 from minicpm_runtime.gateway.config.file import parse_config
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
@@ -43,7 +43,7 @@ class PlayedDetector:
         for phrase, (label, probability) in self.phrases.items():
             for found in re.finditer(re.escape(phrase), text) if probability >= threshold else ():
                 for word in re.compile(r" ?(?:[^\W_]+|[^ ])").finditer(text, *found.span()):
-                    yield Span(*word.span(), label, probability)
+                    yield DetectedToken(*word.span(), label, probability)
 
 
 def with_model(phrases, **settings):

@@ -62,7 +62,7 @@ class Generation:
         trim_start = self._think is not None and not continues_final_message(request)
         self._parser = OutputParser(emit, self._constraints, request.stop, trim_start, opener, self._try_begin_call)
         self._scorer = Scorer(request.score_tokens, emit) if request.score_tokens else None
-        self._decoder: ConstrainedDecoder | None = None
+        self._constrained: ConstrainedDecoder | None = None
         self._outcome: FinishReason | MiniCPMError | None = None
         if self._constraints.constrains_whole_answer:
             self._constraints.compile()
@@ -77,7 +77,7 @@ class Generation:
     def job(self) -> Job:
         """The job to submit to the engine. The end of the prompt decides the first phase."""
         if self._constraints.constrains_whole_answer:
-            self._start_decoder(self._constraints.new_matcher())
+            self._start_constrained_decoding(self._constraints.new_matcher())
         think, open_turn = self._think, self._prompt.open_turn
         sampling, also_allowed = self._sampling.answer, []
         self._phase: Callable[[int, Logprobs | None], Steer | None] = self._on_answer_token
@@ -87,7 +87,7 @@ class Generation:
             elif wants_thinking(self._request) is not False:
                 self._phase, also_allowed = self._on_first_token, [think.open]
         in_reasoning = self._phase == self._on_reasoning_token
-        allowed = self._decoder.mask(*also_allowed) if self._decoder and not in_reasoning else None
+        allowed = self._constrained.mask(*also_allowed) if self._constrained and not in_reasoning else None
         prompt, request = self._prompt.tokens, self._request
         top_logprobs = (request.top_logprobs or 0) if self._scorer else request.top_logprobs
         job = Job(prompt, self, sampling, request.max_tokens, top_logprobs, allowed, cache_pool=request.cache_pool)
@@ -182,7 +182,7 @@ class Generation:
         assert think
         if token == think.close:
             self._detokenizer.tokens.append(token)
-            return self._begin_answer(think.after_close if self._decoder else [])
+            return self._begin_answer(think.after_close if self._constrained else [])
         if token in self._stop_ids:
             return self._begin_answer([think.close, *think.after_close], retract=True)
         self._parser.add_reasoning(self._detokenizer.append(token))
@@ -198,13 +198,13 @@ class Generation:
         self._detokenizer.begin_answer(forced)
         self._phase = self._on_answer_token
         sampling = None if self._sampling.reasoning is self._sampling.answer else self._sampling.answer
-        if self._decoder:
-            return self._decoder.advance(forced, sampling, retract)
+        if self._constrained:
+            return self._constrained.advance(forced, sampling, retract)
         return Steer(forced=forced, sampling=sampling, retract=retract) if forced or sampling else None
 
     def _on_answer_token(self, token: int, logprobs: Logprobs | None) -> Steer | None:
-        if self._decoder:
-            return self._decoder.on_token(token, logprobs)
+        if self._constrained:
+            return self._constrained.on_token(token, logprobs)
         detokenizer = self._detokenizer
         if token in self._stop_ids:
             detokenizer.tokens.append(token)
@@ -216,8 +216,8 @@ class Generation:
             if logprobs:
                 self._parser.logprobs.append(detokenizer.token_logprob(token, logprobs))
             self._parser.add_text(detokenizer.append(token))
-        if self._decoder:  # the token began a call
-            return self._decoder.advance()
+        if self._constrained:  # the token began a call
+            return self._constrained.advance()
         if self._parser.stop_string is not None:
             return self._stop("stop_string")
         return self._stop("repetition") if detokenizer.is_looping(ANSWER_LOOP) else None
@@ -227,14 +227,14 @@ class Generation:
         matcher = self._constraints.new_matcher()
         if not matcher.accept_text(text):
             return False
-        self._start_decoder(matcher).begin_calls(text)
+        self._start_constrained_decoding(matcher).begin_calls(text)
         return True
 
-    def _start_decoder(self, matcher: GrammarMatcher) -> ConstrainedDecoder:
-        self._decoder = ConstrainedDecoder(
+    def _start_constrained_decoding(self, matcher: GrammarMatcher) -> ConstrainedDecoder:
+        self._constrained = ConstrainedDecoder(
             matcher, self._chat, self._constraints, self._detokenizer, self._parser, self._stop
         )
-        return self._decoder
+        return self._constrained
 
     def _stop(self, outcome: FinishReason | MiniCPMError) -> Steer:
         self._outcome = outcome

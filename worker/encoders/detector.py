@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from minicpm_runtime.core.encoding import Detections, DetectRequest, Span
+from minicpm_runtime.core.encoding import DetectedToken, Detections, DetectRequest
 from minicpm_runtime.core.engine_options import AdapterInfo
 from minicpm_runtime.formats.encoders import PrivacyFilterConfig
 from minicpm_runtime.formats.tokenizer import sliced_batches
@@ -43,7 +43,7 @@ class Detector(Encoder[DetectRequest, Detections]):
         tokenizer.encode_special_tokens = True  # a text's "<|endoftext|>" is text
 
     def work(self, request: DetectRequest) -> Generator[None, None, Detections]:
-        spans: list[list[Span]] = [[] for _ in request.texts]
+        spans: list[list[DetectedToken]] = [[] for _ in request.texts]
         for number, batch in enumerate(self.probabilities(request.texts)):
             if number:
                 yield
@@ -66,13 +66,13 @@ class Detector(Encoder[DetectRequest, Detections]):
         self.run(DetectRequest([SAMPLE]))
         return round(len(SAMPLE) / (time.perf_counter() - started))
 
-    def _spans(self, window: Window, probabilities: Results, threshold: float) -> Iterator[Span]:
+    def _spans(self, window: Window, probabilities: Results, threshold: float) -> Iterator[DetectedToken]:
         """Label 0 is the background. Then each kind has four, for a span's beginning, inside, end and single token."""
         by_kind = probabilities[window.labelled, 1:].reshape(-1, len(self.kinds), 4).sum(axis=2)
         found = by_kind.max(axis=1) >= threshold
         offsets, by_kind = window.offsets[window.labelled][found], by_kind[found]
         labels = (self.kinds[kind] for kind in by_kind.argmax(axis=1).tolist())
-        return map(Span, *offsets.T.tolist(), labels, by_kind.max(axis=1).tolist())
+        return map(DetectedToken, *offsets.T.tolist(), labels, by_kind.max(axis=1).tolist())
 
     def _windows(self, texts: list[str]) -> Iterator[Window]:
         size, margin = self.context_window, self._margin

@@ -58,25 +58,25 @@ class Encoder(ABC, Generic[Request, Reply]):
     def busy(self) -> bool:
         return bool(self._jobs)
 
-    def submit(self, key: int, request: Request) -> None:
-        self._jobs = {key: self.work(request)} | self._jobs
+    def submit(self, request_id: int, request: Request) -> None:
+        self._jobs = {request_id: self.work(request)} | self._jobs
 
-    def cancel(self, key: int) -> None:
-        self._jobs.pop(key, None)
+    def cancel(self, request_id: int) -> None:
+        self._jobs.pop(request_id, None)
 
     def step(self) -> list[tuple[int, Reply | Failed]]:
         """Gives one request its turn, and returns its reply if that finishes it."""
-        key = next(iter(self._jobs))
-        job = self._jobs.pop(key)
+        request_id = next(iter(self._jobs))
+        job = self._jobs.pop(request_id)
         try:
             next(job)
         except StopIteration as done:
-            return [(key, done.value)]
+            return [(request_id, done.value)]
         except DeviceLostError:
             raise
         except Exception as error:
-            return [(key, Failed.from_error(as_user_error(error)))]
-        self._jobs[key] = job
+            return [(request_id, Failed.from_error(as_user_error(error)))]
+        self._jobs[request_id] = job
         return []
 
     def memory(self) -> MemoryStats:

@@ -44,22 +44,22 @@ class SidecarVisionModel(LocalModel):
         self._cache = LRUCache[bytes, tuple[Attachment, list[Picture]]](CACHED_ATTACHMENTS)
         self._lock = threading.Lock()
 
-    def submit(self, key: Hashable, request: Request) -> None:
+    def submit(self, request_id: Hashable, request: Request) -> None:
         request = with_thinking_off_by_default(request)
         if not any(media_in(request)):
-            super().submit(key, request)
+            super().submit(request_id, request)
         elif len(self._preparing) >= MAX_PENDING_MEDIA_REQUESTS:
-            self._refuse_as_overloaded(key, MAX_PENDING_MEDIA_REQUESTS)
+            self._refuse_as_overloaded(request_id, MAX_PENDING_MEDIA_REQUESTS)
         else:
-            self._preparing[key] = self._preparer.submit(self._prepare, key, request)
+            self._preparing[request_id] = self._preparer.submit(self._prepare, request_id, request)
 
     def count_tokens(self, request: Request) -> int:
         request = with_thinking_off_by_default(request)
         return super().count_tokens(self._fill(request)[0])
 
-    def _prepare(self, key: Hashable, request: Request) -> Generation:
+    def _prepare(self, request_id: Hashable, request: Request) -> Generation:
         request, pictures = self._fill(request)
-        generation = self._new_generation(key, request)
+        generation = self._new_generation(request_id, request)
         generation.job = self._with_pictures(generation.job, pictures)
         return generation
 

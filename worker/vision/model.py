@@ -42,19 +42,19 @@ class VisionModel(LocalModel):
     def busy(self) -> bool:
         return bool(self._pending) or super().busy
 
-    def submit(self, key: Hashable, request: Request) -> None:
+    def submit(self, request_id: Hashable, request: Request) -> None:
         request = with_thinking_off_by_default(request)
         if not any(media_in(request)):
-            super().submit(key, request)
+            super().submit(request_id, request)
         elif len(self._pending) >= MAX_PENDING_MEDIA_REQUESTS:
-            self._refuse_as_overloaded(key, MAX_PENDING_MEDIA_REQUESTS)
+            self._refuse_as_overloaded(request_id, MAX_PENDING_MEDIA_REQUESTS)
         else:
-            self._pending[key] = PendingRequest(self._encode(key, request))
+            self._pending[request_id] = PendingRequest(self._encode(request_id, request))
 
-    def cancel(self, key: Hashable) -> None:
-        if key in self._pending:
-            self._end_pending(key, Finished("cancelled", Usage()))
-        super().cancel(key)
+    def cancel(self, request_id: Hashable) -> None:
+        if request_id in self._pending:
+            self._end_pending(request_id, Finished("cancelled", Usage()))
+        super().cancel(request_id)
 
     def step(self) -> list[tuple[Any, Event]]:
         try:
@@ -73,46 +73,46 @@ class VisionModel(LocalModel):
         self._encoder.close()
         super().close()
 
-    def _encode(self, key: Hashable, request: Request) -> Task[Generation]:
-        generation, attachments = yield from self._encoder.in_header_pool(lambda: self._prepare(key, request))
+    def _encode(self, request_id: Hashable, request: Request) -> Task[Generation]:
+        generation, attachments = yield from self._encoder.in_header_pool(lambda: self._prepare(request_id, request))
         yield from self._encoder.encode(attachments)
         embeddings = self._placeholders.embeddings(generation.job.prompt, attachments)
         generation.job = replace(generation.job, embeddings=embeddings)
         return generation
 
-    def _prepare(self, key: Hashable, request: Request) -> tuple[Generation, list[Attachment]]:
+    def _prepare(self, request_id: Hashable, request: Request) -> tuple[Generation, list[Attachment]]:
         """Opens the media and builds the prompt, so that a request past a limit is refused before any decoding."""
         attachments = self._encoder.open_attachments(list(media_in(request)))
         request, attachments = self._placeholders.fill(request, attachments)
-        return self._new_generation(key, request), attachments
+        return self._new_generation(request_id, request), attachments
 
     def _advance_pending(self) -> None:
         awaited = [pending.awaited for pending in self._pending.values() if pending.awaited]
         if awaited and len(awaited) == len(self._pending) and not super().busy:
             wait(awaited, IDLE_WAIT_SECONDS, FIRST_COMPLETED)
-        for key, pending in list(self._pending.items()):
+        for request_id, pending in list(self._pending.items()):
             if pending.awaited is None or pending.awaited.done():
-                self._advance(key, pending)
+                self._advance(request_id, pending)
 
-    def _advance(self, key: Hashable, pending: PendingRequest) -> None:
+    def _advance(self, request_id: Hashable, pending: PendingRequest) -> None:
         try:
             pending.awaited = next(pending.task)
         except StopIteration as end:
             generation = end.value
-            del self._pending[key]
-            self._start(key, lambda: generation)
+            del self._pending[request_id]
+            self._start(request_id, lambda: generation)
         except (self._device_error, DeviceLostError) as error:
             shared_device.cache_clear()
             with suppress(DeviceLostError):
                 self.engine.step()  # lets the engine fail its own jobs
             raise DeviceLostError("The GPU device was lost while it read an image. Load the model again.") from error
         except Exception as error:
-            self._end_pending(key, Failed.from_error(self._as_user_error(error)))
+            self._end_pending(request_id, Failed.from_error(self._as_user_error(error)))
 
     def _fail_pending(self, error: MiniCPMError) -> None:
-        for key in list(self._pending):
-            self._end_pending(key, Failed.from_error(error))
+        for request_id in list(self._pending):
+            self._end_pending(request_id, Failed.from_error(error))
 
-    def _end_pending(self, key: Hashable, event: Finished | Failed) -> None:
-        self._pending.pop(key).task.close()
-        self._emit(key, event)
+    def _end_pending(self, request_id: Hashable, event: Finished | Failed) -> None:
+        self._pending.pop(request_id).task.close()
+        self._emit(request_id, event)

@@ -11,7 +11,7 @@ from minicpm_runtime.core.conversation import Media, Message, Part, Request, Tex
 from minicpm_runtime.core.errors import InvalidRequestError, ModelFileError
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.messages import template_messages
-from minicpm_runtime.worker.job import Embedding
+from minicpm_runtime.worker.job import PromptEmbedding
 from minicpm_runtime.worker.vision.attachments import Attachment
 from minicpm_runtime.worker.vision.layout import Layout
 
@@ -46,14 +46,14 @@ class Placeholders:
         texts = {index: self._text(attachments[index], picture_texts, image_ids) for index in order}
         return _with_text(request, texts.__getitem__), [attachments[index] for index in order]
 
-    def embeddings(self, prompt: Sequence[int], attachments: Sequence[Attachment]) -> list[Embedding]:
+    def embeddings(self, prompt: Sequence[int], attachments: Sequence[Attachment]) -> list[PromptEmbedding]:
         """Returns each view's embeddings, with the position of its placeholders in the prompt."""
-        found: list[Embedding] = []
+        found: list[PromptEmbedding] = []
         for attachment in attachments:
             pad = self._ids[VIDEO_PAD if attachment.is_video else IMAGE_PAD]
             for view, rows in enumerate(attachment.embeddings):
                 position = find_run(prompt, pad, len(rows), found[-1].end if found else 0)
-                found.append(Embedding(position, hashlib.sha256(attachment.digest + b"%d" % view).digest(), rows))
+                found.append(PromptEmbedding(position, hashlib.sha256(attachment.digest + b"%d" % view).digest(), rows))
         return found
 
     def _text(self, attachment: Attachment, picture_texts: PictureTexts, image_ids: Iterator[int]) -> str:

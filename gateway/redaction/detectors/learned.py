@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from minicpm_runtime.core.encoding import Span as Token
+from minicpm_runtime.core.encoding import DetectedToken
 from minicpm_runtime.gateway.redaction.detectors.phones import SERIAL_NUMBER_LABELS
 from minicpm_runtime.gateway.redaction.detectors.values import HEXADECIMAL, is_reference, is_technical_term
 from minicpm_runtime.gateway.redaction.findings import Finding, Kind
@@ -58,7 +58,7 @@ _TRIMMED = re.compile(r"[^\W_](?:.*[^\W_])?")
 class Scores:
     """The tokens of one text that the model gives some probability of being private."""
 
-    def __init__(self, tokens: Sequence[Token]) -> None:
+    def __init__(self, tokens: Sequence[DetectedToken]) -> None:
         self._tokens = [token for token in tokens if token.label in KIND_OF_LABEL]
         self._starts = [token.start for token in self._tokens]
         self._ends = [token.end for token in self._tokens]
@@ -85,7 +85,7 @@ class Scores:
         return runs
 
 
-def findings_in(text: str, tokens: Sequence[Token]) -> Iterator[Finding]:
+def findings_in(text: str, tokens: Sequence[DetectedToken]) -> Iterator[Finding]:
     """Yields findings in offsets of characters. They may overlap."""
     if tokens:
         scores = Scores(tokens)

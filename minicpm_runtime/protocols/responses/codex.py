@@ -4,11 +4,11 @@ Codex ends its turn when a prompt is refused. It compacts and goes on only after
 """
 
 import re
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from contextlib import aclosing
 
 from minicpm_runtime.core.conversation import Request, Text
-from minicpm_runtime.core.events import Event, Failed, Finished, TextDelta, Usage
+from minicpm_runtime.core.events import Batches, Failed, Finished, TextDelta, Usage
 from minicpm_runtime.protocols.failures import OVERFLOW
 from minicpm_runtime.protocols.responses.writer import ResponsesWriter
 
@@ -29,9 +29,7 @@ def can_compact(request: Request, headers: Mapping[str, str]) -> bool:
     return bool(replies) and Text(OVERFLOW_NOTICE) not in replies[-1].parts
 
 
-async def overflow_as_full_window(
-    batches: AsyncGenerator[list[Event], None], writer: ResponsesWriter
-) -> AsyncGenerator[list[Event], None]:
+async def overflow_as_full_window(batches: Batches, writer: ResponsesWriter) -> Batches:
     """Replaces an overflow error by a short reply whose usage exceeds any window."""
     async with aclosing(batches):
         first = await anext(batches)
