@@ -43,7 +43,7 @@ _VARIABLE_NAME = re.compile(r"[A-Z][A-Z0-9]{0,15}(_[A-Z0-9]{1,15})*")  # surely 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 class Table:
-    """Each subclass is a frozen dataclass, whose fields are the table's keys."""
+    """A table of the config file. Each subclass is a frozen dataclass, whose fields are the table's keys."""
 
     ignores_unknown_keys: ClassVar[bool] = False
 

@@ -92,7 +92,7 @@ class _ItemId(Struct):
 
 
 class StoredResponses:
-    """Each caller, known by its key's id, sees only what it stored. The methods block, so run them in a thread."""
+    """The stored responses. Each key sees only what it stored. The methods block, so run them in a thread."""
 
     def __init__(self, path: Path | None, max_bytes: int = MAX_STORED_BYTES) -> None:
         self.database = Database(path, MIGRATIONS)

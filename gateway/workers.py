@@ -208,7 +208,7 @@ class Replicas:
 
     @property
     def digest(self) -> str | None:
-        """None if the workers hold different files, as when one restarted after its model was approved anew."""
+        """The model file's digest, or None if the workers hold different files, as they may after a new approval."""
         digests = {worker.digest for worker in self._workers if worker.healthy}
         return digests.pop() if len(digests) == 1 else None
 

@@ -1,1 +1,1 @@
-"""Command line, supervisor and model store."""
+"""The command line and the supervisor."""

@@ -31,9 +31,7 @@ class TableReader:
 
     def __init__(self, known_names: Mapping[Any, Collection[str]]) -> None:
         self.mistakes: list[str] = []
-        self.readers: dict[
-            Any, Callable[[dict[str, Any], str], Any]
-        ] = {}  # for tables whose `type` key picks the class
+        self.readers: dict[Any, Callable[[dict[str, Any], str], Any]] = {}  # for tables whose `type` picks the class
         self._known_names = known_names
 
     def note(self, key: str, advice: str) -> Any:

@@ -1,1 +1,1 @@
-"""What may leave the machine, the gate that enforces it, and the record of what did."""
+"""The data policies, and the audit log of what left the machine. gateway/gate.py enforces them."""

@@ -193,7 +193,7 @@ def _makefile(text: str) -> Iterator[Region]:
 
 
 def _package_json(text: str) -> Iterator[Region]:
-    """Its strings of several words are scripts, or prose whose values are plain."""
+    """Finds the strings of a package.json, and reads those of several words as shell scripts."""
     for string in json_text(text):
         yield string._replace(inner=shell) if " " in text[string.start : string.end] else string
 

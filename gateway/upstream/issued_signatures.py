@@ -15,8 +15,9 @@ REFUSED = b""  # stands for the prompt of a signature that the upstream has refu
 
 
 class IssuedSignatures:
-    """Claude binds a signature to the whole prompt before it. Masking a new value or compressing changes that prompt.
+    """Removes the signatures that an upstream would no longer accept.
 
+    Claude binds a signature to the whole prompt before it. Masking a new value or compressing changes that prompt.
     Reasoning loses its signature here, and the encoders then leave it out. The same history always loses the same ones,
     so the signatures that are issued afterwards stay valid.
     """

@@ -85,7 +85,7 @@ class OutputFormat(Struct, frozen=True):
 
 
 class Sampling(Struct, frozen=True):
-    """None leaves a setting to the model's defaults."""
+    """Sampling settings. None leaves one to the model's default."""
 
     temperature: float | None = None
     top_k: int | None = None

@@ -140,9 +140,7 @@ def is_encoder_checkpoint(folder: Path) -> bool:
 
 
 def stored_type(name: str, shape: tuple[int, ...], config: EncoderConfig) -> str:
-    """The privacy filter's experts and embeddings, 99% of it, become Q8_0. Other matrices become F16."""
-    quantised = isinstance(config, PrivacyFilterConfig) and name.endswith(("exps.weight", "token_embd.weight"))
-    return "Q8_0" if quantised else "F16" if is_encoder_matrix(name, shape) else "F32"
+    return "Q8_0" if name.endswith(config.q8_0_tensors) else "F16" if is_encoder_matrix(name, shape) else "F32"
 
 
 def _converted_info(name: str, source: TensorInfo, config: EncoderConfig) -> TensorInfo:
@@ -203,7 +201,7 @@ def _lowercases(folder: Path) -> bool:
 
 
 def _pooling(folder: Path) -> int:
-    """Older checkpoints have a flag for each mode, and newer ones name the mode."""
+    """Reads the pooling mode. Older checkpoints have a flag for each mode, and newer ones name it."""
     settings = read_settings(folder / "1_Pooling" / "config.json", Settings)
     flagged = [key.removeprefix("pooling_mode_") for key, on in settings.items() if "pooling_mode_" in key and on]
     return int(_POOLINGS.get(str(settings.get("pooling_mode") or " and ".join(flagged)), PoolingType.NONE))

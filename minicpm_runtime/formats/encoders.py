@@ -34,6 +34,7 @@ class EncoderConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     architecture: ClassVar[str]
     role: ClassVar[Role]
+    q8_0_tensors: ClassVar[tuple[str, ...]] = ()  # the endings of the names of those that conversion quantises
 
     layers: Small = _key("block_count")
     hidden: Count = _key("embedding_length")
@@ -136,6 +137,7 @@ class PrivacyFilterConfig(EncoderConfig, frozen=True, kw_only=True):
     """A pre-norm transformer with banded attention, attention sinks, YaRN and experts, which labels each token."""
 
     architecture = "privacy-filter"
+    q8_0_tensors = ("exps.weight", "token_embd.weight")  # 99% of the model
     role = "detector"
 
     kv_heads: Small = _key("attention.head_count_kv")
@@ -182,7 +184,7 @@ class PrivacyFilterConfig(EncoderConfig, frozen=True, kw_only=True):
         return None if self.kinds and self.labels == bioes else "labels other than O, then B, I, E and S for each kind"
 
     def tensor_shapes(self) -> Shapes:
-        """Each expert's rows of ffn_gate_up_exps alternate between gate and up."""
+        """Returns each tensor's shape. An expert's rows of ffn_gate_up_exps alternate between gate and up."""
         hidden, queries, keys = self.hidden, self.heads * self.head_size, self.kv_heads * self.head_size
         layer = _with_biases(
             attn_q=(queries, hidden),

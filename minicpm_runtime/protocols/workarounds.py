@@ -96,7 +96,7 @@ def _ask_for_call(body: JsonObject, request: Request, dropped: list[str]) -> Non
 
 
 def _mention_json(body: JsonObject, request: Request, dropped: list[str]) -> None:
-    """JSON mode is refused unless a message has the word. Responses does not count its `instructions`."""
+    """Adds the word "JSON", without which JSON mode is refused. Responses does not count its `instructions`."""
     if request.output_format and request.output_format.schema is None:
         messages = [message for message in request.messages if message.role != "system" or "messages" in body]
         if not any("json" in joined_text(message.parts).lower() for message in messages):
@@ -109,7 +109,7 @@ def _omit_many_stop_strings(body: JsonObject, request: Request, dropped: list[st
 
 
 def _omit_stop_strings(body: JsonObject, request: Request, dropped: list[str]) -> None:
-    """Nothing is reported, since the gateway cuts a reply at the stop strings that were not sent."""
+    """Omits stop strings without reporting them as dropped, since the gateway cuts the reply at them itself."""
     omit(body, "stop")
 
 

@@ -129,4 +129,4 @@ def _header_from_config(name: str) -> GgufFile:
     for tensor, shape in config.tensor_shapes().items():
         kind, width = ("F32", 4) if len(shape) == 1 else ("F16", 2)
         tensors[tensor] = TensorInfo(tensor, kind, shape, 0, width * math.prod(shape))
-    return GgufFile(Path(name), {"general.architecture": "llama", **config.gguf_metadata()}, tensors)
+    return GgufFile(Path(name), {"general.architecture": config.architecture, **config.gguf_metadata()}, tensors)

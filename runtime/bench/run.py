@@ -1,4 +1,4 @@
-"""Measurements the scenarios on each server in turn, so that they never share the GPU, and formats the results."""
+"""Measures the scenarios on each server in turn, so that they never share the GPU, and formats the results."""
 
 import sys
 from itertools import groupby

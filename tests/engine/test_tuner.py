@@ -8,7 +8,7 @@ from minicpm_runtime.worker.gpu import device as device_module
 from minicpm_runtime.worker.gpu import tuner as tuner_module
 from minicpm_runtime.worker.gpu.device import Device, KernelError
 from minicpm_runtime.worker.gpu.kernel_configs import MatvecConfig
-from minicpm_runtime.worker.gpu.source import Source, render
+from minicpm_runtime.worker.gpu.source import KernelSource, render
 from minicpm_runtime.worker.gpu.tuner import Tuner
 from minicpm_runtime.worker.gpu.tuning import SoftwareTuning
 from support.engines import generate, loaded
@@ -86,7 +86,7 @@ def test_the_hosts_clock_stands_in_for_stamps_that_cannot_be_right(memory, monke
 
 def test_a_candidate_that_does_not_compile_is_passed_over(tiny, timings, monkeypatch):
     def refusing(name, parameters):
-        return Source("no WGSL", {}) if parameters.get("TEAMS") in (24, 32) else render(name, parameters)
+        return KernelSource("no WGSL", {}) if parameters.get("TEAMS") in (24, 32) else render(name, parameters)
 
     monkeypatch.setattr(device_module, "render", refusing)
     monkeypatch.setattr(TwoWays, "teams", (8, 32))

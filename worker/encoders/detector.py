@@ -67,7 +67,10 @@ class Detector(Encoder[DetectRequest, Detections]):
         return round(len(SAMPLE) / (time.perf_counter() - started))
 
     def _spans(self, window: Window, probabilities: Results, threshold: float) -> Iterator[DetectedToken]:
-        """Label 0 is the background. Then each kind has four, for a span's beginning, inside, end and single token."""
+        """Returns the window's tokens whose likeliest kind reaches the threshold.
+
+        Label 0 is the background. Then each kind has four, for a span's beginning, inside, end and single token.
+        """
         by_kind = probabilities[window.labelled, 1:].reshape(-1, len(self.kinds), 4).sum(axis=2)
         found = by_kind.max(axis=1) >= threshold
         offsets, by_kind = window.offsets[window.labelled][found], by_kind[found]

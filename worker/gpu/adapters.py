@@ -117,7 +117,7 @@ def _dawn_adapters() -> tuple[Implementation, Sequence[wgpu.GPUAdapter]]:
 
 
 def _memory_bytes(adapter: Description) -> int | None:
-    """WebGPU does not say, so the system is asked."""
+    """Asks the system for an adapter's memory, which WebGPU does not report."""
     if adapter["adapter_type"] in ("CPU", "IntegratedGPU"):
         return int(psutil.virtual_memory().total) // 2
     return _nvidia_memory(adapter["device"]) or _amd_memory(adapter["device_id"])

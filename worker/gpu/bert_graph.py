@@ -17,7 +17,7 @@ MAX_BATCH_TOKENS = 8192
 
 
 class BertGraph(EncoderGraph[BertConfig]):
-    """BERT normalises after each residual sum, so the stream alternates between the buffers `even` and `odd`."""
+    """BERT on the GPU. It normalises after each residual sum, so the stream alternates between `even` and `odd`."""
 
     def __init__(self, memory: Memory, tuning: Tuning, config: BertConfig) -> None:
         super().__init__(memory, tuning, config)

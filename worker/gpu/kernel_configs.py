@@ -263,9 +263,7 @@ class DeltaNetConfig(KernelConfig):
     def fitted(self, limits: Limits) -> Self:
         lanes = largest_divisor(self.lanes, limits.workgroup_threads // self.columns)
         threads = self.columns * lanes
-        token_bytes = (
-            DELTA_TOKEN_BYTES + (F32_BYTES + 1) * self.columns + F32_BYTES * threads
-        )  # see wgsl/delta_net.wgsl
+        token_bytes = DELTA_TOKEN_BYTES + (F32_BYTES + 1) * self.columns + F32_BYTES * threads
         fixed_bytes = 2 * F32_BYTES * threads + DELTA_ALIGNMENT_BYTES
         chunk = min(self.chunk, 4 * lanes, (limits.workgroup_bytes - fixed_bytes) // token_bytes)
         return replace(self, lanes=lanes, chunk=chunk)

@@ -17,7 +17,7 @@ CHOICE_BYTES = 12  # see wgsl/expert_rows.wgsl
 
 
 class PrivacyFilterGraph(EncoderGraph[PrivacyFilterConfig]):
-    """Attention and the experts take turns in two scratch buffers, `first` and `second`."""
+    """The privacy filter on the GPU. Attention and the experts share two scratch buffers, `first` and `second`."""
 
     window = max_tokens = 2048  # more would take the published model past 1.6 GB
 

@@ -24,12 +24,12 @@ _rendering = Lock()  # or threads that want one template would each compile it
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     code: str
     bindings: dict[str, bool]  # whether each is written
 
 
-def render(name: str, parameters: dict[str, object]) -> Source:
+def render(name: str, parameters: dict[str, object]) -> KernelSource:
     constants = "".join(
         f"const {key} = {value!r}{'f' if isinstance(value, float) else 'u'};\n"
         for key, value in parameters.items()
@@ -38,7 +38,7 @@ def render(name: str, parameters: dict[str, object]) -> Source:
     with _rendering:
         code = _templates.get_template(f"{name}.wgsl").render(parameters) + constants
     numbers = count()
-    return Source(
+    return KernelSource(
         STORAGE.sub(lambda found: f"@group(0) @binding({next(numbers)}) {found[0]}", code),
         {variable: access == "read_write" for access, variable in STORAGE.findall(code)},
     )

@@ -21,7 +21,12 @@ from minicpm_runtime.worker.sidecar.multimodal import PICTURE_CONTINUATION, Mult
 from minicpm_runtime.worker.sidecar.server import LlamaServer
 from minicpm_runtime.worker.vision.attachments import Attachment, digest_of, name_of, open_attachment
 from minicpm_runtime.worker.vision.layout import VIEW_SIDE, Layout
-from minicpm_runtime.worker.vision.placeholders import IMAGE_PAD, Placeholders, find_run, with_thinking_off_by_default
+from minicpm_runtime.worker.vision.placeholders import (
+    IMAGE_PAD,
+    MediaPlaceholders,
+    find_run,
+    with_thinking_off_by_default,
+)
 
 CACHED_ATTACHMENTS = 32
 CONTEXT_ROUNDING_TOKENS = 512  # the server rounds its context size up by less than this
@@ -39,7 +44,7 @@ class SidecarVisionModel(LocalModel):
         super().__init__(chat, engine)
         self._server = server
         self._too_many_tokens = engine.cache.total + CONTEXT_ROUNDING_TOKENS
-        self._placeholders = Placeholders(chat)
+        self._placeholders = MediaPlaceholders(chat)
         self._prompt_builder = PromptStringBuilder(chat.tokenizer, server.media_marker())
         self._cache = LRUCache[bytes, tuple[Attachment, list[Picture]]](CACHED_ATTACHMENTS)
         self._lock = threading.Lock()

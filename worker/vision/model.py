@@ -17,7 +17,7 @@ from minicpm_runtime.worker.gpu.vision_tower import VisionTower
 from minicpm_runtime.worker.model import IDLE_WAIT_SECONDS, MAX_PENDING_MEDIA_REQUESTS, LocalModel
 from minicpm_runtime.worker.vision.attachments import Attachment
 from minicpm_runtime.worker.vision.encoder import MediaEncoder, Task
-from minicpm_runtime.worker.vision.placeholders import Placeholders, with_thinking_off_by_default
+from minicpm_runtime.worker.vision.placeholders import MediaPlaceholders, with_thinking_off_by_default
 
 
 @dataclass
@@ -33,7 +33,7 @@ class VisionModel(LocalModel):
 
     def __init__(self, chat: ChatFormat, engine: Engine, tower: VisionTower) -> None:
         super().__init__(chat, engine)
-        self._placeholders = Placeholders(chat)
+        self._placeholders = MediaPlaceholders(chat)
         self._encoder = MediaEncoder(tower)
         self._device_error = engine.runner.device.webgpu.error
         self._pending: dict[Hashable, PendingRequest] = {}

@@ -21,7 +21,7 @@ MARKERS = (IMAGE_PAD, VIDEO_PAD, "<image>", "</image>", "<slice>", "</slice>", "
 PictureTexts = Callable[[Attachment], list[str]]  # gives the marked text for each image, page or frame
 
 
-class Placeholders:
+class MediaPlaceholders:
     def __init__(self, chat: ChatFormat) -> None:
         self._ids = chat.tokenizer.controls
         if missing := [marker for marker in MARKERS if marker not in self._ids]:

@@ -14,7 +14,7 @@ class ToolLoop(Struct, frozen=True):
 
 
 def current_loop(request: Request) -> ToolLoop:
-    """Text that comes beside a tool result, such as an agent's reminder, does not begin a new loop."""
+    """Returns the request's tool loop. Text beside a tool result, such as an agent's reminder, begins no new one."""
     has_results = False
     for is_reply, group in groupby(reversed(request.messages), key=lambda message: message.role == "assistant"):
         turn = [] if is_reply else [*group]

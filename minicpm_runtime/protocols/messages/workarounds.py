@@ -51,7 +51,7 @@ def _let_think(body: JsonObject, request: Request, dropped: list[str]) -> None:
 
 
 def _finish_turn_without_thinking(body: JsonObject, request: Request, dropped: list[str]) -> None:
-    """Under a thinking budget, a tool loop must open with Claude's own thinking, which a local model's does not."""
+    """Turns a thinking budget off in a tool loop that does not open with Claude's own thinking, as Claude requires."""
     if _thinking_type(body) != "enabled":
         return
     opening = None

@@ -203,7 +203,7 @@ class ResponsesWriter(ReplyWriter):
         return self.final
 
     def _with_our_ids(self, response: bytes | Raw) -> bytes:
-        """Also fills in the fields that Open Responses requires, and that most servers leave out."""
+        """Gives a response our ids, and the fields that Open Responses requires but most servers leave out."""
         fields = with_defaults(FIELDS.decode(response), self._response(None))
         output = self._relayed.output(fields.get("output", NULL))
         return msgspec.json.encode({**fields, **self._identity(), "output": output})

@@ -1,4 +1,4 @@
-"""Takes most of a second off each start.
+"""Replaces cffi's parsing of wgpu's type names with a look-up, which takes most of a second off each start.
 
 For every type name that wgpu first uses, cffi parses all of the header's typedefs again. Nearly all those names are a
 typedef, or a pointer to or an array of one, which can simply be looked up.
