@@ -20,7 +20,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from msgspec.structs import replace
 
-from minicpm_runtime.gateway.strategies.local_first.rule import HOLD_TOKENS, rule_path, write_rule
+from minicpm_runtime.gateway.strategies.deferral_rule import HOLD_TOKENS, rule_path, write_rule
 from minicpm_runtime.runtime.bench.servers import own_daemon
 from minicpm_runtime.runtime.calibration.fit import KEEP_NOTHING
 from minicpm_runtime.runtime.plan import Overrides, make_plan

@@ -68,7 +68,7 @@ class ServedModel(Protocol):
 class EngineLoop:
     """Passes the gateway's commands to the model, steps the model, and sends each step's events as one message."""
 
-    def __init__(self, model: ServedModel, socket: zmq.Socket[bytes], request_type: type = Request) -> None:
+    def __init__(self, model: ServedModel, socket: zmq.Socket[bytes], request_type: type[Any] = Request) -> None:
         self._model = model
         self._decode_request = msgspec.json.Decoder(request_type).decode
         self._socket = socket

@@ -17,6 +17,7 @@ from minicpm_runtime.gateway.monitoring.activity import Activity
 from minicpm_runtime.gateway.monitoring.metrics import CLASSIFIER, Metrics
 from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog
 from minicpm_runtime.gateway.strategies.base import Decision, Route, allows_fallback
+from minicpm_runtime.gateway.strategies.deferral_rule import read_rule
 from minicpm_runtime.gateway.strategies.effects import (
     AskJudge,
     BufferedReply,
@@ -29,7 +30,6 @@ from minicpm_runtime.gateway.strategies.effects import (
     Steps,
 )
 from minicpm_runtime.gateway.strategies.history import with_system_prompt
-from minicpm_runtime.gateway.strategies.local_first.rule import read_rule
 from minicpm_runtime.gateway.target_pool import TargetPool
 from minicpm_runtime.protocols.reply import CUT_SHORT
 

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 from minicpm_runtime.core.conversation import Message, Request
 from minicpm_runtime.core.errors import TIMED_OUT
 from minicpm_runtime.core.events import Event, Failed, Finished, TextDelta, Usage
+from minicpm_runtime.gateway.strategies.deferral_rule import Rule
 from minicpm_runtime.protocols.reply import collect
 
 if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redacted
-    from minicpm_runtime.gateway.strategies.local_first.rule import Rule
 
 T = TypeVar("T")
 Steps = Generator["Effect[Any]", Any, T]  # a generator that yields effects and returns a T
 MaybeRedacted: TypeAlias = "Redacted | None"
-MaybeRule: TypeAlias = "Rule | None"
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ class CountTokens(Effect[int | None]):
 
 
 @dataclass(frozen=True)
-class ReadRule(Effect[MaybeRule]):
+class ReadRule(Effect[Rule | None]):
     """Reads the rule that `calibrate` stored for a model file. The result is None if there is no usable one."""
 
     digest: str

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import astuple, replace
 from numpy.typing import NDArray
 
-from minicpm_runtime.gateway.strategies.local_first.rule import Rule, Signals
+from minicpm_runtime.gateway.strategies.deferral_rule import Rule, Signals
 from minicpm_runtime.runtime.calibration.trials import Trial
 
 RIDGE = 2.0  # the L2 penalty on standardised weights, which keeps a fit to few tasks from trusting any one signal

@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct
 
-from minicpm_runtime.gateway.strategies.local_first.rule import Rule
+from minicpm_runtime.gateway.strategies.deferral_rule import Rule
 from minicpm_runtime.runtime.calibration.trials import Trial
 
 Z_95 = 1.96

@@ -9,8 +9,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.gateway.config.file import Config
+from minicpm_runtime.gateway.strategies.deferral_rule import write_rule
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.strategies.local_first.rule import write_rule
 from minicpm_runtime.runtime.calibration.fit import fit_rule
 from minicpm_runtime.runtime.calibration.report import CalibrationReport, measure_rule
 from minicpm_runtime.runtime.calibration.trials import Trial, TrialRunner, running_model
@@ -20,7 +20,7 @@ from minicpm_runtime.runtime.plan import Plan, obtain_models
 
 def choose_route(config: Config, wanted: str | None) -> LocalFirstRoute:
     """Returns the named route, or else the first that can hand work to the cloud, beginning with the default."""
-    routes = {route.id: route for route in config.routes_default_first if isinstance(route, LocalFirstRoute)}
+    routes = {str(route.id): route for route in config.routes_default_first if isinstance(route, LocalFirstRoute)}
     if not routes:
         raise ConfigError("calibrate needs a route of type capability_router; `minicpm-runtime init` writes one")
     if wanted and wanted not in routes:

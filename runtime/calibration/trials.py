@@ -16,13 +16,13 @@ from minicpm_runtime.core.wire import WorkerUpdate
 from minicpm_runtime.gateway.config.file import Config
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.routing.decider import Decider
+from minicpm_runtime.gateway.strategies.deferral_rule import HOLD_TOKENS, Signals
 from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCall
 from minicpm_runtime.gateway.strategies.history import with_system_prompt
 from minicpm_runtime.gateway.strategies.local_first.classifier import Classifier, Rating
 from minicpm_runtime.gateway.strategies.local_first.hold import Hold
 from minicpm_runtime.gateway.strategies.local_first.output_validator import OutputValidator
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
-from minicpm_runtime.gateway.strategies.local_first.rule import HOLD_TOKENS, Signals
 from minicpm_runtime.gateway.target import Target, TargetState
 from minicpm_runtime.gateway.workers import SupervisedWorkers
 from minicpm_runtime.protocols.reply import collect

@@ -1,1 +1,4 @@
 """The command `init`, which writes a first config."""
+
+OTHER_PROVIDER = "other"
+NO_MODEL = "none"

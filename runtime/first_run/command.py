@@ -6,9 +6,7 @@ from click import Choice, command, option
 
 from minicpm_runtime.protocols.providers import PROVIDERS
 from minicpm_runtime.runtime.commands.flags import NAME
-
-OTHER_PROVIDER = "other"
-NO_MODEL = "none"
+from minicpm_runtime.runtime.first_run import NO_MODEL, OTHER_PROVIDER
 
 
 @command

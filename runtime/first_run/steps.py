@@ -18,8 +18,7 @@ from minicpm_runtime.core.specs import ProbeSpec
 from minicpm_runtime.gateway.config.reader import closest, suggestion
 from minicpm_runtime.gateway.policy.verdict import Policy
 from minicpm_runtime.protocols.providers import PROVIDERS
-from minicpm_runtime.runtime.first_run import hardware
-from minicpm_runtime.runtime.first_run.command import NO_MODEL, OTHER_PROVIDER
+from minicpm_runtime.runtime.first_run import NO_MODEL, OTHER_PROVIDER, hardware
 from minicpm_runtime.runtime.first_run.config_text import ROUTE_IDS, CloudModel, config_text
 from minicpm_runtime.runtime.first_run.provider import check_key, make_client
 from minicpm_runtime.runtime.first_run.questions import ask, choose

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from minicpm_runtime.core.events import ReasoningDelta, TextDelta
-from minicpm_runtime.gateway.strategies.local_first.rule import rule_path, write_rule
+from minicpm_runtime.gateway.strategies.deferral_rule import rule_path, write_rule
 from support.calibration import RULE, SURE, UNSURE
 from support.gateway import CHAT
 from support.policy import (

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from minicpm_runtime.core.events import AnswerScores
-from minicpm_runtime.gateway.strategies.local_first.rule import Rule
+from minicpm_runtime.gateway.strategies.deferral_rule import Rule
 from minicpm_runtime.runtime.calibration.fit import KEEP_NOTHING
 
 ZEROS = KEEP_NOTHING.weights

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +26,7 @@ Results = NDArray[np.float32]
 class EncoderRunner:
     """Launches batches without waiting for them, so that the host prepares the next while the GPU works."""
 
-    def __init__(self, graph: EncoderGraph) -> None:
+    def __init__(self, graph: EncoderGraph[Any]) -> None:
         self.graph = graph
         self.memory = memory = graph.memory
         results = graph.buffers["results"]

@@ -15,6 +15,7 @@ from minicpm_runtime.core.events import AnswerScores, Failed
 from minicpm_runtime.gateway.policy.verdict import PolicyError
 from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.strategies.base import Decision, RoutingInput, allows_fallback
+from minicpm_runtime.gateway.strategies.deferral_rule import Rule, Signals
 from minicpm_runtime.gateway.strategies.effects import ReadRule, Redact, Steps
 from minicpm_runtime.gateway.strategies.history import text_of
 from minicpm_runtime.gateway.strategies.local_first.classifier import Classifier, Rating
@@ -27,7 +28,6 @@ from minicpm_runtime.gateway.strategies.local_first.compression import (
 )
 from minicpm_runtime.gateway.strategies.local_first.hold import UNSURE, Hold
 from minicpm_runtime.gateway.strategies.local_first.output_validator import OutputValidator
-from minicpm_runtime.gateway.strategies.local_first.rule import Rule, Signals
 from minicpm_runtime.gateway.strategies.local_first.settings import LocalFirstSettings
 from minicpm_runtime.gateway.strategies.local_first.tool_loop import ToolLoop, current_loop
 from minicpm_runtime.gateway.strategies.token_estimate import count_tokens, estimate_tokens
