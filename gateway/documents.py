@@ -5,8 +5,8 @@ import base64
 import hashlib
 import json
 import mimetypes
+import subprocess
 import sys
-from asyncio.subprocess import DEVNULL, PIPE
 from urllib.parse import unquote_to_bytes
 
 import msgspec
@@ -18,6 +18,7 @@ from minicpm_runtime.formats import document_text
 from minicpm_runtime.formats.document_text import MAX_TEXT_CHARS, Extracted, Format
 
 READ_SECONDS = 60  # for all of a request's documents
+MAX_DOCUMENTS = 2000  # in a request
 MAX_PARSERS = 2  # child processes at a time
 MAX_REQUEST_CHARS = 4 * MAX_TEXT_CHARS
 ENTRY_CHARS = 200  # a cache entry's own overhead
@@ -37,9 +38,11 @@ class DocumentReader:
         """Returns the request with text in place of each document that has some. Scans stay as they are."""
         texts: dict[Media, Text] = {}
         chars, deadline = 0, asyncio.get_running_loop().time() + READ_SECONDS
-        for number, media in enumerate(media_in(request), 1):
-            if media.kind != "document" or not media.url.startswith("data:"):
-                continue
+        numbered = enumerate(media_in(request), 1)
+        documents = [(n, media) for n, media in numbered if media.kind == "document" and media.url.startswith("data:")]
+        if len(documents) > MAX_DOCUMENTS:
+            raise InvalidRequestError(f"messages: a request may hold at most {MAX_DOCUMENTS:,} documents", "messages")
+        for number, media in documents:
             try:
                 async with asyncio.timeout_at(deadline):
                     extracted = await self._read(media, keep_pdfs)
@@ -71,7 +74,7 @@ class DocumentReader:
             text = data.decode(json.detect_encoding(data))
         except UnicodeError:
             return Extracted(fault="is not UTF-8 text. Save it as UTF-8") if "text/" in claimed else NOT_TEXT
-        return NOT_TEXT if "\0" in text else Extracted(text.replace("\r\n", "\n"))
+        return NOT_TEXT if "\0" in text and "text/" not in claimed else Extracted(text.replace("\r\n", "\n"))
 
     async def _parse(self, format: Format, data: bytes) -> Extracted:
         digest = hashlib.sha256(data).digest()
@@ -87,13 +90,12 @@ def _from_base64(payload: str) -> bytes:
 
 async def _parse_in_child(format: Format, data: bytes) -> Extracted:
     command = sys.executable, "-P", "-m", document_text.__name__, format
-    child = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+    # Not asyncio's subprocesses, which the gateway's event loop on Windows lacks.
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     try:
-        output, _ = await child.communicate(data)
+        output, _ = await asyncio.to_thread(child.communicate, data)
     finally:
-        if child.returncode is None:
-            child.kill()
-            await child.wait()
+        child.kill()  # which does nothing once it has ended
     if child.returncode:
         return Extracted(fault="is damaged, or needs too much memory to read")
     return msgspec.json.decode(output, type=Extracted)

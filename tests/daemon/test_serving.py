@@ -121,7 +121,9 @@ def test_connect_gives_an_sdk_all_that_it_needs(daemon, installation, sdk, call)
 def test_connect_tells_an_agent_the_address_key_and_real_window(daemon, installation, tmp_path, client, program):
     (tmp_path / program).write_text('#!/bin/sh\nenv\necho "$@"\n')
     (tmp_path / program).chmod(0o755)
-    command = installation.run("connect", client).stdout
+    connect = installation.run("connect", client)
+    command = connect.stdout
+    assert "will not fit in this window" in connect.stderr
     given = subprocess.check_output(command, shell=True, env={"PATH": f"{tmp_path}:{os.defpath}"}, text=True)
     key = installation.run("key", "--route", "minicpm", "--name", client).stdout.strip()
     assert key not in command and daemon.key not in command + given

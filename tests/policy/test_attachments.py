@@ -1,14 +1,14 @@
 """Documents are read as text, and an earlier screenshot does not keep a redacted conversation from the cloud."""
 
-import asyncio
 import json
+import subprocess
 
 import pytest
 
 from minicpm_runtime.core.conversation import media_in
 from minicpm_runtime.gateway import documents
 from support.documents import PICTURE, attaching, docx, paragraph, pdf, table, words, zipped
-from support.gateway import CHAT, MESSAGES, RESPONSES
+from support.gateway import CHAT, MESSAGES, RESPONSES, greeting
 from support.policy import ALLOWED, LOCAL_ONLY, PNG, REDACTED, body_of, rated, who, words_of
 from support.upstreams import FORMATS
 
@@ -93,15 +93,15 @@ async def test_a_file_that_cannot_be_read_is_named(gateway, local, name, data, c
 async def test_a_slow_parser_is_stopped_and_a_file_is_parsed_once(gateway, local, monkeypatch):
     children = []
 
-    async def spawn(*command, real=asyncio.create_subprocess_exec, **options):
-        children.append(await real(*command, **options))
+    def spawn(*command, real=subprocess.Popen, **options):
+        children.append(real(*command, **options))
         return children[-1]
 
-    monkeypatch.setattr(asyncio, "create_subprocess_exec", spawn)
+    monkeypatch.setattr(subprocess, "Popen", spawn)
     with monkeypatch.context() as patch:
         patch.setattr(documents, "READ_SECONDS", 0.03)
         assert "was not read within" in (await gateway.post(CHAT, attaching(CHAT, "local", FILES["a.pdf"]))).text
-    assert all(child.returncode for child in children)
+    assert all(child.wait() for child in children)
     children.clear()
     for _ in range(2):
         assert NOTE in await read_locally(gateway, local, FILES["a.pdf"])
@@ -131,3 +131,21 @@ async def test_a_tool_loop_goes_on_in_the_cloud_after_a_screenshot(gateway, loca
     body["messages"] += json.loads(json.dumps(body_of(MESSAGES, "", result="text")["messages"][1:]).replace("t1", "t2"))
     assert who(await gateway.post(MESSAGES, body)) == "strong"
     assert PNG not in json.dumps(cloud.last)
+
+
+async def test_a_column_of_passwords_is_masked_in_a_csv_and_in_a_docx(gateway, local, cloud):
+    local.rating, rows = rated(False), [["user", "password"], ["ada", "Maple_2153"], ["bob", "Birch_7781"]]
+    for data in "\r\n".join(map(",".join, rows)).encode("utf-8-sig"), docx(paragraph("Accounts") + table(*rows)):
+        assert who(await gateway.post(CHAT, attaching(CHAT, REDACTED, data))) == "strong"
+        assert "bob" in str(cloud.last) and "Maple" not in str(cloud.last) and "Birch" not in str(cloud.last)
+
+
+async def test_an_empty_file_and_a_stray_nul_are_text(gateway, local):
+    assert "a\0b" in await read_locally(gateway, local, b"a\0b", "a.txt")
+    for protocol, kind in (CHAT, "file"), (RESPONSES, "input_file"):
+        part = {"type": kind, "file_data": "", "file": {"file_data": ""}}
+        body = greeting(
+            protocol, **{"messages" if protocol == CHAT else "input": [{"role": "user", "content": [part]}]}
+        )
+        assert (await gateway.post(protocol, body)).status == 200
+        assert words_of(local.last("answer")) == "<document>\n\n</document>\n"

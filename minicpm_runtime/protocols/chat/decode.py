@@ -211,7 +211,7 @@ def _content(content: str | list[ContentPart] | None, dropped: list[str]) -> lis
         elif part.input_audio:
             parts.append(Media("audio", data_url(f"audio/{part.input_audio.format}", part.input_audio.data)))
         elif file := part.file:
-            url = file.file_data and data_url("application/pdf", file.file_data)
+            url = None if file.file_id and not file.file_data else data_url("application/pdf", file.file_data or "")
             parts.append(openai_media("document", url, file.file_id, None, file.filename))
         else:
             dropped.append(f"content.{part.type}")

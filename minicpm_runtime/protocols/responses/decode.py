@@ -170,7 +170,8 @@ def _content(content: str | list[Content] | None, dropped: list[str]) -> list[Te
             detail = None if part.detail == "auto" else part.detail
             parts.append(openai_media("image", part.image_url, part.file_id, detail))
         elif part.type == "input_file":
-            url = data_url("application/pdf", part.file_data) if part.file_data else part.file_url
+            is_inline = part.file_data or not (part.file_url or part.file_id)
+            url = data_url("application/pdf", part.file_data or "") if is_inline else part.file_url
             parts.append(openai_media("document", url, part.file_id, None, part.filename))
         elif part.type == "input_audio":
             parts.append(openai_media("audio", part.audio_url, part.file_id))
