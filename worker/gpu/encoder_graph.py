@@ -12,15 +12,7 @@ from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.device import BoundKernel
 from minicpm_runtime.worker.gpu.kernel_configs import mma_activation_bytes
 from minicpm_runtime.worker.gpu.linear import Linear
-from minicpm_runtime.worker.gpu.matrix import (
-    READ_AHEAD,
-    Matrix,
-    Rows,
-    Uploader,
-    shard_buffers,
-    shard_parameters,
-    stacked,
-)
+from minicpm_runtime.worker.gpu.matrix import Matrix, shard_buffers, shard_parameters, upload_tensors
 from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.step_buffer import step_bytes
 from minicpm_runtime.worker.gpu.tuning import Tuning
@@ -79,21 +71,8 @@ class EncoderGraph(ABC, Generic[Config]):
         """Returns the part of the `results` buffer that a batch filled, as rows."""
 
     def load(self, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
-        """Uploads matrices to `matrices` and other tensors to `buffers`, by name. Q, K and V are fused as attn_qkv."""
-        uploader = Uploader(self.memory, on_bytes, READ_AHEAD, sum(tensor.size for tensor in file.tensors.values()))
-        for name, tensor in file.tensors.items():
-            if ".attn_k." in name or ".attn_v." in name:
-                continue
-            parts = [name.replace("attn_q", f"attn_{part}") for part in "qkv"] if ".attn_q." in name else [name]
-            fused = name.replace("attn_q", "attn_qkv")
-            if not is_encoder_matrix(name, tensor.shape):
-                data = np.concatenate([file.read(part).ravel() for part in parts])
-                self.buffers[fused] = self.memory.upload(np.pad(data, (0, -len(data) % 16)))  # to whole quads
-            elif len(tensor.shape) == 3:
-                self.matrices[fused] = uploader.experts(Rows.of(file, name), tensor.shape[0])
-            else:
-                self.matrices[fused] = uploader.matrix(stacked(*(Rows.of(file, part) for part in parts)))
-        uploader.close()
+        self.matrices, others = upload_tensors(self.memory, file, on_bytes, is_encoder_matrix)
+        self.buffers |= others
         sizes = {
             "batch": step_bytes(self.max_tokens),
             "sequences": 8 * MAX_SEQUENCES,

@@ -256,3 +256,30 @@ class Uploader:
         self._memory.write(self._upload, 4, data)
         device.run([chunk.repack.over(-(-shard.width // 8 // REPACK_THREADS), quads)])
         self._on_bytes(quads * shard.format.quad_words(shard.width) * WORD_BYTES)
+
+
+def upload_tensors(
+    memory: Memory,
+    file: GgufFile,
+    on_bytes: Callable[[int], None],
+    is_matrix: Callable[[str, tuple[int, ...]], bool],
+    rows_of: Callable[[GgufFile, str], Rows] = Rows.of,
+) -> tuple[dict[str, Matrix], dict[str, wgpu.GPUBuffer]]:
+    """Uploads a whole file, and returns its matrices and its other tensors by name. Q, K and V become attn_qkv."""
+    matrices, others = {}, {}
+    uploader = Uploader(memory, on_bytes, READ_AHEAD, sum(tensor.size for tensor in file.tensors.values()))
+    for name, tensor in file.tensors.items():
+        if ".attn_k." in name or ".attn_v." in name:
+            continue
+        parts = [name.replace("attn_q", f"attn_{part}") for part in "qkv"] if ".attn_q." in name else [name]
+        fused = name.replace("attn_q", "attn_qkv")
+        if not is_matrix(name, tensor.shape):
+            data = np.concatenate([file.read(part).ravel() for part in parts])
+            others[fused] = memory.upload(np.pad(data, (0, -len(data) % WORD_BYTES)))  # to whole quads
+            on_bytes(len(data))
+        elif len(tensor.shape) == 3:
+            matrices[fused] = uploader.experts(rows_of(file, name), tensor.shape[0])
+        else:
+            matrices[fused] = uploader.matrix(stacked(*(rows_of(file, part) for part in parts)))
+    uploader.close()
+    return matrices, others

@@ -17,7 +17,7 @@ from minicpm_runtime.formats.projector import (
 )
 from minicpm_runtime.worker.gpu.device import BoundKernel, Limits
 from minicpm_runtime.worker.gpu.kernel_configs import mma_activation_bytes
-from minicpm_runtime.worker.gpu.matrix import READ_AHEAD, Matrix, Rows, Uploader, stacked
+from minicpm_runtime.worker.gpu.matrix import Matrix, Rows, upload_tensors
 from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.step_buffer import step_bytes
 from minicpm_runtime.worker.gpu.tuning import Tuning
@@ -89,19 +89,8 @@ class VisionWorkspace:
         return self.memory.device.kernel(kernel, SLOTS=SLOTS, **parameters).bind(self.buffers | (buffers or {}))
 
     def upload(self, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
-        """Uploads matrices to `matrices` and other tensors to `buffers`, by name. Q, K and V are fused as attn_qkv."""
-        uploader = Uploader(self.memory, on_bytes, READ_AHEAD, sum(tensor.size for tensor in file.tensors.values()))
-        for name, tensor in file.tensors.items():
-            if ".attn_k." in name or ".attn_v." in name:
-                continue
-            parts = [name.replace("attn_q", f"attn_{part}") for part in "qkv"] if ".attn_q." in name else [name]
-            joined_name = name.replace("attn_q", "attn_qkv")
-            if is_matrix(name, tensor.shape):
-                self.matrices[joined_name] = uploader.matrix(stacked(*(_rows(file, part) for part in parts)))
-            else:
-                self.buffers[joined_name] = self.memory.upload(np.concatenate([file.read(part) for part in parts]))
-                on_bytes(self.buffers[joined_name].size)
-        uploader.close()
+        self.matrices, others = upload_tensors(self.memory, file, on_bytes, is_matrix, _rows)
+        self.buffers |= others
 
 
 def _rows(file: GgufFile, name: str) -> Rows:
