@@ -17,6 +17,7 @@ WORDINGS = {
     r"not support assistant message prefill|Expected last role User or Tool": "prefill",
     r"thinking\.type\.enabled\W+is not supported": "thinking_budget",
     r"thinking\.type\.disabled\W+is not supported": "thinking_off",
+    r"adaptive thinking is not supported": "adaptive_thinking",
     r"`temperature` and `top_p` cannot both": "top_p",
     r"anyOf.{0,40} at the top level": "root_unions",
     r"must contain the word 'json'": "unprompted_json",
@@ -26,6 +27,7 @@ WORDINGS = {
     r"'stop': array too long": "many_stop_strings",
     r"Unexpected role 'user' after role 'tool'": "user_after_tool",
     r"Unexpected role 'system' after|System message must be at the beginning": "late_system",
+    r"role 'system' is not supported": "late_system",
     r"Use 'max_completion_tokens' instead": "max_tokens",
     r"for the `anthropic-beta` header": "anthropic-beta",
     r"Invalid schema for (function|response_format)|tools\.\d+\.custom: ": "strict_schemas",
@@ -80,7 +82,7 @@ def unsupported_in(failure: Failed, body: JsonObject) -> set[str]:
     for wording, name in WORDINGS.items():
         if re.search(wording, failure.message):
             return {name}
-    if not UNSUPPORTED.search(failure.message):
+    if not UNSUPPORTED.search(f"{failure.code} {failure.message}"):
         return set()
     return _hints_named(failure.field or "", body) or _hints_named(failure.message, body)
 

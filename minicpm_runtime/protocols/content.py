@@ -9,6 +9,7 @@ from minicpm_runtime.core.errors import InvalidRequestError
 
 BILLING_HEADER = "x-anthropic-billing-header:"
 TOKEN_NOTE = re.compile(r"<total_tokens>[^<]*</total_tokens>\s*")
+OPENAI_SUMMARIES = ("auto", "concise", "detailed")
 OPENAI_FILE = "openai-file:"
 ANTHROPIC_FILE = "anthropic-file:"
 
@@ -79,3 +80,8 @@ def read_display(value: str | None, field: str, dropped: list[str]) -> Reasoning
     known: ReasoningDisplay | None = next((each for each in get_args(ReasoningDisplay) if each == value), None)
     dropped += [field] if value and not known else []
     return known
+
+
+def display_field(display: ReasoningDisplay) -> str:
+    """Returns the name under which the caller asked for this."""
+    return "reasoning.summary" if display in OPENAI_SUMMARIES else "thinking.display"

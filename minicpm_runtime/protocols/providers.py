@@ -157,6 +157,8 @@ PROVIDERS = {
 
 # By a pattern in the model's id. A model that is missing here is refused once, and then the gateway knows.
 MODELS = {
+    r"claude-[a-z]+-4[-.]5": _names("adaptive_thinking late_system"),
+    r"claude-(haiku|sonnet)-4[-.]5": _names("output_config.effort"),
     r"claude-(opus|sonnet)-4[-.][678]|claude-[a-z]+-5": _names("prefill"),
     r"claude-opus-4[-.][78]|claude-[a-z]+-5": _names("temperature top_p top_k thinking_budget"),
     r"claude-(fable|mythos)-5[-.][12]|claude-(opus|sonnet)-5[-.][56]": _names("forced_call"),

@@ -95,6 +95,12 @@ def _ask_for_call(body: JsonObject, request: Request, dropped: list[str]) -> Non
         dropped.append("tool_choice")
 
 
+def _late_system_as_user(body: JsonObject, request: Request, dropped: list[str]) -> None:
+    for turn in turns_of(body)[1:]:
+        if turn.get("role") in ("system", "developer"):
+            turn["role"] = "user"
+
+
 def _mention_json(body: JsonObject, request: Request, dropped: list[str]) -> None:
     """Adds the word "JSON", without which JSON mode is refused. Responses does not count its `instructions`."""
     if request.output_format and request.output_format.schema is None:
@@ -137,6 +143,7 @@ WORKAROUNDS: dict[str, Workaround] = {
     "prefill": _ask_to_continue,
     "forced_call": _ask_for_call,
     "unprompted_json": _mention_json,
+    "late_system": _late_system_as_user,
     "stop": _omit_stop_strings,
     "many_stop_strings": _omit_many_stop_strings,
     "root_unions": _merge_root_unions,

@@ -42,7 +42,7 @@ def llama_url(llama_cpp, smollm2_135m):
 
 @pytest.fixture
 async def gateway(llama_url):
-    async with running_gateway(upstream_config(llama_url, "trusted = true")) as callers:
+    async with running_gateway(upstream_config(llama_url, 'trusted = true\nprovider = "llama-server"')) as callers:
         yield callers
 
 

@@ -208,7 +208,10 @@ def test_a_wrong_value_anywhere_is_refused_or_served_and_never_a_crash(protocol,
         for holder[key] in (None, "", "minicpm:", -1, [], [{}], {}):
             try:
                 decoded = codec.decode_request(msgspec.json.encode(body))
-                msgspec.json.encode(codec.replay_request(decoded, []))
+                replayed = codec.replay_request(decoded, [])
+                for workaround in codec.workarounds.values():
+                    workaround(replayed, decoded.request, [])
+                msgspec.json.encode(replayed)
                 for other in CODECS.values():
                     msgspec.json.encode(other.encode_request(decoded.request, HOSTED, []))
             except InvalidRequestError as refusal:

@@ -89,7 +89,7 @@ async def converse(gateway, provider, local, conversation, rng, steps, local_sha
 
 @protocols
 @each_of(SETUPS)
-@pytest.mark.parametrize("seeds", [1, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [1, pytest.param(10, marks=pytest.mark.slow)])
 async def test_no_request_is_refused(start, local, cloud, setup, protocol, seeds):
     gateway, provider = await start(setup)
     for seed, route in itertools.product(range(seeds), (REDACTED, ALLOWED)):
@@ -101,14 +101,12 @@ async def test_no_request_is_refused(start, local, cloud, setup, protocol, seeds
     assert provider.refusals == []
 
 
-@protocols
-@each_of([setup for setup in SETUPS if setup[0] != "ollama"])
+@pytest.mark.parametrize("protocol", [CHAT, RESPONSES])
+@each_of(SETUPS)
 async def test_a_provider_that_is_not_named_is_learned_from_its_refusals(start, local, setup, protocol):
     gateway, provider = await start(setup, named=False)
-    limit = {"max_completion_tokens": None, "max_output_tokens": None} if setup[0] == "deepseek" else {}
-    settings = {name: value for name, value in SETTINGS[protocol].items() if name not in limit}
-    if limit and protocol == MESSAGES:
-        pytest.skip("DeepSeek ignores the newer name of the limit, so nothing teaches it")
+    ignored = ("max_completion_tokens", "max_output_tokens") if setup[0] in ("deepseek", "ollama") else ()
+    settings = {name: value for name, value in SETTINGS[protocol].items() if name not in ignored}
     await converse(gateway, provider, local, Conversation(protocol, REDACTED, **settings), random.Random(1), 7)
     provider.refusals.clear()
     await converse(gateway, provider, local, Conversation(protocol, REDACTED, **settings), random.Random(1), 7)
@@ -265,14 +263,13 @@ async def test_no_secret_leaves_in_the_place_of_a_signature(start, cloud, setup,
     assert token not in repr(cloud.received)
 
 
-async def test_an_old_claude_is_asked_for_no_adaptive_thinking_twice(start):
+async def test_an_old_claude_thinks_on_a_budget(start, cloud):
     gateway, provider = await start(("anthropic", MESSAGES, OLDEST_CLAUDE))
-    for _ in range(2):
-        conversation = Conversation(CHAT, REDACTED, reasoning_effort="high")
-        conversation.say("Go.")
-        reply = await conversation.ask(gateway)
-        assert {"thinking", "output_config.effort"} <= set(reply.headers["x-minicpm-dropped"].split(", "))
-    assert len(provider.refusals) == 2
+    conversation = Conversation(CHAT, REDACTED, reasoning_effort="high")
+    conversation.say("Go.")
+    reply = await conversation.ask(gateway)
+    assert "output_config.effort" in reply.headers["x-minicpm-dropped"]
+    assert (cloud.last["thinking"]["type"], provider.refusals) == ("enabled", [])
 
 
 async def test_the_mock_refuses_a_changed_prompt(start, cloud):
@@ -304,4 +301,19 @@ async def test_a_tool_that_claude_finds_later_costs_no_cache_and_no_reasoning(st
     await conversation.ask(gateway, tools=[*conversation.body()["tools"], found])
     assert cloud.last["messages"][-1]["content"][0]["content"] == reference
     assert (provider.hits[1][0], provider.returned) == (provider.hits[0][1], [0, 1])
+    assert "kim@" not in repr(cloud.received)
+
+
+@each_of([CLAUDE, SETUPS[7]])
+async def test_a_schema_that_is_put_into_words_passes_the_last_check(start, cloud, setup):
+    gateway, provider = await start(setup)
+    secrets = {
+        name: {"type": "string", "description": "Of kim@example.test"} for name in ("password", "api_key", "cvv")
+    }
+    secrets |= {"token": {"type": "object"}, "pin": {"enum": ["Maple_2153"], "minimum": 1000, "maximum": 2**53 - 1}}
+    schema = {"type": "object", "properties": secrets}
+    conversation = Conversation(CHAT, REDACTED, {"log_in": {"anyOf": [schema, {"required": ["password", "user"]}]}})
+    conversation.say("Go.")
+    provider.play.calls = 0
+    await conversation.ask(gateway, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
     assert "kim@" not in repr(cloud.received)

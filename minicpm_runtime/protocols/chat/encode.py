@@ -25,6 +25,7 @@ from minicpm_runtime.protocols.codec import DecodedRequest
 from minicpm_runtime.protocols.content import (
     ANTHROPIC_FILE,
     OPENAI_FILE,
+    display_field,
     joined_text,
     split_data_url,
     unsupported_media,
@@ -85,6 +86,7 @@ def encode_request(request: Request, provider: Provider, dropped: list[str]) -> 
     else:
         dropped += [*extras, *(name for name in LOCAL_SAMPLING if body.pop(name, None) is not None)]
     dropped += ["prompt_cache_key"] if request.cache_key and not provider.cache_keys else []
+    dropped += [display_field(request.reasoning_display)] if request.reasoning_display else []
     return _thinking_switch(request, provider, dropped) | body
 
 

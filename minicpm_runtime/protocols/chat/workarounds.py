@@ -91,12 +91,6 @@ def _developer_as_system(body: JsonObject, request: Request, dropped: list[str])
             turn["role"] = "system"
 
 
-def _late_system_as_user(body: JsonObject, request: Request, dropped: list[str]) -> None:
-    for turn in turns_of(body)[1:]:
-        if turn["role"] in ("system", "developer"):
-            turn["role"] = "user"
-
-
 def _answer_results(body: JsonObject, request: Request, dropped: list[str]) -> None:
     """Puts an assistant's turn between tools' results and a user's words."""
     turns: list[JsonObject] = []
@@ -125,7 +119,6 @@ WORKAROUNDS: dict[str, Workaround] = workarounds.WORKAROUNDS | {
     "long_call_ids": _shorten_ids(r".{1,40}"),
     "foreign_call_ids": _shorten_ids(rf"[A-Za-z0-9]{{{SHORT_ID_CHARS}}}"),
     "developer_role": _developer_as_system,
-    "late_system": _late_system_as_user,
     "user_after_tool": _answer_results,
     "max_completion_tokens": _rename("max_completion_tokens", "max_tokens"),
     "max_tokens": _rename("max_tokens", "max_completion_tokens"),

@@ -24,7 +24,14 @@ from minicpm_runtime.core.errors import InvalidRequestError
 from minicpm_runtime.protocols import signatures
 from minicpm_runtime.protocols.cache_points import TOOLS, Markers, markers_of, with_marker
 from minicpm_runtime.protocols.codec import DecodedRequest
-from minicpm_runtime.protocols.content import ANTHROPIC_FILE, OPENAI_FILE, split_data_url, unsupported_media
+from minicpm_runtime.protocols.content import (
+    ANTHROPIC_FILE,
+    OPENAI_FILE,
+    OPENAI_SUMMARIES,
+    display_field,
+    split_data_url,
+    unsupported_media,
+)
 from minicpm_runtime.protocols.ids import legal_id
 from minicpm_runtime.protocols.parsing import without_none
 from minicpm_runtime.protocols.providers import Provider
@@ -46,7 +53,6 @@ THINKING_BLOCKS = ("thinking", "redacted_thinking")
 ISSUERS = (signatures.ANTHROPIC, signatures.ANTHROPIC_REDACTED)
 RAW_MESSAGES = msgspec.json.Decoder(list[Raw])
 THINKING_OFF = {"type": "disabled"}
-OPENAI_SUMMARIES = ("auto", "concise", "detailed")
 
 
 def replay_request(decoded: DecodedRequest, dropped: list[str]) -> JsonObject:
@@ -99,6 +105,8 @@ def encode_request(request: Request, provider: Provider, dropped: list[str]) -> 
         system.append({"type": "text", "text": schema_instruction(output.schema)})
         dropped.append("json_object" if output.schema is None else "json_schema")
     thinking = _thinking(request, dropped)
+    if request.reasoning_display and "display" not in (thinking or {}):
+        dropped.append(display_field(request.reasoning_display))
     config = without_none(
         effort=request.effort if request.effort not in ("none", "minimal") else None,
         format=None if schema is None else {"type": "json_schema", "schema": schema},

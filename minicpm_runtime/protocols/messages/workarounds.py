@@ -2,15 +2,19 @@
 
 from minicpm_runtime.core.conversation import JsonObject, Request
 from minicpm_runtime.protocols import workarounds
+from minicpm_runtime.protocols.messages.encode import DEFAULT_MAX_TOKENS, MIN_THINKING_BUDGET
 from minicpm_runtime.protocols.schemas import schema_instruction
 from minicpm_runtime.protocols.workarounds import (
     Workaround,
     add_instruction,
     ends_in_prefill,
+    forces_call,
     omit,
     read_field,
     turns_of,
 )
+
+ADAPTIVE_BUDGET = 16_000  # for a model that cannot choose how long to think
 
 
 def _thinking_type(body: JsonObject) -> str | None:
@@ -44,6 +48,17 @@ def _think_adaptively(body: JsonObject, request: Request, dropped: list[str]) ->
         dropped.append("thinking.budget_tokens")
 
 
+def _think_on_budget(body: JsonObject, request: Request, dropped: list[str]) -> None:
+    if _thinking_type(body) != "adaptive":
+        return
+    budget = min((read_field(body, "max_tokens") or DEFAULT_MAX_TOKENS) // 2, ADAPTIVE_BUDGET)
+    if budget < MIN_THINKING_BUDGET or forces_call(request):
+        del body["thinking"]
+        dropped.append("thinking")
+    else:
+        body["thinking"] = body["thinking"] | {"type": "enabled", "budget_tokens": budget}
+
+
 def _let_think(body: JsonObject, request: Request, dropped: list[str]) -> None:
     if _thinking_type(body) == "disabled":
         del body["thinking"]
@@ -74,6 +89,7 @@ WORKAROUNDS: dict[str, Workaround] = workarounds.WORKAROUNDS | {
     "space_after_prefill": _strip_prefill,
     "schema_output": _ask_for_schema,
     "thinking_budget": _think_adaptively,
+    "adaptive_thinking": _think_on_budget,
     "thinking_off": _let_think,
     "thinking_in_mid_turn": _finish_turn_without_thinking,
     "temperature_with_top_p": _omit_top_p,

@@ -84,6 +84,7 @@ def encode_request(request: Request, provider: Provider, dropped: list[str]) -> 
         body["tool_choice"] = _tool_choice(request)
         body["parallel_tool_calls"] = request.parallel_tool_calls
     dropped += sampling
+    dropped += ["thinking.display"] if request.reasoning_display in ("updates", "titles") else []
     dropped += ["thinking"] if request.thinking and not request.effort else []
     dropped += without_none(thinking_budget=request.thinking_budget, ignore_eos=request.ignore_eos or None)
     return body
