@@ -90,3 +90,11 @@ async def test_phases_survive_translation(upstream, gateway, stream):
     await conversation.ask(gateway)
     said = [(item["content"], item["phase"]) for item in upstream.last["input"] if "phase" in item]
     assert said == [("One moment.", "commentary"), ("Done.", "final_answer")]
+
+
+async def test_a_response_that_opens_with_no_output_passes_through(gateway, upstream):
+    whole, frames = responses_reply(["Hi."])
+    del frames[0]["response"]["output"]  # as llama.cpp's does
+    upstream.script = [sending(whole, frames)]
+    reply = await gateway.post(RESPONSES, greeting(RESPONSES, RESPONSES, stream=True))
+    assert (reply.frames[0]["response"]["output"], reply.frames[-1]["type"]) == ([], "response.completed")

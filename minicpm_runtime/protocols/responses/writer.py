@@ -204,10 +204,11 @@ class ResponsesWriter(ReplyWriter):
 
     def _with_our_ids(self, response: bytes | Raw) -> bytes:
         """Gives a response our ids, and the fields that Open Responses requires but most servers leave out."""
-        fields = with_defaults(FIELDS.decode(response), self._response(None))
+        given = FIELDS.decode(response)
+        fields = with_defaults(given, self._response(None))
         if fields["usage"]:
             fields["usage"] = with_defaults(FIELDS.decode(fields["usage"]), wire_usage(Usage()))
-        output = self._relayed.output(fields.get("output", NULL))
+        output = self._relayed.output(given.get("output", NULL))
         return msgspec.json.encode({**fields, **self._identity(), "output": output})
 
 
