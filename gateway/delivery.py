@@ -59,8 +59,8 @@ class Delivery:
         self._writer = writer
         self._answer = answer
         self._on_finished = on_finished
-        self._upstream: UpstreamReply | None = None
-        self._routed = False  # whether the first batch has come, which settles who answers
+        self._upstream_head: UpstreamReply | None = None
+        self._has_first_batch = False  # which settles who answers
         self._verbatim = False  # whether the upstream's own bytes are relayed
         self._stream: web.StreamResponse | None = None
         self._wrote_lately = False
@@ -77,27 +77,27 @@ class Delivery:
             batch = await anext(self._answer.events, None) or [CUT_SHORT]
         except Exception as error:
             return [Failed.from_error(as_user_error(error))]
-        if self._routed:
+        if self._has_first_batch:
             return batch
-        self._routed = True
+        self._has_first_batch = True
         self._writer.model, self._writer.prompt_usage = self._answer.model, self._answer.prompt_usage
         if isinstance(batch[0], UpstreamReply):
-            self._upstream, self._verbatim = batch[0], batch[0].verbatim
+            self._upstream_head, self._verbatim = batch[0], batch[0].verbatim
         return batch
 
     def _headers(self) -> dict[str, str]:
         headers = routing_headers(self._answer.model, self._answer.rationale)
         headers.update(self._answer.headers)
-        if self._upstream:
-            headers |= self._upstream.headers
-        if self._routed and (dropped := self._dropped()):
+        if self._upstream_head:
+            headers |= self._upstream_head.headers
+        if self._has_first_batch and (dropped := self._dropped()):
             headers[DROPPED] = dropped
         return headers
 
     def _dropped(self) -> str:
         """Lists the request's fields that did not reach the model."""
         names = [] if self._verbatim else self._writer.decoded.dropped
-        names = names + self._upstream.dropped if self._upstream else names
+        names = names + self._upstream_head.dropped if self._upstream_head else names
         quoted = (quote(name[:MAX_DROPPED_NAME_CHARS], safe="") for name in dict.fromkeys(names))
         return ", ".join(quoted)[:MAX_DROPPED_HEADER_CHARS]
 
@@ -110,7 +110,7 @@ class Delivery:
         body = _relayed(self._writer.relay_whole, events) if self._verbatim else self._writer.whole(collect(events))
         if body is None:
             return self._error_response(MALFORMED)
-        if failure := await self._finish():
+        if failure := await self._run_on_finished():
             return self._error_response(failure)
         return web.Response(body=body, headers=JSON | self._headers())
 
@@ -118,7 +118,7 @@ class Delivery:
         heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             while True:
-                is_first, batch = not self._routed, await self._next_batch()
+                is_first, batch = not self._has_first_batch, await self._next_batch()
                 async with self._write_lock:
                     if is_first:
                         await self._write_late_headers()
@@ -147,7 +147,7 @@ class Delivery:
         end = batch[-1]
         if self._stream is None and len(batch) == 1 and isinstance(end, Failed):
             return self._error_response(end)  # nothing has gone out, so the status can say it
-        if isinstance(end, Finished) and (failure := await self._finish()):
+        if isinstance(end, Finished) and (failure := await self._run_on_finished()):
             end, data = failure, self._writer.write([failure])
         if isinstance(end, Failed):
             self._log(end)
@@ -164,7 +164,7 @@ class Delivery:
         row = self._answer.activity
         log_failure(failure, id=row.id, route=row.route, key_id=row.key_id, model=row.model, rationale=row.rationale)
 
-    async def _finish(self) -> Failed | None:
+    async def _run_on_finished(self) -> Failed | None:
         """Runs `on_finished`. Its failure, such as a full disk, takes the place of the reply's ending."""
         try:
             if self._on_finished:

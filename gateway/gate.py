@@ -3,7 +3,7 @@
 A call that leaves the trust boundary takes three steps:
 
 1. `_authorise` masks the request if the policy says so, and issues the verdict. `local_only` never gets one.
-2. `_recorded` writes the call to the audit log, the activity list and the metrics, before anything is sent.
+2. `_record_exchange` writes the call to the audit log, the activity list and the metrics, before anything is sent.
 3. `UpstreamClient.send` checks the verdict against the final bytes, and sends them.
 """
 
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redacted, Redactor
 
 Purpose = Literal["answer", "draft", "control", "count", "compact", "embed"]
+BUFFERED: Purpose = "draft"  # an answer that is held back for review, by its name in the logs
 
 
 def build_redactor(
@@ -50,7 +51,7 @@ def build_redactor(
     from minicpm_runtime.gateway.redaction.redactor import Redactor  # its detectors are slow to load
 
     keys = [key for key in (own_key, *(client.api_key for client in config.clients.values())) if key]
-    return Redactor(config.redaction, memory, known=keys, detector=detector)
+    return Redactor(config.redaction, memory, own_keys=keys, detector=detector)
 
 
 @dataclass
@@ -87,18 +88,18 @@ class CallResult:
 
     status: int = CLIENT_LEFT
     usage: Usage | None = None
-    replies: list[ReplyReader] = field(default_factory=list)  # each reply that began, since a retry may follow one
+    readers: list[ReplyReader] = field(default_factory=list)  # of each reply that began, since a retry may follow one
 
     @property
     def billed_usage(self) -> Usage | None:
         """All that the upstream reported, in replies that broke off or were abandoned too."""
-        return sum((reply.usage for reply in self.replies), Usage()) if self.replies else self.usage
+        return sum((reader.usage for reader in self.readers), Usage()) if self.readers else self.usage
 
     @property
     def is_fully_reported(self) -> bool:
         """Whether the upstream has given its final token count, or refused the call and so has none to give."""
-        if self.replies:
-            return all(isinstance(reply.end, Finished) and reply.usage.prompt_tokens for reply in self.replies)
+        if self.readers:
+            return all(isinstance(reader.end, Finished) and reader.usage.prompt_tokens for reader in self.readers)
         return self.status not in (CLIENT_LEFT, HTTPStatus.GATEWAY_TIMEOUT)
 
 
@@ -117,18 +118,18 @@ class Gate:
     async def generate(self, call: ModelCall, request: Request) -> Batches:
         """Returns the target's reply, with any masked values restored."""
         if call.target in self._targets.workers:
-            return self._observed(call, self._generate_on_worker(call, request))
+            return self._observe_local_reply(call, self._generate_on_worker(call, request))
         authorised = await self._authorise(call, request)
         send = partial(self._generate_upstream, call, authorised)
         if redacted := authorised.redacted:
             return redacted.restore(send(redacted.request), send)
-        return self._observed(call, send(request))
+        return self._observe_local_reply(call, send(request))
 
     async def count_tokens(self, call: ModelCall, request: Request) -> int:
         if call.target in self._targets.workers:
             return await self._targets.workers[call.target].count_tokens(request)
         upstream, authorised = self._targets.upstreams[call.target], await self._authorise(call, request)
-        with self._recorded(call, authorised) as result:
+        with self._record_exchange(call, authorised) as result:
             tokens = await upstream.count_tokens(authorised.request, call.context, authorised.verdict)
             result.status = 200
         return tokens
@@ -136,7 +137,7 @@ class Gate:
     async def compact(self, call: ModelCall, request: Request) -> bytes:
         """Returns the body of a Responses upstream's own compaction."""
         upstream, authorised = self._targets.upstreams[call.target], await self._authorise(call, request)
-        with self._recorded(call, authorised) as result:
+        with self._record_exchange(call, authorised) as result:
             body, result.usage = await upstream.compact(authorised.request, call.context, authorised.verdict)
             result.status = 200
         return body
@@ -148,7 +149,7 @@ class Gate:
         if authorised.redacted:
             request = replace(request, input=[*authorised.redacted.texts()])
         upstream = self._targets.upstreams[call.target]
-        with self._recorded(call, authorised) as result:
+        with self._record_exchange(call, authorised) as result:
             body, result.usage = await upstream.embed(request, call.context, authorised.verdict)
             result.status = 200
         return body
@@ -164,12 +165,12 @@ class Gate:
     ) -> "Redacted | None":
         """Masks a request if the route's policy is `cloud_redacted`, and otherwise returns None.
 
-        One that stays local only teaches the memory, and does not wait for the privacy model.
+        With `stays_local` the patterns alone read it, so that its secrets are remembered for later turns.
         """
         if self._redactor is None or route.data_policy != "cloud_redacted":
             return None
-        by_model = {} if stays_local else await self._redactor.ask_model(request)
-        return await run_scan(estimate_bytes(request), partial(self._redactor.redact, request, context, by_model))
+        model_findings = {} if stays_local else await self._redactor.ask_model(request)
+        return await run_scan(estimate_bytes(request), partial(self._redactor.redact, request, context, model_findings))
 
     def record_answer(self, route: Route, activity: Activity, target: str, usage: Usage) -> None:
         """Enters a finished answer in the ledger. A local one saved what the cheapest cloud target would have cost."""
@@ -197,7 +198,7 @@ class Gate:
     def _must_mask(self, call: ModelCall) -> bool:
         return call.route.data_policy == "cloud_redacted" and self._config.crosses_boundary(call.route, call.target)
 
-    def _observed(self, call: ModelCall, batches: Batches) -> Batches:
+    def _observe_local_reply(self, call: ModelCall, batches: Batches) -> Batches:
         """Shows a local reply on a redacted route to the redactor, since a later turn may take it to the cloud."""
         if self._redactor is None or call.route.data_policy != "cloud_redacted":
             return batches
@@ -213,8 +214,8 @@ class Gate:
     async def _generate_upstream(self, call: ModelCall, authorised: Authorised, request: Request) -> Batches:
         """Makes one recorded exchange. Under `cloud_redacted`, `request` must be masked already."""
         upstream = self._targets.upstreams[call.target]
-        with self._recorded(call, authorised) as result:
-            batches = upstream.generate(request, call.context, authorised.verdict, result.replies.append)
+        with self._record_exchange(call, authorised) as result:
+            batches = upstream.generate(request, call.context, authorised.verdict, result.readers.append)
             async with aclosing(batches):
                 async for batch in batches:
                     if isinstance(end := batch[-1], Finished):
@@ -224,7 +225,7 @@ class Gate:
                     yield batch
 
     @contextmanager
-    def _recorded(self, call: ModelCall, authorised: Authorised) -> Iterator[CallResult]:
+    def _record_exchange(self, call: ModelCall, authorised: Authorised) -> Iterator[CallResult]:
         """Records an exchange with an upstream: that it leaves, before it does, and then however it ends."""
         result = CallResult()
         if authorised.verdict:

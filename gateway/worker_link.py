@@ -50,11 +50,11 @@ class WorkerLink:
         self._loop.add_reader(self._socket.fileno(), self._receive)
 
     async def submit(
-        self, request: WorkerRequest, kind: type[Submit] = Submit
+        self, request: WorkerRequest, command_type: type[Submit] = Submit
     ) -> AsyncGenerator[list[WorkerOutput], None]:
         """Sends a request and yields batches of its replies. Closing the generator early cancels the request."""
         request_id = next(request_ids)
-        command = kind(request_id, msgspec.Raw(msgspec.json.encode(request)))
+        command = command_type(request_id, msgspec.Raw(msgspec.json.encode(request)))
         inbox = self._inboxes[request_id] = Inbox()
         try:
             self._send(command)

@@ -97,13 +97,13 @@ class WorkerTarget:
     async def embed(self, inputs: list[str | list[int]]) -> Embeddings:
         return await self._ask(EmbedRequest(inputs), Embeddings)
 
-    async def _ask(self, request: WorkerRequest, reply_type: type[Reply], kind: type[Submit] = Submit) -> Reply:
+    async def _ask(self, request: WorkerRequest, reply_type: type[Reply], command_type: type[Submit] = Submit) -> Reply:
         """Sends a request that has a single reply, and returns that reply or raises its failure."""
         self._add_in_flight(1)
         try:
             main_link, count_link = self._links or await self._wait_for_links()
             link = count_link if reply_type in (TokenCount, Tokens) else main_link
-            async with aclosing(link.submit(request, kind)) as batches:
+            async with aclosing(link.submit(request, command_type)) as batches:
                 [reply] = await anext(batches)
         finally:
             self._add_in_flight(-1)

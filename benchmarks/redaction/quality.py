@@ -117,10 +117,10 @@ def ours(detector):
     redactor = Redactor(settings, ValueMemory(), b"a key for measuring", detector=detector)
 
     def masked_spans(texts):
-        by_model = asyncio.run(redactor.ask_model(Request("model", [Message("user", [*map(Text, texts)])])))
+        model_findings = asyncio.run(redactor.ask_model(Request("model", [Message("user", [*map(Text, texts)])])))
         for text in texts:
             redactor.memory = ValueMemory()
-            [masked] = redactor.redact(Request("model", [Message("user", [Text(text)])]), None, by_model).texts()
+            [masked] = redactor.redact(Request("model", [Message("user", [Text(text)])]), None, model_findings).texts()
             aligned = re.fullmatch("(.+?)".join(map(re.escape, PLACEHOLDER.split(masked))), text, re.DOTALL)
             yield aligned.regs[1:]
 

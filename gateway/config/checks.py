@@ -58,9 +58,9 @@ def _route_mistakes(
             yield f"{both} on two clients; give them different ids, or routes of their own"
         elif {name, other_name} <= {*route.reachable_targets} and target.system_prompt != other.system_prompt:
             yield f"{both} but not their system_prompt; make the prompts the same, or use separate routes"
-    drafter = used.get(route.drafting_target or "")
-    if drafter and drafter.system_prompt and any(used[name].id == drafter.id for name in judges if name in used):
-        yield f"{route.drafting_target} has a system_prompt and shares its id with the judge; remove the prompt"
+    buffered = used.get(route.buffered_target or "")
+    if buffered and buffered.system_prompt and any(used[name].id == buffered.id for name in judges if name in used):
+        yield f"{route.buffered_target} has a system_prompt and shares its id with the judge; remove the prompt"
     used_clients = [clients[target.llm_client] for target in used.values() if target.llm_client in clients]
     if len({client.codec.family for client in used_clients if client.forward_auth}) > 1:
         yield "would forward one credential to both OpenAI and Anthropic clients; split the route"

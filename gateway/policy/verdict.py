@@ -45,7 +45,7 @@ async def run_scan(size: int, scan: Callable[[], T]) -> T:
 
 
 class Verdict(Struct, frozen=True):
-    """Authorises sending through one client. None can be made under `local_only`."""
+    """Authorises sending through one client. Making one under `local_only` raises."""
 
     policy: Policy
     client: ClientSettings

@@ -80,14 +80,14 @@ class KnownValues:
                 elif not (_is_whole_word_only(value.text) and _is_inside_word(text, start, end)):
                     yield first + start, first + end, value.kind
 
-    def learn(self, found: Iterable[tuple[bytes, Kind]], also: Iterable[Entry] = ()) -> None:
+    def learn(self, found: Iterable[tuple[bytes, Kind]], other_entries: Iterable[Entry] = ()) -> None:
         """Remembers these values, as they are written and with their escapes undone."""
         values = []
         for written, kind in dict.fromkeys(found):
             if kind != "random" or len(written) <= MAX_RANDOM_BYTES:
                 for text in {written, normalize(written)}:
                     values += self._entries_for(text, self.kind_of(text) or kind)
-        self._remember(values, also)
+        self._remember(values, other_entries)
 
     def learn_restored(self, masked_texts: Iterable[str], restored: Mapping[str, tuple[Kind, set[str]]]) -> None:
         """Remembers what a reply delivered. `restored` maps each placeholder to its kind and its spellings."""
@@ -144,7 +144,7 @@ class KnownValues:
             KnownValue((before + value + after).encode(), kind, self._conversation, span if before or after else None)
         ]
 
-    def _remember(self, values: list[KnownValue], also: Iterable[Entry]) -> None:
+    def _remember(self, values: list[KnownValue], other_entries: Iterable[Entry]) -> None:
         own = {value: None for value in values if value.conversation and value not in self._values}
         shared = [value for value in values if not value.conversation]
         if own:
@@ -155,7 +155,7 @@ class KnownValues:
             self._learnt |= learnt
             self._shared.append(Index(learnt))
         links = [*self._links, *(Link(each.encode(), self._conversation) for each in self._fingerprints)]
-        self._memory.remember([*also, *shared, *self._values, *(links if self._values else ())])
+        self._memory.remember([*other_entries, *shared, *self._values, *(links if self._values else ())])
 
 
 def _is_searchable(value: str) -> bool:

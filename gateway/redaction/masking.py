@@ -39,28 +39,29 @@ class Masker:
         self._issued: set[Issued] = set()
         self._decoded: set[tuple[bytes, Kind]] = set()  # the values that the request wrote with escapes
 
-    def mask(self, request: Request, fields: list[Field], by_model: Mapping[Field, list[Finding]]) -> Request:
+    def mask(self, request: Request, fields: list[Field], model_findings: Mapping[Field, list[Finding]]) -> Request:
         """Returns a masked copy. It works in rounds, since masking a value can bring another in a detector's reach."""
         fields = short_first(fields)
-        texts, changes = fields.copy(), self._vault.masked_texts
+        current = fields.copy()  # as masked so far
+        changes = self._vault.masked_texts  # filled in place, since restoring needs them too
         for _ in range(MAX_ROUNDS):
-            scan = self._run_detectors(texts)
-            if by_model:  # a string that an earlier round changed is no longer among its keys
-                scan.add_beside(by_model.get(field, []) for field in texts)
+            scan = self._run_detectors(current)
+            if model_findings:  # a string that an earlier round changed is no longer among its keys
+                scan.add_model_findings(model_findings.get(field, []) for field in current)
             self._known.learn(scan.found_values())
             excerpts = []
             for index, findings in self._add_known_values(scan).findings().items():
                 name, original = fields[index]
-                pieces = self._mask_text(scan.values[index], findings, self._vault.format_of(original))
+                pieces = self._mask_text(scan.strings[index], findings, self._vault.format_of(original))
                 changes[name, original] = "".join(pieces)
-                texts[index] = name, changes[name, original]
+                current[index] = name, changes[name, original]
                 # Detectors look only so far, and masking a long value may bring anything within their reach.
                 has_shrunk = any(end - start > RESCAN_CHARS for start, end, _ in findings)
-                excerpts.append(texts[index] if has_shrunk else (name, _excerpt_for_rescan(pieces)))
-            self._known.learn([*scan.found_values(), *self._decoded], also=self._issued)
+                excerpts.append(current[index] if has_shrunk else (name, _excerpt_for_rescan(pieces)))
+            self._known.learn([*scan.found_values(), *self._decoded], other_entries=self._issued)
             # A decoded value is new to the search, so it may stand anywhere.
-            if not self.kinds_in(texts if self._decoded else excerpts):
-                self.clean = (self.clean | {text for _, text in texts}) - {text for _, text in changes}
+            if not self.kinds_in(current if self._decoded else excerpts):
+                self.clean = (self.clean | {text for _, text in current}) - {text for _, text in changes}
                 break
         masked = rewrite(request, changes, self._vault.mask_name)
         self.clean |= signatures_in(masked)

@@ -49,15 +49,15 @@ class Redactor:
         settings: RedactionSettings,
         memory: ValueMemory,
         key: bytes | None = None,
-        known: Iterable[str] = (),
+        own_keys: Iterable[str] = (),
         detector: SpanDetector | None = None,
     ) -> None:
-        """`known` are secrets that need no detecting: the gateway's own keys."""
+        """`own_keys`, the gateway's, are masked without being detected. `key` is the placeholders'."""
         self.memory = memory
         self.scanner = Scanner(settings)
         self._model = None if settings.model == NO_MODEL else ModelScanner(detector, settings.kinds)
         self._placeholders = Placeholders(key or stored_key())
-        self._own_keys = tuple(known)
+        self._own_keys = tuple(own_keys)
 
     def with_instruction(self, request: Request) -> Request:
         """Tells the cloud model to copy placeholders, if names are masked. Its own instructions stay first."""
@@ -77,7 +77,7 @@ class Redactor:
             return await self._model.find(fields, spared=_tool_names(request))
 
     def redact(
-        self, request: Request, context: RequestContext | None = None, by_model: ModelFindings | None = None
+        self, request: Request, context: RequestContext | None = None, model_findings: ModelFindings | None = None
     ) -> "Redacted":
         """Masks a request. Raises RedactionError or StorageError if it must not be sent."""
         context = context or RequestContext()
@@ -88,7 +88,7 @@ class Redactor:
             known = KnownValues(self.memory, context, request.messages, texts, (*self._own_keys, *context.own_keys))
             vault = Vault(request, fields, self.memory, NamedHosts(context, self.memory, request.messages))
             masker = Masker(self.scanner, self._placeholders, known, vault)
-            return Redacted(masker.mask(request, fields, by_model or {}), masker, vault, known)
+            return Redacted(masker.mask(request, fields, model_findings or {}), masker, vault, known)
 
     def observe_local_reply(self, batches: Batches, context: RequestContext) -> Batches:
         """Passes on a local model's reply to a request that `redact` has read."""

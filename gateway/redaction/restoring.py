@@ -43,7 +43,7 @@ class TextRestorer:
 
     def __init__(self, vault: Vault) -> None:
         self._vault = vault
-        self._given: list[str] = []  # the part of this line or block that has gone out, still masked
+        self._released: list[str] = []  # the part of this line or block that has gone out, still masked
         self._held: list[str] = []
         self._is_waiting = False
         self._word = ""  # the end of what has gone out, back to the last space
@@ -65,9 +65,9 @@ class TextRestorer:
 
     def flush(self) -> str:
         """Ends the line or block, and returns what was held of it."""
-        given, held = "".join(self._given), "".join(self._held)
-        self._given, self._held, self._is_waiting, self._word = [], [], False, ""
-        return self._vault.restore_prose(given + held, len(given)) if PLACEHOLDER.search(held) else held
+        released, held = "".join(self._released), "".join(self._held)
+        self._released, self._held, self._is_waiting, self._word = [], [], False, ""
+        return self._vault.restore_prose(released + held, len(released)) if PLACEHOLDER.search(held) else held
 
     def _release(self) -> str:
         held = "".join(self._held)
@@ -81,7 +81,7 @@ class TextRestorer:
                 self._is_waiting, end = True, position
                 break
         self._extend_word(held[position:end])
-        self._given.append(held[:end])
+        self._released.append(held[:end])
         self._held = [held[end:]]
         return self._vault.restore_plain(held[:end])
 

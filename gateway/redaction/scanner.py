@@ -1,4 +1,8 @@
-"""Runs the detectors over a request's strings."""
+"""Runs the detectors over a request's strings.
+
+Strings are joined into blocks, which are the unit of caching. A block is cut into overlapping windows (spelling.py),
+and a detector reads only the windows that its prefilter matches.
+"""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -103,11 +107,11 @@ class Scan:
     """Collects the findings in one set of strings. A string that has a name is scanned as `name: value`."""
 
     def __init__(self, fields: Sequence[Field], allowed: set[bytes]) -> None:
-        self.values = [text.encode() for _, text in fields]
+        self.strings = [text.encode() for _, text in fields]
         self._allowed = allowed
         self._found: list[tuple[int, int, int, int]] = []  # the index of a string, a span in it, and a kind's rank
         prefixes = [b"%s: %s" % (name.encode(), FIELD_QUOTE) if name else b"" for name, _ in fields]
-        parts = [key + value + FIELD_QUOTE if key else value for key, value in zip(prefixes, self.values, strict=True)]
+        parts = [key + value + FIELD_QUOTE if key else value for key, value in zip(prefixes, self.strings, strict=True)]
         starts = list(accumulate((len(part) + len(SEPARATOR) for part in parts), initial=0))
         self._starts = [start + len(prefix) for start, prefix in zip(starts, prefixes, strict=False)]
         # Short strings share a block. A long one has its own, which is then found in the cache on the next turn.
@@ -131,14 +135,14 @@ class Scan:
                 check_value_count(len(self._found))
         self._found.sort()
 
-    def add_beside(self, more: Iterable[list[Finding]]) -> None:
-        """Adds findings for each string, and leaves those so far as they are, since their bounds are exact.
+    def add_model_findings(self, more: Iterable[list[Finding]]) -> None:
+        """Adds the privacy model's findings for each string. The patterns' findings win, as their bounds are exact.
 
-        A name or an address keeps the parts that they do not cover. Any other value that touches one is left out.
+        Where the two overlap, the rest of a name or an address is kept, and any other finding of the model is dropped.
         """
         exact = self.findings()
         for index, findings in enumerate(more):
-            value, taken = self.values[index], exact.get(index, [])
+            value, taken = self.strings[index], exact.get(index, [])
             allowed_until = 0  # the parts of an allowed name are allowed too
             for start, end, kind in sorted(findings, key=lambda found: (found[0], -found[1])):
                 if value[start:end] in self._allowed:
@@ -150,7 +154,7 @@ class Scan:
         self._found.sort()
 
     def found_values(self) -> list[tuple[bytes, Kind]]:
-        return [(self.values[index][start:end], _KINDS[rank]) for index, start, end, rank in self._found]
+        return [(self.strings[index][start:end], _KINDS[rank]) for index, start, end, rank in self._found]
 
     def findings(self) -> dict[int, list[Finding]]:
         """Returns each string's findings in order, by the string's index. Overlapping findings are merged."""
@@ -168,7 +172,7 @@ class Scan:
         for index in range((bisect_right(self._starts, start) or 1) - 1, bisect_left(self._starts, end)):
             offset = self._starts[index]
             first = start - offset if start > offset else 0
-            if (value := self.values[index][first : end - offset]) and value not in self._allowed:
+            if (value := self.strings[index][first : end - offset]) and value not in self._allowed:
                 self._found.append((index, first, first + len(value), rank))
 
 

@@ -19,10 +19,10 @@ from minicpm_runtime.gateway.redaction.syntax import free_text, json_text
 from minicpm_runtime.gateway.redaction.urls import is_local
 
 MAX_NAME_CHARS = 64  # what providers allow in the name of a tool
-TELLING_DIGITS = 8  # this many digits from either end of a digest betray a damaged placeholder
+DIGEST_END_CHARS = 8  # text that has this much of either end of a digest is a damaged placeholder
 _PLACEHOLDER_LIKE = re.compile(
     rf"\[\[(?:{ANY_LABEL})_[0-9a-f]*+(?![A-Za-z_])\]{{0,2}}|(?:{ANY_LABEL})\\?_[0-9a-f]{{12,}}+"
-    rf"|(?P<hex>[0-9a-fA-F]{{{TELLING_DIGITS},}}+)"
+    rf"|(?P<hex>[0-9a-fA-F]{{{DIGEST_END_CHARS},}}+)"
 )
 _IN_NAME = re.compile(rf"\[\[({BARE})\]\]")
 
@@ -42,18 +42,18 @@ class MaskedValue:
 
     kind: Kind
     text: str  # with the quoting of its place undone
-    is_certain: bool  # False where that quoting could not be read
+    is_decoded: bool  # False where that quoting could not be read
     spellings: dict[tuple[Quoting, ...], str] = field(default_factory=dict)  # by the layers that they stood in
 
     @classmethod
     def read(cls, written: str, layers: tuple[Quoting, ...], kind: Kind) -> "MaskedValue":
-        value = cls(kind, written, is_certain=True)
+        value = cls(kind, written, is_decoded=True)
         for depth, layer in enumerate(layers):
             value.spellings[layers[depth:]] = value.text
             try:
                 value.text = layer.decode(value.text)
             except QuotingError:
-                value.is_certain = False
+                value.is_decoded = False
                 break
         return value
 
@@ -62,7 +62,7 @@ class MaskedValue:
         for depth in range(len(layers)):
             if (spelling := self.spellings.get(layers[depth:])) is not None:
                 return quoting.encode(spelling, layers[:depth])
-        if not self.is_certain:
+        if not self.is_decoded:
             raise QuotingError("another kind of quoting than it came in")
         # A key in JSON holds its last line end, which the model cannot see and so writes again.
         return quoting.encode(self.text.removesuffix("\n") if ends_line else self.text, layers)
@@ -86,7 +86,7 @@ class Vault:
     def add(self, placeholder: str, value: MaskedValue) -> None:
         known = self.values.setdefault(placeholder, value)
         known.spellings |= value.spellings
-        known.is_certain |= value.is_certain
+        known.is_decoded |= value.is_decoded
 
     def add_host(self, placeholder: str, host: str) -> str:
         """Notes that the value came in a URL of this host, and returns the host's plain name."""
@@ -114,10 +114,10 @@ class Vault:
         return not quoting.is_plain(value.text) or any(each != value.text for each in value.spellings.values())
 
     def restore_prose(self, text: str, start: int = 0) -> str:
-        """Restores `text[start:]` for a person to read. A value stays masked only in a stranger's URL."""
+        """Restores `text[start:]` for a person to read. A value stays masked only in an untrusted host's URL."""
         replacements = []
         for place in find_places(text, TextFormat()):
-            if place.start >= start and place.placeholder in self.values and not self._stranger(place):
+            if place.start >= start and place.placeholder in self.values and not self._untrusted_host(place):
                 value = self.values[place.placeholder]
                 try:
                     is_quoted = place.hosts or self.needs_quoting(place.placeholder)
@@ -142,7 +142,7 @@ class Vault:
         for place in self._places_in_file(text, text_format):
             if value := self.values.get(place.placeholder):
                 what = f"a masked value ({LABELS[value.kind]}, {value.kind})"
-                if host := self._stranger(place):
+                if host := self._untrusted_host(place):
                     raise UndeliverableError(
                         f"puts {what} into a URL of {host}, a host that it did not come with and the user did not name",
                         place.placeholder,
@@ -170,7 +170,7 @@ class Vault:
             self.restored[place.placeholder] |= _searchable_forms(self.values[place.placeholder].text, spelling)
         return "".join([*pieces, text[position:]])
 
-    def _stranger(self, place: Place) -> str | None:
+    def _untrusted_host(self, place: Place) -> str | None:
         """Returns the first host of the place's URL that must not receive the value."""
         for host in place.hosts:
             name = self._unmask(host).lower()
@@ -231,7 +231,7 @@ class Vault:
 
 
 def _ends(digits: str) -> set[str]:
-    return {digits[:TELLING_DIGITS], digits[-TELLING_DIGITS:]}
+    return {digits[:DIGEST_END_CHARS], digits[-DIGEST_END_CHARS:]}
 
 
 def _searchable_forms(value: str, spelling: str) -> set[str]:

@@ -63,16 +63,17 @@ class Answer:
             activity.finish(outcome)
 
     async def _with_takeover(self, decide: Decide) -> Batches:
-        """Yields the reply of the first decision that does not hand a failure on to another."""
-        decision = await self._decided(decide(self._request))
+        """Yields the reply. If it fails before any output, the strategy may take over with a new decision."""
+        decision = await self._await_decision(decide(self._request))
         while True:
             async with aclosing(self._reply_to(decision)) as batches:
                 first = await anext(batches)
-                if isinstance(end := first[-1], Failed) and decision.on_failure and (steps := decision.on_failure(end)):
-                    decision = await self._decided(self._dispatcher.run(steps))
+                end = first[-1]
+                if isinstance(end, Failed) and decision.on_failure and (effects := decision.on_failure(end)):
+                    decision = await self._await_decision(self._dispatcher.run(effects))
                     continue
                 if isinstance(end, Failed) and self._truncate(end):
-                    decision = await self._decided(decide(self._request))
+                    decision = await self._await_decision(decide(self._request))
                     continue
                 self._commit(decision, end)
                 yield first
@@ -91,7 +92,7 @@ class Answer:
         self.headers[TRUNCATED] = f"messages={len(decoded.request.messages) - len(shorter.messages)}"
         return True
 
-    async def _decided(self, deciding: Awaitable[Decision]) -> Decision:
+    async def _await_decision(self, deciding: Awaitable[Decision]) -> Decision:
         """Awaits a decision and audits it. An error becomes a refusal."""
         try:
             decision = await deciding
@@ -126,7 +127,7 @@ class Answer:
                     if released := decision.validator.feed(batch) if decision.validator else batch:
                         yield released
 
-    def _commit(self, decision: Decision, latest: Event) -> None:
+    def _commit(self, decision: Decision, last_event: Event) -> None:
         """Settles who answers and why, just before the caller sees the first batch."""
         dispatcher, activity = self._dispatcher, self._dispatcher.activity
         self.decision, self.target, self.prompt_usage = decision, dispatcher.last_target, dispatcher.prompt_usage
@@ -135,5 +136,5 @@ class Answer:
         self.headers |= decision.headers
         if activity.redactions:
             self.headers[REDACTIONS] = ", ".join(f"{kind}={count}" for kind, count in activity.redactions.items())
-        if not isinstance(latest, Failed):
+        if not isinstance(last_event, Failed):
             dispatcher.metrics.observe(dispatcher.elapsed_ms(), "time_to_first_token_ms", self.model)

@@ -14,7 +14,7 @@ from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.settings import TargetSettings
 from minicpm_runtime.gateway.strategies.base import Decision, Route, RoutingInput, Strategy
-from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCall, Draft, Effect
+from minicpm_runtime.gateway.strategies.effects import BufferAnswer, BufferedReply, ControlCall, Effect
 from minicpm_runtime.gateway.strategies.history import with_system_prompt
 from minicpm_runtime.gateway.target import TargetState
 
@@ -81,21 +81,21 @@ class Decider:
         return RoutingInput(request, context, self._clock(), self._config.targets, state_of, self._metrics)
 
     def decide(self, request: Request, call: HostCall | None = None, headers: Mapping[str, str] | None = None) -> Plan:
-        """Chooses targets for a request. `call` gets a judge's or a draft's whole reply, and raises if it cannot."""
+        """Chooses targets for a request. `call` gets any whole reply that deciding needs, or raises."""
         context = RequestContext(headers={name.lower(): value for name, value in (headers or {}).items()})
         route = self.admit(request)
         if route.data_policy:
             raise TypeError(f"the route {route.id!r} has a data policy, which only `open_router` can enforce")
         _, strategy = self.strategy_for(route, context)
-        steps = strategy(self.routing_input(request, context, lambda _: TargetState()))
-        if isinstance(steps, Decision):
-            return self._plan(steps)
+        effects = strategy(self.routing_input(request, context, lambda _: TargetState()))
+        if isinstance(effects, Decision):
+            return self._plan(effects)
         try:
-            effect = next(steps)
+            effect = next(effects)
             while True:
                 if call is None:
                     raise TypeError(f"the route {request.model!r} consults a model, so pass `call`")
-                effect = steps.send(self._perform(effect, call))
+                effect = effects.send(self._perform(effect, call))
         except StopIteration as done:
             return self._plan(done.value)
 
@@ -109,7 +109,7 @@ class Decider:
         match effect:
             case ControlCall(targets, request):
                 return self._ask_host(call, targets, request)
-            case Draft(target, request):
+            case BufferAnswer(target, request):
                 prompt = self._config.targets[target].system_prompt
                 return self._ask_host(call, [target], with_system_prompt(request, prompt))
         raise TypeError(f"only `open_router` can carry out {type(effect).__name__}")

@@ -12,7 +12,7 @@ from minicpm_runtime.core.errors import TIMED_OUT, ContextOverflowError, Invalid
 from minicpm_runtime.core.events import Batches, Delta, Event, Failed, Finished, Prefill, Usage
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.gateway.context import RequestContext
-from minicpm_runtime.gateway.gate import Gate, ModelCall, Purpose
+from minicpm_runtime.gateway.gate import BUFFERED, Gate, ModelCall, Purpose
 from minicpm_runtime.gateway.monitoring.activity import Activity
 from minicpm_runtime.gateway.monitoring.metrics import CLASSIFIER, Metrics
 from minicpm_runtime.gateway.monitoring.routing_log import RoutingLog
@@ -20,14 +20,14 @@ from minicpm_runtime.gateway.strategies.base import Decision, Route, allows_fall
 from minicpm_runtime.gateway.strategies.deferral_rule import read_rule
 from minicpm_runtime.gateway.strategies.effects import (
     AskJudge,
+    BufferAnswer,
     BufferedReply,
     ControlCall,
     CountTokens,
-    Draft,
     Effect,
+    Effects,
     ReadRule,
     Redact,
-    Steps,
 )
 from minicpm_runtime.gateway.strategies.history import with_system_prompt
 from minicpm_runtime.gateway.target_pool import TargetPool
@@ -56,7 +56,7 @@ class Dispatcher:
         self.prompt_usage = Usage()  # of the latest reply from a local model, which knows it from the start
         self.skipped: list[str] = []  # for the rationale: each target that fallback went past, and why
         self._started = perf_counter()
-        self._unlogged: list[tuple[ModelCall, Event, float]] = []  # drafts and control calls, until the decision
+        self._unlogged: list[tuple[ModelCall, Event, float]] = []  # buffered and control calls, until the decision
 
     def elapsed_ms(self) -> float:
         return (perf_counter() - self._started) * 1000
@@ -67,26 +67,26 @@ class Dispatcher:
     def with_target_prompt(self, target: str, request: Request) -> Request:
         return with_system_prompt(request, self.targets.settings[target].system_prompt)
 
-    async def run(self, steps: Steps[T]) -> T:
+    async def run(self, effects: Effects[T]) -> T:
         """Carries out a strategy's effects, and returns its result. An effect's error is raised inside the strategy."""
-        draft_was_kept = False
+        buffered_was_kept = False
         try:
-            effect = next(steps)
+            effect = next(effects)
             while True:
                 try:
                     result = await self._perform(effect)
                 except MiniCPMError as error:
-                    effect = steps.throw(error)
+                    effect = effects.throw(error)
                 else:
-                    effect = steps.send(result)
+                    effect = effects.send(result)
         except StopIteration as done:
             outcome: T = done.value
-            draft_was_kept = isinstance(outcome, Decision) and outcome.reply is not None
+            buffered_was_kept = isinstance(outcome, Decision) and outcome.reply is not None
             return outcome
         finally:
-            steps.close()
+            effects.close()
             for call, end, duration_ms in self._unlogged:
-                self.log_usage(call, end, duration_ms, is_answer=draft_was_kept and call.purpose == "draft")
+                self.log_usage(call, end, duration_ms, is_answer=buffered_was_kept and call.purpose == BUFFERED)
             self._unlogged.clear()
 
     async def stream(self, targets: Sequence[str], request: Request, purpose: Purpose = "answer") -> Batches:
@@ -102,7 +102,7 @@ class Dispatcher:
             # If nobody reads the reply as it comes, holding it back lets even a late failure fall back.
             hold_back = has_fallback and (purpose != "answer" or not request.stream)
             held: list[list[Event]] = []
-            shown = False
+            delivered = False
             async with aclosing(self._call(self.new_call(target, purpose), request)) as batches:
                 async for batch in batches:
                     if isinstance(batch[-1], Finished | Failed):
@@ -110,10 +110,10 @@ class Dispatcher:
                     if hold_back:
                         held.append(batch)
                     else:
-                        shown = True
+                        delivered = True
                         yield batch
-            shown = shown or (not hold_back and any(isinstance(event, Delta) for event in batch))
-            if isinstance(end := batch[-1], Failed) and has_fallback and allows_fallback(end) and not shown:
+            delivered = delivered or (not hold_back and any(isinstance(event, Delta) for event in batch))
+            if isinstance(end := batch[-1], Failed) and has_fallback and allows_fallback(end) and not delivered:
                 self._note_skipped(target, end)
                 continue
             for each in (*held, batch):
@@ -142,7 +142,7 @@ class Dispatcher:
         if call.usage:
             self.metrics.model_usage(model, call.usage, is_answer)
             if self.routing_log:
-                tier = "" if is_answer else "classifier"
+                tier = "" if is_answer else "classifier"  # as in Switchyard's routing log
                 self.routing_log.write(
                     self.route.id, self.route.algorithm, self.context.session, model, tier, call.usage
                 )
@@ -156,8 +156,8 @@ class Dispatcher:
                 reply = await self._buffered(targets, request, "control", timeout_seconds)
                 self.skipped = skipped  # the rationale tells of answering targets alone
                 return reply
-            case Draft(target, request):
-                return await self._buffered([target], request, "draft", None)
+            case BufferAnswer(target, request):
+                return await self._buffered([target], request, BUFFERED, None)
             case CountTokens(target, request):
                 try:
                     return await self.gate.count_tokens(
@@ -236,5 +236,5 @@ class Dispatcher:
         if call.purpose == "answer":
             self.activity.usage = call.usage
             self.log_usage(call, end, duration_ms, is_answer=True)
-        else:  # only the decision tells whether a draft becomes the answer
+        else:  # only the decision tells whether a buffered answer is delivered
             self._unlogged.append((call, end, duration_ms))

@@ -67,7 +67,10 @@ class Router:
         self._session_locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     def answer(self, request: Request, context: RequestContext | None = None, pinned: str | None = None) -> Answer:
-        """Returns an answer, which runs as it is read. `pinned` wrote the stored response that this one continues."""
+        """Returns an answer, which runs as it is read.
+
+        If the request continues a stored response, `pinned` names the target that wrote it.
+        """
         dispatcher = self._dispatcher(self._decider.admit(request), context or RequestContext(), "answer")
         return Answer(dispatcher, request, partial(self._decide, dispatcher, pinned=pinned), self._audit)
 
@@ -76,11 +79,12 @@ class Router:
         route, numbers = self.route(decoded.request.model), count(1)
         fields = {name: value for name, value in decoded.fields.items() if name != "n"}
 
-        def single() -> RequestContext:
+        def choice_context() -> RequestContext:
             one_choice = msgspec.structs.replace(decoded, fields=fields, n=1)
             return replace(context, id=f"{context.id}-{next(numbers)}", decoded=one_choice)
 
-        def another(first: Answer, offset: int) -> Answer:
+        def repeat(first: Answer, offset: int) -> Answer:
+            """Returns a further choice from the target that gave `first`, without deciding again."""
             assert first.decision and first.target
             request, validator = _with_seed_offset(first.decision.request, offset), first.decision.validator
             targets, rationale = (first.target,), first.rationale
@@ -88,13 +92,15 @@ class Router:
             async def decide(request: Request) -> Decision:
                 return Decision(targets, rationale, request, validator=validator and validator.fresh())
 
-            return Answer(self._dispatcher(route, single(), "answer"), request, decide, self._audit)
+            return Answer(self._dispatcher(route, choice_context(), "answer"), request, decide, self._audit)
 
         # Under a policy every choice is validated, so no upstream may write several in one reply.
-        relays = not route.data_policy
+        may_relay_n = not route.data_policy
         others = [msgspec.structs.replace(request, model=route.id) for request in decoded.other_prompts]
-        firsts = [self.answer(decoded.request, context if relays else single())]
-        return Choices([*firsts, *(self.answer(each, single()) for each in others)], decoded.n, another, relays)
+        answer = self.answer(decoded.request, context if may_relay_n else choice_context())
+        return Choices(
+            [answer, *(self.answer(each, choice_context()) for each in others)], decoded.n, repeat, may_relay_n
+        )
 
     async def tokenize(self, request: Request, context: RequestContext) -> tuple[Tokens, int | None]:
         """Returns the tokens and the window of the route's local model. Nothing is sent anywhere."""
@@ -226,15 +232,15 @@ class Router:
     async def _run_strategy(self, dispatcher: Dispatcher, request: Request) -> Decision:
         context = dispatcher.context
         deciding_route, strategy = self._decider.strategy_for(dispatcher.route, context)
-        steps = strategy(self._decider.routing_input(request, context, self._targets.state))
-        if isinstance(steps, Decision):
-            return steps
+        effects = strategy(self._decider.routing_input(request, context, self._targets.state))
+        if isinstance(effects, Decision):
+            return effects
         lock: AbstractAsyncContextManager[None] = nullcontext()
         if deciding_route.serialises_sessions and context.session.key:
             key = dispatcher.route.id, context.key_id, context.session.key
             lock = self._session_locks.setdefault(key, asyncio.Lock())
         async with lock:
-            return await dispatcher.run(steps)
+            return await dispatcher.run(effects)
 
     async def _explain_policy(
         self, dispatcher: Dispatcher, request: Request, targets: list[str], failure: Failed | None

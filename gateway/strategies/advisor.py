@@ -12,7 +12,7 @@ from minicpm_runtime.gateway.patterns import compile_pattern, fault_in
 from minicpm_runtime.gateway.session import SessionCache
 from minicpm_runtime.gateway.settings import Count, Mistakes, Positive, TargetName
 from minicpm_runtime.gateway.strategies.base import Decision, Route, RoutingInput, Strategy
-from minicpm_runtime.gateway.strategies.effects import AskJudge, BufferedReply, Draft, Steps
+from minicpm_runtime.gateway.strategies.effects import AskJudge, BufferAnswer, BufferedReply, Effects
 from minicpm_runtime.gateway.strategies.history import newest_first, with_messages
 from minicpm_runtime.gateway.strategies.prompts import REDO_FEEDBACK, REVIEWER
 from minicpm_runtime.gateway.strategies.transcript import entry, render
@@ -63,14 +63,14 @@ class AdvisorRoute(Route):
         return (self.advisor_target,)
 
     @property
-    def drafting_target(self) -> str:
+    def buffered_target(self) -> str:
         return self.executor_target
 
     def strategy(self) -> Strategy:
         budgets = SessionCache[ReviewBudget]()
         pattern = compile_pattern(self.gate_trigger_pattern) if self.gate_trigger_pattern else None
 
-        def decide(inputs: RoutingInput) -> Decision | Steps[Decision]:
+        def decide(inputs: RoutingInput) -> Decision | Effects[Decision]:
             scope = inputs.session.header("proxy_x_session_id") or inputs.session.id or ""
             budget = budgets.get(scope, inputs.now) or ReviewBudget()
             budgets.put(scope, budget, inputs.now)
@@ -78,39 +78,39 @@ class AdvisorRoute(Route):
                 budgets.discard(scope)
             if self._is_spent(budget):
                 return Decision(self.answer_targets, "no reviews left", inputs.request)
-            return self._draft_and_review(inputs, budget, pattern)
+            return self._answer_and_review(inputs, budget, pattern)
 
         return decide
 
-    def _draft_and_review(self, inputs: RoutingInput, budget: ReviewBudget, pattern: Any) -> Steps[Decision]:
+    def _answer_and_review(self, inputs: RoutingInput, budget: ReviewBudget, pattern: Any) -> Effects[Decision]:
         request, executor = inputs.request, self.answer_targets
-        draft = yield from Draft(self.executor_target, request)
+        answer = yield from BufferAnswer(self.executor_target, request)
         # The session's other requests may have spent the budget meanwhile.
-        trigger = None if draft.failure or self._is_spent(budget) else self._trigger(request, draft, budget, pattern)
+        trigger = None if answer.failure or self._is_spent(budget) else self._trigger(request, answer, budget, pattern)
         if trigger is None:
-            return Decision(executor, "not reviewed", request, draft)
+            return Decision(executor, "not reviewed", request, answer)
 
-        review, verdict = yield from self._review(inputs, draft, budget, trigger)
+        review, verdict = yield from self._review(inputs, answer, budget, trigger)
         if verdict is None:
             if review.failure and not self.fail_open:
                 cause = f"the advisor failed with status {review.failure.status}"
                 failure = Failed.of_upstream(f"{cause}, and this route has fail_open = false")
                 return Decision(executor, "the review failed", request, refusal=failure)
             budget.failures += 1
-            return Decision(executor, "the review failed", request, draft)
+            return Decision(executor, "the review failed", request, answer)
         if verdict[1].upper() == "APPROVE":
-            return Decision(executor, "the advisor approved", request, draft)
-        return self._redo(inputs, draft, advice=verdict.string[verdict.end() :] or verdict[1])
+            return Decision(executor, "the advisor approved", request, answer)
+        return self._redo(inputs, answer, advice=verdict.string[verdict.end() :] or verdict[1])
 
     def _review(
-        self, inputs: RoutingInput, draft: BufferedReply, budget: ReviewBudget, trigger: str
-    ) -> Steps[tuple[BufferedReply, re.Match[str] | None]]:
-        """Asks the advisor about a draft. Returns its reply, and the match of APPROVE or REDO that starts it."""
+        self, inputs: RoutingInput, answer: BufferedReply, budget: ReviewBudget, trigger: str
+    ) -> Effects[tuple[BufferedReply, re.Match[str] | None]]:
+        """Asks the advisor about an answer. Returns its reply, and the match of APPROVE or REDO that starts it."""
         budget.reviews += 1
         budget.stall_reviewed |= trigger == "stall"
         verdict = None
         try:
-            review = yield from AskJudge(self.judge_targets, self._review_request(inputs.request, draft))
+            review = yield from AskJudge(self.judge_targets, self._review_request(inputs.request, answer))
             verdict = None if review.failure else _VERDICT.match(review.text.strip())
         finally:
             if verdict is None:  # refunded, also when the caller leaves meanwhile
@@ -124,12 +124,12 @@ class AdvisorRoute(Route):
             )
         return review, verdict
 
-    def _redo(self, inputs: RoutingInput, draft: BufferedReply, advice: str) -> Decision:
+    def _redo(self, inputs: RoutingInput, answer: BufferedReply, advice: str) -> Decision:
         inputs.metrics.count("advisor_gate_discarded_turns_total")
-        inputs.metrics.count("advisor_gate_discarded_tokens_total", "input", amount=draft.usage.prompt_tokens)
-        inputs.metrics.count("advisor_gate_discarded_tokens_total", "output", amount=draft.usage.completion_tokens)
-        # The draft's tool calls never ran, so they cannot stay in the history.
-        discarded = Message("assistant", [Text(draft.text or "(a turn with no text)")])
+        inputs.metrics.count("advisor_gate_discarded_tokens_total", "input", amount=answer.usage.prompt_tokens)
+        inputs.metrics.count("advisor_gate_discarded_tokens_total", "output", amount=answer.usage.completion_tokens)
+        # The discarded answer's tool calls never ran, so they cannot stay in the history.
+        discarded = Message("assistant", [Text(answer.text or "(a turn with no text)")])
         feedback = Message("user", [Text(self.redo_feedback_prefix + advice)])
         request = with_messages(inputs.request, [*inputs.request.messages, discarded, feedback])
         return Decision(self.answer_targets, "redone on the advisor's advice", request)
@@ -137,21 +137,23 @@ class AdvisorRoute(Route):
     def _is_spent(self, budget: ReviewBudget) -> bool:
         return budget.reviews >= self.max_reviews or budget.failures >= MAX_FAILED_REVIEWS
 
-    def _trigger(self, request: Request, draft: BufferedReply, budget: ReviewBudget, pattern: Any) -> str | None:
-        """Names the rule under which this draft is reviewed, or returns None."""
+    def _trigger(self, request: Request, answer: BufferedReply, budget: ReviewBudget, pattern: Any) -> str | None:
+        """Names the rule under which this answer is reviewed, or returns None."""
         if pattern is not None:
-            triggered = pattern.search(draft.text.encode())
+            triggered = pattern.search(answer.text.encode())
         else:
             results = sum(1 for _ in newest_first(request, ToolResult))
-            triggered = results >= self.gate_min_tool_results and ToolCall not in map(type, draft.message.parts)
+            triggered = results >= self.gate_min_tool_results and ToolCall not in map(type, answer.message.parts)
         if triggered:
             return self.gate_trigger
         turns = sum(message.role == "assistant" for message in request.messages)
         return "stall" if 0 < self.gate_stall_turns <= turns and not budget.stall_reviewed else None
 
-    def _review_request(self, request: Request, draft: BufferedReply) -> Request:
+    def _review_request(self, request: Request, answer: BufferedReply) -> Request:
         limit = self.transcript_max_chars
-        transcript = render(list(map(entry, request.messages)), [entry(draft.message)], limit, opening_limit=limit // 4)
+        transcript = render(
+            list(map(entry, request.messages)), [entry(answer.message)], limit, opening_limit=limit // 4
+        )
         messages = [
             Message("system", [Text(self.reviewer_system_prompt or REVIEWER)]),
             Message("user", [Text(transcript)]),

@@ -6,7 +6,7 @@ from typing import Generic, Literal, TypeVar
 from minicpm_runtime.gateway.session import SessionCache
 from minicpm_runtime.gateway.settings import Count, Mistakes
 from minicpm_runtime.gateway.strategies.base import RoutingInput
-from minicpm_runtime.gateway.strategies.effects import Steps
+from minicpm_runtime.gateway.strategies.effects import Effects
 from minicpm_runtime.gateway.strategies.history import text_of, user_messages, user_spoke_last
 from minicpm_runtime.gateway.strategies.judge import JudgeSettings
 
@@ -42,8 +42,8 @@ class Affinity(Generic[C]):
         self._choices = SessionCache[C]()
 
     def choose(
-        self, inputs: RoutingInput, classify: Callable[[C | None], Steps[tuple[C, str]]]
-    ) -> Steps[tuple[C, str]]:
+        self, inputs: RoutingInput, classify: Callable[[C | None], Effects[tuple[C, str]]]
+    ) -> Effects[tuple[C, str]]:
         """Returns the choice and the reason for it. `classify` is given the session's last choice."""
         key = self._key(inputs)
         kept = self._choices.get(key, inputs.now)

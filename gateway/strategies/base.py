@@ -13,7 +13,7 @@ from minicpm_runtime.gateway.monitoring.metrics import Metrics
 from minicpm_runtime.gateway.policy.verdict import Policy
 from minicpm_runtime.gateway.session import Session
 from minicpm_runtime.gateway.settings import Name, Positive, Table, TargetSettings
-from minicpm_runtime.gateway.strategies.effects import BufferedReply, Steps
+from minicpm_runtime.gateway.strategies.effects import BufferedReply, Effects
 from minicpm_runtime.gateway.target import TargetState
 
 
@@ -52,7 +52,7 @@ class Decision(Struct, frozen=True):
     validator: StreamValidator | None = None
     remarks: list[str] = []  # for the rationale: what the validator finds before it releases anything
     # Called if the answer fails before the caller has seen any of it. Returns the steps to a new decision, or None.
-    on_failure: "Callable[[Failed], Steps[Decision] | None] | None" = None
+    on_failure: "Callable[[Failed], Effects[Decision] | None] | None" = None
     takeover_target: str | None = None  # the target that `on_failure` may choose
     on_broken_stream: Callable[[], None] | None = None  # called if the answer fails after the caller has seen some
 
@@ -67,7 +67,7 @@ class Decision(Struct, frozen=True):
         return "none" if self.refusal else route.id
 
 
-Strategy = Callable[[RoutingInput], Decision | Steps[Decision]]
+Strategy = Callable[[RoutingInput], Decision | Effects[Decision]]
 
 
 class Route(Table):
@@ -100,7 +100,7 @@ class Route(Table):
         return ()
 
     @property
-    def drafting_target(self) -> str | None:
+    def buffered_target(self) -> str | None:
         """The target whose answers a judge reviews."""
         return None
 

@@ -8,7 +8,7 @@ import msgspec
 from minicpm_runtime.gateway.settings import Fraction, Mistakes, TargetName
 from minicpm_runtime.gateway.strategies.affinity import Affinity, ClassifierSettings
 from minicpm_runtime.gateway.strategies.base import Decision, Route, RoutingInput, Strategy, with_fallbacks
-from minicpm_runtime.gateway.strategies.effects import Steps
+from minicpm_runtime.gateway.strategies.effects import Effects
 from minicpm_runtime.gateway.strategies.judge import Judge, JudgeFailure, task_view
 from minicpm_runtime.gateway.strategies.prompts import CAPABILITY
 
@@ -57,7 +57,7 @@ class CapabilitySettings(ClassifierSettings):
             most = (1 - self.base_threshold) / 2
             yield "threshold_step", f"base_threshold plus two steps passes 1; use at most {most:g}"
 
-    def needs_strong(self, inputs: RoutingInput, judge: str) -> Steps[tuple[bool | None, str]]:
+    def needs_strong(self, inputs: RoutingInput, judge: str) -> Effects[tuple[bool | None, str]]:
         """Says whether the task needs the strong model, and why. It is True if the judge fails, and None if unclear."""
         view = task_view(inputs.request, self.recent_turn_window)
         verdict = yield from Judge(self, (judge,), CAPABILITY, _SCHEMA).ask(inputs, view, _read_verdict)
@@ -95,12 +95,12 @@ class CapabilityRoute(CapabilitySettings, WeakOrStrongRoute):
     def strategy(self) -> Strategy:
         affinity = Affinity[str](self)
 
-        def decide(inputs: RoutingInput) -> Steps[Decision]:
+        def decide(inputs: RoutingInput) -> Effects[Decision]:
             target, why = yield from affinity.choose(inputs, lambda _: self._classify(inputs))
             return Decision(with_fallbacks([target], self.answer_targets), why, inputs.request)
 
         return decide
 
-    def _classify(self, inputs: RoutingInput) -> Steps[tuple[str, str]]:
+    def _classify(self, inputs: RoutingInput) -> Effects[tuple[str, str]]:
         strong, why = yield from self.needs_strong(inputs, self.classifier_target)
         return (self.weak_target, f"weak: {why}") if strong is False else (self.strong_target, f"strong: {why}")

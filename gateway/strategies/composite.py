@@ -7,7 +7,7 @@ from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.settings import Mistakes
 from minicpm_runtime.gateway.strategies.affinity import Affinity
 from minicpm_runtime.gateway.strategies.base import Decision, DelegatingRoute, RoutingInput, Strategy
-from minicpm_runtime.gateway.strategies.effects import Steps
+from minicpm_runtime.gateway.strategies.effects import Effects
 from minicpm_runtime.gateway.strategies.history import user_spoke_last
 from minicpm_runtime.gateway.strategies.stage import StageClassifier, StageRules, StageSettings
 
@@ -45,13 +45,13 @@ class CompositeRoute(DelegatingRoute):
         stage, affinity = StageRules(self.stage), Affinity[bool | None](self.classifier)
         session_tiers = SessionCache[bool](IDLE_SECONDS)  # for a sub-agent with no verdict of its own
 
-        def classify(inputs: RoutingInput, kept: bool | None) -> Steps[tuple[bool | None, str]]:
+        def classify(inputs: RoutingInput, kept: bool | None) -> Effects[tuple[bool | None, str]]:
             if self.classifier.classify_trigger == "user_turn" and not user_spoke_last(inputs.request):
                 return None, "no verdict yet"
             capable, why = yield from self.classifier.needs_strong(inputs, self.classifier.target)
             return kept if capable is None else capable, why
 
-        def decide(inputs: RoutingInput) -> Steps[Decision]:
+        def decide(inputs: RoutingInput) -> Effects[Decision]:
             capable, why = yield from affinity.choose(inputs, lambda kept: classify(inputs, kept))
             if capable is None:
                 capable = session_tiers.get(inputs.session.id, inputs.now)

@@ -10,7 +10,7 @@ from minicpm_runtime.core.conversation import Message, Request, Text
 from minicpm_runtime.gateway.settings import Mistakes, Name, Table, TargetName
 from minicpm_runtime.gateway.strategies.affinity import Affinity, ClassifierSettings
 from minicpm_runtime.gateway.strategies.base import Decision, Route, RoutingInput, Strategy, with_fallbacks
-from minicpm_runtime.gateway.strategies.effects import Steps
+from minicpm_runtime.gateway.strategies.effects import Effects
 from minicpm_runtime.gateway.strategies.history import text_of, user_messages
 from minicpm_runtime.gateway.strategies.judge import Judge, JudgeFailure, task_view
 
@@ -87,13 +87,13 @@ class CustomRoute(ClassifierSettings, Route):
                 raise ValueError("the verdict names no group")
             return group
 
-        def classify(inputs: RoutingInput) -> Steps[tuple[str, str]]:
+        def classify(inputs: RoutingInput) -> Effects[tuple[str, str]]:
             group = yield from judge.ask(inputs, self._view(inputs.request), read)
             if isinstance(group, JudgeFailure):
                 return self.default_target, f"default group {self.default_target}: {group.value}"
             return group, f"the judge chose {group}"
 
-        def decide(inputs: RoutingInput) -> Steps[Decision]:
+        def decide(inputs: RoutingInput) -> Effects[Decision]:
             group, why = yield from affinity.choose(inputs, lambda _: classify(inputs))
             return Decision(with_fallbacks(groups[group], self.answer_targets), why, inputs.request)
 

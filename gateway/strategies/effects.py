@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redacted
 
 T = TypeVar("T")
-Steps = Generator["Effect[Any]", Any, T]  # a generator that yields effects and returns a T
+Effects = Generator["Effect[Any]", Any, T]  # a generator that yields effects and returns a T
 MaybeRedacted: TypeAlias = "Redacted | None"
 
 
@@ -65,7 +65,7 @@ class BufferedReply:
 class Effect(Generic[T]):
     """A piece of outside work whose result is a T."""
 
-    def __iter__(self) -> Steps[T]:
+    def __iter__(self) -> Effects[T]:
         result: T = yield self
         return result
 
@@ -84,7 +84,7 @@ class AskJudge(ControlCall):
 
 
 @dataclass(frozen=True)
-class Draft(Effect[BufferedReply]):
+class BufferAnswer(Effect[BufferedReply]):
     """Gets a target's answer to the caller's request, and holds it back for review."""
 
     target: str

@@ -9,7 +9,7 @@ from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.settings import Positive, Table
 from minicpm_runtime.gateway.strategies.base import Decision, RoutingInput, Strategy, allows_fallback, with_fallbacks
 from minicpm_runtime.gateway.strategies.capability import WeakOrStrongRoute
-from minicpm_runtime.gateway.strategies.effects import Draft, Steps
+from minicpm_runtime.gateway.strategies.effects import BufferAnswer, Effects
 from minicpm_runtime.gateway.strategies.judge import Judge, JudgeFailure, JudgeSettings
 from minicpm_runtime.gateway.strategies.prompts import ESCALATION
 from minicpm_runtime.gateway.strategies.transcript import entry, render
@@ -54,7 +54,7 @@ class EscalationRoute(JudgeSettings, WeakOrStrongRoute):
     message_hash_fallback: Literal[False] = False
 
     @property
-    def drafting_target(self) -> str:
+    def buffered_target(self) -> str:
         return self.weak_target
 
     @property
@@ -65,7 +65,7 @@ class EscalationRoute(JudgeSettings, WeakOrStrongRoute):
         streaks = SessionCache[int](IDLE_SECONDS)
         return lambda inputs: self._decide(inputs, streaks)
 
-    def _decide(self, inputs: RoutingInput, streaks: SessionCache[int]) -> Steps[Decision]:
+    def _decide(self, inputs: RoutingInput, streaks: SessionCache[int]) -> Effects[Decision]:
         key, request, needed = inputs.session.id, inputs.request, self.escalation.confirmations
         strong_first = with_fallbacks([self.strong_target], [self.weak_target])
         streak = streaks.get(key, inputs.now) or 0
@@ -77,20 +77,20 @@ class EscalationRoute(JudgeSettings, WeakOrStrongRoute):
 
         if not inputs.state_of(self.weak_target).healthy:
             return Decision((self.strong_target,), "strong: weak is down", request)
-        draft = yield from Draft(self.weak_target, request)
-        if draft.failure and allows_fallback(draft.failure):
-            return Decision((self.strong_target,), f"strong: weak failed with {draft.failure.status}", request)
-        if draft.failure:
-            return Decision((self.weak_target,), "weak: not judged", request, draft)
+        answer = yield from BufferAnswer(self.weak_target, request)
+        if answer.failure and allows_fallback(answer.failure):
+            return Decision((self.strong_target,), f"strong: weak failed with {answer.failure.status}", request)
+        if answer.failure:
+            return Decision((self.weak_target,), "weak: not judged", request, answer)
 
-        transcript = Message("user", [Text(self.escalation.transcript([*request.messages, draft.message]))])
+        transcript = Message("user", [Text(self.escalation.transcript([*request.messages, answer.message]))])
         verdict = yield from Judge(self, self.judge_targets, ESCALATION, _SCHEMA).ask(
             inputs, [transcript], _read_verdict
         )
         if verdict is JudgeFailure.FAILED:
             return Decision(strong_first, f"strong: {verdict.value}", request)
         if verdict is JudgeFailure.UNUSABLE:
-            return Decision(self.answer_targets, f"weak: {verdict.value}", request, draft)
+            return Decision(self.answer_targets, f"weak: {verdict.value}", request, answer)
         if key:  # the session's sub-agents may have moved it meanwhile
             streak = streaks.get(key, inputs.now) or 0
         if streak < needed:
@@ -98,4 +98,4 @@ class EscalationRoute(JudgeSettings, WeakOrStrongRoute):
         streaks.put(key, streak, inputs.now)
         if streak >= needed:
             return Decision(strong_first, f"strong: {streak} of {needed} votes to escalate", request)
-        return Decision(self.answer_targets, f"weak: {streak} of {needed} votes to escalate", request, draft)
+        return Decision(self.answer_targets, f"weak: {streak} of {needed} votes to escalate", request, answer)

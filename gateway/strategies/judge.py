@@ -20,7 +20,7 @@ from minicpm_runtime.core.conversation import (
 )
 from minicpm_runtime.gateway.settings import Mistakes, Positive, Prose, Table
 from minicpm_runtime.gateway.strategies.base import RoutingInput
-from minicpm_runtime.gateway.strategies.effects import AskJudge, Steps
+from minicpm_runtime.gateway.strategies.effects import AskJudge, Effects
 from minicpm_runtime.gateway.strategies.history import user_messages
 from minicpm_runtime.gateway.strategies.prompts import WINDOW_REMINDER
 
@@ -56,7 +56,7 @@ class Judge(msgspec.Struct, frozen=True):
     default_prompt: str
     schema: JsonObject
 
-    def ask(self, inputs: RoutingInput, messages: list[Message], read: Callable[[str], V]) -> Steps[V | JudgeFailure]:
+    def ask(self, inputs: RoutingInput, messages: list[Message], read: Callable[[str], V]) -> Effects[V | JudgeFailure]:
         """Returns the judge's verdict on the messages. `read` parses its JSON text, or raises ValueError."""
         prompt, output = self.settings.prompt or self.default_prompt, OutputFormat(self.schema, "verdict", strict=True)
         if self.settings.response_format_type == "json_object":

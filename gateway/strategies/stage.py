@@ -14,7 +14,7 @@ from minicpm_runtime.gateway.strategies.base import (
     with_fallbacks,
 )
 from minicpm_runtime.gateway.strategies.capability import CapabilitySettings
-from minicpm_runtime.gateway.strategies.effects import Steps
+from minicpm_runtime.gateway.strategies.effects import Effects
 from minicpm_runtime.gateway.strategies.history import with_note, with_system_prompt
 from minicpm_runtime.gateway.strategies.signals import CRITICAL, Signals, read_signals
 from minicpm_runtime.gateway.strategies.tool_kinds import ToolSemantics
@@ -120,13 +120,13 @@ class StageRoute(StageSettings, DelegatingRoute):
         def by_default(inputs: RoutingInput, why: str) -> Decision:
             return stage.decision(inputs, self.picker == "capable_first", "fall_open", why)
 
-        def by_judge(inputs: RoutingInput, classifier: StageClassifier) -> Steps[Decision]:
+        def by_judge(inputs: RoutingInput, classifier: StageClassifier) -> Effects[Decision]:
             capable, why = yield from classifier.needs_strong(inputs, classifier.target)
             return (
                 by_default(inputs, why) if capable is None else stage.decision(inputs, capable, "llm-classifier", why)
             )
 
-        def decide(inputs: RoutingInput) -> Decision | Steps[Decision]:
+        def decide(inputs: RoutingInput) -> Decision | Effects[Decision]:
             if decision := stage.by_signals(inputs):
                 return decision
             return by_judge(inputs, self.classifier) if self.classifier else by_default(inputs, "no clear signal")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 from minicpm_runtime.core.conversation import Media, Part, Request, ToolCall, ToolResult
-from minicpm_runtime.gateway.strategies.effects import CountTokens, Steps
+from minicpm_runtime.gateway.strategies.effects import CountTokens, Effects
 
 BYTES_PER_TOKEN = 4
 FRAME_TOKENS = 4  # for the template's markup round each part
@@ -29,7 +29,7 @@ def estimate_bytes(request: Request) -> int:
     return estimate_tokens(request) * BYTES_PER_TOKEN
 
 
-def count_tokens(request: Request, target: str) -> Steps[int]:
+def count_tokens(request: Request, target: str) -> Effects[int]:
     """Returns the target's own count, or the estimate if it cannot count."""
     tokens = yield from CountTokens(target, request)
     return estimate_tokens(request) if tokens is None else tokens

@@ -122,7 +122,7 @@ class UpstreamClient:
         headers.update(self.settings.extra_headers)
         return headers
 
-    def with_features(
+    def with_beta_headers(
         self, headers: Mapping[str, str], context: RequestContext, omitted: Container[str], dropped: list[str]
     ) -> Mapping[str, str]:
         """Adds the version and the betas that a caller of the same protocol asks for, if they are well formed."""

@@ -104,7 +104,7 @@ class Upstream:
             return self._open(response, reader, encoded, call)
 
         try:
-            opened = await self._negotiate(request, context, verdict, None, open_reply)
+            opened = await self._send_adapting(request, context, verdict, None, open_reply)
         except MiniCPMError as error:
             opened = Failed.from_error(error)
         if isinstance(opened, Failed):
@@ -166,7 +166,7 @@ class Upstream:
     async def _fetch(
         self, request: Request, context: RequestContext, verdict: Verdict | None, path: str | None
     ) -> bytes:
-        body = await self._negotiate(request, context, verdict, path, lambda _, __, response: read_body(response))
+        body = await self._send_adapting(request, context, verdict, path, lambda _, __, response: read_body(response))
         return self._whole_body(body)
 
     def _whole_body(self, body: bytes | Failed) -> bytes:
@@ -179,16 +179,23 @@ class Upstream:
             self._encoder.signatures.record(issued, request)
 
     def _encode(
-        self, request: Request, context: RequestContext, verdict: Verdict | None, path: str | None, refused: set[str]
+        self,
+        request: Request,
+        context: RequestContext,
+        verdict: Verdict | None,
+        path: str | None,
+        refused_fields: set[str],
     ) -> tuple[Encoded, HttpCall]:
         client, redacted = self.client, verdict is not None and verdict.redacted
-        encoded = self._encoder.encode(request, context, redacted, path, refused)
+        encoded = self._encoder.encode(request, context, redacted, path, refused_fields)
         headers = client.headers_for(context, redacted)
-        headers = client.with_features(headers, context, refused.union(self.settings.omit_fields), encoded.dropped)
+        headers = client.with_beta_headers(
+            headers, context, refused_fields.union(self.settings.omit_fields), encoded.dropped
+        )
         url = client.url_for(path or client.codec.path)
         return encoded, HttpCall(url, msgspec.json.encode(encoded.body), headers, client.deadline(), verdict)
 
-    async def _negotiate(
+    async def _send_adapting(
         self,
         request: Request,
         context: RequestContext,
@@ -196,18 +203,21 @@ class Upstream:
         path: str | None,
         read: Callable[[Encoded, HttpCall, HttpResponse], Awaitable[T | Failed]],
     ) -> T | Failed:
-        """Sends a request, and sends it again each time that a refusal teaches the encoder something."""
-        refused: set[str] = set()
-        encoded, call = self._encode(request, context, verdict, path, refused)
+        """Sends a request. If the upstream refuses a field or a limit, sends it again without that.
+
+        A `path` of None is the protocol's own, which generates.
+        """
+        refused_fields: set[str] = set()
+        encoded, call = self._encode(request, context, verdict, path, refused_fields)
         for attempts_left in reversed(range(MAX_REFUSALS)):
             result = await self._with_retries(call, partial(read, encoded, call))
             if not isinstance(result, Failed):
-                self._encoder.remember(request, refused)
+                self._encoder.remember(request, refused_fields)
                 break
             if result.status not in REFUSALS or not attempts_left:
                 break
-            self._encoder.learn(result, encoded, refused)
-            encoded, adapted = self._encode(request, context, verdict, path, refused)
+            self._encoder.learn(result, encoded, refused_fields)
+            encoded, adapted = self._encode(request, context, verdict, path, refused_fields)
             if (adapted.body, adapted.headers) == (call.body, call.headers):
                 break
             call = replace(adapted, deadline=call.deadline)

@@ -121,7 +121,7 @@ class Codec:
     writer: Callable[[DecodedRequest, RelayedIds], ReplyWriter]
     encode_error: Callable[[Failed], JsonObject]
 
-    # Toward upstreams. The first two append to their list the names of the hints that they leave out.
+    # Toward upstreams. Each `list[str]` is `dropped`, to which they add the names of the fields that they leave out.
     encode_request: Callable[[Request, Provider, list[str]], JsonObject]
     replay_request: Callable[[DecodedRequest, list[str]], JsonObject]  # the caller's own body, for the same protocol
     can_replay: Callable[[Request, Provider], bool] = lambda request, provider: True  # else it is encoded afresh

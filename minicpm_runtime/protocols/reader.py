@@ -47,7 +47,7 @@ class ReplyReader(ABC):
         self._call: ToolCallStart | None = None
         self._call_has_arguments = False
         self._freeform_pieces: list[str] | None = None
-        self._called = False
+        self._has_tool_call = False
         self._stop_scanner: StopStringScanner | None = None
         self._met_stop_string: str | None = None
 
@@ -91,7 +91,7 @@ class ReplyReader(ABC):
             data = data[: data.rfind(b"\n\n", 0, error.start()) + 1] if error else b""
             data = data and data + b"\n"
         data = self._repaired(data) if data or self.end else data
-        return self._ids.rewrite(data) if self._called else data
+        return self._ids.rewrite(data) if self._has_tool_call else data
 
     def _repaired(self, data: bytes) -> bytes:
         """Makes in the upstream's bytes the repairs that reading them made in the events."""
@@ -105,11 +105,12 @@ class ReplyReader(ABC):
         return self._take()
 
     def _take(self) -> list[Event]:
+        """Returns the events read since the last call."""
         self._merge()
         events, self._events = self._events, []
-        return self._cut(events, self._stop_scanner) if self._stop_scanner else events
+        return self._cut_at_stop_string(events, self._stop_scanner) if self._stop_scanner else events
 
-    def _cut(self, events: list[Event], scanner: StopStringScanner) -> list[Event]:
+    def _cut_at_stop_string(self, events: list[Event], scanner: StopStringScanner) -> list[Event]:
         kept: list[Event] = []
         for event in events:
             if self._met_stop_string:
@@ -139,6 +140,7 @@ class ReplyReader(ABC):
         self._events.append(event)
 
     def _merge(self) -> None:
+        """Joins the pending pieces into one delta."""
         if self._pieces:
             self._events.append(self._piece_kind("".join(self._pieces)))
             self._pieces.clear()
@@ -162,7 +164,7 @@ class ReplyReader(ABC):
             if tool.freeform and not freeform:
                 freeform, self._freeform_pieces = True, []
         self._call = ToolCallStart(call_id, name, namespace, freeform)
-        self._called, self._call_has_arguments = True, False
+        self._has_tool_call, self._call_has_arguments = True, False
         self._emit(self._call)
 
     def _add_arguments(self, piece: str | None) -> None:
@@ -183,5 +185,7 @@ class ReplyReader(ABC):
 
     def _finish(self, reason: FinishReason, stop_string: str | None = None) -> Finished:
         self._end_call()
-        self.end = Finished("tool_calls" if reason == "stop" and self._called else reason, self.usage, stop_string)
+        self.end = Finished(
+            "tool_calls" if reason == "stop" and self._has_tool_call else reason, self.usage, stop_string
+        )
         return self.end

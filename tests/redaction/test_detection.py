@@ -575,7 +575,7 @@ def test_text_that_was_scanned_before_is_still_searched_for_values_learnt_since(
 
 
 def test_the_gateways_own_keys_need_no_detector():
-    assert masked("it is plain-old-words", new_redactor(known=["plain-old-words"])) == "it is <SECRET>"
+    assert masked("it is plain-old-words", new_redactor(own_keys=["plain-old-words"])) == "it is <SECRET>"
 
 
 @pytest.mark.parametrize(

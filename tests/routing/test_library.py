@@ -47,7 +47,7 @@ def test_only_a_route_that_consults_needs_a_call():
 
 
 @pytest.mark.parametrize("protocol", FORMATS)
-def test_a_draft_comes_back_as_the_plans_reply(protocol):
+def test_a_buffered_answer_comes_back_as_the_plans_reply(protocol):
     def call(target, request):
         check_request(protocol, write_request(target, request, protocol))
         return read_reply(REPLIES[protocol]([Call("c", "read", "{}")])[0], request, protocol)

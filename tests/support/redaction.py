@@ -18,8 +18,8 @@ def noise(length, alphabet=string.ascii_letters + string.digits, seed=0):
     return "".join(random.Random(seed).choices(alphabet, k=length))
 
 
-def new_redactor(memory=None, key=b"a key for tests", known=(), **settings):
-    return Redactor(RedactionSettings(**settings), memory or ValueMemory(), key, known)
+def new_redactor(memory=None, key=b"a key for tests", own_keys=(), **settings):
+    return Redactor(RedactionSettings(**settings), memory or ValueMemory(), key, own_keys)
 
 
 def saying(*texts, **fields):

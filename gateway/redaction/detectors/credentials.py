@@ -49,13 +49,13 @@ CURL_USER = r"""(?:^|\s)(?:-u|--user|--proxy-user)[ =]['"]?[^\s:]+:"""
 _BEFORE_A_KEY = r"/hooks?|/webhooks?|\.infura\.io/(?:ws/)?v3|\.quiknode\.pro|/hc-ping\.com|/webhookb2"
 KEY_IN_A_PATH = rf"(?:{_BEFORE_A_KEY})/(?P<value>[\da-f][\da-f@-]{{31,}})"
 _AT_A_HOST = r"@(?:tcp\(|unix\(|\d+\.\d+\.\d+\.\d|[\w.-]+:\d\d)"
-NO_SCHEME = rf"\w:[^\0- :%{{$]{{3,}}{_AT_A_HOST}"
+PASSWORD_WITHOUT_SCHEME = rf"\w:[^\0- :%{{$]{{3,}}{_AT_A_HOST}"
 
 _TOKEN_REST = re.compile(rb"[\w-]*(?:\.[\w-]{12,})*(?:=[\dA-F]{8}\b)?")
-_UNMISTAKABLE = re.compile(
+_CERTAIN_TOKEN = re.compile(
     rb"sk-[\w-]{0,12}[A-Za-z0-9]{20}|(?:sk-(?:ant|proj|or)|[sr]k_(?:live|test)|gh[pousr]|github_pat|glpat|xox.)[-_]"
 )
-_WORDS = re.compile(rb"(?:[A-Za-z]{1,12}\d{0,3}[-_.]){2,}[A-Za-z]{1,12}\d{0,3}")
+_JOINED_WORDS = re.compile(rb"(?:[A-Za-z]{1,12}\d{0,3}[-_.]){2,}[A-Za-z]{1,12}\d{0,3}")
 _BASE64 = re.compile(rb"[A-Za-z0-9+/=]*")
 # Between the lines of a key may come headers, escapes, quotes or an editor's line numbers.
 _KEY_LINE = re.compile(rb"(?:(?!-----)[^\0]){0,160}?(?:[A-Za-z0-9+/]{40,}={0,2}|[0-9a-f]{32})")
@@ -73,9 +73,10 @@ CURL_LOOKBEHIND_BYTES = 300
 
 
 def _token(text: bytes, start: int, end: int) -> Iterator[Span]:
+    """Yields a token if its prefix leaves no doubt, or if it looks random past the shortest prefix, as in `sk-`."""
     start += text.startswith(b"_", start)
     sample = text[start : match_end(_TOKEN_REST, text, end, start + SAMPLE_BYTES)]
-    if _UNMISTAKABLE.match(sample) or (not _WORDS.fullmatch(sample) and looks_random(sample[3:])):
+    if _CERTAIN_TOKEN.match(sample) or (not _JOINED_WORDS.fullmatch(sample) and looks_random(sample[3:])):
         yield start, match_end(_TOKEN_REST, text, end)
 
 
@@ -101,7 +102,7 @@ def _url_password(text: bytes, start: int, end: int) -> Iterator[Span]:
             yield end, last
 
 
-def _before_a_host(text: bytes, start: int, end: int) -> Iterator[Span]:
+def _password_without_scheme(text: bytes, start: int, end: int) -> Iterator[Span]:
     """Yields the password in `user:password@host` that has no URL scheme before it."""
     first, last = start + 2, text.rindex(b"@", start, end)
     if not (text.startswith(b"//", first) or is_reference(text[first:last])):
@@ -122,6 +123,6 @@ DETECTORS = (
     PatternDetector("token", "|".join(SHAPES), prefilter=_ANY_SHAPE),
     PatternDetector("url_credential", URL_PASSWORD, _url_password, prefilter=r"://[^\s/]*[:@]"),
     PatternDetector("url_credential", CURL_USER, _curl_password, prefilter=r"(?:^|\s)(?:-u|--user|--proxy-user)[ =]"),
-    PatternDetector("url_credential", NO_SCHEME, _before_a_host, prefilter=_AT_A_HOST),
+    PatternDetector("url_credential", PASSWORD_WITHOUT_SCHEME, _password_without_scheme, prefilter=_AT_A_HOST),
     PatternDetector("url_credential", KEY_IN_A_PATH, prefilter=_BEFORE_A_KEY),
 )

@@ -14,7 +14,7 @@ from minicpm_runtime.core.events import Failed, Finished, TokenLogprob
 from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.strategies import transcript
 from minicpm_runtime.gateway.strategies.base import RoutingInput
-from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCall, Steps
+from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCall, Effects
 from minicpm_runtime.gateway.strategies.history import text_of
 from minicpm_runtime.gateway.strategies.judge import without_fence
 from minicpm_runtime.gateway.strategies.local_first import prompts
@@ -59,7 +59,7 @@ class Classifier:
         self._route = route
         self._ratings = SessionCache[Rating](IDLE_SECONDS)  # a tool loop shows the same view on every turn
 
-    def rate(self, inputs: RoutingInput) -> Steps[Rating]:
+    def rate(self, inputs: RoutingInput) -> Effects[Rating]:
         """Rates a request. A failed or unusable classification is `uncertain`."""
         route, model = self._route, inputs.targets[self._route.text_target]
         view = classifier_view(inputs.request, route.classifier_view_chars)

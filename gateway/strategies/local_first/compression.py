@@ -15,7 +15,7 @@ from minicpm_runtime.core.events import Finished, Usage
 from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.strategies import transcript
 from minicpm_runtime.gateway.strategies.base import Route, RoutingInput
-from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCall, Redact, Steps
+from minicpm_runtime.gateway.strategies.effects import BufferedReply, ControlCall, Effects, Redact
 from minicpm_runtime.gateway.strategies.history import cut_points, with_messages, without_media
 from minicpm_runtime.gateway.strategies.local_first.prompts import SUMMARISE, SUMMARY_HEADING
 from minicpm_runtime.gateway.strategies.local_first.settings import LocalFirstSettings
@@ -87,7 +87,7 @@ class Compressor:
         self._keep_recent = keep_recent
         self._summaries = SessionCache[str](IDLE_SECONDS)
 
-    def compress_to_fit(self, job: CompressionJob, fits: Callable[[Request], Steps[bool]]) -> Steps[Compressed]:
+    def compress_to_fit(self, job: CompressionJob, fits: Callable[[Request], Effects[bool]]) -> Effects[Compressed]:
         """Compresses the request until `fits` accepts it, or raises.
 
         An earlier summary is reused for as long as the rest fits beside it, which keeps the model's prefix cache warm.
@@ -108,7 +108,7 @@ class Compressor:
         self._summaries.put(keys[cut], compressed.summary, now)
         return compressed
 
-    def compress(self, job: CompressionJob) -> Steps[Compressed | None]:
+    def compress(self, job: CompressionJob) -> Effects[Compressed | None]:
         """Compresses the request whether or not it fits. Returns None if it has no older turn."""
         messages = job.inputs.request.messages
         cut = self._choose_cut(job, cut_points(messages))
@@ -135,7 +135,7 @@ class Compressor:
         fitting = (cut for cut in cuts if cut >= first and before[-1] - before[cut] <= room * RECENT_SHARE)
         return next(fitting, cuts[-1] if cuts else None)
 
-    def _summarise(self, job: CompressionJob, earlier: str, messages: list[Message]) -> Steps[tuple[str, Usage]]:
+    def _summarise(self, job: CompressionJob, earlier: str, messages: list[Message]) -> Effects[tuple[str, Usage]]:
         """Has the model read the messages a window at a time, carrying its summary forward."""
         limit, usage = self._summary_tokens(job), Usage()
         source = [Message("user", [Text(SUMMARY_HEADING + earlier)])] if earlier else []
@@ -175,7 +175,7 @@ class Compressor:
         )
 
 
-def compact(inputs: RoutingInput, route: Route, target: str) -> Steps[Compressed | None]:
+def compact(inputs: RoutingInput, route: Route, target: str) -> Effects[Compressed | None]:
     """Compresses a request for /v1/responses/compact, on a route of any type."""
     settings = route if isinstance(route, LocalFirstSettings) else LocalFirstSettings  # for the defaults
     yield from learn_secrets(inputs.request)
@@ -188,7 +188,7 @@ def compact(inputs: RoutingInput, route: Route, target: str) -> Steps[Compressed
     return (yield from Compressor(settings.control_budget, settings.keep_recent_messages).compress(job))
 
 
-def learn_secrets(request: Request) -> Steps[None]:
+def learn_secrets(request: Request) -> Effects[None]:
     """Scans a request that stays local, since a later one may take its secrets out with nothing to mark them."""
     with suppress(MiniCPMError):  # nothing leaves, so a request that cannot be scanned is still served
         yield from Redact(without_media(request), stays_local=True)

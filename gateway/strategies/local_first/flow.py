@@ -16,7 +16,7 @@ from minicpm_runtime.gateway.policy.verdict import PolicyError
 from minicpm_runtime.gateway.session import IDLE_SECONDS, SessionCache
 from minicpm_runtime.gateway.strategies.base import Decision, RoutingInput, allows_fallback
 from minicpm_runtime.gateway.strategies.deferral_rule import Rule, Signals
-from minicpm_runtime.gateway.strategies.effects import ReadRule, Redact, Steps
+from minicpm_runtime.gateway.strategies.effects import Effects, ReadRule, Redact
 from minicpm_runtime.gateway.strategies.history import text_of
 from minicpm_runtime.gateway.strategies.local_first.classifier import Classifier, Rating
 from minicpm_runtime.gateway.strategies.local_first.compression import (
@@ -57,7 +57,7 @@ class LocalFirstStrategy:
         self.local_compressor = Compressor(route.control_budget, route.keep_recent_messages)
         self.cloud_compressor = Compressor(route.control_budget, route.keep_recent_messages)
 
-    def __call__(self, inputs: RoutingInput) -> Steps[Decision]:
+    def __call__(self, inputs: RoutingInput) -> Effects[Decision]:
         return RequestFlow(self, inputs).decide()
 
 
@@ -74,7 +74,7 @@ class RequestFlow:
         self._cloud = None if cannot_be_masked else route.cloud_target  # None if this request may not leave
         self._calibrated: tuple[Rule, float] | None = None  # the rule that judges the local reply, and the rating
 
-    def decide(self) -> Steps[Decision]:
+    def decide(self) -> Effects[Decision]:
         route, state = self._route, self._inputs.state_of(self._route.text_target)
         if self._cloud and self._use_lease():
             return (yield from self._take_over(Reason("lease", "the task's last turn failed locally")))
@@ -105,7 +105,7 @@ class RequestFlow:
             return (yield from self._compress_locally(overflow, reason))
         return (yield from self._answer_locally(route.text_target, reason))
 
-    def _weigh(self, rating: Rating, digest: str | None) -> Steps[Reason]:
+    def _weigh(self, rating: Rating, digest: str | None) -> Effects[Reason]:
         """Turns a rating into a reason. For a calibrated model it is one signal, and the reply gives the rest."""
         rule = (yield from ReadRule(digest)) if digest and self._cloud and self._route.use_calibration else None
         if rule is None or (simple := rating.probability_simple) is None:
@@ -125,7 +125,7 @@ class RequestFlow:
             return "local_structured_output is off"
         return None
 
-    def _local_overflow(self, request: Request) -> Steps[ContextOverflowError | None]:
+    def _local_overflow(self, request: Request) -> Effects[ContextOverflowError | None]:
         """Returns the overflow, if the request is too long for the text target."""
         window = self._inputs.state_of(self._route.text_target).window
         if window is None:
@@ -137,7 +137,7 @@ class RequestFlow:
         tokens = yield from count_tokens(request, self._route.text_target)
         return ContextOverflowError(tokens, window if tokens > window else limit) if tokens > limit else None
 
-    def _answer_locally(self, target: str, reason: Reason, compressed: Compressed | None = None) -> Steps[Decision]:
+    def _answer_locally(self, target: str, reason: Reason, compressed: Compressed | None = None) -> Effects[Decision]:
         if self._route.policy == "cloud_redacted":
             yield from learn_secrets(self._request)
         decision = replace(
@@ -166,15 +166,15 @@ class RequestFlow:
 
     def _after_local_failure(
         self, target: str, reason: Reason, was_compressed: bool, failure: Failed
-    ) -> Steps[Decision] | None:
+    ) -> Effects[Decision] | None:
         window = self._inputs.state_of(target).window
         if _is_overflow(failure) and self._route.compress and window and not (was_compressed or self._media):
             overflow = ContextOverflowError(max(estimate_tokens(self._request), window + 1), window)
             return self._compress_locally(overflow, reason)
         return self._take_over(_reason_for(failure)) if self._cloud else None
 
-    def _compress_locally(self, overflow: ContextOverflowError, reason: Reason) -> Steps[Decision]:
-        def fits(request: Request) -> Steps[bool]:
+    def _compress_locally(self, overflow: ContextOverflowError, reason: Reason) -> Effects[Decision]:
+        def fits(request: Request) -> Effects[bool]:
             return (yield from self._local_overflow(request)) is None
 
         job = CompressionJob(self._inputs, self._route.text_target, overflow.capacity, overflow.required)
@@ -184,11 +184,11 @@ class RequestFlow:
             return (yield from self._take_over_overflow(overflow, ", and could not be compressed"))
         return (yield from self._answer_locally(job.target, reason, compressed))
 
-    def _take_over_overflow(self, overflow: ContextOverflowError, remark: str = "") -> Steps[Decision]:
+    def _take_over_overflow(self, overflow: ContextOverflowError, remark: str = "") -> Effects[Decision]:
         reason = Reason("overflow", f"{overflow.required} tokens are too many for the local model{remark}")
         return self._take_over(reason, Failed.from_error(overflow))
 
-    def _take_over(self, reason: Reason, failure: Failed | None = None) -> Steps[Decision]:
+    def _take_over(self, reason: Reason, failure: Failed | None = None) -> Effects[Decision]:
         """Chooses the strong target. Where the policy forbids that, the caller gets `failure` or a policy error."""
         if self._cloud is None:
             return self._refuse(reason, failure or self._policy_denial(reason))
@@ -201,14 +201,14 @@ class RequestFlow:
         decision = self._answer_in_cloud(self._cloud, reason)
         return replace(decision, on_failure=partial(self._after_cloud_failure, self._cloud, reason))
 
-    def _after_cloud_failure(self, cloud: str, reason: Reason, failure: Failed) -> Steps[Decision] | None:
+    def _after_cloud_failure(self, cloud: str, reason: Reason, failure: Failed) -> Effects[Decision] | None:
         if not (_is_overflow(failure) and self._route.compress):
             return None
         tokens, window = estimate_tokens(self._request), self._inputs.state_of(cloud).window
         return self._compress_in_cloud(cloud, max(tokens, window or 0), window or int(tokens * ASSUMED_FIT), reason)
 
-    def _compress_in_cloud(self, cloud: str, tokens: int, window: int, reason: Reason) -> Steps[Decision]:
-        def fits(request: Request) -> Steps[bool]:
+    def _compress_in_cloud(self, cloud: str, tokens: int, window: int, reason: Reason) -> Effects[Decision]:
+        def fits(request: Request) -> Effects[bool]:
             yield from ()  # it needs no effect, since a count would be one more cloud call
             return estimate_tokens(request) * job.scale <= window * ESTIMATE_MARGIN
 

@@ -177,7 +177,7 @@ def _message(message: ChatMessage, marked: MarkedParts, dropped: list[str]) -> M
 
 
 def _reasoning(message: ChatMessage) -> list[Reasoning]:
-    """The details repeat the plain field's text, with its signatures."""
+    """Returns a message's reasoning once, though `reasoning_details` may repeat the plain field with signatures."""
     signed = [detail.neutral() for detail in message.reasoning_details or ()]
     plain = message.reasoning_content or message.reasoning
     if plain and isinstance(plain, str) and not any(each.text for each in signed):

@@ -203,7 +203,7 @@ class ChatReader(ReplyReader):
             call = self._calls[index] = PendingCall(
                 self._ids.claim(piece.id or ""), piece.id, self._call_count, freeform=bool(piece.custom)
             )
-            self._called = True
+            self._has_tool_call = True
             self._call_count += 1
             self._waiting.append(call)
         self._repair.pieces.append((call.position, call.id))

@@ -151,7 +151,7 @@ class MessagesReader(ReplyReader):
         self.usage = Usage(prompt, cached, counts.output_tokens or 0, thinking or 0, created)
 
     def _repaired(self, data: bytes) -> bytes:
-        return ENDS_TURN.sub(rb'\1"tool_use"', data) if self._called else data
+        return ENDS_TURN.sub(rb'\1"tool_use"', data) if self._has_tool_call else data
 
     def _complete(self) -> None:
         if self._stop.stop_reason == "schema_enforcement_failed":
