@@ -1,6 +1,6 @@
 """Draws docs/calibration.svg from the output of `minicpm-runtime calibrate --json`. Needs matplotlib.
 
-    python benchmarks/routing_curve.py REPORT.json
+python benchmarks/routing_curve.py REPORT.json
 """
 
 import itertools

@@ -8,7 +8,6 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.core.errors import ConfigError
 from minicpm_runtime.core.events import AnswerScores
 from minicpm_runtime.core.home import home, write_atomically
@@ -16,28 +15,30 @@ from minicpm_runtime.gateway.settings import Fraction
 
 RULE_VERSION = 1  # of the file, and of the meaning of each signal
 HOLD_TOKENS = 32
+SURPRISE_FLOOR = 0.02  # in nats; keeps the logarithm finite for a reply that the model is certain of
 
 
 class Signals(Struct, frozen=True):
     """What is known about a reply by the end of its hold. A rule has one weight for each of these."""
 
     rating: float  # the classifier's probability that the request is simple
-    mean_logprob: float
+    surprise: float  # the logarithm of the mean negative log-probability
     min_logprob: float
     reasoning_logprob: float
-    log_length: float
     complete: float
+    echo: float  # 1 if the reply only repeats the end of the prompt, which a small model does with great confidence
 
     @classmethod
-    def measure(cls, request: Request, rating: float, scores: AnswerScores, text: str) -> "Signals":
+    def measure(cls, prompt: str, rating: float, scores: AnswerScores, text: str) -> "Signals":
         logprobs = scores.logprobs or [0.0]  # a grammar may have forced every token
+        said = text.strip().rstrip(".")
         return cls(
             rating=rating,
-            mean_logprob=fmean(logprobs),
+            surprise=math.log(SURPRISE_FLOOR + abs(fmean(logprobs))),
             min_logprob=min(logprobs),
             reasoning_logprob=scores.reasoning_logprob,
-            log_length=math.log(len(logprobs)),
             complete=float(scores.complete),
+            echo=float(bool(said) and prompt.strip().rstrip(".").endswith(said)),
         )
 
 

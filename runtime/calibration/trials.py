@@ -92,7 +92,7 @@ class TrialRunner:
 
         def measure(scores: AnswerScores, text: str) -> None:
             if rating is not None:
-                measured.append(Signals.measure(request, rating, scores, text))
+                measured.append(Signals.measure(task.prompt, rating, scores, text))
 
         hold = Hold(OutputValidator(request, local=True, replaceable=True), measure)
         scored = with_system_prompt(replace(request, score_tokens=HOLD_TOKENS), self._system_prompt)

@@ -10,11 +10,12 @@ import aiohttp
 import pytest
 from msgspec.structs import replace
 
+from minicpm_runtime.gateway.strategies.deferral_rule import Signals
 from minicpm_runtime.runtime.calibration.fit import fit_rule
 from minicpm_runtime.runtime.calibration.report import measure_rule, table
 from minicpm_runtime.runtime.calibration.trials import Trial
 from minicpm_runtime.runtime.evaluation.tasks import BUILT_IN_TASKS, read_tasks, split_tasks
-from support.calibration import RULE, ZEROS
+from support.calibration import RULE, SURE, ZEROS
 from support.daemon import Installation
 from support.gateway import CHAT, Callers
 from support.policy import body_of, who, why
@@ -34,11 +35,11 @@ strong_target = "strong"
 
 
 def simulated(count, slope, seed):
-    """Trials whose log-odds of being right are `slope` times their mean log-probability, once that is centred."""
+    """Trials whose log-odds of being right are `slope` times their lowest log-probability, once that is centred."""
     draw, trials = random.Random(seed), []
     for number in range(count):
-        signals = replace(ZEROS, mean_logprob=draw.gauss(-2, 0.5), rating=draw.random())
-        chance = 1 / (1 + math.exp(-slope * (signals.mean_logprob + 2)))
+        signals = replace(ZEROS, min_logprob=draw.gauss(-2, 0.5), rating=draw.random())
+        chance = 1 / (1 + math.exp(-slope * (signals.min_logprob + 2)))
         trials.append(Trial(str(number), "tasks", draw.random() < chance, signals))
     return trials
 
@@ -49,7 +50,7 @@ def measured(rule, trials):
 
 def test_the_fit_recovers_the_weights_that_made_the_data():
     rule = fit_rule(simulated(5000, 3, seed=0), 0.05)
-    assert (rule.weights.mean_logprob, rule.bias, rule.weights.rating) == pytest.approx((3, 6, 0), abs=0.4)
+    assert (rule.weights.min_logprob, rule.bias, rule.weights.rating) == pytest.approx((3, 6, 0), abs=0.4)
 
 
 @pytest.mark.parametrize(("slope", "least", "most"), [(4, 36, 40), (0, 0, 5)])
@@ -62,6 +63,11 @@ def test_the_loss_holds_on_average_and_only_a_real_signal_beats_chance(slope, le
     assert all(("does not beat chance" in table(report)) != report.beats_chance for report in reports)
 
 
+@pytest.mark.parametrize(("text", "echo"), [("She don't go.", 1), ("She doesn't go.", 0), ("Correct", 0), ("", 0)])
+def test_a_reply_that_repeats_the_end_of_its_prompt_is_an_echo(text, echo):
+    assert Signals.measure("Correct this: She don't go\n", 0.5, SURE, text).echo == echo
+
+
 def test_too_few_tasks_to_show_the_loss_keep_nothing():
     trials = [replace(trial, correct=True) for trial in simulated(18, 0, seed=0)]
     assert measured(fit_rule(trials, 0.05), trials).local_share == 0
@@ -70,7 +76,7 @@ def test_too_few_tasks_to_show_the_loss_keep_nothing():
 
 def test_the_report_against_known_figures():
     """Fisher's tea-tasting table: 4 of 8 are picked, and 3 of those are right."""
-    sure, unsure = replace(ZEROS, rating=1), replace(ZEROS, rating=1, mean_logprob=-2)
+    sure, unsure = replace(ZEROS, rating=1), replace(ZEROS, rating=1, min_logprob=-2)
     cases = [(True, sure)] * 3 + [(False, sure), (True, ZEROS), (False, unsure), (False, unsure), (False, None)]
     report = measured(RULE, [Trial("", "", *case) for case in cases])
     assert (report.local_share, report.loss_points, report.random_share, report.oracle_share) == (

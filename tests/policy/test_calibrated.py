@@ -52,6 +52,15 @@ async def test_a_confident_reply_is_kept_and_an_unsure_one_is_never_seen(gateway
     assert KIM not in str(cloud.last)
 
 
+async def test_the_first_of_several_choices_decides_for_all(gateway, local):
+    async def then_unsure():
+        local.answer = [[TextDelta("second"), UNSURE, DONE]]
+
+    local.answer = [then_unsure, [TextDelta("first"), SURE, DONE]]
+    reply = await gateway.post(CHAT, body_of(CHAT, ALLOWED, n=2))
+    assert [choice["message"]["content"] for choice in reply.json["choices"]] == ["first", "second"]
+
+
 async def test_the_rest_of_a_kept_reply_streams(gateway, local):
     local.answer = [[TextDelta("held"), SURE], for_ever]
     async with gateway.stream(CHAT, body_of(CHAT, ALLOWED, stream=True)) as reply:

@@ -7,6 +7,6 @@ from minicpm_runtime.gateway.strategies.deferral_rule import Rule
 from minicpm_runtime.runtime.calibration.fit import KEEP_NOTHING
 
 ZEROS = KEEP_NOTHING.weights
-# Keeps a reply whose mean log-probability is above -1, unless the request is rated below 0.2.
-RULE = Rule(replace(ZEROS, mean_logprob=2), bias=2, threshold=0.5, min_rating=0.2)
-SURE, UNSURE = AnswerScores([-0.1, -0.1], 0, False), AnswerScores([-3, -1], 0, False)
+# Keeps a reply whose lowest log-probability is above -1, unless the request is rated below 0.2.
+RULE = Rule(replace(ZEROS, min_logprob=2), bias=2, threshold=0.5, min_rating=0.2)
+SURE, UNSURE = AnswerScores([-0.1, -0.1], 0, False), AnswerScores([-2, -1], 0, False)

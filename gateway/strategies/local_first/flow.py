@@ -154,7 +154,7 @@ class RequestFlow:
         remarks: list[str] = []
 
         def objection(scores: AnswerScores, text: str) -> str | None:
-            confidence = rule.confidence(Signals.measure(self._request, rating, scores, text))
+            confidence = rule.confidence(Signals.measure(self._loop.prompt, rating, scores, text))
             if confidence > rule.threshold:
                 remarks.append(f"it has {confidence:.2f}")
                 return None
