@@ -40,7 +40,7 @@ class TargetState(Struct, frozen=True):
     """What routing knows about a target at one moment."""
 
     healthy: bool = True
-    window: int | None = None
+    context_window: int | None = None
     in_flight: int = 0
     digest: str | None = None  # the SHA-256 of the file that our own worker has loaded
 

@@ -26,13 +26,13 @@ class Connection:
 
     url: str
     route: RouteSummary
-    window: int | None
+    context_window: int | None
     key_file: Path
 
     @property
     def reply_tokens(self) -> int:
         """The part of the window that the client should reserve for a reply."""
-        return min(MAX_REPLY_TOKENS, self.window // 4) if self.window else MAX_REPLY_TOKENS
+        return min(MAX_REPLY_TOKENS, self.context_window // 4) if self.context_window else MAX_REPLY_TOKENS
 
     def assignments(self, key_variable: str, **variables: object) -> list[str]:
         """Returns shell assignments of the key to `key_variable`, and of the other variables that are not None."""
@@ -42,13 +42,13 @@ class Connection:
 
 def claude_code(connection: Connection) -> list[str]:
     tiers = [f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU")]
-    is_small = connection.window is not None and connection.window < CLAUDE_CODE_MIN_WINDOW
+    is_small = connection.context_window is not None and connection.context_window < CLAUDE_CODE_MIN_WINDOW
     variables = connection.assignments(
         "ANTHROPIC_AUTH_TOKEN",
         ANTHROPIC_API_KEY="",
         ANTHROPIC_BASE_URL=connection.url,
         **dict.fromkeys(["ANTHROPIC_MODEL", *tiers, "CLAUDE_CODE_SUBAGENT_MODEL"], connection.route.id),
-        CLAUDE_CODE_MAX_CONTEXT_TOKENS=connection.window,
+        CLAUDE_CODE_MAX_CONTEXT_TOKENS=connection.context_window,
         CLAUDE_CODE_MAX_OUTPUT_TOKENS=connection.reply_tokens,
         CLAUDE_CODE_DISABLE_UNKNOWN_MODEL_WINDOW_ENFORCEMENT=1 if is_small else None,
         CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1,
@@ -57,11 +57,12 @@ def claude_code(connection: Connection) -> list[str]:
 
 
 def codex(connection: Connection) -> list[str]:
+    window = connection.context_window
     settings = {
         "analytics.enabled": False,
         "model": connection.route.id,
-        "model_context_window": connection.window,
-        "model_auto_compact_token_limit": connection.window and connection.window - connection.reply_tokens,
+        "model_context_window": window,
+        "model_auto_compact_token_limit": window and window - connection.reply_tokens,
         "model_provider": "minicpm",
         "model_providers.minicpm.name": "MiniCPM runtime",
         "model_providers.minicpm.base_url": f"{connection.url}/v1",
@@ -73,7 +74,8 @@ def codex(connection: Connection) -> list[str]:
 
 
 def opencode(connection: Connection) -> list[str]:
-    limit = {"limit": {"context": connection.window, "output": connection.reply_tokens}} if connection.window else {}
+    window = connection.context_window
+    limit = {"limit": {"context": window, "output": connection.reply_tokens}} if window else {}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{connection.url}/v1", "apiKey": f"{{env:{KEY_VARIABLE}}}"},
@@ -104,7 +106,7 @@ CLIENTS: dict[str, Callable[[Connection], list[str]]] = {
 
 def window_warning(client: str, connection: Connection) -> str | None:
     """Says so if the window cannot hold the client's first prompt beside a reply."""
-    needed, window = FIRST_PROMPT_TOKENS.get(client, 0), connection.window
+    needed, window = FIRST_PROMPT_TOKENS.get(client, 0), connection.context_window
     if window is None or needed <= window - connection.reply_tokens:
         return None
     return (

@@ -30,7 +30,7 @@ INITIAL_CACHE_BYTES = 384 << 20
 
 def check_fit(file: GgufFile, options: EngineOptions, reserved_bytes: int = 0) -> int:
     """Returns the context window that fits, from the header alone. Raises if the model does not fit."""
-    return Hardware.detect(options).budget(file, options, reserved_bytes).config.context
+    return Hardware.detect(options).budget(file, options, reserved_bytes).config.context_window
 
 
 class Engine(EngineInterface):
@@ -38,7 +38,7 @@ class Engine(EngineInterface):
 
     def __init__(self, runner: Runner, hardware: Hardware, budget: Budget, drafts: bool) -> None:
         self.adapter = hardware.adapter.info
-        self.context_window = budget.config.context
+        self.context_window = budget.config.context_window
         self.runner = runner
         self._budget = budget
         grow_states = partial(runner.grow_cache, recurrent=True)

@@ -84,8 +84,8 @@ class Job:
     embeddings: Sequence[PromptEmbedding] = ()  # in order, and not overlapping
     cache_pool: CachePool = "main"
 
-    def length_limit(self, window: int) -> tuple[int, Ending]:
+    def length_limit(self, context_window: int) -> tuple[int, Ending]:
         """Returns the length, prompt included, at which the job must end, and the ending to report there."""
-        if self.max_tokens is None or len(self.prompt) + self.max_tokens > window:
-            return window, "context"
+        if self.max_tokens is None or len(self.prompt) + self.max_tokens > context_window:
+            return context_window, "context"
         return len(self.prompt) + self.max_tokens, "max_tokens"

@@ -39,12 +39,16 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: PageCache, window: int, states: PageCache | None = None, step_seconds: StepSeconds | None = None
+        self,
+        cache: PageCache,
+        context_window: int,
+        states: PageCache | None = None,
+        step_seconds: StepSeconds | None = None,
     ) -> None:
         self._step_seconds = step_seconds
         self._cache = cache
         self._states = states
-        self._window = window
+        self._context_window = context_window
         self._sequences: dict[Job, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # oldest first
@@ -63,7 +67,7 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         if len(self._waiting) >= MAX_WAITING:
             raise OverloadedError(f"{MAX_WAITING} requests are already waiting for the model. Try again shortly.")
-        self._sequences[job] = Sequence(job, self._window, self._cache.pool_for(job), self._states)
+        self._sequences[job] = Sequence(job, self._context_window, self._cache.pool_for(job), self._states)
         self._waiting.append(self._sequences[job])
 
     def cancel(self, job: Job) -> None:

@@ -21,7 +21,7 @@ class Sequence:
     of the host, each on a token that the GPU has sampled and the host has not yet seen.
     """
 
-    def __init__(self, job: Job, window: int, pool: Pool, states: PageCache | None = None) -> None:
+    def __init__(self, job: Job, context_window: int, pool: Pool, states: PageCache | None = None) -> None:
         self.job = job
         self.pool = pool
         self.tokens = list(job.prompt)
@@ -32,7 +32,7 @@ class Sequence:
         self.slot = -1
         self.started = False
         self.epoch = 0  # counts rollbacks; the results of steps from an earlier epoch are dropped
-        self.max_length, self.ending_at_max_length = job.length_limit(window)
+        self.max_length, self.ending_at_max_length = job.length_limit(context_window)
         self._sampling = job.sampling
         self._seed = secrets.randbits(64) if job.sampling.seed is None else job.sampling.seed
         self._allowed = job.allowed

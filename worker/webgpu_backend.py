@@ -34,7 +34,7 @@ class WebGpuBackend:
     def check_fit(self, header: GgufFile) -> int:
         """Returns the context window. Only a manifest model is checked, so any projector is the published one."""
         reserved = tower_bytes(PUBLISHED, self._hardware.limits) if config_class(header).has_projector else 0
-        return self._hardware.budget(header, self._options_for_share(header), reserved).config.context
+        return self._hardware.budget(header, self._options_for_share(header), reserved).config.context_window
 
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
         file = GgufFile.open(stored.path)
@@ -60,6 +60,7 @@ class WebGpuBackend:
             )
         with suppress(DeviceError):
             with_spare = options_without(spec.taken_bytes + placement.spare_bytes)
-            if self._hardware.budget(header, with_spare).config.context >= min(whole.config.context, AGENT_WINDOW):
+            window = self._hardware.budget(header, with_spare).config.context_window
+            if window >= min(whole.config.context_window, AGENT_WINDOW):
                 return with_spare
         return options_without(spec.taken_bytes)

@@ -60,7 +60,7 @@ def _describe_route(
         declared: bool | None = getattr(route, name)
         return declared if declared is not None else any(known) or (None if None in known or not known else False)
 
-    windows = {name: targets.state(name).window for name in route.answer_targets}
+    windows = {name: targets.state(name).context_window for name in route.answer_targets}
     window = route.context_window or route.advertised_window({name: size for name, size in windows.items() if size})
     return {
         "id": route.id,

@@ -107,7 +107,7 @@ class Router:
         dispatcher = self._dispatcher(self.route(request.model), context, "count")
         name = self._first_worker(dispatcher.route, "/tokenize", "model")
         request = dispatcher.with_target_prompt(name, await self._read_attachments(dispatcher, request))
-        return await self._targets.workers[name].tokenize(request), self._targets.state(name).window
+        return await self._targets.workers[name].tokenize(request), self._targets.state(name).context_window
 
     async def explain(self, request: Request, context: RequestContext) -> tuple[JsonObject, list[Event] | None]:
         """Describes the decision, and gives the answer too if deciding produced one. Judges do run."""

@@ -77,7 +77,7 @@ class CheckpointConfig(msgspec.Struct):
             kv_heads=self.num_key_value_heads or self.num_attention_heads,
             head_size=self.head_dim or self.hidden_size // self.num_attention_heads,
             vocab=self.vocab_size,
-            context=self.max_position_embeddings,
+            context_window=self.max_position_embeddings,
             rope_base=self.rope_theta,
             norm_epsilon=self.rms_norm_eps,
             tied_output=tied_output,

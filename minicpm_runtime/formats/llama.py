@@ -51,7 +51,7 @@ class LlamaConfig:
     kv_heads: int
     head_size: int
     vocab: int
-    context: int
+    context_window: int
     rope_base: float
     norm_epsilon: float
     tied_output: bool
@@ -78,7 +78,7 @@ class LlamaConfig:
             "kv_heads": read_count(file, "attention.head_count_kv", heads),
             "head_size": read_count(file, "attention.key_length", hidden // heads),
             "vocab": file.tensors["token_embd.weight"].rows,
-            "context": read_count(file, "context_length"),
+            "context_window": read_count(file, "context_length"),
             "rope_base": _number(file, "rope.freq_base", 10_000.0),
             "norm_epsilon": _number(file, "attention.layer_norm_rms_epsilon"),
             "tied_output": "output.weight" not in file.tensors,
@@ -137,7 +137,7 @@ class LlamaConfig:
     def gguf_metadata(self) -> dict[str, Any]:
         keys = {
             "block_count": self.layers,
-            "context_length": self.context,
+            "context_length": self.context_window,
             "embedding_length": self.hidden,
             "feed_forward_length": self.ffn,
             "attention.head_count": self.heads,

@@ -103,7 +103,7 @@ class TrialRunner:
         return Trial(str(task.id), task.category, correct, None if taken_over else measured[0])
 
     async def _rate(self, request: Request) -> Rating:
-        state = TargetState(window=self._model.context_window)
+        state = TargetState(context_window=self._model.context_window)
         steps = self._classifier.rate(self._decider.routing_input(request, RequestContext(), lambda _: state))
         try:
             call = next(steps)

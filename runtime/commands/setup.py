@@ -46,7 +46,8 @@ def connect(client: str, model: str | None) -> None:
     from minicpm_runtime.runtime.connect import CLIENTS, find_connection, window_warning
 
     connection = find_connection(client, model)
-    window = f"{connection.window:,} tokens" if connection.window else "unknown; give its target a context_window"
+    tokens = connection.context_window
+    window = f"{tokens:,} tokens" if tokens else "unknown; give its target a context_window"
     print(f"The model is {connection.route}.\nIts window is {window}.", file=sys.stderr)
     if warning := window_warning(client, connection):
         print(warning, file=sys.stderr)

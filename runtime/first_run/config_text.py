@@ -15,7 +15,7 @@ ASSUMED_WINDOW = 128_000  # without one, agents would be told the local model's 
 class CloudModel:
     client: ClientSettings
     id: str
-    window: int | None  # None if the provider did not say
+    context_window: int | None  # None if the provider did not say
 
 
 def config_text(policy: Policy, local_model: str | None, cloud: CloudModel | None, with_detector: bool) -> str:
@@ -53,10 +53,10 @@ def _client(client: ClientSettings) -> str:
 
 
 def _cloud_target(cloud: CloudModel) -> str:
-    remark = "" if cloud.window else "  # assumed: set it to the model's own"
+    remark = "" if cloud.context_window else "  # assumed: set it to the model's own"
     return (
         f'[targets.strong]\nid = {_quoted(cloud.id)}\nllm_client = "cloud"\n'
-        f"context_window = {cloud.window or ASSUMED_WINDOW}{remark}\n"
+        f"context_window = {cloud.context_window or ASSUMED_WINDOW}{remark}\n"
         "# With your prices for a million tokens, `status` shows the spend and the saving:\n"
         "# prices = { input = 3, output = 15, cache_read = 0.3, cache_write = 3.75 }"
     )

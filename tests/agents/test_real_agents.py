@@ -141,7 +141,7 @@ def standin(request, tmp_path_factory):
     path, template = tmp_path_factory.mktemp("standin") / "model.gguf", TEMPLATE.read_text("utf-8")
     if request.param == "narrow":
         shape = {"layers": 1, "hidden": 64, "ffn": 64, "heads": 1, "kv_heads": 1, "head_size": 32}
-        return tiny_model(path, template=template, vocab=130_560, context=WINDOW, **shape)
+        return tiny_model(path, template=template, vocab=130_560, context_window=WINDOW, **shape)
     write_standin("minicpm5-2b@q4_k_m", path, layers=1, template=template)
     return path
 

@@ -57,7 +57,7 @@ def test_attention_matches_float64(memory, tuning, sizes, spans, split):
 
 
 def test_a_growing_context_keeps_its_tiling_and_so_its_plan(memory):
-    workspace = workspace_for(memory, Tuning(), heads=16, kv_heads=2, head_size=128, context=8192)
+    workspace = workspace_for(memory, Tuning(), heads=16, kv_heads=2, head_size=128, context_window=8192)
     assert (
         len({plan_attention(workspace, Step([Span(0, position, [0], [], 0)]))[0] for position in range(600, 8000, 7)})
         == 1

@@ -230,7 +230,7 @@ def test_the_budget_sets_the_window_or_refuses_the_model(tiny):
 @pytest.mark.parametrize("spare_mb", [0, 1, 7, 20, 40])
 @pytest.mark.parametrize("write_model", [tiny_model, tiny_hybrid])
 def test_the_peak_stays_within_the_budget_while_the_model_loads_and_its_caches_grow(tmp_path, write_model, spare_mb):
-    path = write_model(tmp_path / "model.gguf", "F16", context=131_072)
+    path = write_model(tmp_path / "model.gguf", "F16", context_window=131_072)
     with pytest.raises(DeviceError, match="needs") as refusal:
         check_fit(GgufFile.open(path), EngineOptions(gpu_memory_mb=1))
     budget_mb = int(str(refusal.value).split("needs ")[1].split()[0]) + spare_mb

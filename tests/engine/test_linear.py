@@ -122,7 +122,7 @@ def test_quantizing_does_not_hide_a_nan(memory, launch):
 @pytest.mark.parametrize("launch", [F32_CONFIGS[1], INT8_CONFIGS[2]], ids=str)
 def test_embedding_and_rope_fill_the_queries_and_the_cache(memory, launch):
     random = np.random.default_rng(4)
-    workspace = workspace_for(memory, heads=6, kv_heads=2, head_size=32, vocab=301, context=131_072)
+    workspace = workspace_for(memory, heads=6, kv_heads=2, head_size=32, vocab=301, context_window=131_072)
     config, uploader = workspace.config, Uploader(memory)
     table_rows, table = random_rows(random, "Q5_K", 301, 256)
     parts, weights = zip(

@@ -49,7 +49,7 @@ def hybrid_text_config(path):
         num_attention_heads=shape.heads,
         num_key_value_heads=shape.kv_heads,
         head_dim=shape.head_size,
-        max_position_embeddings=shape.context,
+        max_position_embeddings=shape.context_window,
         rms_norm_eps=shape.norm_epsilon,
         rope_parameters=rope | {"mrope_section": sections},
         layer_types=["full_attention" if shape.attends(index) else "linear_attention" for index in range(shape.layers)],

@@ -78,7 +78,9 @@ def fixed_attention(shape, workgroups):
 def attend(memory, tuning, heads, kv_heads, head_size, spans, query_scale=0.4):
     """The worst error of any token, and the number of splits. A span is a position and a length."""
     random = np.random.default_rng(0)
-    workspace = workspace_for(memory, tuning, heads=heads, kv_heads=kv_heads, head_size=head_size, context=131_072)
+    workspace = workspace_for(
+        memory, tuning, heads=heads, kv_heads=kv_heads, head_size=head_size, context_window=131_072
+    )
     total_pages = sum(pages_for(position + length) for position, length in spans)
     unused_pages = random.permutation(total_pages).tolist()
     # What an earlier sequence left in a page must never show.

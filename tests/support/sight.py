@@ -136,7 +136,7 @@ def tiny_pair(folder, template=None):
     """The paths of a tiny language model and its projector."""
     shape = {"hidden": 64, "ffn": 64, "heads": 2, "kv_heads": 1, "delta_heads": 1, "tied_output": False}
     write_random_projector(folder / "mmproj.gguf", TINY_PROJECTOR)
-    return tiny_hybrid(folder / "model.gguf", template=template, context=8192, **shape), folder / "mmproj.gguf"
+    return tiny_hybrid(folder / "model.gguf", template=template, context_window=8192, **shape), folder / "mmproj.gguf"
 
 
 def published_template():

@@ -28,7 +28,7 @@ STAGING_HEADER_BYTES = 8
 class Budget:
     """How a model will use its GPU memory."""
 
-    config: LlamaConfig  # its context is the window that fits
+    config: LlamaConfig  # with the context window that fits
     total_bytes: int
     weight_bytes: int
     cache_pages: int
@@ -46,7 +46,8 @@ def make_budget(
 ) -> Budget:
     """Returns the largest caches that fit beside the model and `reserved_bytes`. Raises if even the least do not."""
     config = read_config(file)
-    config = replace(config, context=min(config.context, options.max_context or config.context, MAX_WINDOW))
+    wanted_window = min(config.context_window, options.max_context or config.context_window, MAX_WINDOW)
+    config = replace(config, context_window=wanted_window)
     total = options.gpu_memory_mb << 20 if options.gpu_memory_mb else adapter.default_budget_bytes
 
     matrices = [rows for group in matrix_rows(file, config) for parts in group.values() for rows in parts]
@@ -59,7 +60,7 @@ def make_budget(
     layer_page_bytes, page_bytes = _cache_unit_bytes(config, recurrent=False)
     layer_state_bytes, state_bytes = _cache_unit_bytes(config, recurrent=True)
     scratch_pages = pages_for(options.scratch_tokens)
-    min_pages = pages_for(min(MIN_WINDOW, config.context)) + scratch_pages
+    min_pages = pages_for(min(MIN_WINDOW, config.context_window)) + scratch_pages
     # While the weights load, their staging buffer borrows half of the caches' memory, and must hold a quad of rows.
     staging = 2 * (4 * max(rows.row_bytes for rows in matrices) + STAGING_HEADER_BYTES)
     if (needed := fixed + max(min_pages * page_bytes + MIN_STATE_SLOTS * state_bytes, staging)) > total:
@@ -89,8 +90,8 @@ def make_budget(
         affordable = MIN_STATE_SLOTS + int((total - needed) * STATE_SHARE) // state_bytes
         state_slots = min(affordable, limits.buffer_bytes // layer_state_bytes, (SLOTS + 1) * STATE_SLOTS_PER_SEQUENCE)
     pages = min((total - fixed - state_slots * state_bytes) // page_bytes, limits.buffer_bytes // layer_page_bytes)
-    window = min(config.context, (pages - scratch_pages) * PAGE_TOKENS)
-    return Budget(replace(config, context=window), total, weights, pages, scratch_pages, state_slots)
+    window = min(config.context_window, (pages - scratch_pages) * PAGE_TOKENS)
+    return Budget(replace(config, context_window=window), total, weights, pages, scratch_pages, state_slots)
 
 
 def _cache_unit_bytes(config: LlamaConfig, recurrent: bool) -> tuple[int, int]:

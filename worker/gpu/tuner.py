@@ -63,7 +63,7 @@ class Tuner:
         self._compile((step, {}) for step in self.typical_steps())
 
     def typical_steps(self) -> list[Step]:
-        most, window = self._workspace.max_tokens, self._workspace.config.context
+        most, window = self._workspace.max_tokens, self._workspace.config.context_window
         sizes = [(1, 1 << power, CONTEXTS[0]) for power in range(most.bit_length())]
         sizes += [(*batch, context) for context in CONTEXTS for batch in BATCHES]
         return [self.probe(*size) for size in sizes if size[1] <= min(most, window - size[2])]

@@ -38,7 +38,7 @@ def buffer_sizes(config: LlamaConfig, tuning: Tuning, limits: Limits) -> dict[st
     bins = vocabulary_bins(config.vocab)
     sizes = {
         "batch": max(step_bytes(tokens), MAX_MULTI_STEPS * DECODE_STEP_BYTES),  # see wgsl/step.wgsl
-        "page_table": 4 * SLOTS * pages_for(config.context),
+        "page_table": 4 * SLOTS * pages_for(config.context_window),
         "rope_cos_sin": 4 * tokens * config.head_size,
         "residual": 4 * tokens * config.hidden,
         "queries": 4 * tokens * attention_width,
@@ -88,7 +88,7 @@ class Workspace:
         self.tuning = tuning
         self.limits = memory.device.limits
         self.max_tokens = max_step_tokens(config, tuning, self.limits)
-        self.table_pages = pages_for(config.context)
+        self.table_pages = pages_for(config.context_window)
         self.buffers = {name: memory.allocate(size) for name, size in buffer_sizes(config, tuning, self.limits).items()}
         self.buffers |= {alias: self.buffers[owner] for alias, owner in BUFFER_ALIASES.items()}
         self._constants = {

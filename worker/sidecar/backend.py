@@ -55,7 +55,7 @@ class SidecarBackend:
                 "Choose a smaller model or quantisation."
             )
         wanted = self._spec.options.max_context or DEFAULT_WINDOW
-        return min(config.context, wanted, (self._budget - fixed) // token_bytes)
+        return min(config.context_window, wanted, (self._budget - fixed) // token_bytes)
 
     def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
         file = GgufFile.open(stored.path)

@@ -51,12 +51,12 @@ class Slot:
 class CacheSize:
     """The sizes of the server's KV cache, in tokens."""
 
-    window: int
+    context_window: int
     scratch: int
 
     @property
     def total(self) -> int:
-        return self.window + SPARE_TOKENS + self.scratch
+        return self.context_window + SPARE_TOKENS + self.scratch
 
 
 class SidecarSequence:
@@ -70,7 +70,7 @@ class SidecarSequence:
         self.slot: Slot | None = None
         self.num_computed_tokens = 0  # tokens that the slot holds already
         self.started = False
-        self.limit, self.ending_at_limit = job.length_limit(cache.window)
+        self.limit, self.ending_at_limit = job.length_limit(cache.context_window)
         self.uses_scratch_slot = job.cache_pool == "scratch" and self.limit + 2 * DECODE_TOKENS <= cache.scratch
 
 
@@ -82,7 +82,7 @@ class SidecarEngine(EngineInterface):
     ) -> None:
         self.adapter = adapter
         self.cache = cache
-        self.context_window = cache.window
+        self.context_window = cache.context_window
         self._server = server
         self._vocabulary = vocabulary
         self._budget_bytes = budget

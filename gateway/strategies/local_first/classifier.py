@@ -101,7 +101,8 @@ class Classifier:
                 cache_pool="scratch",
             )
         else:  # another server may reason even when told not to, so it gets the rest of the budget
-            budget = min(route.control_budget, inputs.state_of(route.text_target).window or route.control_budget)
+            window = inputs.state_of(route.text_target).context_window
+            budget = min(route.control_budget, window or route.control_budget)
             max_tokens = max(budget - 2 * estimate_tokens(request), MIN_JSON_TOKENS)
             request = replace(request, output_format=_JSON_FORMAT, max_tokens=max_tokens)
         # With nowhere else to go, the request does better to wait for a model that is busy or loading.

@@ -65,7 +65,7 @@ class CompressionJob(Struct, frozen=True):
 
     inputs: RoutingInput
     target: str
-    window: int
+    context_window: int
     tokens: int  # of the whole request
     in_cloud: bool = False
 
@@ -76,7 +76,7 @@ class CompressionJob(Struct, frozen=True):
 
     @property
     def overflow(self) -> ContextOverflowError:
-        return ContextOverflowError(self.tokens, self.window)
+        return ContextOverflowError(self.tokens, self.context_window)
 
 
 class Compressor:
@@ -123,13 +123,14 @@ class Compressor:
             return _split_at(job, cut, whole, Usage())
 
     def _summary_tokens(self, job: CompressionJob) -> int:
-        return min(self._budget, int(job.window * SUMMARY_SHARE))
+        return min(self._budget, int(job.context_window * SUMMARY_SHARE))
 
     def _choose_cut(self, job: CompressionJob, cuts: list[int]) -> int | None:
         """Picks the cut that keeps the recent messages, or a later one if those would take too much room."""
         request, scale = job.inputs.request, job.scale
         instructions = [message for message in request.messages if message.role == "system"]
-        room = (job.window - self._summary_tokens(job)) / scale - estimate_tokens(with_messages(request, instructions))
+        instruction_tokens = estimate_tokens(with_messages(request, instructions))
+        room = (job.context_window - self._summary_tokens(job)) / scale - instruction_tokens
         before = [0, *accumulate(estimate_parts(m.parts) if m.role != "system" else 0 for m in request.messages)]
         first = max((cut for cut in cuts if cut <= len(request.messages) - self._keep_recent), default=0)
         fitting = (cut for cut in cuts if cut >= first and before[-1] - before[cut] <= room * RECENT_SHARE)
@@ -143,7 +144,7 @@ class Compressor:
         # Quoting or cutting a secret could hide it from the detectors, so it is masked first, in its own context.
         redacted = (yield from Redact(Request("", source))) if job.in_cloud else None
         entries = [transcript.entry(message) for message in (redacted.request.messages if redacted else source)]
-        room = int((job.window - 2 * limit - PROMPT_TOKENS) / job.scale * ESTIMATE_MARGIN)
+        room = int((job.context_window - 2 * limit - PROMPT_TOKENS) / job.scale * ESTIMATE_MARGIN)
         lines = deque(_quoted_lines(entries, max(room // 2, MIN_LINE_CHARS)))
         if room <= 0 or sum(map(estimate_text, lines)) > room * MAX_WINDOWS:
             raise job.overflow
@@ -182,7 +183,7 @@ def compact(inputs: RoutingInput, route: Route, target: str) -> Effects[Compress
     job = CompressionJob(
         inputs,
         target,
-        inputs.state_of(target).window or ASSUMED_WINDOW,
+        inputs.state_of(target).context_window or ASSUMED_WINDOW,
         (yield from count_tokens(inputs.request, target)),
     )
     return (yield from Compressor(settings.control_budget, settings.keep_recent_messages).compress(job))
@@ -206,7 +207,7 @@ def _split_at(job: CompressionJob, cut: int, summary: str, usage: Usage | None =
     older, recent = job.inputs.request.messages[:cut], job.inputs.request.messages[cut:]
     instructions = [message for message in older if message.role == "system"]
     task = [] if any(m.role == "user" for m in recent) else [m for m in older if m.role == "user"][-1:]
-    task = [message for message in task if estimate_parts(message.parts) <= job.window * TASK_SHARE]
+    task = [message for message in task if estimate_parts(message.parts) <= job.context_window * TASK_SHARE]
     replaced = len(older) - len(instructions) - len(task)
     return Compressed(instructions, summary, task + recent, replaced, job.inputs.targets[job.target].id, usage)
 

@@ -127,7 +127,7 @@ class RequestFlow:
 
     def _local_overflow(self, request: Request) -> Effects[ContextOverflowError | None]:
         """Returns the overflow, if the request is too long for the text target."""
-        window = self._inputs.state_of(self._route.text_target).window
+        window = self._inputs.state_of(self._route.text_target).context_window
         if window is None:
             return None
         reply_room = min(request.max_tokens or REPLY_TOKENS, REPLY_TOKENS, int(window * REPLY_SHARE_OF_WINDOW))
@@ -167,7 +167,7 @@ class RequestFlow:
     def _after_local_failure(
         self, target: str, reason: Reason, was_compressed: bool, failure: Failed
     ) -> Effects[Decision] | None:
-        window = self._inputs.state_of(target).window
+        window = self._inputs.state_of(target).context_window
         if _is_overflow(failure) and self._route.compress and window and not (was_compressed or self._media):
             overflow = ContextOverflowError(max(estimate_tokens(self._request), window + 1), window)
             return self._compress_locally(overflow, reason)
@@ -192,7 +192,7 @@ class RequestFlow:
         """Chooses the strong target. Where the policy forbids that, the caller gets `failure` or a policy error."""
         if self._cloud is None:
             return self._refuse(reason, failure or self._policy_denial(reason))
-        tokens, window = estimate_tokens(self._request), self._inputs.state_of(self._cloud).window
+        tokens, window = estimate_tokens(self._request), self._inputs.state_of(self._cloud).context_window
         if window and tokens > window and self._route.compress:
             return (yield from self._compress_in_cloud(self._cloud, tokens, window, reason))
         if window and tokens > window:
@@ -204,7 +204,7 @@ class RequestFlow:
     def _after_cloud_failure(self, cloud: str, reason: Reason, failure: Failed) -> Effects[Decision] | None:
         if not (_is_overflow(failure) and self._route.compress):
             return None
-        tokens, window = estimate_tokens(self._request), self._inputs.state_of(cloud).window
+        tokens, window = estimate_tokens(self._request), self._inputs.state_of(cloud).context_window
         return self._compress_in_cloud(cloud, max(tokens, window or 0), window or int(tokens * ASSUMED_FIT), reason)
 
     def _compress_in_cloud(self, cloud: str, tokens: int, window: int, reason: Reason) -> Effects[Decision]:
