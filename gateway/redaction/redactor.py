@@ -37,6 +37,8 @@ from minicpm_runtime.gateway.target import SpanDetector
 
 UNREAD_BLOCKS = ("content.", "input.")  # how the codecs name a part of a message that they had to drop
 MAX_TEXT_BYTES = 8 << 20  # about two million tokens
+# An agent's instructions call it by name. Masking that would confuse its model, and some providers check for it.
+AGENT_NAMES = {"ChatGPT", "Claude", "Claude Code", "Codex", "Gemini", "MiniCPM", "OpenCode", "opencode"}
 
 Send = Callable[[Request], Batches]  # sends a masked request to the cloud
 
@@ -74,7 +76,7 @@ class Redactor:
             return {}
         with _failing_closed():
             fields = await asyncio.to_thread(_fields_within_limit, request)
-            return await self._model.find(fields, spared=_tool_names(request))
+            return await self._model.find(fields, spared=_tool_names(request) | AGENT_NAMES)
 
     def redact(
         self, request: Request, context: RequestContext | None = None, model_findings: ModelFindings | None = None

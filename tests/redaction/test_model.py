@@ -80,6 +80,8 @@ async def shown(text, phrases, **settings):
         (f"{CODE}# by Kim Lee", "Kim Lee", PERSON, 0.9, f"{CODE}# by <PERSON>"),
         ("I rotated it to Winter_253", "Winter_253", PERSON, 1, "I rotated it to <SECRET>"),
         ("(admin, mapleTiger1665)", "maple", SECRET, 1e-4, "(admin, <SECRET>)"),
+        ("open kim_lee.csv", "kim_lee", PERSON, 1, "open <PERSON>.csv"),
+        ("Co-Authored-By: Claude", "Claude", PERSON, 1, "Co-Authored-By: Claude"),
         ("run test_01 again", "test_01", PERSON, 1, "run test_01 again"),
         ("member 8122085044", "8122085044", ACCOUNT, 1, "member <ACCOUNT>"),
         ("failure CI main push 18234567892", "18234567892", ACCOUNT, 1, "failure CI main push 18234567892"),

@@ -52,6 +52,7 @@ _ASSIGNED_NAME = re.compile(r"[A-Za-z_]{1,30}=(?=\w)")
 _BEFORE_A_SERIAL_NUMBER = re.compile(rf"(?i)(?:{SERIAL_NUMBER_LABELS})\W{{1,4}}\Z")
 _PART = re.compile(r"""(?:[^\n\r\t"`\0\\']|(?<=\w)'(?=\w))+""")
 _WORD = re.compile(r"[^ ]+")
+_PLAIN_WORD = re.compile(r"[a-z]+|\d+|\W+")
 _TRIMMED = re.compile(r"[^\W_](?:.*[^\W_])?")
 
 
@@ -108,13 +109,10 @@ def _likely_values(text: str, scores: Scores) -> Iterator[Finding]:
 
 def _name(text: str, start: int, end: int, is_sure: bool) -> Iterator[Finding]:
     start, end = _without_title(text, start, end - len("'s") * text.endswith("'s", start, end))
-    # The model takes many passwords for people. `_possible_passwords` finds those, and this the names beside them.
-    if _NOT_IN_A_NAME.search(text, start, end):
-        names = [
-            name.span() for name in _NAME.finditer(text, start, end) if is_sure and text[name.end() : end][:1] in " ,"
-        ]
-    else:
-        names = [(start, end)] if len(text[start:end].encode()) >= MIN_NAME_BYTES else []
+    names = [(start, end)] if len(text[start:end].encode()) >= MIN_NAME_BYTES else []
+    if _NOT_IN_A_NAME.search(text, start, end):  # such as a user name, a password, or a piece of a command
+        words = _WORD.finditer(text, start, end) if is_sure else ()
+        names = [word.span() for word in words if not (_is_term(word[0]) or _PLAIN_WORD.fullmatch(word[0]))]
     for name in names:
         yield *name, "person"
         parts = [part.span() for part in _NAME_PART.finditer(text, *name)]
@@ -137,8 +135,7 @@ def _value(text: str, start: int, end: int, kind: Kind) -> Iterator[Finding]:
 
 def _possible_passwords(text: str, scores: Scores) -> Iterator[Finding]:
     for word in _PASSWORD_LIKE.finditer(text):
-        is_term = _is_hash(word[0]) or is_technical_term(word[0].encode()) or _IDENTIFIER.fullmatch(word[0])
-        if not is_term and scores.best(*word.span())[1] >= POSSIBLE:
+        if not _is_term(word[0]) and scores.best(*word.span())[1] >= POSSIBLE:
             yield *word.span(), "secret"
 
 
@@ -171,6 +168,11 @@ def _without_title(text: str, start: int, end: int) -> tuple[int, int]:
 def _is_in_prose(text: str, start: int, end: int) -> bool:
     context = text[max(start - CONTEXT_CHARS, 0) : end + CONTEXT_CHARS]
     return len(_CODE_CHARACTER.findall(context)) <= max(MAX_CODE_SHARE * len(context), 1)
+
+
+def _is_term(word: str) -> bool:
+    """Whether a word that mixes letters and digits is a hash, a technical term or an identifier in code."""
+    return _is_hash(word) or is_technical_term(word.replace("_", "-").encode()) or bool(_IDENTIFIER.fullmatch(word))
 
 
 def _is_hash(value: str) -> bool:
