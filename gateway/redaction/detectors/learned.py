@@ -8,6 +8,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from minicpm_runtime.core.encoding import DetectedToken
 from minicpm_runtime.gateway.redaction.detectors.phones import SERIAL_NUMBER_LABELS
@@ -32,6 +33,7 @@ CONTEXT_CHARS = 200  # on each side of a value, to tell prose from code
 MAX_CODE_SHARE = 0.015  # of the characters in prose
 MIN_NUMBER_CHARS = 6
 MIN_NAME_BYTES = 2
+MIN_ADDRESS_WORDS = 3
 MAX_WORD_CHARS = 200  # how far a value is extended to the ends of its word
 
 _CODE_CHARACTER = re.compile(r"[_=`{}\[\];|/\t]|\w\(|\w\.[a-z]")
@@ -45,6 +47,9 @@ _PASSWORD_LIKE = re.compile(
     r"(?<![\w./@%-])(?=[\w-]{0,62}\d\d|[\w-]{0,62}[a-z][A-Z])(?=[\w-]{0,62}\d)(?=[\w-]{0,62}[A-Za-z]{4})"
     r"[A-Za-z\d][A-Za-z\d_-]{7,63}+[!#$%&*]*+(?![\w(=/@]|\.\w)"
 )
+_ADDRESS_WORD = re.compile(r"(?<!\w)[^\W_a-z\u2e80-\ud7ff]\w*+")  # a number, or a word that is not in lower case
+_ADDRESS_GAP = r"(?:[\s,()>'-]|(?<!\w{5})\.){1,6}(?:[a-z]+\.? )?"  # a full stop after a long word ends the sentence
+_ADDRESS_LIKE = re.compile(rf"{_ADDRESS_WORD.pattern}(?:{_ADDRESS_GAP}{_ADDRESS_WORD.pattern}){{2,40}}")
 _NOT_IN_A_NAME = re.compile(r"[\d_]")
 _CONSTANT = re.compile(r"[A-Z]+(?:_[A-Z]+\d*)+")
 _IDENTIFIER = re.compile(rf"{_CONSTANT.pattern}|[a-z\d]+(?:[_-][a-z\d]+){{3,}}")
@@ -66,12 +71,17 @@ class Scores:
 
     def best(self, start: int, end: int) -> tuple[Kind | None, float]:
         """Returns the likeliest kind of a span, and the highest probability of its tokens."""
-        tokens = self._tokens[bisect_right(self._ends, start) : bisect_left(self._starts, end)]
+        tokens = self._within(start, end)
         totals = defaultdict[str, float](float)
         for token in tokens:
             totals[token.label] += token.probability
         kind = KIND_OF_LABEL[max(totals, key=totals.__getitem__)] if tokens else None
         return kind, max((token.probability for token in tokens), default=0)
+
+    def of_kind(self, kind: Kind, start: int, end: int) -> float:
+        """Returns the highest probability among a span's tokens of one kind."""
+        tokens = self._within(start, end)
+        return max((token.probability for token in tokens if KIND_OF_LABEL[token.label] == kind), default=0)
 
     def likely_runs(self, text: str) -> list[tuple[int, int]]:
         """Joins neighbouring tokens that are likely, unless a new word begins with another label."""
@@ -85,6 +95,9 @@ class Scores:
                 label = token.label
         return runs
 
+    def _within(self, start: int, end: int) -> list[DetectedToken]:
+        return self._tokens[bisect_right(self._ends, start) : bisect_left(self._starts, end)]
+
 
 def findings_in(text: str, tokens: Sequence[DetectedToken]) -> Iterator[Finding]:
     """Yields findings in offsets of characters. They may overlap."""
@@ -93,6 +106,7 @@ def findings_in(text: str, tokens: Sequence[DetectedToken]) -> Iterator[Finding]
         yield from _likely_values(text, scores)
         yield from _possible_passwords(text, scores)
         yield from _possible_names(text, scores)
+        yield from _possible_addresses(text, scores)
 
 
 def _likely_values(text: str, scores: Scores) -> Iterator[Finding]:
@@ -149,6 +163,25 @@ def _possible_names(text: str, scores: Scores) -> Iterator[Finding]:
             words = [word for word in words if scores.best(*word)[1] >= probability * LIKELY]
             if words and probability >= (FLOOR if len(words) > 1 else POSSIBLE) and _is_in_prose(text, start, end):
                 yield words[0][0], words[-1][1], "person"
+
+
+def _possible_addresses(text: str, scores: Scores) -> Iterator[Finding]:
+    """Yields whole rows of numbers and capitalised words, of which the model often marks only the street."""
+
+    def is_another_value(word: re.Match[str]) -> bool:
+        kind, probability = scores.best(*word.span())
+        return kind != "address" and probability >= SURE
+
+    for row in _ADDRESS_LIKE.finditer(text) if scores.of_kind("address", 0, len(text)) >= POSSIBLE else ():
+        for is_other, group in groupby(_ADDRESS_WORD.finditer(text, *row.span()), is_another_value):
+            words = [word for word in group if scores.best(*word.span())[1] >= FLOOR]
+            if words and not is_other:
+                start, end = words[0].start(), words[-1].end()
+                probability, has_number = scores.of_kind("address", start, end), any(map(str.isdigit, text[start:end]))
+                is_possible = has_number and probability >= POSSIBLE and len(words) >= MIN_ADDRESS_WORDS
+                if probability >= SURE or (is_possible and _is_in_prose(text, start, end)):
+                    lines = (_TRIMMED.search(text, *part.span()) for part in _PART.finditer(text, start, end))
+                    yield from ((*line.span(), "address") for line in lines if line)
 
 
 def _whole_words(text: str, start: int, end: int, character: str) -> tuple[int, int]:
