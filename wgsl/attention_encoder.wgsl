@@ -3,8 +3,8 @@
 // If `windowed`, a token sees its window of four, and with a BAND that many tokens on each side. With `has_sinks`, each
 // head has a learned score that takes part in the softmax and has no value.
 //
-// A thread keeps one head of one query, and its online softmax, in registers. Tiles of keys and values pass through
-// workgroup memory, where all threads read the same one at once.
+// A thread keeps THREAD_HEADS heads of one query, which share their keys, and their online softmax in registers. Tiles
+// of keys and values pass through workgroup memory, where all threads read the same one at once.
 
 struct Sequence { first: u32, count: u32 }  // in patches, which in a text are tokens
 
@@ -15,6 +15,8 @@ var<storage, read_write> output: array<vec4f>;
 var<storage, read> sinks: array<f32>;
 #endif
 
+#set heads = range(THREAD_HEADS)
+#set quads = range(HEAD_QUADS)
 #set round_keys = 4
 const ROUND_KEYS = {{ round_keys }}u;
 const TILE_KEYS = 16u;
@@ -39,8 +41,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let first_token = sequence_start + group.x * THREADS;
     if first_token >= sequence_end { return; }
     let token = min(first_token + thread, sequence_end - 1u);
-    let head = group.y * HEAD_QUADS;
-    let key_head = QUADS + group.y / (HEADS / KV_HEADS) * HEAD_QUADS;
+    let first_head = group.y * THREAD_HEADS;
+    let head = first_head * HEAD_QUADS;
+    let key_head = QUADS + first_head / (HEADS / KV_HEADS) * HEAD_QUADS;
 #if windowed
     let start = first_token;
     let end = min(first_token + THREADS, sequence_end);
@@ -52,12 +55,14 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let end = sequence_end;
 #endif
 
-#for q in range(HEAD_QUADS)
-    let query{{ q }} = input[token * TOKEN_QUADS + head + {{ q }}u] * QUERY_SCALE;
-    var sum{{ q }} = vec4f();
+#for h in heads
+    #for q in quads
+    let query{{ h }}_{{ q }} = input[token * TOKEN_QUADS + head + {{ h * HEAD_QUADS + q }}u] * QUERY_SCALE;
+    var sum{{ h }}_{{ q }} = vec4f();
+    #endfor
+    var row_max{{ h }} = {{ "sinks[first_head + %du] * LOG2_E" % h if has_sinks else "NO_SCORE" }};
+    var row_sum{{ h }} = {{ 1.0 if has_sinks else 0.0 }};
 #endfor
-    var row_max = {{ "sinks[group.y] * LOG2_E" if has_sinks else "NO_SCORE" }};
-    var row_sum = {{ 1.0 if has_sinks else 0.0 }};
 
     for (var tile = start; tile < end; tile += TILE_KEYS) {
         for (var task = thread; task < TILE_KEYS * HEAD_QUADS; task += THREADS) {
@@ -71,31 +76,39 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             if (tile + key) / 4u != token / 4u { continue; }
 #endif
             let at = key * HEAD_QUADS;
-            var scores = vec4f();
-#for q in range(HEAD_QUADS)
+#for h in heads
+            var scores{{ h }} = vec4f();
+#endfor
+#for q in quads
     #for k in range(round_keys)
-            scores[{{ k }}] = dot_fma(query{{ q }}, keys[at + {{ k * HEAD_QUADS + q }}u], scores[{{ k }}]);
+            let key{{ k }}_{{ q }} = keys[at + {{ k * HEAD_QUADS + q }}u];
+        #for h in heads
+            scores{{ h }}[{{ k }}] = dot_fma(query{{ h }}_{{ q }}, key{{ k }}_{{ q }}, scores{{ h }}[{{ k }}]);
+        #endfor
     #endfor
 #endfor
             let indices = tile + key + vec4u(0u, 1u, 2u, 3u);
-            scores = select(vec4f(2.0 * NO_SCORE), scores, indices < vec4u(end));
-#if BAND
-            scores = select(vec4f(2.0 * NO_SCORE), scores, indices + BAND - token <= vec4u(2u * BAND));
-#endif
-            let new_max = max(max(scores.x, scores.y), max(scores.z, scores.w));
-            if new_max > row_max {
-                let rescale = exp2(row_max - new_max);
-                row_max = new_max;
-                row_sum *= rescale;
-#for q in range(HEAD_QUADS)
-                sum{{ q }} *= rescale;
-#endfor
+            let visible = (indices < vec4u(end)){{ " & (indices + BAND - token <= vec4u(2u * BAND))" if BAND }};
+#for h in heads
+            scores{{ h }} = select(vec4f(2.0 * NO_SCORE), scores{{ h }}, visible);
+            let new_max{{ h }} = max(max(scores{{ h }}.x, scores{{ h }}.y), max(scores{{ h }}.z, scores{{ h }}.w));
+            if new_max{{ h }} > row_max{{ h }} {
+                let rescale = exp2(row_max{{ h }} - new_max{{ h }});
+                row_max{{ h }} = new_max{{ h }};
+                row_sum{{ h }} *= rescale;
+    #for q in quads
+                sum{{ h }}_{{ q }} *= rescale;
+    #endfor
             }
-            let weights = exp2(scores - row_max);
-            row_sum += dot(weights, vec4f(1.0));
+            let weights{{ h }} = exp2(scores{{ h }} - row_max{{ h }});
+            row_sum{{ h }} += dot(weights{{ h }}, vec4f(1.0));
+#endfor
 #for k in range(round_keys)
-    #for q in range(HEAD_QUADS)
-            sum{{ q }} = fma(vec4f(weights[{{ k }}]), values[at + {{ k * HEAD_QUADS + q }}u], sum{{ q }});
+    #for q in quads
+            let value{{ k }}_{{ q }} = values[at + {{ k * HEAD_QUADS + q }}u];
+        #for h in heads
+            sum{{ h }}_{{ q }} = fma(vec4f(weights{{ h }}[{{ k }}]), value{{ k }}_{{ q }}, sum{{ h }}_{{ q }});
+        #endfor
     #endfor
 #endfor
         }
@@ -103,8 +116,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
 
     if first_token + thread < sequence_end {
-#for q in range(HEAD_QUADS)
-        output[token * QUADS + head + {{ q }}u] = sum{{ q }} / row_sum;
+#for h in heads
+    #for q in quads
+        output[token * QUADS + head + {{ h * HEAD_QUADS + q }}u] = sum{{ h }}_{{ q }} / row_sum{{ h }};
+    #endfor
 #endfor
     }
 }

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from minicpm_runtime.formats.encoders import BertConfig, PrivacyFilterConfig, is_encoder_matrix
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.device import BoundKernel
-from minicpm_runtime.worker.gpu.kernel_configs import mma_activation_bytes
+from minicpm_runtime.worker.gpu.kernel_configs import largest_divisor, mma_activation_bytes
 from minicpm_runtime.worker.gpu.linear import Linear
 from minicpm_runtime.worker.gpu.matrix import Matrix, shard_buffers, shard_parameters, upload_tensors
 from minicpm_runtime.worker.gpu.memory import Memory
@@ -111,14 +111,17 @@ class EncoderGraph(ABC, Generic[Config]):
 
     def attention(self, source: str, target: str, band: int = 0, sinks: str | None = None) -> Operation:
         buffers = self.named(input=source, output=target) | (self.named(sinks=sinks) if sinks else {})
+        heads = self.config.heads
+        thread_heads = largest_divisor(heads // self.config.kv_heads, self.tuning.max_thread_heads)
         kernel = self.bind(
             "attention_encoder",
             buffers,
             HEAD_QUADS=self.config.head_size // 4,
             PATCHES_PER_TOKEN=1,
             THREADS=THREADS,
+            THREAD_HEADS=thread_heads,
             BAND=band,
             has_sinks=sinks is not None,
             windowed=False,
         )
-        return lambda batch: [kernel.over(-(-batch.longest // THREADS), self.config.heads, batch.sequences)]
+        return lambda batch: [kernel.over(-(-batch.longest // THREADS), heads // thread_heads, batch.sequences)]

@@ -64,6 +64,7 @@ class Tuning:
     max_tokens = 2048
     steps_in_flight = 3
     uses_matrix_cores = True  # where the adapter has them
+    max_thread_heads = 1  # query heads in one thread of an encoder's attention; a second would spill registers
     max_split_rows = 2048  # tokens times splits
 
     def __init__(self, int8_dots: bool = True) -> None:
@@ -122,6 +123,7 @@ class SoftwareTuning(Tuning):
     max_tokens = 128
     steps_in_flight = 1
     uses_matrix_cores = False  # they would only be emulated
+    max_thread_heads = 8  # since a load costs as much as dozens of multiplications
 
     def linear(self, tokens: int, matrix: Matrix, cores: MatrixCores | None) -> LinearConfig:
         if tokens <= 2:
@@ -129,7 +131,7 @@ class SoftwareTuning(Tuning):
         return MatvecConfig(arithmetic="f32", tokens=8, quads=4, teams=8, lanes=1, unroll=1)
 
     def experts(self, cores: MatrixCores | None) -> LinearConfig:
-        return MatvecConfig(arithmetic="f32", tokens=8, quads=4, teams=8, lanes=1, unroll=1)
+        return MatvecConfig(arithmetic="int8_block", tokens=8, quads=4, teams=8, lanes=1, unroll=1)
 
     def attention(
         self, tokens: int, spans: int, context: int, group: int, cores: MatrixCores | None

@@ -98,7 +98,7 @@ class VisionGraph:
             config = wanted.fitted(self._config.head_size, workspace.limits)
             if isinstance(config, MmaAttentionConfig):
                 return "attention_vision_mma", config.workgroup_rows, config.parameters()
-        unmasked = {"KV_HEADS": self._config.heads, "BAND": 0, "has_sinks": False}
+        unmasked = {"KV_HEADS": self._config.heads, "THREAD_HEADS": 1, "BAND": 0, "has_sinks": False}
         return "attention_encoder", ATTENTION_THREADS, {"THREADS": ATTENTION_THREADS, "windowed": windowed, **unmasked}
 
     def _unpack(self) -> Operation:
