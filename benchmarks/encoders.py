@@ -6,6 +6,7 @@ The names are stored or approved models. The text is the running Python's help t
 
 import argparse
 import asyncio
+import base64
 import statistics
 import subprocess
 import sysconfig
@@ -32,8 +33,8 @@ KEY = "benchmark-key-of-a-loopback-server"
 THRESHOLD = 1e-5
 PASSAGES, PASSAGE_WORDS = 1000, 70
 QUERY = "How do I catch an exception and raise it again?"
-# Its quickest settings for many short inputs: one large batch, which many slots fill.
-PEER_FLAGS = "--embeddings -ngl 99 --no-webui -np 64 -c 16384 -b 8192 -ub 8192 --cache-ram 0"
+PEER_FLAGS = "--embeddings -ngl 99 --no-webui --cache-ram 0"
+PEER_SETTINGS = ("", "-np 16 -c 8192 -b 2048 -ub 2048")  # its defaults, and larger batches that more slots fill
 PROSE = " ".join(topics.values())
 
 
@@ -83,29 +84,27 @@ async def time_stream(session: aiohttp.ClientSession, url: str, model: str) -> s
 
 
 async def time_embeddings(session: aiohttp.ClientSession, url: str, model: str, label: str) -> np.ndarray:
-    """Prints the times in both encodings, and returns the passages' vectors. Parsing the reply is not timed."""
+    """Prints the times, and returns the passages' vectors. Replies are in base64, as OpenAI's SDK asks by default."""
 
-    async def post(inputs: object, encoding: str) -> bytes:
-        body = {"model": model, "input": inputs, "encoding_format": encoding}
+    async def post(inputs: object) -> bytes:
+        body = {"model": model, "input": inputs, "encoding_format": "base64"}
         async with session.post(f"{url}/v1/embeddings", json=body) as reply:
             return await reply.read()
 
     words = PROSE.split()
     starts = range(0, len(words), (len(words) - PASSAGE_WORDS) // PASSAGES)[:PASSAGES]
     passages = [" ".join(word for word in words[at : at + PASSAGE_WORDS] if len(word) < 16) for at in starts]
-    reply = msgspec.json.decode(await post(passages, "float"))
-    for encoding in ("base64", "float"):
-        many = await median_ms(lambda encoding=encoding: post(passages, encoding), 3)
-        one = await median_ms(lambda encoding=encoding: post(QUERY, encoding), 101)
-        tokens = reply["usage"]["prompt_tokens"]
-        print(f"{label}, {encoding}: one query {one:.2f} ms; {PASSAGES} passages ({tokens:,} tokens) {many:.0f} ms")
-    return np.array([row["embedding"] for row in reply["data"]])
+    reply = msgspec.json.decode(await post(passages))
+    many, one = await median_ms(lambda: post(passages), 1), await median_ms(lambda: post(QUERY), 201)
+    tokens = reply["usage"]["prompt_tokens"]
+    print(f"{label}: one query {one:.2f} ms; {PASSAGES:,} passages of {tokens:,} tokens in all {many:,.0f} ms")
+    return np.array([np.frombuffer(base64.b64decode(row["embedding"]), "<f4") for row in reply["data"]])
 
 
 @asynccontextmanager
-async def peer_server(session: aiohttp.ClientSession, program: str, model: Path) -> AsyncIterator[str]:
+async def peer_server(session: aiohttp.ClientSession, program: str, model: Path, settings: str) -> AsyncIterator[str]:
     server = ServerOptions(port=0).with_free_port()
-    flags = ["-m", str(model), "--port", str(server.port), "--api-key", KEY, *PEER_FLAGS.split()]
+    flags = ["-m", str(model), "--port", str(server.port), "--api-key", KEY, *PEER_FLAGS.split(), *settings.split()]
     process = await asyncio.create_subprocess_exec(
         program, *flags, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
@@ -131,9 +130,9 @@ async def main(options: argparse.Namespace) -> None:
         detector.update(process.status, process.address)
         await time_detector(detector, options.text_model and (lambda: time_stream(session, url, options.text_model)))
         ours = await time_embeddings(session, url, options.embedder, "ours")
-        if options.peer:
-            async with peer_server(session, options.peer, Store().verify(options.embedder).path) as peer_url:
-                theirs = await time_embeddings(session, peer_url, options.embedder, "llama-server")
+        for settings in PEER_SETTINGS if options.peer else ():
+            async with peer_server(session, options.peer, Store().verify(options.embedder).path, settings) as peer_url:
+                theirs = await time_embeddings(session, peer_url, options.embedder, f"llama-server {settings}")
             print(f"median cosine between the two: {np.median((ours * theirs).sum(axis=1)):.5f}")
 
 

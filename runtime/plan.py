@@ -19,7 +19,7 @@ from minicpm_runtime.gateway.config.file import Config, parse_config, read_confi
 from minicpm_runtime.gateway.keys import KeyStore
 from minicpm_runtime.gateway.settings import ClientSettings
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
-from minicpm_runtime.manifests import DAEMON_DEFAULT, DETECTOR_DEFAULT, MODELS, VISION_DEFAULT
+from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
 from minicpm_runtime.runtime.supervision.child import ChildCrashError, spawn
 from minicpm_runtime.store.progress import terminal_progress
 from minicpm_runtime.store.store import Store
@@ -101,7 +101,7 @@ def plan_from_text(text: str, source: str, overrides: Overrides) -> Plan:
         raise ConfigError(f"--adapter, --gpu-memory-mb and --max-context apply to local models, and {source} has none")
     # `role` refuses a name that the store does not know.
     roles = {name: store.role(name) for name in config.local_models}
-    _check_roles(store, roles, {text_model, vision_model}, detector)
+    _check_roles(roles, {text_model, vision_model})
     vision = [name for name, role in roles.items() if role == "vision" or name == vision_model]
     resident = [name for name, role in roles.items() if role == "text" and name not in vision]
     chosen = overrides.adapter or config.runtime.adapters or config.runtime.adapter
@@ -157,13 +157,11 @@ def _with_encoders(
     return workers | {name: Placement(name, "embedding", adapter) for name in embedders}
 
 
-def _check_roles(store: Store, roles: Mapping[str, Role], served: set[str | None], detector: str | None) -> None:
+def _check_roles(roles: Mapping[str, Role], served: set[str | None]) -> None:
     for name, role in roles.items():
         if role == "detector" or (role == "embedding" and name in served):
             use = "[redaction] model" if role == "detector" else "/v1/embeddings, which needs no flag"
             raise ConfigError(f"{name} writes no text, and is for {use}; choose another model")
-    if detector and store.role(detector) != "detector":
-        raise ConfigError(f'redaction.model: {detector} is not a detector; use "{DETECTOR_DEFAULT}" or "none"')
 
 
 def _rating_tokens(config: Config, model: str) -> int:

@@ -20,7 +20,7 @@ from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 from minicpm_runtime.worker.gpu.workspace import Buffers
 from minicpm_runtime.worker.step import SLOTS
 
-MAX_SEQUENCES = 256  # in one batch
+MAX_SEQUENCES = 128  # in one batch
 THREADS = 64
 # A batch runs with the kernel configs of the next size up, so that few kernels are compiled.
 SIZE_CLASSES = (32, 512)
@@ -106,7 +106,9 @@ class EncoderGraph(ABC, Generic[Config]):
         matrix, buffers = self.matrices[f"{name}.weight"], self.named(bias=f"{name}.bias", output=target)
         linear = Linear(self, matrix, source, epilogue, self.buffers[f"{norm}.weight"] if norm else None, buffers)
         sizes = (*SIZE_CLASSES, self.max_tokens)
-        configs = {size: self.tuning.linear(size, matrix, self.limits.matrix_cores) for size in sizes}
+        # For a short query, matrix cores save less than their extra dispatch costs.
+        cores = {size: self.limits.matrix_cores if size > SIZE_CLASSES[0] else None for size in sizes}
+        configs = {size: self.tuning.linear(size, matrix, cores[size]) for size in sizes}
         return lambda batch: linear.commands(batch.tokens, configs[min(size for size in sizes if size >= batch.tokens)])
 
     def attention(self, source: str, target: str, band: int = 0, sinks: str | None = None) -> Operation:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.worker.background import ThreadPool
 from minicpm_runtime.worker.gpu.encoder_graph import MAX_SEQUENCES, SIZE_CLASSES, EncoderBatch, EncoderGraph
-from minicpm_runtime.worker.gpu.memory import READBACK
-from minicpm_runtime.worker.gpu.readback import Readback
+from minicpm_runtime.worker.gpu.kernel_configs import round_up
 from minicpm_runtime.worker.gpu.step_buffer import ENTRIES_OFFSET, ENTRY_BYTES
+from minicpm_runtime.worker.gpu.submission_queue import SubmissionQueue
+from minicpm_runtime.worker.gpu.webgpu.implementation import Command
 
 BATCHES_IN_FLIGHT = 2
+CACHED_COMMAND_LISTS = 64
 COMPILER_THREADS = 8
+TOKEN_ROUNDING = 8
 
 Tokens = Sequence[int] | NDArray[np.int64]
 Results = NDArray[np.float32]
@@ -29,10 +32,9 @@ class EncoderRunner:
     def __init__(self, graph: EncoderGraph[Any]) -> None:
         self.graph = graph
         self.memory = memory = graph.memory
-        results = graph.buffers["results"]
-        readbacks = (memory.allocate(results.size, READBACK) for _ in range(BATCHES_IN_FLIGHT))
-        self._idle = [Readback(memory.device, results, buffer) for buffer in readbacks]
-        self._in_flight: deque[tuple[Readback, Future[bytes]]] = deque()
+        self._queue = SubmissionQueue(memory, graph.buffers["results"], BATCHES_IN_FLIGHT)
+        self._in_flight: deque[Future[bytes]] = deque()
+        self._commands = lru_cache(CACHED_COMMAND_LISTS)(self._build_commands)
         self._operations = list(graph.operations())
 
     def compile(self) -> None:
@@ -44,18 +46,22 @@ class EncoderRunner:
     def launch(self, sequences: Sequence[Tokens]) -> Callable[[], Results]:
         """Starts a batch. Returns a function that waits for its results: a row for each token, or each sequence."""
         batch = self._upload(sequences)
-        commands = [command for operation in self._operations for command in operation(batch)]
-        if not self._idle:
+        if not self._queue.has_room:
             self._collect_oldest()
-        readback, data = self._idle.pop(), Future[bytes]()
-        readback.submit(self.memory.device.webgpu.finish(readback.encode(commands)))
-        self._in_flight.append((readback, data))
+        # With sizes rounded up, short queries share a few lists of commands, which the queue encodes ahead.
+        rounded = (round_up(size, TOKEN_ROUNDING) for size in (batch.tokens, batch.longest))
+        self._queue.launch(self._commands(EncoderBatch(batch.sequences, *rounded)))
+        self._in_flight.append(data := Future[bytes]())
         return partial(self._results, data, batch)
 
     def close(self) -> None:
         while self._in_flight:
             self._collect_oldest()
+        self._queue.close()
         self.memory.close()
+
+    def _build_commands(self, batch: EncoderBatch) -> list[Command]:
+        return [command for operation in self._operations for command in operation(batch)]
 
     def _upload(self, sequences: Sequence[Tokens]) -> EncoderBatch:
         """Writes the batch as wgsl/step.wgsl describes it. Kernels may run without bounds checks, so this checks."""
@@ -74,9 +80,8 @@ class EncoderRunner:
         return EncoderBatch(len(sizes), len(ids), int(sizes.max()))
 
     def _collect_oldest(self) -> None:
-        readback, data = self._in_flight[0]
-        data.set_result(readback.read())
-        self._idle.append(self._in_flight.popleft()[0])
+        data = self._queue.collect()
+        self._in_flight.popleft().set_result(data)
 
     def _results(self, data: Future[bytes], batch: EncoderBatch) -> Results:
         while not data.done():

@@ -81,7 +81,7 @@ class Tuning:
     def experts(self, cores: MatrixCores | None) -> LinearConfig:
         """Returns the config for experts. Its tile is short, since each expert's rows are padded to whole tiles."""
         if cores:
-            return MmaGemmConfig(cores=cores, tile_tokens=32, tile_rows=64, depth=128, split_k=4)
+            return MmaGemmConfig(cores=cores, tile_tokens=32, tile_rows=64, depth=64, token_subgroups=2)
         return GemmConfig(arithmetic="int8_block" if self._int8_dots else "f32", tokens=4, quads=1, stage_blocks=4)
 
     def attention(
