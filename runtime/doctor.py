@@ -47,6 +47,7 @@ def run_checks(overrides: Overrides, server: ServerOptions) -> Iterator[CheckRes
         plan = make_plan(overrides)
         placements = {worker.model: worker for worker in reversed(plan.workers.values())}
         options, wanted, clients = plan.options, plan.config.local_models, plan.config.clients
+        wanted += filter(None, [plan.config.detector_model])
         routes = (f"{route.id} ({route.policy}{', the default' if route.default else ''})" for route in plan.routes)
         yield CheckResult("config", "ok", f"routes {', '.join(routes)}")
     except MiniCPMError as error:

@@ -59,6 +59,10 @@ def workers(daemon):
     return {worker["role"]: worker for worker in daemon.record()["workers"]}
 
 
+def redact(daemon):
+    return daemon.client.post(f"{daemon.url}/v1/redact", body={"text": "the build passed"}, cast_to=object)["text"]
+
+
 def test_the_detector_is_resident_and_an_embedding_model_comes_and_goes(installation):
     with installation.start("--config", "config.toml", model=None, **with_tiny_detector(installation)) as daemon:
         text, detector = workers(daemon).values()
@@ -73,10 +77,11 @@ def test_the_detector_is_resident_and_an_embedding_model_comes_and_goes(installa
             daemon.client.embeddings.create(model="vectors", input=["a", "a " * 19])
         wait_for(lambda: workers(daemon)["embedding"]["state"] == "unloaded")
 
-        os.kill(detector["pid"], signal.SIGKILL)
+        os.kill(detector["pid"], signal.SIGUSR1)  # its driver now reports errors
+        with pytest.raises(openai.APIStatusError, match="device was lost"):
+            redact(daemon)
         wait_for(lambda: (now := workers(daemon)["detector"])["restarts"] and now["state"] == "ready")
-        redacted = daemon.client.post(f"{daemon.url}/v1/redact", body={"text": "12 34"}, cast_to=object)
-        assert redacted["text"]
+        assert redact(daemon)
 
 
 def test_a_detector_that_cannot_be_had_stops_start_with_both_remedies(installation):

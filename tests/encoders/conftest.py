@@ -10,10 +10,16 @@ from minicpm_runtime.worker.gpu.tuning import SoftwareTuning, Tuning
 TUNINGS = {"software": SoftwareTuning(), "f32": Tuning(int8_dots=False), "int8": Tuning()}
 
 
+class OnlyExpertsOnCores(SoftwareTuning):
+    """A software driver takes minutes to compile the large tiles of the other linear layers."""
+
+    experts = Tuning.experts
+
+
 @pytest.fixture(params=[*TUNINGS, "matrix cores"])
 def kernels(request):
     """The name of a family of linear kernels, and hardware that uses it."""
     if request.param in TUNINGS:
         return request.param, replace(Hardware.of(choose_adapter(None)), tuning=TUNINGS[request.param])
-    request.getfixturevalue("matrix_adapter")
-    return request.param, replace(Hardware.detect(EngineOptions()), tuning=Tuning())
+    tuning = OnlyExpertsOnCores() if request.getfixturevalue("matrix_adapter").info.software else Tuning()
+    return request.param, replace(Hardware.detect(EngineOptions()), tuning=tuning)

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
+from msgspec.structs import replace
 
 from minicpm_runtime import DaemonModel, MiniCPM5ForCausalLM
 from minicpm_runtime.manifests import MODELS
 from minicpm_runtime.worker import loader
 from support.daemon import Installation
+from support.encoders import tiny_embedder
 from support.hub import running_hub
 from support.scripted_engine import scripted_model
 
@@ -43,7 +45,9 @@ def test_the_examples_run(installation, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(loader, "load_local_model", lambda *arguments: scripted_model(sensible_reply))
     examples, names = re.findall(r"^```python\n(.*?)^```", PAGE.read_text("utf-8"), re.DOTALL | re.MULTILINE), {}
-    with running_hub(files={"model.gguf": installation.model_path.read_bytes()}) as hub:
+    files = {"model.gguf": installation.model_path, "vectors.gguf": tiny_embedder(tmp_path / "vectors.gguf")}
+    with running_hub(files={name: path.read_bytes() for name, path in files.items()}) as hub:
+        monkeypatch.setitem(MODELS, "all-minilm-l6-v2", replace(hub.entry("vectors.gguf"), role="embedding"))
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.url)
         for name in ("minicpm5-2b@q4_k_m", "minicpm5-2b@q8_0"):
             monkeypatch.setitem(MODELS, name, hub.entry("model.gguf"))

@@ -87,9 +87,6 @@ class Encoder(ABC, Generic[Request, Reply]):
         """Prepares for the first request. Returns the bytes read in a second, where users should be warned of it."""
         return None
 
-    def close(self) -> None:
-        self._runner.close()
-
     def _forward(self, items: Iterable[Item]) -> Iterator[tuple[list[Item], Results]]:
         """Yields each batch of items with its results. The GPU computes the next batch meanwhile."""
         launched: deque[tuple[list[Item], Callable[[], Results]]] = deque()

@@ -1,16 +1,18 @@
 """Runs an encoder on the GPU: packs sequences of tokens into one batch, and reads the results back."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from minicpm_runtime.core.errors import DeviceError
+from minicpm_runtime.core.errors import DeviceError, DeviceLostError
 from minicpm_runtime.worker.background import ThreadPool
+from minicpm_runtime.worker.gpu.device import shared_device, short_message
 from minicpm_runtime.worker.gpu.encoder_graph import MAX_SEQUENCES, SIZE_CLASSES, EncoderBatch, EncoderGraph
 from minicpm_runtime.worker.gpu.kernel_configs import round_up
 from minicpm_runtime.worker.gpu.step_buffer import ENTRIES_OFFSET, ENTRY_BYTES
@@ -45,20 +47,23 @@ class EncoderRunner:
 
     def launch(self, sequences: Sequence[Tokens]) -> Callable[[], Results]:
         """Starts a batch. Returns a function that waits for its results: a row for each token, or each sequence."""
-        batch = self._upload(sequences)
         if not self._queue.has_room:
             self._collect_oldest()
-        # With sizes rounded up, short queries share a few lists of commands, which the queue encodes ahead.
-        rounded = (round_up(size, TOKEN_ROUNDING) for size in (batch.tokens, batch.longest))
-        self._queue.launch(self._commands(EncoderBatch(batch.sequences, *rounded)))
+        with self._reporting_loss():
+            batch = self._upload(sequences)
+            # With sizes rounded up, short queries share a few lists of commands, which the queue encodes ahead.
+            rounded = (round_up(size, TOKEN_ROUNDING) for size in (batch.tokens, batch.longest))
+            self._queue.launch(self._commands(EncoderBatch(batch.sequences, *rounded)))
         self._in_flight.append(data := Future[bytes]())
         return partial(self._results, data, batch)
 
-    def close(self) -> None:
-        while self._in_flight:
-            self._collect_oldest()
-        self._queue.close()
-        self.memory.close()
+    @contextmanager
+    def _reporting_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except (self.memory.device.webgpu.error, DeviceError) as error:
+            shared_device.cache_clear()
+            raise DeviceLostError(f"The GPU device was lost. Try again. ({short_message(error)})") from error
 
     def _build_commands(self, batch: EncoderBatch) -> list[Command]:
         return [command for operation in self._operations for command in operation(batch)]
@@ -80,7 +85,8 @@ class EncoderRunner:
         return EncoderBatch(len(sizes), len(ids), int(sizes.max()))
 
     def _collect_oldest(self) -> None:
-        data = self._queue.collect()
+        with self._reporting_loss():
+            data = self._queue.collect()
         self._in_flight.popleft().set_result(data)
 
     def _results(self, data: Future[bytes], batch: EncoderBatch) -> Results:

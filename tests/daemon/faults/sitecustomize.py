@@ -10,12 +10,12 @@ import sys
 
 
 def lose_device(*_):
-    from minicpm_runtime.worker.gpu.runner import Runner
+    from minicpm_runtime.worker.gpu.submission_queue import SubmissionQueue
 
     def collect(self):
-        raise self.device.webgpu.error("simulated")
+        raise self._webgpu.error("simulated")
 
-    Runner.collect = collect
+    SubmissionQueue.collect = collect
 
 
 if extra := os.environ.get("EXTRA_MODELS"):
