@@ -17,6 +17,8 @@ from support.upstreams import FORMATS, Call, MockUpstream, Thought, answer
 pytestmark = pytest.mark.slow
 
 OWNER = "ada.lovelace@example.test"
+LOCAL_QUESTION = "What is the capital of France?"
+LOCAL_BACKEND = os.environ.get("CLIENTS_BACKEND", "webgpu")  # llama.cpp is much faster where there is no GPU
 PROGRAMS = ["with_pydantic_ai.py", "with_langchain.py", "with_llama_index.py", "with_ai_sdk.mjs"]
 CONFIG = """
 [redaction]
@@ -109,13 +111,26 @@ async def test_a_framework_with_a_cloud_model(installed, program, protocol, rout
 @pytest.mark.parametrize("program", PROGRAMS)
 async def test_a_framework_with_a_local_model(installed, program, smollm2_135m, tmp_path):
     """SmolLM2-135M fills in a call that is required, but does not decide to make one."""
-    installation = Installation(tmp_path, MINICPM_RUNTIME_BACKEND=os.environ.get("CLIENTS_BACKEND", "webgpu"))
+    installation = Installation(tmp_path, MINICPM_RUNTIME_BACKEND=LOCAL_BACKEND)
     with installation.with_model(path=smollm2_135m).start() as daemon:
-        question = "What is the capital of France?"
-        result = await run_program(installed, installation, "tiny", program, question, calls_tools=False)
+        result = await run_program(installed, installation, "tiny", program, LOCAL_QUESTION, calls_tools=False)
         assert outcomes(daemon) == {"ok"}
     print(*map(repr, result["answers"]), sep="\n")
     assert sum("Paris" in each for each in result["answers"]) > len(result["answers"]) / 2  # it is a small model
+
+
+async def run_aider(installed, installation, route, *arguments):
+    quiet = ["--no-git", "--no-analytics", "--no-check-update", "--no-show-model-warnings", "--no-show-release-notes"]
+    command = [installed / "aider/bin/aider", "--model", f"openai/{route}", *quiet, "--yes", *arguments]
+    return await run_connected(installation, route, command, installation.folder, LITELLM_LOCAL_MODEL_COST_MAP="True")
+
+
+async def test_aider_asks_a_local_model(installed, smollm2_135m, tmp_path):
+    installation = Installation(tmp_path, MINICPM_RUNTIME_BACKEND=LOCAL_BACKEND)
+    with installation.with_model(path=smollm2_135m).start() as daemon:
+        printed = await run_aider(installed, installation, "tiny", "--chat-mode", "ask", "-m", LOCAL_QUESTION)
+        assert outcomes(daemon) == {"ok"}
+    assert "Paris" in printed
 
 
 async def play_editor(request, body):
@@ -129,12 +144,10 @@ async def play_editor(request, body):
 async def test_aider_edits_a_file(installed, protocol, route, tmp_path):
     installation, file = Installation(tmp_path), tmp_path / "settings.ini"
     file.write_text(SETTINGS)
-    quiet = ["--no-git", "--no-analytics", "--no-check-update", "--no-show-model-warnings", "--no-show-release-notes"]
-    command = [installed / "aider/bin/aider", "--model", f"openai/{route}", *quiet, "--yes", "-m", TASKS[0], file.name]
     async with MockUpstream([play_editor]) as cloud:
         (tmp_path / "config.toml").write_text(CONFIG.format(cloud=cloud.url, protocol=protocol))
         with installation.start("--config", "config.toml", model=None) as daemon:
-            await run_connected(installation, route, command, tmp_path, LITELLM_LOCAL_MODEL_COST_MAP="True")
+            await run_aider(installed, installation, route, "-m", TASKS[0], file.name)
             assert outcomes(daemon) == {"ok"}
     assert file.read_text() == EDITED
     assert (SECRET in repr(cloud.received)) == (route == "plain")

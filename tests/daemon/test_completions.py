@@ -71,13 +71,15 @@ async def test_the_scores_are_those_of_transformers(gateway, smollm2_135m_checkp
     assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=0.05)
 
 
-async def test_choices_differ_and_share_one_prefill(gateway):
+async def test_choices_differ_and_share_one_prefill(gateway, request):
     body = greeting(
         CHAT, "tiny", "Name any one animal, plant, town or colour.", n=3, max_tokens=4, temperature=2, seed=1
     )
     reply = (await gateway.post(CHAT, body)).json
     assert len({choice["message"]["content"] for choice in reply["choices"]}) > 1
     assert reply["usage"]["prompt_tokens"] == (await gateway.send("POST", "/tokenize", json=body)).json["count"]
+    if request.node.callspec.params["daemon"] == "llama.cpp":
+        return  # each of its slots has a cache of its own
     for row in (await gateway.send("GET", "/v1/activity")).json["requests"][-2:]:
         assert row["usage"]["cached_tokens"] >= row["usage"]["prompt_tokens"] - 16
 
