@@ -16,7 +16,7 @@ class OnlyExpertsOnCores(SoftwareTuning):
     experts = Tuning.experts
 
 
-@pytest.fixture(params=[*TUNINGS, "matrix cores"])
+@pytest.fixture(params=[*TUNINGS, pytest.param("matrix cores", marks=pytest.mark.slow)])
 def kernels(request):
     """The name of a family of linear kernels, and hardware that uses it."""
     if request.param in TUNINGS:
