@@ -27,7 +27,7 @@ class GemmTuning(Tuning):
     """Takes the prompt's kernels however few the tokens, so that every position's logits can be read."""
 
     def linear(self, tokens, matrix, cores):
-        if cores:
+        if isinstance(super().linear(2048, matrix, cores), MmaGemmConfig):
             return MmaGemmConfig(cores=cores, tile_tokens=32, tile_rows=32, depth=64, token_subgroups=2)
         return GemmConfig(
             arithmetic="int8_block" if matrix.quantised else "f32",

@@ -31,9 +31,11 @@ class Readback:
         copy = handle(self._source), handle(self._buffer), self._buffer.size
         return self._webgpu.encode(self._device, commands, copy)
 
-    def submit(self, command_buffer: Handle) -> None:
+    def submit(self, command_buffers: Iterable[Handle]) -> None:
+        """Submits the command buffers one by one. The last must come from `encode`."""
         webgpu = self._webgpu
-        self._poll = webgpu.submit(self._device, command_buffer)
+        for command_buffer in command_buffers:
+            self._poll = webgpu.submit(self._device, command_buffer)
         self._map_status.clear()
         webgpu.checked_lib.wgpuBufferMapAsync(
             handle(self._buffer), webgpu.lib.WGPUMapMode_Read, 0, self._buffer.size, self._callback_info[0]

@@ -1,6 +1,7 @@
 """Keeps several submissions in flight on the GPU, and reads their results back in order."""
 
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from minicpm_runtime.worker.gpu.webgpu.implementation import Command, Handle
 
 Commands = list[Command]
 RECENT_COMMAND_LISTS = 6
+FIRST_PART = 0.25  # of a list of commands, which keeps a fast GPU busy while the rest is submitted
 
 
 def readback_count(depth: int) -> int:
@@ -24,7 +26,7 @@ class PreEncoded(NamedTuple):
     """A command buffer that is encoded ahead of its submission, with the buffer that it copies its results to."""
 
     readback: Readback
-    command_buffer: Future[Handle]
+    command_buffers: Future[list[Handle]]
 
 
 class SubmissionQueue:
@@ -36,6 +38,7 @@ class SubmissionQueue:
 
     def __init__(self, memory: Memory, results: wgpu.GPUBuffer, depth: int) -> None:
         self._webgpu = memory.device.webgpu
+        self._device = memory.device.handle
         self._depth = depth
         self._idle = [
             Readback(memory.device, results, memory.allocate(results.size, READBACK))
@@ -57,13 +60,15 @@ class SubmissionQueue:
     def launch(self, commands: Commands) -> None:
         seen_before, pre_encoded = self._recent.pop(id(commands), (None, None))
         readback = pre_encoded.readback if pre_encoded else self._idle.pop()
-        readback.submit(
-            pre_encoded.command_buffer.result() if pre_encoded else self._webgpu.finish(readback.encode(commands))
-        )
+        gpu_is_idle = not self._busy
+        if pre_encoded:
+            readback.submit(pre_encoded.command_buffers.result())
+        else:
+            readback.submit(map(self._webgpu.finish, self._encode(readback, commands, gpu_is_idle)))
         self._busy.append(readback)
         self.drop_pre_encoded(keep=RECENT_COMMAND_LISTS - 1)
         encode_ahead = seen_before and self._webgpu.frees_unsubmitted  # the last one encoded ahead never runs
-        self._recent[id(commands)] = commands, self._pre_encode(commands) if encode_ahead else None
+        self._recent[id(commands)] = commands, self._pre_encode(commands, gpu_is_idle) if encode_ahead else None
 
     def collect(self) -> bytes:
         """Waits for the oldest submission, and returns its results."""
@@ -75,13 +80,21 @@ class SubmissionQueue:
         while len(self._recent) > keep:
             _, (_, pre_encoded) = self._recent.popitem(last=False)
             if pre_encoded:
-                wait([pre_encoded.command_buffer])
+                wait([pre_encoded.command_buffers])
                 self._idle.append(pre_encoded.readback)
 
     def close(self) -> None:
         self._encoding_thread.shutdown()
         self.drop_pre_encoded()
 
-    def _pre_encode(self, commands: Commands) -> PreEncoded:
+    def _encode(self, readback: Readback, commands: Commands, gpu_is_idle: bool) -> Iterator[Handle]:
+        """Yields encoders for the commands. Where submitting is slow, an idle GPU gets the first part to start on."""
+        first = int(len(commands) * FIRST_PART) if gpu_is_idle and self._webgpu.records_at_submit else 0
+        if first:
+            yield self._webgpu.encode(self._device, commands[:first])
+        yield readback.encode(commands[first:])
+
+    def _pre_encode(self, commands: Commands, gpu_is_idle: bool) -> PreEncoded:
         readback = self._idle.pop()
-        return PreEncoded(readback, self._encoding_thread.submit(self._webgpu.finish, readback.encode(commands)))
+        encoders = list(self._encode(readback, commands, gpu_is_idle))
+        return PreEncoded(readback, self._encoding_thread.submit(list, map(self._webgpu.finish, encoders)))

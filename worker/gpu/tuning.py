@@ -21,7 +21,7 @@ from minicpm_runtime.worker.gpu.kernel_configs import (
     PrefillAttentionConfig,
     largest_divisor,
 )
-from minicpm_runtime.worker.gpu.matrix import Matrix
+from minicpm_runtime.worker.gpu.matrix import FORMATS, Matrix
 from minicpm_runtime.worker.gpu.webgpu.implementation import MatrixCores
 
 SHORT_CONTEXT = 512  # up to this many keys, split-K costs more than it gains
@@ -74,7 +74,7 @@ class Tuning:
     def linear(self, tokens: int, matrix: Matrix, cores: MatrixCores | None) -> LinearConfig:
         size, integer = _next_power(tokens, 2), matrix.quantised and self._int8_dots
         candidates = (int8_linear_candidates if integer else f32_linear_candidates)(size, matrix.quads)
-        if cores:
+        if cores and matrix.shards[0].format != FORMATS["F32"]:  # which is chosen for a precision that f16 lacks
             candidates = with_mma_linear(candidates, size, matrix.quads, cores)
         return self._pick(f"{size} x {matrix.description}", candidates)
 

@@ -58,7 +58,7 @@ class VisionTower:
             commands += work.commands
             multiplications += work.multiplications
         readback = self._readback(patches_per_token)
-        readback.submit(device.webgpu.finish(readback.encode(commands)))
+        readback.submit([device.webgpu.finish(readback.encode(commands))])
         rows = np.frombuffer(readback.read(), np.float32).reshape(-1, self.config.output)
         return [part.copy() for part in np.split(rows, sizes.cumsum() // patches_per_token)[:-1]]
 

@@ -40,6 +40,7 @@ WAIT_NANOSECONDS = 10**9  # of one wait, which is repeated until the work is don
 class Dawn(Implementation):
     name = "dawn"
     error = wgpudawn.GPUError
+    records_at_submit = True
     ffi, lib, checked_lib = ffi, lib, libf
 
     def __init__(self) -> None:
