@@ -29,7 +29,7 @@ def main():
     axes.axvline(1, color="silver", linewidth=1, zorder=0)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Times llama-server's speed; H100, stand-in weights")
+    axes.set_xlabel("Times llama-server's speed; H200, separate runs, stand-in weights")
     figure.savefig(DOCS / "performance.svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
 
 
