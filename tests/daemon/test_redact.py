@@ -56,6 +56,10 @@ def test_a_file_is_printed_as_the_cloud_would_see_it(tmp_path, config):
 @pytest.mark.slow
 def test_the_published_model_masks_a_name_an_address_and_a_password(tmp_path, config, model_cache):
     installation = Installation(tmp_path).with_model("filter", Store(model_cache).pull(DETECTOR_DEFAULT).path)
-    (notes := tmp_path / "notes.txt").write_text("Ask Maria Keller, 42 Elm Street, Leeds. I rotated it to Winter_253.")
+    (notes := tmp_path / "notes.txt").write_text(
+        "Maria Keller lives at 42 Elm Street, Leeds. I rotated it to Winter_253."
+    )
     with installation.start("--config", config("filter"), model=None):
-        assert labels(installation.run("redact", notes).stdout) == "Ask <PERSON>, <ADDRESS>. I rotated it to <SECRET>."
+        assert (
+            labels(installation.run("redact", notes).stdout) == "<PERSON> lives at <ADDRESS>. I rotated it to <SECRET>."
+        )

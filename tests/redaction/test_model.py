@@ -74,7 +74,7 @@ async def shown(text, phrases, **settings):
         ('{"to": "\\u00e9 Jos\\u00e9 Ruiz"}', "José Ruiz", PERSON, 1, '{"to": "\\u00e9 <PERSON>"}'),
         ("%ff%fe é Kim Lee", "Kim Lee", PERSON, 1, "%ff%fe é <PERSON>"),
         ("at 4 Elm St\nLeeds now", "4 Elm St\nLeeds", ADDRESS, 1, "at <ADDRESS>\n<ADDRESS> now"),
-        ("to 4 Elm St, Leeds 62704. Ask", "4 Elm St, Leeds 62704. Ask", ADDRESS, 1e-4, "to <ADDRESS>. Ask"),
+        ("Try 4 Elm St, Leeds 62704. Ask", "Try 4 Elm St, Leeds 62704. Ask", ADDRESS, 1e-4, "Try <ADDRESS>. Ask"),
         ("A song by Liisa Lepistö", "Liisa Lepistö", PERSON, 2e-5, "A song by <PERSON>"),
         ("A song by Liisa", "Liisa", PERSON, 2e-5, "A song by Liisa"),
         (f"{CODE}# as in Starlette", "Starlette", PERSON, 0.01, f"{CODE}# as in Starlette"),

@@ -8,7 +8,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import dropwhile, groupby
 
 from minicpm_runtime.core.encoding import DetectedToken
 from minicpm_runtime.gateway.redaction.detectors.phones import SERIAL_NUMBER_LABELS
@@ -44,7 +44,7 @@ _NAME = re.compile(rf"(?<![\w./-]){_CAPITALISED}(?:(?: [A-Z]\.?| (?:van|von|de|d
 _NAME_PART = re.compile(rf"\b{_CAPITALISED}[^\W\d]\b")
 _TITLE = re.compile(r"(?:(?:Mrs?|Ms|Mx|Miss|Dr|Prof|Sir|Herr|Frau)\.? +)+")
 _PASSWORD_LIKE = re.compile(
-    r"(?<![\w./@%-])(?=[\w-]{0,62}\d\d|[\w-]{0,62}[a-z][A-Z])(?=[\w-]{0,62}\d)(?=[\w-]{0,62}[A-Za-z]{4})"
+    r"(?<![\w./@%#-])(?=[\w-]{0,62}\d\d|[\w-]{0,62}[a-z][A-Z])(?=[\w-]{0,62}\d)(?=[\w-]{0,62}[A-Za-z]{4})"
     r"[A-Za-z\d][A-Za-z\d_-]{7,63}+[!#$%&*]*+(?![\w(=/@]|\.\w)"
 )
 _ADDRESS_WORD = re.compile(r"(?<!\w)[^\W_a-z\u2e80-\ud7ff]\w*+")  # a number, or a word that is not in lower case
@@ -172,9 +172,13 @@ def _possible_addresses(text: str, scores: Scores) -> Iterator[Finding]:
         kind, probability = scores.best(*word.span())
         return kind != "address" and probability >= SURE
 
+    def is_before_the_address(word: re.Match[str]) -> bool:
+        return word[0].isalpha() and scores.of_kind("address", *word.span()) < LIKELY
+
     for row in _ADDRESS_LIKE.finditer(text) if scores.of_kind("address", 0, len(text)) >= POSSIBLE else ():
         for is_other, group in groupby(_ADDRESS_WORD.finditer(text, *row.span()), is_another_value):
             words = [word for word in group if scores.best(*word.span())[1] >= FLOOR]
+            words = list(dropwhile(is_before_the_address, words))
             if words and not is_other:
                 start, end = words[0].start(), words[-1].end()
                 probability, has_number = scores.of_kind("address", start, end), any(map(str.isdigit, text[start:end]))
