@@ -54,7 +54,7 @@ def step_milliseconds(runner, sampling, context, tokens, runs):
     """Times one step from launch to results, with nothing else in flight."""
     pages = range(pages_for(context + tokens))
     runner.grow_cache(len(pages))
-    recurrent = any(layer.recurrent for layer in runner.model.layers)
+    recurrent = any(layer.recurrent for layer in runner.decoder.layers)
     runner.grow_cache(tokens + 1, recurrent=True)
     times = []
     for run in range(runs + 2):

@@ -28,16 +28,16 @@ class Profiler:
     def microseconds(self, chains):
         """Returns the mean time of one of the chains."""
         commands = [command for chain in chains for command in chain]
-        return 1e6 * min(self.device.seconds(commands) for _ in range(3)) / len(chains)
+        return 1e6 * min(self.device.time_commands(commands) for _ in range(3)) / len(chains)
 
     def linear_groups(self, step):
         groups = {}
-        for name, layer in itertools.product(LINEARS, self.runner.model.layers):
+        for name, layer in itertools.product(LINEARS, self.runner.decoder.layers):
             linear = getattr(layer, name)
             bits = "+".join(str(4 * each.format.planes + each.format.high_bits) for each in linear.matrix.shards)
             kind = "delta " if layer.recurrent and name == "qkv" else ""
             groups.setdefault(f"{kind}{name}, {bits} bits", []).append(linear)
-        return groups | ({"logits": [self.runner.model.head] * 8} if step.num_tokens <= SLOTS else {})
+        return groups | ({"logits": [self.runner.decoder.head] * 8} if step.num_tokens <= SLOTS else {})
 
     def linear_rates(self, matrix, tokens, microseconds):
         bandwidth = sum(shard.buffer.size for shard in matrix.shards) / microseconds / 1e3
@@ -50,7 +50,7 @@ class Profiler:
         self.tuner.warm_up()
         host, wall = self.steady(step)
         print(f"{tokens} tokens after {context}: {tokens / wall:,.0f} a second, {host * 1e6:,.0f} us on the host")
-        model, samples = self.runner.model, len(step.samples)
+        model, samples = self.runner.decoder, len(step.samples)
         [shape] = self.runner.upload_step(step)
         commands = model.commands(shape)
         # Timed after the layers, which evict the sampling kernels' code from every cache.
@@ -72,7 +72,7 @@ class Profiler:
         self.runner.launch(step)
         self.runner.collect()
         for span in step.spans:
-            span.num_sent_pages = len(span.pages)
+            span.num_uploaded_pages = len(span.pages)
         count, in_flight, host = 200 if step.num_tokens <= SLOTS else 4, 0, 0
         start = time.perf_counter()
         for _ in range(count):

@@ -48,17 +48,20 @@ class Caller:
         if (key := self._route_key) is None:
             return routes
         # A reload that tightens the key's route tightens the key. One that loosens or renames it closes that route.
-        own = config.routes.get(key.route)
-        limit = strictest(key.policy, config.route_policy(own)) if own else key.policy
+        issued_for = config.routes.get(key.route)
+        loosest = strictest(key.policy, config.route_policy(issued_for)) if issued_for else key.policy
 
         # The built-in route `minicpm` stands for the local models, which callers may also name one by one.
-        models = [config.targets[name].id for name in own.answer_targets] if isinstance(own, ByContentRoute) else []
+        targets = issued_for.answer_targets if isinstance(issued_for, ByContentRoute) else ()
+        models = [config.targets[name].id for name in targets]
 
         def opens(route: Route) -> bool:
             policy = config.route_policy(route)
-            return (route is own or route.id in models) if policy == limit else strictest(policy, limit) == policy
+            if policy == loosest:
+                return route is issued_for or route.id in models
+            return strictest(policy, loosest) == policy
 
-        return sorted(filter(opens, routes), key=lambda route: (route is not routes[0], route is not own))
+        return sorted(filter(opens, routes), key=lambda route: (route is not routes[0], route is not issued_for))
 
     def route(self, config: Config, model: str) -> Route:
         """Returns the route that a request's `model` names, if the caller may use it."""
@@ -113,7 +116,7 @@ class AccessControl:
         return headers
 
     def authenticate(self, request: web.BaseRequest) -> Caller:
-        """Returns the caller that the request's key identifies. Beside the owner's key, a route key wins."""
+        """Returns the caller that the request's key identifies. With both the owner's and a route key, the latter."""
         offered = [re.sub("(?i)^bearer ", "", request.headers.get(name, "")).strip() for name in KEY_HEADERS]
         own_keys = (self._owner_key, *(key[0] for key in ROUTE_KEY.finditer(" ".join(request.headers.values()))))
         for secret in offered:

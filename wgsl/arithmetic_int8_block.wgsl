@@ -17,9 +17,9 @@ struct Input {
 
 // The scale and offset of the block that starts at `octet`, or the scales of its halves where those differ.
 fn block_scales(format: QuantFormat, packed: Packed, octet: u32) -> Pair {
-    let first = unpack_scales(format, packed, octet);
-    if format.sub_scale_octets == 2u { return Pair(first.first, unpack_scales(format, packed, octet + 2u).first); }
-    return first;
+    let scale_offset = unpack_scales(format, packed, octet);
+    if format.sub_scale_octets == 2u { return Pair(scale_offset.first, unpack_scales(format, packed, octet + 2u).first); }
+    return scale_offset;
 }
 
 fn dot_half(a: vec4u, b: vec4u, c: vec4u, d: vec4u, x: vec4u, sum: vec4i) -> vec4i {

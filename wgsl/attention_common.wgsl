@@ -13,7 +13,7 @@ var<storage, read_write> mixer_output: array<vec4f>;
 var<storage, read_write> partial_outputs: array<vec4f>;
 var<storage, read_write> partial_stats: array<vec2f>;
 
-const LANES = HEAD_OCTETS;
+const LANES = HEAD_OCTETS;  // the threads of a team: one for each octet of a head
 const HEAD_QUADS = HEAD_SIZE / 4u;
 const GQA_GROUP = HEADS / KV_HEADS;
 const MASKED = -1e30;  // finite, so that a range with no visible key gives no NaN

@@ -22,7 +22,8 @@ var<workgroup> quad_stats: array<f32, TEAMS * ROWS * 4u>;  // four keys' maximum
 var<workgroup> row_stats: array<f32, TEAMS * ROWS>;  // the round's rescale factor; at the end, the row's maximum
 var<workgroup> query_tile: array<vec4f, ROWS * HEAD_QUADS>;  // transposed, so that neighbours read neighbours
 
-// A lane's keys lie four apart, so that neighbouring lanes read neighbouring words.
+// Loads two octets, number `lane / 4 * 2` and the next, of four keys, number `lane % 4` and every fourth after it.
+// The keys lie four apart so that neighbouring lanes read neighbouring words.
 fn page_keys(page: u32, kv_head: u32, lane: u32) -> array<vec4u, 8> {
     let first = key_address(page, kv_head, lane % 4u, lane / 4u * 2u);
     return array(
@@ -62,7 +63,8 @@ fn max4(v: vec4f) -> f32 {
     return max(max(v.x, v.y), max(v.z, v.w));
 }
 
-// Turns a page's scores into weights. `running` and the result are the row's maximum and this lane's softmax sum.
+// Turns a page's scores into weights. `key_quad` says which of the page's four sets of four keys is this lane's.
+// In `running` and in the result, x is the row's maximum and y is this lane's softmax sum.
 fn online_softmax_step(running: vec2f, has_row: bool, team_row: u32, key_quad: u32, is_visible: vec4<bool>) -> vec2f {
     var scores = vec4f();
     var updated = running;
@@ -109,29 +111,29 @@ fn main(
 ) {
     let tile = tile_of(group, groups);
     let kv_head = group.x % KV_HEADS;
-    let group_row = group.x / KV_HEADS * ROWS;
+    let workgroup_row = group.x / KV_HEADS * ROWS;
     let start = group.z * batch.split_keys;
     let end = min(start + batch.split_keys, tile.first_position + tile.tokens);
-    if start >= end || group_row >= tile.tokens * GQA_GROUP { return; }
+    if start >= end || workgroup_row >= tile.tokens * GQA_GROUP { return; }
 
-    let rows = min(ROWS, tile.tokens * GQA_GROUP - group_row);
+    let rows = min(ROWS, tile.tokens * GQA_GROUP - workgroup_row);
     let lane = thread % TEAM_LANES;
     let team = thread / TEAM_LANES;
-    let pages = tile.slot * TABLE_PAGES;
+    let table_start = tile.slot * TABLE_PAGES;
     let first_page = min(start + team * PAGE_TOKENS, end - 1u) / PAGE_TOKENS;
-    var page = page_table[pages + first_page];
-    var next_page = page_table[pages + min(first_page + TEAMS, (end - 1u) / PAGE_TOKENS)];
+    var page = page_table[table_start + first_page];
+    var next_page = page_table[table_start + min(first_page + TEAMS, (end - 1u) / PAGE_TOKENS)];
     var stored_keys = page_keys(page, kv_head, lane);
     var stored_values = page_values(page, kv_head, end - 1u - first_page * PAGE_TOKENS, lane);
     for (var row = team; row < rows; row += TEAMS) {
-        let query = queries[head_index(tile, kv_head, group_row + row) * HEAD_QUADS + lane];
+        let query = queries[head_index(tile, kv_head, workgroup_row + row) * HEAD_QUADS + lane];
         query_tile[row * HEAD_QUADS + lane % 4u * SCORE_PARTS + lane / 4u] = query;
     }
     workgroupBarrier();
 
     let has_row = lane / 4u < rows;
     let own_team_row = team * ROWS + lane / 4u;
-    let visible = min(end, tile.first_position + (group_row + lane / 4u) / GQA_GROUP + 1u);
+    let visible = min(end, tile.first_position + (workgroup_row + lane / 4u) / GQA_GROUP + 1u);
     var running = vec2f(MASKED, 0.0);
     var sums: array<vec4f, ROWS>;
     for (var round_start = start; round_start < end; round_start += ROUND_KEYS) {
@@ -144,7 +146,7 @@ fn main(
         );
         if next_key < end {
             page = next_page;
-            next_page = page_table[pages + min(next_key + ROUND_KEYS, end - 1u) / PAGE_TOKENS];
+            next_page = page_table[table_start + min(next_key + ROUND_KEYS, end - 1u) / PAGE_TOKENS];
             stored_keys = page_keys(page, kv_head, lane);
         }
         for (var row = 0u; row < rows; row++) {
@@ -173,6 +175,6 @@ fn main(
     workgroupBarrier();
     for (var row = team; row < rows; row += TEAMS) {
         let merged = merge_teams(row, lane);
-        store_output(head_index(tile, kv_head, group_row + row), group.z, lane, merged.sum, vec2f(merged.row_max, merged.row_sum));
+        store_output(head_index(tile, kv_head, workgroup_row + row), group.z, lane, merged.sum, vec2f(merged.row_max, merged.row_sum));
     }
 }

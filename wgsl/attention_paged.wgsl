@@ -16,27 +16,27 @@ const THREADS = TEAMS * LANES;
 // When KEYS is above a page, the sums reuse the start of it, so that several workgroups fit on a core.
 const WEIGHT_STRIDE = ROWS * KEYS + 16u;  // padded against bank conflicts, as is the next
 const LANE_STRIDE = ROWS * LANES + 16u;
-const MAXIMA = TEAMS * WEIGHT_STRIDE;
-const MAXIMA_END = MAXIMA + TEAMS * LANE_STRIDE;
-const SUMS = select(0u, MAXIMA_END, KEYS == PAGE_TOKENS);
-var<workgroup> scratch: array<f32, max(MAXIMA_END, SUMS + TEAMS * ROWS * HEAD_SIZE)>;
+const MAXIMA_START = TEAMS * WEIGHT_STRIDE;
+const MAXIMA_END = MAXIMA_START + TEAMS * LANE_STRIDE;
+const SUMS_START = select(0u, MAXIMA_END, KEYS == PAGE_TOKENS);
+var<workgroup> scratch: array<f32, max(MAXIMA_END, SUMS_START + TEAMS * ROWS * HEAD_SIZE)>;
 var<workgroup> team_stats: array<vec2f, TEAMS * ROWS>;
 
 fn store_sum(quad: u32, sum: vec4f) {
 #for i in range(4)
-    scratch[SUMS + 4u * quad + {{ i }}u] = sum[{{ i }}];
+    scratch[SUMS_START + 4u * quad + {{ i }}u] = sum[{{ i }}];
 #endfor
 }
 
 fn load_sum(quad: u32) -> vec4f {
-    let first = SUMS + 4u * quad;
+    let first = SUMS_START + 4u * quad;
     return vec4f(scratch[first], scratch[first + 1u], scratch[first + 2u], scratch[first + 3u]);
 }
 
 // Reads are clamped to the last key: stale values past it may be NaN, which a weight of 0 would not cancel.
-fn page_values(pages: u32, kv_head: u32, first_key: u32, end: u32, octet: u32) -> array<vec4u, PAGE_TOKENS> {
+fn page_values(table_start: u32, kv_head: u32, first_key: u32, end: u32, octet: u32) -> array<vec4u, PAGE_TOKENS> {
     let index = min(first_key, end - 1u) / PAGE_TOKENS;
-    let page = page_table[pages + index];
+    let page = page_table[table_start + index];
     let last = end - 1u - index * PAGE_TOKENS;
     return array(
 #for k in range(PAGE_TOKENS)
@@ -45,16 +45,16 @@ fn page_values(pages: u32, kv_head: u32, first_key: u32, end: u32, octet: u32) -
     );
 }
 
-fn merge_key_slices(tile: Tile, kv_head: u32, split: u32, group_row: u32, slices: u32, thread: u32) {
+fn merge_key_teams(tile: Tile, kv_head: u32, split: u32, workgroup_row: u32, key_teams: u32, thread: u32) {
     for (var task = thread; task < WORKGROUP_ROWS * HEAD_QUADS; task += THREADS) {
         let row = task / HEAD_QUADS;
-        if group_row + row >= tile.tokens * GQA_GROUP { break; }
+        if workgroup_row + row >= tile.tokens * GQA_GROUP { break; }
         var merged = EMPTY_STATE;
-        for (var slice = 0u; slice < slices; slice++) {
-            let stats = team_stats[slice * WORKGROUP_ROWS + row];
-            merged = merge_states(merged, SoftmaxState(load_sum(slice * WORKGROUP_ROWS * HEAD_QUADS + task), stats.x, stats.y));
+        for (var key_team = 0u; key_team < key_teams; key_team++) {
+            let stats = team_stats[key_team * WORKGROUP_ROWS + row];
+            merged = merge_states(merged, SoftmaxState(load_sum(key_team * WORKGROUP_ROWS * HEAD_QUADS + task), stats.x, stats.y));
         }
-        store_output(head_index(tile, kv_head, group_row + row), split, task % HEAD_QUADS, merged.sum, vec2f(merged.row_max, merged.row_sum));
+        store_output(head_index(tile, kv_head, workgroup_row + row), split, task % HEAD_QUADS, merged.sum, vec2f(merged.row_max, merged.row_sum));
     }
 }
 
@@ -66,7 +66,7 @@ fn main(
 ) {
     let tile = tile_of(group, groups);
     let kv_head = group.x % KV_HEADS;
-    let group_row = group.x / KV_HEADS * WORKGROUP_ROWS;
+    let workgroup_row = group.x / KV_HEADS * WORKGROUP_ROWS;
     let split = group.z;
     let start = split * batch.split_keys;
     let end = min(start + batch.split_keys, tile.first_position + tile.tokens);
@@ -74,8 +74,8 @@ fn main(
 
     let lane = thread % LANES;
     let team = thread / LANES;
-    let first_row = group_row + team % ROW_TEAMS * ROWS;
-    let pages = tile.slot * TABLE_PAGES;
+    let first_row = workgroup_row + team % ROW_TEAMS * ROWS;
+    let table_start = tile.slot * TABLE_PAGES;
     var row_max: array<f32, ROWS>;
     var row_sum: array<f32, ROWS>;
     var sum: array<Vec8, ROWS>;
@@ -90,11 +90,11 @@ fn main(
         var score = array<array<f32, {{ lane_keys }}>, ROWS>();
 #for k in range(lane_keys)
         let key{{ k }} = first_key + {{ k }}u * LANES + lane;
-        let page{{ k }} = page_table[pages + min(key{{ k }}, end - 1u) / PAGE_TOKENS];
+        let page{{ k }} = page_table[table_start + min(key{{ k }}, end - 1u) / PAGE_TOKENS];
 #endfor
 #if KEYS == PAGE_TOKENS
         // With one page to a round, its values are prefetched while its keys are scored.
-        let values = page_values(pages, kv_head, first_key, end, lane);
+        let values = page_values(table_start, kv_head, first_key, end, lane);
 #endif
         if first_key < end {
             for (var first_octet = 0u; first_octet < HEAD_OCTETS; first_octet += UNROLL) {
@@ -122,7 +122,7 @@ fn main(
             score[{{ r }}][{{ k }}] = select(2.0 * MASKED, score[{{ r }}][{{ k }}], key{{ k }} < visible);
             new_max = max(new_max, score[{{ r }}][{{ k }}]);
     #endfor
-            scratch[MAXIMA + team * LANE_STRIDE + {{ r }}u * LANES + lane] = new_max;
+            scratch[MAXIMA_START + team * LANE_STRIDE + {{ r }}u * LANES + lane] = new_max;
         }
 #endfor
         workgroupBarrier();
@@ -130,7 +130,7 @@ fn main(
 #for r in range(ROWS)
         {
             var new_max = row_max[{{ r }}];
-            for (var i = 0u; i < LANES; i++) { new_max = max(new_max, scratch[MAXIMA + team * LANE_STRIDE + {{ r }}u * LANES + i]); }
+            for (var i = 0u; i < LANES; i++) { new_max = max(new_max, scratch[MAXIMA_START + team * LANE_STRIDE + {{ r }}u * LANES + i]); }
             let rescale = exp2(row_max[{{ r }}] - new_max);
             row_max[{{ r }}] = new_max;
             row_sum[{{ r }}] *= rescale;
@@ -144,7 +144,7 @@ fn main(
 
         for (var offset = 0u; offset < KEYS && first_key + offset < end; offset += PAGE_TOKENS) {
 #if KEYS > PAGE_TOKENS
-            let values = page_values(pages, kv_head, first_key + offset, end, lane);
+            let values = page_values(table_start, kv_head, first_key + offset, end, lane);
 #endif
 #for k in range(PAGE_TOKENS)
             {
@@ -159,12 +159,12 @@ fn main(
         }
     }
 
-    if SUMS == 0u { workgroupBarrier(); }
+    if SUMS_START == 0u { workgroupBarrier(); }
 #for r in range(ROWS)
     store_sum((team * ROWS + {{ r }}u) * HEAD_QUADS + lane * 2u, sum[{{ r }}].low);
     store_sum((team * ROWS + {{ r }}u) * HEAD_QUADS + lane * 2u + 1u, sum[{{ r }}].high);
     if lane == 0u { team_stats[team * ROWS + {{ r }}u] = vec2f(row_max[{{ r }}], row_sum[{{ r }}]); }
 #endfor
     workgroupBarrier();
-    merge_key_slices(tile, kv_head, split, group_row, min(KEY_TEAMS, (end - start + KEYS - 1u) / KEYS), thread);
+    merge_key_teams(tile, kv_head, split, workgroup_row, min(KEY_TEAMS, (end - start + KEYS - 1u) / KEYS), thread);
 }

@@ -1,8 +1,8 @@
 // A linear layer for a few tokens (decode): a GEMV with the RMS norm and the `epilogue` fused into it.
 //
 // A workgroup is TEAMS teams of LANES threads. A team takes QUADS quads of rows for TOKENS tokens, and its lanes divide
-// K between them. The norm's factor is common to a whole token, so it is computed beside the product and applied to the
-// sum.
+// the columns (a GEMM's K) between them. The norm's factor is common to a whole token, so it is computed beside the
+// product and applied to the sum.
 
 #include "linear_tokens.wgsl"
 #include "weights.wgsl"
@@ -21,14 +21,14 @@ alias Sums = array<vec4f, SUMS>;
 var<storage, read> activations: array<vec4u>;
 
 const K_STEPS = WIDTH / 32u;
-alias PackedK = array<Packed, 4>;
+alias PackedBlock = array<Packed, 4>;
 
-fn fetch_k(shard: Shard, quad: u32, block: u32) -> PackedK {
+fn fetch_columns(shard: Shard, quad: u32, block: u32) -> PackedBlock {
     let octet = block * 4u;
     return array(fetch(shard, quad, octet), fetch(shard, quad, octet + 1u), fetch(shard, quad, octet + 2u), fetch(shard, quad, octet + 3u));
 }
 
-fn to_weights(format: QuantFormat, packed: PackedK, block: u32) -> Weights {
+fn to_weights(format: QuantFormat, packed: PackedBlock, block: u32) -> Weights {
     var w: Weights;
     #for i in range(8)
     w.quants[{{ i }}] = signed_quants(format, packed[{{ i // 2 }}], block * 4u + {{ i // 2 }}u, {{ i % 2 }}u);
@@ -49,7 +49,7 @@ var<storage, read> norm: array<vec4f>;
 
 const K_STEPS = OCTETS;
 
-fn fetch_k(shard: Shard, quad: u32, octet: u32) -> Packed {
+fn fetch_columns(shard: Shard, quad: u32, octet: u32) -> Packed {
     return fetch(shard, quad, octet);
 }
 
@@ -75,7 +75,7 @@ fn accumulate(shard: Shard, first_quad: u32, first_token: u32, lane: u32) -> Sum
 #for u in range(UNROLL)
         let k{{ u }} = start + {{ u }}u * LANES + lane;
     #for q in range(QUADS)
-        let packed{{ u }}_{{ q }} = fetch_k(shard, first_quad + {{ q }}u, k{{ u }});
+        let packed{{ u }}_{{ q }} = fetch_columns(shard, first_quad + {{ q }}u, k{{ u }});
     #endfor
 #endfor
 #for u in range(UNROLL)
@@ -109,7 +109,7 @@ fn accumulate_in_shard(first_quad: u32, first_token: u32, lane: u32) -> Sums {
 const STRIDE = THREADS + TEAMS;  // padded against bank conflicts
 var<workgroup> partial: array<vec4f, SUMS * STRIDE>;
 
-// The first round of the reduction: adds the lanes' sums until PARTIAL_SUMS are left for each team.
+// The first round of the reduction: folds each team's LANES sums into PARTIAL_SUMS, which `lane_total` then adds.
 fn reduce_lanes(sums: Sums, thread: u32) {
     #for i in range(sum_count)
     partial[{{ i }}u * STRIDE + thread] = sums[{{ i }}];

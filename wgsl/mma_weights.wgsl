@@ -11,12 +11,12 @@ fn dequantize_f16x2(format: QuantFormat, quants: u32, scale: f16, offset: f16) -
 // Four rows by eight columns, as one word for each row.
 fn dequantize_rows(format: QuantFormat, packed: Packed, octet: u32) -> array<vec4u, 4> {
     var rows: array<vec4u, 4>;
-    if format.planes == 8u {
+    if format.planes == F32_PLANES {
         let floats = dequantize_octet(format, packed, octet);
 #for r in range(4)
         rows[{{ r }}] = pack_f16x8(transpose(floats.low)[{{ r }}].xzyw, transpose(floats.high)[{{ r }}].xzyw);
 #endfor
-    } else if format.planes == 4u {
+    } else if format.planes == F16_PLANES {
         let p = packed.planes;
 #for r in range(4)
         rows[{{ r }}] = vec4u(

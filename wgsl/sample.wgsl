@@ -19,7 +19,7 @@ fn score_quad(row: u32, quad: u32) -> vec4f {
     return scores[row * BINS * BIN_QUADS + quad];
 }
 
-// A thread owns every THREADSth bin. Their loads are unrolled, so that all are in flight at once.
+// Thread t takes bins t, t + THREADS, and so on. Their loads are unrolled, so that all are in flight at once.
 // One pass of the workgroup covers 256 bins of 32 tokens.
 #set tokens_per_pass = 256 * 32
 #set own_bins = (VOCAB + tokens_per_pass - 1) // tokens_per_pass

@@ -1,7 +1,7 @@
 // Types and helpers shared by the sampling kernels.
 //
-// A draw is the token whose score plus Gumbel noise is highest (the Gumbel-max trick). The vocabulary is dealt to BINS
-// bins in quads, and a summary of each bin lets later passes skip most of it.
+// A draw is the token whose score plus Gumbel noise is highest (the Gumbel-max trick). Quad q of the vocabulary belongs
+// to bin q % BINS, and a summary of each bin lets later passes skip most of the vocabulary.
 
 #include "step.wgsl"
 

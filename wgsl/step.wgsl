@@ -18,6 +18,7 @@ struct Tile {
     slot: u32,
 }
 
+// The step's nth token and its nth tile. They are unrelated, but a struct may end in only one runtime-sized array.
 struct Entry {
     @align(16) token: Token,
     tile: Tile,

@@ -9,12 +9,15 @@
 // Every number is the GGUF file's own, so nothing is rounded.
 
 struct QuantFormat {
-    planes: u32,            // 8 for F32, 4 for F16, 2 for Q8_0, and 1 for quants of 4 to 6 bits
+    planes: u32,            // 1 for quants of 4 to 6 bits; the others are named below
     high_bits: u32,
     sub_scale_octets: u32,  // how many octets share a sub-scale; 0 where there are none
     zero_point: u32,        // the quant that stands for 0. Where this is 0, sub-scales alternate between scale and min
 }
 
+const F32_PLANES = 8u;
+const F16_PLANES = 4u;
+const Q8_0_PLANES = 2u;
 const OCTETS = WIDTH / 8u;
 
 fn octets_per_high_word(format: QuantFormat) -> u32 {

@@ -41,7 +41,7 @@ fn fetch(shard: Shard, quad: u32, octet: u32) -> Packed {
 #endfor
     if format.high_bits > 0u { packed.high = load_word(shard, start + high_word(format, octet)); }
     if format.sub_scale_octets > 0u { packed.sub_scales = load_word(shard, start + sub_scale_word(format, octet)); }
-    if format.planes <= 2u { packed.scales = load_word(shard, start + scale_word(format, octet)); }
+    if format.planes <= Q8_0_PLANES { packed.scales = load_word(shard, start + scale_word(format, octet)); }
     return packed;
 }
 
@@ -60,7 +60,7 @@ fn unpack_pair(halves: vec4u) -> Pair {
 
 // The quants of half an octet, one byte a column.
 fn quants(format: QuantFormat, packed: Packed, octet: u32, half: u32) -> vec4u {
-    if format.planes == 2u { return select(packed.planes[0], packed.planes[1], half == 1u); }
+    if format.planes == Q8_0_PLANES { return select(packed.planes[0], packed.planes[1], half == 1u); }
     let low = (packed.planes[0] >> vec4u(4u * half)) & vec4u(0x0F0F0F0Fu);
     let high_mask = ((1u << format.high_bits) - 1u) * 0x01010101u;
     return low | (((packed.high >> vec4u(high_shift(format, octet, half))) & vec4u(high_mask)) << vec4u(4u));
@@ -97,13 +97,13 @@ struct Octet {
 
 fn dequantize_octet(format: QuantFormat, packed: Packed, octet: u32) -> Octet {
     let p = packed.planes;
-    if format.planes == 8u {
+    if format.planes == F32_PLANES {
         return Octet(
             mat4x4f(bitcast<vec4f>(p[0]), bitcast<vec4f>(p[1]), bitcast<vec4f>(p[2]), bitcast<vec4f>(p[3])),
             mat4x4f(bitcast<vec4f>(p[4]), bitcast<vec4f>(p[5]), bitcast<vec4f>(p[6]), bitcast<vec4f>(p[7])),
         );
     }
-    if format.planes == 4u {
+    if format.planes == F16_PLANES {
         let a = unpack_pair(p[0]);
         let b = unpack_pair(p[1]);
         let c = unpack_pair(p[2]);

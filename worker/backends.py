@@ -5,12 +5,11 @@ Imports stand inside the functions so that the slow ones run while the GPU's dri
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from concurrent.futures import wait
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
-from minicpm_runtime.core.engine_options import AdapterInfo, EngineOptions
+from minicpm_runtime.core.engine_options import AdapterInfo, EngineOptions, OnProgress
 from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.specs import WorkerSpec, wanted_backend
@@ -37,7 +36,7 @@ class Backend(Protocol):
     def check_fit(self, header: GgufFile) -> int:
         """Returns the context window that the model would get. Raises DeviceError if it does not fit."""
 
-    def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel: ...
+    def load(self, stored: StoredModel, on_progress: OnProgress) -> LocalModel: ...
 
 
 def choose_backend(spec: WorkerSpec) -> Backend:

@@ -2,12 +2,11 @@
 
 import os
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Self
 
-from minicpm_runtime.core.engine_options import EngineOptions, MemoryStats
+from minicpm_runtime.core.engine_options import EngineOptions, MemoryStats, OnProgress
 from minicpm_runtime.core.errors import ContextOverflowError, DeviceError, DeviceLostError, InvalidRequestError
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.cost_model import StepCostModel
@@ -36,22 +35,22 @@ def check_fit(file: GgufFile, options: EngineOptions, reserved_bytes: int = 0) -
 class Engine(EngineInterface):
     """A model on a GPU, serving many jobs at once."""
 
-    def __init__(self, runner: Runner, hardware: Hardware, budget: Budget, drafts: bool) -> None:
+    def __init__(self, runner: Runner, hardware: Hardware, budget: Budget, speculative: bool) -> None:
         self.adapter = hardware.adapter.info
         self.context_window = budget.config.context_window
         self.runner = runner
         self._budget = budget
         grow_states = partial(runner.grow_cache, recurrent=True)
-        states = state_cache(budget.state_slots, grow_states) if budget.state_slots else None
+        state_slots = state_cache(budget.state_slots, grow_states) if budget.state_slots else None
         self._cost_model = StepCostModel(budget.config, runner.workspace.max_tokens, self.adapter.software)
-        step_seconds = self._cost_model.step_seconds if drafts else None
+        step_seconds = self._cost_model.step_seconds if speculative else None
         self._cache = _page_cache(budget, runner)
-        if not self._cache.capacity or (states and not states.capacity):
+        if not self._cache.capacity or (state_slots and not state_slots.capacity):
             raise OutOfMemoryError(
                 "The GPU has no memory left for the model's cache. "
                 "Close other programs that use it, or choose a smaller model or quantisation."
             )
-        self._scheduler = Scheduler(self._cache, self.context_window, states, step_seconds)
+        self._scheduler = Scheduler(self._cache, self.context_window, state_slots, step_seconds)
         self._pid = os.getpid()
         self._failure: DeviceError | None = None
 
@@ -60,7 +59,7 @@ class Engine(EngineInterface):
         cls,
         file: GgufFile,
         options: EngineOptions,
-        on_progress: Callable[[int, int], None] | None = None,
+        on_progress: OnProgress | None = None,
         hardware: Hardware | None = None,
         reserved_bytes: int = 0,
     ) -> Self:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.engine_options import EngineOptions, OnProgress
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.background import in_background
@@ -14,8 +14,6 @@ from minicpm_runtime.worker.engine import Engine
 from minicpm_runtime.worker.gpu.hardware import Hardware
 from minicpm_runtime.worker.gpu.vision_workspace import reserved_for
 from minicpm_runtime.worker.model import LocalModel
-
-OnProgress = Callable[[int, int], None]  # takes the bytes uploaded so far, and the total
 
 log = logging.getLogger(__name__)
 

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 # Plain integers: arithmetic on pyzmq's enums costs more than the calls that they are passed to.
 EVENTS, POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
-LAST_FRAME, FIRST_FRAME = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+BODY_FLAGS, IDENTITY_FLAGS = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 RETRY_MS = 20  # between attempts to send to a gateway that is not reading
 
 decode_command = msgspec.json.Decoder(WorkerCommand).decode
@@ -112,13 +112,13 @@ class EngineLoop:
     def _send(self) -> None:
         """Sends the unsent events, or keeps them for the next pass if the gateway's queue is full."""
         try:
-            self._socket.send(self._gateway, FIRST_FRAME)
+            self._socket.send(self._gateway, IDENTITY_FLAGS)
         except zmq.Again:
             return
         except zmq.ZMQError:
             self._cancel_all()
             return
-        self._socket.send(encode_outputs(self._unsent), LAST_FRAME)
+        self._socket.send(encode_outputs(self._unsent), BODY_FLAGS)
         for request_id, event in self._unsent:
             if isinstance(event, FINAL_OUTPUTS):
                 self._active_ids.discard(request_id)
@@ -226,10 +226,10 @@ def _run_for_ever(
     log.debug("ready")
     gc.freeze()  # otherwise a full collection would walk the whole vocabulary between two tokens
     gc.enable()
-    next_heartbeat, worked = 0.0, True
+    next_heartbeat, busy = 0.0, True
     while True:
-        had_worked, worked = worked, engine_loop.step()
-        if had_worked and not worked:  # it has just become idle
+        was_busy, busy = busy, engine_loop.step()
+        if was_busy and not busy:  # it has just become idle
             supervisor.send(Heartbeat(memory()))
             when_idle()
             release_freed_memory()

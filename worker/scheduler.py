@@ -95,8 +95,8 @@ class Scheduler:
         self._admit()
         decoding = [each for each in self._running if 0 < each.num_uncomputed_tokens <= MAX_DECODE_TOKENS]
         prefilling = [each for each in self._running if each.num_uncomputed_tokens > MAX_DECODE_TOKENS]
-        steered = not prefilling and all(each.may_steer_soon for each in self._running)
-        if steered and self.steps_in_flight >= STEERED_STEPS_IN_FLIGHT:
+        all_may_steer = not prefilling and all(each.may_steer_soon for each in self._running)
+        if all_may_steer and self.steps_in_flight >= STEERED_STEPS_IN_FLIGHT:
             return None
         step, scheduled = Step(), list[ScheduledSpan]()
         if decoding and (self._decode_steps_owed or not prefilling):
@@ -183,7 +183,8 @@ class Scheduler:
     def _draft_sizes(self, decoding: list[Sequence]) -> list[int]:
         """Returns how many draft tokens each sequence gets: none during a prefill, or when pages are scarce."""
         lowest_pool = min(decoding, key=attrgetter("pool.priority")).pool
-        crowded = lowest_pool.num_available_pages() < pages_for(SLOTS) * len(decoding)
+        draft_pages = pages_for(SLOTS)  # a submission samples at most SLOTS tokens, so no draft is longer
+        crowded = lowest_pool.num_available_pages() < draft_pages * len(decoding)
         if self._step_seconds and not crowded and all(each.num_uncomputed_tokens <= 1 for each in self._running):
             probabilities = [sequence.draft_acceptance() for sequence in decoding]
             if any(probabilities):

@@ -10,7 +10,8 @@ from minicpm_runtime.worker.state_checkpoints import StateCheckpoints
 from minicpm_runtime.worker.step import EMBEDDED, LAST_SAMPLED, PAGE_TOKENS, SLOTS, SamplingParams, Span, pages_for
 
 COOLDOWN_TOKENS = 16  # without multi-step decode after a rollback, since one rollback is often followed by another
-# After a mask. Multi-step decode saves about one step in 40, and adds about four to what a steer discards.
+# Tokens without multi-step decode after a mask, since more steers are likely then. Each would waste about four more
+# steps, and multi-step decode saves only one step in 40.
 MASK_COOLDOWN_TOKENS = 160
 
 
@@ -45,7 +46,7 @@ class Sequence:
         self._draft_start = 0
         self._cooldown_end = 0
         self._num_cached_pages = 0
-        self._num_sent_pages = 0
+        self._num_uploaded_pages = 0
         self._penalty_counts_valid = False
 
     @property
@@ -122,7 +123,7 @@ class Sequence:
             self.num_computed_tokens,
             tokens,
             self.pages,
-            self._num_sent_pages,
+            self._num_uploaded_pages,
             num_draft_tokens=num_draft_tokens,
         )
         if self.num_computed_tokens < len(self.job.prompt):
@@ -131,7 +132,7 @@ class Sequence:
         if self._checkpoints:
             span.state_slots = self._checkpoints.slots_from(self.num_computed_tokens)
         self.num_computed_tokens = span.end
-        self._num_sent_pages = len(self.pages)
+        self._num_uploaded_pages = len(self.pages)
         if self.num_computed_tokens >= len(self.tokens):
             output_tokens = None if self._penalty_counts_valid else self.tokens[len(self.job.prompt) :]
             span.sampling_params = SamplingParams(
@@ -181,7 +182,7 @@ class Sequence:
             self._checkpoints.free(min(self.num_computed_tokens, len(self.tokens)))
         self.pages = []
         self._roll_back(0)
-        self._num_cached_pages = self._num_sent_pages = 0
+        self._num_cached_pages = self._num_uploaded_pages = 0
         self._penalty_counts_valid = False
 
     @property

@@ -33,7 +33,7 @@ class Span:
     position: int  # of the first token
     tokens: Sequence[int]
     pages: Sequence[int]  # the whole sequence's page table
-    num_sent_pages: int  # how many of its entries the GPU has already
+    num_uploaded_pages: int  # how many of its entries the GPU has already
     sampling_params: SamplingParams | None = None  # None until the last chunk of a prompt
     embeddings: Sequence[PromptEmbedding] = ()  # those that overlap the span
     # For a recurrent model, by position: the state slot to start from, and those to write later states to.

@@ -1,11 +1,10 @@
 """The backend that runs our own kernels, within the worker's share of the adapter's memory."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.engine_options import EngineOptions, OnProgress
 from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.core.logs import log
 from minicpm_runtime.core.specs import WorkerSpec
@@ -36,7 +35,7 @@ class WebGpuBackend:
         reserved = tower_bytes(PUBLISHED, self._hardware.limits) if config_class(header).has_projector else 0
         return self._hardware.budget(header, self._options_for_share(header), reserved).config.context_window
 
-    def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
+    def load(self, stored: StoredModel, on_progress: OnProgress) -> LocalModel:
         file = GgufFile.open(stored.path)
         log.debug("header read")
         return load_local_model(file, stored.profile, self._options_for_share(file), on_progress, stored.mmproj)

@@ -1,5 +1,6 @@
 """An engine's options, and what it reports of its hardware. Free of wgpu, so that any process may import it."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct
@@ -9,6 +10,8 @@ SYSTEM_SHARE = 0.9  # the rest is for the display and the driver
 
 WebGpuName = Literal["wgpu", "dawn"]
 WebGpuChoice = Literal["auto", WebGpuName]
+
+OnProgress = Callable[[int, int], None]  # takes the bytes uploaded so far, and the total
 
 
 class EngineOptions(Struct, frozen=True):

@@ -46,7 +46,7 @@ def test_stand_ins_match_transformers_with_a_residual_in_the_thousands(tmp_path,
     model(torch.tensor([[0]]))
     assert residuals[0] > 1000
     with loaded(path, tuning=SoftwareTuning(), limits=Limits(), checked_shaders=False) as engine:
-        assert len(engine.runner.model.head.matrix.shards) > 1
+        assert len(engine.runner.decoder.head.matrix.shards) > 1
         assert worst_error(engine, model, [1, 8, 1], vocab=130_000) < 2e-3
 
 

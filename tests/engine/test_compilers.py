@@ -52,7 +52,7 @@ def kernels(tmp_path_factory):
         for path in tiny_model(folder / "a.gguf", types, head_size=64), tiny_hybrid(folder / "b.gguf", "Q8_0"):
             with loaded(path, tuning=Tuning(), limits=Limits(), webgpu="wgpu") as engine:
                 for step in STEPS:
-                    engine.runner.prepare(Tuner(engine.runner, 1).probe(*step))
+                    engine.runner.compile(Tuner(engine.runner, 1).probe(*step))
                 memory = engine.runner.workspace.memory
                 tower = VisionTower(memory, Tuning(), GgufFile.open(folder / "mmproj.gguf"), lambda _: None)
                 tower._work(VisionBatch(1, 1024, 1024), 16)

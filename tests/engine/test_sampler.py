@@ -24,7 +24,7 @@ def sample(memory, request):
         # The padding is high, to show that it is never chosen.
         put(workspace, "logits", np.tile(np.pad(logits, (0, -VOCAB % 4), constant_values=99), (len(batch), 1)))
         for slot, params in enumerate(batch):
-            sampler.prepare(slot, params)
+            sampler.upload(slot, params)
         upload_step(workspace, Step([Span(slot, 0, [0], [0], 0, params) for slot, params in enumerate(batch)]))
         memory.device.run(sampler.commands(len(batch), any(each.top_logprobs is not None for each in batch)))
         return unpack_samples(bytes(memory.read(workspace.buffers["sampled_tokens"])), 1, batch)

@@ -85,8 +85,8 @@ class Machine:
         self.steps += 1
         assert len(step.samples) <= SLOTS
         for span in step.spans:
-            table = self.tables[span.slot] = self.tables.get(span.slot, [])[: span.num_sent_pages]
-            table += span.pages[span.num_sent_pages :]
+            table = self.tables[span.slot] = self.tables.get(span.slot, [])[: span.num_uploaded_pages]
+            table += span.pages[span.num_uploaded_pages :]
             tokens = [self.token_at(span, position) for position in range(span.position, span.end)]
             for position, token in enumerate(tokens, span.position):
                 self.kv[table[position // 16], position % 16] = token

@@ -31,7 +31,7 @@ class TwoWays(SoftwareTuning):
 @pytest.fixture
 def timings(monkeypatch, tmp_path):
     """The seconds of each timed submission: a millisecond for each workgroup."""
-    timings, real_seconds = [], Device.seconds
+    timings, real_seconds = [], Device.time_commands
 
     def seconds(device, commands):
         assert real_seconds(device, commands) > 0
@@ -39,7 +39,7 @@ def timings(monkeypatch, tmp_path):
         return timings[-1]
 
     monkeypatch.setenv("MINICPM_RUNTIME_HOME", str(tmp_path))
-    monkeypatch.setattr(Device, "seconds", seconds)
+    monkeypatch.setattr(Device, "time_commands", seconds)
     monkeypatch.setattr(tuner_module, "WARM_UP_SECONDS", 0)
     monkeypatch.setattr(Tuner, "typical_steps", lambda tuner: [tuner.probe(1, tokens, 20) for tokens in (1, 100)])
     return timings
@@ -70,7 +70,7 @@ def test_the_quickest_is_picked_and_remembered(tiny, timings, tmp_path):
 
 def test_a_slow_adapter_is_not_given_long_steps(tiny, timings, monkeypatch):
     monkeypatch.setattr(Tuner, "typical_steps", lambda tuner: [tuner.probe(1, n, 0) for n in (*range(1, 9), 100)])
-    monkeypatch.setattr(Device, "seconds", lambda _, commands: timings.append(commands[0][2]) or 1.0)
+    monkeypatch.setattr(Device, "time_commands", lambda _, commands: timings.append(commands[0][2]) or 1.0)
     picks, _ = tune(tiny)
     assert set(timings) == set(range(1, 9)), "the tokens of each timed step"
     assert any(work.startswith("100 x ") for work in picks), "or the next start would measure again"
@@ -81,7 +81,7 @@ def test_the_hosts_clock_stands_in_for_stamps_that_cannot_be_right(memory, monke
     monkeypatch.setattr(Device, "_read_timestamps", lambda *_: ticks)
     kernel = memory.device.kernel("self_test").bind({"result": memory.allocate(4)})
     started = time.perf_counter()
-    assert 0 < memory.device.seconds([kernel.over(1)]) < time.perf_counter() - started
+    assert 0 < memory.device.time_commands([kernel.over(1)]) < time.perf_counter() - started
 
 
 def test_a_candidate_that_does_not_compile_is_passed_over(tiny, timings, monkeypatch):

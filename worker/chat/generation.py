@@ -107,8 +107,8 @@ class Generation:
         self._usage.cached_tokens = cached_tokens
 
     def on_prefill(self, done: int, total: int) -> None:
-        sampled = self._usage.prompt_tokens - total  # the prompt's tokens that are healed or scored
-        self._emit(Prefill(done + sampled, total + sampled, self._usage.cached_tokens))
+        held_back = self._usage.prompt_tokens - total  # the end of the prompt, which is healed or scored instead
+        self._emit(Prefill(done + held_back, total + held_back, self._usage.cached_tokens))
 
     def on_token(self, token: int, logprobs: Logprobs | None) -> Steer | None:
         if not self._first_token_at:

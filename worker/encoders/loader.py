@@ -1,11 +1,10 @@
 """Loads an encoder onto the GPU. Importing this loads wgpu."""
 
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from minicpm_runtime.core.engine_options import EngineOptions
+from minicpm_runtime.core.engine_options import EngineOptions, OnProgress
 from minicpm_runtime.core.errors import ModelFileError
 from minicpm_runtime.formats.encoders import BertConfig, PrivacyFilterConfig, encoder_class, read_tokenizer
 from minicpm_runtime.formats.gguf_file import GgufFile
@@ -28,7 +27,7 @@ _PARTS: dict[type, tuple[type, type]] = {
 def load_encoder(
     path: str | os.PathLike[str],
     options: EngineOptions,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    on_progress: OnProgress = lambda done, total: None,
     hardware: Hardware | None = None,
 ) -> Detector | Embedder:
     """Loads a detector or an embedding model. The tokenizer is built while the weights upload."""

@@ -29,24 +29,26 @@ def plan_attention(workspace: Workspace, step: Step) -> tuple[AttentionTiling, i
     """Returns the step's tiling, and the number of keys in each split."""
     model_config = workspace.config
     tokens = step.num_tokens
-    context = max(span.end for span in step.spans)
-    group = model_config.heads // model_config.kv_heads
-    candidate = workspace.tuning.attention(tokens, len(step.spans), context, group, workspace.limits.matrix_cores)
+    max_seq_len = max(span.end for span in step.spans)
+    gqa_group = model_config.heads // model_config.kv_heads
+    candidate = workspace.tuning.attention(
+        tokens, len(step.spans), max_seq_len, gqa_group, workspace.limits.matrix_cores
+    )
     config = candidate.config.fitted(model_config.head_size, workspace.limits)
-    tile_tokens = max(1, config.workgroup_rows // group)
-    tile_workgroups = model_config.kv_heads * -(-tile_tokens * group // config.workgroup_rows)
+    tile_tokens = max(1, config.workgroup_rows // gqa_group)
+    tile_workgroups = model_config.kv_heads * -(-tile_tokens * gqa_group // config.workgroup_rows)
     tiles = [-(-len(span.tokens) // tile_tokens) for span in step.spans]
 
     # Rounded down, since a few workgroups more than the GPU holds at once would take a whole extra wave.
-    all_keys = tile_workgroups * sum(count * span.end for count, span in zip(tiles, step.spans, strict=True))
-    wanted = max(candidate.workgroups * context // all_keys, -(-context // MAX_SPLIT_KEYS))
+    total_keys_read = tile_workgroups * sum(count * span.end for count, span in zip(tiles, step.spans, strict=True))
+    wanted_splits = max(candidate.workgroups * max_seq_len // total_keys_read, -(-max_seq_len // MAX_SPLIT_KEYS))
     max_splits = workspace.buffers["partial_stats"].size // (STATS_BYTES * model_config.heads * tokens)
-    round_keys = config.round_keys(model_config.head_size)
+    keys_per_round = config.keys_per_round(model_config.head_size)
     # The last split may be empty. That keeps their number, and so the step's commands, fixed as the context grows.
-    splits = max(1, min(wanted, max_splits))
-    split_keys = -(-context // (splits * round_keys)) * round_keys
+    splits = max(1, min(wanted_splits, max_splits))
+    split_keys = -(-max_seq_len // (splits * keys_per_round)) * keys_per_round
     return AttentionTiling(
-        config, tile_tokens, sum(tiles), tile_workgroups, splits if split_keys < context else 1
+        config, tile_tokens, sum(tiles), tile_workgroups, splits if split_keys < max_seq_len else 1
     ), split_keys
 
 

@@ -129,7 +129,7 @@ class Device:
         """Blocks until all submitted work is done."""
         self.webgpu.wait_idle(self.handle)
 
-    def seconds(self, commands: Iterable[Command]) -> float:
+    def time_commands(self, commands: Iterable[Command]) -> float:
         """Runs and times the commands: by the GPU's timestamps or, where those read nonsense, by the host's clock."""
         timestamps = self.handle.create_query_set(type="timestamp", count=2)
         encoder = self.handle.create_command_encoder()
@@ -178,7 +178,7 @@ def short_message(error: Exception) -> str:
 
 
 # Devices are kept, because drivers leak a little with each one. `cache_clear` forgets them after a loss.
-shared_device = cache(Device)
+shared_device = cache(Device)  # one device for all that a process loads with the same adapter and limits
 
 
 def load_driver(options: EngineOptions) -> None:

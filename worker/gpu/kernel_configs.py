@@ -153,7 +153,7 @@ class PagedAttentionConfig(KernelConfig):
     def workgroup_rows(self) -> int:
         return self.row_teams * self.rows
 
-    def round_keys(self, head_size: int) -> int:
+    def keys_per_round(self, head_size: int) -> int:
         return self.key_teams * self.keys
 
     def fitted(self, head_size: int, limits: Limits) -> Self:
@@ -180,7 +180,7 @@ class PrefillAttentionConfig(KernelConfig):
     def workgroup_rows(self) -> int:
         return self.teams * self.rows
 
-    def round_keys(self, head_size: int) -> int:
+    def keys_per_round(self, head_size: int) -> int:
         return head_size
 
     def fitted(self, head_size: int, limits: Limits) -> Self | PagedAttentionConfig:
@@ -208,7 +208,7 @@ class DecodeAttentionConfig(KernelConfig):
     def workgroup_rows(self) -> int:
         return self.rows
 
-    def round_keys(self, head_size: int) -> int:
+    def keys_per_round(self, head_size: int) -> int:
         return PAGE_TOKENS
 
     def fitted(self, head_size: int, limits: Limits) -> Self:
@@ -233,7 +233,7 @@ class MmaAttentionConfig(MmaConfig):
     def workgroup_rows(self) -> int:
         return self.row_subgroups * self.column_subgroups * self.cores.fragment
 
-    def round_keys(self, head_size: int) -> int:
+    def keys_per_round(self, head_size: int) -> int:
         return self.keys
 
     def fitted(self, head_size: int, limits: Limits) -> Self | PrefillAttentionConfig | PagedAttentionConfig:

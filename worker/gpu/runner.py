@@ -27,7 +27,7 @@ class Runner:
     def __init__(self, workspace: Workspace, file: GgufFile, on_bytes: Callable[[int], None]) -> None:
         self.workspace = workspace
         self.device = workspace.memory.device
-        self.model = Decoder(workspace, file, on_bytes)
+        self.decoder = Decoder(workspace, file, on_bytes)
         self.sampler = Sampler(workspace)
         self._next_step = workspace.bind("next_step", MAX_STEPS=MAX_MULTI_STEPS, STEP_WORDS=DECODE_STEP_BYTES // 16)
         self._cached_commands = lru_cache(CACHED_COMMAND_LISTS)(self._build_commands)
@@ -38,11 +38,11 @@ class Runner:
         self._pending: deque[tuple[int, list[SamplingParams]]] = deque()
 
     def grow_cache(self, units: int, recurrent: bool = False) -> bool:
-        """Grows every layer's KV cache to `units` pages or, if `recurrent`, its state slots. Says whether it could."""
+        """Grows the KV caches to `units` pages or, if `recurrent`, the states to `units` slots. Says if it could."""
         self.queue.drop_pre_encoded()
         self._cached_commands.cache_clear()
         try:
-            for layer in self.model.layers:
+            for layer in self.decoder.layers:
                 if layer.recurrent == recurrent:
                     layer.grow_cache(units)
         except OutOfMemoryError:
@@ -51,9 +51,9 @@ class Runner:
             self.workspace.memory.drop_outgrown()
         return True
 
-    def prepare(self, step: Step) -> None:
+    def compile(self, step: Step) -> None:
         """Compiles the kernels for a step of this shape. Several threads may call it before the first launch."""
-        self.model.compile(BatchShape.of(step, plan_attention(self.workspace, step)[0]))
+        self.decoder.compile(BatchShape.of(step, plan_attention(self.workspace, step)[0]))
 
     def upload_step(self, step: Step) -> list[BatchShape]:
         """Writes the inputs of the step and its extra steps to the GPU, and returns the shape of each."""
@@ -93,7 +93,7 @@ class Runner:
 
     def _build_commands(self, logprobs: bool, shape: BatchShape, *extra_steps: BatchShape) -> list[Command]:
         """Returns a submission's dispatches: a forward pass, sampling, and then the same for any extra steps."""
-        commands = self.model.commands(shape)
+        commands = self.decoder.commands(shape)
         if shape.samples:
             commands += self.sampler.commands(shape.samples, logprobs, drafts=shape.samples > shape.spans)
         if extra_steps:
@@ -108,7 +108,7 @@ class Runner:
             self._upload_embeddings(span, row)
             row += len(span.tokens)
             if span.sampling_params:
-                self.sampler.prepare(span.slot, span.sampling_params)
+                self.sampler.upload(span.slot, span.sampling_params)
 
     def _upload_embeddings(self, span: Span, first_row: int) -> None:
         for embedding in span.embeddings:
@@ -119,7 +119,7 @@ class Runner:
             self.workspace.memory.write(self.workspace.buffers["residual"], offset, data)
 
     def _upload_pages(self, span: Span) -> None:
-        if span.num_sent_pages < len(span.pages):
-            offset = 4 * (span.slot * self.workspace.table_pages + span.num_sent_pages)
-            pages = np.array(span.pages[span.num_sent_pages :], np.uint32)
+        if span.num_uploaded_pages < len(span.pages):
+            offset = 4 * (span.slot * self.workspace.table_pages + span.num_uploaded_pages)
+            pages = np.array(span.pages[span.num_uploaded_pages :], np.uint32)
             self.workspace.memory.write(self.workspace.buffers["page_table"], offset, pages)

@@ -28,7 +28,7 @@ class Sampler:
             commands.append(self._accept.over(1))
         return [*commands, self._logprobs.over(samples)] if logprobs else commands
 
-    def prepare(self, slot: int, params: SamplingParams) -> None:
+    def upload(self, slot: int, params: SamplingParams) -> None:
         """Uploads what is too large for the step buffer: a slot's token mask, logit bias and penalty counts."""
         memory, buffers = self._workspace.memory, self._workspace.buffers
         if params.allowed is not None:

@@ -58,7 +58,7 @@ class SubmissionQueue:
         return bool(self._busy) and self._busy[0].ready
 
     def launch(self, commands: Commands) -> None:
-        seen_before, pre_encoded = self._recent.pop(id(commands), (None, None))
+        earlier_commands, pre_encoded = self._recent.pop(id(commands), (None, None))
         readback = pre_encoded.readback if pre_encoded else self._idle.pop()
         gpu_is_idle = not self._busy
         if pre_encoded:
@@ -67,7 +67,8 @@ class SubmissionQueue:
             readback.submit(map(self._webgpu.finish, self._encode(readback, commands, gpu_is_idle)))
         self._busy.append(readback)
         self.drop_pre_encoded(keep=RECENT_COMMAND_LISTS - 1)
-        encode_ahead = seen_before and self._webgpu.frees_unsubmitted  # the last one encoded ahead never runs
+        # The last command buffer to be encoded ahead never runs, so the library must be able to free it.
+        encode_ahead = earlier_commands and self._webgpu.frees_unsubmitted
         self._recent[id(commands)] = commands, self._pre_encode(commands, gpu_is_idle) if encode_ahead else None
 
     def collect(self) -> bytes:

@@ -45,7 +45,7 @@ class Tuner:
 
     def __init__(self, runner: Runner, cache_pages: int, on_progress: Callable[[], None] = lambda: None) -> None:
         self._runner = runner
-        self._layers = runner.model.layers
+        self._layers = runner.decoder.layers
         self._workspace = runner.workspace
         self._device = runner.workspace.memory.device
         self._picks = runner.workspace.tuning.picks
@@ -117,7 +117,7 @@ class Tuner:
         warm = time.perf_counter() + WARM_UP_SECONDS
         while time.perf_counter() < warm:
             self._device.run(commands * 4)
-            self._device.seconds(commands)
+            self._device.time_commands(commands)
 
     def _pick(self, step: Step, workload: str, candidates: int) -> list[float]:
         rounds = [[self._layer_seconds(step, {workload: index}) for index in range(candidates)] for _ in range(ROUNDS)]
@@ -133,15 +133,15 @@ class Tuner:
             commands = self._commands(step, layers, trial)
         except KernelError:
             return math.inf
-        seconds = self._device.seconds(commands)
+        seconds = self._device.time_commands(commands)
         if repeats := int(BUSY_SECONDS / max(seconds, BUSY_SECONDS / 16)):
-            seconds = self._device.seconds(commands * repeats) / repeats
+            seconds = self._device.time_commands(commands * repeats) / repeats
         return seconds / len(layers)
 
     def _commands(self, step: Step, layers: list[Layer], trial: Picks) -> list[Command]:
         with override_picks(trial):
             [shape] = self._runner.upload_step(step)
-            return self._runner.model.commands(shape, layers)
+            return self._runner.decoder.commands(shape, layers)
 
     def _compile(self, trials: Iterable[tuple[Step, Picks]]) -> list[Candidates]:
         """Compiles each trial's kernels in parallel, and returns its workloads that have no pick yet."""
@@ -152,7 +152,7 @@ class Tuner:
             for index, (step, trial) in remaining:
                 # A candidate that the adapter cannot compile is skipped, and is no error.
                 with override_picks(trial) as seen, suppress(KernelError) if trial else nullcontext():
-                    self._runner.prepare(step)
+                    self._runner.compile(step)
                 new[index] = {
                     workload: candidates for workload, candidates in seen.items() if workload not in self._picks
                 }
@@ -171,7 +171,7 @@ class Tuner:
     def _free_candidates(self) -> None:
         """Drops the compiled kernels, since each holds host memory and most will never run again."""
         self._device.forget_kernels()
-        self._runner.model.head.drop_kernels()
+        self._runner.decoder.head.drop_kernels()
         for layer in self._layers:
             layer.drop_kernels()
 

@@ -2,11 +2,10 @@
 
 import shutil
 import sys
-from collections.abc import Callable
 
 import psutil
 
-from minicpm_runtime.core.engine_options import AdapterInfo
+from minicpm_runtime.core.engine_options import AdapterInfo, OnProgress
 from minicpm_runtime.core.errors import DeviceError
 from minicpm_runtime.core.specs import WorkerSpec
 from minicpm_runtime.formats.architectures import read_config
@@ -57,7 +56,7 @@ class SidecarBackend:
         wanted = self._spec.options.max_context or DEFAULT_WINDOW
         return min(config.context_window, wanted, (self._budget - fixed) // token_bytes)
 
-    def load(self, stored: StoredModel, on_progress: Callable[[int, int], None]) -> LocalModel:
+    def load(self, stored: StoredModel, on_progress: OnProgress) -> LocalModel:
         file = GgufFile.open(stored.path)
         chat = ChatFormat(file.metadata, stored.profile)
         cache = CacheSize(self.check_fit(file), self._spec.options.scratch_tokens)

@@ -106,7 +106,7 @@ class RequestFlow:
         return (yield from self._answer_locally(route.text_target, reason))
 
     def _weigh(self, rating: Rating, digest: str | None) -> Effects[Reason]:
-        """Turns a rating into a reason. For a calibrated model it is one signal, and the reply gives the rest."""
+        """Turns a rating into a reason. Under a calibrated rule, a request that passes is judged again by its reply."""
         rule = (yield from ReadRule(digest)) if digest and self._cloud and self._route.use_calibration else None
         if rule is None or (simple := rating.probability_simple) is None:
             return Reason(rating.label, rating.detail)

@@ -168,7 +168,7 @@ def _assistant(parts: list[Part], provider: Provider, dropped: list[str]) -> Jso
     calls: list[JsonObject] = []
     call_fields: JsonObject = {}
     details: list[JsonObject] = []
-    thinking, plain = [], []
+    thinking_parts, plain_reasoning = [], []  # reasoning as Mistral's content parts, and as plain text
     for part in parts:
         if isinstance(part, ToolCall):
             function = {"name": upstream_name(part), "arguments": flat_arguments(part)}
@@ -181,18 +181,18 @@ def _assistant(parts: list[Part], provider: Provider, dropped: list[str]) -> Jso
         elif signatures.issued_by(part.signature, signatures.OPENROUTER):
             details.append(encode_detail(part, len(details)))
         elif signatures.issued_by(part.signature, signatures.MISTRAL):
-            thinking.append(encode_thinking_part(part))
+            thinking_parts.append(encode_thinking_part(part))
         else:
             call_fields = encode_extra_content(part.signature) or call_fields
-            plain += [part.text] if part.text or not call_fields else []
+            plain_reasoning += [part.text] if part.text or not call_fields else []
     text = joined_text(parts, "")
-    content = [*thinking, *([{"type": "text", "text": text}] if text else [])] if thinking else text
+    content = [*thinking_parts, *([{"type": "text", "text": text}] if text else [])] if thinking_parts else text
     message: JsonObject = {"role": "assistant", "content": content or (None if calls else "")}
     message |= without_none(tool_calls=calls or None, reasoning_details=details or None)
     # Most hosted reasoning models want back the reasoning that led to a call, and no other.
-    if any(plain) and (calls or provider.self_hosted or "missing_reasoning" in provider.unsupported):
-        message["reasoning_content"] = "".join(plain)
-    elif plain:
+    if any(plain_reasoning) and (calls or provider.self_hosted or "missing_reasoning" in provider.unsupported):
+        message["reasoning_content"] = "".join(plain_reasoning)
+    elif plain_reasoning:
         dropped.append("assistant.reasoning")
     return message
 

@@ -90,7 +90,7 @@ class ChatReader(ReplyReader):
         self._stop_string: str | None = None
         self._timings: Timings | None = None
         self._calls: dict[int | None, PendingCall] = {}
-        self._open: PendingCall | None = None
+        self._open_call: PendingCall | None = None
         self._waiting: list[PendingCall | TextDelta | ReasoningDelta | ReasoningSignature] = []
         self._call_count = 0
         self._signature: str | None = None  # of the reasoning that is being read, whose last piece may hold a new one
@@ -150,7 +150,7 @@ class ChatReader(ReplyReader):
         if text := content if isinstance(content, str) else "".join([part.text for part in content]):
             self._end_reasoning()
             logprobs = decode_logprobs(choice.logprobs.content) if choice.logprobs else None
-            if self._open:
+            if self._open_call:
                 self._waiting.append(TextDelta(text, logprobs))
             elif logprobs:
                 self._emit(TextDelta(text, logprobs))
@@ -161,7 +161,7 @@ class ChatReader(ReplyReader):
 
     def _read_reasoning(self, delta: Delta) -> None:
         details = delta.reasoning_details or ()
-        if not any(detail.text or detail.summary for detail in details):  # or they repeat it
+        if not any(detail.text or detail.summary for detail in details):  # else the details repeat the plain text
             self._add_reasoning(delta.reasoning_content or delta.reasoning)
         for detail in details:
             if self._detail not in (None, (detail.type, detail.index)):
@@ -175,7 +175,7 @@ class ChatReader(ReplyReader):
                     self._add_signed(decode_thinking_part(part.thinking, part.signature), is_last=bool(part.signature))
 
     def _add_reasoning(self, text: str | None) -> None:
-        if text and self._open:
+        if text and self._open_call:
             self._waiting.append(ReasoningDelta(text))
         else:
             self._add(ReasoningDelta, text)
@@ -188,7 +188,7 @@ class ChatReader(ReplyReader):
 
     def _end_reasoning(self) -> None:
         if self._signature:
-            (self._waiting.append if self._open else self._emit)(ReasoningSignature(self._signature))
+            (self._waiting.append if self._open_call else self._emit)(ReasoningSignature(self._signature))
         self._signature = self._detail = None
 
     def _read_call(self, index: int, piece: ToolCallChunk) -> None:
@@ -210,9 +210,9 @@ class ChatReader(ReplyReader):
         call.name = call.name or function.name or ""
         arguments = function.input or function.arguments or ""
         call.pieces.append(arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode())
-        if call is self._open:
+        if call is self._open_call:
             self._add_arguments(call.pieces[-1])
-        elif call.name and (self._open is None or (is_new and is_json_object("".join(self._open.pieces)))):
+        elif call.name and (self._open_call is None or (is_new and is_json_object("".join(self._open_call.pieces)))):
             self._emit_waiting(until_call=True)
 
     def _emit_waiting(self, until_call: bool) -> None:
@@ -224,7 +224,7 @@ class ChatReader(ReplyReader):
                 self._end_call()
                 self._emit(item)
                 continue
-            self._open = item
+            self._open_call = item
             self._start_call(item.id, item.name, freeform=item.freeform)
             self._add_arguments("".join(item.pieces))
             if until_call:
