@@ -90,7 +90,8 @@ class Config(Struct, frozen=True, kw_only=True):
         """
         if self.targets[target].local:
             return False
-        is_strong_target = route.data_policy is not None and target not in (*route.local_targets, route.embedder)
+        only_embeds = target == route.embedder and target not in route.answer_targets
+        is_strong_target = route.data_policy is not None and target not in route.local_targets and not only_embeds
         return is_strong_target or not self.trusts(target)
 
     def cloud_targets(self, route: Route) -> list[str]:

@@ -44,6 +44,16 @@ async def test_a_request_leaves_masked_and_its_reply_is_restored(cloud, tmp_path
     assert [line["event"] for line in audit()] == ["decision", "cloud_call", "cloud_result"]
 
 
+async def test_a_target_on_a_trusted_client_gets_masked_text_too(cloud):
+    cloud.script = [use_the_placeholder]
+    text = config(cloud.url).replace("[targets.strong]", "trusted = true\n[targets.strong]")
+    parsed = parse_config(text)
+    assert parsed.route_policy(parsed.routes["masked"]) == "cloud_redacted"
+    async with running_gateway(text) as gateway:
+        reply = await gateway.post(CHAT, body_of(CHAT, "masked", f"Mail {ADDRESS}", tool=True))
+    assert ADDRESS in reply.text and ADDRESS not in repr(cloud.received)
+
+
 async def test_a_count_is_masked_and_an_image_never_leaves(cloud):
     cloud.script = [refusal(200, {"input_tokens": 7})]
     async with running_gateway(config(cloud.url)) as gateway:
