@@ -14,7 +14,7 @@ from minicpm_runtime.gateway.redaction.detectors import learned
 from minicpm_runtime.gateway.redaction.findings import BLANK, Finding, Kind, Span
 from minicpm_runtime.gateway.redaction.scanner import without_placeholders
 from minicpm_runtime.gateway.redaction.spelling import NormalizedText
-from minicpm_runtime.gateway.redaction.strings import ID, Field
+from minicpm_runtime.gateway.redaction.strings import Field
 from minicpm_runtime.gateway.target import SpanDetector
 
 CACHE_ENTRIES = 1 << 18  # a piece and each of its findings count as one
@@ -71,7 +71,6 @@ class ModelScanner:
 
     async def find(self, fields: Sequence[Field], spared: Set[str]) -> ModelFindings:
         """Returns each string's findings, but for `spared` values. Raises UnavailableError if the model cannot run."""
-        fields = [(name, text) for name, text in fields if name != ID and text.strip()]
         size = sum(len(text) for _, text in fields)
         texts = await run_scan(size, lambda: [FieldPieces(field) for field in fields])
         found: dict[bytes, list[Finding]] = {}

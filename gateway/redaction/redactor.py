@@ -22,6 +22,7 @@ from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.known_values import KnownValues
 from minicpm_runtime.gateway.redaction.masking import Masker
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
+from minicpm_runtime.gateway.redaction.model_input import fields_for_model
 from minicpm_runtime.gateway.redaction.model_scanner import ModelFindings, ModelScanner
 from minicpm_runtime.gateway.redaction.named_hosts import NamedHosts
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders, integers_among
@@ -75,7 +76,7 @@ class Redactor:
         if self._model is None:
             return {}
         with _failing_closed():
-            fields = await asyncio.to_thread(_fields_within_limit, request)
+            fields = await asyncio.to_thread(lambda: fields_for_model(request, _fields_within_limit(request)))
             return await self._model.find(fields, spared=_tool_names(request) | AGENT_NAMES)
 
     def redact(

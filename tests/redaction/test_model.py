@@ -121,6 +121,37 @@ async def test_paths_and_identifiers_come_back_exactly_and_tools_keep_their_name
     assert json.loads(reply.parts[0].arguments) == {"command": command}
 
 
+async def test_a_tools_vocabulary_and_a_short_reply_are_never_taken_for_names():
+    words = ["path", "Target", "uri", "celsius", "medium", "retries", "call_Ab1", "go"]
+    redactor, _ = with_model(dict.fromkeys(words, (PERSON, 1)))
+    properties = {"file_path": {"format": "uri"}, "Target": {"enum": ["celsius"]}}
+    tool = Tool("read", "Reads", {"properties": properties, "required": ["file_path"]})
+    history = [
+        Message("assistant", [ToolCall("call_Ab1", "read", '{"retries": true}')]),
+        Message("user", [ToolResult("call_Ab1", [Text("Read")]), Text("go\n")]),
+    ]
+    request = Request("m", history, tools=[tool], effort="medium")
+    assert (await redact(redactor, request)).request == request
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        saying("Maria"),
+        saying("Go on", stop=["Maria"]),
+        saying("Go on", tools=[Tool("mail", "Mails Maria", {})]),
+        saying("Go on", tools=[Tool("mail", "Mails", {"properties": {"to": {"enum": ["Maria"]}}})]),
+        *(
+            Request("m", [Message("assistant", [ToolCall("c1", "find", json.dumps(arguments))])])
+            for arguments in ({"id": "Maria"}, {"name": "Maria"}, {"Maria": 1})
+        ),
+    ],
+)
+async def test_a_name_is_read_in_tools_and_under_any_key_of_a_call(request_):
+    redactor, _ = with_model({"Maria": (PERSON, 1)})
+    assert "Maria" not in repr((await redact(redactor, request_)).request)
+
+
 async def test_each_piece_is_read_once():
     redactor, detector = with_model({"Kim Lee": (PERSON, 1)})
     log = "".join(f"line {number} is from Kim Lee\n" for number in range(2000))
