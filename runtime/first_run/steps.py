@@ -31,6 +31,7 @@ POLICIES = {
     "cloud_allowed": "To a cloud model, as it came",
 }
 DEFAULT_POLICY: Policy = "cloud_redacted"
+MIN_KEY_CHARS = 12  # a shorter key is a dummy, such as "ollama", which may be part of an answer by chance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +61,8 @@ def run(flags: Flags) -> None:
     cloud = None if policy == "local_only" else _choose_cloud_model(flags)
     model = _choose_local_model(flags, policy)
     text = config_text(policy, model, cloud, not flags.no_detector)
-    if cloud and (key := cloud.client.api_key) and key in (*cloud.client.base_url.split("/"), cloud.id):
-        raise ConfigError("one of the answers is the key itself, which never goes into the config")
+    if cloud and _holds_key(cloud):
+        raise ConfigError("one of the answers holds the key itself, which never goes into the config")
     plan = plan_from_text(text, str(path), Overrides())
     for line in hardware.check_fit(plan):
         click.echo(line)
@@ -147,6 +148,11 @@ def _choose_local_model(flags: Flags, policy: Policy) -> str | None:
         options[NO_MODEL] = "everything goes to the cloud"
     chosen = choose("Which local model?", options, best or NO_MODEL)
     return None if chosen == NO_MODEL else chosen
+
+
+def _holds_key(cloud: CloudModel) -> bool:
+    key, answers = cloud.client.api_key or "", (cloud.client.base_url, cloud.id)
+    return len(key) >= MIN_KEY_CHARS and any(key in answer for answer in answers)
 
 
 def _write(path: Path, text: str) -> None:

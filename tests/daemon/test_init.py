@@ -100,6 +100,7 @@ async def test_a_key_that_is_wrong_or_misplaced_stops_it(user, init, cloud):
         ([], {"ANTHROPIC_API_KEY": ""}, "ANTHROPIC_API_KEY is unset"),
         ([], {"ANTHROPIC_API_KEY": own_key}, "this daemon's own key"),
         ([], {"url": f"{cloud.url}?key={KEY}"}, "holds a credential"),
+        ([], {"url": f"{cloud.url}?code={KEY}"}, "holds the key itself"),
         (["--api-key-env", KEY], {}, "not the key"),
     ]:
         result = await init("--model", "none", "--yes", *flags, **keywords)
