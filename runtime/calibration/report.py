@@ -82,6 +82,7 @@ def table(report: CalibrationReport) -> str:
             *(f"{name:11}{kept:27}{lost}" for name, kept, lost in rows),
             f"\n{_verdict(report)}",
             f"It is stored in {report.rule_file}",
+            "Routes use it from their next request. To go back to the classifier alone, delete that file.",
         ]
     )
 

@@ -61,6 +61,7 @@ def test_the_loss_holds_on_average_and_only_a_real_signal_beats_chance(slope, le
     assert 3.5 < sum(report.loss_points for report in reports) / len(reports) < 6
     assert least <= sum(report.beats_chance for report in reports) <= most
     assert all(("does not beat chance" in table(report)) != report.beats_chance for report in reports)
+    assert all("delete that file" in table(report) for report in reports)
 
 
 @pytest.mark.parametrize(("text", "echo"), [("She don't go.", 1), ("She doesn't go.", 0), ("Correct", 0), ("", 0)])
