@@ -108,9 +108,9 @@ def load_placed_encoder(spec: WorkerSpec, progress: Progress) -> Detector | Embe
     from minicpm_runtime.worker.encoders.loader import load_encoder
 
     with spec.placement.explaining_failure():
-        hardware = encoder_hardware(spec.options)
+        encoder_hardware(spec.options)  # a faulty adapter is refused before any download
         stored = Store().ensure(spec.placement.model, progress)
-        return load_encoder(stored.path, spec.options, partial(progress, "upload"), hardware)
+        return load_encoder(stored.path, spec.options, partial(progress, "upload"))
 
 
 def _warn_if_slow(backend: Backend) -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from minicpm_runtime.core.engine_options import EngineOptions, OnProgress
 from minicpm_runtime.core.profile import Profile
@@ -11,7 +12,7 @@ from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.background import in_background
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.engine import Engine
-from minicpm_runtime.worker.gpu.hardware import Hardware
+from minicpm_runtime.worker.gpu.hardware import Hardware, load_with_fallback
 from minicpm_runtime.worker.gpu.vision_workspace import reserved_for
 from minicpm_runtime.worker.model import LocalModel
 
@@ -35,9 +36,10 @@ def load_local_model(
 
     chat = in_background(build_chat_format)
     if projector:
-        return _load_vision_model(gguf, GgufFile.open(projector), chat.result, options, on_progress)
+        load = partial(_load_vision_model, gguf, GgufFile.open(projector), chat.result, options, on_progress)
+        return load_with_fallback(options, load)
     with ExitStack() as on_failure:
-        engine = Engine.load(gguf, options, on_progress)
+        engine = load_with_fallback(options, partial(Engine.load, gguf, options, on_progress))
         on_failure.callback(engine.close)
         model = LocalModel(chat.result(), engine)
         on_failure.pop_all()
@@ -45,12 +47,16 @@ def load_local_model(
 
 
 def _load_vision_model(
-    file: GgufFile, projector: GgufFile, chat: Callable[[], ChatFormat], options: EngineOptions, on_progress: OnProgress
+    file: GgufFile,
+    projector: GgufFile,
+    chat: Callable[[], ChatFormat],
+    options: EngineOptions,
+    on_progress: OnProgress,
+    hardware: Hardware,
 ) -> LocalModel:
     from minicpm_runtime.worker.gpu.vision_tower import VisionTower  # a text model starts without these
     from minicpm_runtime.worker.vision.model import VisionModel
 
-    hardware = Hardware.detect(options)
     projector_bytes = sum(tensor.size for tensor in projector.tensors.values())
     reserved = reserved_for(projector, file, hardware.limits)
     loaded = total = 0

@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 
 import msgspec
 
-from minicpm_runtime.core.errors import MiniCPMError
+from minicpm_runtime.core.errors import DeviceLostError, MiniCPMError
 from minicpm_runtime.core.logs import configure_logs, log
 from minicpm_runtime.core.wire import ChildMessage, ControlMessage, Fatal
 
@@ -53,7 +53,7 @@ class SupervisorChannel:
             if line := self._input.readline():
                 main(self, msgspec.json.decode(line, type=spec_type))
         except MiniCPMError as error:
-            self.send(Fatal(str(error)))
+            self.send(Fatal(str(error), device_lost=isinstance(error, DeviceLostError)))
             self._exit(1)
         except Exception as error:
             log.exception("unexpected error")

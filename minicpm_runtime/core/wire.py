@@ -86,6 +86,7 @@ class Fatal(Struct, tag=True):
     """Says why the child is about to exit."""
 
     cause: str
+    device_lost: bool = False
 
 
 class LoadWorker(Struct, tag=True):

@@ -33,11 +33,11 @@ else:
 
 
 class ChildError(MiniCPMError):
-    """A child gave up, crashed or fell silent."""
+    """A child gave up, or was ended."""
 
 
 class ChildCrashError(ChildError):
-    """A child died of a fault in native code, such as a GPU driver."""
+    """A child crashed, hung or lost its device, as a fault in a GPU driver would make it."""
 
 
 class Child:
@@ -78,7 +78,7 @@ class Child:
                     break
             else:
                 self.kill()
-                raise ChildError(f"the {self._name} hung for {timeout:g} s and was killed")
+                raise ChildCrashError(f"the {self._name} hung for {timeout:g} s and was killed")
         finally:
             reading.cancel()
         if not reading.result().endswith(b"\n"):
@@ -87,7 +87,7 @@ class Child:
             raise error(self._kill_cause or f"the {self._name} {describe_exit(code)}")
         message: ChildMessage = msgspec.json.decode(reading.result(), type=ChildMessage)
         if isinstance(message, Fatal):
-            raise ChildError(message.cause)
+            raise (ChildCrashError if message.device_lost else ChildError)(message.cause)
         return message
 
     def ask_to_exit(self) -> None:

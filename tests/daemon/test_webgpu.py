@@ -3,6 +3,7 @@
 import os
 import signal
 
+import openai
 import pytest
 
 from support.daemon import wait_for, with_faults
@@ -31,6 +32,24 @@ def test_dawn_serves_until_it_crashes_a_worker(matrix_adapter, installation):
         assert daemon.ask(temperature=0).choices[0].message == reply
         assert "through wgpu (a worker crashed while Dawn was enabled)" in installation.run("status").stdout
         assert "Warning" not in daemon.log
+
+
+def test_a_worker_that_loses_its_device_on_dawn_comes_back_on_wgpu(matrix_adapter, installation):
+    with installation.start(**with_faults()) as daemon:
+        assert implementation(daemon)[0] == "dawn"
+        os.kill(daemon.worker()["pid"], signal.SIGUSR1)
+        with pytest.raises(openai.APIError):
+            daemon.ask()
+        wait_for(lambda: (now := daemon.worker())["restarts"] and now["state"] == "ready")
+        assert implementation(daemon)[0] == "wgpu"
+
+
+def test_a_model_that_dawn_cannot_compile_loads_on_wgpu(matrix_adapter, installation):
+    with installation.start(**with_faults(), DAWN_FAULT="sample") as daemon:
+        assert daemon.ask().usage.completion_tokens == 4
+        webgpu, reason = implementation(daemon)
+        assert webgpu == "wgpu" and "could not compile the kernel" in reason
+        assert daemon.worker()["restarts"] == 0
 
 
 def test_a_crash_of_dawn_does_not_stop_the_first_start(installation):

@@ -12,10 +12,11 @@ import pytest
 
 from minicpm_runtime.core.conversation import FRAME_LIST, Media, Message, Text, ToolCall, ToolResult
 from minicpm_runtime.core.engine_options import EngineOptions
-from minicpm_runtime.core.errors import DeviceError, ModelFileError
+from minicpm_runtime.core.errors import DeviceError, DeviceLostError, ModelFileError
 from minicpm_runtime.core.events import Finished
 from minicpm_runtime.core.profile import Profile
 from minicpm_runtime.runtime.bench import servers
+from minicpm_runtime.worker.gpu.device import KernelError
 from minicpm_runtime.worker.gpu.vision_tower import VisionTower
 from minicpm_runtime.worker.loader import load_local_model
 from minicpm_runtime.worker.vision import encoder
@@ -292,3 +293,13 @@ def test_the_least_budget_holds_the_peak_of_loading_and_of_an_image(pair):
     with closing(load(needed)) as model:
         first_token(model, showing(picture(60, 60)))
         assert model.engine.memory().peak_bytes <= needed << 20
+
+
+def test_a_tower_that_dawn_cannot_compile_ends_the_model(matrix_adapter, pair, monkeypatch):
+    def refuse(*_):
+        raise KernelError("no such kernel")
+
+    monkeypatch.setattr(VisionTower, "_plan", refuse)
+    model = load_local_model(pair[0], Profile(), EngineOptions(), projector=pair[1])
+    with closing(model), pytest.raises(DeviceLostError, match="no such kernel"):
+        ask(model, [showing(encoded(picture(64, 64)))])

@@ -13,7 +13,7 @@ from minicpm_runtime.worker.encoders.detector import Detector
 from minicpm_runtime.worker.encoders.embedder import Embedder
 from minicpm_runtime.worker.gpu.bert_graph import BertGraph
 from minicpm_runtime.worker.gpu.encoder_runner import EncoderRunner
-from minicpm_runtime.worker.gpu.hardware import Hardware
+from minicpm_runtime.worker.gpu.hardware import Hardware, load_with_fallback
 from minicpm_runtime.worker.gpu.memory import Memory
 from minicpm_runtime.worker.gpu.privacy_filter_graph import PrivacyFilterGraph
 
@@ -31,13 +31,14 @@ def load_encoder(
     hardware: Hardware | None = None,
 ) -> Detector | Embedder:
     """Loads a detector or an embedding model. The tokenizer is built while the weights upload."""
+    if hardware is None:
+        return load_with_fallback(options, partial(load_encoder, path, options, on_progress))
     file = GgufFile.open(path)
     if not (config_class := encoder_class(file)):
         raise ModelFileError(f"{path} is not an encoder. For embeddings, use a model such as all-minilm-l6-v2.")
     config = config_class.from_gguf(file)
     graph_class, encoder_type = _PARTS[config_class]
     tokenizer = in_background(partial(read_tokenizer, file, config))
-    hardware = hardware or Hardware.detect(options)
     loaded, total = 0, sum(tensor.size for tensor in file.tensors.values())
 
     def on_bytes(count: int) -> None:

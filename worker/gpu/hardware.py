@@ -1,17 +1,20 @@
 """Chooses the adapter and the WebGPU implementation that an engine runs on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Self
+from typing import Self, TypeVar
 
 from minicpm_runtime.core.engine_options import EngineOptions
-from minicpm_runtime.core.errors import DeviceError
+from minicpm_runtime.core.errors import DeviceError, DeviceLostError
 from minicpm_runtime.formats.gguf_file import GgufFile
 from minicpm_runtime.worker.gpu.adapters import Adapter, choose_adapter, on_dawn
 from minicpm_runtime.worker.gpu.budget import Budget, make_budget
-from minicpm_runtime.worker.gpu.device import Device, Limits, shared_device, short_message
+from minicpm_runtime.worker.gpu.device import Device, KernelError, Limits, shared_device, short_message
 from minicpm_runtime.worker.gpu.self_test import self_test
 from minicpm_runtime.worker.gpu.tuning import Tuning, tuning_for
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,19 @@ class Hardware:
         device = shared_device(self.adapter, self.limits, bounds_checks)
         self_test(device, self.tuning)
         return device
+
+
+def load_with_fallback(options: EngineOptions, load: Callable[[Hardware], T]) -> T:
+    """Calls `load` with the detected hardware. If Dawn fails there, and the user did not name it, wgpu gets a try."""
+    hardware = Hardware.detect(options)
+    try:
+        return load(hardware)
+    except (KernelError, DeviceLostError, hardware.adapter.webgpu.error) as error:
+        if options.webgpu != "auto" or hardware.adapter.info.webgpu != "dawn":
+            raise
+        reason = f"Dawn failed: {short_message(error)}".split(". ")[0]
+    shared_device.cache_clear()  # Dawn's device may be lost
+    return load(Hardware.of(choose_adapter(options.adapter).because(reason)))
 
 
 @cache

@@ -12,7 +12,7 @@ from minicpm_runtime.core.events import Event, Failed, Finished, Usage
 from minicpm_runtime.worker.chat.chat_format import ChatFormat
 from minicpm_runtime.worker.chat.generation import Generation
 from minicpm_runtime.worker.engine import Engine
-from minicpm_runtime.worker.gpu.device import shared_device
+from minicpm_runtime.worker.gpu.device import KernelError, shared_device, short_message
 from minicpm_runtime.worker.gpu.vision_tower import VisionTower
 from minicpm_runtime.worker.model import IDLE_WAIT_SECONDS, MAX_PENDING_MEDIA_REQUESTS, LocalModel
 from minicpm_runtime.worker.vision.attachments import Attachment
@@ -35,7 +35,9 @@ class VisionModel(LocalModel):
         super().__init__(chat, engine)
         self._placeholders = MediaPlaceholders(chat)
         self._encoder = MediaEncoder(tower)
-        self._device_error = engine.runner.device.webgpu.error
+        self._device_errors: tuple[type[Exception], ...] = (engine.runner.device.webgpu.error, DeviceLostError)
+        if engine.adapter.webgpu == "dawn":  # the tower compiles on first use, and the next worker would be on wgpu
+            self._device_errors += (KernelError,)
         self._pending: dict[Hashable, PendingRequest] = {}
 
     @property
@@ -101,11 +103,12 @@ class VisionModel(LocalModel):
             generation = end.value
             del self._pending[request_id]
             self._start(request_id, lambda: generation)
-        except (self._device_error, DeviceLostError) as error:
+        except self._device_errors as error:
             shared_device.cache_clear()
             with suppress(DeviceLostError):
                 self.engine.step()  # lets the engine fail its own jobs
-            raise DeviceLostError("The GPU device was lost while it read an image. Load the model again.") from error
+            cause = f"The GPU device was lost while it read an image. Load the model again. ({short_message(error)})"
+            raise DeviceLostError(cause) from error
         except Exception as error:
             self._end_pending(request_id, Failed.from_error(self._as_user_error(error)))
 

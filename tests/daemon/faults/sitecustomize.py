@@ -1,7 +1,8 @@
 """On the path of a daemon under test.
 
 After SIGUSR1 a worker's driver reports an error, and EXTRA_MODELS holds more manifest entries, as JSON. DAWN_FAULT
-makes Dawn "absent", makes it "crash" as it starts, or makes its self-test compute "wrongly".
+makes Dawn "absent", makes it "crash" as it starts, or makes its self-test compute "wrongly". Any other value names a
+kernel that Dawn cannot compile.
 """
 
 import os
@@ -35,5 +36,14 @@ elif fault and any(argument.startswith("minicpm_runtime.worker.") for argument i
 
     if fault == "crash":
         Dawn.adapters = lambda _: os.abort()
-    else:
+    elif fault == "wrongly":
         Dawn.dispatch_all = lambda *_: None
+    else:
+        from minicpm_runtime.worker.gpu.device import Device
+
+        def compile_or_refuse(self, name, parameters, compile=Device._compile):
+            if name == fault and self.webgpu.name == "dawn":
+                raise Dawn.error("simulated")
+            return compile(self, name, parameters)
+
+        Device._compile = compile_or_refuse
