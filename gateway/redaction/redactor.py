@@ -19,6 +19,7 @@ from minicpm_runtime.core.events import Batches
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.database import StorageError
 from minicpm_runtime.gateway.redaction.findings import RedactionError
+from minicpm_runtime.gateway.redaction.gap import with_gap_closed, with_gap_opened
 from minicpm_runtime.gateway.redaction.known_values import KnownValues
 from minicpm_runtime.gateway.redaction.masking import Masker
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
@@ -76,7 +77,8 @@ class Redactor:
         if self._model is None:
             return {}
         with _failing_closed():
-            fields = await asyncio.to_thread(lambda: fields_for_model(request, _fields_within_limit(request)))
+            closed = with_gap_closed(request)
+            fields = await asyncio.to_thread(lambda: fields_for_model(closed, _fields_within_limit(closed)))
             return await self._model.find(fields, spared=_tool_names(request) | AGENT_NAMES)
 
     def redact(
@@ -86,12 +88,17 @@ class Redactor:
         context = context or RequestContext()
         _refuse_unread_blocks(context)
         with _failing_closed():
-            fields = _fields_within_limit(request)
+            closed = with_gap_closed(request)
+            fields = _fields_within_limit(closed)
             texts = [text for _, text in fields]
             known = KnownValues(self.memory, context, request.messages, texts, (*self._own_keys, *context.own_keys))
             vault = Vault(request, fields, self.memory, NamedHosts(context, self.memory, request.messages))
             masker = Masker(self.scanner, self._placeholders, known, vault)
-            return Redacted(masker.mask(request, fields, model_findings or {}), masker, vault, known)
+            masked = masker.mask(closed, fields, model_findings or {})
+            if closed is not request:  # a value that ends at the gap may be found only with the gap open
+                opened = with_gap_opened(masked, vault)
+                masked = masker.mask(opened, fields_of(opened), {})
+            return Redacted(masked, masker, vault, known)
 
     def observe_local_reply(self, batches: Batches, context: RequestContext) -> Batches:
         """Passes on a local model's reply to a request that `redact` has read."""

@@ -75,3 +75,36 @@ async def test_a_count_is_masked_and_an_image_never_leaves(cloud):
 def test_a_policy_that_would_not_hold_is_refused(keys, message):
     with pytest.raises(ConfigError, match=message):
         parse_config(config("http://127.0.0.1:1", CHAT, keys))
+
+
+async def fill_in(cloud, text):
+    """Asks for the text at the mark."""
+    prompt, suffix = text.split("|")
+    async with running_gateway(config(cloud.url, CHAT)) as gateway:
+        body = {"model": "masked", "prompt": prompt, "suffix": suffix}
+        return await gateway.send("POST", "/v1/completions", json=body)
+
+
+@pytest.mark.parametrize(
+    ("text", "before", "after"),
+    [
+        ("user,password\nada,Maple_2153\n|bob,Birch_7781\n", "user,password\nada,#\n", "bob,#\n"),
+        ('password = "Ma\\"ple_2153"\né = |1', 'password = "#"\né = ', "1"),
+        (f"To {ADDRESS}|, {ADDRESS}", "To #", ", #"),
+        (f"To {ADDRESS}, |{ADDRESS}", "To #, ", "#"),
+        ("id AKIAQ3EGRZ7X2MB4TK5W|next", "id #", "next"),
+        ("|x = 1", "", "x = 1"),
+    ],
+)
+async def test_a_prompt_and_its_suffix_are_masked_as_one_text(cloud, text, before, after):
+    assert (await fill_in(cloud, text)).status == 200
+    sent = re.sub(r"\[\[\w+\]\]", "#", cloud.last["messages"][-1]["content"])
+    assert sent == f"<before>{before}</before>\n<after>{after}</after>"
+
+
+@pytest.mark.parametrize(
+    "text", ['db_password = "Maple|_2153"', "ghp_a1B2c3D4e5F6g7H8|i9J0k1L2m3N4o5P6q7R8", "To kim.l|ee@corp.test"]
+)
+async def test_a_gap_inside_a_value_is_refused(cloud, text):
+    reply = await fill_in(cloud, text)
+    assert reply.status == 400 and "inside a value" in reply.text and not cloud.received

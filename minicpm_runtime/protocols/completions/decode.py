@@ -56,9 +56,13 @@ def raw_request(model: str, raw: RawPrompt) -> Request:
     """Builds a request whose messages ask a chat model for what our own worker does with `raw`."""
     text = raw.prompt if isinstance(raw.prompt, str) else ""
     if raw.suffix:
-        text = f"<before>{text}</before>\n<after>{raw.suffix}</after>"
+        text = around_gap(text, raw.suffix)
     instructions = Message("system", [Text(FILL_IN if raw.suffix else CONTINUE)])
     return Request(model, [instructions, Message("user", [Text(text)])], raw=raw)
+
+
+def around_gap(before: str, after: str) -> str:
+    return f"<before>{before}</before>\n<after>{after}</after>"
 
 
 def _prompts(given: str | list[str | int | list[int]]) -> list[str | list[int]]:
