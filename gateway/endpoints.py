@@ -183,8 +183,10 @@ class Endpoints:
         """Leaves a request whose model is no route to `fallback_client`, if there is one."""
 
         async def handle(http: web.BaseRequest, caller: Caller) -> web.StreamResponse:
-            if self._fallback and parse(NAMED_MODEL, await self._read_body(http)).model not in self._config.routes:
-                return await self._forward(self._fallback, http, caller)
+            if self._fallback:
+                model = parse(NAMED_MODEL, await self._read_body(http)).model
+                if not self._config.find_route(model or ""):
+                    return await self._forward(self._fallback, http, caller)
             return await handler(http, caller)
 
         return handle

@@ -85,7 +85,9 @@ class Router:
 
         def repeat(first: Answer, offset: int) -> Answer:
             """Returns a further choice from the target that gave `first`, without deciding again."""
-            assert first.decision and first.target
+            assert first.decision
+            if first.target is None:  # the route answered by itself
+                return self.answer(first.decision.request, choice_context())
             request, validator = _with_seed_offset(first.decision.request, offset), first.decision.validator
             targets, rationale = (first.target,), first.rationale
 

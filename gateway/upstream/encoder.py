@@ -72,6 +72,8 @@ class RequestEncoder:
             body = codec.counting.trim(body)
         encoded = Encoded(request, body, dropped, replayed)
         check_stop_strings(encoded.unsent_stop_strings)
+        if encoded.unsent_stop_strings:  # a reply that we cut is not relayed, so each choice is a call of its own
+            body.pop("n", None)
         return encoded
 
     def learn(self, failure: Failed, sent: Encoded, refused: set[str]) -> None:

@@ -129,3 +129,22 @@ async def test_completions_obey_the_policy(upstream):
 async def test_bad_input_is_named(gateway, local, field, fields):
     reply = await complete(gateway, **fields)
     assert (reply.status, reply.json["error"]["param"], local.requests) == (400, field, [])
+
+
+async def test_a_route_that_calls_no_model_gives_each_choice():
+    async with running_gateway('[routes.only]\nid = "quiet"\ntype = "noop"') as gateway:
+        assert len((await gateway.post(CHAT, greeting(CHAT, "quiet", n=2))).json["choices"]) == 2
+
+
+async def test_no_choice_is_paid_for_twice_where_we_cut_at_stop_strings(upstream):
+    upstream.script = [["one END two"]]
+    async with running_gateway(policy_config(upstream.url).replace('id = "strong"', 'id = "gpt-5"')) as gateway:
+        reply = await gateway.post(CHAT, greeting(CHAT, "plain", n=3, stop="END"))
+    assert [choice["message"]["content"] for choice in reply.json["choices"]] == ["one "] * 3
+    assert len(upstream.received) == 3 and "'n':" not in repr(upstream.received)
+
+
+async def test_the_default_route_answers_its_alias_ahead_of_the_fallback_client(upstream):
+    client = f'fallback_client = "c"\n[llm_clients.c]\nformat = "{CHAT}"\nbase_url = "{upstream.url}"'
+    async with running_gateway(f'{client}\n[routes.only]\nid = "quiet"\ntype = "noop"') as gateway:
+        assert (await complete(gateway, "minicpm")).status == 200 and not upstream.received
