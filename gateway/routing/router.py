@@ -194,12 +194,15 @@ class Router:
         """Turns documents into text, and on a redacted route earlier attachments into markers, which may leave."""
         route, targets = dispatcher.route, dispatcher.route.reachable_targets
         # Hosted models read a PDF's figures too, and a caller who speaks their protocol knows what else they read.
-        hosted = not route.data_policy and not any(map(self.config.trusts, targets))
+        hosted = not route.data_policy and all(map(self._takes_files, targets))
         if not (hosted and all(self._targets.codec(name) is dispatcher.context.codec for name in targets)):
             request = await self._documents.as_text(request, keep_pdfs=hosted)
         if self.config.route_policy(route) == "cloud_redacted" and dispatcher.activity.operation != "compact":
-            return without_earlier_media(request)
+            return without_earlier_media(request, route.has_vision)
         return request
+
+    def _takes_files(self, target: str) -> bool:
+        return not self.config.trusts(target) and self._targets.upstreams[target].client.settings.rules.takes_files
 
     async def _decide(self, dispatcher: Dispatcher, request: Request, pinned: str | None) -> Decision:
         metrics, route, algorithm = self.metrics, dispatcher.route, dispatcher.route.algorithm

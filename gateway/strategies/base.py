@@ -96,6 +96,11 @@ class Route(Table):
         return ()
 
     @property
+    def has_vision(self) -> bool:
+        """Whether one of `local_targets` takes attachments."""
+        return False
+
+    @property
     def judge_targets(self) -> Sequence[str]:
         return ()
 

@@ -32,12 +32,18 @@ def without_media(request: Request) -> Request:
     return with_messages(request, [Message(message.role, kept(message.parts)) for message in request.messages])
 
 
-def without_earlier_media(request: Request) -> Request:
-    """Puts a marker in place of each attachment, unless one has come since the model's last reply."""
+def without_earlier_media(request: Request, has_vision: bool) -> Request:
+    """Puts a marker in place of each attachment, unless the latest turn has one.
+
+    That turn begins at the model's last reply. With no vision model an attachment never gets a reply, so there the
+    user's next message begins a turn too.
+    """
     messages = request.messages
     # A final assistant message is a prefill, and not a reply.
     replied = max((index for index, message in enumerate(messages[:-1]) if message.role == "assistant"), default=0)
-    if any(media_in(with_messages(request, messages[replied:]))) or not any(media_in(request)):
+    spoke = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+    latest = replied if has_vision else max(replied, spoke)
+    if any(media_in(with_messages(request, messages[latest:]))) or not any(media_in(request)):
         return request
     return with_media_replaced(request, lambda media: Text(f"[An earlier {media.kind} is not shown.]"))
 

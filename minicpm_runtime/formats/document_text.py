@@ -25,6 +25,8 @@ MAX_TEXT_CHARS = 8 << 20
 STAMP_CHARS = 100  # a scanner's app may put this much real text on a scanned page
 MAX_SCANNED_SHARE = 0.1  # of a PDF's pages, such as a cover; with more, the file is a scan
 SCANNED_PAGE = "(This page is a picture, and is not shown.)"
+MAX_LOGO_SHARE = 0.05  # of a page; pictures that cover more are worth a mention
+HIDDEN_PICTURES = "(This page also has pictures, which are not shown.)"
 # Mammoth's Markdown escapes punctuation, which would hide secrets from redaction. Its HTML is plain enough to strip.
 HTML_AS_TEXT = (
     (r"(</p>|</h\d>)?</t[dh]>", " | "),
@@ -89,7 +91,10 @@ def _page_text(document: "pdfium.PdfDocument", index: int) -> str:
     else:
         pictures = (picture.get_bounds() for picture in page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE]))
         covered = sum((right - left) * (top - bottom) for left, bottom, right, top in pictures)
-        is_scanned = len(text) < STAMP_CHARS and covered > page.get_width() * page.get_height() / 2
+        area = page.get_width() * page.get_height()
+        is_scanned = len(text) < STAMP_CHARS and covered > area / 2
+        if covered > MAX_LOGO_SHARE * area:
+            text += f"\n{HIDDEN_PICTURES}"
     page.close()
     # PDFium marks a hyphen at the end of a line with U+FFFE.
     return SCANNED_PAGE if is_scanned else text.replace("\r\n", "\n").replace("\ufffe", "-")

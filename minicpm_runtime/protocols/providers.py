@@ -31,6 +31,7 @@ class Provider:
     cache_markers: bool = False  # it takes `cache_control` in a Chat request
     cache_keys: bool = False  # it takes `prompt_cache_key` in a Chat request
     defers_tools: bool = False  # it loads a tool where a result refers to it, and leaves the cached prefix alone
+    takes_files: bool = True  # it reads a PDF that comes as a file part
     phases: bool = False  # its models want a `phase` on each assistant message of a Responses request
 
     def for_model(self, model: str) -> "Provider":
@@ -60,6 +61,7 @@ HOSTED = Provider(formats=(CHAT, RESPONSES))  # any other provider of OpenAI's p
 SELF_HOSTED = Provider(  # any other trusted server
     formats=(CHAT, RESPONSES, MESSAGES),
     self_hosted=True,
+    takes_files=False,
     thinking_switch={on: {"chat_template_kwargs": {"enable_thinking": on}} for on in (True, False)},
 )
 _OPENAI = Provider(
@@ -92,6 +94,7 @@ PROVIDERS = {
         base_url="https://generativelanguage.googleapis.com/v1beta/openai",
         key_variable="GEMINI_API_KEY",
         domains=("generativelanguage.googleapis.com", "aiplatform.googleapis.com"),
+        takes_files=False,
         unsupported=_names("unsigned_calls frequency_penalty seed")
         | _SIGNED_REASONING - _GEMINI_REASONING
         | _PLAIN_REASONING,
@@ -110,6 +113,7 @@ PROVIDERS = {
         base_url="https://api.deepseek.com/v1",
         key_variable="DEEPSEEK_API_KEY",
         domains=("api.deepseek.com",),
+        takes_files=False,
         unsupported=_SIGNED_REASONING
         | _names("""max_completion_tokens missing_reasoning schema_output unprompted_json developer_role
                     forced_call_while_thinking"""),
@@ -119,6 +123,7 @@ PROVIDERS = {
         base_url="https://api.groq.com/openai/v1",
         key_variable="GROQ_API_KEY",
         domains=("api.groq.com",),
+        takes_files=False,
         unsupported=_names("many_stop_strings unprompted_json logit_bias")
         | _SIGNED_REASONING
         | _PLAIN_REASONING

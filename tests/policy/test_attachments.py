@@ -57,6 +57,31 @@ async def test_a_picture_for_a_cover_is_marked(gateway, local):
     assert "[Page 1]\n(This page is a picture" in text and "[Page 12]\nprose" in text
 
 
+async def test_the_model_is_told_of_pictures_that_it_does_not_see(gateway, local):
+    figure, logo = (PICTURE.replace("600 0 0 800", f"{side} 0 0 {side}") for side in (300, 40))
+    text = await read_locally(gateway, local, pdf(figure + words("See the chart"), logo + words("The end")))
+    assert "See the chart\n(This page also has pictures" in text and "The end\n</document>" in text
+
+
+@pytest.mark.parametrize("provider", ["gemini", "deepseek", "groq"])
+async def test_a_provider_that_takes_no_files_gets_the_text(serve, cloud, provider):
+    gateway = await serve(client=f'provider = "{provider}"')
+    for protocol in FORMATS:
+        assert (await gateway.post(protocol, attaching(protocol, "plain", FILES["a.pdf"]))).status == 200
+        assert NOTE in json.dumps(cloud.last) and "file_data" not in json.dumps(cloud.last)
+
+
+@pytest.mark.parametrize("protocol", FORMATS)
+async def test_the_user_can_go_on_after_a_screenshot_that_no_model_could_see(serve, local, cloud, protocol):
+    body, local.rating = body_of(protocol, REDACTED, image=True), rated(False)
+    blind, seeing = await serve(), await serve(EYES)
+    assert (await blind.post(protocol, body)).status == 400
+    (body.get("messages") or body["input"]).append({"role": "user", "content": "It shows a stack trace."})
+    assert who(await blind.post(protocol, body)) == "strong"
+    assert "[An earlier image is not shown.]" in json.dumps(cloud.last) and PNG not in json.dumps(cloud.last)
+    assert who(await seeing.post(protocol, body)) == "eyes"
+
+
 async def test_scans_go_to_vision(serve, eyes, cloud):
     gateway = await serve(EYES)
     for scan in pdf(PICTURE), pdf(PICTURE + words("Scanned by an app")), pdf(words("Cover"), PICTURE):

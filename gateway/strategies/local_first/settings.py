@@ -58,6 +58,10 @@ class LocalFirstSettings(Route):
         return (self.text_target, self.vision_target) if self.vision_target else (self.text_target,)
 
     @property
+    def has_vision(self) -> bool:
+        return self.vision_target is not None
+
+    @property
     def embedder(self) -> str | None:
         return self.embedding_target
 
