@@ -71,6 +71,7 @@ _OPENAI = Provider(
     phases=True,
 )
 _SERVER = replace(SELF_HOSTED, formats=(CHAT,), unsupported=_SIGNED_REASONING)
+_CLUSTER_SERVER = replace(_SERVER, unsupported=_SERVER.unsupported | _names("unmarked_prefill"))
 
 PROVIDERS = {
     "anthropic": Provider(
@@ -153,8 +154,8 @@ PROVIDERS = {
         base_url="http://127.0.0.1:1234/v1",
         unsupported=_SERVER.unsupported | _names("max_completion_tokens named_tool_choice"),
     ),
-    "vllm": replace(_SERVER, base_url="http://127.0.0.1:8000/v1"),
-    "sglang": replace(_SERVER, base_url="http://127.0.0.1:30000/v1"),
+    "vllm": replace(_CLUSTER_SERVER, base_url="http://127.0.0.1:8000/v1"),
+    "sglang": replace(_CLUSTER_SERVER, base_url="http://127.0.0.1:30000/v1"),
     "llama-server": replace(
         _SERVER, base_url="http://127.0.0.1:8080/v1", unsupported=_SERVER.unsupported | _names("named_tool_choice")
     ),

@@ -19,7 +19,7 @@ from support.upstreams import MockUpstream, answer, refusal
 pytestmark = pytest.mark.slow
 
 TEMPLATE = Path(__file__).parents[3] / "shared" / "models" / "text" / "chat_template-2B.jinja"
-HOSTED = [setup for setup in SETUPS if setup[0] not in ("azure", "ollama", "lm-studio")]
+HOSTED = [setup for setup in SETUPS if setup[0] not in ("azure", "ollama", "lm-studio", "vllm", "sglang")]
 CONFIG = """
 schema_version = 1
 [redaction]

@@ -25,7 +25,12 @@ SOURCES = {
     "mistral ids": "https://github.com/karthink/gptel/issues/1203",
     "mistral roles": "https://github.com/datapizza-labs/datapizza-ai/issues/98",
     "error reports": "The provider's error, as several public repositories quote it",
-    "unverified": "Known from use, and not checked against a source",
+    "claude trailing space": "https://github.com/tailcallhq/forgecode/issues/1872",
+    "claude blank text": "https://github.com/home-assistant/core/issues/175637",
+    "openai unions": "https://github.com/nspady/google-calendar-mcp/issues/39",
+    "unanswered calls": "https://github.com/aliasrobotics/cai/issues/111",
+    "vllm source": "vllm-project/vllm: vllm/entrypoints/openai/chat_completion/protocol.py",
+    "sglang source": "sgl-project/sglang: python/sglang/srt/entrypoints/openai/serving_chat.py",
 }
 OPENAI = ("openai", "azure")
 CHAT_ONLY = ("gemini", "openrouter", "deepseek", "groq", "mistral", "ollama", "lm-studio", "vllm", "sglang")
@@ -147,11 +152,15 @@ def claude_prefill(body):
         yield "This model does not support assistant message prefill. The conversation must end with a user message."
 
 
-@claude("unverified")
-def claude_text(body):
+@claude("claude trailing space")
+def claude_prefill_space(body):
     last = body["messages"][-1]
     if last["role"] == "assistant" and blocks_of(last)[-1].get("text", "")[-1:].isspace():
         yield "messages: final assistant content cannot end with trailing whitespace"
+
+
+@claude("claude blank text")
+def claude_blank_text(body):
     if any(block.get("text", "x").strip() == "" for turn in body["messages"] for block in blocks_of(turn)):
         yield "messages: text content blocks must be non-empty"
 
@@ -208,7 +217,7 @@ def function_names(body):
             yield "Invalid 'name': string too long. Expected a string with maximum length 64."
 
 
-@rule(OPENAI, None, "unverified")
+@rule(OPENAI, None, "openai unions")
 def openai_root_unions(body):
     if any(UNIONS & (function.get("parameters") or {}).keys() for function in functions_of(body)):
         yield "Invalid schema for function: schema must not have 'oneOf'/'anyOf'/'allOf'/'enum'/'not' at the top level."
@@ -226,7 +235,7 @@ def json_mode_needs_the_word(body):
         yield "'messages' must contain the word 'json' in some form, to use 'response_format' of type 'json_object'."
 
 
-@chat("unverified", *OPENAI, *CHAT_ONLY)
+@chat("unanswered calls", *OPENAI, *CHAT_ONLY)
 def results_follow_calls(body):
     waiting = []
     for turn in body["messages"]:
@@ -313,3 +322,31 @@ def mistral_order(body):
 def lm_studio_tool_choice(body):
     if isinstance(body.get("tool_choice"), dict):
         yield "Invalid tool_choice type: 'object'. Supported string values: none, auto, required"
+
+
+@chat("vllm source", "vllm")
+def vllm_fields(body):
+    if body.get("stream_options") and not body.get("stream"):
+        yield "Stream options can only be defined when `stream=True`."
+    if body.get("top_logprobs") and not body.get("logprobs"):
+        yield "when using `top_logprobs`, `logprobs` must be set to true."
+    if body.get("tool_choice", "none") != "none" and not body.get("tools"):
+        yield "When using `tool_choice`, `tools` must be set."
+    if body.get("continue_final_message") and body.get("add_generation_prompt", True):
+        yield "Cannot set both `continue_final_message` and `add_generation_prompt` to True."
+
+
+@chat("sglang source", "sglang")
+def sglang_tools(body):
+    if forces_call(body) and not body.get("tools"):
+        yield "Tools cannot be empty if tool choice is set to required."
+    for call in (call for turn in body["messages"] for call in calls_of(turn)):
+        if not call["function"]["arguments"].lstrip().startswith("{"):
+            yield "Assistant tool call function.arguments must be a JSON object."
+
+
+@chat("vllm source", "vllm")
+@chat("sglang source", "sglang")
+def prefill_needs_its_mark(body):
+    if body["messages"][-1]["role"] == "assistant" and not body.get("continue_final_message"):
+        yield "The last message would not be continued."  # they begin a new reply, which is worse than this

@@ -34,6 +34,8 @@ SETUPS = [
     ("mistral", CHAT, "magistral-medium"),
     ("ollama", CHAT, "qwen3"),
     ("lm-studio", CHAT, "qwen3"),
+    ("vllm", CHAT, "qwen3"),
+    ("sglang", CHAT, "qwen3"),
 ]
 LOOKBACK = 20  # blocks before a marker at which Claude looks for a cached prefix
 SKIP_VALIDATION = "skip_thought_signature_validator"

@@ -44,6 +44,15 @@ def _stop_thinking_for_call(body: JsonObject, request: Request, dropped: list[st
         dropped += ["thinking"] if request.thinking else []
 
 
+def _mark_prefill(body: JsonObject, request: Request, dropped: list[str]) -> None:
+    """Says that a final assistant message is to be continued. Unmarked, it gets a fresh reply after it."""
+    marks = {"continue_final_message": True, "add_generation_prompt": False}
+    if workarounds.ends_in_prefill(request) and not marks.keys() & body.keys():
+        last = turns_of(body)[-1]
+        if last["role"] == "assistant" and last.get("content") and not last.get("tool_calls"):
+            body |= marks
+
+
 def _sign_calls(body: JsonObject, request: Request, dropped: list[str]) -> None:
     for turn in _assistant_turns(body):
         for call in (turn.get("tool_calls") or ())[:1]:
@@ -113,6 +122,7 @@ WORKAROUNDS: dict[str, Workaround] = workarounds.WORKAROUNDS | {
     "schema_output": _ask_for_schema,
     "named_tool_choice": _require_only_tool,
     "forced_call_while_thinking": _stop_thinking_for_call,
+    "unmarked_prefill": _mark_prefill,
     "unsigned_calls": _sign_calls,
     "missing_reasoning": _add_empty_reasoning,
     "thinking_parts": _omit_thinking_parts,
