@@ -67,6 +67,10 @@ class Masker:
         self.clean |= signatures_in(masked)
         return masked
 
+    def mask_value(self, text: str, kind: Kind) -> str:
+        """Returns a placeholder for a text that no detector found, but that is known to be sensitive."""
+        return self._issue(MaskedValue.read(text, (), kind), text)
+
     def kinds_in(self, fields: list[Field]) -> set[Kind]:
         """Returns the kinds of the values that these strings still hold. It remembers nothing."""
         return {kind for _, kind in self._add_known_values(self._run_detectors(short_first(fields))).found_values()}

@@ -96,7 +96,7 @@ class Redactor:
             masker = Masker(self.scanner, self._placeholders, known, vault)
             masked = masker.mask(closed, fields, model_findings or {})
             if closed is not request:  # a value that ends at the gap may be found only with the gap open
-                opened = with_gap_opened(masked, vault)
+                opened = with_gap_opened(masked, masker, vault)
                 masked = masker.mask(opened, fields_of(opened), {})
             return Redacted(masked, masker, vault, known)
 

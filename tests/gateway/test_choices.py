@@ -138,7 +138,8 @@ async def test_a_route_that_calls_no_model_gives_each_choice():
 
 async def test_no_choice_is_paid_for_twice_where_we_cut_at_stop_strings(upstream):
     upstream.script = [["one END two"]]
-    async with running_gateway(policy_config(upstream.url).replace('id = "strong"', 'id = "gpt-5"')) as gateway:
+    config, local = policy_config(upstream.url).replace('id = "strong"', 'id = "gpt-5"'), PlayedWorker()
+    async with running_gateway(config, local, {"eyes": local}) as gateway:
         reply = await gateway.post(CHAT, greeting(CHAT, "plain", n=3, stop="END"))
     assert [choice["message"]["content"] for choice in reply.json["choices"]] == ["one "] * 3
     assert len(upstream.received) == 3 and "'n':" not in repr(upstream.received)

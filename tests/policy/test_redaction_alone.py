@@ -93,6 +93,9 @@ async def fill_in(cloud, text):
         (f"To {ADDRESS}|, {ADDRESS}", "To #", ", #"),
         (f"To {ADDRESS}, |{ADDRESS}", "To #, ", "#"),
         ("id AKIAQ3EGRZ7X2MB4TK5W|next", "id #", "next"),
+        ('db_password = "Maple|_2153"', 'db_password = "#', '#"'),
+        ("a ghp_a1B2c3D4e5F6g7H8|i9J0k1L2m3N4o5P6q7R8 b", "a #", "# b"),
+        ("To kim.l|ee@corp.test now", "To #", "# now"),
         ("|x = 1", "", "x = 1"),
     ],
 )
@@ -100,11 +103,3 @@ async def test_a_prompt_and_its_suffix_are_masked_as_one_text(cloud, text, befor
     assert (await fill_in(cloud, text)).status == 200
     sent = re.sub(r"\[\[\w+\]\]", "#", cloud.last["messages"][-1]["content"])
     assert sent == f"<before>{before}</before>\n<after>{after}</after>"
-
-
-@pytest.mark.parametrize(
-    "text", ['db_password = "Maple|_2153"', "ghp_a1B2c3D4e5F6g7H8|i9J0k1L2m3N4o5P6q7R8", "To kim.l|ee@corp.test"]
-)
-async def test_a_gap_inside_a_value_is_refused(cloud, text):
-    reply = await fill_in(cloud, text)
-    assert reply.status == 400 and "inside a value" in reply.text and not cloud.received
