@@ -1,12 +1,17 @@
 """Lists the strings in the bytes that are about to leave, so that a field which masking missed is still scanned."""
 
+import re
 from collections.abc import Set
 
 import msgspec
 
 from minicpm_runtime.core.conversation import Request
+from minicpm_runtime.gateway.redaction.protocol_words import NUMERIC_SETTINGS
 from minicpm_runtime.gateway.redaction.strings import EXACT_JSON, Field, edit_json, encode_unless_same
 from minicpm_runtime.protocols import signatures
+
+# A schema's bound is never masked, and an encoder may write it into a description or an instruction.
+_BOUND = re.compile(rf'("(?:{"|".join(sorted(NUMERIC_SETTINGS))})":)-?[0-9]+(?=[,}}])')
 
 
 def unscanned_fields(body: bytes, scanned: Set[str]) -> set[Field]:
@@ -15,7 +20,7 @@ def unscanned_fields(body: bytes, scanned: Set[str]) -> set[Field]:
 
     def note(name: str, text: str) -> str:
         if text not in scanned:
-            fields.add((name, text))
+            fields.add((name, _BOUND.sub(r"\g<1>0", text)))
         return text
 
     decoded = msgspec.json.decode(body, type=dict)

@@ -103,3 +103,13 @@ async def test_a_prompt_and_its_suffix_are_masked_as_one_text(cloud, text, befor
     assert (await fill_in(cloud, text)).status == 200
     sent = re.sub(r"\[\[\w+\]\]", "#", cloud.last["messages"][-1]["content"])
     assert sent == f"<before>{before}</before>\n<after>{after}</after>"
+
+
+@pytest.mark.parametrize("bound", [4155552671, 4111111111111111])
+async def test_a_bound_that_moves_into_a_description_is_no_secret(cloud, bound):
+    number = {"type": "integer", "description": "Phone or card number", "maximum": bound}
+    cloud.script, schema = [['{"to": 1}']], {"type": "object", "properties": {"to": number}}
+    async with running_gateway(config(cloud.url)) as gateway:
+        reply = await gateway.post(CHAT, body_of(CHAT, "masked", schema=schema))
+    assert reply.status == 200, reply.text
+    assert f'Limits: {{"maximum":{bound}}}' in str(cloud.last)
