@@ -48,9 +48,12 @@ class Placeholders:
         self._keyed = hashlib.blake2b(key=key, digest_size=DIGEST_CHARS // 2)
 
     def of(self, value: bytes, kind: Kind) -> str:
+        return f"[[{LABELS[kind]}_{self.digest(value)}]]"
+
+    def digest(self, value: bytes) -> str:
         digest = self._keyed.copy()
         digest.update(value)
-        return f"[[{LABELS[kind]}_{digest.hexdigest()}]]"
+        return digest.hexdigest()
 
 
 def stored_key() -> bytes:

@@ -98,6 +98,9 @@ class Redactor:
             if closed is not request:  # a value that ends at the gap may be found only with the gap open
                 opened = with_gap_opened(masked, masker, vault)
                 masked = masker.mask(opened, fields_of(opened), {})
+            if request.cache_key:  # often a user's or a project's name, and a provider only compares it
+                masked = replace(masked, cache_key=(digest := self._placeholders.digest(request.cache_key.encode())))
+                masker.clean.add(digest)
             return Redacted(masked, masker, vault, known)
 
     def observe_local_reply(self, batches: Batches, context: RequestContext) -> Batches:

@@ -236,9 +236,13 @@ async def test_summaries_phases_and_cache_keys_survive_redaction(start, cloud):
     conversation = Conversation(RESPONSES, REDACTED, {}, reasoning={"summary": "detailed"})
     conversation.history = [{"role": "assistant", "content": "One moment.", "phase": "commentary"}]
     conversation.say("Go.")
-    await conversation.ask(gateway, prompt_cache_key="kim@example.test")
+    await conversation.ask(gateway, prompt_cache_key="Kim Lee")
     assert (cloud.last["reasoning"], cloud.last["input"][0]["phase"]) == ({"summary": "detailed"}, "commentary")
-    assert re.fullmatch(r"EMAIL_\w+", cloud.last["prompt_cache_key"])
+    assert re.fullmatch(r"[0-9a-f]{16}", first := cloud.last["prompt_cache_key"])
+    for key, is_same in ("Kim Lee", True), ("Ada Lovelace", False):
+        conversation.say("Again.")
+        await conversation.ask(gateway, prompt_cache_key=key)
+        assert (cloud.last["prompt_cache_key"] == first) == is_same
 
 
 @each_of([GEMINI, OPENROUTER, SETUPS[9]])
