@@ -19,7 +19,7 @@ from minicpm_runtime.gateway.config.file import Config, parse_config, read_confi
 from minicpm_runtime.gateway.keys import KeyStore
 from minicpm_runtime.gateway.settings import ClientSettings
 from minicpm_runtime.gateway.strategies.local_first.route import LocalFirstRoute
-from minicpm_runtime.manifests import DAEMON_DEFAULT, MODELS, VISION_DEFAULT
+from minicpm_runtime.manifests import DAEMON_DEFAULT, DETECTOR_DEFAULT, MODELS, VISION_DEFAULT
 from minicpm_runtime.runtime.supervision.child import ChildCrashError, spawn
 from minicpm_runtime.store.progress import terminal_progress
 from minicpm_runtime.store.store import Store
@@ -102,6 +102,8 @@ def plan_from_text(text: str, source: str, overrides: Overrides) -> Plan:
     # `role` refuses a name that the store does not know.
     roles = {name: store.role(name) for name in config.local_models}
     _check_roles(roles, {text_model, vision_model})
+    if detector and store.role(detector) != "detector":
+        raise ConfigError(f'[redaction] model: {detector} is no privacy detector; use "{DETECTOR_DEFAULT}" or "none"')
     vision = [name for name, role in roles.items() if role == "vision" or name == vision_model]
     resident = [name for name, role in roles.items() if role == "text" and name not in vision]
     chosen = overrides.adapter or config.runtime.adapters or config.runtime.adapter

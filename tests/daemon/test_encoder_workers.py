@@ -92,3 +92,5 @@ def test_a_detector_that_cannot_be_had_stops_start_with_both_remedies(installati
 
 def test_a_model_in_the_wrong_role_is_refused(installation):
     assert "vectors writes no text" in installation.run("start", "--model", "vectors").stderr
+    (installation.folder / "wrong.toml").write_text(CONFIG.replace("privacy-filter", "vectors"))
+    assert "vectors is no privacy detector" in installation.run("start", "--config", "wrong.toml").stderr
