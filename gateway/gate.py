@@ -39,7 +39,8 @@ if TYPE_CHECKING:
     from minicpm_runtime.gateway.redaction.redactor import Redacted, Redactor
 
 Purpose = Literal["answer", "draft", "control", "count", "compact", "embed"]
-BUFFERED: Purpose = "draft"  # an answer that is held back for review, by its name in the logs
+# An answer that is held back for review. Its name in the stored logs has nothing to do with speculative decoding.
+BUFFERED: Purpose = "draft"
 
 
 def build_redactor(
@@ -118,12 +119,12 @@ class Gate:
     async def generate(self, call: ModelCall, request: Request) -> Batches:
         """Returns the target's reply, with any masked values restored."""
         if call.target in self._targets.workers:
-            return self._observe_local_reply(call, self._generate_on_worker(call, request))
+            return self._observe_on_redacted_route(call, self._generate_on_worker(call, request))
         authorised = await self._authorise(call, request)
         send = partial(self._generate_upstream, call, authorised)
         if redacted := authorised.redacted:
             return redacted.restore(send(redacted.request), send)
-        return self._observe_local_reply(call, send(request))
+        return self._observe_on_redacted_route(call, send(request))
 
     async def count_tokens(self, call: ModelCall, request: Request) -> int:
         if call.target in self._targets.workers:
@@ -198,8 +199,11 @@ class Gate:
     def _must_mask(self, call: ModelCall) -> bool:
         return call.route.data_policy == "cloud_redacted" and self._config.crosses_boundary(call.route, call.target)
 
-    def _observe_local_reply(self, call: ModelCall, batches: Batches) -> Batches:
-        """Shows a local reply on a redacted route to the redactor, since a later turn may take it to the cloud."""
+    def _observe_on_redacted_route(self, call: ModelCall, batches: Batches) -> Batches:
+        """Shows the redactor a reply from a worker or a trusted server, if the route is redacted.
+
+        A later turn may take that reply to the cloud.
+        """
         if self._redactor is None or call.route.data_policy != "cloud_redacted":
             return batches
         return self._redactor.observe_local_reply(batches, call.context)

@@ -17,7 +17,7 @@ from minicpm_runtime.worker.step import SLOTS, SampledToken, Step, pages_for
 
 MAX_WAITING = 512
 MAX_DECODE_TOKENS = 4  # a sequence with no more uncomputed tokens than this joins the decode batch
-STEERED_STEPS_IN_FLIGHT = 2  # the fewest that keep the GPU busy, since a steer discards all but the first
+MAX_STEERED_STEPS_IN_FLIGHT = 2  # just enough to keep the GPU busy, since a steer discards all but the first
 DECODE_STEPS_PER_CHUNK = 4  # between two chunks of a long prefill
 
 StepSeconds = Callable[[int, int, int], float]  # given the sequences, the sum of their positions, and the step's tokens
@@ -96,7 +96,7 @@ class Scheduler:
         decoding = [each for each in self._running if 0 < each.num_uncomputed_tokens <= MAX_DECODE_TOKENS]
         prefilling = [each for each in self._running if each.num_uncomputed_tokens > MAX_DECODE_TOKENS]
         all_may_steer = not prefilling and all(each.may_steer_soon for each in self._running)
-        if all_may_steer and self.steps_in_flight >= STEERED_STEPS_IN_FLIGHT:
+        if all_may_steer and self.steps_in_flight >= MAX_STEERED_STEPS_IN_FLIGHT:
             return None
         step, scheduled = Step(), list[ScheduledSpan]()
         if decoding and (self._decode_steps_owed or not prefilling):

@@ -30,7 +30,7 @@ class Masker:
 
     def __init__(self, scanner: Scanner, placeholders: Placeholders, known: KnownValues, vault: Vault) -> None:
         self.counts = Counter[Kind]()
-        self.clean: set[str] = set()  # strings that were scanned, and need no mask under any name
+        self.clean: set[str] = set()  # strings that were scanned, and need no mask whatever JSON key holds them
         self._scanner = scanner
         self._placeholders = placeholders
         self._known = known

@@ -116,7 +116,10 @@ def _correction(reply: Reply, error: UndeliverableError) -> list[Message]:
 
 
 async def observed_local_reply(batches: Batches, context: RequestContext, memory: ValueMemory) -> Batches:
-    """Passes a local model's reply on, and links it to its conversation, since it may become the client's summary."""
+    """Passes a local model's reply on, unless one of its calls holds a placeholder.
+
+    The reply is fingerprinted, so that its conversation's values stay masked if it becomes the client's summary.
+    """
     events: list[Event] = []
     async with aclosing(batches):
         async for batch in batches:

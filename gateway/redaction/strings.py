@@ -21,7 +21,7 @@ from minicpm_runtime.gateway.redaction.findings import RedactionError
 from minicpm_runtime.gateway.redaction.protocol_words import NUMERIC_SETTINGS, PROTOCOL_WORDS
 from minicpm_runtime.protocols import signatures
 
-Field = tuple[str, str]  # the name that a string was given to, or "", and the string
+Field = tuple[str, str]  # the JSON key that holds a string, or "", and the string
 Edit = Callable[[str, str], str]  # takes the two parts of a field, and returns its new string
 N = TypeVar("N", str, str | None)
 

@@ -64,7 +64,7 @@ class MaskedValue:
                 return quoting.encode(spelling, layers[:depth])
         if not self.is_decoded:
             raise QuotingError("another kind of quoting than it came in")
-        # A key in JSON holds its last line end, which the model cannot see and so writes again.
+        # A PEM key in a JSON string includes its final newline, which the model cannot see and so writes again.
         return quoting.encode(self.text.removesuffix("\n") if ends_line else self.text, layers)
 
 

@@ -39,7 +39,7 @@ def without_earlier_media(request: Request, has_vision: bool) -> Request:
     user's next message begins a turn too.
     """
     messages = request.messages
-    # A final assistant message is a prefill, and not a reply.
+    # A final assistant message is one to continue, and not a reply.
     replied = max((index for index, message in enumerate(messages[:-1]) if message.role == "assistant"), default=0)
     spoke = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
     latest = replied if has_vision else max(replied, spoke)

@@ -37,7 +37,7 @@ LINGER_SECONDS = 0.1  # how long to wait for the end of a body after its last fr
 
 NEVER_RETRIED = (TIMED_OUT, InvalidOutputError.code)  # the deadline has passed, or the reply was paid for
 REFUSALS = (400, 422)
-MAX_REFUSALS = 8  # of one request; most providers name one field at a time
+MAX_REJECTED_FIELDS = 8  # of one request; most providers name one field at a time
 
 T = TypeVar("T")
 
@@ -209,7 +209,7 @@ class Upstream:
         """
         refused_fields: set[str] = set()
         encoded, call = self._encode(request, context, verdict, path, refused_fields)
-        for attempts_left in reversed(range(MAX_REFUSALS)):
+        for attempts_left in reversed(range(MAX_REJECTED_FIELDS)):
             result = await self._with_retries(call, partial(read, encoded, call))
             if not isinstance(result, Failed):
                 self._encoder.remember(request, refused_fields)

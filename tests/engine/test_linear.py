@@ -140,7 +140,7 @@ def test_embedding_and_rope_fill_the_queries_and_the_cache(memory, launch):
     linear = Linear(
         workspace, matrix, "residual", "rope_kv", memory.upload(norm.astype(np.float32)), {"kv_cache": cache}
     )
-    memory.device.run([embed.over(5), *linear.commands(5, launch)])
+    memory.device.run([embed.command(5), *linear.commands(5, launch)])
 
     np.testing.assert_allclose(get(workspace, "residual", 5, 256), table[ids], atol=1e-7)
     x = as_the_kernel_sees(rms_norm(table[ids], norm, 1e-6), launch)

@@ -142,7 +142,7 @@ def test_attention_within_each_view_of_an_image(mma_memory):
         "output": mma_memory.allocate(qkv[:, 0].size * 4),
     }
     kernel = mma_memory.device.kernel("attention_vision_mma", **shape, **config.parameters()).bind(buffers)
-    mma_memory.device.run([kernel.over(-(-sizes[0] // config.workgroup_rows), heads, len(sizes))])
+    mma_memory.device.run([kernel.command(-(-sizes[0] // config.workgroup_rows), heads, len(sizes))])
     found = np.frombuffer(mma_memory.read(buffers["output"]), np.float32).reshape(-1, heads, head_size)
     for view in np.split(np.arange(sum(sizes)), sizes[:1]):
         q, k, v = qkv[view].swapaxes(0, 1)

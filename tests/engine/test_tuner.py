@@ -81,7 +81,7 @@ def test_the_hosts_clock_stands_in_for_stamps_that_cannot_be_right(memory, monke
     monkeypatch.setattr(Device, "_read_timestamps", lambda *_: ticks)
     kernel = memory.device.kernel("self_test").bind({"result": memory.allocate(4)})
     started = time.perf_counter()
-    assert 0 < memory.device.time_commands([kernel.over(1)]) < time.perf_counter() - started
+    assert 0 < memory.device.time_commands([kernel.command(1)]) < time.perf_counter() - started
 
 
 def test_a_candidate_that_does_not_compile_is_passed_over(tiny, timings, monkeypatch):

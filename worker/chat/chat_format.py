@@ -86,7 +86,7 @@ class ChatFormat:
         return self._encode(marked, window)
 
     def needs_healing(self, request: Request, prompt: Prompt) -> bool:
-        """Says whether a prefill ends in a space or a sign, which often begins a longer token."""
+        """Says whether a message to continue ends in a space or punctuation, which may begin a longer token."""
         if not continues_final_message(request) or prompt.tokens[-1] in self.tokenizer.controls.values():
             return False
         piece = self.tokenizer.piece(prompt.tokens[-1])

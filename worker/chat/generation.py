@@ -159,7 +159,7 @@ class Generation:
         return self._on_answer_token(token, logprobs)
 
     def _on_healed_token(self, token: int, logprobs: Logprobs | None) -> Steer | None:
-        """Handles the token that takes the place of a prefill's last one. Only what it adds belongs to the reply."""
+        """Handles the token that replaces a continued message's last one. Only what it adds belongs to the reply."""
         self._phase = self._on_token_after_healing
         if token == (replaced := self._prompt.tokens[-1]):
             return None

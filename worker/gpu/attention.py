@@ -71,8 +71,8 @@ class Attention:
                 gated=self._gated,
                 **config.parameters(),
             )
-        commands = [self._kernels[config].over(tiling.tile_workgroups, tiling.tiles, tiling.splits)]
+        commands = [self._kernels[config].command(tiling.tile_workgroups, tiling.tiles, tiling.splits)]
         if tiling.splits > 1:
             model_config = self._workspace.config
-            commands.append(self._merge.over(model_config.head_size // MERGE_DIMENSIONS, model_config.heads, tokens))
+            commands.append(self._merge.command(model_config.head_size // MERGE_DIMENSIONS, model_config.heads, tokens))
         return commands

@@ -29,7 +29,7 @@ class GatedAttentionLayer(AttentionLayer):
     def mixer_commands(self, shape: BatchShape) -> list[Command]:
         config = self._workspace.config
         return [
-            self._qk_norm_rope.over(config.heads + 2 * config.kv_heads, shape.tokens),
+            self._qk_norm_rope.command(config.heads + 2 * config.kv_heads, shape.tokens),
             *super().mixer_commands(shape),
         ]
 

@@ -56,9 +56,9 @@ class BertGraph(EncoderGraph[BertConfig]):
     def _norm(self, name: str, source: str, target: str) -> Operation:
         buffers = self.named(input=source, scale=f"{name}.weight", bias=f"{name}.bias", output=target)
         kernel = self.bind("layer_norm", buffers, QUADS=self.config.hidden // 4, pooling=False)
-        return lambda batch: [kernel.over(batch.tokens)]
+        return lambda batch: [kernel.command(batch.tokens)]
 
     def _pool(self) -> Operation:
         quads, mean = self.config.hidden // 4, self.config.pooling == PoolingType.MEAN
         kernel = self.bind("pool", self.named(input="even"), QUADS=quads, THREADS=THREADS, mean=mean)
-        return lambda batch: [kernel.over(-(-quads // THREADS), batch.sequences)]
+        return lambda batch: [kernel.command(-(-quads // THREADS), batch.sequences)]

@@ -77,7 +77,7 @@ class Decoder:
 
     def commands(self, shape: BatchShape, layers: Iterable[Layer] | None = None) -> list[Command]:
         """Returns the dispatches from token ids to logits. The tuner passes a few `layers` in place of all."""
-        commands = [embed.over(shape.tokens) for embed in self._embed]
+        commands = [embed.command(shape.tokens) for embed in self._embed]
         for layer in layers or self.layers:
             commands += layer.commands(shape)
         return commands + self.head.commands(shape.samples) if shape.samples else commands

@@ -18,8 +18,8 @@ class DeltaNetLayer(Layer):
         if config not in self._kernels:
             self._kernels[config] = self._bind("delta_net", **config.parameters())
         parts = DELTA_SIZE // config.columns
-        commands = [self._kernels[config].over(parts, self._heads, shape.spans)]
-        return [*commands, self._norm.over(self._heads, shape.tokens)] if parts > 1 else commands
+        commands = [self._kernels[config].command(parts, self._heads, shape.spans)]
+        return [*commands, self._norm.command(self._heads, shape.tokens)] if parts > 1 else commands
 
     @staticmethod
     def _mixer_rows(tensors: Tensors) -> tuple[list[Rows], Rows]:

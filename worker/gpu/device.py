@@ -66,7 +66,7 @@ class BoundKernel:
     pipeline: wgpu.GPUComputePipeline
     bind_group: wgpu.GPUBindGroup
 
-    def over(self, x: int, y: int = 1, z: int = 1) -> Command:
+    def command(self, x: int, y: int = 1, z: int = 1) -> Command:
         """Returns a dispatch over x by y by z workgroups. It holds bare handles, so this object must outlive it."""
         return handle(self.pipeline), handle(self.bind_group), x, y, z
 

@@ -100,7 +100,7 @@ class EncoderGraph(ABC, Generic[Config]):
             )
             for shard in self.matrices["token_embd.weight"].shards
         ]
-        return lambda batch: [kernel.over(batch.tokens) for kernel in kernels]
+        return lambda batch: [kernel.command(batch.tokens) for kernel in kernels]
 
     def linear(self, name: str, source: str, epilogue: str, target: str, norm: str | None = None) -> Operation:
         matrix, buffers = self.matrices[f"{name}.weight"], self.named(bias=f"{name}.bias", output=target)
@@ -126,4 +126,4 @@ class EncoderGraph(ABC, Generic[Config]):
             has_sinks=sinks is not None,
             windowed=False,
         )
-        return lambda batch: [kernel.over(-(-batch.longest // THREADS), heads // thread_heads, batch.sequences)]
+        return lambda batch: [kernel.command(-(-batch.longest // THREADS), heads // thread_heads, batch.sequences)]

@@ -62,7 +62,7 @@ class Linear:
         self._epilogue = epilogue
         self._rms_norm = norm is not None
         self._buffers = {"input": workspace.buffers[source]} | ({"norm": norm} if norm else {}) | (buffers or {})
-        # Q8_0 is chosen for accuracy and needs no input sums, so its inputs get a second scale in the sum's place.
+        # Each block of 32 int8 activations has a scale and a sum. Q8_0 needs no sum, so it gets a scale for each 16.
         self._half_block_scales = int(all(shard.format == FORMATS["Q8_0"] for shard in matrix.shards))
         self._kernels: dict[KernelConfig, list[TiledKernel]] = {}
 
@@ -79,7 +79,7 @@ class Linear:
                 case MmaGemmConfig():
                     self._kernels[config] = self._gemm_mma(fitted)
         kernels = self._kernels[config]
-        return [tiled.kernel.over(-(-tokens // tiled.workgroup_tokens), tiled.row_workgroups) for tiled in kernels]
+        return [tiled.kernel.command(-(-tokens // tiled.workgroup_tokens), tiled.row_workgroups) for tiled in kernels]
 
     def drop_kernels(self) -> None:
         self._kernels.clear()

@@ -254,7 +254,7 @@ class Uploader:
         device.wait()  # else the whole model would queue up in host memory
         self._memory.write(self._upload, 0, np.array([chunk.first_quad], np.uint32))
         self._memory.write(self._upload, 4, data)
-        device.run([chunk.repack.over(-(-shard.width // 8 // REPACK_THREADS), quads)])
+        device.run([chunk.repack.command(-(-shard.width // 8 // REPACK_THREADS), quads)])
         self._on_bytes(quads * shard.format.quad_words(shard.width) * WORD_BYTES)
 
 

@@ -77,11 +77,11 @@ class PrivacyFilterGraph(EncoderGraph[PrivacyFilterConfig]):
             "expert_combine", self.named(input="second"), QUADS=self.config.hidden // 4, THREADS=THREADS
         )
         return lambda batch: [
-            choose.over(-(-batch.tokens // THREADS)),
-            sort.over(-(-batch.tokens * self.config.used_experts // THREADS)),
+            choose.command(-(-batch.tokens // THREADS)),
+            sort.command(-(-batch.tokens * self.config.used_experts // THREADS)),
             *gate_up(batch),
             *down(batch),
-            combine.over(batch.tokens),
+            combine.command(batch.tokens),
         ]
 
     def _experts(self, name: str, source: str, epilogue: str, target: str, norm: str | None = None) -> Operation:

@@ -97,7 +97,7 @@ class Runner:
         if shape.samples:
             commands += self.sampler.commands(shape.samples, logprobs, drafts=shape.samples > shape.spans)
         if extra_steps:
-            commands += [self._next_step.over(1), *self._cached_commands(logprobs, *extra_steps)]
+            commands += [self._next_step.command(1), *self._cached_commands(logprobs, *extra_steps)]
         return commands
 
     def _upload_inputs(self, step: Step) -> None:

@@ -23,10 +23,10 @@ class Sampler:
         self._logprobs = workspace.bind("logprobs")
 
     def commands(self, samples: int, logprobs: bool, drafts: bool = False) -> list[Command]:
-        commands = [self._score.over(-(-self._bins // GROUP_BINS), 1, samples), self._sample.over(samples)]
+        commands = [self._score.command(-(-self._bins // GROUP_BINS), 1, samples), self._sample.command(samples)]
         if drafts:
-            commands.append(self._accept.over(1))
-        return [*commands, self._logprobs.over(samples)] if logprobs else commands
+            commands.append(self._accept.command(1))
+        return [*commands, self._logprobs.command(samples)] if logprobs else commands
 
     def upload(self, slot: int, params: SamplingParams) -> None:
         """Uploads what is too large for the step buffer: a slot's token mask, logit bias and penalty counts."""

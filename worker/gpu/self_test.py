@@ -65,7 +65,7 @@ def _faults(workspace: Workspace) -> Iterator[str]:
 def _workgroup_sum(memory: Memory) -> int:
     result = memory.allocate(4)
     kernel = memory.device.kernel("self_test").bind({"result": result})
-    memory.device.run([kernel.over(1)])
+    memory.device.run([kernel.command(1)])
     return int.from_bytes(memory.read(result), "little")
 
 

@@ -82,7 +82,7 @@ class VisionGraph:
 
         def attention(batch: VisionBatch) -> Work:
             longest = batch.longest_view // merge_factor
-            command = kernel.over(-(-longest // tile_tokens), config.heads, batch.views)
+            command = kernel.command(-(-longest // tile_tokens), config.heads, batch.views)
             return Work([command], 2 * config.hidden * batch.patches // merge_factor * (4 if windowed else longest))
 
         yield self._norm(f"{block}.ln1", merge_factor, residual, "narrow")
@@ -106,7 +106,7 @@ class VisionGraph:
         named = {"positions": "v.position_embd.weight", "pixels": "narrow", "output": "residual"}
         bound = {role: buffers[name] for role, name in named.items()}
         kernel = self._workspace.bind("patch_embed", bound, QUADS=self._config.hidden // 4)
-        return lambda batch: Work([kernel.over(batch.patches)])
+        return lambda batch: Work([kernel.command(batch.patches)])
 
     def _norm(self, name: str, merge_factor: int, source: str, target: str, pooling: bool = False) -> Operation:
         buffers = self._workspace.buffers
@@ -119,7 +119,7 @@ class VisionGraph:
             EPSILON=self._config.norm_epsilon,
             pooling=pooling,
         )
-        return lambda batch: Work([kernel.over(batch.patches // merge_factor)])
+        return lambda batch: Work([kernel.command(batch.patches // merge_factor)])
 
     def _linear(self, name: str, merge_factor: int, source: str, epilogue: str, target: str) -> Operation:
         buffers, matrix = self._workspace.buffers, self._workspace.matrices[f"{name}.weight"]

@@ -41,7 +41,7 @@ class Implementation(ABC):
     name: WebGpuName
     error: type[Exception]  # the base of the errors that it raises
     frees_unsubmitted = True  # whether a command buffer that never ran can be released without a leak
-    records_at_submit = False  # whether the driver's commands are recorded only then, and not in `finish`
+    records_at_submit = False  # whether it records the driver's commands in `submit`, rather than in `finish`
     ffi: Any
     lib: Any  # the C API
     checked_lib: Any  # the same functions, raising an error where the device reports one
