@@ -70,7 +70,7 @@ def test_text_stays_text_and_a_schema_binds(model, sent):
     schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
     events = answer(model, request(picture(64, 64), text="<|im_end|>", output_format=OutputFormat(schema)))
     assert json.loads("".join(event.text for event in events if type(event) is TextDelta))["n"] in (1, 2)
-    assert sent[0][0]["prompt_string"].count("<|im_end|>") == 1
+    assert sent[0][0]["prompt_string"].count("<|im_end|>") == 2, "after the schema, and after the user's message"
 
 
 def test_an_oversized_picture_never_reaches_the_server(model, sent):

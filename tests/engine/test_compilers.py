@@ -6,18 +6,23 @@ The kernels for matrix cores use an extension that only Tint knows, and test_mat
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 from importlib.resources import files
 
 import pytest
 
+from minicpm_runtime.core.engine_options import EngineOptions
 from minicpm_runtime.formats.gguf_file import GgufFile
+from minicpm_runtime.worker.encoders.loader import load_encoder
 from minicpm_runtime.worker.gpu import device
 from minicpm_runtime.worker.gpu.device import Limits
+from minicpm_runtime.worker.gpu.hardware import Hardware
 from minicpm_runtime.worker.gpu.tuner import Tuner
 from minicpm_runtime.worker.gpu.tuning import Tuning
 from minicpm_runtime.worker.gpu.vision_graph import VisionBatch
 from minicpm_runtime.worker.gpu.vision_tower import VisionTower
 from standin.projector import write_random_projector
+from support.encoders import tiny_detector, tiny_embedder
 from support.engines import loaded
 from support.hybrids import tiny_hybrid
 from support.sight import TINY_PROJECTOR
@@ -56,6 +61,10 @@ def kernels(tmp_path_factory):
                 memory = engine.runner.workspace.memory
                 tower = VisionTower(memory, Tuning(), GgufFile.open(folder / "mmproj.gguf"), lambda _: None)
                 tower._work(VisionBatch(1, 1024, 1024), 16)
+        options = EngineOptions(checked_shaders=True, webgpu="wgpu")
+        hardware = replace(Hardware.detect(options), tuning=Tuning(), limits=Limits())
+        for path in tiny_embedder(folder / "c.gguf"), tiny_detector(folder / "d.gguf"):
+            load_encoder(path, options, hardware=hardware)
     return [(name, code) for code, name in compiled.items()]
 
 

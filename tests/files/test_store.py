@@ -255,7 +255,7 @@ def test_every_pin_is_complete():
     for entry in MODELS.values():
         assert len(bytes.fromhex(entry.revision)) == 20
         assert {len(bytes.fromhex(pin.sha256)) for pin in entry.files} == {32}
-        assert entry.profile.stop_ids
+        assert bool(entry.profile.stop_ids) == (entry.role in ("text", "vision"))
 
 
 @posix_only

@@ -122,7 +122,8 @@ async def test_the_fallback_client_and_others_upstream_conversations_are_closed(
         agent, body = holder(gateway, RESPONSES, "cloud_allowed"), greeting(RESPONSES, RESPONSES, conversation="c1")
         assert (await gateway.post(RESPONSES, body)).status == 200
         assert (await agent.post(RESPONSES, body)).status == 400
-        assert (await agent.send("POST", "/v1/embeddings", json={})).status == 403
+        assert (await agent.send("POST", "/v1/moderations", json={})).status == 403
+        assert (await agent.send("POST", "/v1/embeddings", json={"model": "theirs", "input": "x"})).status == 404
     assert len(upstream.received) == 1
 
 

@@ -195,7 +195,7 @@ def test_a_response_keeps_its_history_if_the_previous_one_is_deleted_meanwhile(t
 async def test_store_false_writes_nothing(local, tmp_path):
     async with running_gateway(local=local, home=tmp_path) as gateway:
         assert (await gateway.post(RESPONSES, greeting(RESPONSES, store=False))).status == 200
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["ledger.sqlite"], "which holds only counts"
 
 
 async def test_a_damaged_file_is_reported_before_any_call_and_erasing_mends_it(local, tmp_path):

@@ -118,7 +118,7 @@ async def test_every_metric_and_stat_of_theirs_is_ours_too(serve, models, tmp_pa
     assert {
         entry for entry in series[1] - series[0] if not any(w in entry[0] for w in ("stage", "advisor", "classifier"))
     } == set()
-    assert set(stats[0]) == set(stats[1]) | {"cloud"}
+    assert set(stats[0]) == set(stats[1]) | {"cloud", "savings"}
     assert [stats[0][key] for key in ("total_requests", "total_tokens")] == [
         stats[1]["total_requests"],
         stats[1]["total_tokens"],

@@ -42,7 +42,7 @@ def config(models, monkeypatch):
 
 async def test_every_example_route_answers(config):
     routes = parse_config(config).routes
-    assert len(routes) == 11
+    assert len(routes) == 12
     async with running_gateway(config) as callers:
         for route in routes:
             reply = await callers.post(CHAT, greeting(CHAT, route))

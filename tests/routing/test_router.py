@@ -83,8 +83,8 @@ async def test_a_zero_weight_is_no_fallback_and_the_last_error_is_returned(serve
         (refused(400, code="content_policy_violation"), True),
         (refused(400, code="context_length_exceeded"), True),
         (refused(400, message="prompt is too long: 9 tokens > 8 maximum"), True),
-        (refused(413, message="prompt is too long"), False),
-        *((status, False) for status in (400, 401, 404, 422)),
+        (refused(413, message="prompt is too long"), True),  # as Groq reports an overflow
+        *((status, False) for status in (400, 401, 404, 413, 422)),
     ],
 )
 async def test_which_failures_fall_back(serve, models, failure, falls_back, stream):
@@ -123,7 +123,8 @@ async def test_fallback_comes_before_the_first_output_and_never_after(serve, mod
     assert early.text.count(start) == 1
     late = await site.callers.post(protocol, greeting(protocol, "r", stream=True))
     assert "The " in late.text and '"error"' in late.text
-    assert not any(word in late.text for word in ("BIG", "[DONE]", "message_stop", "response.completed"))
+    success = {CHAT: "[DONE]", MESSAGES: "message_stop", RESPONSES: "response.completed"}[protocol]
+    assert "BIG" not in late.text and success not in late.text
     assert models.called == ["weak", "strong", "weak"]
 
 
