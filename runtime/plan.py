@@ -67,8 +67,12 @@ class Plan(Struct, frozen=True):
 
     def check_reload(self, later: "Plan") -> None:
         """Raises unless the workers that this plan started can also serve the later plan."""
-        if later.options != self.options or not later.worker_identities <= self.worker_identities:
-            raise ConfigError("other local models, the detector too, or new adapter settings need a restart")
+        missing = later.worker_identities - self.worker_identities
+        if not self.config.detector_model:
+            # Refusing would keep a looser policy in force. Redacted routes send nothing until a restart instead.
+            missing = {(name, role, adapter) for name, role, adapter in missing if role != "detector"}
+        if later.options != self.options or missing:
+            raise ConfigError("other local models or new adapter settings need a restart")
         if any(
             later.workers.get(name, worker).rating_tokens > worker.rating_tokens
             for name, worker in self.workers.items()

@@ -96,3 +96,20 @@ def test_tls_with_a_key_from_the_environment(tmp_path):
         trusting = openai.DefaultHttpxClient(verify=ssl.create_default_context(cafile=cert))
         with pytest.raises(openai.AuthenticationError):
             daemon.client.with_options(api_key="wrong", http_client=trusting).models.list()
+
+
+async def test_a_reload_that_first_asks_for_redaction_stops_sending_in_clear(tmp_path):
+    path = tmp_path / "config.toml"
+
+    def exercise(url):
+        path.write_text(config(url))
+        with Installation(tmp_path).start("--config", path, model=None) as daemon:
+            path.write_text(config(url) + 'policy = "cloud_redacted"\n[redaction]\nmodel = "privacy-filter"')
+            daemon.process.send_signal(signal.SIGHUP)
+            wait_for(lambda: "config reloaded" in daemon.log or "the old one stays" in daemon.log)
+            with pytest.raises(openai.InternalServerError, match="restart the daemon"):
+                daemon.client.chat.completions.create(model="first", messages=HELLO)
+
+    async with MockUpstream() as upstream:
+        await asyncio.to_thread(exercise, upstream.url)
+    assert not upstream.received
