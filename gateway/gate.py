@@ -119,12 +119,12 @@ class Gate:
     async def generate(self, call: ModelCall, request: Request) -> Batches:
         """Returns the target's reply, with any masked values restored."""
         if call.target in self._targets.workers:
-            return self._observe_on_redacted_route(call, self._generate_on_worker(call, request))
+            return self._check_local_reply(call, self._generate_on_worker(call, request))
         authorised = await self._authorise(call, request)
         send = partial(self._generate_upstream, call, authorised)
         if redacted := authorised.redacted:
             return redacted.restore(send(redacted.request), send)
-        return self._observe_on_redacted_route(call, send(request))
+        return self._check_local_reply(call, send(request))
 
     async def count_tokens(self, call: ModelCall, request: Request) -> int:
         if call.target in self._targets.workers:
@@ -166,7 +166,8 @@ class Gate:
     ) -> "Redacted | None":
         """Masks a request if the route's policy is `cloud_redacted`, and otherwise returns None.
 
-        With `stays_local` the patterns alone read it, so that its secrets are remembered for later turns.
+        With `stays_local` the privacy model is skipped. The pattern detectors still run, so that its secrets are
+        remembered for later turns.
         """
         if self._redactor is None or route.data_policy != "cloud_redacted":
             return None
@@ -199,14 +200,14 @@ class Gate:
     def _must_mask(self, call: ModelCall) -> bool:
         return call.route.data_policy == "cloud_redacted" and self._config.crosses_boundary(call.route, call.target)
 
-    def _observe_on_redacted_route(self, call: ModelCall, batches: Batches) -> Batches:
-        """Shows the redactor a reply from a worker or a trusted server, if the route is redacted.
+    def _check_local_reply(self, call: ModelCall, batches: Batches) -> Batches:
+        """On a redacted route, has the redactor check and remember a reply from a worker or a trusted server.
 
-        A later turn may take that reply to the cloud.
+        A later turn may take that reply to the cloud. The check raises if a call in it holds a placeholder.
         """
         if self._redactor is None or call.route.data_policy != "cloud_redacted":
             return batches
-        return self._redactor.observe_local_reply(batches, call.context)
+        return self._redactor.check_local_reply(batches, call.context)
 
     async def _generate_on_worker(self, call: ModelCall, request: Request) -> Batches:
         async with aclosing(self._targets.workers[call.target].generate(request)) as batches:
@@ -230,7 +231,7 @@ class Gate:
 
     @contextmanager
     def _record_exchange(self, call: ModelCall, authorised: Authorised) -> Iterator[CallResult]:
-        """Records an exchange with an upstream: that it leaves, before it does, and then however it ends."""
+        """Records a call to an upstream twice: before it is sent, and when it ends, in success or not."""
         result = CallResult()
         if authorised.verdict:
             self._record_departure(call, authorised)

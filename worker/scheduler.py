@@ -16,7 +16,7 @@ from minicpm_runtime.worker.state_checkpoints import STATE_SLOTS_PER_SEQUENCE, m
 from minicpm_runtime.worker.step import SLOTS, SampledToken, Step, pages_for
 
 MAX_WAITING = 512
-MAX_DECODE_TOKENS = 4  # a sequence with no more uncomputed tokens than this joins the decode batch
+MAX_DECODE_TOKENS = 4  # up to this many forced tokens, or the tail of a prompt, still join the decode batch
 MAX_STEERED_STEPS_IN_FLIGHT = 2  # just enough to keep the GPU busy, since a steer discards all but the first
 DECODE_STEPS_PER_CHUNK = 4  # between two chunks of a long prefill
 

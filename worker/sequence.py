@@ -10,8 +10,8 @@ from minicpm_runtime.worker.state_checkpoints import StateCheckpoints
 from minicpm_runtime.worker.step import EMBEDDED, LAST_SAMPLED, PAGE_TOKENS, SLOTS, SamplingParams, Span, pages_for
 
 COOLDOWN_TOKENS = 16  # without multi-step decode after a rollback, since one rollback is often followed by another
-# Tokens without multi-step decode after a mask, since more steers are likely then. Each would waste about four more
-# steps, and multi-step decode saves only one step in 40.
+# Tokens without multi-step decode after a mask, since more steers are likely then. Under multi-step decode a steer
+# discards about four extra steps, while the gain is 2.5%, so it pays only after 160 tokens with no steer.
 MASK_COOLDOWN_TOKENS = 160
 
 

@@ -7,7 +7,9 @@ from minicpm_runtime.core.conversation import Sampling
 from minicpm_runtime.worker.job import Logprobs, PromptEmbedding, TokenMask
 
 PAGE_TOKENS = 16
-SLOTS = 32  # the most sequences that run at once, and the most tokens sampled in one submission
+# A slot is a running sequence's row in the batch (vLLM's max_num_seqs), and no place in the KV cache. The sampler has
+# as many rows, so this is also the most tokens sampled in one submission.
+SLOTS = 32
 MAX_MULTI_STEPS = 4  # the most decode steps in one submission
 # Two placeholders for token ids.
 LAST_SAMPLED = 0xFFFFFFFF  # the token that the slot's previous step sampled, which is still on the GPU

@@ -47,7 +47,7 @@ class TextFormat(NamedTuple):
 
     syntax: Syntax = free_text
     is_command: bool = False  # a program will act on it, as on a shell command or a URL to fetch
-    replaces: str | None = None  # for the old and the new text of an edit: the old text
+    edit_old_text: str | None = None  # set on both the old and the new text of an edit
 
 
 class Argument(NamedTuple):
@@ -117,7 +117,7 @@ def _strings_in(arguments: Mapping[str, Any], file: Syntax | None) -> Iterator[A
                     text_format = TextFormat(verbatim, is_command=True)
                 else:
                     is_edit = words & (_OLD_WORDS | _NEW_WORDS)
-                    text_format = TextFormat(file or free_text, replaces=old if is_edit else None)
+                    text_format = TextFormat(file or free_text, edit_old_text=old if is_edit else None)
                 yield Argument(name, member, text_format)
             previous = member
 

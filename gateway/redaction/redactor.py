@@ -19,7 +19,7 @@ from minicpm_runtime.core.events import Batches
 from minicpm_runtime.gateway.context import RequestContext
 from minicpm_runtime.gateway.database import StorageError
 from minicpm_runtime.gateway.redaction.findings import RedactionError
-from minicpm_runtime.gateway.redaction.gap import with_gap_closed, with_gap_opened
+from minicpm_runtime.gateway.redaction.infill import with_infill_joined, with_infill_split
 from minicpm_runtime.gateway.redaction.known_values import KnownValues
 from minicpm_runtime.gateway.redaction.masking import Masker
 from minicpm_runtime.gateway.redaction.memory import ValueMemory
@@ -29,7 +29,7 @@ from minicpm_runtime.gateway.redaction.named_hosts import NamedHosts
 from minicpm_runtime.gateway.redaction.numbers import allowing_placeholders, integers_among
 from minicpm_runtime.gateway.redaction.outgoing import unscanned_fields
 from minicpm_runtime.gateway.redaction.placeholders import COPY_INSTRUCTION, Placeholders, stored_key
-from minicpm_runtime.gateway.redaction.replies import ReplyAttempts, observed_local_reply
+from minicpm_runtime.gateway.redaction.replies import ReplyAttempts, checked_local_reply
 from minicpm_runtime.gateway.redaction.restoring import restore_text
 from minicpm_runtime.gateway.redaction.scanner import Scanner
 from minicpm_runtime.gateway.redaction.settings import NO_MODEL, RedactionSettings
@@ -77,7 +77,7 @@ class Redactor:
         if self._model is None:
             return {}
         with _failing_closed():
-            closed = with_gap_closed(request)
+            closed = with_infill_joined(request)
             fields = await asyncio.to_thread(lambda: fields_for_model(closed, _fields_within_limit(closed)))
             return await self._model.find(fields, spared=_tool_names(request) | AGENT_NAMES)
 
@@ -88,7 +88,7 @@ class Redactor:
         context = context or RequestContext()
         _refuse_unread_blocks(context)
         with _failing_closed():
-            closed = with_gap_closed(request)
+            closed = with_infill_joined(request)
             fields = _fields_within_limit(closed)
             texts = [text for _, text in fields]
             known = KnownValues(self.memory, context, request.messages, texts, (*self._own_keys, *context.own_keys))
@@ -96,16 +96,16 @@ class Redactor:
             masker = Masker(self.scanner, self._placeholders, known, vault)
             masked = masker.mask(closed, fields, model_findings or {})
             if closed is not request:  # a value that ends at the gap may be found only with the gap open
-                opened = with_gap_opened(masked, masker, vault)
+                opened = with_infill_split(masked, masker, vault)
                 masked = masker.mask(opened, fields_of(opened), {})
             if request.cache_key:  # often a user's or a project's name, and a provider only compares it
                 masked = replace(masked, cache_key=(digest := self._placeholders.digest(request.cache_key.encode())))
                 masker.clean.add(digest)
             return Redacted(masked, masker, vault, known)
 
-    def observe_local_reply(self, batches: Batches, context: RequestContext) -> Batches:
-        """Passes on a local model's reply to a request that `redact` has read."""
-        return observed_local_reply(batches, context, self.memory)
+    def check_local_reply(self, batches: Batches, context: RequestContext) -> Batches:
+        """Remembers a local model's reply as it passes, and withholds it if one of its calls holds a placeholder."""
+        return checked_local_reply(batches, context, self.memory)
 
 
 class Redacted:

@@ -115,7 +115,7 @@ def _correction(reply: Reply, error: UndeliverableError) -> list[Message]:
     return [Message("assistant", [*reply.parts]), Message("tool", results) if results else Message("user", [reason])]
 
 
-async def observed_local_reply(batches: Batches, context: RequestContext, memory: ValueMemory) -> Batches:
+async def checked_local_reply(batches: Batches, context: RequestContext, memory: ValueMemory) -> Batches:
     """Passes a local model's reply on, unless one of its calls holds a placeholder.
 
     The reply is fingerprinted, so that its conversation's values stay masked if it becomes the client's summary.
@@ -134,5 +134,5 @@ async def observed_local_reply(batches: Batches, context: RequestContext, memory
 
 
 def _holds_our_placeholder(call: ToolCall, memory: ValueMemory) -> bool:
-    texts = [argument.text for argument in string_arguments(call) if argument.text != argument.format.replaces]
+    texts = [argument.text for argument in string_arguments(call) if argument.text != argument.format.edit_old_text]
     return any(memory.is_issued(placeholder) for text in texts for placeholder in PLACEHOLDER.findall(text))

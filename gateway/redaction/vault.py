@@ -43,7 +43,8 @@ class MaskedValue:
     kind: Kind
     text: str  # with the quoting of its place undone
     is_decoded: bool  # False where that quoting could not be read
-    spellings: dict[tuple[Quoting, ...], str] = field(default_factory=dict)  # by the layers that they stood in
+    # How it was written, keyed by the quotings round it, such as a shell command inside JSON.
+    spellings: dict[tuple[Quoting, ...], str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, written: str, layers: tuple[Quoting, ...], kind: Kind) -> "MaskedValue":
@@ -134,7 +135,7 @@ class Vault:
 
     def restore_argument(self, text: str, text_format: TextFormat) -> str:
         """Restores a string that a program will use. Raises UndeliverableError unless every value comes out right."""
-        if text != text_format.replaces:  # an edit may take a placeholder out of a file
+        if text != text_format.edit_old_text:  # an edit may take a placeholder out of a file
             self._refuse_stray_placeholders(text)
         if not PLACEHOLDER.search(text):
             return text
@@ -181,7 +182,7 @@ class Vault:
 
     def _places_in_file(self, text: str, text_format: TextFormat) -> list[Place]:
         """Reads the text of an edit inside the line that it replaces, since it may start in mid-string or mid-URL."""
-        old = text_format.replaces or ""
+        old = text_format.edit_old_text or ""
         first_line = old.partition("\n")[0]
         for shown, syntax in self._files_shown(text_format) if first_line else ():
             if (start := shown.find(old)) >= 0 or (start := shown.find(first_line + "\n")) >= 0:

@@ -111,4 +111,4 @@ class Redact(Effect[MaybeRedacted]):
     """Masks a request without sending it, or raises. The result is None on a route that does not redact."""
 
     request: Request
-    stays_local: bool = False  # if so, the patterns alone read it
+    stays_local: bool = False  # if so, the pattern detectors read it, and the privacy model is skipped

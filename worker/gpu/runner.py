@@ -29,7 +29,7 @@ class Runner:
         self.device = workspace.memory.device
         self.decoder = Decoder(workspace, file, on_bytes)
         self.sampler = Sampler(workspace)
-        self._next_step = workspace.bind("next_step", MAX_STEPS=MAX_MULTI_STEPS, STEP_WORDS=DECODE_STEP_BYTES // 16)
+        self._next_step = workspace.bind("next_step", MAX_STEPS=MAX_MULTI_STEPS, STEP_VEC4S=DECODE_STEP_BYTES // 16)
         self._cached_commands = lru_cache(CACHED_COMMAND_LISTS)(self._build_commands)
         self._serial = 0
         self.queue = SubmissionQueue(

@@ -1,4 +1,4 @@
-"""Lets a prompt and its suffix be masked as one text, since the gap may part a value from its name, or cut it."""
+"""Masks a fill-in-the-middle prompt and its suffix as one text, since the cursor may fall inside a secret."""
 
 from minicpm_runtime.core.conversation import Request
 from minicpm_runtime.gateway.redaction.findings import RedactionError
@@ -9,7 +9,7 @@ from minicpm_runtime.gateway.redaction.vault import Vault
 from minicpm_runtime.protocols.completions.decode import around_gap
 
 
-def with_gap_closed(request: Request) -> Request:
+def with_infill_joined(request: Request) -> Request:
     """Returns the request with its prompt and suffix as one text, or itself if it has no suffix."""
     if not (request.raw and request.raw.suffix):
         return request
@@ -17,7 +17,7 @@ def with_gap_closed(request: Request) -> Request:
     return _with_text(request, around_gap(before, after), before + after)
 
 
-def with_gap_opened(masked: Request, masker: Masker, vault: Vault) -> Request:
+def with_infill_split(masked: Request, masker: Masker, vault: Vault) -> Request:
     """Puts the gap back into a request that was masked with it closed."""
     assert masked.raw and masked.raw.suffix
     before = str(masked.raw.prompt)
