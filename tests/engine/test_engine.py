@@ -355,3 +355,19 @@ def test_gpu_kernels_need_no_feature_and_no_subgroup_size(tiny, tmp_path, lanes)
     assert "llvmpipe" not in adapter or f"{32 * lanes} bits" in adapter
     expected = reference_logits(reference_model(tiny), list(range(300, 306)))
     assert np.linalg.norm(np.load(tmp_path / "logits.npy") - expected) < 0.02 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 0), (1, 0), (0, 1)], ids=["idle", "in flight", "about to launch"])
+def test_a_lost_device_is_an_error_without_the_drivers_checks_too(tiny, before, after):
+    def submit(count):
+        for _ in range(count):
+            engine.submit(Job([1, 2], Recorder(), max_tokens=100))
+
+    with loaded(tiny, limits=Limits(workgroup_threads=384), checked_shaders=False) as engine:
+        submit(before)
+        engine.step()
+        engine.runner.device.handle.destroy()
+        submit(after)
+        with pytest.raises(DeviceLostError):
+            engine.step()
+            finish(engine)

@@ -84,8 +84,8 @@ class Runner:
 
     def check_device(self) -> None:
         """Raises if the device is lost."""
-        self.workspace.memory.write(self.workspace.buffers["batch"], 0, bytes(4))
-        self.workspace.memory.device.run([])  # or the writes would queue up
+        self.device.webgpu.check_alive(self.device.handle, self.workspace.buffers["batch"])
+        self.device.run([])  # a driver may report a loss only on a submission
 
     def close(self) -> None:
         self.queue.close()
